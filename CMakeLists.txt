@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.18)
+project(convprim LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra -Wno-psabi)
+include_directories(${PROJECT_SOURCE_DIR})
+find_package(Threads REQUIRED)
+
+function(add_backend_library name folder)
+  add_library(${name} SHARED ${ARGN})
+  target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  # Worker threads and fork handlers outlive a dlclose.
+  target_link_options(${name} PRIVATE "LINKER:-z,nodelete")
+  install(TARGETS ${name} LIBRARY DESTINATION convprim/${folder})
+  # CMake compares install times to the second, so a quick edit would leave the old library in place.
+  add_custom_command(TARGET ${name} POST_BUILD COMMAND ${CMAKE_COMMAND} -E rm -f
+                     "${CMAKE_INSTALL_PREFIX}/convprim/${folder}/$<TARGET_FILE_NAME:${name}>")
+endfunction()
+
+add_backend_library(convprim_cpu cpu cpu/src/library.cpp cpu/src/thread_pool.cpp cpu/src/blas.cpp)
+add_backend_library(convprim_cuda gpu gpu/src/library.cpp gpu/src/driver.cpp gpu/src/reorder.cpp gpu/src/simt.cpp
+                    gpu/src/sm90.cpp)
+
+# The CPU kernels are built once per instruction set, each time in a namespace of that name.
+function(add_cpu_kernels isa)
+  add_library(kernels_${isa} OBJECT cpu/src/kernels/entry.cpp cpu/src/kernels/direct.cpp cpu/src/kernels/epilogue.cpp
+              cpu/src/kernels/gemm_forward.cpp cpu/src/kernels/gemm_backward_data.cpp
+              cpu/src/kernels/gemm_backward_weights.cpp cpu/src/kernels/gemm_weights.cpp cpu/src/kernels/im2col.cpp
+              cpu/src/kernels/matrix.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE CP_ISA=${isa})
+  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
+  target_link_libraries(convprim_cpu PRIVATE kernels_${isa})
+endfunction()
+
+add_cpu_kernels(generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()

@@ -1,0 +1,84 @@
+"""Fills the C structs of abi.h."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from cffi import FFI
+
+from convprim.conf.dtypes import DType
+from convprim.conf.errors import BackendError
+from convprim.conf.problem import Problem, Slot, kernel_shape
+from convprim.conf.scratchpad import Scratch
+from convprim.conf.spec import dense_strides, nbytes
+
+ffi: Any = FFI()
+
+
+def declare(header: Path) -> None:
+    """Hands cffi a header, less what only a compiler understands."""
+    ffi.cdef(re.sub(r'^(#.*|extern "C" \{|\}  // extern "C")$|CP_EXPORT', "", header.read_text(), flags=re.MULTILINE))
+
+
+def open_library(module: str, header: Path) -> Any:
+    spec = find_spec(module)
+    if spec is None or spec.origin is None:
+        raise BackendError(f"the shared library {module} is missing; reinstall convprim")
+    declare(header)
+    return ffi.dlopen(spec.origin)
+
+
+declare(Path(__file__).parent / "abi.h")
+OK, NEEDS_CHECKS, FAILED, OUT_OF_MEMORY = range(4)
+
+
+def constant(enum: str, name: str) -> int:
+    value: int = ffi.typeof(enum).relements[f"CP_{name.upper()}"]
+    return value
+
+
+def dtype_code(dtype: DType) -> int:
+    return constant("cp_dtype", dtype.name)
+
+
+def access(slot: Slot, strides: Sequence[int]) -> tuple[int, list[int]]:
+    """The `cp_access` of an array with these strides in elements. A unit axis gets stride 0, whatever it had."""
+    shape = kernel_shape(slot.spec.shape, slot.axes)
+    steps = [0 if axis is None or size == 1 else strides[axis] for axis, size in zip(slot.axes, shape, strict=True)]
+    if not slot.flipped:
+        return 0, steps
+    last_tap = sum((size - 1) * step for size, step in zip(shape[2:], steps[2:], strict=True))
+    return last_tap, steps[:2] + [-step for step in steps[2:]]
+
+
+def problem_struct(problem: Problem) -> dict[str, Any]:
+    slots = [
+        (dtype_code(s.spec.dtype), s.written, s.may_be_out, nbytes(s.spec), access(s, dense_strides(s.spec.shape)))
+        for s in problem.slots
+    ]
+    epilogue = [
+        (constant("cp_post_op_kind", op.kind), -1 if slot is None else slot, *op.alpha_beta)
+        for op, slot in problem.epilogue
+    ]
+    return {
+        "geometry": asdict(problem.geometry),
+        "pass": constant("cp_pass", problem.kernel_pass),
+        "transposed": problem.transposed,
+        "wide": dtype_code(problem.wide),
+        "slot_count": len(slots),
+        "step_count": len(epilogue),
+        "slots": slots,
+        "epilogue": epilogue,
+    }
+
+
+def regions(scratch: Scratch, names: Iterable[str]) -> dict[str, tuple[int, int]]:
+    booked = {region.name: (region.offset, region.nbytes) for region in scratch.regions}
+    return {name: booked.get(name, (-1, 0)) for name in names}
+
+
+def address(pointer: Any) -> int:
+    return int(ffi.cast("uintptr_t", pointer))

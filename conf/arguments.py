@@ -1,0 +1,71 @@
+"""Turns what users pass into plain Python values, or says what is wrong with it."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from convprim.conf.errors import ArgumentError
+
+
+def is_sequence(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def integer(name: str, value: Any, minimum: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise ArgumentError(f"{name} must be an integer, not {value!r}")
+    if minimum is not None and number < minimum:
+        raise ArgumentError(f"{name} must be at least {minimum}, not {number}")
+    return number
+
+
+def real(name: str, value: Any) -> float:
+    """Any real number but NaN."""
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    try:
+        if isinstance(value, numbers.Real) and not isinstance(value, bool) and not math.isnan(value):
+            return float(value)
+    except OverflowError:
+        raise ArgumentError(f"{name} is too large for a float") from None
+    raise ArgumentError(f"{name} must be a real number, not {value!r}")
+
+
+def boolean(name: str, value: object) -> bool:
+    if isinstance(value, bool | np.bool_) or (isinstance(value, int) and value in (0, 1)):
+        return bool(value)
+    raise ArgumentError(f"{name} must be True or False, not {value!r}")
+
+
+def choice(name: str, value: object, options: Sequence[str]) -> str:
+    """The option that `value` spells, in any letter case."""
+    if isinstance(value, str):
+        for option in options:
+            if option.lower() == value.strip().lower():
+                return option
+    raise ArgumentError(f"{name} is {value!r} but must be one of {', '.join(map(repr, options))}")
+
+
+def integers(name: str, value: Any, minimum: int) -> int | tuple[int, ...]:
+    """One integer for every axis, or one per axis."""
+    if is_sequence(value):
+        return tuple(integer(name, item, minimum) for item in value)
+    return integer(name, value, minimum)
+
+
+def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    if not isinstance(value, tuple):
+        return (value,) * rank
+    if len(value) != rank:
+        raise ArgumentError(f"{name} {value} has {len(value)} entries but src has {rank} spatial axes; give one each")
+    return value

@@ -1,0 +1,78 @@
+"""What the public layer needs from a device, and from a kernel that is ready to run on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from convprim.conf import abi
+from convprim.conf.problem import Problem, Slot
+from convprim.conf.scratchpad import Allocator, Block, Lease
+from convprim.conf.view import View
+
+# One slot's argument: an array, packed weights, or a scalar operand.
+Argument = View | Block | float
+
+
+class Device(ABC):
+    """The host, or one GPU. A stream is a CUDA handle, which the host ignores."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.allocator = Allocator(self.allocate)
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Block: ...
+
+    @abstractmethod
+    def queue(self, stream: int) -> Hashable:
+        """The key under which the allocator keeps scratch for work that is issued now."""
+
+    @abstractmethod
+    def copy(self, source: View, target: View, stream: int) -> None:
+        """Copies between views of one shape and type, of which one at least is on this device."""
+
+    @abstractmethod
+    def synchronize(self, stream: int) -> None: ...
+
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
+    def lease(self, nbytes: int, stream: int, purpose: str = "kernel") -> Lease:
+        return self.allocator.lease((self.queue(stream), purpose), nbytes)
+
+
+class Kernel(ABC):
+    """One implementation, compiled and planned for one problem."""
+
+    @abstractmethod
+    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int) -> None:
+        """Runs on checked arguments, one per slot, that are on the kernel's device and addressable."""
+
+    def run_dense(self, pointers: list[Any], packed: bool, scratch: Any, scratch_bytes: int, stream: int) -> bool:
+        """The quick form for C-contiguous arrays. Returns False, with nothing written, to ask for `run`."""
+        return False
+
+    def pack(self, weights: View, target: Block, stream: int) -> None:
+        """Writes the weights in the conf's `packed_format`; called only if there is one."""
+        raise NotImplementedError
+
+
+def native_arguments(problem: Problem, arguments: Sequence[Argument]) -> tuple[list[Any], list[Any], bool]:
+    """The `data`, `access` and `packed` arguments of either library's execute function."""
+    data: list[Any] = []
+    access: list[Any] = []
+    for slot, argument in zip(problem.slots, arguments, strict=True):
+        if isinstance(argument, View):
+            data.append(abi.ffi.cast("void*", argument.address))
+            access.append(view_access(slot, argument))
+        elif isinstance(argument, Block):
+            data.append(argument.pointer)
+            access.append((0, [0] * 5, 0.0))
+        else:
+            data.append(abi.ffi.NULL)
+            access.append((0, [0] * 5, argument))
+    return data, access, any(isinstance(argument, Block) for argument in arguments)
+
+
+def view_access(slot: Slot, view: View) -> tuple[int, list[int], float]:
+    return *abi.access(slot, [stride // view.dtype.itemsize for stride in view.strides]), 0.0

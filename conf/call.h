@@ -1,0 +1,101 @@
+// One execution's arrays, as the C++ of both libraries sees them.
+#pragma once
+
+#include "conf/abi.h"
+
+// The CPU kernels are compiled once per instruction set. A shared function that was not inlined would be merged by the
+// linker, and the baseline could then end up in the AVX-512 copy.
+#define CP_INLINE inline __attribute__((always_inline))
+#define CP_EXPORT __attribute__((visibility("default")))
+
+namespace convprim {
+
+enum Axis { kSample, kChannel, kDepth, kHeight, kWidth };
+
+template <class T>
+CP_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+CP_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+CP_INLINE constexpr int64_t ceil_div(int64_t count, int64_t step) { return (count + step - 1) / step; }
+CP_INLINE constexpr int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
+CP_INLINE constexpr int64_t volume(const int64_t* size) { return size[0] * size[1] * size[2]; }
+CP_INLINE constexpr int64_t size_of(cp_dtype dtype) { return dtype == CP_FLOAT64 ? 8 : dtype == CP_FLOAT32 ? 4 : 2; }
+
+struct Tensor {
+  char* data;  // null for a scalar operand
+  cp_dtype dtype;
+  int64_t stride[5];
+  double value;
+};
+
+CP_INLINE Tensor make_tensor(void* data, cp_dtype dtype, const cp_access& at) {
+  char* origin = data ? static_cast<char*>(data) + at.origin * size_of(dtype) : nullptr;
+  return {origin, dtype, {at.stride[0], at.stride[1], at.stride[2], at.stride[3], at.stride[4]}, at.value};
+}
+
+// A dense tensor of `size` with its channels innermost, each pixel's starting `pitch` after the last's.
+CP_INLINE Tensor channels_last(void* data, cp_dtype dtype, int64_t pitch, const int64_t* size) {
+  const int64_t row = size[2] * pitch, plane = size[1] * row;
+  return {static_cast<char*>(data), dtype, {size[0] * plane, 1, plane, row, pitch}, 0};
+}
+
+// Whether two tensors of `shape` have the same strides on the axes where strides matter.
+CP_INLINE bool same_strides(const Tensor& a, const Tensor& b, const int64_t (&shape)[5]) {
+  for (int axis = 0; axis < 5; ++axis) {
+    if (shape[axis] > 1 && a.stride[axis] != b.stride[axis]) return false;
+  }
+  return true;
+}
+
+struct Call {
+  const cp_problem& problem;
+  void* const* data;
+  const cp_access* access;  // null when every array is C-contiguous
+  bool packed;              // data[CP_WEIGHTS] is in the implementation's own format
+  char* scratch;
+
+  CP_INLINE Call(const cp_problem& problem, void* const* data, const cp_access* access, bool packed, void* buffer)
+      : problem(problem), data(data), access(access), packed(packed) {
+    scratch = static_cast<char*>(buffer) + -reinterpret_cast<uintptr_t>(buffer) % CP_SCRATCH_ALIGNMENT;
+  }
+
+  CP_INLINE Tensor tensor(int slot) const {
+    return make_tensor(data[slot], problem.slots[slot].dtype, access ? access[slot] : problem.slots[slot].dense);
+  }
+  CP_INLINE Tensor x() const { return tensor(problem.transposed ? CP_DST : CP_SRC); }
+  CP_INLINE Tensor y() const { return tensor(problem.transposed ? CP_SRC : CP_DST); }
+
+  // Part `index` of a region that is cut into `parts`.
+  template <class T>
+  CP_INLINE T* region(cp_region where, int64_t index = 0, int64_t parts = 1) const {
+    return where.offset < 0 ? nullptr : reinterpret_cast<T*>(scratch + where.offset + where.bytes / parts * index);
+  }
+
+  // The checks that are too slow in Python for a tiny problem. If they fail, Python looks closer.
+  CP_INLINE bool dense_arrays_are_sound(int64_t least_alignment, int64_t scratch_bytes) const {
+    for (int slot = 0; slot < problem.slot_count; ++slot) {
+      if (packed && slot == CP_WEIGHTS) continue;
+      const cp_slot& one = problem.slots[slot];
+      if (reinterpret_cast<uintptr_t>(data[slot]) % greater(least_alignment, size_of(one.dtype))) return false;
+      if (overlap(data[slot], one.bytes, scratch, scratch_bytes - CP_SCRATCH_ALIGNMENT)) return false;
+      for (int other = 0; one.written && other < problem.slot_count; ++other) {
+        if (other == slot || (packed && other == CP_WEIGHTS)) continue;
+        if (problem.slots[other].may_be_out && data[other] == data[slot]) continue;
+        if (overlap(data[slot], one.bytes, data[other], problem.slots[other].bytes)) return false;
+      }
+    }
+    return true;
+  }
+
+ private:
+  static CP_INLINE bool overlap(const void* a, int64_t a_bytes, const void* b, int64_t b_bytes) {
+    const int64_t distance = reinterpret_cast<intptr_t>(b) - reinterpret_cast<intptr_t>(a);
+    return a_bytes > 0 && b_bytes > 0 && distance < a_bytes && -distance < b_bytes;
+  }
+};
+
+}  // namespace convprim

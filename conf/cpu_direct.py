@@ -1,0 +1,97 @@
+"""Plans `cpu:direct`: a register-tiled microkernel over pointers to src's channel rows."""
+
+from dataclasses import dataclass
+
+from convprim.conf.geometry import ceil_div, even_block, round_up
+from convprim.conf.machine import Cpu
+from convprim.conf.plan import Conf, PackedFormat, require, require_within
+from convprim.conf.problem import Problem
+from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, book
+
+# The register tile, as in cpu/src/kernels/microkernel.h.
+TILE_PIXELS = 6
+TILE_VECTORS = {"generic": 2, "avx2": 2, "avx512": 4}
+
+POINTER_BYTES = 8
+TASKS_PER_THREAD = 8
+SECONDS_PER_POINTER = 1.2e-9
+SECONDS_PER_TILE = 25e-9
+SECONDS_PER_TRANSPOSED_ELEMENT = 0.8e-9
+
+
+@dataclass(frozen=True)
+class ConvDirectConf(Conf):
+    isa: str
+    threads: int
+    panel_channels: int  # the register tile's width
+    pixel_block: int  # a task is this many pixels by this many panels
+    panel_block: int
+    reorders_src: bool
+
+
+def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvDirectConf:
+    require(problem.kernel_pass == "forward", "runs only the forward pass of a convolution")
+    geometry = problem.geometry
+    itemsize = problem.wide.itemsize
+    lanes = cpu.vector_bytes // itemsize
+    panel_channels = TILE_VECTORS[cpu.isa] * lanes
+    panels = ceil_div(geometry.y_channels, panel_channels)
+    weight_bytes = geometry.groups * round_up(geometry.y_channels, lanes) * geometry.columns * itemsize
+    require(
+        weight_bytes <= geometry.weight_count * itemsize + WORKING_BYTES // 2,
+        "padding these narrow groups to whole vectors would take too much memory",
+    )
+    has_rows = problem.channels_last or geometry.groups * geometry.x_channels == 1
+    reorders_src = not has_rows or problem.x.dtype != problem.wide
+    seconds = _serial_seconds(problem, cpu, lanes, panels, reorders_src)
+    threads = cpu.useful_threads(seconds)
+
+    table_bytes = geometry.tap_count * POINTER_BYTES  # for one pixel
+    require(threads * TILE_PIXELS * table_bytes <= WORKING_BYTES // 4, "the filter has too many taps")
+    # A block's src stays in L2 while the panels of weights pass over it.
+    pixel_bytes = geometry.x_channels * itemsize * min(geometry.tap_count, 2) + table_bytes
+    room = cpu.l2_bytes // (2 if weight_bytes > cpu.l2_bytes * geometry.groups // 2 else 8)
+    pixel_block = round_up(even_block(geometry.y_pixels, min(room // pixel_bytes, 384)), TILE_PIXELS)
+    blocks = geometry.groups * ceil_div(max(geometry.y_pixels, 1), pixel_block)
+    wanted = 1 if threads == 1 else threads * TASKS_PER_THREAD
+    panel_block = even_block(panels, panels // ceil_div(wanted, blocks))
+    missing = ceil_div(wanted, blocks * ceil_div(panels, panel_block))
+    pixel_block = round_up(ceil_div(pixel_block, missing), TILE_PIXELS)
+
+    src_copy = {"src": geometry.x_pixels * geometry.groups * geometry.x_channels * itemsize}
+    always = {
+        "zero_row": geometry.x_channels * itemsize,
+        "row_pointers": threads * round_up(pixel_block * table_bytes, ALIGNMENT),
+    }
+    scratch = book(
+        always | (src_copy if reorders_src else {}),
+        unpacked={"weights": weight_bytes},
+        strided={} if reorders_src else src_copy,
+    )
+    require_within(scratch, limit)
+    return ConvDirectConf(
+        seconds=seconds / threads,
+        scratch=scratch,
+        packed_format=PackedFormat(f"cpu:panels:{cpu.isa}", weight_bytes),
+        isa=cpu.isa,
+        threads=threads,
+        panel_channels=panel_channels,
+        pixel_block=pixel_block,
+        panel_block=panel_block,
+        reorders_src=reorders_src,
+    )
+
+
+def _serial_seconds(problem: Problem, cpu: Cpu, lanes: int, panels: int, reorders_src: bool) -> float:
+    geometry = problem.geometry
+    pixels = round_up(geometry.y_pixels, TILE_PIXELS) * geometry.groups
+    # One vector's worth of sums can't hide the FMA latency.
+    channels = max(round_up(geometry.y_channels, lanes), 1.4 * lanes)
+    seconds = 2 * pixels * channels * geometry.columns / (0.9 * cpu.core_flops(problem.wide.itemsize))
+    seconds += pixels * geometry.tap_count * (1 + panels / 4) * SECONDS_PER_POINTER
+    seconds += pixels / TILE_PIXELS * panels * SECONDS_PER_TILE
+    if reorders_src:
+        seconds += geometry.x_pixels * geometry.groups * geometry.x_channels * SECONDS_PER_TRANSPOSED_ELEMENT
+    if not problem.channels_last:
+        seconds += pixels * geometry.y_channels * SECONDS_PER_TRANSPOSED_ELEMENT
+    return seconds

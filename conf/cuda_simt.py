@@ -1,0 +1,182 @@
+"""Plans `cuda:simt`: the tile, the split of the depth, and how each operand is loaded."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from convprim.conf.dtypes import FLOAT64
+from convprim.conf.geometry import Geometry, ceil_div, round_up
+from convprim.conf.machine import Gpu
+from convprim.conf.plan import Conf, PackedFormat, require, require_within
+from convprim.conf.problem import Problem
+from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, book
+
+VECTOR = 4
+MAX_BLOCKS = 2**31 - 1
+MAX_SPLIT_DEPTH = 2**30
+MAX_NARROW_COORDINATE = 2**29
+LAUNCH_SECONDS = 3e-6
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+
+
+class Loads(NamedTuple):
+    vector: int
+    along_depth: bool
+
+
+class Gemm(NamedTuple):
+    matrices: int  # groups times phases
+    rows: int
+    columns: int
+    depth: int  # of the deepest phase
+    mean_depth: float
+
+
+# With the cycles that a multiprocessor full of such blocks spends on each step of one.
+FLOAT32_TILES = {
+    Tile(128, 128, 16): 3000,
+    Tile(128, 64, 16): 1700,
+    Tile(64, 128, 16): 1700,
+    Tile(64, 64, 16): 1000,
+    Tile(128, 32, 16): 1150,
+    Tile(128, 16, 16): 850,
+}
+SMALL_TILES = {Tile(64, 64, 8): 900, Tile(64, 16, 8): 400}  # these leave shared memory for 64-bit values
+
+
+@dataclass(frozen=True)
+class ConvSimtConf(Conf):
+    tile: Tile
+    splits: int
+    depth_per_split: int
+    a_loads: Loads
+    b_loads: Loads
+    wide_coordinates: bool
+    packed_strides: tuple[int, ...]
+    bias_parts: int | None
+
+
+def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
+    geometry = problem.geometry
+    gemm = as_gemm(problem)
+    itemsize = problem.wide.itemsize
+    room = WORKING_BYTES if limit is None else limit
+    room -= 4 * ALIGNMENT
+
+    bias_parts, bias_bytes = None, 0
+    if problem.has_bias_gradient and problem.bias is not None:
+        channels = problem.bias.shape[0]
+        pixels = math.prod(problem.dst.shape) // channels
+        wanted = min(ceil_div(pixels, 256), ceil_div(128 * gpu.multiprocessors, channels), 512)
+        bias_parts = max(1, min(wanted, room // 2 // (channels * itemsize)))
+        bias_bytes = bias_parts * channels * itemsize
+
+    # Without room for a packed copy, the kernel reads the weights by their own strides.
+    weight_bytes = geometry.weight_count * problem.weights.dtype.itemsize
+    reads_weights = problem.pass_ != "backward_weights"
+    copy_bytes = weight_bytes if reads_weights and (limit is None or weight_bytes <= room) else 0
+    room -= bias_bytes + (0 if limit is None else copy_bytes)
+
+    split_bytes = gemm.matrices * gemm.rows * gemm.columns * itemsize
+    wide_coordinates = _reach(geometry) >= MAX_NARROW_COORDINATE
+    tiles = SMALL_TILES if wide_coordinates or problem.wide == FLOAT64 else FLOAT32_TILES
+    choices = [
+        (_seconds(gemm, tile, cycles, splits, split_bytes, gpu), tile, splits)
+        for tile, cycles in tiles.items()
+        for splits in _useful_splits(gemm, tile, gpu, room // max(split_bytes, 1))
+        if _tile_count(gemm, tile) * splits <= MAX_BLOCKS
+    ]
+    require(bool(choices), "needs more thread blocks than CUDA can launch")
+    seconds, tile, splits = min(choices)
+    depth_per_split = round_up(ceil_div(max(gemm.depth, 1), splits), tile.depth)
+    splits = ceil_div(max(gemm.depth, 1), depth_per_split)
+
+    always = {"partials": splits * split_bytes if splits > 1 else 0, "bias_sums": bias_bytes}
+    scratch = book(always, unpacked={"weights": copy_bytes})
+    require_within(scratch, limit)
+    packed_name, packed_strides = _packed_layout(problem)
+    a_loads, b_loads = _loads(problem, gemm)
+    return ConvSimtConf(
+        seconds=seconds,
+        scratch=scratch,
+        packed_format=PackedFormat(packed_name, weight_bytes) if reads_weights else None,
+        tile=tile,
+        splits=splits,
+        depth_per_split=depth_per_split,
+        a_loads=a_loads,
+        b_loads=b_loads,
+        wide_coordinates=wide_coordinates,
+        packed_strides=packed_strides,
+        bias_parts=bias_parts,
+    )
+
+
+def as_gemm(problem: Problem) -> Gemm:
+    g = problem.geometry
+    if problem.kernel_pass == "forward":
+        return Gemm(g.groups, g.y_pixels, g.y_channels, g.columns, g.columns)
+    if problem.kernel_pass == "backward_weights":
+        return Gemm(g.groups, g.columns, g.y_channels, g.y_pixels, g.y_pixels)
+    phases = math.prod(map(min, g.stride, g.x_size))
+    periods = (stride // math.gcd(stride, dilation) for stride, dilation in zip(g.stride, g.dilation, strict=True))
+    depth = math.prod(map(ceil_div, g.taps, periods)) * g.y_channels
+    rows = g.batch * math.prod(map(ceil_div, g.x_size, g.stride))
+    return Gemm(g.groups * phases, rows, g.x_channels, depth, min(depth, g.tap_count * g.y_channels / phases))
+
+
+def _reach(g: Geometry) -> int:
+    """A bound on every coordinate that the kernel forms."""
+    axes = zip(g.x_size, g.y_size, g.taps, g.stride, g.dilation, g.pad, strict=True)
+    return max(x + y * stride + taps * dilation + abs(pad) for x, y, taps, stride, dilation, pad in axes)
+
+
+def _tile_count(gemm: Gemm, tile: Tile) -> int:
+    return gemm.matrices * ceil_div(gemm.rows, tile.rows) * ceil_div(gemm.columns, tile.columns)
+
+
+def _useful_splits(gemm: Gemm, tile: Tile, gpu: Gpu, most: int) -> set[int]:
+    """Those that come closest to a whole number of blocks on each multiprocessor."""
+    least = ceil_div(max(gemm.depth, 1), MAX_SPLIT_DEPTH)
+    most = min(most, gemm.depth // (4 * tile.depth))
+    fills = (blocks * gpu.multiprocessors // max(_tile_count(gemm, tile), 1) for blocks in (0, 1, 2, 3, 4, 6, 8, 12))
+    return {max(least, min(most, splits)) for splits in fills}
+
+
+def _seconds(gemm: Gemm, tile: Tile, step_cycles: int, splits: int, split_bytes: int, gpu: Gpu) -> float:
+    blocks = ceil_div(_tile_count(gemm, tile) * splits, gpu.multiprocessors)
+    steps = math.ceil(gemm.mean_depth / splits / tile.depth)
+    block_cycles = steps * step_cycles + 600 + tile.rows * tile.columns * 0.25
+    # A block that is alone on its multiprocessor can't hide the latency of its loads.
+    cycles = max(blocks * block_cycles, block_cycles + steps * 500 + 2000)
+    seconds = LAUNCH_SECONDS + cycles / gpu.clock_hz
+    if splits > 1:
+        seconds += LAUNCH_SECONDS + splits * (split_bytes / gpu.bytes_per_second + 4e-8)
+    return seconds
+
+
+def _packed_layout(problem: Problem) -> tuple[str, tuple[int, ...]]:
+    """Taps outermost and the GEMM's columns innermost, as strides for (k, c, d, h, w)."""
+    g = problem.geometry
+    filters = g.groups * g.y_channels
+    tap = filters * g.x_channels
+    spatial = (g.taps[1] * g.taps[2] * tap, g.taps[2] * tap, tap)
+    if problem.kernel_pass == "backward_data":
+        return "cuda:XOI", (g.x_channels, 1, *spatial)
+    return "cuda:XIO", (1, filters, *spatial)
+
+
+def _loads(problem: Problem, gemm: Gemm) -> tuple[Loads, Loads]:
+    """Lanes follow the declared layout. Any other strides are read correctly, only more slowly."""
+    g = problem.geometry
+    channels = g.y_channels if problem.kernel_pass == "backward_data" else g.x_channels
+    taps_are_rows = problem.kernel_pass == "backward_weights"
+    along_channels = problem.channels_last and channels > 1
+    a_loads = Loads(VECTOR if along_channels and channels % VECTOR == 0 else 1, along_channels != taps_are_rows)
+    if taps_are_rows and not (problem.channels_last and gemm.columns > 1):
+        return a_loads, Loads(1, True)
+    return a_loads, Loads(VECTOR if gemm.columns % VECTOR == 0 else 1, False)

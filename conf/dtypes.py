@@ -1,0 +1,42 @@
+"""The element types, and the type that each accumulates in."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from convprim.conf.errors import ArgumentError
+
+DType: TypeAlias = np.dtype[Any]
+
+FLOAT64: DType = np.dtype(np.float64)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+HALVES = (FLOAT16, BFLOAT16)
+FLOATS = (FLOAT32, FLOAT64, *HALVES)
+
+
+def as_dtype(name: str, value: Any) -> DType:
+    """The native-order NumPy dtype for a name, a NumPy type or a PyTorch dtype."""
+    spelling = value
+    if isinstance(value, str) or type(value).__module__ == "torch":
+        spelling = str(value).strip().removeprefix("torch.")
+        if len(spelling) > 3:  # shorter ones are NumPy's codes, where case matters
+            spelling = spelling.lower()
+    try:
+        dtype: DType | None = None if value is None else np.dtype(spelling)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is None:
+        raise ArgumentError(f"{name} is {value!r}, which is no dtype; use one of {names(FLOATS)}")
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def names(dtypes: tuple[DType, ...]) -> str:
+    return ", ".join(dtype.name for dtype in dict.fromkeys(dtypes))
+
+
+def wide(dtype: DType) -> DType:
+    """The type that sums and post-ops run in."""
+    return FLOAT32 if dtype in HALVES else dtype

@@ -1,0 +1,70 @@
+"""The one form in which kernels see a problem: a 3D convolution from x to y.
+
+    y[n, k, o] = sum over c and t of x[n, c, o * stride - pad + t * dilation] * w[k, c, t]
+
+1D and 2D get leading unit axes. For a transposed convolution, src is y and dst is x.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Triple: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    batch: int
+    groups: int
+    x_channels: int  # in one group, like y_channels
+    y_channels: int
+    x_size: Triple
+    y_size: Triple
+    taps: Triple
+    stride: Triple
+    dilation: Triple
+    pad: Triple  # before; what comes after follows from y_size
+
+    @property
+    def tap_count(self) -> int:
+        return math.prod(self.taps)
+
+    @property
+    def columns(self) -> int:
+        """The width of one group's im2col matrix."""
+        return self.tap_count * self.x_channels
+
+    @property
+    def x_pixels(self) -> int:
+        return self.batch * math.prod(self.x_size)
+
+    @property
+    def y_pixels(self) -> int:
+        return self.batch * math.prod(self.y_size)
+
+    @property
+    def weight_count(self) -> int:
+        return self.groups * self.y_channels * self.columns
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.y_pixels * self.weight_count
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether x is its own im2col matrix."""
+        return self.taps == self.stride == (1, 1, 1) and self.pad == (0, 0, 0) and self.x_size == self.y_size
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step
+
+
+def even_block(count: int, largest: int, step: int = 1) -> int:
+    """The block size, at most about `largest`, that cuts `count` into the fewest blocks and makes them alike."""
+    count = max(count, 1)
+    return min(count, round_up(ceil_div(count, ceil_div(count, max(largest, 1))), step))

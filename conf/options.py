@@ -1,0 +1,56 @@
+"""A descriptor's arguments as plain values, each checked on its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from convprim.conf import arguments, padding
+from convprim.conf.dtypes import as_dtype
+from convprim.conf.errors import ArgumentError
+from convprim.conf.post_ops import MAX_POST_OPS, PostOp
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords that say what is computed."""
+
+    stride: int | tuple[int, ...]
+    padding: padding.Padding
+    output_padding: int | tuple[int, ...]
+    dilation: int | tuple[int, ...]
+    groups: int
+    flip: bool
+    layout: str
+    weights_layout: str
+    dst_dtype: str | None
+    post_ops: tuple[PostOp, ...]
+    fpmath: str
+    algorithm: str
+
+
+def parse_options(given: Mapping[str, Any], transposed: bool) -> Options:
+    weights_layouts = ("IOX", "IXO", "XOI") if transposed else ("OIX", "OXI", "XIO")
+    return Options(
+        stride=arguments.integers("stride", given["stride"], 1),
+        padding=padding.parse(given["padding"]),
+        output_padding=arguments.integers("output_padding", given.get("output_padding", 0), 0),
+        dilation=arguments.integers("dilation", given["dilation"], 1),
+        groups=arguments.integer("groups", given["groups"], 1),
+        flip=arguments.boolean("flip", given["flip"]),
+        layout=arguments.choice("layout", given["layout"], ("NCX", "NXC")),
+        weights_layout=arguments.choice("weights_layout", given["weights_layout"], weights_layouts),
+        dst_dtype=None if given["dst_dtype"] is None else as_dtype("dst_dtype", given["dst_dtype"]).name,
+        post_ops=_parse_post_ops(given["post_ops"]),
+        fpmath=arguments.choice("fpmath", given["fpmath"], ("strict", "tf32", "bf16")),
+        algorithm=arguments.choice("algorithm", given["algorithm"], ("direct", "auto")),
+    )
+
+
+def _parse_post_ops(value: Any) -> tuple[PostOp, ...]:
+    if value is None:
+        return ()
+    if not arguments.is_sequence(value) or not all(isinstance(op, PostOp) for op in value):
+        raise ArgumentError(f"post_ops must be a list like [post.add('skip'), post.relu()], not {value!r}")
+    if len(value) > MAX_POST_OPS:
+        raise ArgumentError(f"post_ops has {len(value)} entries but at most {MAX_POST_OPS} are allowed")
+    return tuple(value)

@@ -1,0 +1,40 @@
+"""What a planner gives back."""
+
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+from convprim.conf.scratchpad import Scratch
+
+
+class Declined(Exception):
+    """A planner can't run the problem; the message is the reason."""
+
+
+class PackedFormat(NamedTuple):
+    """How an implementation keeps its weights. Equal formats of the same weights hold the same bytes."""
+
+    name: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Conf:
+    """The fields that every implementation's plan has."""
+
+    seconds: float  # the cost model's estimate
+    scratch: Scratch
+    packed_format: PackedFormat | None
+
+    def details(self) -> str:
+        own = fields(self)[len(fields(Conf)) :]
+        return ", ".join(f"{f.name}={getattr(self, f.name)}" for f in own if getattr(self, f.name) is not None)
+
+
+def require(condition: bool, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+def require_within(scratch: Scratch, limit: int | None) -> None:
+    if limit is not None and scratch.nbytes > limit:
+        raise Declined(f"needs at least {scratch.nbytes} bytes of scratch, above scratchpad_limit={limit}")

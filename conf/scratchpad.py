@@ -1,0 +1,114 @@
+"""The scratchpad: planners book regions in it, and one allocator leases it on either backend."""
+
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from convprim.conf.geometry import round_up
+
+ALIGNMENT = 128
+WORKING_BYTES = 256 << 20  # the default bound, beyond one copy of each tensor that needs reordering
+MAX_IDLE_BLOCKS = 16
+
+
+class Region(NamedTuple):
+    name: str
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Regions in three tiers, each behind the last, so that a call leases only as far as it needs."""
+
+    regions: tuple[Region, ...]
+    packed_bytes: int  # for dense arrays and packed weights
+    nbytes: int  # for dense arrays and unpacked weights
+    strided_bytes: int  # for any views
+
+
+def book(
+    always: Mapping[str, int], *, unpacked: Mapping[str, int] | None = None, strided: Mapping[str, int] | None = None
+) -> Scratch:
+    """Lays out the regions that are not empty. The totals leave room to align a buffer at any address."""
+    regions = []
+    totals = []
+    end = 0
+    for tier in (always, unpacked or {}, strided or {}):
+        for name, nbytes in tier.items():
+            if nbytes:
+                regions.append(Region(name, end, nbytes))
+                end += round_up(nbytes, ALIGNMENT)
+        totals.append(end + ALIGNMENT if end else 0)
+    return Scratch(tuple(regions), *totals)
+
+
+class Block(NamedTuple):
+    """Raw memory that lives as long as `pointer` does."""
+
+    pointer: Any
+    nbytes: int
+
+
+class Lease:
+    """Sole use of one block, from `Allocator.lease` until `release`."""
+
+    __slots__ = ("block", "lock", "release")
+
+    def __init__(self) -> None:
+        self.block = Block(None, 0)
+        self.lock = threading.Lock()
+        self.release = self.lock.release
+
+
+class Allocator:
+    """Keeps one block for each queue: a calling thread on the CPU, a stream on the GPU.
+
+    Work on one queue runs in order, so its block may be reused as soon as a call has been issued.
+    """
+
+    def __init__(self, allocate: Callable[[int], Block]) -> None:
+        self._allocate = allocate
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every block and lock, as a forked child must."""
+        self._leases: OrderedDict[Hashable, Lease] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def lease(self, queue: Hashable, nbytes: int) -> Lease:
+        lease = self._leases.get(queue) or self._add_queue(queue)
+        lease.lock.acquire()
+        if lease.block.nbytes < nbytes:
+            try:
+                lease.block = Block(None, 0)  # free the old block before asking for the new
+                lease.block = self._allocate(_with_headroom(nbytes))
+            except BaseException:
+                lease.release()
+                raise
+        return lease
+
+    def clear(self) -> None:
+        """Frees the idle blocks now, and each busy one when its call ends."""
+        with self._lock:
+            self._leases = OrderedDict()
+
+    @property
+    def held_bytes(self) -> int:
+        with self._lock:
+            return sum(lease.block.nbytes for lease in self._leases.values())
+
+    def _add_queue(self, queue: Hashable) -> Lease:
+        with self._lock:
+            idle = [key for key, lease in self._leases.items() if not lease.lock.locked()]
+            for key in idle[: max(0, len(idle) + 1 - MAX_IDLE_BLOCKS)]:
+                del self._leases[key]
+            return self._leases.setdefault(queue, Lease())
+
+
+def _with_headroom(nbytes: int) -> int:
+    """Rounds up by at most an eighth, so that slowly growing shapes seldom reallocate."""
+    return round_up(nbytes, max(1 << 16, 1 << max(0, int(math.log2(nbytes)) - 3)))

@@ -1,0 +1,175 @@
+"""Checks that arrays and options fit together, and works out dst."""
+
+import math
+
+from convprim.conf import arguments, dtypes, padding
+from convprim.conf.errors import ArgumentError, UnsupportedError
+from convprim.conf.geometry import ceil_div
+from convprim.conf.options import Options
+from convprim.conf.padding import Pair
+from convprim.conf.problem import Pass, Problem, kernel_axes, kernel_shape
+from convprim.conf.spec import Spec
+
+# These keep every offset and coordinate that a kernel forms inside 64 bits.
+MAX_ELEMENTS = 2**44
+MAX_STEP = 2**31 - 1
+MAX_CHANNELS = 2**31 - 1
+
+
+def build_problem(pass_: Pass, transposed: bool, src: Spec, weights: Spec, bias: Spec | None, opts: Options) -> Problem:
+    if pass_ != "forward" and opts.post_ops:
+        raise ArgumentError(f"{pass_} has no post-ops; call it on desc.replace(post_ops=())")
+    rank = _spatial_rank(src, weights, opts)
+    dst_dtype = _dst_dtype(src, weights, bias, opts)
+    dst_channels = _dst_channels(src, weights, bias, opts, transposed)
+
+    stride = arguments.per_axis("stride", opts.stride, rank)
+    dilation = arguments.per_axis("dilation", opts.dilation, rank)
+    sizes = kernel_shape(src.shape, kernel_axes(opts.layout, rank))[-rank:]
+    taps = kernel_shape(weights.shape, kernel_axes(opts.weights_layout, rank))[-rank:]
+    extents = [(count - 1) * step + 1 for count, step in zip(taps, dilation, strict=True)]
+    if transposed:
+        pads, dst_sizes = _transposed_sizes(sizes, extents, stride, dilation, opts)
+    else:
+        pads, dst_sizes = _convolved_sizes(sizes, extents, stride, opts)
+
+    inner = (dst_channels, *dst_sizes) if opts.layout == "NCX" else (*dst_sizes, dst_channels)
+    problem = Problem(
+        pass_=pass_,
+        transposed=transposed,
+        src=src,
+        weights=weights,
+        bias=bias,
+        dst=Spec((src.shape[0], *inner), dst_dtype, device=src.device),
+        layout=opts.layout,
+        weights_layout=opts.weights_layout,
+        stride=stride,
+        padding=pads,
+        dilation=dilation,
+        groups=opts.groups,
+        flip=opts.flip,
+        post_ops=opts.post_ops,
+    )
+    _check_operands(problem)
+    _check_limits(problem)
+    return problem
+
+
+def _spatial_rank(src: Spec, weights: Spec, opts: Options) -> int:
+    if not 3 <= len(src.shape) <= 5:
+        raise ArgumentError(
+            f'src has shape {src.shape} but layout="{opts.layout}" needs a batch axis, a channel axis '
+            "and 1 to 3 spatial axes. Add missing axes with size 1"
+        )
+    if len(weights.shape) != len(src.shape):
+        raise ArgumentError(
+            f"weights {weights.shape} have {len(weights.shape)} axes but src {src.shape} has {len(src.shape)}; "
+            f'weights_layout="{opts.weights_layout}" needs two channel axes and one per spatial axis'
+        )
+    if 0 in src.shape[1:] or 0 in weights.shape:
+        raise ArgumentError(f"src is {src.shape} and weights are {weights.shape}, but only the batch may be empty")
+    return len(src.shape) - 2
+
+
+def _dst_dtype(src: Spec, weights: Spec, bias: Spec | None, opts: Options) -> dtypes.DType:
+    if src.dtype not in dtypes.FLOATS:
+        raise UnsupportedError(f"src is {src.dtype}; cast it and the weights to one of {dtypes.names(dtypes.FLOATS)}")
+    if weights.dtype != src.dtype:
+        raise ArgumentError(f"src is {src.dtype} but weights are {weights.dtype}; cast weights to {src.dtype}")
+    allowed = (src.dtype, dtypes.wide(src.dtype))
+    if bias is not None and bias.dtype not in allowed:
+        raise ArgumentError(f"src is {src.dtype} but bias is {bias.dtype}; cast bias to {src.dtype}")
+    dst_dtype = src.dtype if opts.dst_dtype is None else dtypes.as_dtype("dst_dtype", opts.dst_dtype)
+    if dst_dtype not in allowed:
+        raise ArgumentError(f"dst_dtype is {dst_dtype} but {src.dtype} inputs allow only {dtypes.names(allowed)}")
+    return dst_dtype
+
+
+def _dst_channels(src: Spec, weights: Spec, bias: Spec | None, opts: Options, transposed: bool) -> int:
+    rank = len(src.shape) - 2
+    whole, per_group, *_ = kernel_shape(weights.shape, kernel_axes(opts.weights_layout, rank))
+    described = f"weights {weights.shape}"
+    if opts.weights_layout not in ("OIX", "IOX"):
+        described += f' in weights_layout="{opts.weights_layout}"'
+    if whole % opts.groups:
+        side = "input" if transposed else "output"
+        raise ArgumentError(f"{described} have {whole} {side} channels, which groups={opts.groups} does not divide")
+    needed, made = (whole, per_group * opts.groups) if transposed else (per_group * opts.groups, whole)
+
+    axis, other_axis, other_layout = (1, rank + 1, "NXC") if opts.layout == "NCX" else (rank + 1, 1, "NCX")
+    channels = src.shape[axis]
+    if channels != needed:
+        hint = ""
+        if src.shape[other_axis] == needed:
+            hint = f' Did you mean layout="{other_layout}"?'
+        elif not transposed and channels % per_group == 0 and whole % (channels // per_group) == 0:
+            hint = f" Did you mean groups={channels // per_group}?"
+        grouped = f" with groups={opts.groups}" if opts.groups > 1 else ""
+        raise ArgumentError(
+            f'src has {channels} channels (axis {axis} of {src.shape}, layout="{opts.layout}") '
+            f"but {described}{grouped} need {needed}.{hint}"
+        )
+    if bias is not None and bias.shape != (made,):
+        raise ArgumentError(f"bias has shape {bias.shape} but must be ({made},): one value per output channel")
+    return made
+
+
+def _convolved_sizes(
+    sizes: tuple[int, ...], extents: list[int], strides: tuple[int, ...], opts: Options
+) -> tuple[tuple[Pair, ...], list[int]]:
+    axes = list(zip(sizes, extents, strides, strict=True))
+    same_totals = [max(0, (ceil_div(size, stride) - 1) * stride + extent - size) for size, extent, stride in axes]
+    pads = padding.resolve(opts.padding, same_totals, extents, transposed=False)
+    dst_sizes = []
+    for axis, ((size, extent, stride), (before, after)) in enumerate(zip(axes, pads, strict=True)):
+        if size + min(before, 0) + min(after, 0) < 1:
+            raise ArgumentError(f"padding {(before, after)} crops all {size} values of spatial axis {axis} of src")
+        if size + before + after < extent:
+            raise ArgumentError(
+                f"the filter spans {extent} on spatial axis {axis} but src has only {size + before + after} there "
+                f"({size} with padding {(before, after)}); pad more, or use a smaller filter or dilation"
+            )
+        dst_sizes.append((size + before + after - extent) // stride + 1)
+    return pads, dst_sizes
+
+
+def _transposed_sizes(
+    sizes: tuple[int, ...], extents: list[int], strides: tuple[int, ...], dilations: tuple[int, ...], opts: Options
+) -> tuple[tuple[Pair, ...], list[int]]:
+    extras = arguments.per_axis("output_padding", opts.output_padding, len(sizes))
+    uncropped = []
+    for size, extent, stride, dilation, extra in zip(sizes, extents, strides, dilations, extras, strict=True):
+        if extra >= max(stride, dilation):
+            raise ArgumentError(f"output_padding {extra} must be below stride {stride} or dilation {dilation}")
+        uncropped.append((size - 1) * stride + extent + extra)
+    same_totals = [full - size * stride for full, size, stride in zip(uncropped, sizes, strides, strict=True)]
+    pads = padding.resolve(opts.padding, same_totals, extents, transposed=True)
+    for axis, (full, pad) in enumerate(zip(uncropped, pads, strict=True)):
+        if full <= sum(pad):
+            raise ArgumentError(f"padding {pad} crops all {full} outputs of spatial axis {axis}; use less")
+    return pads, [full - sum(pad) for full, pad in zip(uncropped, pads, strict=True)]
+
+
+def _check_operands(problem: Problem) -> None:
+    specs: dict[str, Spec] = {}
+    for op in problem.post_ops:
+        if op.operand is not None:
+            spec = problem.operand_slot(op).spec
+            if specs.setdefault(op.operand, spec) != spec:
+                raise ArgumentError(
+                    f"post_ops use operand {op.operand!r} both as {specs[op.operand]} and as {spec}; rename one"
+                )
+
+
+def _check_limits(problem: Problem) -> None:
+    for name, spec in (("src", problem.src), ("weights", problem.weights), ("dst", problem.dst)):
+        if math.prod(max(size, 1) for size in spec.shape) > MAX_ELEMENTS:
+            raise UnsupportedError(f"{name} {spec.shape} has more than the limit of 2**44 elements")
+    sides = [abs(side) for pad in problem.padding for side in pad]
+    for name, steps in (("stride", problem.stride), ("dilation", problem.dilation), ("padding", sides)):
+        if max(steps) > MAX_STEP:
+            raise UnsupportedError(f"{name} of {max(steps)} is above the limit of 2**31 - 1")
+    geometry = problem.geometry
+    widest = max(geometry.groups * max(geometry.x_channels, geometry.y_channels), geometry.columns)
+    if widest > MAX_CHANNELS:
+        raise UnsupportedError(f"{widest} channels, or values in one filter, are above the limit of 2**31 - 1")

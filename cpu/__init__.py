@@ -1,0 +1,1 @@
+"""Private: the CPU implementations."""

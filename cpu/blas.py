@@ -1,0 +1,79 @@
+"""Finds the BLAS that NumPy uses and hands its functions to the CPU library."""
+
+import ctypes
+import functools
+import itertools
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from convprim.conf.abi import ffi
+from convprim.cpu.library import lib
+
+OPENBLAS_USES_OPENMP = 2
+
+
+@dataclass(frozen=True)
+class Blas:
+    """The addresses of its functions; see `cp_blas`."""
+
+    name: str
+    sgemm: int = 0
+    dgemm: int = 0
+    has_64_bit_sizes: bool = False
+    get_threads: int = 0
+    set_threads: int = 0
+    threads_are_per_caller: bool = False
+
+
+@functools.cache
+def connect() -> Blas | None:
+    """Only a BLAS that can be held at one thread will do."""
+    # Looking symbols up through NumPy's extension finds its BLAS, and not SciPy's or PyTorch's.
+    numpy = ctypes.CDLL(import_module("numpy._core._multiarray_umath").__file__)
+    found = _find_openblas(numpy) or _find_mkl(numpy)
+    use(found)
+    return found
+
+
+def use(blas: Blas | None) -> None:
+    """None selects the library's own microkernel. No convolution may be running."""
+    fields = {name: value for name, value in vars(blas or Blas("")).items() if name != "name"}
+    native = {name: value if isinstance(value, bool) else ffi.cast("void*", value) for name, value in fields.items()}
+    lib.cp_cpu_use_blas(ffi.new("cp_blas*", native))
+
+
+def _address(library: Any, name: str) -> int:
+    return ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+def _find_openblas(library: Any) -> Blas | None:
+    # PyPI's NumPy renames every symbol; conda's and Debian's don't.
+    for prefix, suffix in itertools.product(("scipy_", ""), ("64_", "_64", "")):
+        symbol = f"{prefix}{{}}{suffix}".format
+        if not (_address(library, symbol("cblas_sgemm")) and _address(library, symbol("openblas_get_config"))):
+            continue
+        get_config = getattr(library, symbol("openblas_get_config"))
+        get_config.restype = ctypes.c_char_p
+        config = get_config().decode().split()
+        openmp = getattr(library, symbol("openblas_get_parallel"))() == OPENBLAS_USES_OPENMP
+        return Blas(
+            name=" ".join(config[:2]),
+            sgemm=_address(library, symbol("cblas_sgemm")),
+            dgemm=_address(library, symbol("cblas_dgemm")),
+            has_64_bit_sizes="USE64BITINT" in config,
+            get_threads=_address(library, "omp_get_max_threads" if openmp else symbol("openblas_get_num_threads")),
+            set_threads=_address(library, "omp_set_num_threads" if openmp else symbol("openblas_set_num_threads")),
+            threads_are_per_caller=openmp,
+        )
+    return None
+
+
+def _find_mkl(library: Any) -> Blas | None:
+    # The functions with a suffix take 64-bit sizes whichever interface the process has selected.
+    sgemm, dgemm, set_threads = (
+        _address(library, name) for name in ("cblas_sgemm_64", "cblas_dgemm_64", "MKL_Set_Num_Threads_Local")
+    )
+    if not (sgemm and dgemm and set_threads):
+        return None
+    return Blas("MKL", sgemm, dgemm, has_64_bit_sizes=True, set_threads=set_threads, threads_are_per_caller=True)

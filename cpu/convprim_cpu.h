@@ -1,0 +1,51 @@
+// The C interface of libconvprim_cpu. The C++ compiler and cffi both read this file.
+#pragma once
+#include "conf/call.h"
+
+extern "C" {
+
+typedef enum { CP_GENERIC, CP_AVX2, CP_AVX512 } cp_isa;
+typedef enum { CP_GEMM, CP_DIRECT } cp_cpu_impl;
+
+// See ConvGemmConf in conf/cpu_gemm.py.
+typedef struct {
+  int inner_threading, pixels_first, blocks_span_samples;
+  int64_t pixel_block, y_channel_block, column_block, x_box[4], x_channel_block;
+  int64_t group_threads, batch_threads, space_threads, bias_parts;
+  cp_region columns, y_block, accumulator, bias_sums, weights, weights_block;
+} cp_gemm_conf;
+
+// See ConvDirectConf in conf/cpu_direct.py.
+typedef struct {
+  int64_t pixel_block, panel_block;
+  cp_region zero_row, row_pointers, src, weights;
+} cp_direct_conf;
+
+typedef struct {
+  cp_problem problem;
+  cp_cpu_impl impl;
+  cp_isa isa;
+  int threads;
+  cp_gemm_conf gemm;
+  cp_direct_conf direct;
+} cp_cpu_plan;
+
+// A CBLAS. With null functions, the library multiplies with its own microkernel.
+typedef struct {
+  void *sgemm, *dgemm;
+  int has_64_bit_sizes;
+  void *get_threads, *set_threads;  // without a getter, the setter returns the previous count
+  int threads_are_per_caller;
+} cp_blas;
+
+CP_EXPORT cp_isa cp_cpu_best_isa(void);
+CP_EXPORT int64_t cp_cpu_l2_bytes(void);
+CP_EXPORT int cp_cpu_get_threads(void);
+CP_EXPORT void cp_cpu_set_threads(int count);
+CP_EXPORT void cp_cpu_use_blas(const cp_blas* blas);
+
+CP_EXPORT void cp_cpu_pack(const cp_cpu_plan* plan, void* weights, const cp_access* access, void* packed);
+CP_EXPORT cp_status cp_cpu_execute(const cp_cpu_plan* plan, void* const* data, const cp_access* access, int packed,
+                                   void* scratch, int64_t scratch_bytes);
+
+}  // extern "C"

@@ -1,0 +1,33 @@
+"""How many cores this process may keep busy."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cores() -> int:
+    """The lesser of the affinity mask and the cgroup quota."""
+    return min(len(os.sched_getaffinity(0)), *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")), 1 << 30)
+
+
+def cgroup_quotas(membership: Path, root: Path) -> Iterator[int]:
+    """The quota, in whole cores, of the process's cgroup and of each one above it."""
+    for line in _read(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        own = Path(path.lstrip("/"))
+        for folder in (root / controllers / level for level in (own, *own.parents)):
+            # Version 1 names its controllers and keeps the two numbers in two files.
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            numbers = " ".join(_read(folder / name) for name in files).split()
+            if len(numbers) == 2 and all(number.isdigit() for number in numbers):
+                yield math.ceil(int(numbers[0]) / int(numbers[1]))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

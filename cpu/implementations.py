@@ -1,0 +1,69 @@
+"""`cpu:gemm` and `cpu:direct`: their confs as C structs, and the calls into the library."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from convprim.conf import abi
+from convprim.conf.backend import Argument, Kernel, native_arguments, view_access
+from convprim.conf.balance import Balance
+from convprim.conf.cpu_direct import ConvDirectConf
+from convprim.conf.cpu_gemm import ConvGemmConf
+from convprim.conf.problem import WEIGHTS, Problem
+from convprim.conf.scratchpad import Block
+from convprim.conf.view import View
+from convprim.cpu import blas
+from convprim.cpu.library import lib
+
+_execute = lib.cp_cpu_execute
+_DENSE = abi.ffi.NULL
+
+
+class CpuKernel(Kernel):
+    def __init__(self, problem: Problem, impl: str, conf: ConvGemmConf | ConvDirectConf, own: dict[str, Any]) -> None:
+        self._problem = problem
+        plan = {
+            "problem": abi.problem_struct(problem),
+            "impl": abi.constant("cp_cpu_impl", impl),
+            "isa": abi.constant("cp_isa", conf.isa),
+            "threads": conf.threads,
+            impl: own,
+        }
+        self._plan = abi.ffi.new("cp_cpu_plan*", plan)
+
+    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int) -> None:
+        _execute(self._plan, *native_arguments(self._problem, arguments), scratch, 0)
+
+    def run_dense(self, pointers: list[Any], packed: bool, scratch: Any, scratch_bytes: int, stream: int) -> bool:
+        return not _execute(self._plan, pointers, _DENSE, packed, scratch, scratch_bytes)
+
+    def pack(self, weights: View, target: Block, stream: int) -> None:
+        access = view_access(self._problem.slots[WEIGHTS], weights)
+        lib.cp_cpu_pack(self._plan, abi.ffi.cast("void*", weights.address), [access], target.pointer)
+
+
+def gemm(problem: Problem, conf: ConvGemmConf, device: object) -> Kernel:
+    blas.connect()
+    regions = ("columns", "y_block", "accumulator", "bias_sums", "weights", "weights_block")
+    own = {
+        "inner_threading": conf.threading == "inner",
+        "pixels_first": conf.loop_order == "pixels_first",
+        "blocks_span_samples": conf.blocks_span_samples,
+        "pixel_block": conf.blocks.pixels,
+        "y_channel_block": conf.blocks.y_channels,
+        "column_block": conf.blocks.columns,
+        "x_box": conf.blocks.x_box,
+        "x_channel_block": conf.blocks.x_channels,
+        "bias_parts": conf.bias_parts or 0,
+        **vars(conf.balance or Balance(1, 1, 1)),
+        **abi.regions(conf.scratch, regions),
+    }
+    return CpuKernel(problem, "gemm", conf, own)
+
+
+def direct(problem: Problem, conf: ConvDirectConf, device: object) -> Kernel:
+    own = {
+        "pixel_block": conf.pixel_block,
+        "panel_block": conf.panel_block,
+        **abi.regions(conf.scratch, ("zero_row", "row_pointers", "src", "weights")),
+    }
+    return CpuKernel(problem, "direct", conf, own)

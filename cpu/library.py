@@ -1,0 +1,46 @@
+"""Loads libconvprim_cpu, and tells threadpoolctl about it."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+import threadpoolctl
+
+from convprim.conf import abi
+from convprim.conf.machine import ISAS, Cpu
+
+MAX_THREADS = 4096
+
+lib = abi.open_library("convprim.cpu.libconvprim_cpu", Path(__file__).parent / "convprim_cpu.h")
+BEST_ISA = ISAS[lib.cp_cpu_best_isa()]
+L2_BYTES: int = lib.cp_cpu_l2_bytes()
+
+
+def get_threads() -> int:
+    count: int = lib.cp_cpu_get_threads()
+    return count
+
+
+def set_threads(count: int) -> None:
+    lib.cp_cpu_set_threads(min(count, MAX_THREADS))
+
+
+def facts(max_isa: str | None) -> Cpu:
+    return Cpu(min(BEST_ISA, max_isa or BEST_ISA, key=ISAS.index), get_threads(), L2_BYTES)
+
+
+class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
+    user_api = "convprim"
+    internal_api = "convprim"
+    filename_prefixes = ("libconvprim_cpu",)
+
+    def get_num_threads(self) -> int:
+        return get_threads()
+
+    def set_num_threads(self, num_threads: int) -> None:
+        set_threads(num_threads)
+
+    def get_version(self) -> str:
+        return version("convprim")
+
+
+threadpoolctl.register(_Controller)

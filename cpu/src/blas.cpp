@@ -1,0 +1,90 @@
+#include "cpu/src/blas.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <mutex>
+#include <thread>
+
+namespace convprim::blas {
+namespace {
+
+constexpr int kRowMajor = 101, kNoTranspose = 111, kTranspose = 112;
+constexpr int kMaxCallers = 64;  // OpenBLAS has a fixed number of buffers
+
+cp_blas library{};
+std::atomic<int> callers{0};
+std::mutex holders_mutex;
+int holders = 0;
+int threads_before = 1;
+
+// Returns the previous count.
+int swap_threads(int count) {
+  if (!library.get_threads) return reinterpret_cast<int (*)(int)>(library.set_threads)(count);
+  const int before = reinterpret_cast<int (*)()>(library.get_threads)();
+  if (before != count) reinterpret_cast<void (*)(int)>(library.set_threads)(count);
+  return before;
+}
+
+bool threads_are_shared() { return library.set_threads && !library.threads_are_per_caller; }
+
+void restore_threads() {
+  if (threads_before == 1) return;
+  // If someone set another count meanwhile, theirs stands.
+  if (const int current = swap_threads(threads_before); current != 1) swap_threads(current);
+}
+
+void release_in_child() {
+  if (holders) restore_threads();
+  holders = callers = 0;
+  holders_mutex.unlock();
+}
+
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { holders_mutex.lock(); }, [] { holders_mutex.unlock(); }, release_in_child);
+
+template <class T, class Size>
+void call(void* function, int64_t m, int64_t n, int64_t k, Operand a, Operand b, void* c, int64_t c_leading, bool add) {
+  using Gemm = void (*)(int, int, int, Size, Size, Size, T, const void*, Size, const void*, Size, T, void*, Size);
+  reinterpret_cast<Gemm>(function)(kRowMajor, a.transposed ? kTranspose : kNoTranspose,
+                                   b.transposed ? kTranspose : kNoTranspose, m, n, k, 1, a.data, a.leading, b.data,
+                                   b.leading, add, c, c_leading);
+}
+
+}  // namespace
+
+void use(const cp_blas& functions) { library = functions; }
+
+SingleThreaded::SingleThreaded() {
+  if (!threads_are_shared()) return;
+  const std::lock_guard<std::mutex> lock(holders_mutex);
+  if (holders++ == 0) threads_before = swap_threads(1);
+}
+
+SingleThreaded::~SingleThreaded() {
+  if (!threads_are_shared()) return;
+  const std::lock_guard<std::mutex> lock(holders_mutex);
+  if (--holders == 0) restore_threads();
+}
+
+bool gemm(cp_dtype dtype, int64_t m, int64_t n, int64_t k, Operand a, Operand b, void* c, int64_t c_leading, bool add) {
+  const bool is_double = dtype == CP_FLOAT64;
+  void* function = is_double ? library.dgemm : library.sgemm;
+  if (!function) return false;
+  if (!library.has_64_bit_sizes && (m | n | k | a.leading | b.leading | c_leading) > INT32_MAX) return false;
+
+  while (++callers > kMaxCallers) {
+    --callers;
+    std::this_thread::yield();
+  }
+  const bool per_caller = library.set_threads && library.threads_are_per_caller;
+  const int before = per_caller ? swap_threads(1) : 0;
+  const auto typed = library.has_64_bit_sizes ? (is_double ? call<double, int64_t> : call<float, int64_t>)
+                                              : (is_double ? call<double, int32_t> : call<float, int32_t>);
+  typed(function, m, n, k, a, b, c, c_leading, add);
+  if (per_caller) swap_threads(before);
+  --callers;
+  return true;
+}
+
+}  // namespace convprim::blas

@@ -1,0 +1,41 @@
+// Bias, post-ops and the store to the output, on small tiles of finished sums.
+#pragma once
+
+#include "cpu/src/kernels/index.h"
+#include "cpu/src/kernels/matrix.h"
+
+namespace convprim::CP_ISA {
+
+// Each row starts at its own site of the output and runs `lanes` steps along `lane_axis`.
+template <class T>
+struct Tile {
+  static constexpr int kMaxRows = 8, kMaxLanes = 64;
+
+  alignas(64) T values[kMaxRows][kMaxLanes];
+  Site sites[kMaxRows];
+  int rows, lanes;
+  Axis lane_axis;
+};
+
+class Epilogue {
+ public:
+  Epilogue(const Call& call, const Tensor& out);
+
+  const Tensor& out() const { return out_; }
+  bool only_stores() const { return problem_.step_count == 0; }
+
+  // Works on whole vectors, so the lanes up to the next multiple of one must hold numbers too.
+  template <class T>
+  void finish(Tile<T>& tile) const;
+
+  // `sums` has a row for each of these pixels of an image of `size`, and a column for each of these channels.
+  template <class T>
+  void finish(const Matrix<T>& sums, Range pixels, Range channels, const int64_t* size) const;
+
+ private:
+  const cp_problem& problem_;
+  Tensor out_;
+  Tensor operands_[CP_MAX_STEPS];
+};
+
+}  // namespace convprim::CP_ISA

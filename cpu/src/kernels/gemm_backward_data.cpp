@@ -1,0 +1,119 @@
+// x = col2im(y * weights). A task owns a box of x and sums into a wide copy of it, so threads never meet, and each
+// value is rounded and passes the epilogue once.
+#include "cpu/src/kernels/epilogue.h"
+#include "cpu/src/kernels/gemm.h"
+#include "cpu/src/kernels/simd.h"
+#include "cpu/src/thread_pool.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+// The planner cuts only one axis, and keeps those inside it whole. So a box's pixels are consecutive in x.
+struct Box {
+  Range samples, space[3], channels;
+};
+
+template <class T>
+class BackwardData {
+ public:
+  BackwardData(const cp_cpu_plan& plan, const Call& call)
+      : plan_(plan),
+        conf_(plan.gemm),
+        geometry_(plan.problem.geometry),
+        call_(call),
+        weights_(plan, call),
+        epilogue_(call, call.x()) {}
+
+  void run() const {
+    const int64_t* size = geometry_.x_size;
+    const Range whole[] = {{0, geometry_.batch}, {0, size[0]}, {0, size[1]}, {0, size[2]}, {0, geometry_.x_channels}};
+    const int64_t block[] = {conf_.x_box[0], conf_.x_box[1], conf_.x_box[2], conf_.x_box[3], conf_.x_channel_block};
+    int64_t boxes = 1;
+    for (int i = 0; i < 5; ++i) boxes *= whole[i].blocks(block[i]);
+    parallel_for(plan_.threads, geometry_.groups * boxes, [&](int64_t index, int worker) {
+      GroupTask task(plan_, index, boxes);
+      Range cut[5];
+      for (int i = 4; i >= 0; --i) {
+        cut[i] = whole[i].block(task.block % whole[i].blocks(block[i]), block[i]);
+        task.block /= whole[i].blocks(block[i]);
+      }
+      run_box(task.group, {cut[0], {cut[1], cut[2], cut[3]}, cut[4]}, worker);
+    });
+  }
+
+ private:
+  T* buffer(cp_region region, int worker) const { return call_.region<T>(region, worker, plan_.threads); }
+
+  void run_box(int64_t group, const Box& box, int worker) const {
+    const int64_t size[] = {box.space[0].count, box.space[1].count, box.space[2].count};
+    const int64_t pixels = box.samples.count * volume(size);
+    const Matrix<T> sums = Matrix<T>::dense(buffer(conf_.accumulator, worker), pixels, box.channels.count,
+                                            runs_along_channels(epilogue_.out(), box.channels.count));
+    __builtin_memset(sums.data, 0, pixels * box.channels.count * sizeof(T));
+    Tensor image = channels_last(sums.data, kDtype<T>, sums.row_stride, size);
+    image.stride[kChannel] = sums.column_stride;
+
+    for_each_block({0, volume(geometry_.taps)}, conf_.column_block / conf_.x_channel_block,
+                   [&](Range taps) { add_taps(group, box, taps, image, worker); });
+
+    int64_t first_pixel = box.samples.first;
+    for (int i = 0; i < 3; ++i) first_pixel = first_pixel * geometry_.x_size[i] + box.space[i].first;
+    const Range channels{group * geometry_.x_channels + box.channels.first, box.channels.count};
+    epilogue_.finish(sums, {first_pixel, pixels}, channels, geometry_.x_size);
+  }
+
+  void add_taps(int64_t group, const Box& box, Range taps, const Tensor& image, int worker) const {
+    // Narrow y to the pixels from which these taps reach the box.
+    Tensor y = from_index(from_index(call_.y(), kSample, box.samples.first), kChannel, group * geometry_.y_channels);
+    Window window = conv_window(geometry_);
+    window.channels = box.channels.count;
+    const Site first = Site::of_pixel(taps.first, window.taps), last = Site::of_pixel(taps.end() - 1, window.taps);
+    bool wraps = false;
+    for (int i = 0; i < 3; ++i) {
+      const int64_t low = wraps ? 0 : first.at[kDepth + i], high = wraps ? window.taps[i] - 1 : last.at[kDepth + i];
+      wraps = wraps || low != high;
+      const int64_t shift = high * window.dilation[i] - window.pad[i] - box.space[i].first;
+      const int64_t spread = (high - low) * window.dilation[i];
+      const Range reach = reaching({0, window.grid[i]}, window.stride[i], shift, box.space[i].count + spread);
+      if (reach.count == 0) return;
+      y = from_index(y, Axis(kDepth + i), reach.first);
+      window.grid[i] = reach.count;
+      window.image[i] = box.space[i].count;
+      window.pad[i] += box.space[i].first - reach.first * window.stride[i];
+    }
+
+    // Several taps come together only when the box has all the channels, so these are adjacent in the weights.
+    const Range columns{taps.first * window.channels, taps.count * window.channels};
+    const Range weight_columns{taps.first * geometry_.x_channels + box.channels.first, columns.count};
+    const Window y_window = pixel_window(geometry_.y_channels, window.grid);
+    for_each_block({0, box.samples.count * volume(window.grid)}, conf_.pixel_block, [&](Range pixels) {
+      const Matrix<T> cells = Matrix<T>::dense(buffer(conf_.columns, worker), pixels.count, columns.count,
+                                               runs_along_channels(epilogue_.out(), window.channels));
+      for_each_block({0, geometry_.y_channels}, conf_.y_channel_block, [&](Range channels) {
+        const Range rows{group * geometry_.y_channels + channels.first, channels.count};
+        multiply(gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)),
+                 weights_.block(rows, weight_columns, buffer(conf_.weights_block, worker)), cells, channels.first > 0);
+      });
+      col2im(cells, window, pixels, columns, image);
+    });
+  }
+
+  const cp_cpu_plan& plan_;
+  const cp_gemm_conf& conf_;
+  const cp_geometry& geometry_;
+  const Call& call_;
+  const WeightsMatrix<T> weights_;
+  const Epilogue epilogue_;
+};
+
+}  // namespace
+
+template <class T>
+void gemm_backward_data(const cp_cpu_plan& plan, const Call& call) {
+  BackwardData<T>(plan, call).run();
+}
+
+template void gemm_backward_data<float>(const cp_cpu_plan&, const Call&);
+template void gemm_backward_data<double>(const cp_cpu_plan&, const Call&);
+
+}  // namespace convprim::CP_ISA

@@ -1,0 +1,148 @@
+// weights = transposed(y) * im2col(x), one block of columns at a time. Each cell of the balance's grid sums its share
+// of the pixels into an accumulator of its own; then all threads add the accumulators up, always in the same order.
+#include "cpu/src/kernels/convert.h"
+#include "cpu/src/kernels/gemm.h"
+#include "cpu/src/thread_pool.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+template <class T>
+class BackwardWeights {
+ public:
+  BackwardWeights(const cp_cpu_plan& plan, const Call& call)
+      : threads_(plan.threads),
+        conf_(plan.gemm),
+        geometry_(plan.problem.geometry),
+        call_(call),
+        reducers_(conf_.batch_threads * conf_.space_threads) {}
+
+  void run() const {
+    for_each_block({0, volume(geometry_.taps) * geometry_.x_channels}, conf_.column_block, [&](Range columns) {
+      parallel_for(threads_, threads_, [&](int64_t cell, int worker) { accumulate(cell, columns, worker); });
+      parallel_for(threads_, threads_, [&](int64_t cell, int) { reduce(cell, columns); });
+    });
+  }
+
+ private:
+  T* buffer(cp_region region, int64_t index) const { return call_.region<T>(region, index, threads_); }
+  Range groups_of(int64_t cell) const { return Range{0, geometry_.groups}.part(cell / reducers_, conf_.group_threads); }
+
+  // Calls body(pixels) for the blocks of the cell's share.
+  template <class Body>
+  void for_each_pixel_block(int64_t cell, const Body& body) const {
+    const int64_t reducer = cell % reducers_, sample = volume(geometry_.y_size);
+    const Range samples = Range{0, geometry_.batch}.part(reducer / conf_.space_threads, conf_.batch_threads);
+    const Range space = Range{0, sample}.part(reducer % conf_.space_threads, conf_.space_threads);
+    if (conf_.blocks_span_samples && space.count == sample) {
+      return for_each_block({samples.first * sample, samples.count * sample}, conf_.pixel_block, body);
+    }
+    for (int64_t n = samples.first; n < samples.end(); ++n) {
+      for_each_block({n * sample + space.first, space.count}, conf_.pixel_block, body);
+    }
+  }
+
+  void accumulate(int64_t cell, Range columns, int worker) const {
+    const Range groups = groups_of(cell);
+    const int64_t filters = geometry_.y_channels;
+    const auto sums = Matrix<T>::dense(buffer(conf_.accumulator, cell), groups.count * filters, columns.count, true);
+    const Window x_window = conv_window(geometry_), y_window = pixel_window(filters, geometry_.y_size);
+    bool started = false;
+    for_each_pixel_block(cell, [&](Range pixels) {
+      for (int64_t group = groups.first; group < groups.end(); ++group) {
+        const Tensor x = from_index(call_.x(), kChannel, group * geometry_.x_channels);
+        const Tensor y = from_index(call_.y(), kChannel, group * filters);
+        const Matrix<T> cells = gather(x, x_window, pixels, columns, buffer(conf_.columns, worker));
+        for_each_block({0, filters}, conf_.y_channel_block, [&](Range channels) {
+          multiply(gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)).transposed(), cells,
+                   sums.take_rows((group - groups.first) * filters + channels.first, channels.count), started);
+        });
+      }
+      started = true;
+    });
+    if (!started) __builtin_memset(sums.data, 0, sums.rows * sums.columns * sizeof(T));
+  }
+
+  // The cells that summed into the same groups each take a part of those groups' rows.
+  void reduce(int64_t cell, Range columns) const {
+    const Range groups = groups_of(cell);
+    const int64_t first_cell = cell - cell % reducers_;
+    const Range rows = Range{0, groups.count * geometry_.y_channels}.part(cell % reducers_, reducers_);
+    const Tensor weights = call_.tensor(CP_WEIGHTS);
+    with_typed_data(weights, [&](auto* data) {
+      for (int64_t row = rows.first; row < rows.end(); ++row) {
+        T* __restrict total = buffer(conf_.accumulator, first_cell) + row * columns.count;
+        for (int64_t reducer = 1; reducer < reducers_; ++reducer) {
+          const T* __restrict part = buffer(conf_.accumulator, first_cell + reducer) + row * columns.count;
+          for (int64_t i = 0; i < columns.count; ++i) total[i] += part[i];
+        }
+        auto* filter = data + (groups.first * geometry_.y_channels + row) * weights.stride[0];
+        for_each_tap(columns, geometry_.x_channels, geometry_.taps, [&](const Site& tap, Range piece) {
+          copy_run(total + (piece.first - columns.first), 1, filter + tap.offset_in(weights), weights.stride[kChannel],
+                   piece.count);
+        });
+      }
+    });
+  }
+
+  const int threads_;
+  const cp_gemm_conf& conf_;
+  const cp_geometry& geometry_;
+  const Call& call_;
+  const int64_t reducers_;
+};
+
+template <class T>
+void add_column_sums(const Matrix<T>& block, double* __restrict sums) {
+  if (block.column_stride == 1) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      for (int64_t column = 0; column < block.columns; ++column) sums[column] += block.at(row, 0)[column];
+    }
+  } else {
+    for (int64_t column = 0; column < block.columns; ++column) {
+      double sum = 0;
+      for (int64_t row = 0; row < block.rows; ++row) sum += *block.at(row, column);
+      sums[column] += sum;
+    }
+  }
+}
+
+template <class T>
+void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
+  constexpr int kBlock = 64;
+  const cp_geometry& geometry = plan.problem.geometry;
+  const bool transposed = plan.problem.transposed;
+  const int64_t channels = geometry.groups * (transposed ? geometry.x_channels : geometry.y_channels);
+  const Window window = pixel_window(channels, transposed ? geometry.x_size : geometry.y_size);
+  const Tensor grad_dst = call.tensor(CP_DST), grad_bias = call.tensor(CP_BIAS);
+  const int64_t parts = plan.gemm.bias_parts;
+  double* sums = call.region<double>(plan.gemm.bias_sums);
+
+  parallel_for(plan.threads, parts, [&](int64_t part, int) {
+    double* own = sums + part * channels;
+    __builtin_memset(own, 0, channels * sizeof(double));
+    T buffer[kBlock * kBlock];
+    for_each_block(Range{0, geometry.batch * volume(window.grid)}.part(part, parts), kBlock, [&](Range pixels) {
+      for_each_block({0, channels}, kBlock, [&](Range columns) {
+        add_column_sums(gather(grad_dst, window, pixels, columns, buffer), own + columns.first);
+      });
+    });
+  });
+  for (int64_t part = 1; part < parts; ++part) {
+    for (int64_t channel = 0; channel < channels; ++channel) sums[channel] += sums[part * channels + channel];
+  }
+  with_typed_data(grad_bias, [&](auto* data) { copy_run(sums, 1, data, grad_bias.stride[kChannel], channels); });
+}
+
+}  // namespace
+
+template <class T>
+void gemm_backward_weights(const cp_cpu_plan& plan, const Call& call) {
+  BackwardWeights<T>(plan, call).run();
+  if (plan.gemm.bias_parts) bias_gradient<T>(plan, call);
+}
+
+template void gemm_backward_weights<float>(const cp_cpu_plan&, const Call&);
+template void gemm_backward_weights<double>(const cp_cpu_plan&, const Call&);
+
+}  // namespace convprim::CP_ISA

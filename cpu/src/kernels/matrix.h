@@ -1,0 +1,30 @@
+// Strided matrices and their product.
+#pragma once
+
+#include "conf/call.h"
+
+namespace convprim::CP_ISA {
+
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t rows, columns, row_stride, column_stride;
+
+  static Matrix dense(T* data, int64_t rows, int64_t columns, bool row_major) {
+    return {data, rows, columns, row_major ? columns : 1, row_major ? 1 : rows};
+  }
+  T* at(int64_t row, int64_t column) const { return data + row * row_stride + column * column_stride; }
+  Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+  Matrix take_rows(int64_t first, int64_t count) const {
+    return {at(first, 0), count, columns, row_stride, column_stride};
+  }
+  Matrix take_columns(int64_t first, int64_t count) const { return transposed().take_rows(first, count).transposed(); }
+  bool is_row_major() const { return (columns == 1 || column_stride == 1) && (rows == 1 || row_stride >= columns); }
+  bool suits_blas() const { return is_row_major() || transposed().is_row_major(); }
+};
+
+// c = a * b, or c += a * b. All three must suit BLAS.
+template <class T>
+void multiply(Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add);
+
+}  // namespace convprim::CP_ISA

@@ -1,0 +1,62 @@
+// A thin vector type. Everything in this folder lives in the namespace CP_ISA and uses no templates of the standard
+// library, so that no function built for one instruction set can stand in for another's at link time.
+#pragma once
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#include "conf/call.h"
+
+#define CP_UNROLL _Pragma("GCC unroll 16")
+
+namespace convprim::CP_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kVectorBytes)));
+  typedef T unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
+};
+template <class T>
+using Vector = typename VectorOf<T>::type;
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+template <class T>
+constexpr cp_dtype kDtype = sizeof(T) == 8 ? CP_FLOAT64 : CP_FLOAT32;
+
+template <class T>
+CP_INLINE Vector<T> load(const T* from) {
+  return *reinterpret_cast<const typename VectorOf<T>::unaligned*>(from);
+}
+template <class T>
+CP_INLINE void store(T* to, Vector<T> value) {
+  *reinterpret_cast<typename VectorOf<T>::unaligned*>(to) = value;
+}
+template <class T>
+CP_INLINE Vector<T> broadcast(T value) {
+  return value - Vector<T>{};
+}
+
+// Spelled out, as some compilers decline to fuse a chain of sums.
+#if defined(__AVX512F__)
+CP_INLINE __m512 multiply_add(__m512 a, __m512 b, __m512 c) { return _mm512_fmadd_ps(a, b, c); }
+CP_INLINE __m512d multiply_add(__m512d a, __m512d b, __m512d c) { return _mm512_fmadd_pd(a, b, c); }
+#elif defined(__AVX2__)
+CP_INLINE __m256 multiply_add(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
+CP_INLINE __m256d multiply_add(__m256d a, __m256d b, __m256d c) { return _mm256_fmadd_pd(a, b, c); }
+#else
+template <class V>
+CP_INLINE V multiply_add(V a, V b, V c) {
+  return a * b + c;
+}
+#endif
+
+}  // namespace convprim::CP_ISA

@@ -1,0 +1,59 @@
+// The exported functions, and the choice of instruction set.
+#include <unistd.h>
+
+#include "cpu/convprim_cpu.h"
+#include "cpu/src/blas.h"
+#include "cpu/src/float_mode.h"
+#include "cpu/src/kernels/entry.h"
+#include "cpu/src/thread_pool.h"
+
+using namespace convprim;
+
+namespace {
+
+const Kernels& kernels_for([[maybe_unused]] cp_isa isa) {
+#if defined(__x86_64__)
+  if (isa == CP_AVX512) return avx512::kernels;
+  if (isa == CP_AVX2) return avx2::kernels;
+#endif
+  return generic::kernels;
+}
+
+}  // namespace
+
+cp_isa cp_cpu_best_isa() {
+#if defined(__x86_64__)
+  // Every processor with AVX2 has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return has_avx512 ? CP_AVX512 : CP_AVX2;
+  }
+#endif
+  return CP_GENERIC;
+}
+
+int64_t cp_cpu_l2_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const long bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;
+#endif
+  return 512 << 10;
+}
+
+int cp_cpu_get_threads() { return thread_limit(); }
+void cp_cpu_set_threads(int count) { set_thread_limit(count); }
+void cp_cpu_use_blas(const cp_blas* blas) { blas::use(*blas); }
+
+void cp_cpu_pack(const cp_cpu_plan* plan, void* weights, const cp_access* access, void* packed) {
+  const DefaultFloatMode mode;
+  kernels_for(plan->isa).pack(*plan, make_tensor(weights, plan->problem.slots[CP_WEIGHTS].dtype, *access), packed);
+}
+
+cp_status cp_cpu_execute(const cp_cpu_plan* plan, void* const* data, const cp_access* access, int packed, void* scratch,
+                         int64_t scratch_bytes) {
+  const Call call(plan->problem, data, access, packed, scratch);
+  if (!access && !call.dense_arrays_are_sound(1, scratch_bytes)) return CP_NEEDS_CHECKS;
+  const DefaultFloatMode mode;
+  kernels_for(plan->isa).execute(*plan, call);
+  return CP_OK;
+}

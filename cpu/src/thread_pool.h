@@ -1,0 +1,24 @@
+// The library's own threads. OpenMP's would hang in a forked child.
+#pragma once
+
+#include "conf/call.h"
+
+namespace convprim {
+
+int thread_limit();
+void set_thread_limit(int count);
+
+using TaskFunction = void (*)(const void* context, int64_t task, int worker);
+void run_tasks(int threads, int64_t count, TaskFunction function, const void* context);
+
+// Calls body(task, worker) for each task. `worker` is below `threads` and names a thread's share of the scratch.
+// Any number of workers up to `threads` may turn up, so results must not depend on which one runs a task.
+template <class Body>
+CP_INLINE void parallel_for(int threads, int64_t count, const Body& body) {
+  const auto call = [](const void* context, int64_t task, int worker) {
+    (*static_cast<const Body*>(context))(task, worker);
+  };
+  run_tasks(threads, count, call, &body);
+}
+
+}  // namespace convprim

@@ -1,0 +1,36 @@
+"""Fast convolution for NumPy, CuPy and PyTorch arrays: describe it, create a primitive, execute."""
+
+from importlib.metadata import version as _version
+
+from convprim import post, testing
+from convprim._descriptor import ConvDesc, ConvTransposeDesc
+from convprim._one_call import clear_cache, conv, conv_backward_data, conv_backward_weights, conv_transpose
+from convprim._primitive import Primitive
+from convprim._selection import implementations
+from convprim._threads import get_num_threads, set_num_threads
+from convprim.conf.errors import ArgumentError, BackendError, Error, OutOfMemoryError, UnsupportedError
+from convprim.conf.spec import Spec
+
+__version__ = _version("convprim")
+
+__all__ = [
+    "ArgumentError",
+    "BackendError",
+    "ConvDesc",
+    "ConvTransposeDesc",
+    "Error",
+    "OutOfMemoryError",
+    "Primitive",
+    "Spec",
+    "UnsupportedError",
+    "clear_cache",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_weights",
+    "conv_transpose",
+    "get_num_threads",
+    "implementations",
+    "post",
+    "set_num_threads",
+    "testing",
+]

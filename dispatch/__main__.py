@@ -1,0 +1,5 @@
+import sys
+
+from convprim.cli import main
+
+sys.exit(main())

@@ -1,0 +1,273 @@
+"""Takes in NumPy, CuPy and PyTorch arrays. The last two are never imported here: whoever holds one has done that."""
+
+import contextlib
+import functools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from convprim.conf import arguments
+from convprim.conf.abi import ffi
+from convprim.conf.dtypes import DType, as_dtype
+from convprim.conf.errors import ArgumentError, OutOfMemoryError
+from convprim.conf.problem import Slot
+from convprim.conf.spec import Spec
+from convprim.conf.view import View
+
+# Gives the arrays' pointers if each is plainly what its slot wants, and None at the least doubt.
+DenseReader = Callable[[Sequence[Any]], list[Any] | None]
+
+_POINTER = ffi.typeof("void*")
+_BYTES = ffi.typeof("char[]")
+
+
+class Library(ABC):
+    @abstractmethod
+    def view(self, name: str, array: Any, stream: int | None = None) -> View: ...
+
+    @abstractmethod
+    def spec(self, name: str, array: Any) -> Spec: ...
+
+    @abstractmethod
+    def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:
+        """A new array on the device of `like`, whose memory is ready for work on `stream`."""
+
+    @abstractmethod
+    def dense_reader(self, slots: Sequence[Slot], device: str) -> DenseReader | None:
+        """None if this library has no arrays on that device."""
+
+    def current_stream(self, ordinal: int) -> int:
+        return 0
+
+    def mark_written(self, array: Any) -> None:  # noqa: B027
+        """Called once a result is in the array."""
+
+
+class NumPy(Library):
+    def view(self, name: str, array: Any, stream: int | None = None) -> View:
+        return View.of_numpy(array)
+
+    def spec(self, name: str, array: Any) -> Spec:
+        return Spec(array.shape, array.dtype)
+
+    def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:
+        try:
+            return np.empty(spec.shape, spec.dtype)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"no host memory for the result: {error}") from None
+
+    def dense_reader(self, slots: Sequence[Slot], device: str) -> DenseReader | None:
+        wanted = [(slot.spec.shape, slot.spec.dtype, slot.written) for slot in slots]
+        from_buffer, ndarray = ffi._backend.from_buffer, np.ndarray
+
+        def read(arrays: Sequence[Any]) -> list[Any] | None:
+            pointers = []
+            try:
+                for array, (shape, dtype, written) in zip(arrays, wanted):  # noqa: B905
+                    if type(array) is not ndarray or array.shape != shape or array.dtype != dtype:
+                        return None
+                    pointers.append(from_buffer(_BYTES, array, written))
+            except ValueError:  # not contiguous, or read-only
+                return None
+            return pointers
+
+        return read if device == "cpu" else None
+
+
+class CuPy(Library):
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def view(self, name: str, array: Any, stream: int | None = None) -> View:
+        return View(array.data.ptr, array.shape, array.strides, array.dtype, f"cuda:{array.device.id}", True, array)
+
+    def spec(self, name: str, array: Any) -> Spec:
+        return Spec(array.shape, array.dtype, device=f"cuda:{array.device.id}")
+
+    def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:
+        cuda = self._cupy.cuda
+        try:
+            with like.device:
+                is_current = stream is None or stream == cuda.get_current_stream().ptr
+                with contextlib.nullcontext() if is_current else self._wrap(stream):
+                    return self._cupy.empty(spec.shape, spec.dtype)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"no GPU memory for the result: {error}") from None
+
+    def _wrap(self, stream: int | None) -> Any:
+        return self._cupy.cuda.Stream.from_external(_ForeignStream(stream or 0))
+
+    def dense_reader(self, slots: Sequence[Slot], device: str) -> DenseReader | None:
+        if device == "cpu":
+            return None
+        wanted = [(slot.spec.shape, slot.spec.dtype) for slot in slots]
+        ordinal, cast, ndarray = device_ordinal(device), ffi._backend.cast, self._cupy.ndarray
+
+        def read(arrays: Sequence[Any]) -> list[Any] | None:
+            pointers = []
+            for array, (shape, dtype) in zip(arrays, wanted):  # noqa: B905
+                if type(array) is not ndarray or array.shape != shape or array.dtype != dtype:
+                    return None
+                memory = array.data
+                if memory.device_id != ordinal or not array.flags.c_contiguous:
+                    return None
+                pointers.append(cast(_POINTER, memory.ptr))
+            return pointers
+
+        return read
+
+    def current_stream(self, ordinal: int) -> int:
+        handle: int = self._cupy.cuda.get_current_stream(ordinal).ptr
+        return handle
+
+
+class _ForeignStream:
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+
+class Torch(Library):
+    def __init__(self) -> None:
+        self._torch = torch = sys.modules["torch"]
+        # The public way builds a Stream object, which takes longer than all the rest of a call.
+        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+    def view(self, name: str, array: Any, stream: int | None = None) -> View:
+        spec = self.spec(name, array)
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise ArgumentError(
+                f"{name} requires grad, but primitives are invisible to autograd; "
+                "pass its .detach(), or run under torch.no_grad()"
+            )
+        is_lazy = array.is_neg() or array.is_conj()
+        if is_lazy:
+            with self._on(array, stream):
+                array = array.resolve_conj().resolve_neg()
+        try:
+            address = array.data_ptr()
+        except RuntimeError as error:
+            raise ArgumentError(f"{name} has no memory that can be read: {error}") from None
+        if not address and array.numel():
+            raise ArgumentError(f"{name} has no memory that can be read; pass a plain tensor")
+        strides = tuple(stride * spec.dtype.itemsize for stride in array.stride())
+        return View(address, spec.shape, strides, spec.dtype, spec.device, not is_lazy, array)
+
+    def spec(self, name: str, array: Any) -> Spec:
+        if array.layout != self._torch.strided or array.is_nested or not (array.is_cpu or array.is_cuda):
+            raise ArgumentError(f"{name} must be a dense CPU or CUDA tensor, not {array.layout} on {array.device}")
+        device = "cpu" if array.is_cpu else array.device
+        return Spec(tuple(array.shape), as_dtype(f"the type of {name}", array.dtype), device=device)
+
+    def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:
+        try:
+            with self._on(like, stream):
+                return self._torch.empty(spec.shape, dtype=self._dtype(spec.dtype), device=like.device)
+        except RuntimeError as error:
+            if "memory" not in str(error):
+                raise
+            raise OutOfMemoryError(f"no memory for the result: {error}") from None
+
+    def _on(self, array: Any, stream: int | None) -> Any:
+        if stream is None or not array.is_cuda or stream == self.current_stream(array.get_device()):
+            return contextlib.nullcontext()
+        cuda = self._torch.cuda
+        return cuda.stream(cuda.ExternalStream(stream, array.device) if stream else cuda.default_stream(array.device))
+
+    def _dtype(self, dtype: DType) -> Any:
+        return getattr(self._torch, _dtype_name(dtype))
+
+    def dense_reader(self, slots: Sequence[Slot], device: str) -> DenseReader | None:
+        wanted = [(slot.spec.shape, self._dtype(slot.spec.dtype)) for slot in slots]
+        plain, is_grad_enabled = (self._torch.Tensor, self._torch.nn.Parameter), self._torch.is_grad_enabled
+        on_host, ordinal, cast = device == "cpu", device_ordinal(device), ffi._backend.cast
+
+        def read(arrays: Sequence[Any]) -> list[Any] | None:
+            pointers = []
+            try:
+                for array, (shape, dtype) in zip(arrays, wanted):  # noqa: B905
+                    if (
+                        type(array) not in plain
+                        or array.dtype is not dtype
+                        or array.shape != shape
+                        or not (array.is_cpu if on_host else array.is_cuda and array.get_device() == ordinal)
+                        or not array.is_contiguous()
+                        or array.is_neg()
+                        or (array.requires_grad and is_grad_enabled())
+                        or not (address := array.data_ptr())
+                    ):
+                        return None
+                    pointers.append(cast(_POINTER, address))
+            except RuntimeError:  # sparse, nested, or inside a function transform
+                return None
+            return pointers
+
+        return read
+
+    def current_stream(self, ordinal: int) -> int:
+        cuda = self._torch.cuda
+        handle: int = self._raw_stream(ordinal) if self._raw_stream else cuda.current_stream(ordinal).cuda_stream
+        return handle
+
+    def mark_written(self, array: Any) -> None:
+        # So that autograd notices if it had saved this tensor.
+        self._torch.autograd.graph.increment_version(array)
+
+
+@functools.cache
+def _dtype_name(dtype: DType) -> str:
+    """NumPy takes microseconds to spell one."""
+    return dtype.name
+
+
+NUMPY = NumPy()
+_BY_TYPE: dict[type, Library] = {np.ndarray: NUMPY}
+
+
+def library_of(name: str, array: object) -> Library:
+    return _BY_TYPE.get(type(array)) or _BY_TYPE.setdefault(type(array), _find_library(name, array))
+
+
+def _find_library(name: str, array: object) -> Library:
+    def is_a(module: str, attribute: str) -> bool:
+        return isinstance(array, getattr(sys.modules.get(module), attribute, ()))
+
+    if is_a("numpy.ma", "MaskedArray"):
+        raise ArgumentError(f"{name} is a masked array, and the mask would be ignored; pass its .filled(value)")
+    if isinstance(array, np.ndarray):
+        return NUMPY
+    if is_a("cupy", "ndarray"):
+        return CuPy()
+    if is_a("torch", "Tensor"):
+        return Torch()
+    found = "None" if array is None else f"a {type(array).__name__}"
+    raise ArgumentError(f"{name} must be a NumPy, CuPy or PyTorch array, not {found}")
+
+
+def view_of(name: str, array: object, stream: int | None = None) -> View:
+    return library_of(name, array).view(name, array, stream)
+
+
+def spec_of(name: str, array: object) -> Spec:
+    return array if isinstance(array, Spec) else library_of(name, array).spec(name, array)
+
+
+def device_ordinal(device: str) -> int:
+    return int(device.partition(":")[2] or -1)
+
+
+def stream_handle(stream: Any) -> int:
+    for attribute in ("ptr", "cuda_stream"):  # CuPy's and PyTorch's
+        if isinstance(handle := getattr(stream, attribute, None), int):
+            return handle
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    handle = arguments.integer("stream, unless it is a CuPy or PyTorch stream,", stream, 0)
+    if 2 < handle < 4096 or handle >= 2**64:
+        raise ArgumentError(f"stream is {handle}, which is no CUDA stream handle")
+    return handle

@@ -1,0 +1,34 @@
+"""Puts the arguments of `execute` in the order of the problem's slots."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from convprim.conf.errors import ArgumentError
+from convprim.conf.problem import Problem
+
+
+def forward(problem: Problem, src: Any, weights: Any, bias: Any, operands: Any, out: Any) -> list[Any]:
+    if (bias is None) != (problem.bias is None):
+        made, given = ("with", "none") if bias is None else ("without", "one")
+        raise ArgumentError(f"the descriptor was made {made} a bias, but execute was given {given}")
+    arrays = [src, weights, out] if bias is None else [src, weights, out, bias]
+    names = problem.operand_names
+    if not names and operands is None:
+        return arrays
+    if type(operands) is not dict and not isinstance(operands, Mapping | None):
+        raise ArgumentError(f"operands must be a dict from name to array, not a {type(operands).__name__}")
+    if len(operands or ()) != len(names) or not all(name in operands for name in names):
+        raise ArgumentError(f"operands has {list(operands or ())} but the post-ops need {list(names)}")
+    return arrays + [operands[name] for name in names]
+
+
+def backward_weights(problem: Problem, grad_dst: Any, src: Any, out: Any) -> list[Any]:
+    if out is None:
+        out = (None, None)
+    if not isinstance(out, tuple | list) or len(out) != 2:
+        raise ArgumentError(f"out must be the pair (grad_weights, grad_bias or None), not a {type(out).__name__}")
+    if problem.bias is not None:
+        return [src, out[0], grad_dst, out[1]]
+    if out[1] is not None:
+        raise ArgumentError("out has an array for grad_bias, but the descriptor was made without a bias; pass None")
+    return [src, out[0], grad_dst]

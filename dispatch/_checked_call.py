@@ -1,0 +1,221 @@
+"""The general way to execute: check every argument, stage what the kernel can't reach, run, and copy results back."""
+
+import contextlib
+import numbers
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from convprim import _overlap, _selection, _transfer
+from convprim._arrays import library_of, view_of
+from convprim._descriptor import Descriptor
+from convprim._packed import PackedWeights, describe_weights
+from convprim.conf.abi import address, ffi
+from convprim.conf.backend import Argument, Kernel
+from convprim.conf.errors import ArgumentError
+from convprim.conf.problem import DST, SRC, WEIGHTS, Slot
+from convprim.conf.scratchpad import Block, book
+from convprim.conf.spec import Spec, nbytes
+from convprim.conf.view import View
+
+VECTOR_ALIGNMENT = 16
+
+
+class CheckedCalls:
+    def __init__(self, desc: Descriptor, kernel: Kernel) -> None:
+        self._desc = desc
+        self._kernel = kernel
+        self._slots = desc._problem.slots
+        self._device = desc._choice.winner.device
+        self.weights_description = describe_weights(desc._problem)
+
+    def run(self, arrays: Sequence[Any], stream: int | None, scratchpad: Any) -> None:
+        arguments = [self._take(slot, array, stream) for slot, array in zip(self._slots, arrays, strict=True)]
+        buffer = None if scratchpad is None else self.scratchpad_view(scratchpad)
+        self._check_overlap(arguments, buffer)
+        views = [argument for argument in arguments if isinstance(argument, View)]
+        streams = _transfer.Streams(views, self._device.name, stream)
+        own_stream = streams.on(self._device.name)
+        with (
+            self._timed(own_stream),
+            self._staged(arguments, streams) as reachable,
+            self._scratch(reachable, buffer, own_stream) as scratch,
+        ):
+            self._kernel.run(reachable, scratch, own_stream)
+        for slot, array in zip(self._slots, arrays, strict=True):
+            if slot.written:
+                library_of(slot.name, array).mark_written(array)
+
+    def pack(self, weights: Any, stream: int | None) -> PackedWeights:
+        slot = self._slots[WEIGHTS]
+        if slot.written:
+            raise ArgumentError("backward-weights reads no weights; pack them with the forward primitive")
+        source = self._snapshot(weights) if isinstance(weights, PackedWeights) else self._view(slot, weights, stream)
+        streams = _transfer.Streams([source], self._device.name, stream)
+        plain = self._device.allocate(nbytes(slot.spec))
+        snapshot = View.dense(address(plain.pointer), slot.spec, self._device.name, plain)
+        _transfer.copy(source, snapshot, streams)
+        packed_format, block = self._desc.conf.packed_format, None
+        if packed_format is not None:
+            block = self._device.allocate(packed_format.nbytes)
+            self._kernel.pack(snapshot, block, streams.on(self._device.name))
+        if source.device != self._device.name:
+            # The caller has no array on this device whose stream a later call would follow.
+            self._device.synchronize(streams.on(self._device.name))
+        return PackedWeights(self.weights_description, snapshot, packed_format, block)
+
+    def block_of(self, packed: PackedWeights) -> Block | None:
+        """The packed form, if it is the one that this kernel reads."""
+        fits = (packed.description, packed.snapshot.device) == (self.weights_description, self._device.name)
+        return packed.block if fits and packed.format == self._desc.conf.packed_format else None
+
+    def scratchpad_view(self, scratchpad: Any) -> View:
+        if isinstance(scratchpad, np.ndarray) or hasattr(scratchpad, "device"):
+            view = _device_buffer(scratchpad)
+        else:
+            try:
+                view = View.of_numpy(np.frombuffer(scratchpad, np.uint8))
+            except (TypeError, ValueError, BufferError):
+                raise ArgumentError(
+                    f"scratchpad must be an array or a contiguous buffer, not a {type(scratchpad).__name__}"
+                ) from None
+        if view.device != self._device.name:
+            raise ArgumentError(f"scratchpad is on {view.device} but the primitive runs on {self._device.name}")
+        if not (view.writable and view.is_dense) or view.dtype.hasobject:
+            raise ArgumentError("scratchpad must be writable, contiguous bytes")
+        if view.nbytes < self._desc.scratchpad_bytes:
+            raise ArgumentError(
+                f"scratchpad has {view.nbytes} bytes but desc.scratchpad_bytes is {self._desc.scratchpad_bytes}"
+            )
+        return view
+
+    def _take(self, slot: Slot, array: Any, stream: int | None) -> Argument:
+        if isinstance(array, PackedWeights) and slot.name == "weights":
+            return self.block_of(array) or self._snapshot(array)
+        if slot.spec.shape == () and (scalar := as_scalar(array)) is not None:
+            return scalar
+        return self._view(slot, array, stream)
+
+    def _snapshot(self, packed: PackedWeights) -> View:
+        if packed.description != self.weights_description:
+            raise ArgumentError(
+                f"these are packed {packed.description}, but the primitive takes {self.weights_description}; "
+                "call its own pack_weights"
+            )
+        return packed.snapshot
+
+    def _view(self, slot: Slot, array: Any, stream: int | None) -> View:
+        view = view_of(slot.name, array, stream)
+        check_shape(slot, view.shape)
+        if view.dtype != slot.spec.dtype and (view.dtype.isnative or view.dtype.newbyteorder() != slot.spec.dtype):
+            raise ArgumentError(f"{slot.name} is {view.dtype} but must be {slot.spec.dtype}; cast it to that")
+        if view.device != self._device.name and not self._desc._request.permits_copies:
+            raise ArgumentError(
+                f"{slot.name} is on {view.device} but the primitive runs on {self._device.name}; "
+                f'move it, or make the descriptor with backend="{self._desc.backend}" to have it copied'
+            )
+        if slot.written and not view.writable:
+            raise ArgumentError(f"{slot.name} is read-only, or a lazily negated view; pass a writable array")
+        if slot.written and _overlap.overlaps_itself(view):
+            raise ArgumentError(f"{slot.name} overlaps itself (strides {view.strides}); pass a copy")
+        return view
+
+    def _check_overlap(self, arguments: Sequence[Argument], buffer: View | None) -> None:
+        views = [(slot, view) for slot, view in zip(self._slots, arguments, strict=True) if isinstance(view, View)]
+        for slot, view in views:
+            if buffer is not None and _overlap.overlap(buffer, view):
+                raise ArgumentError(f"scratchpad overlaps {slot.name}; give it memory of its own")
+            for other_slot, other in views if slot.written else ():
+                if other_slot is slot or not _overlap.overlap(view, other):
+                    continue
+                if not (other_slot.may_be_out and _overlap.same_elements(view, other)):
+                    raise ArgumentError(
+                        f"{slot.name} overlaps {other_slot.name}, and would spoil it before it is read; "
+                        "give the result memory of its own"
+                    )
+
+    @contextlib.contextmanager
+    def _staged(self, arguments: Sequence[Argument], streams: _transfer.Streams) -> Iterator[list[Argument]]:
+        """Stands dense copies in for arrays that are on another device, misaligned or byte-swapped."""
+        reachable = list(arguments)
+        away = {
+            index: view
+            for index, view in enumerate(arguments)
+            if isinstance(view, View) and view.nbytes and not (view.device == self._device.name and view.is_addressable)
+        }
+        if not away:
+            yield reachable
+            return
+        layout = book({str(index): view.nbytes for index, view in away.items()})
+        lease = self._device.lease(layout.nbytes, streams.on(self._device.name), "staging")
+        try:
+            copies = {}
+            for (index, view), region in zip(away.items(), layout.regions, strict=True):
+                start = address(lease.block.pointer) + region.offset
+                reachable[index] = copies[index] = View.dense(start, self._slots[index].spec, self._device.name)
+                if not self._slots[index].written:
+                    _transfer.copy(view, copies[index], streams)
+            yield reachable
+            for index, view in away.items():
+                if self._slots[index].written:
+                    _transfer.copy(copies[index], view, streams)
+        finally:
+            lease.release()
+
+    @contextlib.contextmanager
+    def _scratch(self, arguments: Sequence[Argument], buffer: View | None, stream: int) -> Iterator[Any]:
+        scratch = self._desc.conf.scratch
+        needed = scratch.packed_bytes if isinstance(arguments[WEIGHTS], Block) else scratch.nbytes
+        alignment = 1 if self._device.name == "cpu" else VECTOR_ALIGNMENT
+        images = (view for view in (arguments[SRC], arguments[DST]) if isinstance(view, View))
+        if scratch.strided_bytes > scratch.nbytes and any(not v.is_dense or v.address % alignment for v in images):
+            needed = scratch.strided_bytes
+        if needed == 0:
+            yield ffi.NULL
+        elif buffer is not None and buffer.nbytes >= needed:
+            yield ffi.cast("void*", buffer.address)
+        else:
+            lease = self._device.lease(needed, stream)
+            try:
+                yield lease.block.pointer
+            finally:
+                lease.release()
+
+    @contextlib.contextmanager
+    def _timed(self, stream: int) -> Iterator[None]:
+        if self._desc._verbose < 2:
+            yield
+            return
+        if self._device.is_capturing(stream):
+            yield
+            outcome = "captured"
+        else:
+            self._device.synchronize(stream)
+            start = time.perf_counter()
+            yield
+            self._device.synchronize(stream)
+            outcome = _selection.duration(time.perf_counter() - start)
+        print(f"convprim: execute {self._desc.impl}, {outcome}: {self._desc._problem}", file=sys.stderr)
+
+
+def as_scalar(value: Any) -> float | None:
+    is_number = isinstance(value, numbers.Real) or (isinstance(value, np.generic) and np.can_cast(value.dtype, float))
+    try:
+        return float(value) if is_number else None
+    except OverflowError:
+        raise ArgumentError("a scalar operand is too large for a float") from None
+
+
+def check_shape(slot: Slot, shape: tuple[int, ...]) -> None:
+    if shape != slot.spec.shape:
+        raise ArgumentError(f"{slot.name} has shape {shape} but the descriptor's is {slot.spec.shape}")
+
+
+def _device_buffer(scratchpad: Any) -> View:
+    if hasattr(scratchpad, "mem") and hasattr(scratchpad, "ptr"):  # from cupy.cuda.alloc
+        size = scratchpad.mem.ptr + scratchpad.mem.size - scratchpad.ptr
+        return View.dense(scratchpad.ptr, Spec(size, np.uint8), f"cuda:{scratchpad.device_id}", scratchpad)
+    return view_of("scratchpad", scratchpad)

@@ -1,0 +1,226 @@
+"""Descriptors: a validated problem and the plan chosen for it."""
+
+import difflib
+import inspect
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+from convprim import _environment, _selection
+from convprim._arrays import spec_of
+from convprim.conf.errors import ArgumentError, UnsupportedError
+from convprim.conf.options import parse_options
+from convprim.conf.padding import Pair
+from convprim.conf.plan import Conf
+from convprim.conf.post_ops import PostOp
+from convprim.conf.problem import Pass
+from convprim.conf.spec import Spec
+from convprim.conf.validation import build_problem
+from convprim.gpu import device as gpus
+
+PICKLE_VERSION = 1
+
+
+class Descriptor:
+    """What ConvDesc and ConvTransposeDesc share. It holds no array."""
+
+    _transposed: ClassVar[bool]
+    _defaults: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        if Descriptor in cls.__bases__:
+            parameters = inspect.signature(cls.__init__).parameters.values()
+            cls._defaults = {one.name: one.default for one in parameters if one.kind == one.KEYWORD_ONLY}
+
+    @classmethod
+    def _create(cls, pass_: Pass, given: Mapping[str, Any]) -> Self:
+        desc = cls.__new__(cls)
+        desc._plan(pass_, given)
+        return desc
+
+    def _plan(self, pass_: Pass, given: Mapping[str, Any]) -> None:
+        reject_unknown(given, ("src", "weights", "bias", *self._defaults), type(self).__name__)
+        given = {"bias": None, **self._defaults, **given}
+        settings = _environment.read()
+        options = parse_options(given, self._transposed)
+        src, weights = spec_of("src", given["src"]), spec_of("weights", given["weights"])
+        bias = None if given["bias"] is None else spec_of("bias", given["bias"])
+        backend, impl = _selection.parse_backend(given["backend"]), _selection.parse_impl(given["impl"])
+        limit = _environment.byte_count("scratchpad_limit", given["scratchpad_limit"])
+        self._arguments = {
+            **{"src": src, "weights": weights, "bias": bias},
+            **{name: value for name, value in vars(options).items() if name in self._defaults},
+            **{"backend": backend, "impl": impl, "scratchpad_limit": limit},
+        }
+
+        src, weights, bias = _placed(src), _placed(weights), bias and _placed(bias)
+        self._problem = build_problem(pass_, self._transposed, src, weights, bias, options)
+        self._request = _selection.resolve(backend, impl, settings, src.device)
+        for name, spec in (("weights", weights), ("bias", bias)):
+            if spec and spec.device != src.device and not self._request.permits_copies:
+                raise ArgumentError(
+                    f"src is on {src.device} but {name} on {spec.device}; "
+                    'move one, or pass backend="cpu" or "cuda" to have it copied'
+                )
+        limit = settings.scratchpad_limit if limit is None else limit
+        self._choice = _selection.choose(self._problem, self._request, limit, settings)
+        self._verbose = settings.verbose
+        if self._verbose:
+            print(*(f"convprim: {line}" for line in self.explain().splitlines()), sep="\n", file=sys.stderr)
+
+    @property
+    def src(self) -> Spec:
+        return self._problem.src
+
+    @property
+    def weights(self) -> Spec:
+        return self._problem.weights
+
+    @property
+    def bias(self) -> Spec | None:
+        return self._problem.bias
+
+    @property
+    def dst(self) -> Spec:
+        return self._problem.dst
+
+    @property
+    def padding(self) -> tuple[Pair, ...]:
+        """(before, after) for each spatial axis."""
+        return self._problem.padding
+
+    @property
+    def backend(self) -> str:
+        """Where it runs: "cpu" or "cuda"."""
+        return self._choice.winner.implementation.backend
+
+    @property
+    def impl(self) -> str:
+        return self._choice.winner.implementation.name
+
+    @property
+    def conf(self) -> Conf:
+        """The frozen blocking and threading plan, for reading. Its fields may change between releases."""
+        return self._choice.winner.conf
+
+    @property
+    def scratchpad_bytes(self) -> int:
+        """The size of buffer that `execute(scratchpad=)` takes."""
+        return self.conf.scratch.nbytes
+
+    def explain(self) -> str:
+        """What was picked, and why not the others."""
+        winner = self._choice.winner
+        lines = [
+            str(self._problem),
+            f"picked {self.impl} on {winner.device.name}: expected to take {_selection.duration(winner.seconds)}, "
+            f"with {self.scratchpad_bytes} bytes of scratch",
+            *([f"  {details}"] if (details := self.conf.details()) else []),
+            *(f"not {name}: {verdict}" for name, verdict in self._choice.verdicts.items()),
+        ]
+        return "\n".join(lines)
+
+    def replace(self, **changes: Any) -> Self:
+        """A descriptor of the same pass, planned afresh from the constructor's arguments with these changes."""
+        return self._create(self._problem.pass_, self._arguments | changes)
+
+    def backward_data(self) -> Self:
+        """The pass from grad_dst and the weights to grad_src."""
+        return self._create("backward_data", self._arguments)
+
+    def backward_weights(self) -> Self:
+        """The pass from grad_dst and src to grad_weights, and to grad_bias if there is a bias."""
+        return self._create("backward_weights", self._arguments)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._problem}; {self.impl}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": PICKLE_VERSION, "pass": self._problem.pass_, "arguments": self._arguments}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > PICKLE_VERSION:
+            raise UnsupportedError(
+                f"this descriptor was pickled in format {state['version']}, "
+                f"and this release reads up to {PICKLE_VERSION}; upgrade convprim"
+            )
+        self._plan(state["pass"], state["arguments"])
+
+
+def _placed(spec: Spec) -> Spec:
+    return Spec(spec.shape, spec.dtype, device=gpus.current_name()) if spec.device == "cuda" else spec
+
+
+def reject_unknown(given: Mapping[str, Any], known: Collection[str], taker: str) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1, 0.75)
+            advice = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}"
+            raise ArgumentError(f"{taker} has no argument {name!r}. {advice}")
+
+
+def _given(scope: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in scope.items() if name not in ("self", "unknown")} | scope["unknown"]  # type: ignore[no-any-return]
+
+
+class ConvDesc(Descriptor):
+    """A 1D, 2D or 3D convolution. `src`, `weights` and `bias` are arrays or Specs; see docs/interface.md."""
+
+    __module__ = "convprim"
+    _transposed = False
+
+    def __init__(
+        self,
+        src: Any,
+        weights: Any,
+        bias: Any = None,
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: str | int | Sequence[int | Sequence[int]] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        flip: bool = False,
+        layout: str = "NCX",
+        weights_layout: str = "OIX",
+        dst_dtype: Any = None,
+        post_ops: Sequence[PostOp] = (),
+        fpmath: str = "strict",
+        algorithm: str = "direct",
+        backend: str | None = None,
+        impl: str | None = None,
+        scratchpad_limit: int | str | None = None,
+        **unknown: Any,
+    ) -> None:
+        self._plan("forward", _given(locals()))
+
+
+class ConvTransposeDesc(Descriptor):
+    """A transposed convolution: the adjoint of the convolution with the same arguments, plus bias and post-ops."""
+
+    __module__ = "convprim"
+    _transposed = True
+
+    def __init__(
+        self,
+        src: Any,
+        weights: Any,
+        bias: Any = None,
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: str | int | Sequence[int | Sequence[int]] = 0,
+        output_padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        flip: bool = False,
+        layout: str = "NCX",
+        weights_layout: str = "IOX",
+        dst_dtype: Any = None,
+        post_ops: Sequence[PostOp] = (),
+        fpmath: str = "strict",
+        algorithm: str = "direct",
+        backend: str | None = None,
+        impl: str | None = None,
+        scratchpad_limit: int | str | None = None,
+        **unknown: Any,
+    ) -> None:
+        self._plan("forward", _given(locals()))

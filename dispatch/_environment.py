@@ -1,0 +1,90 @@
+"""The CONVPRIM_ variables."""
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+from convprim.conf import arguments
+from convprim.conf.errors import ArgumentError
+from convprim.conf.machine import ISAS
+
+BACKENDS = ("auto", "cpu", "cuda", "fastest")
+DEFAULT_CACHE_CAPACITY = 1024
+_NAMES = tuple(
+    f"CONVPRIM_{name}"
+    for name in ("BACKEND", "IMPL", "MAX_CPU_ISA", "SCRATCHPAD_LIMIT", "VERBOSE", "CACHE_DIR", "CACHE_CAPACITY")
+)
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("ib", 1024), ("", 1024), ("b", 1000))
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str | None
+    impl: str | None
+    max_cpu_isa: str | None
+    scratchpad_limit: int | None
+    verbose: int
+    cache_dir: str | None
+    cache_capacity: int
+
+    @property
+    def cache_folder(self) -> Path | None:
+        """None if there is no home to keep kernels in."""
+        try:
+            default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "convprim")
+            return Path(self.cache_dir or default).expanduser()
+        except RuntimeError:
+            return None
+
+
+def raw() -> tuple[str | None, ...]:
+    return tuple(map(os.environ.get, _NAMES))
+
+
+def read() -> Settings:
+    return parse(raw())
+
+
+@functools.lru_cache(maxsize=8)
+def parse(values: tuple[str | None, ...]) -> Settings:
+    backend, impl, isa, limit, verbose, cache_dir, capacity = ((value or "").strip() or None for value in values)
+    kept = _count("CONVPRIM_CACHE_CAPACITY", capacity, 0)
+    return Settings(
+        backend=backend and arguments.choice("CONVPRIM_BACKEND", backend, BACKENDS),
+        impl=impl,
+        max_cpu_isa=isa and arguments.choice("CONVPRIM_MAX_CPU_ISA", isa, ISAS),
+        scratchpad_limit=byte_count("CONVPRIM_SCRATCHPAD_LIMIT", limit),
+        verbose=int(arguments.choice("CONVPRIM_VERBOSE", verbose or "0", ("0", "1", "2"))),
+        cache_dir=cache_dir,
+        cache_capacity=DEFAULT_CACHE_CAPACITY if kept is None else kept,
+    )
+
+
+def count(name: str, minimum: int) -> int | None:
+    return _count(name, os.environ.get(name, "").strip() or None, minimum)
+
+
+def _count(name: str, text: str | None, minimum: int) -> int | None:
+    if text is None:
+        return None
+    if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < minimum:
+        raise ArgumentError(f"{name} is {text!r} but must be a whole number, {minimum} or more")
+    return int(text)
+
+
+def byte_count(name: str, value: object) -> int | None:
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        return arguments.integer(name, value, 0)
+    match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*([a-z]*)", value.strip().lower())
+    if match is None or match[2] not in _UNITS:
+        raise ArgumentError(f"{name} is {value!r} but must be bytes, or a number with KiB, MiB or GiB, like 64MiB")
+    return int(Fraction(match[1]) * _UNITS[match[2]])

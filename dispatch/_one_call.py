@@ -1,0 +1,148 @@
+"""The one-call forms, and the bounded cache of primitives behind them."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from convprim import _environment
+from convprim._arrays import device_ordinal, library_of, spec_of, stream_handle
+from convprim._descriptor import ConvDesc, ConvTransposeDesc, Descriptor, reject_unknown
+from convprim._primitive import Primitive
+from convprim.conf import arguments
+from convprim.conf.errors import BackendError
+from convprim.conf.problem import Pass, kernel_axes, kernel_shape
+from convprim.conf.spec import Spec
+from convprim.cpu import library
+from convprim.cpu.device import HOST
+from convprim.gpu import device as gpus
+
+# Each operation on it is atomic, so it needs no lock, which a fork could leave held.
+_cache: OrderedDict[Hashable, Primitive] = OrderedDict()
+
+
+def conv(
+    src: Any,
+    weights: Any,
+    bias: Any = None,
+    *,
+    operands: Mapping[str, Any] | None = None,
+    out: Any = None,
+    stream: Any = None,
+    **options: Any,
+) -> Any:
+    """Convolves in one call. `options` are the keywords of ConvDesc."""
+    primitive = _primitive(ConvDesc, "forward", _specs(src, weights, bias), options, src, stream)
+    return primitive.execute(src, weights, bias, operands=operands, out=out, stream=stream)
+
+
+def conv_transpose(
+    src: Any,
+    weights: Any,
+    bias: Any = None,
+    *,
+    operands: Mapping[str, Any] | None = None,
+    out: Any = None,
+    stream: Any = None,
+    **options: Any,
+) -> Any:
+    """A transposed convolution in one call. `options` are the keywords of ConvTransposeDesc."""
+    primitive = _primitive(ConvTransposeDesc, "forward", _specs(src, weights, bias), options, src, stream)
+    return primitive.execute(src, weights, bias, operands=operands, out=out, stream=stream)
+
+
+def conv_backward_data(
+    grad_dst: Any, *, weights: Any, src_shape: Sequence[int], out: Any = None, stream: Any = None, **options: Any
+) -> Any:
+    """The gradient of `conv` with respect to a src of `src_shape`."""
+    filters = spec_of("weights", weights)
+    src = Spec(
+        arguments.integers("src_shape", src_shape, 0), filters.dtype, device=spec_of("grad_dst", grad_dst).device
+    )
+    primitive = _primitive(ConvDesc, "backward_data", (src, filters, None), options, grad_dst, stream)
+    return primitive.execute(grad_dst, weights=weights, out=out, stream=stream)
+
+
+def conv_backward_weights(
+    grad_dst: Any,
+    *,
+    src: Any,
+    weights_shape: Sequence[int],
+    bias: bool = False,
+    out: Any = None,
+    stream: Any = None,
+    **options: Any,
+) -> tuple[Any, Any]:
+    """The gradients of `conv` with respect to weights of `weights_shape` and, if `bias`, to the bias."""
+    image = spec_of("src", src)
+    filters = Spec(arguments.integers("weights_shape", weights_shape, 0), image.dtype, device=image.device)
+    offsets = None
+    if arguments.boolean("bias", bias) and 3 <= len(filters.shape) <= 5:  # the descriptor refuses other ranks
+        layout = arguments.choice("weights_layout", options.get("weights_layout", "OIX"), ("OIX", "OXI", "XIO"))
+        channels, *_ = kernel_shape(filters.shape, kernel_axes(layout, len(filters.shape) - 2))
+        offsets = Spec(channels, image.dtype, device=image.device)
+    primitive = _primitive(ConvDesc, "backward_weights", (image, filters, offsets), options, src, stream)
+    gradients: tuple[Any, Any] = primitive.execute(grad_dst, src=src, out=out, stream=stream)
+    return gradients
+
+
+def clear_cache() -> None:
+    """Drops the primitives that the one-call forms keep, and frees idle scratch memory on every device."""
+    _cache.clear()
+    for device in (HOST, *gpus.open_devices()):
+        device.allocator.clear()
+
+
+def _specs(src: Any, weights: Any, bias: Any) -> tuple[Spec, Spec, Spec | None]:
+    return spec_of("src", src), spec_of("weights", weights), None if bias is None else spec_of("bias", bias)
+
+
+def _primitive(
+    kind: type[Descriptor],
+    pass_: Pass,
+    specs: tuple[Spec, Spec, Spec | None],
+    options: dict[str, Any],
+    lead: Any,
+    stream: Any,
+) -> Primitive:
+    variables = _environment.raw()
+    # Arrays on the host go to whichever GPU is current.
+    gpu = gpus.current_name() if specs[0].device == "cpu" and gpus.open_devices() else None
+    key = (kind, pass_, specs, tuple(options), _frozen(tuple(options.values())), variables, library.get_threads(), gpu)
+    try:
+        _cache.move_to_end(key)
+        return _cache[key]
+    except KeyError:
+        pass
+    except TypeError:  # an option that can't be hashed is a bad one, and the descriptor will say why
+        key = None  # type: ignore[assignment]
+
+    reject_unknown(options, (*kind._defaults, "out", "stream"), "this function")
+    desc = kind._create(pass_, dict(zip(("src", "weights", "bias"), specs, strict=True)) | options)
+    _refuse_capture(desc, lead, stream)
+    primitive = _cache[key] = Primitive(desc)
+    _cache.pop(None, None)
+    with contextlib.suppress(KeyError):  # another thread emptied it
+        while len(_cache) > _environment.parse(variables).cache_capacity:
+            _cache.popitem(last=False)
+    return primitive
+
+
+def _frozen(value: Any) -> Hashable:
+    """With the types, since 1, 1.0 and True are equal but not equally valid."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else (type(value), value)
+
+
+def _refuse_capture(desc: Descriptor, lead: Any, stream: Any) -> None:
+    device = desc._choice.winner.device
+    if device is HOST:
+        return
+    ordinal = device_ordinal(device.name)
+    if device.is_capturing(
+        library_of("src", lead).current_stream(ordinal) if stream is None else stream_handle(stream)
+    ):
+        raise BackendError("a new primitive can't be compiled while a CUDA graph is captured; create it beforehand")

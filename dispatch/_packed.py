@@ -1,0 +1,37 @@
+"""Weights in an implementation's own format."""
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+from convprim.conf.errors import ArgumentError
+from convprim.conf.plan import PackedFormat
+from convprim.conf.problem import Problem
+from convprim.conf.scratchpad import Block
+from convprim.conf.view import View
+
+
+def describe_weights(problem: Problem) -> str:
+    """Everything that the meaning of the weights depends on."""
+    return (
+        f'{problem.weights.shape} {problem.weights.dtype} weights, weights_layout="{problem.weights_layout}", '
+        f"groups={problem.groups}, flip={problem.flip}"
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedWeights:
+    """A snapshot of weights, from `Primitive.pack_weights`."""
+
+    description: str
+    # A plain copy, from which a primitive that wants another format packs its own.
+    snapshot: View
+    format: PackedFormat | None
+    block: Block | None
+
+    def __repr__(self) -> str:
+        return f"<packed {self.description}, on {self.snapshot.device}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError(
+            "packed weights suit one machine and don't pickle; pickle the array, and pack it on loading"
+        )

@@ -1,0 +1,27 @@
+"""The limit on CPU threads."""
+
+import os
+
+from convprim import _environment
+from convprim.conf import arguments
+from convprim.cpu import cores, library
+
+
+def get_num_threads() -> int:
+    """The most threads that a CPU convolution keeps busy."""
+    return library.get_threads()
+
+
+def set_num_threads(n: int) -> None:
+    """Descriptors made from now on plan for `n` threads. Older ones keep their plan, and use at most `n`."""
+    library.set_threads(arguments.integer("the number of threads", n, 1))
+
+
+def _initial_count() -> int:
+    # OpenMP's variable may list a count for each level of nesting. It isn't ours, so a bad one is passed over.
+    openmp = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    fallback = int(openmp) if openmp.isdecimal() else 0
+    return _environment.count("CONVPRIM_NUM_THREADS", 1) or fallback or cores.usable_cores()
+
+
+set_num_threads(_initial_count())

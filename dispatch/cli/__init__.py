@@ -1,0 +1,48 @@
+"""Private: the `convprim` command."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+import convprim
+from convprim.cli import bench, benchdnn, check, explain, info, options
+
+JSON_VERSION = 1
+COMMANDS = {
+    "info": (info, "show the CPU, BLAS and GPU, and how to get what is missing"),
+    "explain": (explain, f"show the plan for a problem such as {benchdnn.EXAMPLE}"),
+    "check": (check, "compare every implementation on this machine with the reference"),
+    "bench": (bench, "time sets or problems, checking each result"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 on success, 1 if a check failed, and 2 on bad usage."""
+    parser = argparse.ArgumentParser(prog="convprim", description="Fast convolution on the CPU and the GPU.")
+    parser.add_argument("--version", action="version", version=f"convprim {convprim.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+        module.add_arguments(command)
+    args = parser.parse_args(argv)
+    module, _ = COMMANDS[args.command]
+    try:
+        return show(module.run(args), args.json, module.render)
+    except (convprim.Error, MemoryError) as error:
+        print(f"convprim: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        sys.stderr.close()  # else the interpreter complains when it flushes
+        return 141
+
+
+def show(report: options.Report, as_json: bool, render: options.Render) -> int:
+    if as_json:
+        print(json.dumps({"version": JSON_VERSION} | report, indent=2))
+    else:
+        render(report)
+    return 0 if report.get("ok", True) else 1

@@ -1,0 +1,171 @@
+"""`convprim bench`."""
+
+import argparse
+import math
+import statistics
+
+from rich.console import Console
+from rich.table import Table
+
+import convprim
+from convprim import _environment, _selection
+from convprim.cli import benchdnn, info, options
+from convprim.cli.cases import Case, workloads
+from convprim.cli.options import Report
+from convprim.cli.stopwatch import CudaStopwatch, HostStopwatch, Stopwatch, race
+from convprim.cli.torch_peer import TorchPeer
+from convprim.cli.trial import Peer, Trial
+from convprim.conf.problem import PASSES, Pass
+from convprim.gpu import device as gpus
+
+NETWORKS = ("resnet50", "vgg16")  # summed by layer count; the other sets take the geometric mean
+MAX_ERROR = {"float64": 1e-12, "float32": 2e-5, "float16": 1e-3, "bfloat16": 8e-3}
+MAX_PEER_ERROR = 0.05  # peers may trade accuracy for speed, but must compute the same thing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "targets",
+        nargs="*",
+        metavar="SET|PROBLEM",
+        help=f"{', '.join(workloads('cpu'))}, all, or a problem such as {benchdnn.EXAMPLE} (default: resnet50)",
+    )
+    parser.add_argument(
+        "--pass",
+        dest="passes",
+        action="append",
+        type=options.pass_name,
+        choices=(*PASSES, "all"),
+        help="may be repeated (default: all)",
+    )
+    parser.add_argument("--skip", action="append", default=[], metavar="ROW", help="leave out a row of a set")
+    parser.add_argument("--vs", type=str.lower, choices=("torch",), help="time a peer too, taking turns")
+    options.add_problem_flags(parser, "NXC", ("cpu", "cuda"))
+
+
+def run(args: argparse.Namespace, peer: Peer | None = None) -> Report:
+    request = _selection.resolve(args.backend, _selection.parse_impl(args.impl), _environment.read(), "cpu")
+    backend = "cuda" if request.backend == "cuda" else "cpu"
+    cases = _cases(args, backend)
+    machine = info.describe_cpu() if backend == "cpu" else {"name": gpus.open_device(gpus.current_name()).facts.name}
+    stopwatch = HostStopwatch() if backend == "cpu" else CudaStopwatch()
+    if args.vs:
+        peer = TorchPeer(backend)
+
+    passes = [name for name in PASSES if not args.passes or name in args.passes or "all" in args.passes]
+    jobs = [(case, pass_) for case in cases for pass_ in passes]
+    rows, declined = [], []
+    for case, pass_ in options.with_progress(jobs, lambda job: f"{job[0].name} {job[1]}"):
+        try:
+            rows.append(_measure(case, pass_, args, stopwatch, peer))
+        except convprim.UnsupportedError as error:
+            declined.append({"set": case.set_name, "problem": case.name, "pass": pass_, "reason": str(error)})
+    if not rows:
+        raise convprim.UnsupportedError(declined[0]["reason"])
+    return {
+        "ok": all(row["ok"] for row in rows),
+        "convprim": convprim.__version__,
+        "backend": backend,
+        "machine": machine,
+        "dtype": args.dtype,
+        "layout": args.layout,
+        "peer": peer and peer.name,
+        "rows": rows,
+        "summary": _summarise(rows),
+        "declined": declined,
+    }
+
+
+def _cases(args: argparse.Namespace, backend: str) -> list[Case]:
+    sets = workloads(backend)
+    cases = []
+    for target in dict.fromkeys(args.targets or ["resnet50"]):
+        name = target.strip().lower()
+        if name in (*sets, "all"):
+            cases += [case for key, rows in sets.items() if name in (key, "all") for case in rows]
+        else:
+            try:
+                cases.append(benchdnn.parse(target, args.transposed))
+            except convprim.ArgumentError as error:
+                raise convprim.ArgumentError(f"{error}. The sets are {', '.join(sets)} and all") from None
+    for name in set(args.skip) - {case.name for case in cases}:
+        raise convprim.ArgumentError(f"--skip names {name!r}, which is no row of these sets")
+    if all(case.name in args.skip for case in cases):
+        raise convprim.ArgumentError("--skip leaves nothing to time")
+    return [case for case in cases if case.name not in args.skip]
+
+
+def _measure(case: Case, pass_: Pass, args: argparse.Namespace, stopwatch: Stopwatch, peer: Peer | None) -> Report:
+    trial = Trial(case, pass_, args.dtype, args.layout, stopwatch, impl=args.impl)
+    rivals = peer.contenders(trial) if peer else []
+    ours = trial.ours()
+    seconds, *rival_seconds = race(stopwatch, [contender.run for contender in (ours, *rivals)])
+    error = math.inf if trial.left_unwritten() else trial.error(ours.result())
+    row = {
+        "set": case.set_name,
+        "problem": case.name,
+        "pass": pass_,
+        "count": case.count,
+        "impl": trial.desc.impl,
+        "seconds": seconds,
+        "gflops": trial.desc._problem.geometry.flops / seconds / 1e9,
+        "error": _finite(error),
+        "ok": error <= MAX_ERROR[args.dtype],
+    }
+    if rivals:
+        best = min(rival_seconds)
+        peer_error = trial.error(rivals[rival_seconds.index(best)].result())
+        row |= {"peer_seconds": best, "speedup": best / seconds, "peer_error": _finite(peer_error)}
+        row["ok"] = row["ok"] and peer_error <= MAX_PEER_ERROR
+    return row
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None
+
+
+def _summarise(rows: list[Report]) -> list[Report]:
+    summary = []
+    for name in dict.fromkeys(row["set"] for row in rows if row["set"]):
+        own = [row for row in rows if row["set"] == name]
+        passes = list(dict.fromkeys(row["pass"] for row in own))
+        for pass_ in passes + ["all"] * (len(passes) > 1):
+            part = [row for row in own if pass_ in (row["pass"], "all")]
+            totals = {
+                key: sum(row[key] * row["count"] for row in part)
+                for key in ("seconds", "peer_seconds")
+                if key in own[0]
+            }
+            if "peer_seconds" in totals:
+                by_total = totals["peer_seconds"] / totals["seconds"]
+                totals["speedup"] = (
+                    by_total if name in NETWORKS else statistics.geometric_mean(r["speedup"] for r in part)
+                )
+            summary.append({"set": name, "pass": pass_, "rows": len(part), **totals})
+    return summary
+
+
+def render(report: Report) -> None:
+    machine = report["machine"]
+    threads = f", {machine['isa']}, {machine['threads']} threads" if "isa" in machine else ""
+    peer = f", against {report['peer']}" if report["peer"] else ""
+    print(f"{machine['name']}{threads}: {report['dtype']} {report['layout']}{peer}")
+
+    table = Table("problem", "pass", "impl", box=None, pad_edge=False)
+    for heading in ("ms", "GFLOP/s", "error", *(("peer ms", "speed-up") if peer else ())):
+        table.add_column(heading, justify="right")
+
+    def comparison(row: Report) -> list[str]:
+        return [f"{row['peer_seconds'] * 1e3:.3f}", f"{row['speedup']:.2f}"] if peer else []
+
+    for row in report["rows"]:
+        error = f"{row['error']:.0e}" if row["ok"] else "FAILED"
+        timing = (f"{row['seconds'] * 1e3:.3f}", f"{row['gflops']:.0f}")
+        table.add_row(row["problem"], row["pass"], row["impl"], *timing, error, *comparison(row))
+    for row in report["summary"]:
+        cells = (row["set"], row["pass"], f"{row['rows']} rows", f"{row['seconds'] * 1e3:.3f}", "", "")
+        table.add_row(*cells, *comparison(row), style="bold")
+    Console(width=200, markup=False).print(table)
+    if report["declined"]:
+        print(f"Left out, as no permitted implementation runs them: {len(report['declined'])} rows. --json says why.")
+    print("Every result was checked." if report["ok"] else "FAILED: some results are wrong.")

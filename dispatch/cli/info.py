@@ -1,0 +1,98 @@
+"""`convprim info`."""
+
+import argparse
+import platform
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+import convprim
+from convprim import _environment
+from convprim.cli.options import Report
+from convprim.cpu import blas, library
+from convprim.gpu import device as gpus
+from convprim.gpu import nvrtc
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has no flags of its own."""
+
+
+def run(args: argparse.Namespace) -> Report:
+    return {
+        "convprim": convprim.__version__,
+        "python": platform.python_version(),
+        "numpy": np.__version__,
+        "cpu": describe_cpu(),
+        "cuda": describe_cuda(),
+        "implementations": convprim.implementations(),
+    }
+
+
+def describe_cpu() -> Report:
+    facts = library.facts(_environment.read().max_cpu_isa)
+    found = blas.connect()
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE)
+    return {
+        "name": model[1] if model else platform.machine(),
+        "isa": facts.isa,
+        "best_isa": library.BEST_ISA,
+        "threads": facts.threads,
+        "blas": found and found.name,
+    }
+
+
+def describe_cuda() -> Report:
+    folder = _environment.read().cache_folder
+    report: Report = {
+        "driver": None,
+        "nvrtc": None,
+        "cupy": find_spec("cupy") is not None,
+        "kernel_cache": folder and str(folder),
+        "devices": [],
+        "missing": [],
+    }
+    count = 0
+    try:
+        count, version = gpus.start()
+        report["driver"] = f"{version // 1000}.{version % 1000 // 10}"
+    except convprim.BackendError as error:
+        report["missing"].append(f"{error}. CUDA needs an NVIDIA GPU and its driver, for CUDA 12 or later")
+    try:
+        report["nvrtc"] = "{}.{}".format(*nvrtc.version())
+        for ordinal in range(count):
+            facts = gpus.open_device(f"cuda:{ordinal}").facts
+            capability = "{}.{}".format(*facts.capability)
+            report["devices"].append(
+                {"name": facts.name, "capability": capability, "multiprocessors": facts.multiprocessors}
+            )
+    except convprim.BackendError as error:
+        report["missing"].append(str(error))
+    if count and not report["cupy"]:
+        report["missing"].append(f"`convprim bench` needs CuPy on a GPU; {nvrtc.INSTALL_ADVICE}")
+    return report
+
+
+def render(report: Report) -> None:
+    cpu, cuda = report["cpu"], report["cuda"]
+    capped = "" if cpu["isa"] == cpu["best_isa"] else f" (capped; it has {cpu['best_isa']})"
+    no_blas = "none found, so cpu:gemm uses its own microkernel; NumPy from PyPI brings OpenBLAS"
+    lines = [
+        ("convprim", f"{report['convprim']}, Python {report['python']}, NumPy {report['numpy']}"),
+        ("CPU", f"{cpu['name']}, {cpu['isa']}{capped}, {cpu['threads']} threads"),
+        ("BLAS", cpu["blas"] or no_blas),
+        *(
+            (f"GPU {index}", f"{gpu['name']}, capability {gpu['capability']}, {gpu['multiprocessors']} multiprocessors")
+            for index, gpu in enumerate(cuda["devices"])
+        ),
+        *([] if cuda["devices"] else [("GPU", "none usable")]),
+        ("CUDA", f"driver {cuda['driver'] or 'none'}, NVRTC {cuda['nvrtc'] or 'none'}"),
+        ("Kernel cache", cuda["kernel_cache"] or "none"),
+        ("Implementations", ", ".join(report["implementations"])),
+        *(("Missing", advice) for advice in cuda["missing"]),
+    ]
+    for label, text in lines:
+        print(f"{label:<16}{text}")

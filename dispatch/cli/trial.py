@@ -1,0 +1,90 @@
+"""One pass of one benchmark problem: its data, our primitive, and a check that is cheap at any size."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from convprim import Primitive, testing
+from convprim._transfer import to_numpy
+from convprim.cli.cases import Case, arranged
+from convprim.cli.stopwatch import Stopwatch, Work
+from convprim.conf.problem import DST, SRC, WEIGHTS, Pass
+
+SAMPLED_CHANNELS = 3
+
+
+class Contender(NamedTuple):
+    run: Work  # ready for Stopwatch.turn
+    result: Callable[[], Any]  # channels first
+
+
+class Trial:
+    def __init__(self, case: Case, pass_: Pass, dtype: str, layout: str, stopwatch: Stopwatch, **keywords: Any) -> None:
+        self.case, self.pass_, self.stopwatch = case, pass_, stopwatch
+        self.desc = case.describe(pass_, dtype, layout, device=stopwatch.device, backend=stopwatch.device, **keywords)
+        slots = self.desc._problem.slots
+        self._written = next(index for index, slot in enumerate(slots) if slot.written)
+        self._arrays = [stopwatch.random(slot.spec, seed) for seed, slot in enumerate(slots)]
+        # Weights have their channels where the images do.
+        axes = np.argsort(arranged(tuple(range(len(case.src))), "NCX", layout)).tolist()
+        self.src, self.weights, self.dst = (array.transpose(axes) for array in self._arrays)
+
+    def ours(self) -> Contender:
+        primitive = Primitive(self.desc)
+        src, weights, dst = self._arrays
+        self._arrays[self._written].view(np.uint8).fill(0xFF)  # NaN in every type
+        scratchpad = None
+        if self.stopwatch.device == "cuda":
+            scratchpad = self.stopwatch.xp.empty(self.desc.scratchpad_bytes, np.uint8)
+        packed = None if self.pass_ == "backward_weights" else primitive.pack_weights(weights)
+        work: Work = {
+            "forward": lambda: primitive.execute(src, packed, out=dst, scratchpad=scratchpad),
+            "backward_data": lambda: primitive.execute(dst, weights=packed, out=src, scratchpad=scratchpad),
+            "backward_weights": lambda: primitive.execute(dst, src=src, out=(weights, None), scratchpad=scratchpad),
+        }[self.pass_]
+
+        def result() -> Any:
+            _ = work  # a graph holds only addresses, so keep what they point to
+            return (self.src, self.weights, self.dst)[self._written]
+
+        return Contender(self.stopwatch.prepare(work), result)
+
+    def left_unwritten(self) -> bool:
+        out = self._arrays[self._written]
+        return bool((out.view(f"i{out.dtype.itemsize}") == -1).any())
+
+    def error(self, result: Any) -> float:
+        """The relative error on a part that is a convolution by itself: a few channels of the last group.
+
+        The part keeps whole whatever the pass sums over. Of the samples, it otherwise takes the first and the last.
+        """
+        case, groups = self.case, self.case.groups
+        inputs, outputs = self.src.shape[1] // groups, self.dst.shape[1] // groups
+        inputs = inputs if self.pass_ == "forward" else min(inputs, SAMPLED_CHANNELS)
+        outputs = outputs if self.pass_ == "backward_data" else min(outputs, SAMPLED_CHANNELS)
+        samples = slice(None, None, 1 if self.pass_ == "backward_weights" else max(1, case.src[0] - 1))
+        rows, columns = (inputs, outputs) if case.transposed else (outputs, inputs)
+        cuts = {
+            SRC: (samples, slice(-inputs, None)),
+            WEIGHTS: (slice(-rows, None), slice(-columns, None)),
+            DST: (samples, slice(-outputs, None)),
+        }
+        whole = {SRC: self.src, WEIGHTS: self.weights, DST: self.dst, self._written: result}
+        src, weights, dst = (to_numpy("a sample", whole[index][cut]) for index, cut in cuts.items())
+
+        part = dataclasses.replace(case, src=src.shape, weights=weights.shape, options=case.options | {"groups": 1})
+        desc = part.describe(self.pass_, src.dtype, "NCX", impl="cpu:reference")
+        if self.pass_ == "forward":
+            return testing.relative_error(dst, testing.reference(desc, src, weights))
+        if self.pass_ == "backward_data":
+            return testing.relative_error(src, testing.reference(desc, dst, weights=weights))
+        return testing.relative_error(weights, testing.reference(desc, dst, src=src)[0])
+
+
+class Peer(Protocol):
+    name: str
+
+    def contenders(self, trial: Trial) -> list[Contender]:
+        """The peer's ways to run the trial; the fastest counts."""

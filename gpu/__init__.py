@@ -1,0 +1,1 @@
+"""Private: the CUDA implementations. Importing them needs no GPU, driver or toolkit."""

@@ -1,0 +1,73 @@
+// The C interface of libconvprim_cuda. The C++ compiler and cffi both read this file.
+#pragma once
+#include "conf/call.h"
+
+extern "C" {
+
+typedef uintptr_t cp_stream;
+
+typedef struct {
+  void* context;
+  char name[256];
+  int major, minor, multiprocessors, shared_bytes, clock_khz, memory_clock_khz, memory_bus_bits;
+} cp_cuda_device;
+
+// The kernels of reorder.cu, for units of 1, 2, 4 and 8 bytes.
+typedef struct {
+  void* by_unit[4];
+} cp_reorder_kernels;
+
+typedef enum { CP_SIMT, CP_SM90 } cp_cuda_impl;
+
+// See ConvSimtConf in conf/cuda_simt.py.
+typedef struct {
+  void *gemm, *reduce, *bias_partials, *bias_total;
+  int64_t tile_rows, tile_columns, splits, depth_per_split, bias_parts;
+  cp_region partials, bias_sums;
+} cp_simt_conf;
+
+// See ConvSm90Conf in conf/cuda_sm90.py.
+typedef struct {
+  void* kernel;
+  int spatial_axes, tile_pixels, tile_channels, threads, blocks, shared_bytes, stores_by_tma;
+  cp_region src, dst;
+} cp_sm90_conf;
+
+typedef struct {
+  cp_problem problem;
+  cp_cuda_impl impl;
+  void* context;
+  cp_reorder_kernels reorder;
+  int64_t packed_stride[5];  // of packed weights, which keep their type
+  cp_region weights;
+  cp_simt_conf simt;
+  cp_sm90_conf sm90;
+} cp_cuda_plan;
+
+// Why this thread's last call failed.
+CP_EXPORT const char* cp_cuda_error(void);
+
+CP_EXPORT cp_status cp_cuda_start(int* device_count, int* driver_version);
+CP_EXPORT cp_status cp_cuda_current_device(int* ordinal);
+CP_EXPORT cp_status cp_cuda_open(int ordinal, cp_cuda_device* device);
+CP_EXPORT cp_status cp_cuda_load(void* context, const void* image, void** module);
+CP_EXPORT cp_status cp_cuda_function(void* context, void* module, const char* name, int shared_bytes, void** function);
+
+CP_EXPORT cp_status cp_cuda_allocate(void* context, int64_t bytes, void** memory);
+CP_EXPORT cp_status cp_cuda_free(void* context, void* memory);
+CP_EXPORT cp_status cp_cuda_synchronize(void* context, cp_stream stream);
+CP_EXPORT cp_status cp_cuda_is_capturing(void* context, cp_stream stream, int* capturing);
+// Between the host and the device, either way. Returns when the copy is complete.
+CP_EXPORT cp_status cp_cuda_transfer(void* context, uintptr_t source, uintptr_t target, int64_t bytes,
+                                     cp_stream stream);
+// On the device, with up to five axes and strides in bytes.
+CP_EXPORT cp_status cp_cuda_copy(void* context, const cp_reorder_kernels* kernels, int rank, const int64_t* shape,
+                                 int64_t element_bytes, uintptr_t source, const int64_t* source_strides,
+                                 uintptr_t target, const int64_t* target_strides, cp_stream stream);
+
+CP_EXPORT cp_status cp_cuda_pack(const cp_cuda_plan* plan, void* weights, const cp_access* access, void* packed,
+                                 cp_stream stream);
+CP_EXPORT cp_status cp_cuda_execute(const cp_cuda_plan* plan, void* const* data, const cp_access* access, int packed,
+                                    void* scratch, int64_t scratch_bytes, cp_stream stream);
+
+}  // extern "C"

@@ -1,0 +1,160 @@
+"""One GPU: its facts, memory, streams and loaded kernels."""
+
+import functools
+import os
+import threading
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convprim.conf.abi import address, ffi
+from convprim.conf.backend import Device
+from convprim.conf.errors import BackendError, OutOfMemoryError
+from convprim.conf.machine import Gpu
+from convprim.conf.scratchpad import Block, Lease
+from convprim.conf.spec import Spec, nbytes
+from convprim.conf.view import View
+from convprim.gpu import kernel_cache, nvrtc, sources
+from convprim.gpu.library import check, lib
+
+PER_THREAD_STREAM = 2  # one handle, but another stream in each thread
+
+_open_devices: dict[int, "CudaDevice"] = {}
+_opening = threading.Lock()
+
+
+def start() -> tuple[int, int]:
+    """The number of GPUs and the CUDA version of the driver. Raises if CUDA can't be used."""
+    count, version = ffi.new("int*"), ffi.new("int*")
+    check(lib.cp_cuda_start(count, version))
+    return count[0], version[0]
+
+
+def current_name() -> str:
+    ordinal = ffi.new("int*")
+    check(lib.cp_cuda_current_device(ordinal))
+    return f"cuda:{ordinal[0]}"
+
+
+def open_device(name: str) -> "CudaDevice":
+    ordinal = int(name.removeprefix("cuda:"))
+    if ordinal not in _open_devices:
+        count, _ = start()
+        if ordinal >= count:
+            raise BackendError(f"there is no {name}: this machine has {count} CUDA device(s)")
+        nvrtc.version()
+        with _opening:
+            if ordinal not in _open_devices:
+                _open_devices[ordinal] = CudaDevice(ordinal)
+    return _open_devices[ordinal]
+
+
+def open_devices() -> list["CudaDevice"]:
+    return list(_open_devices.values())
+
+
+# A forked child then meets the library's refusal in `start`.
+os.register_at_fork(after_in_child=_open_devices.clear)
+
+
+class CudaDevice(Device):
+    def __init__(self, ordinal: int) -> None:
+        super().__init__(f"cuda:{ordinal}")
+        native = ffi.new("cp_cuda_device*")
+        check(lib.cp_cuda_open(ordinal, native))
+        self.context = native.context
+        self.facts = Gpu(
+            name=ffi.string(native.name).decode(),
+            capability=(native.major, native.minor),
+            multiprocessors=native.multiprocessors,
+            shared_bytes=native.shared_bytes,
+            clock_hz=native.clock_khz * 1e3,
+            # Memory moves data on both edges of its clock. Integrated GPUs may report no bus.
+            bytes_per_second=max(native.memory_clock_khz * 2e3 * native.memory_bus_bits / 8, 50e9),
+        )
+        self.cache_folder: Path | None = None
+        # Modules stay loaded, so a captured graph never outlives its kernels.
+        self._modules: dict[str, Any] = {}
+        self._loading = threading.Lock()
+
+    def function(self, source: str, name: str, shared_bytes: int = 0) -> Any:
+        if source not in self._modules:
+            image = kernel_cache.cubin(source, self.facts.capability, self.cache_folder)
+            with self._loading:
+                if source not in self._modules:
+                    self._modules[source] = _result(lib.cp_cuda_load, self.context, image)
+        return _result(lib.cp_cuda_function, self.context, self._modules[source], name.encode(), shared_bytes)
+
+    @functools.cached_property
+    def reorder_kernels(self) -> Any:
+        functions = [self.function(sources.REORDER, f"reorder_{unit}") for unit in (1, 2, 4, 8)]
+        return ffi.new("cp_reorder_kernels*", [functions])
+
+    def allocate(self, nbytes: int) -> Block:
+        try:
+            memory = _result(lib.cp_cuda_allocate, self.context, max(nbytes, 1))
+        except OutOfMemoryError:
+            raise OutOfMemoryError(f"could not allocate {nbytes} bytes on {self.name}") from None
+        return Block(ffi.gc(memory, functools.partial(lib.cp_cuda_free, self.context)), nbytes)
+
+    def queue(self, stream: int) -> Hashable:
+        return (stream, threading.get_ident()) if stream == PER_THREAD_STREAM else stream
+
+    def is_capturing(self, stream: int) -> bool:
+        status = ffi.new("int*")
+        check(lib.cp_cuda_is_capturing(self.context, stream, status))
+        return bool(status[0])
+
+    def lease(self, nbytes: int, stream: int, purpose: str = "kernel") -> Lease:
+        if self.is_capturing(stream):
+            raise BackendError(
+                "a captured CUDA graph can't use pooled scratch memory, which may move. Pass scratchpad= with "
+                "desc.scratchpad_bytes, and C-contiguous, 16-byte-aligned arrays on the GPU"
+            )
+        return super().lease(nbytes, stream, purpose)
+
+    def synchronize(self, stream: int) -> None:
+        check(lib.cp_cuda_synchronize(self.context, stream))
+
+    def copy(self, source: View, target: View, stream: int) -> None:
+        spec = Spec(source.shape, source.dtype)
+        if nbytes(spec) == 0:
+            return
+        if source.device == target.device:
+            check(
+                lib.cp_cuda_copy(
+                    *(self.context, self.reorder_kernels, len(spec.shape), spec.shape, spec.dtype.itemsize),
+                    *(source.address, source.strides, target.address, target.strides, stream),
+                )
+            )
+        elif source.device == "cpu":
+            source = View.of_numpy(np.asarray(source.as_numpy(), spec.dtype, order="C"))
+            self._transfer(source, target, spec, stream)
+        elif target.is_dense and target.dtype.isnative:
+            self._transfer(source, target, spec, stream)
+        else:
+            landing = np.empty(spec.shape, spec.dtype)
+            self._transfer(source, View.of_numpy(landing), spec, stream)
+            target.as_numpy()[...] = landing
+
+    def _transfer(self, source: View, target: View, spec: Spec, stream: int) -> None:
+        """Between a dense view on the host and any view here."""
+        uploads = source.device == "cpu"
+        if (target if uploads else source).is_dense:
+            check(lib.cp_cuda_transfer(self.context, source.address, target.address, nbytes(spec), stream))
+            return
+        lease = self.lease(nbytes(spec), stream, "transfer")
+        try:
+            dense = View.dense(address(lease.block.pointer), spec, self.name)
+            self.copy(source, dense, stream)
+            self.copy(dense, target, stream)
+        finally:
+            lease.release()
+
+
+def _result(function: Any, *arguments: Any) -> Any:
+    result = ffi.new("void**")
+    check(function(*arguments, result))
+    return result[0]

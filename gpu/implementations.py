@@ -1,0 +1,80 @@
+"""`cuda:simt` and `cuda:sm90`: their confs as C structs, and the calls into the library."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from convprim.conf import abi
+from convprim.conf.backend import Argument, Kernel, native_arguments, view_access
+from convprim.conf.cuda_simt import ConvSimtConf
+from convprim.conf.cuda_sm90 import ConvSm90Conf
+from convprim.conf.problem import WEIGHTS, Problem
+from convprim.conf.scratchpad import Block
+from convprim.conf.view import View
+from convprim.gpu import sources
+from convprim.gpu.device import CudaDevice
+from convprim.gpu.library import check, lib
+
+_execute = lib.cp_cuda_execute
+_DENSE = abi.ffi.NULL
+
+
+class CudaKernel(Kernel):
+    def __init__(
+        self, problem: Problem, impl: str, conf: ConvSimtConf | ConvSm90Conf, device: CudaDevice, own: dict[str, Any]
+    ) -> None:
+        self._problem = problem
+        plan = {
+            "problem": abi.problem_struct(problem),
+            "impl": abi.constant("cp_cuda_impl", impl),
+            "context": device.context,
+            "reorder": device.reorder_kernels[0],
+            "packed_stride": conf.packed_strides,
+            **abi.regions(conf.scratch, ["weights"]),
+            impl: own,
+        }
+        self._plan = abi.ffi.new("cp_cuda_plan*", plan)
+
+    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int) -> None:
+        check(_execute(self._plan, *native_arguments(self._problem, arguments), scratch, 0, stream))
+
+    def run_dense(self, pointers: list[Any], packed: bool, scratch: Any, scratch_bytes: int, stream: int) -> bool:
+        status = _execute(self._plan, pointers, _DENSE, packed, scratch, scratch_bytes, stream)
+        if status > abi.NEEDS_CHECKS:
+            check(status)
+        return not status
+
+    def pack(self, weights: View, target: Block, stream: int) -> None:
+        access = view_access(self._problem.slots[WEIGHTS], weights)
+        check(lib.cp_cuda_pack(self._plan, abi.ffi.cast("void*", weights.address), [access], target.pointer, stream))
+
+
+def simt(problem: Problem, conf: ConvSimtConf, device: CudaDevice) -> Kernel:
+    source = sources.simt(problem, conf)
+    own = {
+        "gemm": device.function(source, "simt_gemm"),
+        "reduce": device.function(source, "simt_reduce"),
+        "tile_rows": conf.tile.rows,
+        "tile_columns": conf.tile.columns,
+        "splits": conf.splits,
+        "depth_per_split": conf.depth_per_split,
+        **abi.regions(conf.scratch, ("partials", "bias_sums")),
+    }
+    if conf.bias_parts is not None:
+        own["bias_parts"] = conf.bias_parts
+        own |= {name: device.function(sources.bias_gradient(problem), name) for name in ("bias_partials", "bias_total")}
+    return CudaKernel(problem, "simt", conf, device, own)
+
+
+def sm90(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
+    own = {
+        "kernel": device.function(sources.sm90(problem, conf), "sm90_forward", conf.shared_bytes),
+        "spatial_axes": problem.rank,
+        "tile_pixels": conf.tile.pixels,
+        "tile_channels": conf.tile.channels,
+        "threads": conf.tile.threads,
+        "blocks": conf.blocks,
+        "shared_bytes": conf.shared_bytes,
+        "stores_by_tma": conf.stores_by_tma,
+        **abi.regions(conf.scratch, ("src", "dst")),
+    }
+    return CudaKernel(problem, "sm90", conf, device, own)

@@ -1,0 +1,79 @@
+// Element types and index arithmetic for all kernels.
+#pragma once
+
+#include "params.h"
+
+#define UNROLL _Pragma("unroll")
+
+namespace convprim {
+
+enum class Pass { forward, backward_data, backward_weights };
+
+using float32 = float;
+using float64 = double;
+
+struct float16 {
+  unsigned short bits;
+
+  float16() = default;
+  explicit __device__ float16(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+  __device__ operator float() const {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+};
+
+struct bfloat16 {
+  unsigned short bits;
+
+  bfloat16() = default;
+  explicit __device__ bfloat16(float value) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
+    const u32 wide = __float_as_uint(value);
+    bits = value != value ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+#endif
+  }
+  __device__ operator float() const { return __uint_as_float(u32(bits) << 16); }
+};
+
+// Adjacent elements that move in one access.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
+  T at[kCount];
+};
+
+template <class T>
+__device__ inline T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+// Returns index % by, and leaves index / by in its place.
+__device__ inline i64 peel(i64& index, const Divisor& by) {
+  const i64 quotient = __umul64hi(u64(index) << 1, by.multiplier) >> by.shift;
+  const i64 remainder = index - quotient * by.divisor;
+  index = quotient;
+  return remainder;
+}
+
+// A pixel (n, d, h, w), or a channel and a tap.
+template <class Coordinate>
+struct Position {
+  i64 lead;
+  Coordinate at[3];
+
+  __device__ static Position of_pixel(i64 index, const Divisor& depth, const Divisor& height, const Divisor& width) {
+    const Coordinate w = peel(index, width), h = peel(index, height), d = peel(index, depth);
+    return {index, {d, h, w}};
+  }
+  __device__ i64 spatial_offset_in(const DeviceTensor& tensor) const {
+    return at[0] * tensor.stride[2] + at[1] * tensor.stride[3] + at[2] * tensor.stride[4];
+  }
+  __device__ i64 offset_in(const DeviceTensor& tensor) const {
+    return lead * tensor.stride[0] + spatial_offset_in(tensor);
+  }
+};
+
+}  // namespace convprim

@@ -1,0 +1,137 @@
+// Hopper's asynchronous instructions. Shared-memory addresses are 32-bit offsets, as PTX takes them.
+#pragma once
+
+#include "common.cuh"
+
+namespace convprim {
+
+// Tiles in shared memory have rows of 128 bytes, whose 16-byte pieces are permuted by the row number modulo 8.
+constexpr int kSwizzleBytes = 128, kSwizzleRows = 8;
+
+__device__ inline u32 swizzled(u32 tile, int row, int piece) {
+  return tile + row * kSwizzleBytes + (piece ^ row % kSwizzleRows) * 16;
+}
+
+struct Barrier {
+  u32 address;
+
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  __device__ void wait(int parity) const {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+__device__ inline void sync_warpgroup(int barrier) { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
+
+// Makes this thread's writes to shared memory visible to TMA.
+__device__ inline void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int kRegisters>
+__device__ inline void lower_register_limit() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+__device__ inline void raise_register_limit() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+namespace tma {
+
+__device__ inline void prefetch(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ inline void load(u32 tile, const TensorMap& map, Barrier done, int inner, int middle, int outer) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+      :
+      : "r"(tile), "l"(&map), "r"(done.address), "r"(inner), "r"(middle), "r"(outer)
+      : "memory");
+}
+
+// Loads one tap of consecutive pixels. `corner` is the first pixel's window and `tap` the offset in it, as (d, h, w).
+template <int kSpatialAxes>
+__device__ inline void load_im2col(u32 tile, const TensorMap& map, Barrier done, int channel, int sample,
+                                   const int (&corner)[3], const unsigned short (&tap)[3]) {
+#define LOAD_IM2COL(rank, coordinates, offsets)                                                            \
+  asm volatile("cp.async.bulk.tensor." rank                                                                \
+               ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes "                              \
+               "[%0], [%1, {%3, " coordinates ", %7}], [%2], {" offsets "};" ::"r"(tile),                  \
+               "l"(&map), "r"(done.address), "r"(channel), "r"(corner[2]), "r"(corner[1]), "r"(corner[0]), \
+               "r"(sample), "h"(tap[2]), "h"(tap[1]), "h"(tap[0])                                          \
+               : "memory")
+  if constexpr (kSpatialAxes == 1) LOAD_IM2COL("3d", "%4", "%8");
+  if constexpr (kSpatialAxes == 2) LOAD_IM2COL("4d", "%4, %5", "%8, %9");
+  if constexpr (kSpatialAxes == 3) LOAD_IM2COL("5d", "%4, %5, %6", "%8, %9, %10");
+#undef LOAD_IM2COL
+}
+
+__device__ inline void store(const TensorMap& map, u32 tile, int inner, int middle, int outer) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
+               :
+               : "l"(&map), "r"(tile), "r"(inner), "r"(middle), "r"(outer)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Until all but the last kPending stores have finished reading shared memory.
+template <int kPending>
+__device__ inline void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace tma
+
+namespace wgmma {
+
+// Describes a swizzled tile whose rows run along the depth.
+__device__ inline u64 descriptor(u32 address) {
+  constexpr u64 kUnusedLeadingOffset = 1ull << 16;
+  constexpr u64 kStrideOfEightRows = u64(kSwizzleRows * kSwizzleBytes / 16) << 32;
+  constexpr u64 kSwizzle128 = 1ull << 62;
+  return (address & 0x3ffff) / 16 | kUnusedLeadingOffset | kStrideOfEightRows | kSwizzle128;
+}
+
+__device__ inline void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kPending>
+__device__ inline void wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Stops the compiler from reading a sum before the wait that completes it.
+__device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+}  // namespace wgmma
+
+__device__ inline u32 round_pair(bfloat16, float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+__device__ inline u32 round_pair(float16, float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// A warp writes four 8 x 8 matrices of 16-bit values; each lane gives the address of one row.
+__device__ inline void store_matrices(u32 row, const u32 (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+}  // namespace convprim

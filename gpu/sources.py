@@ -1,0 +1,98 @@
+"""The text that specialises each kernel. It never holds a batch or an image size, so new shapes reuse kernels."""
+
+from collections.abc import Mapping
+
+from convprim.conf.cuda_simt import ConvSimtConf
+from convprim.conf.cuda_sm90 import ConvSm90Conf
+from convprim.conf.dtypes import BFLOAT16, DType
+from convprim.conf.problem import Problem
+
+REORDER = '#include "reorder.cu"\n'
+
+
+def simt(problem: Problem, conf: ConvSimtConf) -> str:
+    a, b, out = {
+        "forward": (problem.x, problem.weights, problem.y),
+        "backward_data": (problem.y, problem.weights, problem.x),
+        "backward_weights": (problem.x, problem.y, problem.weights),
+    }[problem.kernel_pass]
+    types = {
+        "A": a.dtype.name,
+        "B": b.dtype.name,
+        "Out": out.dtype.name,
+        "Wide": problem.wide.name,
+        "Coordinate": "i64" if conf.wide_coordinates else "int",
+        "Chain": _chain(problem),
+    }
+    constants = {
+        "kPass": f"Pass::{problem.kernel_pass}",
+        "kTileRows": conf.tile.rows,
+        "kTileColumns": conf.tile.columns,
+        "kTileDepth": conf.tile.depth,
+        "kAVector": conf.a_loads.vector,
+        "kALanesAlongDepth": conf.a_loads.along_depth,
+        "kBVector": conf.b_loads.vector,
+        "kBLanesAlongDepth": conf.b_loads.along_depth,
+    }
+    return _source("simt.cu", types, constants)
+
+
+def bias_gradient(problem: Problem) -> str:
+    assert problem.bias is not None
+    types = {"In": problem.dst.dtype.name, "Out": problem.bias.dtype.name, "Wide": problem.wide.name}
+    return _source("bias_gradient.cu", types, {})
+
+
+def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
+    constants = {
+        "kSpatialAxes": problem.rank,
+        "kConsumers": conf.tile.consumers,
+        "kSlabs": conf.tile.slabs,
+        "kTileChannels": conf.tile.channels,
+        "kStages": conf.stages,
+        "kStoresByTma": conf.stores_by_tma,
+    }
+    types = {"Out": problem.y.dtype.name, "Chain": _chain(problem)}
+    return _source("sm90.cu", types, constants, _wgmma(problem.x.dtype, conf.tile.channels))
+
+
+def _source(file: str, types: Mapping[str, str], constants: Mapping[str, object], functions: str = "") -> str:
+    lines = [
+        '#include "epilogue.cuh"',
+        "namespace convprim {",
+        *(f"using {name} = {value};" for name, value in types.items()),
+        *(f"constexpr auto {name} = {_literal(value)};" for name, value in constants.items()),
+        functions,
+        "}",
+        f'#include "{file}"',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _literal(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _chain(problem: Problem) -> str:
+    steps = [
+        f"Unary<op::{op.kind}>"
+        if slot is None
+        else f"Binary<op::{op.kind}, {problem.slots[slot].spec.dtype.name}, Per::{op.per}>"
+        for op, slot in problem.epilogue
+    ]
+    return f"Steps<{', '.join(steps)}>"
+
+
+def _wgmma(dtype: DType, width: int) -> str:
+    """PTX names each accumulator register, so the wrapper is written out for its width."""
+    count = width // 2
+    kind = "bf16" if dtype == BFLOAT16 else "f16"
+    registers = ", ".join(f"%{index}" for index in range(count))
+    bindings = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
+    return f"""
+__device__ inline void multiply_add(float (&sums)[{count}], u64 a, u64 b, bool keep) {{
+  asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0;"
+               "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} "
+               "{{{registers}}}, %{count}, %{count + 1}, keep, 1, 1, 0, 0; }}"
+               : {bindings} : "l"(a), "l"(b), "r"(int(keep)));
+}}"""

@@ -1,0 +1,133 @@
+// The exported functions. No exception crosses them.
+#include "gpu/src/launch.h"
+#include "gpu/src/reorder.h"
+
+using namespace convprim;
+
+namespace {
+
+// CUdevice_attribute and CUfunction_attribute.
+constexpr int kClockRate = 13, kMultiprocessorCount = 16, kMemoryClockRate = 36, kMemoryBusWidth = 37;
+constexpr int kCapabilityMajor = 75, kCapabilityMinor = 76, kSharedMemoryPerBlockOptIn = 97;
+constexpr int kMaxDynamicSharedBytes = 8;
+
+thread_local std::string last_error;
+
+template <class Body>
+cp_status guarded(const Body& body) {
+  try {
+    body();
+    return CP_OK;
+  } catch (const Failure& failure) {
+    last_error = failure.what();
+    return failure.status;
+  }
+}
+
+template <class Body>
+cp_status guarded(void* context, const Body& body) {
+  return guarded([&] {
+    const ContextScope scope(context);
+    body();
+  });
+}
+
+template <class Body>
+cp_status beside_capture(void* context, const Body& body) {
+  return guarded(context, [&] {
+    const RelaxedCapture relaxed;
+    body();
+  });
+}
+
+}  // namespace
+
+const char* cp_cuda_error() { return last_error.c_str(); }
+
+cp_status cp_cuda_start(int* device_count, int* driver_version) {
+  return guarded([&] {
+    driver().device_count(device_count);
+    driver().version(driver_version);
+  });
+}
+
+cp_status cp_cuda_current_device(int* ordinal) {
+  return guarded([&] {
+    if (driver().current_device.unchecked(ordinal)) *ordinal = 0;  // this thread has no context yet
+  });
+}
+
+cp_status cp_cuda_open(int ordinal, cp_cuda_device* device) {
+  return guarded([&] {
+    const Driver& cuda = driver();
+    int handle;
+    cuda.device(&handle, ordinal);
+    cuda.device_name(device->name, sizeof device->name, handle);
+    cuda.device_attribute(&device->major, kCapabilityMajor, handle);
+    cuda.device_attribute(&device->minor, kCapabilityMinor, handle);
+    cuda.device_attribute(&device->multiprocessors, kMultiprocessorCount, handle);
+    cuda.device_attribute(&device->shared_bytes, kSharedMemoryPerBlockOptIn, handle);
+    cuda.device_attribute(&device->clock_khz, kClockRate, handle);
+    cuda.device_attribute(&device->memory_clock_khz, kMemoryClockRate, handle);
+    cuda.device_attribute(&device->memory_bus_bits, kMemoryBusWidth, handle);
+    cuda.retain_primary_context(&device->context, handle);
+  });
+}
+
+cp_status cp_cuda_load(void* context, const void* image, void** module) {
+  return beside_capture(context, [&] { driver().load_module(module, image); });
+}
+
+cp_status cp_cuda_function(void* context, void* module, const char* name, int shared_bytes, void** function) {
+  return beside_capture(context, [&] {
+    driver().module_function(function, module, name);
+    if (shared_bytes) driver().set_function_attribute(*function, kMaxDynamicSharedBytes, shared_bytes);
+  });
+}
+
+cp_status cp_cuda_allocate(void* context, int64_t bytes, void** memory) {
+  return beside_capture(context, [&] { driver().allocate(memory, bytes); });
+}
+
+// The driver waits for the work that may still use the memory.
+cp_status cp_cuda_free(void* context, void* memory) {
+  return beside_capture(context, [&] { driver().free(memory); });
+}
+
+cp_status cp_cuda_synchronize(void* context, cp_stream stream) {
+  return guarded(context, [&] { driver().synchronize(stream); });
+}
+
+cp_status cp_cuda_is_capturing(void* context, cp_stream stream, int* capturing) {
+  return guarded(context, [&] { driver().capture_status(stream, capturing); });
+}
+
+cp_status cp_cuda_transfer(void* context, uintptr_t source, uintptr_t target, int64_t bytes, cp_stream stream) {
+  return guarded(context, [&] {
+    driver().copy(target, source, bytes, stream);
+    driver().synchronize(stream);
+  });
+}
+
+cp_status cp_cuda_copy(void* context, const cp_reorder_kernels* kernels, int rank, const int64_t* shape,
+                       int64_t element_bytes, uintptr_t source, const int64_t* source_strides, uintptr_t target,
+                       const int64_t* target_strides, cp_stream stream) {
+  return guarded(context, [&] {
+    copy_strided(*kernels, rank, shape, element_bytes, reinterpret_cast<void*>(source), source_strides,
+                 reinterpret_cast<void*>(target), target_strides, stream);
+  });
+}
+
+cp_status cp_cuda_pack(const cp_cuda_plan* plan, void* weights, const cp_access* access, void* packed,
+                       cp_stream stream) {
+  return guarded(plan->context, [&] {
+    pack_weights(*plan, make_tensor(weights, plan->problem.slots[CP_WEIGHTS].dtype, *access), packed, stream);
+  });
+}
+
+cp_status cp_cuda_execute(const cp_cuda_plan* plan, void* const* data, const cp_access* access, int packed,
+                          void* scratch, int64_t scratch_bytes, cp_stream stream) {
+  const Call call(plan->problem, data, access, packed, scratch);
+  if (!access && !call.dense_arrays_are_sound(16, scratch_bytes)) return CP_NEEDS_CHECKS;
+  return guarded(plan->context, [&] { (plan->impl == CP_SM90 ? run_sm90 : run_simt)(*plan, call, stream); });
+}
