@@ -1,7 +1,7 @@
 """What the public layer needs from a device, and from a kernel that is ready to run on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from convprim.conf import abi
@@ -24,8 +24,8 @@ class Device(ABC):
     def allocate(self, nbytes: int) -> Block: ...
 
     @abstractmethod
-    def queue(self, stream: int) -> Hashable:
-        """The key under which the allocator keeps scratch for work that is issued now."""
+    def lease(self, nbytes: int, stream: int, purpose: str = "kernel") -> Lease:
+        """Scratch for work that is issued now. A call that needs two blocks at once gives them two purposes."""
 
     @abstractmethod
     def copy(self, source: View, target: View, stream: int) -> None:
@@ -36,9 +36,6 @@ class Device(ABC):
 
     def is_capturing(self, stream: int) -> bool:
         return False
-
-    def lease(self, nbytes: int, stream: int, purpose: str = "kernel") -> Lease:
-        return self.allocator.lease((self.queue(stream), purpose), nbytes)
 
 
 class Kernel(ABC):

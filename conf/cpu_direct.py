@@ -6,7 +6,7 @@ from convprim.conf.geometry import ceil_div, even_block, round_up
 from convprim.conf.machine import Cpu
 from convprim.conf.plan import Conf, PackedFormat, require, require_within
 from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, book
+from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
 
 # The register tile, as in cpu/src/kernels/microkernel.h.
 TILE_PIXELS = 6
@@ -43,43 +43,51 @@ def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvDirectConf:
     )
     has_rows = problem.channels_last or geometry.groups * geometry.x_channels == 1
     reorders_src = not has_rows or problem.x.dtype != problem.wide
-    seconds = _serial_seconds(problem, cpu, lanes, panels, reorders_src)
-    threads = cpu.useful_threads(seconds)
-
-    table_bytes = geometry.tap_count * POINTER_BYTES  # for one pixel
-    require(threads * TILE_PIXELS * table_bytes <= WORKING_BYTES // 4, "the filter has too many taps")
-    # A block's src stays in L2 while the panels of weights pass over it.
-    pixel_bytes = geometry.x_channels * itemsize * min(geometry.tap_count, 2) + table_bytes
-    room = cpu.l2_bytes // (2 if weight_bytes > cpu.l2_bytes * geometry.groups // 2 else 8)
-    pixel_block = round_up(even_block(geometry.y_pixels, min(room // pixel_bytes, 384)), TILE_PIXELS)
-    blocks = geometry.groups * ceil_div(max(geometry.y_pixels, 1), pixel_block)
-    wanted = 1 if threads == 1 else threads * TASKS_PER_THREAD
-    panel_block = even_block(panels, panels // ceil_div(wanted, blocks))
-    missing = ceil_div(wanted, blocks * ceil_div(panels, panel_block))
-    pixel_block = round_up(ceil_div(pixel_block, missing), TILE_PIXELS)
-
     src_copy = {"src": geometry.x_pixels * geometry.groups * geometry.x_channels * itemsize}
-    always = {
-        "zero_row": geometry.x_channels * itemsize,
-        "row_pointers": threads * round_up(pixel_block * table_bytes, ALIGNMENT),
-    }
-    scratch = book(
-        always | (src_copy if reorders_src else {}),
-        unpacked={"weights": weight_bytes},
-        strided={} if reorders_src else src_copy,
-    )
-    require_within(scratch, limit)
+
+    def scratch_with(row_pointers: int) -> Scratch:
+        always = {"zero_row": geometry.x_channels * itemsize, "row_pointers": row_pointers}
+        return book(
+            always | (src_copy if reorders_src else {}),
+            unpacked={"weights": weight_bytes},
+            strided={} if reorders_src else src_copy,
+        )
+
+    # Only the lists of row pointers can shrink: first to one tile for each thread, then to fewer threads.
+    tile_bytes = round_up(TILE_PIXELS * geometry.tap_count * POINTER_BYTES, ALIGNMENT)
+    require(tile_bytes <= WORKING_BYTES // 4, "the filter has too many taps")
+    require_within(scratch_with(tile_bytes), limit)
+    room = WORKING_BYTES // 4 if limit is None else limit - scratch_with(0).nbytes
+    seconds = _serial_seconds(problem, cpu, lanes, panels, reorders_src)
+    threads = min(cpu.useful_threads(seconds), room // tile_bytes)
+    tiles, panel_block = _blocks(problem, cpu, threads, panels)
+    tiles = min(tiles, room // tile_bytes // threads)
     return ConvDirectConf(
         seconds=seconds / threads,
-        scratch=scratch,
+        scratch=scratch_with(threads * tiles * tile_bytes),
         packed_format=PackedFormat(f"cpu:panels:{cpu.isa}", weight_bytes),
         isa=cpu.isa,
         threads=threads,
         panel_channels=panel_channels,
-        pixel_block=pixel_block,
+        pixel_block=tiles * TILE_PIXELS,
         panel_block=panel_block,
         reorders_src=reorders_src,
     )
+
+
+def _blocks(problem: Problem, cpu: Cpu, threads: int, panels: int) -> tuple[int, int]:
+    """How many tiles of pixels, and how many panels, make one task."""
+    geometry, itemsize = problem.geometry, problem.wide.itemsize
+    # A block's src stays in L2 while the panels pass over it. Weights that don't fit there want fewer, larger blocks.
+    weights_fit = geometry.y_channels * geometry.columns * itemsize <= cpu.l2_bytes // 2
+    pixel_bytes = geometry.x_channels * itemsize * min(geometry.tap_count, 2) + geometry.tap_count * POINTER_BYTES
+    all_tiles = ceil_div(max(geometry.y_pixels, 1), TILE_PIXELS)
+    tiles = even_block(all_tiles, min(cpu.l2_bytes // (8 if weights_fit else 2) // (TILE_PIXELS * pixel_bytes), 64))
+
+    blocks = geometry.groups * ceil_div(all_tiles, tiles)
+    wanted = 1 if threads == 1 else threads * TASKS_PER_THREAD
+    panel_block = even_block(panels, panels // ceil_div(wanted, blocks))
+    return ceil_div(tiles, ceil_div(wanted, blocks * ceil_div(panels, panel_block))), panel_block
 
 
 def _serial_seconds(problem: Problem, cpu: Cpu, lanes: int, panels: int, reorders_src: bool) -> float:

@@ -132,7 +132,7 @@ def as_gemm(problem: Problem) -> Gemm:
 def _reach(g: Geometry) -> int:
     """A bound on every coordinate that the kernel forms."""
     axes = zip(g.x_size, g.y_size, g.taps, g.stride, g.dilation, g.pad, strict=True)
-    return max(x + y * stride + taps * dilation + abs(pad) for x, y, taps, stride, dilation, pad in axes)
+    return int(max(x + y * stride + taps * dilation + abs(pad) for x, y, taps, stride, dilation, pad in axes))
 
 
 def _tile_count(gemm: Gemm, tile: Tile) -> int:

@@ -40,6 +40,11 @@ class Tile(NamedTuple):
         return (1 + self.consumers) * 128
 
     @property
+    def instruction_channels(self) -> int:
+        """ptxas refuses a wgmma whose sums alone exceed the registers that each thread starts with."""
+        return min(self.channels, 128 if self.consumers > 2 else 256)
+
+    @property
     def stage_bytes(self) -> int:
         return (self.pixels + self.channels) * ROW_BYTES
 

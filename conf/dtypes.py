@@ -15,6 +15,7 @@ FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 HALVES = (FLOAT16, BFLOAT16)
 FLOATS = (FLOAT32, FLOAT64, *HALVES)
+SIGNIFICANT_BITS = {FLOAT64: 53, FLOAT32: 24, FLOAT16: 11, BFLOAT16: 8}
 
 
 def as_dtype(name: str, value: Any) -> DType:

@@ -7,9 +7,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import TypeAlias
-
-Triple: TypeAlias = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -18,12 +15,12 @@ class Geometry:
     groups: int
     x_channels: int  # in one group, like y_channels
     y_channels: int
-    x_size: Triple
-    y_size: Triple
-    taps: Triple
-    stride: Triple
-    dilation: Triple
-    pad: Triple  # before; what comes after follows from y_size
+    x_size: tuple[int, ...]
+    y_size: tuple[int, ...]
+    taps: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    pad: tuple[int, ...]  # before; what comes after follows from y_size
 
     @property
     def tap_count(self) -> int:

@@ -2,14 +2,13 @@
 
 import os
 import threading
-from collections.abc import Hashable
 
 import numpy as np
 
 from convprim.conf.abi import ffi
 from convprim.conf.backend import Device
 from convprim.conf.errors import OutOfMemoryError
-from convprim.conf.scratchpad import ALIGNMENT, Block
+from convprim.conf.scratchpad import ALIGNMENT, Block, Lease
 from convprim.conf.view import View
 
 
@@ -21,8 +20,8 @@ class Host(Device):
             raise OutOfMemoryError(f"could not allocate {nbytes} bytes of host memory") from None
         return Block(ffi.from_buffer(memory[-memory.ctypes.data % ALIGNMENT :]), nbytes)
 
-    def queue(self, stream: int) -> Hashable:
-        return threading.get_ident()
+    def lease(self, nbytes: int, stream: int, purpose: str = "kernel") -> Lease:
+        return self.allocator.lease((threading.get_ident(), purpose), nbytes)
 
     def copy(self, source: View, target: View, stream: int) -> None:
         np.copyto(target.as_numpy(), source.as_numpy(), casting="equiv")

@@ -18,7 +18,6 @@ from convprim.conf.scratchpad import book
 from convprim.conf.view import View
 
 Array: TypeAlias = NDArray[Any]
-Slices: TypeAlias = tuple[slice, ...]
 
 
 def plan(problem: Problem, cpu: Cpu, limit: int | None) -> Conf:
@@ -77,7 +76,7 @@ def _add_products(problem: Problem, src: Array, weights: Array, dst: Array) -> N
     coarse_groups = coarse.reshape(len(coarse), problem.groups, len(weights) // problem.groups, *coarse.shape[2:])
     filters = weights.reshape(problem.groups, -1, *weights.shape[1:])
     for tap, fine_pixels, coarse_pixels in _taps(problem, weights.shape[2:], fine.shape[2:], coarse.shape[2:]):
-        w, f, c = filters[..., *tap], fine_groups[..., *fine_pixels], coarse_groups[..., *coarse_pixels]
+        w, f, c = filters[tap], fine_groups[fine_pixels], coarse_groups[coarse_pixels]
         if written is coarse:
             c += np.einsum(f"gcf,ngf{pixel}->ngc{pixel}", w, f, optimize=True)
         elif written is fine:
@@ -88,8 +87,8 @@ def _add_products(problem: Problem, src: Array, weights: Array, dst: Array) -> N
 
 def _taps(
     problem: Problem, taps: tuple[int, ...], fine: tuple[int, ...], coarse: tuple[int, ...]
-) -> Iterator[tuple[tuple[int, ...], Slices, Slices]]:
-    """Each tap, with the pixels that it joins. Those where it falls in the padding are left out."""
+) -> Iterator[tuple[Any, Any, Any]]:
+    """Indices of each tap, and of the pixels that it joins. Those where it falls in the padding are left out."""
     for tap in np.ndindex(taps):
         fine_slices, coarse_slices = [], []
         for axis, stride in enumerate(problem.stride):
@@ -101,7 +100,7 @@ def _taps(
             fine_slices.append(slice(places[0], places[-1] + 1, stride))
             coarse_slices.append(slice(skipped, skipped + len(places)))
         else:
-            yield tap, tuple(fine_slices), tuple(coarse_slices)
+            yield (..., *tap), (..., *fine_slices), (..., *coarse_slices)
 
 
 def _post_op(op: PostOp, value: Array, operands: Mapping[str | None, Array], problem: Problem) -> Array:

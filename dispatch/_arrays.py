@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,41 +17,45 @@ from convprim.conf.problem import Slot
 from convprim.conf.spec import Spec
 from convprim.conf.view import View
 
-# Gives the arrays' pointers if each is plainly what its slot wants, and None at the least doubt.
-DenseReader = Callable[[Sequence[Any]], list[Any] | None]
+# Gives the list with pointers in place of its slots' arrays, or None at the least doubt about one of them.
+DenseReader = Callable[[list[Any]], list[Any] | None]
 
 _POINTER = ffi.typeof("void*")
 _BYTES = ffi.typeof("char[]")
 
 
 class Library(ABC):
+    mark_written: Callable[[Any], None] | None = None  # to be called once a result is in an array
+
     @abstractmethod
     def view(self, name: str, array: Any, stream: int | None = None) -> View: ...
 
     @abstractmethod
-    def spec(self, name: str, array: Any) -> Spec: ...
+    def signature(self, array: Any) -> tuple[Any, Any, Any]:
+        """Shape, type and device, as a Spec takes them but far quicker to make and to hash."""
+
+    def spec(self, name: str, array: Any) -> Spec:
+        shape, dtype, device = self.signature(array)
+        return Spec(shape, as_dtype(f"the type of {name}", dtype), device=device)
 
     @abstractmethod
     def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:
         """A new array on the device of `like`, whose memory is ready for work on `stream`."""
 
     @abstractmethod
-    def dense_reader(self, slots: Sequence[Slot], device: str) -> DenseReader | None:
+    def dense_reader(self, slots: Mapping[int, Slot], device: str) -> DenseReader | None:
         """None if this library has no arrays on that device."""
 
     def current_stream(self, ordinal: int) -> int:
         return 0
-
-    def mark_written(self, array: Any) -> None:  # noqa: B027
-        """Called once a result is in the array."""
 
 
 class NumPy(Library):
     def view(self, name: str, array: Any, stream: int | None = None) -> View:
         return View.of_numpy(array)
 
-    def spec(self, name: str, array: Any) -> Spec:
-        return Spec(array.shape, array.dtype)
+    def signature(self, array: Any) -> tuple[Any, Any, Any]:
+        return array.shape, array.dtype, "cpu"
 
     def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:
         try:
@@ -59,17 +63,18 @@ class NumPy(Library):
         except MemoryError as error:
             raise OutOfMemoryError(f"no host memory for the result: {error}") from None
 
-    def dense_reader(self, slots: Sequence[Slot], device: str) -> DenseReader | None:
-        wanted = [(slot.spec.shape, slot.spec.dtype, slot.written) for slot in slots]
+    def dense_reader(self, slots: Mapping[int, Slot], device: str) -> DenseReader | None:
+        wanted = [(index, slot.spec.shape, slot.spec.dtype, slot.written) for index, slot in slots.items()]
         from_buffer, ndarray = ffi._backend.from_buffer, np.ndarray
 
-        def read(arrays: Sequence[Any]) -> list[Any] | None:
-            pointers = []
+        def read(arrays: list[Any]) -> list[Any] | None:
+            pointers = arrays.copy()
             try:
-                for array, (shape, dtype, written) in zip(arrays, wanted):  # noqa: B905
+                for index, shape, dtype, written in wanted:
+                    array = arrays[index]
                     if type(array) is not ndarray or array.shape != shape or array.dtype != dtype:
                         return None
-                    pointers.append(from_buffer(_BYTES, array, written))
+                    pointers[index] = from_buffer(_BYTES, array, written)
             except ValueError:  # not contiguous, or read-only
                 return None
             return pointers
@@ -84,8 +89,8 @@ class CuPy(Library):
     def view(self, name: str, array: Any, stream: int | None = None) -> View:
         return View(array.data.ptr, array.shape, array.strides, array.dtype, f"cuda:{array.device.id}", True, array)
 
-    def spec(self, name: str, array: Any) -> Spec:
-        return Spec(array.shape, array.dtype, device=f"cuda:{array.device.id}")
+    def signature(self, array: Any) -> tuple[Any, Any, Any]:
+        return array.shape, array.dtype, f"cuda:{array.data.device_id}"
 
     def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:
         cuda = self._cupy.cuda
@@ -100,21 +105,22 @@ class CuPy(Library):
     def _wrap(self, stream: int | None) -> Any:
         return self._cupy.cuda.Stream.from_external(_ForeignStream(stream or 0))
 
-    def dense_reader(self, slots: Sequence[Slot], device: str) -> DenseReader | None:
+    def dense_reader(self, slots: Mapping[int, Slot], device: str) -> DenseReader | None:
         if device == "cpu":
             return None
-        wanted = [(slot.spec.shape, slot.spec.dtype) for slot in slots]
+        wanted = [(index, slot.spec.shape, slot.spec.dtype) for index, slot in slots.items()]
         ordinal, cast, ndarray = device_ordinal(device), ffi._backend.cast, self._cupy.ndarray
 
-        def read(arrays: Sequence[Any]) -> list[Any] | None:
-            pointers = []
-            for array, (shape, dtype) in zip(arrays, wanted):  # noqa: B905
+        def read(arrays: list[Any]) -> list[Any] | None:
+            pointers = arrays.copy()
+            for index, shape, dtype in wanted:
+                array = arrays[index]
                 if type(array) is not ndarray or array.shape != shape or array.dtype != dtype:
                     return None
                 memory = array.data
                 if memory.device_id != ordinal or not array.flags.c_contiguous:
                     return None
-                pointers.append(cast(_POINTER, memory.ptr))
+                pointers[index] = cast(_POINTER, memory.ptr)
             return pointers
 
         return read
@@ -137,6 +143,9 @@ class Torch(Library):
         self._torch = torch = sys.modules["torch"]
         # The public way builds a Stream object, which takes longer than all the rest of a call.
         self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self.mark_written = (
+            torch.autograd.graph.increment_version
+        )  # so that autograd notices if it had saved the tensor
 
     def view(self, name: str, array: Any, stream: int | None = None) -> View:
         spec = self.spec(name, array)
@@ -161,8 +170,10 @@ class Torch(Library):
     def spec(self, name: str, array: Any) -> Spec:
         if array.layout != self._torch.strided or array.is_nested or not (array.is_cpu or array.is_cuda):
             raise ArgumentError(f"{name} must be a dense CPU or CUDA tensor, not {array.layout} on {array.device}")
-        device = "cpu" if array.is_cpu else array.device
-        return Spec(tuple(array.shape), as_dtype(f"the type of {name}", array.dtype), device=device)
+        return super().spec(name, array)
+
+    def signature(self, array: Any) -> tuple[Any, Any, Any]:
+        return None if array.is_nested else array.shape, array.dtype, "cpu" if array.is_cpu else array.device
 
     def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:
         try:
@@ -182,15 +193,16 @@ class Torch(Library):
     def _dtype(self, dtype: DType) -> Any:
         return getattr(self._torch, _dtype_name(dtype))
 
-    def dense_reader(self, slots: Sequence[Slot], device: str) -> DenseReader | None:
-        wanted = [(slot.spec.shape, self._dtype(slot.spec.dtype)) for slot in slots]
+    def dense_reader(self, slots: Mapping[int, Slot], device: str) -> DenseReader | None:
+        wanted = [(index, slot.spec.shape, self._dtype(slot.spec.dtype)) for index, slot in slots.items()]
         plain, is_grad_enabled = (self._torch.Tensor, self._torch.nn.Parameter), self._torch.is_grad_enabled
         on_host, ordinal, cast = device == "cpu", device_ordinal(device), ffi._backend.cast
 
-        def read(arrays: Sequence[Any]) -> list[Any] | None:
-            pointers = []
+        def read(arrays: list[Any]) -> list[Any] | None:
+            pointers = arrays.copy()
             try:
-                for array, (shape, dtype) in zip(arrays, wanted):  # noqa: B905
+                for index, shape, dtype in wanted:
+                    array = arrays[index]
                     if (
                         type(array) not in plain
                         or array.dtype is not dtype
@@ -202,7 +214,7 @@ class Torch(Library):
                         or not (address := array.data_ptr())
                     ):
                         return None
-                    pointers.append(cast(_POINTER, address))
+                    pointers[index] = cast(_POINTER, address)
             except RuntimeError:  # sparse, nested, or inside a function transform
                 return None
             return pointers
@@ -213,10 +225,6 @@ class Torch(Library):
         cuda = self._torch.cuda
         handle: int = self._raw_stream(ordinal) if self._raw_stream else cuda.current_stream(ordinal).cuda_stream
         return handle
-
-    def mark_written(self, array: Any) -> None:
-        # So that autograd notices if it had saved this tensor.
-        self._torch.autograd.graph.increment_version(array)
 
 
 @functools.cache
@@ -255,6 +263,10 @@ def view_of(name: str, array: object, stream: int | None = None) -> View:
 
 def spec_of(name: str, array: object) -> Spec:
     return array if isinstance(array, Spec) else library_of(name, array).spec(name, array)
+
+
+def signature_of(name: str, array: object) -> object:
+    return array if array is None or isinstance(array, Spec) else library_of(name, array).signature(array)
 
 
 def device_ordinal(device: str) -> int:

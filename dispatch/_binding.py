@@ -9,17 +9,18 @@ from convprim.conf.problem import Problem
 
 def forward(problem: Problem, src: Any, weights: Any, bias: Any, operands: Any, out: Any) -> list[Any]:
     if (bias is None) != (problem.bias is None):
-        made, given = ("with", "none") if bias is None else ("without", "one")
-        raise ArgumentError(f"the descriptor was made {made} a bias, but execute was given {given}")
+        made, found = ("with", "none") if bias is None else ("without", "one")
+        raise ArgumentError(f"the descriptor was made {made} a bias, but execute was given {found}")
     arrays = [src, weights, out] if bias is None else [src, weights, out, bias]
     names = problem.operand_names
     if not names and operands is None:
         return arrays
-    if type(operands) is not dict and not isinstance(operands, Mapping | None):
-        raise ArgumentError(f"operands must be a dict from name to array, not a {type(operands).__name__}")
-    if len(operands or ()) != len(names) or not all(name in operands for name in names):
-        raise ArgumentError(f"operands has {list(operands or ())} but the post-ops need {list(names)}")
-    return arrays + [operands[name] for name in names]
+    given: Any = {} if operands is None else operands
+    if type(given) is not dict and not isinstance(given, Mapping):
+        raise ArgumentError(f"operands must be a dict from name to array, not a {type(given).__name__}")
+    if len(given) != len(names) or not all(name in given for name in names):
+        raise ArgumentError(f"operands has {list(given)} but the post-ops need {list(names)}")
+    return arrays + [given[name] for name in names]
 
 
 def backward_weights(problem: Problem, grad_dst: Any, src: Any, out: Any) -> list[Any]:

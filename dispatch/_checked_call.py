@@ -30,7 +30,9 @@ class CheckedCalls:
         self._kernel = kernel
         self._slots = desc._problem.slots
         self._device = desc._choice.winner.device
-        self.weights_description = describe_weights(desc._problem)
+        self._description = describe_weights(desc._problem)
+        packed_format = desc.conf.packed_format
+        self.packed_key = packed_format and f"{self._description} as {packed_format.name} on {self._device.name}"
 
     def run(self, arrays: Sequence[Any], stream: int | None, scratchpad: Any) -> None:
         arguments = [self._take(slot, array, stream) for slot, array in zip(self._slots, arrays, strict=True)]
@@ -46,8 +48,8 @@ class CheckedCalls:
         ):
             self._kernel.run(reachable, scratch, own_stream)
         for slot, array in zip(self._slots, arrays, strict=True):
-            if slot.written:
-                library_of(slot.name, array).mark_written(array)
+            if slot.written and (mark := library_of(slot.name, array).mark_written):
+                mark(array)
 
     def pack(self, weights: Any, stream: int | None) -> PackedWeights:
         slot = self._slots[WEIGHTS]
@@ -65,12 +67,7 @@ class CheckedCalls:
         if source.device != self._device.name:
             # The caller has no array on this device whose stream a later call would follow.
             self._device.synchronize(streams.on(self._device.name))
-        return PackedWeights(self.weights_description, snapshot, packed_format, block)
-
-    def block_of(self, packed: PackedWeights) -> Block | None:
-        """The packed form, if it is the one that this kernel reads."""
-        fits = (packed.description, packed.snapshot.device) == (self.weights_description, self._device.name)
-        return packed.block if fits and packed.format == self._desc.conf.packed_format else None
+        return PackedWeights(self._description, snapshot, self.packed_key, block)
 
     def scratchpad_view(self, scratchpad: Any) -> View:
         if isinstance(scratchpad, np.ndarray) or hasattr(scratchpad, "device"):
@@ -94,15 +91,15 @@ class CheckedCalls:
 
     def _take(self, slot: Slot, array: Any, stream: int | None) -> Argument:
         if isinstance(array, PackedWeights) and slot.name == "weights":
-            return self.block_of(array) or self._snapshot(array)
+            return array.block if array.block and array.key == self.packed_key else self._snapshot(array)
         if slot.spec.shape == () and (scalar := as_scalar(array)) is not None:
             return scalar
         return self._view(slot, array, stream)
 
     def _snapshot(self, packed: PackedWeights) -> View:
-        if packed.description != self.weights_description:
+        if packed.description != self._description:
             raise ArgumentError(
-                f"these are packed {packed.description}, but the primitive takes {self.weights_description}; "
+                f"these are packed {packed.description}, but the primitive takes {self._description}; "
                 "call its own pack_weights"
             )
         return packed.snapshot

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from convprim import _environment
-from convprim._arrays import device_ordinal, library_of, spec_of, stream_handle
+from convprim._arrays import device_ordinal, library_of, signature_of, spec_of, stream_handle
 from convprim._descriptor import ConvDesc, ConvTransposeDesc, Descriptor, reject_unknown
 from convprim._primitive import Primitive
 from convprim.conf import arguments
@@ -19,8 +19,10 @@ from convprim.cpu import library
 from convprim.cpu.device import HOST
 from convprim.gpu import device as gpus
 
+_ARRAY_NAMES = ("src", "weights", "bias")
+
 # Each operation on it is atomic, so it needs no lock, which a fork could leave held.
-_cache: OrderedDict[Hashable, Primitive] = OrderedDict()
+_cache: OrderedDict[object, Primitive] = OrderedDict()
 
 
 def conv(
@@ -34,7 +36,7 @@ def conv(
     **options: Any,
 ) -> Any:
     """Convolves in one call. `options` are the keywords of ConvDesc."""
-    primitive = _primitive(ConvDesc, "forward", _specs(src, weights, bias), options, src, stream)
+    primitive = _primitive(ConvDesc, "forward", (src, weights, bias), options, src, stream)
     return primitive.execute(src, weights, bias, operands=operands, out=out, stream=stream)
 
 
@@ -49,7 +51,7 @@ def conv_transpose(
     **options: Any,
 ) -> Any:
     """A transposed convolution in one call. `options` are the keywords of ConvTransposeDesc."""
-    primitive = _primitive(ConvTransposeDesc, "forward", _specs(src, weights, bias), options, src, stream)
+    primitive = _primitive(ConvTransposeDesc, "forward", (src, weights, bias), options, src, stream)
     return primitive.execute(src, weights, bias, operands=operands, out=out, stream=stream)
 
 
@@ -95,32 +97,28 @@ def clear_cache() -> None:
         device.allocator.clear()
 
 
-def _specs(src: Any, weights: Any, bias: Any) -> tuple[Spec, Spec, Spec | None]:
-    return spec_of("src", src), spec_of("weights", weights), None if bias is None else spec_of("bias", bias)
-
-
 def _primitive(
     kind: type[Descriptor],
     pass_: Pass,
-    specs: tuple[Spec, Spec, Spec | None],
+    arrays: tuple[Any, Any, Any],
     options: dict[str, Any],
     lead: Any,
     stream: Any,
 ) -> Primitive:
     variables = _environment.raw()
-    # Arrays on the host go to whichever GPU is current.
-    gpu = gpus.current_name() if specs[0].device == "cpu" and gpus.open_devices() else None
-    key = (kind, pass_, specs, tuple(options), _frozen(tuple(options.values())), variables, library.get_threads(), gpu)
+    machine = (library.get_threads(), gpus.current_name() if gpus.open_devices() else None)
+    signatures = tuple(map(signature_of, _ARRAY_NAMES, arrays))
+    key: object = (kind, pass_, signatures, tuple(options), _frozen(tuple(options.values())), variables, machine)
     try:
         _cache.move_to_end(key)
         return _cache[key]
     except KeyError:
         pass
     except TypeError:  # an option that can't be hashed is a bad one, and the descriptor will say why
-        key = None  # type: ignore[assignment]
+        key = None
 
     reject_unknown(options, (*kind._defaults, "out", "stream"), "this function")
-    desc = kind._create(pass_, dict(zip(("src", "weights", "bias"), specs, strict=True)) | options)
+    desc = kind._create(pass_, dict(zip(_ARRAY_NAMES, arrays, strict=True)) | options)
     _refuse_capture(desc, lead, stream)
     primitive = _cache[key] = Primitive(desc)
     _cache.pop(None, None)
@@ -130,7 +128,7 @@ def _primitive(
     return primitive
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> object:
     """With the types, since 1, 1.0 and True are equal but not equally valid."""
     if isinstance(value, np.ndarray):
         value = value.tolist()

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from convprim.conf.errors import ArgumentError
-from convprim.conf.plan import PackedFormat
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import Block
 from convprim.conf.view import View
@@ -25,7 +24,7 @@ class PackedWeights:
     description: str
     # A plain copy, from which a primitive that wants another format packs its own.
     snapshot: View
-    format: PackedFormat | None
+    key: str | None  # equal for primitives that read the same block
     block: Block | None
 
     def __repr__(self) -> str:

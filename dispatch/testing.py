@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -65,7 +64,7 @@ def fill(spec: Any, kind: str = "random", *, seed: int = 0) -> Any:
         generator = np.random.default_rng(arguments.integer("seed", seed, 0))
         values = generator.standard_normal(size, dtypes.wide(spec.dtype))
     elif kind == "sequential":
-        values = np.arange(size) % 2 ** (ml_dtypes.finfo(spec.dtype).nmant + 1)
+        values = np.arange(size) % 2 ** dtypes.SIGNIFICANT_BITS[spec.dtype]
     elif kind == "linear":
         values = np.linspace(-1, 1, size)
     else:
@@ -149,7 +148,8 @@ def _identity(shape: tuple[int, ...]) -> NDArray[Any]:
     values = np.zeros(shape)
     if values.size:
         outputs = np.arange(shape[0])
-        values[outputs, outputs % shape[1], *((taps - 1) // 2 for taps in shape[2:])] = 1
+        centre: Any = (..., *((taps - 1) // 2 for taps in shape[2:]))
+        values[centre][outputs, outputs % shape[1]] = 1
     return values
 
 
@@ -180,7 +180,7 @@ def _ulps(got: NDArray[Any], wanted: NDArray[Any]) -> NDArray[np.uint64]:
     # Without its sign, a float's bits count the values between it and zero.
     bits = [array.view(f"i{dtype.itemsize}").astype(np.int64) for array in (a, b)]
     x, y = ((part & (2 ** (8 * dtype.itemsize - 1) - 1)).astype(np.uint64) for part in bits)
-    distance = np.where((bits[0] < 0) == (bits[1] < 0), np.maximum(x, y) - np.minimum(x, y), x + y)
+    distance: NDArray[np.uint64] = np.where((bits[0] < 0) == (bits[1] < 0), np.maximum(x, y) - np.minimum(x, y), x + y)
     distance[both_are_nan], distance[one_is_nan] = 0, 2**64 - 1
     return distance.reshape(got.shape)
 

@@ -3,7 +3,6 @@
 import functools
 import os
 import threading
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -99,9 +98,6 @@ class CudaDevice(Device):
             raise OutOfMemoryError(f"could not allocate {nbytes} bytes on {self.name}") from None
         return Block(ffi.gc(memory, functools.partial(lib.cp_cuda_free, self.context)), nbytes)
 
-    def queue(self, stream: int) -> Hashable:
-        return (stream, threading.get_ident()) if stream == PER_THREAD_STREAM else stream
-
     def is_capturing(self, stream: int) -> bool:
         status = ffi.new("int*")
         check(lib.cp_cuda_is_capturing(self.context, stream, status))
@@ -113,7 +109,8 @@ class CudaDevice(Device):
                 "a captured CUDA graph can't use pooled scratch memory, which may move. Pass scratchpad= with "
                 "desc.scratchpad_bytes, and C-contiguous, 16-byte-aligned arrays on the GPU"
             )
-        return super().lease(nbytes, stream, purpose)
+        thread = threading.get_ident() if stream == PER_THREAD_STREAM else None
+        return self.allocator.lease((stream, thread, purpose), nbytes)
 
     def synchronize(self, stream: int) -> None:
         check(lib.cp_cuda_synchronize(self.context, stream))

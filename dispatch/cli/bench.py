@@ -131,7 +131,7 @@ def _summarise(rows: list[Report]) -> list[Report]:
         passes = list(dict.fromkeys(row["pass"] for row in own))
         for pass_ in passes + ["all"] * (len(passes) > 1):
             part = [row for row in own if pass_ in (row["pass"], "all")]
-            totals = {
+            totals: Report = {
                 key: sum(row[key] * row["count"] for row in part)
                 for key in ("seconds", "peer_seconds")
                 if key in own[0]

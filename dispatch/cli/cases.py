@@ -49,7 +49,9 @@ def arranged(values: tuple[int, ...], order: str, layout: str) -> tuple[int, ...
 
 
 def from_row(row: dict[str, Any], src: tuple[int, ...]) -> Case:
-    options = {key: row[key] for key in ("stride", "padding", "dilation", "groups", "output_padding") if key in row}
+    options: dict[str, Any] = {
+        key: row[key] for key in ("stride", "padding", "dilation", "groups", "output_padding") if key in row
+    }
     transposed = row["op"] == "conv_transpose"
     return Case(row["id"], transposed, src, tuple(row["weights"]), options, row.get("set"), row.get("count", 1))
 

@@ -63,7 +63,9 @@ def run(args: argparse.Namespace) -> options.Report:
     checked = variants(args.backend)
     if not checked:
         raise convprim.BackendError("CUDA can't be used here; `convprim info` says why")
-    tallies = [{"impl": name, "isa": isa, "passed": 0, "declined": 0, "failures": []} for name, isa in checked]
+    tallies: list[options.Report] = [
+        {"impl": name, "isa": isa, "passed": 0, "declined": 0, "failures": []} for name, isa in checked
+    ]
     cases = list(random_cases(args.seed, arguments.integer("--count", args.count, 1)))
     forms = itertools.cycle(itertools.product(("NXC", "NCX"), FLOATS))
     for case, (layout, dtype) in zip(options.with_progress(cases, lambda case: case.name), forms, strict=False):

@@ -52,7 +52,7 @@ class TorchPeer:
 
         settings = (stride, even, dilation, case.transposed, extra, case.groups)
         wanted = [trial.pass_ == "backward_data", trial.pass_ == "backward_weights", False]
-        latest = []
+        latest: list[Any] = []
 
         def work() -> None:
             if trial.pass_ == "forward":
@@ -68,7 +68,6 @@ class TorchPeer:
                 tensor = pad(tensor, [-side for side in rest])
             return tensor.squeeze(2) if is_1d else tensor
 
-        latest.append(None)
         return Contender(work if stream is None else self._captured(work, stream), result)
 
     def _tensor(self, array: Any, is_1d: bool) -> Any:

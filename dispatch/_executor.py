@@ -1,0 +1,126 @@
+"""The quick way to execute: plain, dense arrays go straight to the kernel. Each Python call here costs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from convprim import _binding
+from convprim._arrays import DenseReader, Library, device_ordinal, library_of, stream_handle
+from convprim._checked_call import CheckedCalls
+from convprim._descriptor import Descriptor
+from convprim._packed import PackedWeights
+from convprim.conf.abi import ffi
+from convprim.conf.problem import BIAS, DST, SRC, WEIGHTS
+
+
+class Executor:
+    """Whatever is not plainly right goes to CheckedCalls, which runs it or says what is wrong."""
+
+    lead = SRC  # new results are like the array in this slot
+
+    def __init__(self, desc: Descriptor) -> None:
+        winner = desc._choice.winner
+        self._problem = desc._problem
+        self._device = winner.device
+        self._ordinal = device_ordinal(winner.device.name)
+        self._scratch = winner.conf.scratch
+        self._kernel = winner.implementation.build(self._problem, winner.conf, winner.device)
+        self.checked = CheckedCalls(desc, self._kernel)
+        self._is_timed = desc._verbose >= 2
+        self._written = [index for index, slot in enumerate(self._problem.slots) if slot.written]
+        # By the type of the leading array: its library, and a reader for calls without and with packed weights.
+        self._routes: dict[type, tuple[Library, DenseReader | None, DenseReader | None]] = {}
+
+    def _run(self, arrays: list[Any], stream: Any, scratchpad: Any) -> None:
+        """Replaces the results that are None with new arrays."""
+        lead = arrays[self.lead]
+        library, read, read_packed = self._routes.get(type(lead)) or self._add_route(lead)
+        if stream is not None:
+            stream = stream_handle(stream)
+        for index in self._written:
+            if arrays[index] is None:
+                arrays[index] = library.empty(self._problem.slots[index].spec, lead, stream)
+
+        weights = arrays[WEIGHTS]
+        packed = type(weights) is PackedWeights
+        if not packed:
+            pointers, nbytes = read and read(arrays), self._scratch.nbytes
+        elif read_packed and weights.key == self.checked.packed_key and (pointers := read_packed(arrays)):
+            pointers[WEIGHTS], nbytes = weights.block.pointer, self._scratch.packed_bytes
+        else:
+            pointers = None
+        if not pointers:
+            return self.checked.run(arrays, stream, scratchpad)
+
+        handle = stream
+        if handle is None:
+            handle = 0 if self._ordinal < 0 else library.current_stream(self._ordinal)
+        if scratchpad is not None:
+            buffer = ffi.cast("void*", self.checked.scratchpad_view(scratchpad).address)
+            done = self._kernel.run_dense(pointers, packed, buffer, nbytes, handle)
+        elif nbytes:
+            lease = self._device.lease(nbytes, handle)
+            try:
+                done = self._kernel.run_dense(pointers, packed, lease.block.pointer, nbytes, handle)
+            finally:
+                lease.release()
+        else:
+            done = self._kernel.run_dense(pointers, packed, ffi.NULL, 0, handle)
+        if not done:
+            return self.checked.run(arrays, stream, scratchpad)
+        if library.mark_written:
+            for index in self._written:
+                library.mark_written(arrays[index])
+
+    def _add_route(self, lead: Any) -> tuple[Library, DenseReader | None, DenseReader | None]:
+        slots = dict(enumerate(self._problem.slots))
+        library = library_of(slots[self.lead].name, lead)
+        read = read_packed = None
+        if not self._is_timed:
+            read = library.dense_reader(slots, self._device.name)
+            if self.checked.packed_key is not None:
+                del slots[WEIGHTS]
+                read_packed = library.dense_reader(slots, self._device.name)
+        return self._routes.setdefault(type(lead), (library, read, read_packed))
+
+
+class Forward(Executor):
+    def execute(
+        self,
+        src: Any,
+        weights: Any,
+        bias: Any = None,
+        *,
+        operands: Mapping[str, Any] | None = None,
+        out: Any = None,
+        stream: Any = None,
+        scratchpad: Any = None,
+    ) -> Any:
+        """Returns dst."""
+        arrays = _binding.forward(self._problem, src, weights, bias, operands, out)
+        self._run(arrays, stream, scratchpad)
+        return arrays[DST]
+
+
+class BackwardData(Executor):
+    lead = DST
+
+    def execute(
+        self, grad_dst: Any, *, weights: Any, out: Any = None, stream: Any = None, scratchpad: Any = None
+    ) -> Any:
+        """Returns grad_src."""
+        arrays = [out, weights, grad_dst]
+        self._run(arrays, stream, scratchpad)
+        return arrays[SRC]
+
+
+class BackwardWeights(Executor):
+    def execute(
+        self, grad_dst: Any, *, src: Any, out: Any = None, stream: Any = None, scratchpad: Any = None
+    ) -> tuple[Any, Any]:
+        """Returns (grad_weights, grad_bias or None)."""
+        arrays = _binding.backward_weights(self._problem, grad_dst, src, out)
+        self._run(arrays, stream, scratchpad)
+        return arrays[WEIGHTS], None if self._problem.bias is None else arrays[BIAS]
+
+
+BY_PASS = {"forward": Forward, "backward_data": BackwardData, "backward_weights": BackwardWeights}

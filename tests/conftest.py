@@ -1,0 +1,63 @@
+import os
+
+import pytest
+
+import convprim
+from convprim.conf.machine import ISAS
+from convprim.cpu.library import BEST_ISA
+
+VARIANTS = [
+    *(pytest.param((impl, isa), id=f"{impl}-{isa}") for impl in ("cpu:gemm", "cpu:direct") for isa in ISAS),
+    *(pytest.param((impl, None), id=impl, marks=pytest.mark.gpu) for impl in ("cuda:simt", "cuda:sm90")),
+]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not convprim.implementations("cuda"):
+        pytest.skip("needs a CUDA device and NVRTC")
+
+
+@pytest.fixture(autouse=True)
+def default_settings(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("CONVPRIM_") and name != "CONVPRIM_CACHE_DIR"]:
+        monkeypatch.delenv(name)
+    before = convprim.get_num_threads()
+    convprim.set_num_threads(2)
+    yield
+    convprim.set_num_threads(before)
+
+
+@pytest.fixture(params=VARIANTS)
+def impl(request, monkeypatch):
+    """Each implementation, on each instruction set."""
+    name, isa = request.param
+    if isa is not None:
+        if ISAS.index(isa) > ISAS.index(BEST_ISA):
+            pytest.skip(f"this CPU lacks {isa}")
+        monkeypatch.setenv("CONVPRIM_MAX_CPU_ISA", isa)
+    elif name not in convprim.implementations("cuda"):
+        pytest.skip(f"this GPU can't run {name}")
+    return name
+
+
+@pytest.fixture
+def dtype(impl):
+    """A type that `impl` takes."""
+    return "bfloat16" if impl == "cuda:sm90" else "float32"
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def xp(impl, request):
+    """The array library of `impl`'s device."""
+    return request.getfixturevalue("cupy") if impl.startswith("cuda") else pytest.importorskip("numpy")
+
+
+@pytest.fixture
+def eager_threads(monkeypatch):
+    """Plans use every thread, however small the problem."""
+    monkeypatch.setattr("convprim.conf.machine.Cpu.useful_threads", lambda self, seconds: self.threads)

@@ -1,0 +1,84 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import convprim
+from convprim import testing
+from convprim.cli.cases import from_row
+from convprim.cli.check import random_inputs, results
+from convprim.conf.machine import Gpu
+from convprim.conf.problem import PASSES
+
+ROOT = Path(__file__).parent.parent
+FLOATS = ("float32", "float64", "float16", "bfloat16")
+H100 = Gpu("H100", (9, 0), 132, 232448, 1.98e9, 3.35e12)
+
+
+def hard_cases(large=False):
+    rows = map(json.loads, (ROOT / "tests" / "hard_cases.jsonl").read_text().splitlines())
+    return [
+        (from_row(row, tuple(row["src"])), row["dtype"], row["layout"])
+        for row in rows
+        if row["dtype"] in FLOATS and row.get("large", False) == large
+    ]
+
+
+def passes_of(impl, case):
+    """The tuned kernels run a convolution's forward pass, which is also a transposed one's backward-data."""
+    if impl in ("cpu:direct", "cuda:sm90"):
+        return ["backward_data" if case.transposed else "forward"]
+    return PASSES
+
+
+def describe(case, pass_, dtype, layout, impl, **keywords):
+    """None where TMA can't address the problem. Every other refusal is a failure."""
+    try:
+        return case.describe(pass_, dtype, layout, impl=impl, **keywords)
+    except convprim.UnsupportedError as error:
+        if impl == "cuda:sm90" and ("TMA" in str(error) or "groups need" in str(error)):
+            return None
+        raise
+
+
+def dirty_out(desc):
+    arrays = [np.full(slot.spec.shape, np.nan, slot.spec.dtype) for slot in desc._problem.slots if slot.written]
+    return (*arrays, None)[:2] if desc._problem.pass_ == "backward_weights" else arrays[0]
+
+
+def assert_results_close(actual, expected, context="", **tolerances):
+    for got, wanted in zip(results(actual), results(expected), strict=True):
+        try:
+            testing.assert_close(got, wanted, **tolerances)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{context}") from None
+
+
+def check_against_reference(desc, seed=0, packed=False):
+    arrays, keywords = random_inputs(desc, seed)
+    expected = testing.reference(desc, *arrays, **keywords)
+    primitive = convprim.Primitive(desc)
+    if packed and "weights" in keywords:
+        keywords["weights"] = primitive.pack_weights(keywords["weights"])
+    elif packed and len(arrays) > 1:
+        arrays[1] = primitive.pack_weights(arrays[1])
+    out = dirty_out(desc) if desc.src.device == "cpu" else None
+    assert_results_close(primitive.execute(*arrays, **keywords, out=out), expected, desc.explain())
+
+
+def random(*shape, dtype="float32", seed=0):
+    return testing.fill(convprim.Spec(shape, dtype), seed=seed)
+
+
+def run_python(script, **variables):
+    return subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )

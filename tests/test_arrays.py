@@ -1,0 +1,194 @@
+"""What `execute` takes: views, other libraries' arrays, `out` and packed weights."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_results_close, passes_of, random
+
+import convprim
+from convprim import ConvDesc, Primitive, post, testing
+from convprim._transfer import to_numpy
+from convprim.cli.cases import Case
+from convprim.cli.check import random_inputs
+
+CASES = [
+    Case("window", False, (2, 16, 7, 9), (24, 16, 3, 2), {"padding": 1, "stride": (2, 1)}),
+    Case("pointwise", False, (3, 16, 5, 4), (8, 16, 1, 1)),
+]
+VIEWS = ["padded", "channel-slice", "every-other", "reversed", "fortran", "shifted", "misaligned"]
+
+
+def as_view(kind, array, xp):
+    """The same values in memory that is laid out as `kind` says, and that memory."""
+    item, shape = array.dtype.itemsize, array.shape
+    outer = {
+        "padded": [size + 2 for size in shape],
+        "channel-slice": [*shape[:-1], shape[-1] + 8],
+        "every-other": [2 * size for size in shape],
+    }.get(kind, shape)
+    strides = np.empty(outer, array.dtype, order="F" if kind == "fortran" else "C").strides
+    start = {"padded": sum(strides), "channel-slice": 8 * item, "shifted": item, "misaligned": 1}.get(kind, 0)
+    if kind == "every-other":
+        strides = tuple(2 * stride for stride in strides)
+    if kind == "reversed":
+        start, strides = array.nbytes - item, tuple(-stride for stride in strides)
+    memory = np.full(int(np.prod(outer)) * item + 16, 0xFF, np.uint8)
+    np.ndarray(shape, array.dtype, memory, start, strides)[...] = array
+    if xp is np:
+        return np.ndarray(shape, array.dtype, memory, start, strides), memory
+    memory = xp.asarray(memory)
+    return xp.ndarray(shape, array.dtype, memory.data + start, strides), memory
+
+
+@pytest.mark.parametrize("kind", VIEWS)
+@pytest.mark.parametrize("layout", ["NCX", "NXC"])
+def test_views_give_the_dense_result(impl, dtype, xp, layout, kind):
+    def convert(value):
+        if isinstance(value, dict):
+            return {name: convert(item) for name, item in value.items()}
+        return as_view(kind, value, xp)[0]
+
+    for case in CASES:
+        for pass_ in passes_of(impl, case):
+            ops = [post.add("skip")] if pass_ == "forward" else []
+            desc = case.describe(pass_, dtype, layout, bias=True, post_ops=ops, impl=impl)
+            arrays, keywords = random_inputs(desc)
+            expected = testing.reference(desc, *arrays, **keywords)
+            specs = [slot.spec for slot in desc._problem.slots if slot.written]
+            outs = [as_view(kind, np.full(spec.shape, np.nan, spec.dtype), xp) for spec in specs]
+            out = tuple(view for view, _ in outs) if len(outs) == 2 else outs[0][0]
+            result = Primitive(desc).execute(*map(convert, arrays), **convert(keywords), out=out)
+            assert_results_close(result, expected, desc.explain())
+            for view, memory in outs:
+                untouched = as_view(kind, to_numpy("out", view), np)[1]
+                assert (to_numpy("memory", memory) == untouched).all(), "wrote outside out"
+
+
+def test_host_only_views(impl, dtype):
+    src, weights = random(2, 8, 6, dtype="float16"), random(8, 8, 3, dtype="float16")
+    expected = convprim.conv(src, weights, impl=impl)
+    src.flags.writeable = False
+    out = np.empty(expected.shape, ">f2")
+    convprim.conv(src, weights.astype(">f2"), out=out, impl=impl)
+    assert (out == expected).all()
+    assert convprim.conv(src.astype(">f2"), weights, impl=impl).dtype == np.float16
+
+
+def test_broadcast_inputs(impl, dtype, xp):
+    src = xp.broadcast_to(xp.asarray(random(1, 1, 6, 16, dtype=dtype)), (3, 5, 6, 16))
+    weights = xp.broadcast_to(xp.asarray(random(1, 1, 3, 3, dtype=dtype)), (8, 16, 3, 3))
+    desc = ConvDesc(src, weights, layout="NXC", impl=impl)
+    testing.assert_close(Primitive(desc).execute(src, weights), testing.reference(desc, src, weights))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("torch_dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
+def test_pytorch_in_pytorch_out(device, torch_dtype):
+    torch.manual_seed(0)
+    src, weights = torch.randn(2, 16, 8, 8, device=device).to(torch_dtype), torch.randn(8, 16, 3, 3, device=device)
+    weights = weights.to(torch_dtype)
+    expected = torch.conv2d(src.double(), weights.double())
+    for given in (src, src.contiguous(memory_format=torch.channels_last), (-src)._neg_view()):
+        result = convprim.conv(given, weights)
+        assert (result.dtype, result.device, result.is_contiguous()) == (torch_dtype, src.device, True)
+        testing.assert_close(result, expected)
+
+
+def test_the_result_follows_src():
+    src, weights = random(1, 2, 5), random(3, 2, 3)
+    assert type(convprim.conv(src, torch.tensor(weights))) is np.ndarray
+    assert type(convprim.conv(torch.tensor(src), weights)) is torch.Tensor
+
+
+def test_autograd_is_never_silently_skipped():
+    src, weights = torch.ones(1, 2, 5), torch.nn.Parameter(torch.ones(3, 2, 3))
+    with pytest.raises(convprim.ArgumentError, match="weights requires grad"):
+        convprim.conv(src, weights)
+    out = torch.ones(1, 3, 3)
+    loss = (out * weights[:, 0, 0]).sum()
+    with torch.no_grad():
+        assert (convprim.conv(src, weights, out=out) == 6).all()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert (convprim.conv(src, weights) == 6).all()
+
+
+@pytest.mark.parametrize("tensor", [torch.ones(1, 2, 5, device="meta"), torch.ones(1, 2, 5).to_sparse()])
+def test_tensors_without_plain_memory_are_refused(tensor):
+    primitive = Primitive(ConvDesc(torch.ones(1, 2, 5), torch.ones(3, 2, 3)))
+    with pytest.raises(convprim.ArgumentError, match="dense CPU or CUDA tensor"):
+        primitive.execute(tensor, torch.ones(3, 2, 3))
+
+
+def test_bad_calls_leave_out_untouched():
+    src, weights, bias = random(2, 4, 6), random(4, 4, 1), random(4)
+    primitive = Primitive(ConvDesc(src, weights, bias))
+    out = np.full((2, 4, 6), 7, np.float32)
+    frozen = out.view()
+    frozen.flags.writeable = False
+    repeating = np.lib.stride_tricks.as_strided(out, out.shape, (16, 16, 4))
+    calls = {
+        r"src has shape \(1, 4, 6\) but the descriptor's is \(2, 4, 6\)": {"src": src[:1]},
+        "weights is float64 but must be float32": {"weights": weights.astype(np.float64)},
+        "made with a bias": {"bias": None},
+        "not a Spec": {"src": primitive.desc.src},
+        "out is read-only": {"out": frozen},
+        "out overlaps itself": {"out": repeating},
+        "out overlaps src": {"src": out},
+        "out overlaps weights": {"weights": out.reshape(-1)[4:20].reshape(4, 4, 1)},
+        "out overlaps bias": {"bias": out[1, 1, :4]},
+        "stream, unless": {"stream": "fast"},
+    }
+    for message, changes in calls.items():
+        with pytest.raises(convprim.ArgumentError, match=message):
+            primitive.execute(**{"src": src, "weights": weights, "bias": bias, "out": out} | changes)
+        assert (out == 7).all()
+
+
+def test_out_may_interleave_with_src_but_not_shift_against_an_operand():
+    both, weights = random(2, 6, 8), random(4, 4, 1)
+    expected = convprim.conv(both[..., :4], weights, layout="NXC")
+    convprim.conv(both[..., :4], weights, layout="NXC", out=both[..., 4:])
+    assert (both[..., 4:] == expected).all()
+    keywords = {"layout": "NXC", "post_ops": [post.add("s")], "operands": {"s": both[..., 3:7]}}
+    with pytest.raises(convprim.ArgumentError, match=r"out overlaps operands\['s'\]"):
+        convprim.conv(expected, weights, out=both[..., 4:], **keywords)
+
+
+def test_backward_weights_takes_a_pair():
+    desc = ConvDesc(random(1, 2, 5), random(3, 2, 3)).backward_weights()
+    primitive, grad, src = Primitive(desc), random(1, 3, 3), random(1, 2, 5)
+    for out, message in ((random(3, 2, 3), "the pair"), ((random(3, 2, 3), random(3)), "without a bias")):
+        with pytest.raises(convprim.ArgumentError, match=message):
+            primitive.execute(grad, src=src, out=out)
+    with pytest.raises(convprim.ArgumentError, match="reads no weights"):
+        primitive.pack_weights(random(3, 2, 3))
+
+
+def test_packed_weights_are_a_snapshot_that_serves_other_primitives(impl, dtype):
+    src, weights = random(2, 16, 9, 9, dtype=dtype), random(24, 16, 3, 3, dtype=dtype)
+    desc = ConvDesc(src, weights, impl=impl)
+    changing = weights.copy()
+    packed = Primitive(desc).pack_weights(changing)
+    changing[...] = 0
+    smaller = src[:1, :, :5]
+    for other in (desc.replace(src=smaller), desc.replace(src=smaller, impl="cpu:gemm")):
+        testing.assert_close(Primitive(other).execute(smaller, packed), testing.reference(other, smaller, weights))
+    backward = desc.replace(impl=None, backend=desc.backend).backward_data()
+    grad = testing.fill(desc.dst)
+    expected = testing.reference(backward, grad, weights=weights)
+    testing.assert_close(Primitive(backward).execute(grad, weights=packed), expected)
+
+
+def test_packed_weights_refuse_another_meaning_and_pickling():
+    src, weights = random(1, 4, 9), random(4, 4, 4)
+    desc = ConvDesc(src, weights)
+    packed = Primitive(desc).pack_weights(weights)
+    for changes in ({"flip": True}, {"weights_layout": "OXI"}, {"weights": random(4, 4, 3)}):
+        with pytest.raises(convprim.ArgumentError, match="call its own pack_weights"):
+            Primitive(desc.replace(**changes)).execute(src, packed)
+    with pytest.raises(convprim.ArgumentError, match="don't pickle"):
+        pickle.dumps(packed)

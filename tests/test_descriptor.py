@@ -1,0 +1,204 @@
+import dataclasses
+import gc
+import pickle
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, random
+
+import convprim
+from convprim import ConvDesc, ConvTransposeDesc, Primitive, Spec, post
+
+SRC, WEIGHTS, BIAS = Spec((2, 4, 9, 10), "float32"), Spec((6, 4, 3, 4), "float32"), Spec((6,), "float32")
+TRANSPOSED_WEIGHTS = Spec((4, 6, 3, 4), "float32")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "padding", "size"),
+    [
+        ({}, ((0, 0), (0, 0)), (7, 7)),
+        ({"padding": 2}, ((2, 2), (2, 2)), (11, 11)),
+        ({"padding": (1, 2)}, ((1, 1), (2, 2)), (9, 11)),
+        ({"padding": [[0, 1], 2]}, ((0, 1), (2, 2)), (8, 11)),
+        ({"padding": np.array([[-1, 0], [0, -2]])}, ((-1, 0), (0, -2)), (6, 5)),
+        ({"padding": "VALID "}, ((0, 0), (0, 0)), (7, 7)),
+        ({"padding": "same"}, ((1, 1), (1, 2)), (9, 10)),
+        ({"padding": "same_lower"}, ((1, 1), (2, 1)), (9, 10)),
+        ({"padding": "same", "stride": (2, 3)}, ((1, 1), (1, 2)), (5, 4)),
+        ({"padding": "same", "stride": 5}, ((0, 0), (0, 0)), (2, 2)),
+        ({"padding": "full", "dilation": (2, 1)}, ((4, 4), (3, 3)), (13, 13)),
+        ({"padding": "causal", "dilation": np.int64(2)}, ((4, 0), (6, 0)), (9, 10)),
+    ],
+)
+def test_padding(keywords, padding, size):
+    desc = ConvDesc(SRC, WEIGHTS, **keywords)
+    assert (desc.padding, desc.dst) == (padding, Spec((2, 6, *size), "float32"))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "padding", "size"),
+    [
+        ({"stride": 2, "padding": 1, "output_padding": (1, 0)}, ((1, 1), (1, 1)), (18, 20)),
+        ({"stride": 2, "padding": "same"}, ((0, 1), (1, 1)), (18, 20)),
+        ({"stride": 2, "padding": "same_lower"}, ((1, 0), (1, 1)), (18, 20)),
+        ({"stride": 2, "padding": "same", "output_padding": 1}, ((1, 1), (1, 2)), (18, 20)),
+        ({"stride": 5, "padding": "same"}, ((-1, -1), (-1, 0)), (45, 50)),
+    ],
+)
+def test_transposed_padding(keywords, padding, size):
+    desc = ConvTransposeDesc(SRC, TRANSPOSED_WEIGHTS, **keywords)
+    assert (desc.padding, desc.dst.shape) == (padding, (2, 6, *size))
+
+
+def test_spec_takes_what_users_have():
+    wanted = Spec((2, 3), np.float32)
+    assert Spec([np.int64(2), 3], "Float32") == Spec(torch.Size((2, 3)), torch.float32) == Spec((2, 3), ">f4") == wanted
+    assert Spec((1,), torch.bfloat16, device=torch.device("cuda", 1)) == Spec((1,), "bfloat16", device="CUDA:1")
+    assert eval(repr(wanted)) == wanted
+
+
+def test_the_channel_error_suggests_the_layout():
+    with pytest.raises(convprim.ArgumentError) as caught:
+        ConvDesc(Spec((8, 56, 56, 64), "float32"), Spec((64, 64, 3, 3), "float32"))
+    assert str(caught.value) == (
+        'src has 56 channels (axis 1 of (8, 56, 56, 64), layout="NCX") but weights (64, 64, 3, 3) need 64. '
+        'Did you mean layout="NXC"?'
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"src": Spec((4, 9), "float32")}, "needs a batch axis"),
+        ({"src": [[[1.0]]]}, "not a list"),
+        ({"src": np.ma.zeros((2, 4, 9, 10), np.float32)}, "masked"),
+        ({"src": Spec((2, 4, 0, 10), "float32")}, "only the batch may be empty"),
+        ({"src": Spec((2, 8, 9, 10), "float32")}, "Did you mean groups=2"),
+        ({"weights": Spec((6, 4, 3), "float32")}, "have 3 axes but src"),
+        ({"weights": Spec((6, 4, 3, 4), "float64")}, "cast weights to float32"),
+        ({"bias": Spec((5,), "float32")}, r"must be \(6,\)"),
+        ({"bias": Spec((6,), "float64")}, "cast bias to float32"),
+        ({"dst_dtype": "float16"}, "allow only float32"),
+        ({"dst_dtype": "flaot32"}, "no dtype"),
+        ({"groups": 4}, "groups=4 does not divide"),
+        ({"stride": 0}, "stride must be at least 1"),
+        ({"stride": 1.0}, "stride must be an integer"),
+        ({"stride": (1, 1, 1)}, "3 entries but src has 2"),
+        ({"dilation": 4}, "the filter spans 13 on spatial axis 1"),
+        ({"padding": (1, 1, 1, 1)}, "4 entries"),
+        ({"padding": [(1, 2, 3), 1]}, r"\(before, after\)"),
+        ({"padding": [(-9, 20), 1]}, "crops all 9"),
+        ({"padding": "samee"}, "'same_lower'"),
+        ({"flip": "no"}, "True or False"),
+        ({"layout": "NHWC"}, "'NCX', 'NXC'"),
+        ({"weights_layout": "IOX"}, "'OIX', 'OXI', 'XIO'"),
+        ({"algorithm": "fft"}, "'direct', 'auto'"),
+        ({"scratchpad_limit": -1}, "at least 0"),
+        ({"strides": 2}, "Did you mean 'stride'"),
+        ({"output_padding": 1}, "no argument 'output_padding'"),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    with pytest.raises(convprim.ArgumentError, match=message):
+        ConvDesc(**{"src": SRC, "weights": WEIGHTS} | changes)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"padding": "full"}, "no meaning when transposed"),
+        ({"stride": 2, "output_padding": 2}, "must be below stride 2"),
+        ({"padding": 6}, "crops all 11 outputs"),
+    ],
+)
+def test_bad_transposed_arguments_are_named(keywords, message):
+    with pytest.raises(convprim.ArgumentError, match=message):
+        ConvTransposeDesc(SRC, TRANSPOSED_WEIGHTS, **keywords)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"src": Spec((2**40, 4, 9, 10), "float32")}, {"stride": 2**31}, {"padding": 2**62}, {"padding": 2**30}]
+)
+def test_absurd_sizes_are_refused_at_once(changes):
+    with pytest.raises(convprim.UnsupportedError, match="limit"):
+        ConvDesc(SRC, WEIGHTS).replace(**changes)
+
+
+def test_errors_are_also_the_builtin_ones():
+    kinds = (convprim.ArgumentError, convprim.UnsupportedError, convprim.BackendError, convprim.OutOfMemoryError)
+    builtins = (ValueError, NotImplementedError, RuntimeError, MemoryError)
+    assert [kind.__bases__ for kind in kinds] == [(convprim.Error, builtin) for builtin in builtins]
+
+
+def test_a_result_too_large_for_memory():
+    src = np.broadcast_to(np.float32(1), (2**20, 1, 2**22))
+    with pytest.raises(convprim.OutOfMemoryError):
+        convprim.conv(src, random(1, 1, 1))
+
+
+def test_a_descriptor_holds_no_array_and_is_frozen():
+    src = random(*SRC.shape)
+    alive = weakref.ref(src)
+    desc = ConvDesc(src, WEIGHTS)
+    del src
+    gc.collect()
+    assert alive() is None
+    with pytest.raises(AttributeError):
+        desc.dst = SRC
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        desc.conf.threads = 99
+
+
+def test_replace_starts_from_the_arguments():
+    padding = [1, 1]
+    desc = ConvDesc(SRC, WEIGHTS, BIAS, padding=padding)
+    padding[0] = 5
+    assert desc.replace(bias=None).padding == ((1, 1), (1, 1))
+    assert desc.replace(padding="same").replace(dilation=2).padding == ((2, 2), (3, 3))
+    assert "backward_data" in repr(desc.backward_data().replace(stride=2))
+
+
+def test_backward_passes_have_no_post_ops():
+    desc = ConvDesc(SRC, WEIGHTS, post_ops=[post.relu()])
+    for backward in (desc.backward_data, desc.backward_weights):
+        with pytest.raises(convprim.ArgumentError, match=r"replace\(post_ops=\(\)\)"):
+            backward()
+
+
+def stored_descriptors():
+    ops = [post.add("skip", scale=2, dtype="float16"), post.clip(None, 6), post.linear(3, 1), post.relu()]
+    halves = Spec((1, 9, 4), "bfloat16"), Spec((3, 4, 6), "bfloat16")
+    return [
+        ConvDesc(SRC, WEIGHTS, BIAS, stride=(2, 1), padding="same", post_ops=ops, scratchpad_limit="1MiB"),
+        ConvDesc(*halves, layout="NXC", weights_layout="XIO", dst_dtype="float32", flip=True).backward_data(),
+        ConvTransposeDesc(SRC, TRANSPOSED_WEIGHTS, stride=2, output_padding=1, impl="cpu:gemm").backward_weights(),
+    ]
+
+
+def test_pickles_round_trip():
+    for desc in stored_descriptors():
+        assert pickle.loads(pickle.dumps(desc)).explain() == desc.explain()
+        assert pickle.loads(pickle.dumps(Primitive(desc))).desc.explain() == desc.explain()
+
+
+def test_pickles_of_format_1_still_open():
+    stored = (ROOT / "tests" / "descriptors_v1.pickle").read_bytes()
+    assert b"convprim._" not in stored
+    assert b"convprim.conf" not in stored
+    assert [desc.explain() for desc in pickle.loads(stored)] == [desc.explain() for desc in stored_descriptors()]
+
+
+def test_loading_plans_afresh(monkeypatch):
+    stored = pickle.dumps(ConvDesc(SRC, WEIGHTS))
+    monkeypatch.setenv("CONVPRIM_IMPL", "cpu:reference")
+    assert pickle.loads(stored).impl == "cpu:reference"
+
+
+def test_a_newer_pickle_is_refused(monkeypatch):
+    with monkeypatch.context() as future:
+        future.setattr("convprim._descriptor.PICKLE_VERSION", 99)
+        stored = pickle.dumps(ConvDesc(SRC, WEIGHTS))
+    with pytest.raises(convprim.UnsupportedError, match="upgrade convprim"):
+        pickle.loads(stored)

@@ -1,0 +1,69 @@
+"""examples/classify_resnet18.py against the same network in PyTorch. RESNET18_WEIGHTS may name a local file."""
+
+import os
+import runpy
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import ROOT
+from torch.nn import functional
+
+import convprim
+from convprim import testing
+
+SCRIPT = ROOT / "examples" / "classify_resnet18.py"
+WEIGHTS = os.environ.get("RESNET18_WEIGHTS")
+
+
+@pytest.fixture(scope="module")
+def example():
+    module = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
+    module.parameters, module.image = module.load_parameters(WEIGHTS), module.load_cat()
+    return module
+
+
+@pytest.fixture(scope="module")
+def expected(example):
+    p = {name: torch.tensor(array) for name, array in example.parameters.items()}
+
+    def layer(x, conv, norm, stride):
+        weights = p[f"{conv}.weight"]
+        x = functional.conv2d(x, weights, None, stride, weights.shape[-1] // 2)
+        return functional.batch_norm(
+            x, *(p[f"{norm}.{key}"] for key in ("running_mean", "running_var", "weight", "bias"))
+        )
+
+    x = functional.max_pool2d(layer(torch.tensor(example.image).permute(0, 3, 1, 2), "conv1", "bn1", 2).relu(), 3, 2, 1)
+    for stage in (1, 2, 3, 4):
+        for block in (0, 1):
+            name, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
+            skip = x if stride == 1 else layer(x, f"{name}.downsample.0", f"{name}.downsample.1", 2)
+            x = layer(x, f"{name}.conv1", f"{name}.bn1", stride).relu()
+            x = (layer(x, f"{name}.conv2", f"{name}.bn2", 1) + skip).relu()
+    return functional.linear(x.mean((2, 3)), p["fc.weight"], p["fc.bias"])[0]
+
+
+def test_logits_match_pytorch(example, expected, impl, dtype, xp):
+    network = example.ResNet18(example.parameters, impl.partition(":")[0], dtype, impl)
+    assert [layer.primitive.desc.impl for layer in network.layers] == [impl] * 20
+    logits = network(example.image)
+    error = testing.relative_error(logits, expected)
+    print(f"{impl} {dtype}: class {logits.argmax()}, relative error {error:.2g}")
+    assert logits.argmax() == expected.argmax() and logits.argmax() in example.CATS
+    assert error <= (1e-4 if dtype == "float32" else 5e-2)
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_script(backend):
+    command = [sys.executable, SCRIPT, "--backend", backend, *(["--weights", WEIGHTS] if WEIGHTS else [])]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert any(name in lines[0] for name in convprim.implementations(backend))
+    assert lines[1].endswith(" cat")
+
+
+def test_a_missing_file_is_named(tmp_path):
+    done = subprocess.run([sys.executable, SCRIPT, "--weights", tmp_path / "none"], capture_output=True, text=True)
+    assert done.stderr.startswith(f"could not load {tmp_path}")

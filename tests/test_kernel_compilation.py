@@ -1,0 +1,78 @@
+"""NVRTC needs no GPU, so every kernel is compiled everywhere."""
+
+import dataclasses
+
+import pytest
+from helpers import FLOATS, H100
+
+import convprim
+from convprim import post
+from convprim.cli import benchdnn
+from convprim.conf import cuda_simt, cuda_sm90
+from convprim.conf.problem import PASSES
+from convprim.gpu import kernel_cache, nvrtc, sources
+
+EVERY_POST_OP = [post.relu(), post.clip(0, 1), post.linear(2)]
+EVERY_POST_OP += [post.add(per, per=per) for per in ("element", "channel", "sample_channel", "tensor")]
+
+
+def problem(text="mb8ic64ih14oc256kh3", pass_="forward", dtype="float32", layout="NXC", **keywords):
+    return benchdnn.parse(text).describe(pass_, dtype, layout, bias=True, impl="cpu:reference", **keywords)._problem
+
+
+def assert_compiles(source, *entries, capability=(9, 0)):
+    image, log = nvrtc.compile_cubin(source, kernel_cache.headers(), kernel_cache.options(capability))
+    assert log == ""
+    assert all(entry.encode() in image for entry in entries)
+
+
+@pytest.mark.parametrize("tile", [*cuda_simt.FLOAT32_TILES, *cuda_simt.SMALL_TILES], ids=str)
+@pytest.mark.parametrize("pass_", PASSES)
+def test_simt_tiles(tile, pass_):
+    small = tile in cuda_simt.SMALL_TILES
+    one = problem(pass_=pass_, dtype="float64" if small else "float32")
+    conf = dataclasses.replace(cuda_simt.plan(one, H100, None), tile=tile, wide_coordinates=small)
+    assert_compiles(sources.simt(one, conf), "simt_gemm", "simt_reduce")
+
+
+@pytest.mark.parametrize(("dtype", "capability"), list(zip(FLOATS, [(8, 0), (8, 9), (8, 6), (7, 5)], strict=True)))
+def test_types_and_post_ops_on_other_cards(dtype, capability):
+    one = problem(dtype=dtype, layout="NCX", post_ops=EVERY_POST_OP)
+    assert_compiles(sources.simt(one, cuda_simt.plan(one, H100, None)), "simt_gemm", capability=capability)
+    assert_compiles(sources.bias_gradient(one), "bias_partials", "bias_total", capability=capability)
+
+
+@pytest.mark.parametrize("index", range(len(cuda_sm90.TILES)))
+def test_sm90_tiles(index, monkeypatch):
+    monkeypatch.setattr(cuda_sm90, "TILES", cuda_sm90.TILES[index : index + 1])
+    text = ("ic64iw9oc64kw3", "ic64ih9oc64kh3", "ic64id9oc64kd3")[index % 3]
+    keywords = {"layout": "NCX" if index % 4 == 1 else "NXC", "post_ops": EVERY_POST_OP if index < 2 else []}
+    one = problem(text, dtype=("bfloat16", "float16")[index % 2], **keywords)
+    assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_forward")
+
+
+def test_reorder():
+    assert_compiles(sources.REORDER, "reorder_1", "reorder_8")
+
+
+def test_a_compile_error_carries_the_log():
+    with pytest.raises(convprim.BackendError, match="nonsense"):
+        nvrtc.compile_cubin("nonsense;", {}, [])
+
+
+def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
+    compiles = []
+    compile_cubin = nvrtc.compile_cubin
+    monkeypatch.setattr(nvrtc, "compile_cubin", lambda *arguments: compiles.append(1) or compile_cubin(*arguments))
+
+    def load(folder):
+        return kernel_cache.cubin('extern "C" __global__ void nothing() {}', (8, 0), folder)
+
+    image = load(tmp_path)
+    assert (load(tmp_path), len(compiles)) == (image, 1)
+    (stored,) = tmp_path.iterdir()
+    for damaged in (b"", stored.read_bytes()[:-1], b"x" + stored.read_bytes()[1:]):
+        stored.write_bytes(damaged)
+        assert load(tmp_path) == load(tmp_path) == image
+    assert len(compiles) == 4
+    assert load(stored / "under-a-file") == load(None) == image

@@ -1,0 +1,117 @@
+"""Planners are pure functions, so any machine can test the plans for any other."""
+
+import dataclasses
+import math
+
+import pytest
+from helpers import H100, hard_cases
+
+from convprim.cli import benchdnn
+from convprim.cli.cases import workloads
+from convprim.conf import cpu_direct, cpu_gemm, cuda_simt, cuda_sm90
+from convprim.conf.balance import Balance, balance
+from convprim.conf.machine import Cpu
+from convprim.conf.plan import Declined
+from convprim.conf.problem import PASSES
+from convprim.conf.scratchpad import WORKING_BYTES
+
+
+def problem(text, pass_="forward", dtype="float32", layout="NXC"):
+    case = benchdnn.parse(text) if isinstance(text, str) else text
+    return case.describe(pass_, dtype, layout, bias=True, impl="cpu:reference")._problem
+
+
+@pytest.mark.parametrize(
+    ("groups", "batch", "pixels"),
+    [(1, 1, 1), (1, 1, 262144), (1, 8, 3136), (1, 37, 120), (32, 8, 784), (3, 5, 1000), (384, 1, 196), (66003, 2, 5)],
+)
+def test_balance_for_1_to_256_threads(groups, batch, pixels):
+    work = groups * batch * pixels
+    for threads in range(1, 257):
+        grid = balance(threads, groups, batch, pixels)
+        assert 1 <= grid.threads <= threads
+        assert grid.group_threads <= groups and grid.batch_threads <= batch and grid.space_threads <= pixels
+        assert grid.needs_reduction == (grid.batch_threads * grid.space_threads > 1)
+        assert grid.largest_share(groups, batch, pixels) <= 1.25 * math.ceil(work / threads), (threads, grid)
+
+
+def test_balance_prefers_groups_then_batch_then_space():
+    assert balance(16, 32, 8, 100) == Balance(16, 1, 1)
+    assert balance(16, 2, 8, 100) == Balance(2, 8, 1)
+    assert balance(16, 1, 2, 800) == Balance(1, 2, 8)
+    assert balance(4, 1, 0, 1) == Balance(1, 1, 1)
+
+
+@pytest.mark.parametrize("layout", ["NCX", "NXC"])
+@pytest.mark.parametrize("pass_", PASSES)
+def test_a_plain_1x1_needs_no_im2col(pass_, layout):
+    cpu = Cpu("avx2", 4, 1 << 20)
+    assert cpu_gemm.plan(problem("mb8ic64ih56oc64kh1", pass_, layout=layout), cpu, None).im2col_size == 0
+    assert cpu_gemm.plan(problem("mb8ic64ih56oc64kh1ph1", pass_, layout=layout), cpu, None).im2col_size > 0
+
+
+def test_threading_goes_inside_a_block_only_when_blocks_are_too_few():
+    cpu = Cpu("avx512", 8, 1 << 20)
+    assert cpu_gemm.plan(problem("mb1ic512ih7oc512kh3ph1"), cpu, None).threading == "inner"
+    assert cpu_gemm.plan(problem("mb8ic64ih56oc64kh3ph1"), cpu, None).threading == "outer"
+    assert cpu_gemm.plan(problem("mb1ic2ih4oc2kh3"), cpu, None).threads == 1
+
+
+def test_the_loop_order_follows_the_layout():
+    orders = [
+        cpu_gemm.plan(problem("g32mb8ic128ih56oc128kh3", layout=layout), Cpu("avx2", 2, 1 << 20), None).loop_order
+        for layout in ("NCX", "NXC")
+    ]
+    assert orders == ["groups_first", "pixels_first"]
+
+
+@pytest.mark.parametrize("threads", [1, 64, 256])
+def test_default_scratch_is_bounded(threads):
+    cases = [case for rows in workloads("cuda").values() for case in rows] + [case for case, *_ in hard_cases(True)]
+    for case in cases:
+        for pass_ in PASSES:
+            one = problem(case, pass_)
+            bound = WORKING_BYTES + 4 * math.prod(case.weights)
+            assert cpu_gemm.plan(one, Cpu("avx512", threads, 2 << 20), None).scratch.nbytes <= bound
+            assert cuda_simt.plan(one, H100, None).scratch.nbytes <= bound
+            if one.kernel_pass == "forward":
+                assert cpu_direct.plan(one, Cpu("avx512", threads, 2 << 20), None).scratch.nbytes <= bound
+
+
+def test_simt_splits_only_the_sums_that_would_leave_the_gpu_idle():
+    assert cuda_simt.plan(problem("mb128ic64ih56oc64kh3ph1"), H100, None).splits == 1
+    weights = problem("mb128ic64ih56oc64kh3ph1", "backward_weights")
+    assert cuda_simt.plan(weights, H100, None).splits > 16
+    assert cuda_simt.plan(weights, H100, 1 << 20).scratch.nbytes <= 1 << 20
+
+
+def test_strided_backward_data_multiplies_no_inserted_zeros():
+    strided = problem("mb4ic8ih32oc16kh4sh2ph1", "backward_data")
+    gemm = cuda_simt.as_gemm(strided)
+    assert 2 * gemm.matrices * gemm.rows * gemm.columns * gemm.depth == strided.geometry.flops
+
+
+def test_sm90_tiles_fit_the_card_and_fill_it():
+    for case in workloads("cuda")["resnet50"]:
+        conf = cuda_sm90.plan(problem(case, dtype="bfloat16"), H100, None)
+        assert conf.shared_bytes <= H100.shared_bytes and conf.stages >= 3
+        assert conf.tile.channels <= case.weights[0] and conf.blocks >= 0.7 * H100.multiprocessors
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("g2ic64ih8oc64kh3", "multiple of 64 input channels"),
+        ("ic64ih80oc64kh3sh9", "strides up to 8"),
+        ("ic64id8oc64kd3pd17", "within 16"),
+        ("ic64ih300oc64kh3dh127ph128", "spans at most 256"),
+    ],
+)
+def test_sm90_declines_what_tma_cannot_address(text, reason):
+    with pytest.raises(Declined, match=reason):
+        cuda_sm90.plan(problem(text, dtype="bfloat16"), H100, None)
+
+
+def test_sm90_needs_hopper():
+    with pytest.raises(Declined, match="Hopper"):
+        cuda_sm90.plan(problem("ic64ih8oc64kh3", dtype="float16"), dataclasses.replace(H100, capability=(8, 0)), None)

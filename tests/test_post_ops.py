@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+from helpers import check_against_reference, random
+
+import convprim
+from convprim import post, testing
+from convprim.cli.cases import Case
+
+CHAINS = {
+    "relu": [post.relu()],
+    "clip-linear": [post.clip(-1, 2.5), post.linear(0.5, -3)],
+    "residual": [post.add("skip"), post.relu()],
+    "every-per": [
+        post.add("a", per="channel", scale=2),
+        post.add("b", per="sample_channel", zero_point=1),
+        post.add("c", per="tensor", scale=-1),
+        post.add("d", dtype="float16", scale=0.5, zero_point=-2),
+        post.add("a", per="channel"),
+    ],
+}
+CONV = Case("conv", False, (3, 16, 9, 10), (72, 16, 3, 3), {"padding": 1})
+ODD = Case("odd", False, (2, 5, 23), (7, 5, 2), {"stride": 2})
+GROUPED = Case("grouped", False, (2, 128, 5, 6), (48, 64, 1, 1), {"groups": 2})
+DEEP = Case("deep", False, (1, 512, 3, 3), (24, 512, 3, 3), {"padding": 1})
+TRANSPOSED = Case("transposed", True, (2, 12, 5, 6), (12, 9, 3, 2), {"stride": (2, 3), "groups": 2})
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+@pytest.mark.parametrize("layout", ["NCX", "NXC"])
+def test_chains_match_the_reference(impl, dtype, layout, chain):
+    for case in (CONV, ODD, GROUPED, DEEP, *([TRANSPOSED] if impl in ("cpu:gemm", "cuda:simt") else [])):
+        check_against_reference(case.describe("forward", dtype, layout, bias=True, post_ops=CHAINS[chain], impl=impl))
+
+
+def test_the_reference_runs_them_in_order_after_the_bias():
+    src, weights, bias = np.float64([[[-4, 1, 9]]]), np.float64([[[1]]]), np.float64([1])
+    ops = [post.relu(), post.linear(2, 1), post.add("s", scale=3, zero_point=1), post.clip(None, 20)]
+    operands = {"s": np.float64([[[0, 1, 2]]])}
+    result = convprim.conv(src, weights, bias, post_ops=ops, operands=operands, impl="cpu:reference")
+    assert result.tolist() == [[[-2, 5, 20]]]
+
+
+def test_they_run_before_the_rounding(impl):
+    src, weights = np.full((1, 8, 4), 256, np.float16), np.full((8, 8, 1), 256, np.float16)
+    result = convprim.conv(src, weights, post_ops=[post.linear(2**-10)], impl=impl)
+    assert (result == 512).all()
+
+
+def test_nan_survives(impl, dtype):
+    src = np.full((1, 8, 4), np.nan, dtype)
+    result = convprim.conv(src, np.ones((8, 8, 1), dtype), post_ops=[post.relu(), post.clip(0, 1)], impl=impl)
+    assert np.isnan(result.astype(np.float32)).all()
+
+
+@pytest.mark.parametrize("layout", ["NCX", "NXC"])
+def test_out_may_be_the_operand(impl, dtype, xp, layout):
+    ops = [post.linear(2), post.add("old", scale=0.5)]
+    device = impl.partition(":")[0]
+    desc = DEEP.describe("forward", dtype, layout, device=device, post_ops=ops, impl=impl)
+    src, weights, out = (testing.fill(spec, seed=seed) for seed, spec in enumerate((desc.src, desc.weights, desc.dst)))
+    expected = testing.reference(desc, src, weights, operands={"old": out})
+    assert convprim.Primitive(desc).execute(src, weights, operands={"old": out}, out=out) is out
+    testing.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("scalar", [3, 3.0, np.float64(3), np.float16(3), np.array(3, np.float32)])
+def test_a_tensor_operand_may_be_any_scalar(impl, dtype, scalar):
+    zeros = np.zeros((1, 8, 1), dtype)
+    result = convprim.conv(zeros, zeros, post_ops=[post.add("c", per="tensor")], operands={"c": scalar}, impl=impl)
+    assert result.astype(np.float32).item() == 3
+
+
+def test_the_longest_chain(impl, dtype):
+    ops = [post.add(f"x{index}", per="channel") for index in range(32)]
+    check_against_reference(ODD.describe("forward", dtype, "NXC", bias=True, post_ops=ops, impl=impl))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: post.clip(2, 1), "min 2.0 is above its max 1.0"),
+        (lambda: post.linear("2"), "linear's scale must be a real number"),
+        (lambda: post.linear(float("nan")), "must be a real number"),
+        (lambda: post.add(np.ones(3)), "takes the operand's name"),
+        (lambda: post.add("x", per="row"), "'element', 'channel'"),
+        (lambda: post.add("x", dtype="U3"), "add's dtype"),
+        (lambda: convprim.conv(random(1, 1, 3), random(1, 1, 1), post_ops=[post.relu]), "must be a list like"),
+        (lambda: convprim.conv(random(1, 1, 3), random(1, 1, 1), post_ops=[post.relu()] * 33), "at most 32"),
+        (lambda: convprim.conv(random(1, 1, 3), random(1, 1, 1), post_ops=[post.add("x")]), r"need \['x'\]"),
+        (lambda: convprim.conv(random(1, 1, 3), random(1, 1, 1), operands={"x": 1}), r"has \['x'\] but"),
+        (
+            lambda: convprim.conv(
+                random(1, 1, 3), random(1, 1, 1), post_ops=[post.add("x"), post.add("x", per="channel")]
+            ),
+            "use operand 'x' both as",
+        ),
+    ],
+)
+def test_bad_post_ops_are_named(make, message):
+    with pytest.raises(convprim.ArgumentError, match=message):
+        make()

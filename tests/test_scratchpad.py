@@ -1,0 +1,115 @@
+import threading
+
+import numpy as np
+import pytest
+from helpers import assert_results_close, check_against_reference, passes_of, random
+
+import convprim
+from convprim import ConvDesc, Primitive, Spec, testing
+from convprim._transfer import to_numpy
+from convprim.cli.cases import Case, random_cases
+from convprim.cli.check import random_inputs
+from convprim.conf import scratchpad
+from convprim.conf.problem import PASSES
+from convprim.cpu.device import HOST
+
+LAYER = Case("layer", False, (2, 40, 13, 12), (56, 40, 3, 3), {"padding": 1})
+POINTWISE = Case("pointwise", False, (2, 40, 13, 12), (56, 40, 1, 1))
+
+
+def test_regions_are_aligned_disjoint_and_tiered():
+    scratch = scratchpad.book({"a": 1, "empty": 0, "b": 200}, unpacked={"w": 128}, strided={"s": 5})
+    assert scratch.regions == (("a", 0, 1), ("b", 128, 200), ("w", 384, 128), ("s", 512, 5))
+    assert (scratch.packed_bytes, scratch.nbytes, scratch.strided_bytes) == (512, 640, 768)
+    assert scratchpad.book({}).nbytes == 0
+
+
+def test_the_allocator_reuses_grows_and_bounds_its_blocks():
+    sizes = []
+    allocator = scratchpad.Allocator(lambda nbytes: sizes.append(nbytes) or scratchpad.Block(object(), nbytes))
+    for nbytes in (1000, 10, 1 << 20, 1000):
+        allocator.lease("queue", nbytes).release()
+    assert sizes == [1 << 16, 1 << 20]
+    for queue in range(100):
+        allocator.lease(queue, 1).release()
+    assert allocator.held_bytes == scratchpad.MAX_IDLE_BLOCKS << 16
+    allocator.clear()
+    assert allocator.held_bytes == 0
+
+
+def test_one_queue_is_leased_to_one_thread_at_a_time():
+    allocator = scratchpad.Allocator(lambda nbytes: scratchpad.Block(object(), nbytes))
+    first, events = allocator.lease("stream", 8), []
+    assert allocator.lease("other", 8).block.pointer is not first.block.pointer
+    waiter = threading.Thread(target=lambda: (allocator.lease("stream", 8), events.append("leased")))
+    waiter.start()
+    waiter.join(0.05)
+    events.append("released")
+    first.release()
+    waiter.join()
+    assert events == ["released", "leased"]
+
+
+@pytest.mark.parametrize("layout", ["NCX", "NXC"])
+def test_a_dirty_buffer_of_exactly_that_size_is_enough(impl, dtype, xp, layout):
+    guard = 4096
+    for case in (LAYER, POINTWISE):
+        for pass_ in passes_of(impl, case):
+            desc = case.describe(pass_, dtype, layout, device=impl.partition(":")[0], bias=True, impl=impl)
+            arrays, keywords = random_inputs(desc)
+            memory = xp.asarray(np.full(desc.scratchpad_bytes + 2 * guard + 1, 0xFF, np.uint8))
+            convprim.clear_cache()
+            result = Primitive(desc).execute(*arrays, **keywords, scratchpad=memory[guard + 1 : -guard])
+            assert desc._choice.winner.device.allocator.held_bytes == 0
+            assert_results_close(result, testing.reference(desc, *arrays, **keywords))
+            memory = to_numpy("memory", memory)
+            assert (memory[: guard + 1] == 0xFF).all() and (memory[-guard:] == 0xFF).all()
+
+
+def test_any_byte_buffer_will_do_and_bad_ones_are_named():
+    src, weights = random(1, 8, 40), random(8, 8, 3)
+    primitive = Primitive(ConvDesc(src, weights))
+    size, expected = primitive.desc.scratchpad_bytes, primitive.execute(src, weights)
+    for buffer in (bytearray(size), memoryview(bytearray(size)), np.empty(size, np.float32)):
+        assert (primitive.execute(src, weights, scratchpad=buffer) == expected).all()
+    shared = np.zeros(size, np.float32)
+    for buffer, message in (
+        (bytearray(size - 1), f"has {size - 1} bytes but desc.scratchpad_bytes is {size}"),
+        (bytes(size), "writable"),
+        (np.empty(2 * size, np.uint8)[::2], "contiguous"),
+        (size, "not a int"),
+        (shared, "scratchpad overlaps src"),
+    ):
+        with pytest.raises(convprim.ArgumentError, match=message):
+            primitive.execute(shared[: src.size].reshape(src.shape), weights, scratchpad=buffer)
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("limit", [1 << 20, 1 << 17, 1 << 14, 1 << 12])
+def test_a_limit_picks_a_leaner_plan(backend, limit, eager_threads):
+    for index, case in enumerate([LAYER, LAYER, POINTWISE, *random_cases(seed=limit, count=6)]):
+        for pass_ in PASSES:
+            keywords = {"bias": index < 3, "backend": backend, "scratchpad_limit": limit}
+            desc = case.describe(pass_, ("float32", "float16")[index % 3 == 2], ("NCX", "NXC")[index % 2], **keywords)
+            assert desc.scratchpad_bytes <= limit
+            check_against_reference(desc, packed=index == 1)
+
+
+def test_a_limit_that_nothing_meets_says_what_would(monkeypatch):
+    monkeypatch.setenv("CONVPRIM_SCRATCHPAD_LIMIT", "16")
+    with pytest.raises(convprim.UnsupportedError, match=r"cpu:gemm: needs at least \d+ bytes of scratch"):
+        LAYER.describe("forward", "float32", "NCX")
+    assert LAYER.describe("forward", "float32", "NCX", scratchpad_limit="1MiB").scratchpad_bytes <= 1 << 20
+
+
+def test_clear_cache_frees_the_pool():
+    convprim.conv(random(1, 8, 40), random(8, 8, 3))
+    assert HOST.allocator.held_bytes > 0
+    convprim.clear_cache()
+    assert HOST.allocator.held_bytes == 0
+
+
+def test_scratch_does_not_grow_with_the_im2col_matrix():
+    desc = ConvDesc(Spec((1, 1, 800, 800, 800), "float32"), Spec((1, 1, 21, 21, 21), "float32"), impl="cpu:gemm")
+    for one in (desc, desc.backward_data(), desc.backward_weights()):
+        assert one.scratchpad_bytes < 16 << 20
