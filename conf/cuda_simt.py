@@ -16,6 +16,7 @@ MAX_BLOCKS = 2**31 - 1
 MAX_SPLIT_DEPTH = 2**30
 MAX_NARROW_COORDINATE = 2**29
 LAUNCH_SECONDS = 3e-6
+FEW_WEIGHT_READS = 1 << 15
 
 
 class Tile(NamedTuple):
@@ -76,10 +77,11 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
         bias_parts = max(1, min(wanted, room // 2 // (channels * itemsize)))
         bias_bytes = bias_parts * channels * itemsize
 
-    # Without room for a packed copy, the kernel reads the weights by their own strides.
+    # The kernel reads the weights by their own strides if a packed copy has no room, or would not repay its launch.
     weight_bytes = geometry.weight_count * problem.weights.dtype.itemsize
     reads_weights = problem.pass_ != "backward_weights"
-    copy_bytes = weight_bytes if reads_weights and (limit is None or weight_bytes <= room) else 0
+    repays = geometry.weight_count * ceil_div(gemm.rows, 64) > FEW_WEIGHT_READS
+    copy_bytes = weight_bytes if reads_weights and repays and (limit is None or weight_bytes <= room) else 0
     room -= bias_bytes + (0 if limit is None else copy_bytes)
 
     split_bytes = gemm.matrices * gemm.rows * gemm.columns * itemsize

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, random
+from helpers import ROOT, random, run_python
 
 import convprim
 from convprim import ConvDesc, ConvTransposeDesc, Primitive, Spec, post
@@ -133,9 +133,13 @@ def test_errors_are_also_the_builtin_ones():
 
 
 def test_a_result_too_large_for_memory():
-    src = np.broadcast_to(np.float32(1), (2**20, 1, 2**22))
-    with pytest.raises(convprim.OutOfMemoryError):
-        convprim.conv(src, random(1, 1, 1))
+    # Without a limit, a system that overcommits would grant the memory.
+    script = """
+        import resource, numpy as np, convprim
+        resource.setrlimit(resource.RLIMIT_AS, (2**43, 2**43))
+        convprim.conv(np.broadcast_to(np.float32(1), (2**20, 1, 2**22)), np.ones((1, 1, 1), np.float32))
+    """
+    assert "convprim.OutOfMemoryError: no host memory for the result" in run_python(script).stderr
 
 
 def test_a_descriptor_holds_no_array_and_is_frozen():
