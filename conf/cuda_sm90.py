@@ -22,8 +22,8 @@ MAX_INDEX = 2**31 - 2**10
 CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by rank, for the im2col corners and the tap offsets alike
 
 LAUNCH_SECONDS = 4e-6
-TENSOR_FLOPS_PER_CYCLE = 3400
-L2_BYTES_PER_CYCLE = 40
+TENSOR_FLOPS_PER_CYCLE = 3900
+L2_BYTES_PER_CYCLE = 62
 
 
 class Tile(NamedTuple):
@@ -40,15 +40,11 @@ class Tile(NamedTuple):
         return (1 + self.consumers) * 128
 
     @property
-    def instruction_channels(self) -> int:
-        """ptxas refuses a wgmma whose sums alone exceed the registers that each thread starts with."""
-        return min(self.channels, 128 if self.consumers > 2 else 256)
-
-    @property
     def stage_bytes(self) -> int:
         return (self.pixels + self.channels) * ROW_BYTES
 
 
+# Each leaves room for four stages. Larger tiles, with three, are slower.
 TILES = (
     Tile(1, 1, 64),
     Tile(1, 1, 128),
@@ -59,8 +55,6 @@ TILES = (
     Tile(2, 2, 128),
     Tile(3, 1, 64),
     Tile(3, 1, 128),
-    Tile(3, 1, 256),
-    Tile(3, 2, 64),
 )
 
 
@@ -145,4 +139,4 @@ def _seconds(g: Geometry, tile: Tile, gpu: Gpu, stores_by_tma: bool) -> float:
     loading = steps * tile.stage_bytes / L2_BYTES_PER_CYCLE
     finishing = 300 + sums * (0.05 if stores_by_tma else 0.3)
     waves = ceil_div(_tile_count(g, tile), gpu.multiprocessors)
-    return LAUNCH_SECONDS + waves * max(multiplying + finishing, loading) / gpu.clock_hz
+    return LAUNCH_SECONDS + waves * (max(multiplying, loading) + finishing) / gpu.clock_hz

@@ -49,12 +49,11 @@ def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
         "kConsumers": conf.tile.consumers,
         "kSlabs": conf.tile.slabs,
         "kTileChannels": conf.tile.channels,
-        "kInstructionChannels": conf.tile.instruction_channels,
         "kStages": conf.stages,
         "kStoresByTma": conf.stores_by_tma,
     }
     types = {"Out": problem.y.dtype.name, "Chain": _chain(problem)}
-    return _source("sm90.cu", types, constants, _wgmma(problem.x.dtype, conf.tile.instruction_channels))
+    return _source("sm90.cu", types, constants, _wgmma(problem.x.dtype, conf.tile.channels))
 
 
 def _source(file: str, types: Mapping[str, str], constants: Mapping[str, object], functions: str = "") -> str:

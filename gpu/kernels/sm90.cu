@@ -2,7 +2,7 @@
 // of stages by TMA, and each consumer warpgroup multiplies its share of a tile's pixels with wgmma.
 //
 // Given by gpu/sources.py: Out; Chain; kSpatialAxes; kConsumers, kSlabs, kTileChannels and kStages; kStoresByTma; and
-// multiply_add(), the wgmma of this type that is kInstructionChannels wide.
+// multiply_add(), the wgmma of this type and width.
 #include "epilogue.cuh"
 #include "hopper.cuh"
 
@@ -154,8 +154,7 @@ struct Outbox {
   }
 };
 
-constexpr int kPanels = kTileChannels / kInstructionChannels;
-using Sums = float[kSlabs][kPanels][kInstructionChannels / 2];
+using Sums = float[kSlabs][kTileChannels / 2];
 
 __device__ inline void multiply(SharedLayout shared, RingCursor& ring, int consumer, int steps, Sums& sums) {
   const bool signals = threadIdx.x % 32 == 0;
@@ -169,10 +168,7 @@ __device__ inline void multiply(SharedLayout shared, RingCursor& ring, int consu
       // A descriptor counts in 16 bytes.
       const int along = k * kInstructionDepth * 2 / 16;
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-        UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-          multiply_add(sums[slab][panel], pixels + slab * kSlabBytes / 16 + along,
-                       weights + panel * kInstructionChannels * kSwizzleBytes / 16 + along, step > 0 || k > 0);
-        }
+        multiply_add(sums[slab], pixels + slab * kSlabBytes / 16 + along, weights + along, step > 0 || k > 0);
       }
     }
     wgmma::commit();
@@ -183,9 +179,7 @@ __device__ inline void multiply(SharedLayout shared, RingCursor& ring, int consu
   }
   wgmma::wait<0>();
   if (signals) shared.drained(previous).arrive();
-  UNROLL for (auto& slab : sums) {
-    UNROLL for (auto& panel : slab) { UNROLL for (float& sum : panel) wgmma::pin(sum); }
-  }
+  UNROLL for (int i = 0; i < kSlabs * kTileChannels / 2; ++i) wgmma::pin(sums[i % kSlabs][i / kSlabs]);
 }
 
 template <class T>
@@ -206,10 +200,7 @@ __device__ inline void consume(const Sm90Params& p, const Chain::Params& chain, 
         if (pixel >= p.pixels || channel >= p.y_channels) continue;
         const Chunk chunk{p, pixel + thread / 32 * 16 + thread % 32 / 4, tile.group, channel + thread % 4 * 2};
         float values[Chunk::kValues];
-        constexpr int kPanelChunks = kInstructionChannels / kChunkChannels;
-        UNROLL for (int i = 0; i < Chunk::kValues; ++i) {
-          values[i] = sums[slab][part / kPanelChunks][part % kPanelChunks * Chunk::kValues + i];
-        }
+        UNROLL for (int i = 0; i < Chunk::kValues; ++i) values[i] = sums[slab][part * Chunk::kValues + i];
         Chain::apply(values, chain, chunk);
         if constexpr (kStoresByTma) {
           outbox.send<T>(values, y, channel, tile.group, pixel);
