@@ -10,6 +10,12 @@ add_compile_options(-Wall -Wextra -Wno-psabi)
 include_directories(${PROJECT_SOURCE_DIR})
 find_package(Threads REQUIRED)
 
+set(CONVPRIM_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+if(CONVPRIM_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=${CONVPRIM_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${CONVPRIM_SANITIZE})
+endif()
+
 function(add_backend_library name folder)
   add_library(${name} SHARED ${ARGN})
   target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
@@ -30,9 +36,9 @@ function(add_cpu_kernels isa)
   add_library(kernels_${isa} OBJECT cpu/src/kernels/entry.cpp cpu/src/kernels/direct.cpp cpu/src/kernels/epilogue.cpp
               cpu/src/kernels/gemm_forward.cpp cpu/src/kernels/gemm_backward_data.cpp
               cpu/src/kernels/gemm_backward_weights.cpp cpu/src/kernels/gemm_weights.cpp cpu/src/kernels/im2col.cpp
-              cpu/src/kernels/matrix.cpp)
+              cpu/src/kernels/matrix.cpp cpu/src/kernels/post_ops.cpp)
   target_compile_definitions(kernels_${isa} PRIVATE CP_ISA=${isa})
-  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
+  target_compile_options(kernels_${isa} PRIVATE -fno-math-errno ${ARGN})
   target_link_libraries(convprim_cpu PRIVATE kernels_${isa})
 endfunction()
 

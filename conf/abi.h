@@ -2,9 +2,28 @@
 #pragma once
 #include <stdint.h>
 
-typedef enum { CP_FLOAT64, CP_FLOAT32, CP_FLOAT16, CP_BFLOAT16 } cp_dtype;
+typedef enum {
+  CP_FLOAT64,
+  CP_FLOAT32,
+  CP_FLOAT16,
+  CP_BFLOAT16,
+  CP_COMPLEX64,
+  CP_COMPLEX128,
+  CP_INT32,
+  CP_INT8,
+  CP_UINT8
+} cp_dtype;
 typedef enum { CP_FORWARD, CP_BACKWARD_DATA, CP_BACKWARD_WEIGHTS } cp_pass;
-typedef enum { CP_RELU, CP_CLIP, CP_LINEAR, CP_ADD } cp_post_op_kind;
+typedef enum { CP_ZEROS, CP_REFLECT, CP_SYMMETRIC, CP_EDGE, CP_WRAP } cp_padding_mode;
+
+// clang-format off
+typedef enum {
+  CP_RELU, CP_LEAKY_RELU, CP_CLIP, CP_LINEAR, CP_SIGMOID, CP_TANH, CP_GELU, CP_GELU_TANH, CP_SILU, CP_ELU, CP_SOFTPLUS,
+  CP_MISH, CP_HARDSWISH, CP_HARDSIGMOID, CP_ABS, CP_EXP, CP_LOG, CP_SQRT, CP_SQUARE, CP_POW, CP_ROUND,
+  CP_ADD, CP_SUB, CP_MUL, CP_DIV, CP_MAXIMUM, CP_MINIMUM, CP_PRELU,
+  CP_SUM  // adds its operand as it is: the bias, or the output when accumulating
+} cp_post_op_kind;
+// clang-format on
 
 typedef enum {
   CP_OK,
@@ -19,6 +38,8 @@ enum { CP_SRC, CP_WEIGHTS, CP_DST, CP_BIAS, CP_MAX_STEPS = 33, CP_MAX_SLOTS = 36
 typedef struct {
   int64_t batch, groups, x_channels, y_channels;
   int64_t x_size[3], y_size[3], taps[3], stride[3], dilation[3], pad[3];
+  cp_padding_mode padding_mode;
+  int64_t kept_first[3], kept_size[3];
 } cp_geometry;
 
 // Element (n, c, d, h, w) is at origin + the dot product with stride, counted in elements.
@@ -30,7 +51,7 @@ typedef struct {
 
 typedef struct {
   cp_dtype dtype;
-  int written, may_be_out;
+  int written, may_be_out, conjugated;
   int64_t bytes;
   cp_access dense;
 } cp_slot;
@@ -41,10 +62,19 @@ typedef struct {
   double alpha, beta;
 } cp_step;
 
+// See quant.py.
+typedef struct {
+  float src_scale, weights_scale, dst_scale;
+  int32_t src_zero_point, weights_zero_point, dst_zero_point;
+  const void *weights_scales, *weights_zero_points;  // by output channel; if null, the one value serves
+  int has_integer_bias;
+} cp_quant;
+
 typedef struct {
   cp_geometry geometry;
   cp_pass pass;  // over the geometry
-  int transposed;
+  int transposed, accumulate;
+  cp_quant quant;
   cp_dtype wide;
   int slot_count, step_count;
   cp_slot slots[CP_MAX_SLOTS];

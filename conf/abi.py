@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -56,7 +55,14 @@ def access(slot: Slot, strides: Sequence[int]) -> tuple[int, list[int]]:
 
 def problem_struct(problem: Problem) -> dict[str, Any]:
     slots = [
-        (dtype_code(s.spec.dtype), s.written, s.may_be_out, nbytes(s.spec), access(s, dense_strides(s.spec.shape)))
+        (
+            dtype_code(s.spec.dtype),
+            s.written,
+            s.may_be_out,
+            s.conjugated,
+            nbytes(s.spec),
+            access(s, dense_strides(s.spec.shape)),
+        )
         for s in problem.slots
     ]
     epilogue = [
@@ -64,9 +70,11 @@ def problem_struct(problem: Problem) -> dict[str, Any]:
         for op, slot in problem.epilogue
     ]
     return {
-        "geometry": asdict(problem.geometry),
+        "geometry": vars(problem.geometry)
+        | {"padding_mode": constant("cp_padding_mode", problem.geometry.padding_mode)},
         "pass": constant("cp_pass", problem.kernel_pass),
         "transposed": problem.transposed,
+        "accumulate": problem.accumulate,
         "wide": dtype_code(problem.wide),
         "slot_count": len(slots),
         "step_count": len(epilogue),

@@ -1,9 +1,10 @@
 """Turns what users pass into plain Python values, or says what is wrong with it."""
 
+import difflib
 import math
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,14 @@ def integers(name: str, value: Any, minimum: int) -> int | tuple[int, ...]:
     if is_sequence(value):
         return tuple(integer(name, item, minimum) for item in value)
     return integer(name, value, minimum)
+
+
+def reject_unknown(given: Iterable[str], known: Collection[str], taker: str) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1, 0.75)
+            advice = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}"
+            raise ArgumentError(f"{taker} has no argument {name!r}. {advice}")
 
 
 def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:

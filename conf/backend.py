@@ -4,8 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from convprim.conf import abi
-from convprim.conf.problem import Problem, Slot
+from convprim.conf.quant import Quant
 from convprim.conf.scratchpad import Allocator, Block, Lease
 from convprim.conf.view import View
 
@@ -24,7 +23,7 @@ class Device(ABC):
     def allocate(self, nbytes: int) -> Block: ...
 
     @abstractmethod
-    def lease(self, nbytes: int, stream: int, purpose: str = "kernel") -> Lease:
+    def lease(self, stream: int, purpose: str = "kernel") -> Lease:
         """Scratch for work that is issued now. A call that needs two blocks at once gives them two purposes."""
 
     @abstractmethod
@@ -34,6 +33,9 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self, stream: int) -> None: ...
 
+    def prepare_copies(self) -> None:  # noqa: B027
+        """Compiles now whatever `copy` needs."""
+
     def is_capturing(self, stream: int) -> bool:
         return False
 
@@ -42,8 +44,8 @@ class Kernel(ABC):
     """One implementation, compiled and planned for one problem."""
 
     @abstractmethod
-    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int) -> None:
-        """Runs on checked arguments, one per slot, that are on the kernel's device and addressable."""
+    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
+        """Takes one checked, addressable argument per slot, on the kernel's device. `quant` replaces the problem's."""
 
     def run_dense(self, pointers: list[Any], packed: bool, scratch: Any, scratch_bytes: int, stream: int) -> bool:
         """The quick form for C-contiguous arrays. Returns False, with nothing written, to ask for `run`."""
@@ -52,24 +54,3 @@ class Kernel(ABC):
     def pack(self, weights: View, target: Block, stream: int) -> None:
         """Writes the weights in the conf's `packed_format`; called only if there is one."""
         raise NotImplementedError
-
-
-def native_arguments(problem: Problem, arguments: Sequence[Argument]) -> tuple[list[Any], list[Any], bool]:
-    """The `data`, `access` and `packed` arguments of either library's execute function."""
-    data: list[Any] = []
-    access: list[Any] = []
-    for slot, argument in zip(problem.slots, arguments, strict=True):
-        if isinstance(argument, View):
-            data.append(abi.ffi.cast("void*", argument.address))
-            access.append(view_access(slot, argument))
-        elif isinstance(argument, Block):
-            data.append(argument.pointer)
-            access.append((0, [0] * 5, 0.0))
-        else:
-            data.append(abi.ffi.NULL)
-            access.append((0, [0] * 5, argument))
-    return data, access, any(isinstance(argument, Block) for argument in arguments)
-
-
-def view_access(slot: Slot, view: View) -> tuple[int, list[int], float]:
-    return *abi.access(slot, [stride // view.dtype.itemsize for stride in view.strides]), 0.0

@@ -23,24 +23,33 @@ CP_INLINE constexpr T greater(T a, T b) {
 CP_INLINE constexpr int64_t ceil_div(int64_t count, int64_t step) { return (count + step - 1) / step; }
 CP_INLINE constexpr int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
 CP_INLINE constexpr int64_t volume(const int64_t* size) { return size[0] * size[1] * size[2]; }
-CP_INLINE constexpr int64_t size_of(cp_dtype dtype) { return dtype == CP_FLOAT64 ? 8 : dtype == CP_FLOAT32 ? 4 : 2; }
+CP_INLINE constexpr int64_t size_of(cp_dtype dtype) {
+  constexpr int8_t kSizes[] = {8, 4, 2, 2, 8, 16, 4, 1, 1};
+  return kSizes[dtype];
+}
 
 struct Tensor {
   char* data;  // null for a scalar operand
   cp_dtype dtype;
   int64_t stride[5];
   double value;
+  // What a kernel does to each value as it reads it.
+  bool conjugated;
+  int32_t zero_point;
 };
 
-CP_INLINE Tensor make_tensor(void* data, cp_dtype dtype, const cp_access& at) {
-  char* origin = data ? static_cast<char*>(data) + at.origin * size_of(dtype) : nullptr;
-  return {origin, dtype, {at.stride[0], at.stride[1], at.stride[2], at.stride[3], at.stride[4]}, at.value};
+CP_INLINE Tensor make_tensor(const cp_problem& problem, int slot, void* data, const cp_access& at) {
+  const cp_slot& own = problem.slots[slot];
+  char* origin = data ? static_cast<char*>(data) + at.origin * size_of(own.dtype) : nullptr;
+  const int32_t zero_point = slot == CP_SRC ? problem.quant.src_zero_point : 0;
+  return {origin,   own.dtype,           {at.stride[0], at.stride[1], at.stride[2], at.stride[3], at.stride[4]},
+          at.value, own.conjugated != 0, zero_point};
 }
 
 // A dense tensor of `size` with its channels innermost, each pixel's starting `pitch` after the last's.
 CP_INLINE Tensor channels_last(void* data, cp_dtype dtype, int64_t pitch, const int64_t* size) {
   const int64_t row = size[2] * pitch, plane = size[1] * row;
-  return {static_cast<char*>(data), dtype, {size[0] * plane, 1, plane, row, pitch}, 0};
+  return {static_cast<char*>(data), dtype, {size[0] * plane, 1, plane, row, pitch}, 0, false, 0};
 }
 
 // Whether two tensors of `shape` have the same strides on the axes where strides matter.
@@ -64,7 +73,7 @@ struct Call {
   }
 
   CP_INLINE Tensor tensor(int slot) const {
-    return make_tensor(data[slot], problem.slots[slot].dtype, access ? access[slot] : problem.slots[slot].dense);
+    return make_tensor(problem, slot, data[slot], access ? access[slot] : problem.slots[slot].dense);
   }
   CP_INLINE Tensor x() const { return tensor(problem.transposed ? CP_DST : CP_SRC); }
   CP_INLINE Tensor y() const { return tensor(problem.transposed ? CP_SRC : CP_DST); }

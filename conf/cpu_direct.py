@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from convprim.conf.dtypes import COMPLEX
 from convprim.conf.geometry import ceil_div, even_block, round_up
 from convprim.conf.machine import Cpu
 from convprim.conf.plan import Conf, PackedFormat, require, require_within
@@ -31,6 +32,7 @@ class ConvDirectConf(Conf):
 
 def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvDirectConf:
     require(problem.kernel_pass == "forward", "runs only the forward pass of a convolution")
+    require(problem.wide not in COMPLEX, "takes no complex numbers")
     geometry = problem.geometry
     itemsize = problem.wide.itemsize
     lanes = cpu.vector_bytes // itemsize
@@ -65,7 +67,7 @@ def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvDirectConf:
     return ConvDirectConf(
         seconds=seconds / threads,
         scratch=scratch_with(threads * tiles * tile_bytes),
-        packed_format=PackedFormat(f"cpu:panels:{cpu.isa}", weight_bytes),
+        packed_format=PackedFormat(f"cpu:panels:{cpu.isa}{problem.weights_adjustment}", weight_bytes),
         isa=cpu.isa,
         threads=threads,
         panel_channels=panel_channels,
@@ -99,7 +101,10 @@ def _serial_seconds(problem: Problem, cpu: Cpu, lanes: int, panels: int, reorder
     seconds += pixels * geometry.tap_count * (1 + panels / 4) * SECONDS_PER_POINTER
     seconds += pixels / TILE_PIXELS * panels * SECONDS_PER_TILE
     if reorders_src:
-        seconds += geometry.x_pixels * geometry.groups * geometry.x_channels * SECONDS_PER_TRANSPOSED_ELEMENT
+        elements = geometry.x_pixels * geometry.groups * geometry.x_channels
+        seconds += elements * SECONDS_PER_TRANSPOSED_ELEMENT
+        # A huge copy is worth avoiding even at some cost in time.
+        seconds *= 1 if elements * problem.wide.itemsize <= 4 * WORKING_BYTES else 4
     if not problem.channels_last:
         seconds += pixels * geometry.y_channels * SECONDS_PER_TRANSPOSED_ELEMENT
     return seconds

@@ -8,7 +8,7 @@ from convprim.conf.balance import Balance, balance
 from convprim.conf.geometry import Geometry, ceil_div, even_block, round_up
 from convprim.conf.machine import Cpu
 from convprim.conf.plan import Conf, PackedFormat, require_within
-from convprim.conf.problem import Problem
+from convprim.conf.problem import SRC, Problem
 from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
 
 BLOCK_ELEMENTS = 1 << 18  # in one buffer: enough for BLAS to reach its speed, and still close to the core
@@ -83,7 +83,8 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
         blocks, inner = _forward_blocks(_as_forward(problem), threads, elements, span_samples)
 
     gathered = problem.y if problem.kernel_pass == "backward_data" else problem.x
-    in_place = geometry.is_pointwise and gathered.dtype == problem.wide
+    # A conjugate must be copied to be taken.
+    in_place = geometry.is_pointwise and gathered.dtype == problem.wide and not problem.slots[SRC].conjugated
     bias_parts = min(BIAS_PARTS, threads) if problem.has_bias_gradient else None
     # Neighbouring groups share cache lines when channels come last; otherwise keep one group's weights warm.
     pixels_first = problem.channels_last and geometry.weight_count * problem.wide.itemsize < cpu.l2_bytes
@@ -92,7 +93,7 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
         scratch=_book(problem, blocks, 1 if inner else threads, in_place, copy_weights, grid, bias_parts),
         packed_format=None
         if problem.pass_ == "backward_weights"
-        else PackedFormat("cpu:OXI", geometry.weight_count * problem.wide.itemsize),
+        else PackedFormat(f"cpu:OXI{problem.weights_adjustment}", geometry.weight_count * problem.wide.itemsize),
         isa=cpu.isa,
         threads=threads,
         threading="inner" if inner else "outer",
@@ -189,7 +190,7 @@ def _book(
         group_share = ceil_div(geometry.groups, grid.group_threads)
         always["accumulator"] = each_thread(group_share * geometry.y_channels * blocks.columns)
         if bias_parts is not None and problem.bias is not None:
-            always["bias_sums"] = bias_parts * problem.bias.shape[0] * 8
+            always["bias_sums"] = bias_parts * problem.bias.shape[0] * 16  # as complex128 at most
     else:
         always["accumulator"] = each_thread(math.prod(blocks.x_box) * blocks.x_channels)
         if copy_weights:

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim.conf.dtypes import FLOAT64
 from convprim.conf.geometry import Geometry, ceil_div, round_up
 from convprim.conf.machine import Gpu
 from convprim.conf.plan import Conf, PackedFormat, require, require_within
@@ -47,7 +46,7 @@ FLOAT32_TILES = {
     Tile(128, 32, 16): 1150,
     Tile(128, 16, 16): 850,
 }
-SMALL_TILES = {Tile(64, 64, 8): 900, Tile(64, 16, 8): 400}  # these leave shared memory for 64-bit values
+SMALL_TILES = {Tile(64, 64, 8): 900, Tile(64, 32, 8): 550, Tile(64, 16, 8): 400}  # for values over 32 bits
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,8 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
 
     split_bytes = gemm.matrices * gemm.rows * gemm.columns * itemsize
     wide_coordinates = _reach(geometry) >= MAX_NARROW_COORDINATE
-    tiles = SMALL_TILES if wide_coordinates or problem.wide == FLOAT64 else FLOAT32_TILES
+    tiles = SMALL_TILES if wide_coordinates or itemsize > 4 else FLOAT32_TILES
+    tiles = {tile: cycles for tile, cycles in tiles.items() if tile.columns * itemsize <= 512}
     choices = [
         (_seconds(gemm, tile, cycles, splits, split_bytes, gpu), tile, splits)
         for tile, cycles in tiles.items()
@@ -178,7 +178,8 @@ def _loads(problem: Problem, gemm: Gemm) -> tuple[Loads, Loads]:
     channels = g.y_channels if problem.kernel_pass == "backward_data" else g.x_channels
     taps_are_rows = problem.kernel_pass == "backward_weights"
     along_channels = problem.channels_last and channels > 1
-    a_loads = Loads(VECTOR if along_channels and channels % VECTOR == 0 else 1, along_channels != taps_are_rows)
+    vector = VECTOR if problem.wide.itemsize <= 8 else 1
+    a_loads = Loads(vector if along_channels and channels % vector == 0 else 1, along_channels != taps_are_rows)
     if taps_are_rows and not (problem.channels_last and gemm.columns > 1):
         return a_loads, Loads(1, True)
-    return a_loads, Loads(VECTOR if gemm.columns % VECTOR == 0 else 1, False)
+    return a_loads, Loads(vector if gemm.columns % vector == 0 else 1, False)

@@ -74,6 +74,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     require(problem.kernel_pass == "forward", "runs only the forward pass of a convolution")
     require(problem.x.dtype in HALVES, f"takes float16 and bfloat16, not {problem.x.dtype}")
     g = problem.geometry
+    require(g.padding_mode == "zeros", "TMA pads only with zeros")
     _require_addressable(g, problem.rank)
 
     channels = g.groups * g.x_channels

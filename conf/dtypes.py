@@ -13,9 +13,13 @@ FLOAT64: DType = np.dtype(np.float64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+INT32: DType = np.dtype(np.int32)
 HALVES = (FLOAT16, BFLOAT16)
 FLOATS = (FLOAT32, FLOAT64, *HALVES)
-SIGNIFICANT_BITS = {FLOAT64: 53, FLOAT32: 24, FLOAT16: 11, BFLOAT16: 8}
+COMPLEX: tuple[DType, ...] = (np.dtype(np.complex64), np.dtype(np.complex128))
+BYTES: tuple[DType, ...] = (np.dtype(np.int8), np.dtype(np.uint8))
+INPUTS = (*FLOATS, *COMPLEX, *BYTES)
+SIGNIFICANT_BITS = {FLOAT64: 53, FLOAT32: 24, FLOAT16: 11, BFLOAT16: 8, COMPLEX[0]: 24, COMPLEX[1]: 53}
 
 
 def as_dtype(name: str, value: Any) -> DType:
@@ -27,10 +31,10 @@ def as_dtype(name: str, value: Any) -> DType:
             spelling = spelling.lower()
     try:
         dtype: DType | None = None if value is None else np.dtype(spelling)
-    except (TypeError, ValueError, SyntaxError):
+    except (TypeError, ValueError, SyntaxError, OverflowError):
         dtype = None
     if dtype is None:
-        raise ArgumentError(f"{name} is {value!r}, which is no dtype; use one of {names(FLOATS)}")
+        raise ArgumentError(f"{name} is {value!r}, which is no dtype; use one of {names(INPUTS)}")
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
@@ -39,5 +43,5 @@ def names(dtypes: tuple[DType, ...]) -> str:
 
 
 def wide(dtype: DType) -> DType:
-    """The type that sums and post-ops run in."""
-    return FLOAT32 if dtype in HALVES else dtype
+    """The type that sums run in."""
+    return FLOAT32 if dtype in HALVES else INT32 if dtype in BYTES else dtype

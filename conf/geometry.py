@@ -21,6 +21,10 @@ class Geometry:
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     pad: tuple[int, ...]  # before; what comes after follows from y_size
+    padding_mode: str
+    # The part of x that negative padding leaves, which is what the other modes repeat.
+    kept_first: tuple[int, ...]
+    kept_size: tuple[int, ...]
 
     @property
     def tap_count(self) -> int:

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from convprim.conf import arguments, padding
 from convprim.conf.dtypes import as_dtype
 from convprim.conf.errors import ArgumentError
 from convprim.conf.post_ops import MAX_POST_OPS, PostOp
+from convprim.conf.problem import CHANNEL_BLOCKS, Pass
+from convprim.conf.quant import Quant, parse_quant
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Options:
 
     stride: int | tuple[int, ...]
     padding: padding.Padding
+    padding_mode: str
     output_padding: int | tuple[int, ...]
     dilation: int | tuple[int, ...]
     groups: int
@@ -24,8 +27,17 @@ class Options:
     weights_layout: str
     dst_dtype: str | None
     post_ops: tuple[PostOp, ...]
+    quant: Quant | None
     fpmath: str
     algorithm: str
+
+
+class Purpose(NamedTuple):
+    """The pass, and the arguments of the method that asked for it."""
+
+    pass_: Pass
+    accumulate: bool = False
+    gradient_dtype: str | None = None
 
 
 def parse_options(given: Mapping[str, Any], transposed: bool) -> Options:
@@ -33,14 +45,16 @@ def parse_options(given: Mapping[str, Any], transposed: bool) -> Options:
     return Options(
         stride=arguments.integers("stride", given["stride"], 1),
         padding=padding.parse(given["padding"]),
+        padding_mode=arguments.choice("padding_mode", given.get("padding_mode", "zeros"), padding.MODES),
         output_padding=arguments.integers("output_padding", given.get("output_padding", 0), 0),
         dilation=arguments.integers("dilation", given["dilation"], 1),
         groups=arguments.integer("groups", given["groups"], 1),
         flip=arguments.boolean("flip", given["flip"]),
-        layout=arguments.choice("layout", given["layout"], ("NCX", "NXC")),
+        layout=arguments.choice("layout", given["layout"], ("NCX", "NXC", *CHANNEL_BLOCKS)),
         weights_layout=arguments.choice("weights_layout", given["weights_layout"], weights_layouts),
         dst_dtype=None if given["dst_dtype"] is None else as_dtype("dst_dtype", given["dst_dtype"]).name,
         post_ops=_parse_post_ops(given["post_ops"]),
+        quant=parse_quant(given["quant"]),
         fpmath=arguments.choice("fpmath", given["fpmath"], ("strict", "tf32", "bf16")),
         algorithm=arguments.choice("algorithm", given["algorithm"], ("direct", "auto")),
     )

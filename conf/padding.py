@@ -9,6 +9,7 @@ Pair: TypeAlias = tuple[int, int]
 Padding: TypeAlias = str | int | tuple[int | Pair, ...]
 
 NAMED = ("valid", "same", "same_lower", "full", "causal")
+MODES = ("zeros", "reflect", "symmetric", "edge", "wrap")
 
 
 def parse(value: Any) -> Padding:

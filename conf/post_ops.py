@@ -12,7 +12,7 @@ PER = ("element", "channel", "sample_channel", "tensor")
 class PostOp:
     """Made by the functions of `convprim.post`."""
 
-    kind: str  # the name of that function
+    kind: str
     constants: tuple[tuple[str, float], ...] = ()  # by keyword; kernels see them as alpha and beta
     operand: str | None = None
     per: str = "element"
@@ -24,12 +24,15 @@ class PostOp:
         return alpha, beta
 
     @property
-    def keywords(self) -> dict[str, object]:
-        """What the function named `kind` takes to make this post-op again."""
+    def recipe(self) -> tuple[str, dict[str, object]]:
+        """The function of `convprim.post` that makes this post-op, and its keywords."""
+        if self.kind == "gelu_tanh":
+            return "gelu", {"approximate": "tanh"}
         if self.operand is None:
-            return dict(self.constants)
-        dtype = None if self.dtype is None else self.dtype.name
-        return {"name": self.operand, "per": self.per, **dict(self.constants), "dtype": dtype}
+            return self.kind, dict(self.constants)
+        common = {"name": self.operand, "dtype": None if self.dtype is None else self.dtype.name}
+        return self.kind, {**common} if self.kind == "prelu" else {**common, "per": self.per, **dict(self.constants)}
 
     def __repr__(self) -> str:
-        return f"post.{self.kind}({', '.join(f'{key}={value!r}' for key, value in self.keywords.items())})"
+        function, keywords = self.recipe
+        return f"post.{function}({', '.join(f'{key}={value!r}' for key, value in keywords.items())})"

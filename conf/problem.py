@@ -1,13 +1,14 @@
 """A validated convolution pass, and the arrays that it reads and writes."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
 
 from convprim.conf import dtypes
 from convprim.conf.geometry import Geometry
+from convprim.conf.lazy import lazy
 from convprim.conf.padding import Pair
 from convprim.conf.post_ops import PostOp
+from convprim.conf.quant import Quant
 from convprim.conf.spec import Spec
 
 Pass: TypeAlias = Literal["forward", "backward_data", "backward_weights"]
@@ -15,6 +16,8 @@ PASSES: tuple[Pass, ...] = ("forward", "backward_data", "backward_weights")
 
 # Positions in Problem.slots. The bias, if there is one, and then the operands follow.
 SRC, WEIGHTS, DST, BIAS = range(4)
+
+CHANNEL_BLOCKS = {f"NCX{size}c": size for size in (4, 8, 16, 32, 64)}
 
 Axes: TypeAlias = tuple[int | None, ...]
 
@@ -31,6 +34,11 @@ def kernel_shape(shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
     return tuple(1 if axis is None else shape[axis] for axis in axes)
 
 
+def without_blocks(spec: Spec) -> Spec:
+    batch, blocks, *space, block = spec.shape
+    return Spec((batch, *space, blocks * block), spec.dtype, device=spec.device)
+
+
 @dataclass(frozen=True)
 class Slot:
     """One array of a call."""
@@ -42,6 +50,12 @@ class Slot:
     flipped: bool = False
     operand: str | None = None
     may_be_out: bool = False
+    accumulates: bool = False
+    conjugated: bool = False
+
+    @property
+    def is_read(self) -> bool:
+        return self.accumulates or not self.written
 
 
 @dataclass(frozen=True)
@@ -58,10 +72,14 @@ class Problem:
     weights_layout: str
     stride: tuple[int, ...]
     padding: tuple[Pair, ...]
+    padding_mode: str
     dilation: tuple[int, ...]
     groups: int
     flip: bool
     post_ops: tuple[PostOp, ...]
+    quant: Quant | None
+    accumulate: bool
+    fpmath: str
 
     @property
     def rank(self) -> int:
@@ -76,11 +94,26 @@ class Problem:
         return self.layout == "NXC"
 
     @property
+    def channel_block(self) -> int | None:
+        return CHANNEL_BLOCKS.get(self.layout)
+
+    @lazy
+    def unblocked(self) -> "Problem":
+        """The problem that planners and kernels are given."""
+        if self.channel_block is None:
+            return self
+        return replace(self, src=without_blocks(self.src), dst=without_blocks(self.dst), layout="NXC")
+
+    @property
     def kernel_pass(self) -> Pass:
         """The pass over `geometry`: transposing swaps forward and backward-data."""
         if not self.transposed or self.pass_ == "backward_weights":
             return self.pass_
         return "backward_data" if self.pass_ == "forward" else "forward"
+
+    @property
+    def dst_channels(self) -> int:
+        return self.unblocked.dst.shape[1 if self.layout == "NCX" else -1]
 
     @property
     def x(self) -> Spec:
@@ -90,13 +123,16 @@ class Problem:
     def y(self) -> Spec:
         return self.src if self.transposed else self.dst
 
-    @cached_property
+    @lazy
     def geometry(self) -> Geometry:
+        if self.channel_block:
+            return self.unblocked.geometry
         axes = kernel_axes(self.layout, self.rank)
         batch, _, *x_size = kernel_shape(self.x.shape, axes)
         _, _, *y_size = kernel_shape(self.y.shape, axes)
         y_channels, x_channels, *taps = kernel_shape(self.weights.shape, kernel_axes(self.weights_layout, self.rank))
         unit = 3 - self.rank
+        pads = ((0, 0),) * unit + self.padding
         return Geometry(
             batch=batch,
             groups=self.groups,
@@ -107,36 +143,47 @@ class Problem:
             taps=tuple(taps),
             stride=(1,) * unit + self.stride,
             dilation=(1,) * unit + self.dilation,
-            pad=(0,) * unit + tuple(before for before, _ in self.padding),
+            pad=tuple(before for before, _ in pads),
+            padding_mode=self.padding_mode if max(map(max, pads)) > 0 else "zeros",
+            kept_first=tuple(max(0, -before) for before, _ in pads),
+            kept_size=tuple(size + min(0, pad[0]) + min(0, pad[1]) for size, pad in zip(x_size, pads, strict=True)),
         )
 
-    @cached_property
+    @lazy
     def slots(self) -> tuple[Slot, ...]:
-        axes = kernel_axes(self.layout, self.rank)
+        axes, weights_axes = kernel_axes(self.unblocked.layout, self.rank), kernel_axes(self.weights_layout, self.rank)
         forward, data, weights = (self.pass_ == name for name in PASSES)
+        is_complex = self.src.dtype in dtypes.COMPLEX
+
+        def slot(name: str, out_name: str | None, spec: Spec, axes: Axes, **flags: Any) -> Slot:
+            written = out_name is not None
+            return Slot(out_name or name, spec, axes, written, accumulates=written and self.accumulate, **flags)
+
+        # The backward passes are the conjugate adjoints.
         slots = [
-            Slot("out" if data else "src", self.src, axes, written=data),
-            Slot(
-                "out[0]" if weights else "weights",
+            slot("src", "out" if data else None, self.src, axes, conjugated=is_complex and weights),
+            slot(
+                "weights",
+                "out[0]" if weights else None,
                 self.weights,
-                kernel_axes(self.weights_layout, self.rank),
-                written=weights,
+                weights_axes,
                 flipped=self.flip,
+                conjugated=is_complex and data,
             ),
-            Slot("out" if forward else "grad_dst", self.dst, axes, written=forward),
+            slot("grad_dst", "out" if forward else None, self.dst, axes),
         ]
         if self.bias is not None and not data:
-            slots.append(Slot("out[1]" if weights else "bias", self.bias, (None, 0, None, None, None), weights))
+            slots.append(slot("bias", "out[1]" if weights else None, self.bias, (None, 0, None, None, None)))
         operands = {op.operand: op for op in self.post_ops if op.operand is not None}
         return (*slots, *(self.operand_slot(op) for op in operands.values()))
 
-    @cached_property
+    @lazy
     def operand_names(self) -> tuple[str, ...]:
         return tuple(slot.operand for slot in self.slots if slot.operand is not None)
 
     def operand_slot(self, op: PostOp) -> Slot:
-        dst_axes = kernel_axes(self.layout, self.rank)
-        batch, channels, *_ = kernel_shape(self.dst.shape, dst_axes)
+        dst_axes = kernel_axes(self.unblocked.layout, self.rank)
+        batch, channels = self.dst.shape[0], self.dst_channels
         forms: dict[str, tuple[tuple[int, ...], Axes]] = {
             "element": (self.dst.shape, dst_axes),
             "channel": ((channels,), (None, 0, None, None, None)),
@@ -144,18 +191,32 @@ class Problem:
             "tensor": ((), (None,) * 5),
         }
         shape, axes = forms[op.per]
-        default = self.dst.dtype if op.per == "element" else self.wide
+        default = self.dst.dtype if op.per == "element" else dtypes.FLOAT32 if self.wide == dtypes.INT32 else self.wide
         spec = Spec(shape, default if op.dtype is None else op.dtype, device=self.dst.device)
         return Slot(f"operands[{op.operand!r}]", spec, axes, operand=op.operand, may_be_out=spec == self.dst)
 
-    @cached_property
+    @lazy
     def epilogue(self) -> tuple[tuple[PostOp, int | None], ...]:
         """What runs on each finished sum, the bias first, with the slot that each step reads."""
         slot_of = {slot.operand: index for index, slot in enumerate(self.slots) if slot.operand is not None}
         steps = tuple((op, None if op.operand is None else slot_of[op.operand]) for op in self.post_ops)
-        if self.bias is None or self.pass_ != "forward":
+        if self.accumulate:
+            return ((PostOp("sum", operand="out"), SRC if self.pass_ == "backward_data" else WEIGHTS),)
+        if self.bias is None or self.pass_ != "forward" or self.has_integer_bias:
             return steps
-        return ((PostOp("add", (("scale", 1.0), ("zero_point", 0.0)), "bias", "channel"), BIAS), *steps)
+        return ((PostOp("sum", operand="bias", per="channel"), BIAS), *steps)
+
+    @property
+    def has_integer_bias(self) -> bool:
+        """It is added before the scales, so it is no part of the epilogue."""
+        return self.bias is not None and self.bias.dtype == dtypes.INT32
+
+    @property
+    def weights_adjustment(self) -> str:
+        """What the CPU does to the weights as it widens them, which a packed format must record."""
+        if self.slots[WEIGHTS].conjugated:
+            return ", conjugated"
+        return f", less {self.quant.weights_zero_point}" if self.quant and self.quant.weights_zero_point else ""
 
     @property
     def has_bias_gradient(self) -> bool:
@@ -169,7 +230,10 @@ class Problem:
             *(["bias"] if self.bias else []),
             f"dst {self.dst.shape} {self.dst.dtype}",
             f"stride {self.stride}, padding {self.padding}, dilation {self.dilation}, groups {self.groups}",
+            *([f"padding_mode {self.padding_mode}"] if self.padding_mode != "zeros" else []),
             *(["flip"] if self.flip else []),
+            *(["accumulate"] if self.accumulate else []),
+            *(["quant"] if self.quant else []),
             *map(repr, self.post_ops),
         ]
         return ", ".join(parts)

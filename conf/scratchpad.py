@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -54,14 +53,23 @@ class Block(NamedTuple):
 
 
 class Lease:
-    """Sole use of one block, from `Allocator.lease` until `release`."""
+    """One queue's block. Use it as `with lease.lock: pointer = lease.reserve(nbytes)`.
 
-    __slots__ = ("block", "lock", "release")
+    Only the lock's own `with` is sure to release it on a KeyboardInterrupt.
+    """
 
-    def __init__(self) -> None:
+    __slots__ = ("_allocate", "block", "lock")
+
+    def __init__(self, allocate: Callable[[int], Block]) -> None:
+        self._allocate = allocate
         self.block = Block(None, 0)
         self.lock = threading.Lock()
-        self.release = self.lock.release
+
+    def reserve(self, nbytes: int) -> Any:
+        if self.block.nbytes < nbytes:
+            self.block = Block(None, 0)  # free the old block before asking for the new
+            self.block = self._allocate(_with_headroom(nbytes))
+        return self.block.pointer
 
 
 class Allocator:
@@ -76,25 +84,16 @@ class Allocator:
 
     def reset(self) -> None:
         """Forgets every block and lock, as a forked child must."""
-        self._leases: OrderedDict[Hashable, Lease] = OrderedDict()
+        self._leases: dict[Hashable, Lease] = {}
         self._lock = threading.Lock()
 
-    def lease(self, queue: Hashable, nbytes: int) -> Lease:
-        lease = self._leases.get(queue) or self._add_queue(queue)
-        lease.lock.acquire()
-        if lease.block.nbytes < nbytes:
-            try:
-                lease.block = Block(None, 0)  # free the old block before asking for the new
-                lease.block = self._allocate(_with_headroom(nbytes))
-            except BaseException:
-                lease.release()
-                raise
-        return lease
+    def lease(self, queue: Hashable) -> Lease:
+        return self._leases.get(queue) or self._add_queue(queue)
 
     def clear(self) -> None:
         """Frees the idle blocks now, and each busy one when its call ends."""
         with self._lock:
-            self._leases = OrderedDict()
+            self._leases = {}
 
     @property
     def held_bytes(self) -> int:
@@ -106,7 +105,7 @@ class Allocator:
             idle = [key for key, lease in self._leases.items() if not lease.lock.locked()]
             for key in idle[: max(0, len(idle) + 1 - MAX_IDLE_BLOCKS)]:
                 del self._leases[key]
-            return self._leases.setdefault(queue, Lease())
+            return self._leases.setdefault(queue, Lease(self._allocate))
 
 
 def _with_headroom(nbytes: int) -> int:

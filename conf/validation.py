@@ -1,27 +1,40 @@
 """Checks that arrays and options fit together, and works out dst."""
 
 import math
+from dataclasses import replace
 
 from convprim.conf import arguments, dtypes, padding
 from convprim.conf.errors import ArgumentError, UnsupportedError
 from convprim.conf.geometry import ceil_div
-from convprim.conf.options import Options
+from convprim.conf.options import Options, Purpose
 from convprim.conf.padding import Pair
-from convprim.conf.problem import Pass, Problem, kernel_axes, kernel_shape
+from convprim.conf.problem import CHANNEL_BLOCKS, Problem, kernel_axes, kernel_shape, without_blocks
+from convprim.conf.quant import check_quant
 from convprim.conf.spec import Spec
 
 # These keep every offset and coordinate that a kernel forms inside 64 bits.
 MAX_ELEMENTS = 2**44
 MAX_STEP = 2**31 - 1
 MAX_CHANNELS = 2**31 - 1
+MAX_COPIES = 2**20
 
 
-def build_problem(pass_: Pass, transposed: bool, src: Spec, weights: Spec, bias: Spec | None, opts: Options) -> Problem:
-    if pass_ != "forward" and opts.post_ops:
-        raise ArgumentError(f"{pass_} has no post-ops; call it on desc.replace(post_ops=())")
+def build_problem(
+    purpose: Purpose, transposed: bool, given_src: Spec, weights: Spec, bias: Spec | None, given: Options
+) -> Problem:
+    _check_backward(purpose, given_src, given)
+    block = CHANNEL_BLOCKS.get(given.layout)
+    src, opts = (
+        (_unblocked(given_src, block, weights, given), replace(given, layout="NXC")) if block else (given_src, given)
+    )
     rank = _spatial_rank(src, weights, opts)
     dst_dtype = _dst_dtype(src, weights, bias, opts)
-    dst_channels = _dst_channels(src, weights, bias, opts, transposed)
+    dst_channels = _dst_channels(src, weights, bias, opts, transposed, bool(block))
+    if opts.quant is not None:
+        check_quant(opts.quant, src.dtype, weights.dtype, dst_dtype, dst_channels)
+    if purpose.gradient_dtype is not None:
+        weights = Spec(weights.shape, purpose.gradient_dtype, device=weights.device)
+        bias = bias and Spec(bias.shape, purpose.gradient_dtype, device=bias.device)
 
     stride = arguments.per_axis("stride", opts.stride, rank)
     dilation = arguments.per_axis("dilation", opts.dilation, rank)
@@ -34,25 +47,58 @@ def build_problem(pass_: Pass, transposed: bool, src: Spec, weights: Spec, bias:
         pads, dst_sizes = _convolved_sizes(sizes, extents, stride, opts)
 
     inner = (dst_channels, *dst_sizes) if opts.layout == "NCX" else (*dst_sizes, dst_channels)
+    if block:
+        if dst_channels % block:
+            raise ArgumentError(
+                f'layout="{given.layout}" needs a multiple of {block} output channels, not {dst_channels}'
+            )
+        inner = (dst_channels // block, *dst_sizes, block)
     problem = Problem(
-        pass_=pass_,
+        pass_=purpose.pass_,
         transposed=transposed,
-        src=src,
+        src=given_src,
         weights=weights,
         bias=bias,
         dst=Spec((src.shape[0], *inner), dst_dtype, device=src.device),
-        layout=opts.layout,
+        layout=given.layout,
         weights_layout=opts.weights_layout,
         stride=stride,
         padding=pads,
+        padding_mode=opts.padding_mode,
         dilation=dilation,
         groups=opts.groups,
         flip=opts.flip,
         post_ops=opts.post_ops,
+        quant=opts.quant,
+        accumulate=purpose.accumulate,
+        fpmath=opts.fpmath,
     )
     _check_operands(problem)
     _check_limits(problem)
     return problem
+
+
+def _check_backward(purpose: Purpose, src: Spec, opts: Options) -> None:
+    if purpose.pass_ == "forward":
+        return
+    if opts.post_ops:
+        raise ArgumentError(f"{purpose.pass_} has no post-ops; call it on desc.replace(post_ops=())")
+    if opts.quant is not None or src.dtype in dtypes.BYTES:
+        raise ArgumentError(f"quantised convolutions run forward only; {purpose.pass_} needs floats and no quant")
+    allowed = (src.dtype, dtypes.wide(src.dtype))
+    if purpose.gradient_dtype not in (None, *(dtype.name for dtype in allowed)):
+        raise ArgumentError(
+            f"dtype is {purpose.gradient_dtype} but {src.dtype} inputs allow only {dtypes.names(allowed)}"
+        )
+
+
+def _unblocked(src: Spec, block: int, weights: Spec, opts: Options) -> Spec:
+    if not 4 <= len(src.shape) <= 6 or src.shape[-1] != block or len(src.shape) != len(weights.shape) + 1:
+        raise ArgumentError(
+            f'src has shape {src.shape} but layout="{opts.layout}" needs (N, C / {block}, *X, {block}), '
+            f"with the 1 to 3 spatial axes X of weights {weights.shape}"
+        )
+    return without_blocks(src)
 
 
 def _spatial_rank(src: Spec, weights: Spec, opts: Options) -> int:
@@ -72,20 +118,33 @@ def _spatial_rank(src: Spec, weights: Spec, opts: Options) -> int:
 
 
 def _dst_dtype(src: Spec, weights: Spec, bias: Spec | None, opts: Options) -> dtypes.DType:
-    if src.dtype not in dtypes.FLOATS:
-        raise UnsupportedError(f"src is {src.dtype}; cast it and the weights to one of {dtypes.names(dtypes.FLOATS)}")
-    if weights.dtype != src.dtype:
-        raise ArgumentError(f"src is {src.dtype} but weights are {weights.dtype}; cast weights to {src.dtype}")
-    allowed = (src.dtype, dtypes.wide(src.dtype))
+    if src.dtype not in dtypes.INPUTS:
+        raise ArgumentError(f"src is {src.dtype}; cast it and the weights to one of {dtypes.names(dtypes.INPUTS)}")
+    quantised = src.dtype in dtypes.BYTES
+    if weights.dtype not in (dtypes.BYTES if quantised else (src.dtype,)):
+        cast = f"src to {weights.dtype}" if quantised and weights.dtype in dtypes.INPUTS else f"weights to {src.dtype}"
+        raise ArgumentError(f"src is {src.dtype} but weights are {weights.dtype}; cast {cast}")
+
+    allowed: tuple[dtypes.DType, ...] = (src.dtype, dtypes.wide(src.dtype))
+    if quantised:
+        allowed = (dtypes.FLOAT32, *dtypes.BYTES, *dtypes.HALVES, dtypes.INT32) if opts.quant else (dtypes.INT32,)
+    dst = allowed[0] if opts.dst_dtype is None else dtypes.as_dtype("dst_dtype", opts.dst_dtype)
+    if dst not in allowed:
+        unless = ", unless you pass quant" if quantised and not opts.quant else ""
+        raise ArgumentError(f"dst_dtype is {dst} but {src.dtype} inputs allow only {dtypes.names(allowed)}{unless}")
+
+    if quantised:
+        allowed = (dtypes.INT32,) if dst == dtypes.INT32 else (dtypes.INT32, dtypes.FLOAT32)
     if bias is not None and bias.dtype not in allowed:
-        raise ArgumentError(f"src is {src.dtype} but bias is {bias.dtype}; cast bias to {src.dtype}")
-    dst_dtype = src.dtype if opts.dst_dtype is None else dtypes.as_dtype("dst_dtype", opts.dst_dtype)
-    if dst_dtype not in allowed:
-        raise ArgumentError(f"dst_dtype is {dst_dtype} but {src.dtype} inputs allow only {dtypes.names(allowed)}")
-    return dst_dtype
+        cast = " or ".join(dict.fromkeys(map(str, allowed)))
+        raise ArgumentError(f"src is {src.dtype} and dst {dst}, but bias is {bias.dtype}; cast bias to {cast}")
+    if opts.post_ops and (dst == dtypes.INT32 or dst in dtypes.COMPLEX):
+        advice = "pass quant and a float or 8-bit dst_dtype" if quantised else "apply them afterwards"
+        raise ArgumentError(f"a dst of {dst} takes no post_ops; {advice}")
+    return dst
 
 
-def _dst_channels(src: Spec, weights: Spec, bias: Spec | None, opts: Options, transposed: bool) -> int:
+def _dst_channels(src: Spec, weights: Spec, bias: Spec | None, opts: Options, transposed: bool, blocked: bool) -> int:
     rank = len(src.shape) - 2
     whole, per_group, *_ = kernel_shape(weights.shape, kernel_axes(opts.weights_layout, rank))
     described = f"weights {weights.shape}"
@@ -100,7 +159,9 @@ def _dst_channels(src: Spec, weights: Spec, bias: Spec | None, opts: Options, tr
     channels = src.shape[axis]
     if channels != needed:
         hint = ""
-        if src.shape[other_axis] == needed:
+        if blocked:
+            hint = " That is with its blocks joined."
+        elif src.shape[other_axis] == needed:
             hint = f' Did you mean layout="{other_layout}"?'
         elif not transposed and channels % per_group == 0 and whole % (channels // per_group) == 0:
             hint = f" Did you mean groups={channels // per_group}?"
@@ -170,6 +231,15 @@ def _check_limits(problem: Problem) -> None:
         if max(steps) > MAX_STEP:
             raise UnsupportedError(f"{name} of {max(steps)} is above the limit of 2**31 - 1")
     geometry = problem.geometry
+    if geometry.padding_mode != "zeros" and problem.pass_ == "backward_data":
+        # A pixel's gradient visits each of its copies, even those that a large stride steps over.
+        periods = (1, 1, 1) if geometry.padding_mode == "edge" else geometry.kept_size
+        axes = zip(problem.padding, periods[-problem.rank :], strict=True)
+        copies = math.prod(1 + sum(ceil_div(max(side, 0), period) for side in pad) for pad, period in axes)
+        if copies > MAX_COPIES:
+            raise UnsupportedError(
+                f"padding {problem.padding} makes {copies} copies of a pixel, above the limit of 2**20"
+            )
     widest = max(geometry.groups * max(geometry.x_channels, geometry.y_channels), geometry.columns)
     if widest > MAX_CHANNELS:
         raise UnsupportedError(f"{widest} channels, or values in one filter, are above the limit of 2**31 - 1")

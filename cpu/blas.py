@@ -10,6 +10,7 @@ from typing import Any
 from convprim.conf.abi import ffi
 from convprim.cpu.library import lib
 
+GEMMS = ("cblas_sgemm", "cblas_dgemm", "cblas_cgemm", "cblas_zgemm")
 OPENBLAS_USES_OPENMP = 2
 
 
@@ -18,8 +19,7 @@ class Blas:
     """The addresses of its functions; see `cp_blas`."""
 
     name: str
-    sgemm: int = 0
-    dgemm: int = 0
+    gemms: tuple[int, ...] = (0, 0, 0, 0)  # in the order of GEMMS
     has_64_bit_sizes: bool = False
     get_threads: int = 0
     set_threads: int = 0
@@ -38,9 +38,11 @@ def connect() -> Blas | None:
 
 def use(blas: Blas | None) -> None:
     """None selects the library's own microkernel. No convolution may be running."""
-    fields = {name: value for name, value in vars(blas or Blas("")).items() if name != "name"}
-    native = {name: value if isinstance(value, bool) else ffi.cast("void*", value) for name, value in fields.items()}
-    lib.cp_cpu_use_blas(ffi.new("cp_blas*", native))
+    blas = blas or Blas("none")
+    *gemms, get_threads, set_threads = (
+        ffi.cast("void*", at) for at in (*blas.gemms, blas.get_threads, blas.set_threads)
+    )
+    lib.cp_cpu_use_blas([(gemms, blas.has_64_bit_sizes, get_threads, set_threads, blas.threads_are_per_caller)])
 
 
 def _address(library: Any, name: str) -> int:
@@ -59,8 +61,7 @@ def _find_openblas(library: Any) -> Blas | None:
         openmp = getattr(library, symbol("openblas_get_parallel"))() == OPENBLAS_USES_OPENMP
         return Blas(
             name=" ".join(config[:2]),
-            sgemm=_address(library, symbol("cblas_sgemm")),
-            dgemm=_address(library, symbol("cblas_dgemm")),
+            gemms=tuple(_address(library, symbol(name)) for name in GEMMS),
             has_64_bit_sizes="USE64BITINT" in config,
             get_threads=_address(library, "omp_get_max_threads" if openmp else symbol("openblas_get_num_threads")),
             set_threads=_address(library, "omp_set_num_threads" if openmp else symbol("openblas_set_num_threads")),
@@ -71,9 +72,8 @@ def _find_openblas(library: Any) -> Blas | None:
 
 def _find_mkl(library: Any) -> Blas | None:
     # The functions with a suffix take 64-bit sizes whichever interface the process has selected.
-    sgemm, dgemm, set_threads = (
-        _address(library, name) for name in ("cblas_sgemm_64", "cblas_dgemm_64", "MKL_Set_Num_Threads_Local")
-    )
-    if not (sgemm and dgemm and set_threads):
+    gemms = tuple(_address(library, f"{name}_64") for name in GEMMS)
+    set_threads = _address(library, "MKL_Set_Num_Threads_Local")
+    if not (all(gemms) and set_threads):
         return None
-    return Blas("MKL", sgemm, dgemm, has_64_bit_sizes=True, set_threads=set_threads, threads_are_per_caller=True)
+    return Blas("MKL", gemms, has_64_bit_sizes=True, set_threads=set_threads, threads_are_per_caller=True)

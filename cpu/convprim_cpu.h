@@ -9,7 +9,7 @@ typedef enum { CP_GEMM, CP_DIRECT } cp_cpu_impl;
 
 // See ConvGemmConf in conf/cpu_gemm.py.
 typedef struct {
-  int inner_threading, pixels_first, blocks_span_samples;
+  int is_pointwise, inner_threading, pixels_first, blocks_span_samples;
   int64_t pixel_block, y_channel_block, column_block, x_box[4], x_channel_block;
   int64_t group_threads, batch_threads, space_threads, bias_parts;
   cp_region columns, y_block, accumulator, bias_sums, weights, weights_block;
@@ -32,7 +32,7 @@ typedef struct {
 
 // A CBLAS. With null functions, the library multiplies with its own microkernel.
 typedef struct {
-  void *sgemm, *dgemm;
+  void* gemms[4];  // s, d, c and z
   int has_64_bit_sizes;
   void *get_threads, *set_threads;  // without a getter, the setter returns the previous count
   int threads_are_per_caller;

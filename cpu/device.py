@@ -20,8 +20,8 @@ class Host(Device):
             raise OutOfMemoryError(f"could not allocate {nbytes} bytes of host memory") from None
         return Block(ffi.from_buffer(memory[-memory.ctypes.data % ALIGNMENT :]), nbytes)
 
-    def lease(self, nbytes: int, stream: int, purpose: str = "kernel") -> Lease:
-        return self.allocator.lease((threading.get_ident(), purpose), nbytes)
+    def lease(self, stream: int, purpose: str = "kernel") -> Lease:
+        return self.allocator.lease((threading.get_ident(), purpose))
 
     def copy(self, source: View, target: View, stream: int) -> None:
         np.copyto(target.as_numpy(), source.as_numpy(), casting="equiv")

@@ -4,47 +4,49 @@ from collections.abc import Sequence
 from typing import Any
 
 from convprim.conf import abi
-from convprim.conf.backend import Argument, Kernel, native_arguments, view_access
+from convprim.conf.backend import Argument, Kernel
 from convprim.conf.balance import Balance
 from convprim.conf.cpu_direct import ConvDirectConf
 from convprim.conf.cpu_gemm import ConvGemmConf
-from convprim.conf.problem import WEIGHTS, Problem
+from convprim.conf.native import NativeKernel
+from convprim.conf.problem import Problem
+from convprim.conf.quant import Quant
 from convprim.conf.scratchpad import Block
 from convprim.conf.view import View
 from convprim.cpu import blas
+from convprim.cpu.device import HOST
 from convprim.cpu.library import lib
 
 _execute = lib.cp_cpu_execute
 _DENSE = abi.ffi.NULL
 
 
-class CpuKernel(Kernel):
+class CpuKernel(NativeKernel):
     def __init__(self, problem: Problem, impl: str, conf: ConvGemmConf | ConvDirectConf, own: dict[str, Any]) -> None:
-        self._problem = problem
         plan = {
-            "problem": abi.problem_struct(problem),
             "impl": abi.constant("cp_cpu_impl", impl),
             "isa": abi.constant("cp_isa", conf.isa),
             "threads": conf.threads,
             impl: own,
         }
-        self._plan = abi.ffi.new("cp_cpu_plan*", plan)
+        super().__init__(problem, HOST, "cp_cpu_plan", plan)
 
-    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int) -> None:
-        _execute(self._plan, *native_arguments(self._problem, arguments), scratch, 0)
+    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
+        plan, _tables = self._plan_for(quant, stream)
+        _execute(plan, *self._arguments(arguments), scratch, 0)
 
     def run_dense(self, pointers: list[Any], packed: bool, scratch: Any, scratch_bytes: int, stream: int) -> bool:
         return not _execute(self._plan, pointers, _DENSE, packed, scratch, scratch_bytes)
 
     def pack(self, weights: View, target: Block, stream: int) -> None:
-        access = view_access(self._problem.slots[WEIGHTS], weights)
-        lib.cp_cpu_pack(self._plan, abi.ffi.cast("void*", weights.address), [access], target.pointer)
+        lib.cp_cpu_pack(self._plan, *self._weights_arguments(weights), target.pointer)
 
 
 def gemm(problem: Problem, conf: ConvGemmConf, device: object) -> Kernel:
     blas.connect()
     regions = ("columns", "y_block", "accumulator", "bias_sums", "weights", "weights_block")
     own = {
+        "is_pointwise": problem.geometry.is_pointwise,
         "inner_threading": conf.threading == "inner",
         "pixels_first": conf.loop_order == "pixels_first",
         "blocks_span_samples": conf.blocks_span_samples,

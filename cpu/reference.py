@@ -1,9 +1,9 @@
-"""`cpu:reference`: the definition, one tap at a time in float64.
+"""`cpu:reference`: the definition, one tap at a time in float64, complex128 or int64.
 
 It works from the user's own terms and shares neither code nor `Geometry` with the kernels, so it can judge them.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from convprim.conf.backend import Argument, Kernel
 from convprim.conf.machine import Cpu
 from convprim.conf.plan import Conf
-from convprim.conf.post_ops import PostOp
 from convprim.conf.problem import Problem
+from convprim.conf.quant import Quant
 from convprim.conf.scratchpad import book
 from convprim.conf.view import View
+from convprim.cpu.reference_post_ops import BINARY, UNARY
 
 Array: TypeAlias = NDArray[Any]
 
@@ -28,42 +29,66 @@ class ReferenceKernel(Kernel):
     def __init__(self, problem: Problem, conf: Conf, device: object) -> None:
         self._problem = problem
 
-    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int) -> None:
+    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
         arrays = [np.asarray(one.as_numpy() if isinstance(one, View) else one) for one in arguments]
         written = [array for slot, array in zip(self._problem.slots, arrays, strict=True) if slot.written]
         with np.errstate(over="ignore"):
-            for array, result in zip(written, compute(self._problem, arrays), strict=True):
+            for array, result in zip(written, compute(self._problem, arrays, quant), strict=True):
                 array[...] = result
 
 
-def compute(problem: Problem, arrays: Sequence[Array | None]) -> list[Array]:
-    """From one array per slot, the values of the written slots. What those hold on entry is ignored."""
-    values = [
-        np.zeros(slot.spec.shape) if slot.written else np.asarray(array, np.float64)
-        for slot, array in zip(problem.slots, arrays, strict=True)
-    ]
-    src, dst = (_arranged(values[index], problem.layout, "NCX") for index in (0, 2))
-    weights = _arranged(values[1], problem.weights_layout, "IOX" if problem.transposed else "OIX")
+def compute(problem: Problem, arrays: Sequence[Array | None], quant: Quant | None) -> list[Array]:
+    """From one array for each slot that is read, the values of the slots that are written."""
+    exact = {"i": np.int64, "u": np.int64, "c": np.complex128}.get(problem.src.dtype.kind, np.float64)
+    quant = quant or problem.quant or Quant()
+    src: Array
+    weights: Array
+    dst: Array
+    src, weights, dst = (
+        np.array(array, exact) if slot.is_read else np.zeros(slot.spec.shape, exact)
+        for slot, array in zip(problem.slots[:3], arrays, strict=False)
+    )
+    src, dst = _channels_first(src, problem.layout), _channels_first(dst, problem.layout)
+    filters = _in_order(weights, problem.weights_layout, "IOX" if problem.transposed else "OIX")
     if problem.flip:
-        weights = np.flip(weights, tuple(range(2, weights.ndim)))
+        filters = np.flip(filters, tuple(range(2, filters.ndim)))
 
     with np.errstate(all="ignore"):
-        _add_products(problem, src, weights, dst)
-        if problem.pass_ == "forward":
-            if problem.bias is not None:
-                dst += values[3].reshape(-1, *(1,) * problem.rank)
-            operands = {slot.operand: value for slot, value in zip(problem.slots, values, strict=True)}
-            for op in problem.post_ops:
-                dst[...] = _post_op(op, dst, operands, problem)
-        elif problem.has_bias_gradient:
-            values[3] += dst.sum(axis=(0, *range(2, dst.ndim)))
-    return [value for slot, value in zip(problem.slots, values, strict=True) if slot.written]
+        if problem.pass_ == "backward_data":
+            _add_products(problem, src, filters.conj(), dst)
+            return [_in_layout(src, problem.layout)]
+        if problem.pass_ == "backward_weights":
+            _add_products(problem, src.conj(), filters, dst)
+            before: Any = np.asarray(arrays[3], exact) if problem.bias and problem.accumulate else 0
+            return [weights, *([before + dst.sum(axis=(0, *range(2, dst.ndim)))] if problem.bias else [])]
+        _add_products(problem, src - quant.src_zero_point, _less_zero_point(problem, filters, quant), dst)
+        return [_in_layout(_finish(problem, dst, arrays, quant), problem.layout)]
 
 
-def _arranged(array: Array, layout: str, order: str) -> Array:
+def _in_order(array: Array, layout: str, order: str) -> Array:
     """A view with the two lettered axes of `order` in front."""
     letters = layout.replace("X", "X" * (array.ndim - 2))
     return np.moveaxis(array, [letters.index(letter) for letter in order[:2]], [0, 1])
+
+
+def _channels_first(array: Array, layout: str) -> Array:
+    if not layout.endswith("c"):
+        return _in_order(array, layout, "NCX")
+    return np.moveaxis(array, -1, 2).reshape(len(array), array.shape[1] * array.shape[-1], *array.shape[2:-1])
+
+
+def _in_layout(array: Array, layout: str) -> Array:
+    if layout.endswith("c"):
+        block = int(layout[3:-1])
+        array = np.moveaxis(array.reshape(len(array), array.shape[1] // block, block, *array.shape[2:]), 2, -1)
+    return np.ascontiguousarray(np.moveaxis(array, 1, -1) if layout == "NXC" else array)
+
+
+def _less_zero_point(problem: Problem, filters: Array, quant: Quant) -> Array:
+    zero_points = np.asarray(quant.weights_zero_point)
+    if zero_points.ndim and problem.transposed:
+        zero_points = zero_points.reshape(problem.groups, -1).repeat(len(filters) // problem.groups, axis=0)
+    return np.asarray(filters - zero_points.reshape(zero_points.shape + (1,) * (filters.ndim - zero_points.ndim)))
 
 
 def _add_products(problem: Problem, src: Array, weights: Array, dst: Array) -> None:
@@ -75,49 +100,77 @@ def _add_products(problem: Problem, src: Array, weights: Array, dst: Array) -> N
     fine_groups = fine.reshape(len(fine), problem.groups, weights.shape[1], *fine.shape[2:])
     coarse_groups = coarse.reshape(len(coarse), problem.groups, len(weights) // problem.groups, *coarse.shape[2:])
     filters = weights.reshape(problem.groups, -1, *weights.shape[1:])
-    for tap, fine_pixels, coarse_pixels in _taps(problem, weights.shape[2:], fine.shape[2:], coarse.shape[2:]):
-        w, f, c = filters[tap], fine_groups[fine_pixels], coarse_groups[coarse_pixels]
+    for tap, in_fine, in_coarse in _taps(problem, weights.shape[2:], fine.shape[2:], coarse.shape[2:]):
+        w = filters[tap]
+        if written is fine:
+            products = np.einsum(f"gcf,ngc{pixel}->ngf{pixel}", w, coarse_groups[in_coarse], optimize=True)
+            if problem.padding_mode == "zeros":
+                fine_groups[in_fine] += products
+            else:  # several windows may meet one pixel
+                np.add.at(fine_groups, in_fine, products)
+            continue
+        seen = np.zeros(fine_groups.shape[:3] + coarse.shape[2:], fine.dtype)
+        seen[in_coarse] = fine_groups[in_fine]
         if written is coarse:
-            c += np.einsum(f"gcf,ngf{pixel}->ngc{pixel}", w, f, optimize=True)
-        elif written is fine:
-            f += np.einsum(f"gcf,ngc{pixel}->ngf{pixel}", w, c, optimize=True)
+            coarse_groups += np.einsum(f"gcf,ngf{pixel}->ngc{pixel}", w, seen, optimize=True)
         else:
-            w += np.einsum(f"ngc{pixel},ngf{pixel}->gcf", c, f, optimize=True)
+            w += np.einsum(f"ngc{pixel},ngf{pixel}->gcf", coarse_groups, seen, optimize=True)
 
 
 def _taps(
     problem: Problem, taps: tuple[int, ...], fine: tuple[int, ...], coarse: tuple[int, ...]
 ) -> Iterator[tuple[Any, Any, Any]]:
-    """Indices of each tap, and of the pixels that it joins. Those where it falls in the padding are left out."""
+    """Indices of each tap, and of the pixels that it joins. Those where it falls on zeros are left out."""
+    if problem.padding_mode != "zeros":
+        sources = [_padded_indices(problem, axis, size) for axis, size in enumerate(fine)]
+        for tap in np.ndindex(taps):
+            steps = zip(sources, tap, problem.dilation, problem.stride, coarse, strict=True)
+            picks = (source[at * dilation :: stride][:count] for source, at, dilation, stride, count in steps)
+            yield (..., *tap), (..., *np.ix_(*picks)), ...
+        return
     for tap in np.ndindex(taps):
         fine_slices, coarse_slices = [], []
         for axis, stride in enumerate(problem.stride):
             start = tap[axis] * problem.dilation[axis] - problem.padding[axis][0]
             skipped = len(range(start, 0, stride))
             places = range(start, fine[axis], stride)[skipped : coarse[axis]]
-            if not places:
-                break
-            fine_slices.append(slice(places[0], places[-1] + 1, stride))
+            fine_slices.append(slice(places[0], places[-1] + 1, stride) if places else slice(0))
             coarse_slices.append(slice(skipped, skipped + len(places)))
-        else:
-            yield (..., *tap), (..., *fine_slices), (..., *coarse_slices)
+        yield (..., *tap), (..., *fine_slices), (..., *coarse_slices)
 
 
-def _post_op(op: PostOp, value: Array, operands: Mapping[str | None, Array], problem: Problem) -> Array:
-    constants = dict(op.constants)
-    if op.operand is None:
-        return _UNARY[op.kind](value, **constants)  # type: ignore[no-any-return]
-    operand = operands[op.operand]
-    if op.per == "element":
-        operand = _arranged(operand, problem.layout, "NCX")
-    else:
-        operand = operand.reshape(*operand.shape, *(1,) * problem.rank)
-    return _BINARY[op.kind](value, constants["scale"] * (operand - constants["zero_point"]))  # type: ignore[no-any-return]
+def _padded_indices(problem: Problem, axis: int, size: int) -> Array:
+    before, after = problem.padding[axis]
+    mode: Any = problem.padding_mode
+    return np.pad(np.arange(max(-before, 0), size + min(after, 0)), (max(before, 0), max(after, 0)), mode)
 
 
-_UNARY: dict[str, Any] = {
-    "relu": lambda x: np.maximum(x, 0),
-    "clip": lambda x, min, max: np.clip(x, min, max),
-    "linear": lambda x, scale, shift: scale * x + shift,
-}
-_BINARY: dict[str, Any] = {"add": np.add}
+def _finish(problem: Problem, sums: Array, arrays: Sequence[Array | None], quant: Quant) -> Array:
+    def spread(values: Any, dtype: Any = None) -> Array:
+        return np.asarray(values, dtype).reshape(np.shape(values) + (1,) * problem.rank)
+
+    bias: Any = 0 if problem.bias is None else spread(arrays[3])
+    if sums.dtype == np.int64:
+        integer_bias = problem.bias is not None and problem.bias.dtype == np.int32
+        sums, bias = (sums + bias, 0) if integer_bias else (sums, bias)
+        sums = sums.astype(np.int32).astype(np.int64)  # wraps
+        if problem.dst.dtype == np.int32:
+            return sums
+        sums = sums * quant.src_scale * spread(quant.weights_scale)
+    value: Array = sums + np.asarray(bias, sums.dtype)
+
+    operands: dict[Any, Any] = {slot.operand: array for slot, array in zip(problem.slots, arrays, strict=True)}
+    for op in problem.post_ops:
+        constants = dict(op.constants)
+        if op.operand is None:
+            value = UNARY[op.kind](value, **constants)
+            continue
+        operand = np.asarray(operands[op.operand], np.float64)
+        operand = _channels_first(operand, problem.layout) if op.per == "element" else spread(operand)
+        value = BINARY[op.kind](value, constants["scale"] * (operand - constants["zero_point"]))
+
+    if problem.dst.dtype.kind not in "iu":
+        return value
+    limits = np.iinfo(problem.dst.dtype)
+    levels = np.clip(np.rint(value / quant.dst_scale + quant.dst_zero_point), limits.min, limits.max)
+    return np.where(np.isnan(levels), quant.dst_zero_point, levels).astype(np.int64)

@@ -9,6 +9,7 @@ from convprim._primitive import Primitive
 from convprim._selection import implementations
 from convprim._threads import get_num_threads, set_num_threads
 from convprim.conf.errors import ArgumentError, BackendError, Error, OutOfMemoryError, UnsupportedError
+from convprim.conf.quant import Quant
 from convprim.conf.spec import Spec
 
 __version__ = _version("convprim")
@@ -21,6 +22,7 @@ __all__ = [
     "Error",
     "OutOfMemoryError",
     "Primitive",
+    "Quant",
     "Spec",
     "UnsupportedError",
     "clear_cache",

@@ -1,4 +1,4 @@
-"""Takes in NumPy, CuPy and PyTorch arrays. The last two are never imported here: whoever holds one has done that."""
+"""Takes in NumPy, CuPy, PyTorch and DLPack arrays. It imports no library that the caller does not use."""
 
 import contextlib
 import functools
@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from convprim import _dlpack
 from convprim.conf import arguments
 from convprim.conf.abi import ffi
-from convprim.conf.dtypes import DType, as_dtype
-from convprim.conf.errors import ArgumentError, OutOfMemoryError
+from convprim.conf.dtypes import COMPLEX, DType, as_dtype
+from convprim.conf.errors import ArgumentError, BackendError, OutOfMemoryError
 from convprim.conf.problem import Slot
 from convprim.conf.spec import Spec
 from convprim.conf.view import View
+from convprim.gpu.nvrtc import INSTALL_ADVICE
 
 # Gives the list with pointers in place of its slots' arrays, or None at the least doubt about one of them.
 DenseReader = Callable[[list[Any]], list[Any] | None]
@@ -33,6 +35,9 @@ class Library(ABC):
     @abstractmethod
     def signature(self, array: Any) -> tuple[Any, Any, Any]:
         """Shape, type and device, as a Spec takes them but far quicker to make and to hash."""
+
+    def device(self, array: Any) -> str:
+        return str(self.signature(array)[2])
 
     def spec(self, name: str, array: Any) -> Spec:
         shape, dtype, device = self.signature(array)
@@ -84,7 +89,7 @@ class NumPy(Library):
 
 class CuPy(Library):
     def __init__(self) -> None:
-        self._cupy = sys.modules["cupy"]
+        self._cupy = import_cupy()
 
     def view(self, name: str, array: Any, stream: int | None = None) -> View:
         return View(array.data.ptr, array.shape, array.strides, array.dtype, f"cuda:{array.device.id}", True, array)
@@ -95,7 +100,7 @@ class CuPy(Library):
     def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:
         cuda = self._cupy.cuda
         try:
-            with like.device:
+            with cuda.Device(device_ordinal(library_of("src", like).device(like))):
                 is_current = stream is None or stream == cuda.get_current_stream().ptr
                 with contextlib.nullcontext() if is_current else self._wrap(stream):
                     return self._cupy.empty(spec.shape, spec.dtype)
@@ -143,16 +148,22 @@ class Torch(Library):
         self._torch = torch = sys.modules["torch"]
         # The public way builds a Stream object, which takes longer than all the rest of a call.
         self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self._is_tracing, self._forward_ad = torch._C._is_tracing, torch.autograd.forward_ad
         self.mark_written = (
             torch.autograd.graph.increment_version
         )  # so that autograd notices if it had saved the tensor
 
     def view(self, name: str, array: Any, stream: int | None = None) -> View:
         spec = self.spec(name, array)
-        if array.requires_grad and self._torch.is_grad_enabled():
+        if self._is_tracing():
+            raise ArgumentError("torch.jit.trace can't see into a primitive, and would record an empty result")
+        if self._forward_ad.unpack_dual(array).tangent is not None or (
+            array.requires_grad and self._torch.is_grad_enabled()
+        ):
             raise ArgumentError(
-                f"{name} requires grad, but primitives are invisible to autograd; "
-                "pass its .detach(), or run under torch.no_grad()"
+                f"{name} requires grad or has a tangent, but primitives are invisible to autograd; "
+                "pass its .detach(), or run under torch.no_grad(). Autograd is the job of convprim.interop.torch, "
+                "which this release does not have yet"
             )
         is_lazy = array.is_neg() or array.is_conj()
         if is_lazy:
@@ -196,9 +207,12 @@ class Torch(Library):
     def dense_reader(self, slots: Mapping[int, Slot], device: str) -> DenseReader | None:
         wanted = [(index, slot.spec.shape, self._dtype(slot.spec.dtype)) for index, slot in slots.items()]
         plain, is_grad_enabled = (self._torch.Tensor, self._torch.nn.Parameter), self._torch.is_grad_enabled
+        is_complex = any(slot.spec.dtype in COMPLEX for slot in slots.values())
         on_host, ordinal, cast = device == "cpu", device_ordinal(device), ffi._backend.cast
 
         def read(arrays: list[Any]) -> list[Any] | None:
+            if self._is_tracing() or self._forward_ad._current_level >= 0:
+                return None
             pointers = arrays.copy()
             try:
                 for index, shape, dtype in wanted:
@@ -210,6 +224,7 @@ class Torch(Library):
                         or not (array.is_cpu if on_host else array.is_cuda and array.get_device() == ordinal)
                         or not array.is_contiguous()
                         or array.is_neg()
+                        or (is_complex and array.is_conj())
                         or (array.requires_grad and is_grad_enabled())
                         or not (address := array.data_ptr())
                     ):
@@ -227,6 +242,38 @@ class Torch(Library):
         return handle
 
 
+class DLPack(Library):
+    """Any other array. Its results are NumPy's or CuPy's."""
+
+    def view(self, name: str, array: Any, stream: int | None = None) -> View:
+        return _dlpack.view(name, array, stream or 0)
+
+    def device(self, array: Any) -> str:
+        return _dlpack.device_of("an array", array)
+
+    def signature(self, array: Any) -> tuple[Any, Any, Any]:
+        device = self.device(array)
+        view = self.view("an array", array, 0 if device == "cpu" else self.current_stream(device_ordinal(device)))
+        return view.shape, view.dtype, view.device
+
+    def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:
+        return (NUMPY if self.device(like) == "cpu" else CuPy()).empty(spec, like, stream)
+
+    def dense_reader(self, slots: Mapping[int, Slot], device: str) -> DenseReader | None:
+        return None
+
+    def current_stream(self, ordinal: int) -> int:
+        return CuPy().current_stream(ordinal) if "cupy" in sys.modules else 0
+
+
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise BackendError(f"new arrays on a GPU need CuPy; {INSTALL_ADVICE}") from error
+    return cupy
+
+
 @functools.cache
 def _dtype_name(dtype: DType) -> str:
     """NumPy takes microseconds to spell one."""
@@ -238,23 +285,31 @@ _BY_TYPE: dict[type, Library] = {np.ndarray: NUMPY}
 
 
 def library_of(name: str, array: object) -> Library:
-    return _BY_TYPE.get(type(array)) or _BY_TYPE.setdefault(type(array), _find_library(name, array))
-
-
-def _find_library(name: str, array: object) -> Library:
-    def is_a(module: str, attribute: str) -> bool:
-        return isinstance(array, getattr(sys.modules.get(module), attribute, ()))
-
-    if is_a("numpy.ma", "MaskedArray"):
+    library = _BY_TYPE.get(type(array)) or find_library(array)
+    if library is not None:
+        return library
+    if _is_a(array, "numpy.ma", "MaskedArray"):
         raise ArgumentError(f"{name} is a masked array, and the mask would be ignored; pass its .filled(value)")
-    if isinstance(array, np.ndarray):
-        return NUMPY
-    if is_a("cupy", "ndarray"):
-        return CuPy()
-    if is_a("torch", "Tensor"):
-        return Torch()
     found = "None" if array is None else f"a {type(array).__name__}"
-    raise ArgumentError(f"{name} must be a NumPy, CuPy or PyTorch array, not {found}")
+    raise ArgumentError(f"{name} must be a NumPy, CuPy, PyTorch or DLPack array, not {found}")
+
+
+def find_library(array: object) -> Library | None:
+    kind = type(array)
+    if kind not in _BY_TYPE and not _is_a(array, "numpy.ma", "MaskedArray"):
+        if isinstance(array, np.ndarray):
+            _BY_TYPE[kind] = NUMPY
+        elif _is_a(array, "cupy", "ndarray"):
+            _BY_TYPE[kind] = CuPy()
+        elif _is_a(array, "torch", "Tensor"):
+            _BY_TYPE[kind] = Torch()
+        elif hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__") and not isinstance(array, np.generic):
+            _BY_TYPE[kind] = DLPack()
+    return _BY_TYPE.get(kind)
+
+
+def _is_a(array: object, module: str, attribute: str) -> bool:
+    return isinstance(array, getattr(sys.modules.get(module), attribute, ()))
 
 
 def view_of(name: str, array: object, stream: int | None = None) -> View:

@@ -5,6 +5,7 @@ from typing import Any
 
 from convprim.conf.errors import ArgumentError
 from convprim.conf.problem import Problem
+from convprim.conf.quant import Quant, check_quant, parse_quant
 
 
 def forward(problem: Problem, src: Any, weights: Any, bias: Any, operands: Any, out: Any) -> list[Any]:
@@ -21,6 +22,13 @@ def forward(problem: Problem, src: Any, weights: Any, bias: Any, operands: Any, 
     if len(given) != len(names) or not all(name in given for name in names):
         raise ArgumentError(f"operands has {list(given)} but the post-ops need {list(names)}")
     return arrays + [given[name] for name in names]
+
+
+def call_quant(problem: Problem, value: object) -> Quant | None:
+    quant = parse_quant(value)
+    if quant is not None:
+        check_quant(quant, problem.src.dtype, problem.weights.dtype, problem.dst.dtype, problem.dst_channels)
+    return quant
 
 
 def backward_weights(problem: Problem, grad_dst: Any, src: Any, out: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from convprim import _overlap, _selection, _transfer
+from convprim import _binding, _overlap, _selection, _transfer
 from convprim._arrays import library_of, view_of
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights, describe_weights
@@ -17,6 +17,7 @@ from convprim.conf.abi import address, ffi
 from convprim.conf.backend import Argument, Kernel
 from convprim.conf.errors import ArgumentError
 from convprim.conf.problem import DST, SRC, WEIGHTS, Slot
+from convprim.conf.quant import Quant
 from convprim.conf.scratchpad import Block, book
 from convprim.conf.spec import Spec, nbytes
 from convprim.conf.view import View
@@ -34,19 +35,14 @@ class CheckedCalls:
         packed_format = desc.conf.packed_format
         self.packed_key = packed_format and f"{self._description} as {packed_format.name} on {self._device.name}"
 
-    def run(self, arrays: Sequence[Any], stream: int | None, scratchpad: Any) -> None:
-        arguments = [self._take(slot, array, stream) for slot, array in zip(self._slots, arrays, strict=True)]
+    def run(self, arrays: Sequence[Any], stream: int | None, scratchpad: Any, given_quant: Any) -> None:
+        quant = _binding.call_quant(self._desc._problem, given_quant)
+        streams = _transfer.Streams(arrays, self._device.name, stream)
+        arguments = [self._take(slot, array, streams, quant) for slot, array in zip(self._slots, arrays, strict=True)]
         buffer = None if scratchpad is None else self.scratchpad_view(scratchpad)
         self._check_overlap(arguments, buffer)
-        views = [argument for argument in arguments if isinstance(argument, View)]
-        streams = _transfer.Streams(views, self._device.name, stream)
-        own_stream = streams.on(self._device.name)
-        with (
-            self._timed(own_stream),
-            self._staged(arguments, streams) as reachable,
-            self._scratch(reachable, buffer, own_stream) as scratch,
-        ):
-            self._kernel.run(reachable, scratch, own_stream)
+        with self._timed(streams.on(self._device.name)):
+            self._run_staged(arguments, streams, buffer, quant)
         for slot, array in zip(self._slots, arrays, strict=True):
             if slot.written and (mark := library_of(slot.name, array).mark_written):
                 mark(array)
@@ -55,8 +51,8 @@ class CheckedCalls:
         slot = self._slots[WEIGHTS]
         if slot.written:
             raise ArgumentError("backward-weights reads no weights; pack them with the forward primitive")
-        source = self._snapshot(weights) if isinstance(weights, PackedWeights) else self._view(slot, weights, stream)
-        streams = _transfer.Streams([source], self._device.name, stream)
+        streams = _transfer.Streams([weights], self._device.name, stream)
+        source = self._snapshot(weights) if isinstance(weights, PackedWeights) else self._view(slot, weights, streams)
         plain = self._device.allocate(nbytes(slot.spec))
         snapshot = View.dense(address(plain.pointer), slot.spec, self._device.name, plain)
         _transfer.copy(source, snapshot, streams)
@@ -89,12 +85,17 @@ class CheckedCalls:
             )
         return view
 
-    def _take(self, slot: Slot, array: Any, stream: int | None) -> Argument:
+    def _take(self, slot: Slot, array: Any, streams: _transfer.Streams, quant: Quant | None) -> Argument:
         if isinstance(array, PackedWeights) and slot.name == "weights":
-            return array.block if array.block and array.key == self.packed_key else self._snapshot(array)
+            # The CPU packs the descriptor's zero point in.
+            as_planned = (
+                quant is None or quant.weights_zero_point == (self._desc._problem.quant or Quant()).weights_zero_point
+            )
+            fits = array.key == self.packed_key and (as_planned or self._device.name != "cpu")
+            return array.block if array.block and fits else self._snapshot(array)
         if slot.spec.shape == () and (scalar := as_scalar(array)) is not None:
             return scalar
-        return self._view(slot, array, stream)
+        return self._view(slot, array, streams)
 
     def _snapshot(self, packed: PackedWeights) -> View:
         if packed.description != self._description:
@@ -104,8 +105,8 @@ class CheckedCalls:
             )
         return packed.snapshot
 
-    def _view(self, slot: Slot, array: Any, stream: int | None) -> View:
-        view = view_of(slot.name, array, stream)
+    def _view(self, slot: Slot, array: Any, streams: _transfer.Streams) -> View:
+        view = streams.view(slot.name, array)
         check_shape(slot, view.shape)
         if view.dtype != slot.spec.dtype and (view.dtype.isnative or view.dtype.newbyteorder() != slot.spec.dtype):
             raise ArgumentError(f"{slot.name} is {view.dtype} but must be {slot.spec.dtype}; cast it to that")
@@ -115,7 +116,9 @@ class CheckedCalls:
                 f'move it, or make the descriptor with backend="{self._desc.backend}" to have it copied'
             )
         if slot.written and not view.writable:
-            raise ArgumentError(f"{slot.name} is read-only, or a lazily negated view; pass a writable array")
+            raise ArgumentError(
+                f"{slot.name} is read-only, or a lazily negated or conjugated view; pass a writable array"
+            )
         if slot.written and _overlap.overlaps_itself(view):
             raise ArgumentError(f"{slot.name} overlaps itself (strides {view.strides}); pass a copy")
         return view
@@ -134,52 +137,46 @@ class CheckedCalls:
                         "give the result memory of its own"
                     )
 
-    @contextlib.contextmanager
-    def _staged(self, arguments: Sequence[Argument], streams: _transfer.Streams) -> Iterator[list[Argument]]:
+    def _run_staged(
+        self, arguments: list[Argument], streams: _transfer.Streams, buffer: View | None, quant: Quant | None
+    ) -> None:
         """Stands dense copies in for arrays that are on another device, misaligned or byte-swapped."""
-        reachable = list(arguments)
+        stream = streams.on(self._device.name)
         away = {
             index: view
             for index, view in enumerate(arguments)
             if isinstance(view, View) and view.nbytes and not (view.device == self._device.name and view.is_addressable)
         }
         if not away:
-            yield reachable
-            return
+            return self._run_kernel(arguments, stream, buffer, quant)
         layout = book({str(index): view.nbytes for index, view in away.items()})
-        lease = self._device.lease(layout.nbytes, streams.on(self._device.name), "staging")
-        try:
-            copies = {}
-            for (index, view), region in zip(away.items(), layout.regions, strict=True):
-                start = address(lease.block.pointer) + region.offset
-                reachable[index] = copies[index] = View.dense(start, self._slots[index].spec, self._device.name)
-                if not self._slots[index].written:
+        lease = self._device.lease(stream, "staging")
+        with lease.lock:
+            start = address(lease.reserve(layout.nbytes))
+            copies = {
+                index: View.dense(start + region.offset, self._slots[index].spec, self._device.name)
+                for index, region in zip(away, layout.regions, strict=True)
+            }
+            for index, view in away.items():
+                if self._slots[index].is_read:
                     _transfer.copy(view, copies[index], streams)
-            yield reachable
+            self._run_kernel([copies.get(index, own) for index, own in enumerate(arguments)], stream, buffer, quant)
             for index, view in away.items():
                 if self._slots[index].written:
                     _transfer.copy(copies[index], view, streams)
-        finally:
-            lease.release()
 
-    @contextlib.contextmanager
-    def _scratch(self, arguments: Sequence[Argument], buffer: View | None, stream: int) -> Iterator[Any]:
-        scratch = self._desc.conf.scratch
+    def _run_kernel(self, arguments: list[Argument], stream: int, buffer: View | None, quant: Quant | None) -> None:
+        scratch = self._desc._choice.winner.scratch
         needed = scratch.packed_bytes if isinstance(arguments[WEIGHTS], Block) else scratch.nbytes
         alignment = 1 if self._device.name == "cpu" else VECTOR_ALIGNMENT
         images = (view for view in (arguments[SRC], arguments[DST]) if isinstance(view, View))
         if scratch.strided_bytes > scratch.nbytes and any(not v.is_dense or v.address % alignment for v in images):
             needed = scratch.strided_bytes
-        if needed == 0:
-            yield ffi.NULL
-        elif buffer is not None and buffer.nbytes >= needed:
-            yield ffi.cast("void*", buffer.address)
-        else:
-            lease = self._device.lease(needed, stream)
-            try:
-                yield lease.block.pointer
-            finally:
-                lease.release()
+        if needed <= (buffer.nbytes if buffer else 0):
+            return self._kernel.run(arguments, ffi.cast("void*", buffer.address if buffer else 0), stream, quant)
+        lease = self._device.lease(stream)
+        with lease.lock:
+            self._kernel.run(arguments, lease.reserve(needed), stream, quant)
 
     @contextlib.contextmanager
     def _timed(self, stream: int) -> Iterator[None]:

@@ -1,19 +1,20 @@
 """Descriptors: a validated problem and the plan chosen for it."""
 
-import difflib
 import inspect
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from convprim import _environment, _selection
 from convprim._arrays import spec_of
+from convprim.conf.arguments import boolean, reject_unknown
+from convprim.conf.dtypes import as_dtype
 from convprim.conf.errors import ArgumentError, UnsupportedError
-from convprim.conf.options import parse_options
+from convprim.conf.options import Purpose, parse_options
 from convprim.conf.padding import Pair
 from convprim.conf.plan import Conf
 from convprim.conf.post_ops import PostOp
-from convprim.conf.problem import Pass
+from convprim.conf.quant import Quant
 from convprim.conf.spec import Spec
 from convprim.conf.validation import build_problem
 from convprim.gpu import device as gpus
@@ -33,12 +34,12 @@ class Descriptor:
             cls._defaults = {one.name: one.default for one in parameters if one.kind == one.KEYWORD_ONLY}
 
     @classmethod
-    def _create(cls, pass_: Pass, given: Mapping[str, Any]) -> Self:
+    def _create(cls, purpose: Purpose, given: Mapping[str, Any]) -> Self:
         desc = cls.__new__(cls)
-        desc._plan(pass_, given)
+        desc._plan(purpose, given)
         return desc
 
-    def _plan(self, pass_: Pass, given: Mapping[str, Any]) -> None:
+    def _plan(self, purpose: Purpose, given: Mapping[str, Any]) -> None:
         reject_unknown(given, ("src", "weights", "bias", *self._defaults), type(self).__name__)
         given = {"bias": None, **self._defaults, **given}
         settings = _environment.read()
@@ -47,6 +48,7 @@ class Descriptor:
         bias = None if given["bias"] is None else spec_of("bias", given["bias"])
         backend, impl = _selection.parse_backend(given["backend"]), _selection.parse_impl(given["impl"])
         limit = _environment.byte_count("scratchpad_limit", given["scratchpad_limit"])
+        self._purpose = purpose
         self._arguments = {
             **{"src": src, "weights": weights, "bias": bias},
             **{name: value for name, value in vars(options).items() if name in self._defaults},
@@ -54,7 +56,7 @@ class Descriptor:
         }
 
         src, weights, bias = _placed(src), _placed(weights), bias and _placed(bias)
-        self._problem = build_problem(pass_, self._transposed, src, weights, bias, options)
+        self._problem = build_problem(purpose, self._transposed, src, weights, bias, options)
         self._request = _selection.resolve(backend, impl, settings, src.device)
         for name, spec in (("weights", weights), ("bias", bias)):
             if spec and spec.device != src.device and not self._request.permits_copies:
@@ -106,7 +108,7 @@ class Descriptor:
     @property
     def scratchpad_bytes(self) -> int:
         """The size of buffer that `execute(scratchpad=)` takes."""
-        return self.conf.scratch.nbytes
+        return self._choice.winner.scratch.nbytes
 
     def explain(self) -> str:
         """What was picked, and why not the others."""
@@ -122,21 +124,27 @@ class Descriptor:
 
     def replace(self, **changes: Any) -> Self:
         """A descriptor of the same pass, planned afresh from the constructor's arguments with these changes."""
-        return self._create(self._problem.pass_, self._arguments | changes)
+        return self._create(self._purpose, self._arguments | changes)
 
-    def backward_data(self) -> Self:
-        """The pass from grad_dst and the weights to grad_src."""
-        return self._create("backward_data", self._arguments)
+    def backward_data(self, *, accumulate: bool = False, **unknown: Any) -> Self:
+        """The pass from grad_dst and the weights to grad_src. With `accumulate`, it adds into `out`."""
+        reject_unknown(unknown, ["accumulate"], "backward_data")
+        return self._create(Purpose("backward_data", boolean("accumulate", accumulate)), self._arguments)
 
-    def backward_weights(self) -> Self:
-        """The pass from grad_dst and src to grad_weights, and to grad_bias if there is a bias."""
-        return self._create("backward_weights", self._arguments)
+    def backward_weights(self, *, accumulate: bool = False, dtype: Any = None, **unknown: Any) -> Self:
+        """The pass from grad_dst and src to grad_weights, and to grad_bias if there is a bias.
+
+        With `accumulate`, it adds into `out`. `dtype` may ask for float32 gradients from 16-bit inputs.
+        """
+        reject_unknown(unknown, ["accumulate", "dtype"], "backward_weights")
+        name = None if dtype is None else as_dtype("dtype", dtype).name
+        return self._create(Purpose("backward_weights", boolean("accumulate", accumulate), name), self._arguments)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._problem}; {self.impl}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": PICKLE_VERSION, "pass": self._problem.pass_, "arguments": self._arguments}
+        return {"version": PICKLE_VERSION, "purpose": tuple(self._purpose), "arguments": self._arguments}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > PICKLE_VERSION:
@@ -144,19 +152,11 @@ class Descriptor:
                 f"this descriptor was pickled in format {state['version']}, "
                 f"and this release reads up to {PICKLE_VERSION}; upgrade convprim"
             )
-        self._plan(state["pass"], state["arguments"])
+        self._plan(Purpose(*state["purpose"]), state["arguments"])
 
 
 def _placed(spec: Spec) -> Spec:
     return Spec(spec.shape, spec.dtype, device=gpus.current_name()) if spec.device == "cuda" else spec
-
-
-def reject_unknown(given: Mapping[str, Any], known: Collection[str], taker: str) -> None:
-    for name in given:
-        if name not in known:
-            close = difflib.get_close_matches(name, known, 1, 0.75)
-            advice = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}"
-            raise ArgumentError(f"{taker} has no argument {name!r}. {advice}")
 
 
 def _given(scope: dict[str, Any]) -> dict[str, Any]:
@@ -179,11 +179,13 @@ class ConvDesc(Descriptor):
         padding: str | int | Sequence[int | Sequence[int]] = 0,
         dilation: int | Sequence[int] = 1,
         groups: int = 1,
+        padding_mode: str = "zeros",
         flip: bool = False,
         layout: str = "NCX",
         weights_layout: str = "OIX",
         dst_dtype: Any = None,
         post_ops: Sequence[PostOp] = (),
+        quant: Quant | None = None,
         fpmath: str = "strict",
         algorithm: str = "direct",
         backend: str | None = None,
@@ -191,11 +193,11 @@ class ConvDesc(Descriptor):
         scratchpad_limit: int | str | None = None,
         **unknown: Any,
     ) -> None:
-        self._plan("forward", _given(locals()))
+        self._plan(Purpose("forward"), _given(locals()))
 
 
 class ConvTransposeDesc(Descriptor):
-    """A transposed convolution: the adjoint of the convolution with the same arguments, plus bias and post-ops."""
+    """A transposed convolution: the adjoint of the convolution with the same `.padding`, plus bias and post-ops."""
 
     __module__ = "convprim"
     _transposed = True
@@ -216,6 +218,7 @@ class ConvTransposeDesc(Descriptor):
         weights_layout: str = "IOX",
         dst_dtype: Any = None,
         post_ops: Sequence[PostOp] = (),
+        quant: Quant | None = None,
         fpmath: str = "strict",
         algorithm: str = "direct",
         backend: str | None = None,
@@ -223,4 +226,4 @@ class ConvTransposeDesc(Descriptor):
         scratchpad_limit: int | str | None = None,
         **unknown: Any,
     ) -> None:
-        self._plan("forward", _given(locals()))
+        self._plan(Purpose("forward"), _given(locals()))

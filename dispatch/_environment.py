@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -83,7 +84,7 @@ def byte_count(name: str, value: object) -> int | None:
     if value is None:
         return None
     if not isinstance(value, str):
-        return arguments.integer(name, value, 0)
+        return min(arguments.integer(name, value, 0), sys.maxsize)
     match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*([a-z]*)", value.strip().lower())
     if match is None or match[2] not in _UNITS:
         raise ArgumentError(f"{name} is {value!r} but must be bytes, or a number with KiB, MiB or GiB, like 64MiB")

@@ -1,5 +1,6 @@
 """The quick way to execute: plain, dense arrays go straight to the kernel. Each Python call here costs."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,10 @@ from convprim._checked_call import CheckedCalls
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights
 from convprim.conf.abi import ffi
+from convprim.conf.arguments import reject_unknown
+from convprim.conf.errors import ArgumentError
 from convprim.conf.problem import BIAS, DST, SRC, WEIGHTS
+from convprim.conf.quant import Quant
 
 
 class Executor:
@@ -22,15 +26,15 @@ class Executor:
         self._problem = desc._problem
         self._device = winner.device
         self._ordinal = device_ordinal(winner.device.name)
-        self._scratch = winner.conf.scratch
-        self._kernel = winner.implementation.build(self._problem, winner.conf, winner.device)
+        self._scratch = winner.scratch
+        self._kernel = winner.build(self._problem)
         self.checked = CheckedCalls(desc, self._kernel)
         self._is_timed = desc._verbose >= 2
         self._written = [index for index, slot in enumerate(self._problem.slots) if slot.written]
         # By the type of the leading array: its library, and a reader for calls without and with packed weights.
         self._routes: dict[type, tuple[Library, DenseReader | None, DenseReader | None]] = {}
 
-    def _run(self, arrays: list[Any], stream: Any, scratchpad: Any) -> None:
+    def _run(self, arrays: list[Any], stream: Any, scratchpad: Any, quant: Any = None) -> None:
         """Replaces the results that are None with new arrays."""
         lead = arrays[self.lead]
         library, read, read_packed = self._routes.get(type(lead)) or self._add_route(lead)
@@ -38,6 +42,8 @@ class Executor:
             stream = stream_handle(stream)
         for index in self._written:
             if arrays[index] is None:
+                if self._problem.accumulate:
+                    raise ArgumentError(f"accumulate=True adds into {self._problem.slots[index].name}, so pass it")
                 arrays[index] = library.empty(self._problem.slots[index].spec, lead, stream)
 
         weights = arrays[WEIGHTS]
@@ -48,8 +54,8 @@ class Executor:
             pointers[WEIGHTS], nbytes = weights.block.pointer, self._scratch.packed_bytes
         else:
             pointers = None
-        if not pointers:
-            return self.checked.run(arrays, stream, scratchpad)
+        if not pointers or quant is not None:
+            return self.checked.run(arrays, stream, scratchpad, quant)
 
         handle = stream
         if handle is None:
@@ -58,18 +64,20 @@ class Executor:
             buffer = ffi.cast("void*", self.checked.scratchpad_view(scratchpad).address)
             done = self._kernel.run_dense(pointers, packed, buffer, nbytes, handle)
         elif nbytes:
-            lease = self._device.lease(nbytes, handle)
-            try:
-                done = self._kernel.run_dense(pointers, packed, lease.block.pointer, nbytes, handle)
-            finally:
-                lease.release()
+            lease = self._device.lease(handle)
+            with lease.lock:
+                done = self._kernel.run_dense(pointers, packed, lease.reserve(nbytes), nbytes, handle)
         else:
             done = self._kernel.run_dense(pointers, packed, ffi.NULL, 0, handle)
         if not done:
-            return self.checked.run(arrays, stream, scratchpad)
+            return self.checked.run(arrays, stream, scratchpad, quant)
         if library.mark_written:
             for index in self._written:
                 library.mark_written(arrays[index])
+
+    def _reject(self, unknown: dict[str, Any]) -> None:
+        known = inspect.signature(self.execute).parameters.keys() - {"unknown"}  # type: ignore[attr-defined]
+        reject_unknown(unknown, sorted(known), f"{self._problem.pass_}'s execute")
 
     def _add_route(self, lead: Any) -> tuple[Library, DenseReader | None, DenseReader | None]:
         slots = dict(enumerate(self._problem.slots))
@@ -91,13 +99,17 @@ class Forward(Executor):
         bias: Any = None,
         *,
         operands: Mapping[str, Any] | None = None,
+        quant: Quant | None = None,
         out: Any = None,
         stream: Any = None,
         scratchpad: Any = None,
+        **unknown: Any,
     ) -> Any:
         """Returns dst."""
+        if unknown:
+            self._reject(unknown)
         arrays = _binding.forward(self._problem, src, weights, bias, operands, out)
-        self._run(arrays, stream, scratchpad)
+        self._run(arrays, stream, scratchpad, quant)
         return arrays[DST]
 
 
@@ -105,9 +117,18 @@ class BackwardData(Executor):
     lead = DST
 
     def execute(
-        self, grad_dst: Any, *, weights: Any, out: Any = None, stream: Any = None, scratchpad: Any = None
+        self,
+        grad_dst: Any,
+        *,
+        weights: Any,
+        out: Any = None,
+        stream: Any = None,
+        scratchpad: Any = None,
+        **unknown: Any,
     ) -> Any:
         """Returns grad_src."""
+        if unknown:
+            self._reject(unknown)
         arrays = [out, weights, grad_dst]
         self._run(arrays, stream, scratchpad)
         return arrays[SRC]
@@ -115,9 +136,11 @@ class BackwardData(Executor):
 
 class BackwardWeights(Executor):
     def execute(
-        self, grad_dst: Any, *, src: Any, out: Any = None, stream: Any = None, scratchpad: Any = None
+        self, grad_dst: Any, *, src: Any, out: Any = None, stream: Any = None, scratchpad: Any = None, **unknown: Any
     ) -> tuple[Any, Any]:
         """Returns (grad_weights, grad_bias or None)."""
+        if unknown:
+            self._reject(unknown)
         arrays = _binding.backward_weights(self._problem, grad_dst, src, out)
         self._run(arrays, stream, scratchpad)
         return arrays[WEIGHTS], None if self._problem.bias is None else arrays[BIAS]

@@ -1,6 +1,7 @@
 """The one-call forms, and the bounded cache of primitives behind them."""
 
-import contextlib
+import os
+import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,10 +10,11 @@ import numpy as np
 
 from convprim import _environment
 from convprim._arrays import device_ordinal, library_of, signature_of, spec_of, stream_handle
-from convprim._descriptor import ConvDesc, ConvTransposeDesc, Descriptor, reject_unknown
+from convprim._descriptor import ConvDesc, ConvTransposeDesc, Descriptor
 from convprim._primitive import Primitive
 from convprim.conf import arguments
-from convprim.conf.errors import BackendError
+from convprim.conf.errors import ArgumentError, BackendError
+from convprim.conf.options import Purpose
 from convprim.conf.problem import Pass, kernel_axes, kernel_shape
 from convprim.conf.spec import Spec
 from convprim.cpu import library
@@ -21,8 +23,37 @@ from convprim.gpu import device as gpus
 
 _ARRAY_NAMES = ("src", "weights", "bias")
 
-# Each operation on it is atomic, so it needs no lock, which a fork could leave held.
-_cache: OrderedDict[object, Primitive] = OrderedDict()
+
+class _Cache:
+    """Keeps the primitives that were used last."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.primitives: OrderedDict[object, Primitive] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: object) -> Primitive | None:
+        with self._lock:
+            primitive = self.primitives.get(key)
+            if primitive is not None:
+                self.primitives.move_to_end(key)
+            return primitive
+
+    def add(self, key: object, primitive: Primitive, capacity: int) -> None:
+        with self._lock:
+            self.primitives[key] = primitive
+            while len(self.primitives) > capacity:
+                self.primitives.popitem(last=False)
+
+    def clear(self) -> None:
+        with self._lock:
+            self.primitives.clear()
+
+
+_cache = _Cache()
+os.register_at_fork(after_in_child=_cache.reset)
 
 
 def conv(
@@ -110,21 +141,19 @@ def _primitive(
     signatures = tuple(map(signature_of, _ARRAY_NAMES, arrays))
     key: object = (kind, pass_, signatures, tuple(options), _frozen(tuple(options.values())), variables, machine)
     try:
-        _cache.move_to_end(key)
-        return _cache[key]
-    except KeyError:
-        pass
+        if primitive := _cache.get(key):
+            return primitive
     except TypeError:  # an option that can't be hashed is a bad one, and the descriptor will say why
         key = None
 
-    reject_unknown(options, (*kind._defaults, "out", "stream"), "this function")
-    desc = kind._create(pass_, dict(zip(_ARRAY_NAMES, arrays, strict=True)) | options)
+    if "scratchpad" in options:
+        raise ArgumentError("the one-call forms use pooled scratch; to pass scratchpad=, execute a Primitive")
+    arguments.reject_unknown(options, (*kind._defaults, "out", "stream"), "this function")
+    desc = kind._create(Purpose(pass_), dict(zip(_ARRAY_NAMES, arrays, strict=True)) | options)
     _refuse_capture(desc, lead, stream)
-    primitive = _cache[key] = Primitive(desc)
-    _cache.pop(None, None)
-    with contextlib.suppress(KeyError):  # another thread emptied it
-        while len(_cache) > _environment.parse(variables).cache_capacity:
-            _cache.popitem(last=False)
+    primitive = Primitive(desc)
+    if key is not None:
+        _cache.add(key, primitive, _environment.parse(variables).cache_capacity)
     return primitive
 
 

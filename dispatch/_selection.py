@@ -6,12 +6,13 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from convprim._environment import BACKENDS, Settings
-from convprim.conf import arguments, cpu_direct, cpu_gemm, cuda_simt, cuda_sm90
+from convprim.conf import arguments, blocked, cpu_direct, cpu_gemm, cuda_simt, cuda_sm90
 from convprim.conf.backend import Device, Kernel
 from convprim.conf.errors import ArgumentError, BackendError, UnsupportedError
 from convprim.conf.machine import Cpu, Gpu
-from convprim.conf.plan import Conf, Declined
+from convprim.conf.plan import Conf, Declined, require_within
 from convprim.conf.problem import Problem
+from convprim.conf.scratchpad import Scratch
 from convprim.conf.spec import nbytes
 from convprim.cpu import implementations as cpu
 from convprim.cpu import library, reference
@@ -51,7 +52,12 @@ class Candidate(NamedTuple):
     implementation: Implementation
     conf: Conf
     device: Device
+    scratch: Scratch  # with the copies of blocked arrays
     seconds: float  # with the copies between devices
+
+    def build(self, problem: Problem) -> Kernel:
+        kernel = self.implementation.build(problem.unblocked, self.conf, self.device)
+        return kernel if problem.channel_block is None else blocked.BlockedKernel(problem, kernel, self.device)
 
 
 @dataclass(frozen=True)
@@ -188,15 +194,21 @@ def _best_on(
     copied = [slot.spec for slot in problem.slots if slot.spec.device != device.name]
     copy_seconds = sum(TRANSFER_SECONDS + nbytes(spec) / TRANSFER_BYTES_PER_SECOND for spec in copied)
     verdicts |= {one.name: "comes later in the impl list" for entry in entries for one in entry}
+    reserved = blocked.book_copies(problem)
     for entry in entries:
         candidates = []
         for one in entry:
             try:
-                conf = one.plan(problem, facts, limit)
+                require_within(reserved, limit)
+                conf = one.plan(problem.unblocked, facts, limit and limit - reserved.nbytes)
             except Declined as reason:
                 verdicts[one.name] = str(reason)
             else:
-                candidates.append(Candidate(one, conf, device, conf.seconds + copy_seconds))
+                candidates.append(
+                    Candidate(
+                        one, conf, device, blocked.with_copies(problem, conf.scratch), conf.seconds + copy_seconds
+                    )
+                )
                 verdicts[one.name] = f"is expected to be slower, at {duration(candidates[-1].seconds)}"
         if candidates:
             return [min(candidates, key=lambda candidate: candidate.seconds)]

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convprim._arrays import device_ordinal, library_of, view_of
+from convprim._arrays import device_ordinal, find_library, library_of
 from convprim.conf.backend import Device
-from convprim.conf.scratchpad import Block
 from convprim.conf.view import View
 from convprim.cpu.device import HOST
 from convprim.gpu.device import open_device
@@ -21,17 +20,22 @@ def device_named(name: str) -> Device:
 class Streams:
     """The stream for each GPU of a call: the caller's on its own GPU, else the array library's current one."""
 
-    def __init__(self, views: Sequence[View], home: str, given: int | None) -> None:
+    def __init__(self, arrays: Sequence[object], home: str = "cpu", given: int | None = None) -> None:
         self._handles: dict[str, int] = {}
-        for view in views:
-            if view.device != "cpu" and view.device not in self._handles and not isinstance(view.owner, Block):
-                library = library_of("an array", view.owner)
-                self._handles[view.device] = library.current_stream(device_ordinal(view.device))
+        for array in arrays:
+            library = find_library(array)
+            if library and (device := library.device(array)).startswith("cuda") and device not in self._handles:
+                self._handles[device] = library.current_stream(device_ordinal(device))
         if given is not None:
             self._handles[home if home != "cpu" else next(iter(self._handles), home)] = given
 
     def on(self, device: str) -> int:
         return self._handles.get(device, 0)
+
+    def view(self, name: str, array: object) -> View:
+        """Its data is ready on its device's stream."""
+        library = library_of(name, array)
+        return library.view(name, array, self.on(library.device(array)))
 
 
 def copy(source: View, target: View, streams: Streams) -> None:
@@ -49,5 +53,6 @@ def download(view: View, streams: Streams) -> NDArray[Any]:
 
 def to_numpy(name: str, array: object) -> NDArray[Any]:
     """Without a copy if it is on the host already."""
-    view = view_of(name, array)
-    return view.as_numpy() if view.device == "cpu" else download(view, Streams([view], view.device, None))
+    streams = Streams([array])
+    view = streams.view(name, array)
+    return view.as_numpy() if view.device == "cpu" else download(view, streams)

@@ -9,7 +9,38 @@ from convprim.conf import arguments, dtypes
 from convprim.conf.errors import ArgumentError
 from convprim.conf.post_ops import PER, PostOp
 
-__all__ = ["add", "clip", "linear", "relu"]
+__all__ = [
+    "abs",
+    "add",
+    "clip",
+    "div",
+    "elu",
+    "exp",
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "leaky_relu",
+    "linear",
+    "log",
+    "maximum",
+    "minimum",
+    "mish",
+    "mul",
+    "pow",
+    "prelu",
+    "relu",
+    "round",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "sqrt",
+    "square",
+    "sub",
+    "tanh",
+]
+
+
+_OPERAND_TYPES = (*dtypes.FLOATS, *dtypes.BYTES, dtypes.INT32)
 
 
 def relu() -> PostOp:
@@ -31,6 +62,94 @@ def linear(scale: float, shift: float = 0) -> PostOp:
     return _unary("linear", scale=scale, shift=shift)
 
 
+def sigmoid() -> PostOp:
+    """1 / (1 + exp(-x))."""
+    return PostOp("sigmoid")
+
+
+def tanh() -> PostOp:
+    """The hyperbolic tangent."""
+    return PostOp("tanh")
+
+
+def silu() -> PostOp:
+    """x * sigmoid(x)."""
+    return PostOp("silu")
+
+
+def softplus() -> PostOp:
+    """log(1 + exp(x)), or x itself above 20."""
+    return PostOp("softplus")
+
+
+def mish() -> PostOp:
+    """x * tanh(softplus(x))."""
+    return PostOp("mish")
+
+
+def hardswish() -> PostOp:
+    """x * hardsigmoid(x)."""
+    return PostOp("hardswish")
+
+
+def hardsigmoid() -> PostOp:
+    """clip(x + 3, 0, 6) / 6."""
+    return PostOp("hardsigmoid")
+
+
+def abs() -> PostOp:
+    """|x|."""
+    return PostOp("abs")
+
+
+def exp() -> PostOp:
+    """e to the x."""
+    return PostOp("exp")
+
+
+def log() -> PostOp:
+    """The natural logarithm."""
+    return PostOp("log")
+
+
+def sqrt() -> PostOp:
+    """The square root."""
+    return PostOp("sqrt")
+
+
+def square() -> PostOp:
+    """x * x."""
+    return PostOp("square")
+
+
+def round() -> PostOp:
+    """To the nearest integer, halves to even."""
+    return PostOp("round")
+
+
+def leaky_relu(slope: float) -> PostOp:
+    """x above 0, else slope * x."""
+    return _unary("leaky_relu", slope=slope)
+
+
+def gelu(approximate: str = "none") -> PostOp:
+    """x times the normal distribution's CDF at x, or with "tanh" its usual approximation."""
+    return PostOp("gelu" if arguments.choice("approximate", approximate, ("none", "tanh")) == "none" else "gelu_tanh")
+
+
+def elu(alpha: float = 1) -> PostOp:
+    """x above 0, else alpha * (exp(x) - 1)."""
+    return _unary("elu", alpha=alpha)
+
+
+def pow(exponent: float) -> PostOp:
+    """x to the power of a finite exponent."""
+    op = _unary("pow", exponent=exponent)
+    if math.fabs(op.alpha_beta[0]) > 2**24:
+        raise ArgumentError(f"pow's exponent is {exponent}, beyond the limit of 2**24")
+    return op
+
+
 def add(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
     """x + scale * (operands[name] - zero_point).
 
@@ -38,6 +157,36 @@ def add(name: str, *, per: str = "element", scale: float = 1, zero_point: float 
     for "tensor". Its type is `dtype`: by default dst's for an element operand, else the type that post-ops run in.
     """
     return _binary("add", name, per, dtype, scale=scale, zero_point=zero_point)
+
+
+def sub(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
+    """x minus the operand; see `add`."""
+    return _binary("sub", name, per, dtype, scale=scale, zero_point=zero_point)
+
+
+def mul(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
+    """x times the operand; see `add`."""
+    return _binary("mul", name, per, dtype, scale=scale, zero_point=zero_point)
+
+
+def div(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
+    """x divided by the operand; see `add`."""
+    return _binary("div", name, per, dtype, scale=scale, zero_point=zero_point)
+
+
+def maximum(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
+    """The greater of x and the operand, or NaN if either is; see `add`."""
+    return _binary("maximum", name, per, dtype, scale=scale, zero_point=zero_point)
+
+
+def minimum(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
+    """The lesser of x and the operand, or NaN if either is; see `add`."""
+    return _binary("minimum", name, per, dtype, scale=scale, zero_point=zero_point)
+
+
+def prelu(name: str, *, dtype: Any = None) -> PostOp:
+    """x above 0, else x times the channel's value in operands[name]."""
+    return _binary("prelu", name, "channel", dtype, scale=1, zero_point=0)
 
 
 def _constants(kind: str, constants: dict[str, float]) -> tuple[tuple[str, float], ...]:
@@ -54,10 +203,10 @@ def _binary(kind: str, name: str, per: str, dtype: Any, **constants: float) -> P
             f"post.{kind} takes the operand's name, not a {type(name).__name__}; "
             f"write post.{kind}('x') and pass operands={{'x': value}} when you execute"
         )
-    if dtype is not None and (dtype := dtypes.as_dtype(f"{kind}'s dtype", dtype)) not in dtypes.FLOATS:
-        raise ArgumentError(f"{kind}'s dtype is {dtype} but must be one of {dtypes.names(dtypes.FLOATS)}")
+    if dtype is not None and (dtype := dtypes.as_dtype(f"{kind}'s dtype", dtype)) not in _OPERAND_TYPES:
+        raise ArgumentError(f"{kind}'s dtype is {dtype} but must be one of {dtypes.names(_OPERAND_TYPES)}")
     return PostOp(kind, _constants(kind, constants), name, arguments.choice("per", per, PER), dtype)
 
 
 # A pickle names only the public function, so that it opens in later releases.
-copyreg.pickle(PostOp, lambda op: (functools.partial(globals()[op.kind], **op.keywords), ()))
+copyreg.pickle(PostOp, lambda op: (functools.partial(globals()[op.recipe[0]], **op.recipe[1]), ()))

@@ -1,5 +1,6 @@
 """A reference, test data and comparisons, for checking convolutions."""
 
+import inspect
 import math
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convprim import _binding, _transfer
-from convprim._arrays import device_ordinal, spec_of, view_of
+from convprim._arrays import device_ordinal, import_cupy, spec_of, view_of
 from convprim._checked_call import as_scalar, check_shape
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights
@@ -22,29 +23,31 @@ _DEFAULT_RTOL = {dtypes.FLOAT64: 1e-12, dtypes.FLOAT32: 2e-5, dtypes.FLOAT16: 2*
 
 
 def reference(desc: Descriptor, *arrays: Any, **keywords: Any) -> Any:
-    """What `Primitive(desc).execute` gives for the same arguments, as float64 NumPy arrays. `out` is not written."""
+    """What `Primitive(desc).execute` gives for the same arguments, in NumPy's widest type. `out` is not written."""
     if not isinstance(desc, Descriptor):
         raise errors.ArgumentError(f"reference takes a descriptor first, not a {type(desc).__name__}")
     problem = desc._problem
 
-    def forward(src: Any, weights: Any, bias: Any = None, *, operands: Any = None) -> list[Any]:
-        return _binding.forward(problem, src, weights, bias, operands, None)
+    def forward(src: Any, weights: Any, bias: Any = None, *, operands: Any = None, out: Any = None) -> list[Any]:
+        return _binding.forward(problem, src, weights, bias, operands, out)
 
-    def backward_data(grad_dst: Any, *, weights: Any) -> list[Any]:
-        return [None, weights, grad_dst]
+    def backward_data(grad_dst: Any, *, weights: Any, out: Any = None) -> list[Any]:
+        return [out, weights, grad_dst]
 
-    def backward_weights(grad_dst: Any, *, src: Any) -> list[Any]:
-        return _binding.backward_weights(problem, grad_dst, src, None)
+    def backward_weights(grad_dst: Any, *, src: Any, out: Any = None) -> list[Any]:
+        return _binding.backward_weights(problem, grad_dst, src, out)
 
     bind: Any = {"forward": forward, "backward_data": backward_data, "backward_weights": backward_weights}
-    keywords = {name: value for name, value in keywords.items() if name not in ("out", "stream", "scratchpad")}
+    quant = _binding.call_quant(problem, keywords.get("quant"))
+    keywords = {name: value for name, value in keywords.items() if name not in ("quant", "stream", "scratchpad")}
+    arguments.reject_unknown(keywords, inspect.signature(bind[problem.pass_]).parameters, "reference")
     values: list[NDArray[Any] | None] = []
     for slot, array in zip(problem.slots, bind[problem.pass_](*arrays, **keywords), strict=True):
-        value = None if slot.written else _on_host(slot.name, array)
+        value = _on_host(slot.name, array) if slot.is_read else None
         if value is not None:
             check_shape(slot, value.shape)
         values.append(value)
-    results = compute(problem, values)
+    results = compute(problem, values, quant)
     return (*results, None)[:2] if problem.pass_ == "backward_weights" else results[0]
 
 
@@ -53,20 +56,26 @@ def fill(spec: Any, kind: str = "random", *, seed: int = 0) -> Any:
 
     "random" is standard normal. "sequential" counts from 0, and starts again where the type would skip integers.
     "linear" rises evenly from -1 to 1. "identity" is the "OIX" filter that copies its input under padding="same".
+    For integers, "random" and "linear" cover the type's range.
     """
     spec = spec_of("spec", spec)
     kind = arguments.choice("kind", kind, ("random", "sequential", "linear", "identity"))
-    if spec.dtype not in dtypes.FLOATS:
-        raise errors.ArgumentError(f"fill makes {dtypes.names(dtypes.FLOATS)}, not {spec.dtype}")
-    size = math.prod(spec.shape)
+    if spec.dtype not in (*dtypes.INPUTS, dtypes.INT32):
+        raise errors.ArgumentError(f"fill makes {dtypes.names((*dtypes.INPUTS, dtypes.INT32))}, not {spec.dtype}")
+    size, is_integer = math.prod(spec.shape), spec.dtype.kind in "iu"
+    low, high = (np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max) if is_integer else (-1, 1)
+    generator = np.random.default_rng(arguments.integer("seed", seed, 0))
     values: NDArray[Any]
-    if kind == "random":
-        generator = np.random.default_rng(arguments.integer("seed", seed, 0))
+    if kind == "random" and is_integer:
+        values = generator.integers(low, high, size, spec.dtype, endpoint=True)
+    elif kind == "random" and spec.dtype in dtypes.COMPLEX:
+        values = generator.standard_normal(2 * size).view(np.complex128)
+    elif kind == "random":
         values = generator.standard_normal(size, dtypes.wide(spec.dtype))
     elif kind == "sequential":
-        values = np.arange(size) % 2 ** dtypes.SIGNIFICANT_BITS[spec.dtype]
+        values = np.arange(size) % (high + 1 if is_integer else 2 ** dtypes.SIGNIFICANT_BITS[spec.dtype])
     elif kind == "linear":
-        values = np.linspace(-1, 1, size)
+        values = np.linspace(low, high, size)
     else:
         values = _identity(spec.shape)
     array = values.astype(spec.dtype, copy=False).reshape(spec.shape)
@@ -75,7 +84,7 @@ def fill(spec: Any, kind: str = "random", *, seed: int = 0) -> Any:
 
 def relative_error(actual: Any, expected: Any) -> float:
     """|actual - expected| / |expected| in the L2 norm. NaN and Inf count as no error where both have the same."""
-    got, wanted = (array.astype(np.float64) for array in _pair(actual, expected))
+    got, wanted = (_widest(array) for array in _pair(actual, expected))
     keep = np.isfinite(wanted) | ~_identical(got, wanted)
     got, wanted = got[keep], wanted[keep]
     if not (np.isfinite(got).all() and np.isfinite(wanted).all()):
@@ -97,8 +106,9 @@ def assert_close(
 ) -> None:
     """Raises AssertionError, naming the worst element, unless |actual - expected| <= atol + rtol * |expected|.
 
-    `rtol` defaults by actual's type. `atol` defaults to rtol times the root mean square of `expected`, since the error
-    of a sum follows the size of its terms. `ulps` bounds `ulp_distance` instead, or as well if a tolerance is given.
+    `rtol` defaults by actual's type. `atol` defaults to that default, or `rtol` if less, times the root mean square of
+    `expected`, since the error of a sum follows the size of its terms. `ulps` bounds `ulp_distance` instead, or as well
+    if a tolerance is given.
     """
     got, wanted = _on_host("actual", actual), _on_host("expected", expected)
     if got.shape != wanted.shape:
@@ -109,14 +119,16 @@ def assert_close(
         if rtol is None and atol is None:
             return
 
-    exact = wanted.astype(np.float64)
+    exact = _widest(wanted)
     finite = exact[np.isfinite(exact)]
-    rtol = _DEFAULT_RTOL.get(got.dtype.newbyteorder("="), 0.0) if rtol is None else arguments.real("rtol", rtol)
-    atol = rtol * _norm(finite / math.sqrt(max(finite.size, 1))) if atol is None else arguments.real("atol", atol)
+    usual = _DEFAULT_RTOL.get(got.real.dtype.newbyteorder("="), 0.0)
+    rtol = usual if rtol is None else arguments.real("rtol", rtol)
+    root_mean_square = _norm(finite / math.sqrt(max(finite.size, 1)))
+    atol = min(rtol, usual) * root_mean_square if atol is None else arguments.real("atol", atol)
     with np.errstate(all="ignore"):
-        difference, allowed = np.abs(got.astype(np.float64) - exact), atol + rtol * np.abs(exact)
+        difference, allowed = np.abs(_widest(got) - exact), atol + rtol * np.abs(exact)
         # Rounding alone may take a value to Inf or among the subnormals.
-        rounded = wanted.astype(got.dtype) if rtol and got.dtype in dtypes.FLOATS else exact
+        rounded = wanted.astype(got.dtype) if rtol and got.dtype in dtypes.FLOATS and exact.dtype.kind != "c" else exact
         close = _identical(got, rounded) | (np.isfinite(difference) & (difference <= allowed))
         badness = np.nan_to_num(difference - allowed, nan=np.inf, posinf=np.inf)
     _report(got, wanted, ~close, badness, f"rtol={rtol:.3g}, atol={atol:.3g}")
@@ -124,21 +136,18 @@ def assert_close(
 
 def _on_host(name: str, array: Any) -> NDArray[Any]:
     if isinstance(array, PackedWeights):
-        return _transfer.download(array.snapshot, _transfer.Streams([], "cpu", None))
+        return _transfer.download(array.snapshot, _transfer.Streams([]))
     if isinstance(array, list | tuple) or as_scalar(array) is not None:
         return np.asarray(array)
     return _transfer.to_numpy(name, array.detach() if getattr(array, "requires_grad", False) else array)
 
 
 def _to_cupy(array: NDArray[Any], device: str) -> Any:
-    try:
-        import cupy
-    except ImportError as error:
-        raise errors.BackendError("arrays on a GPU need CuPy; install convprim's cuda12 or cuda13 extra") from error
+    cupy = import_cupy()
     with cupy.cuda.Device(None if device == "cuda" else device_ordinal(device)):
         result = cupy.empty(array.shape, array.dtype)
     view = view_of("result", result)
-    _transfer.copy(View.of_numpy(array), view, _transfer.Streams([view], view.device, None))
+    _transfer.copy(View.of_numpy(array), view, _transfer.Streams([result]))
     return result
 
 
@@ -160,6 +169,10 @@ def _pair(actual: Any, expected: Any) -> tuple[NDArray[Any], NDArray[Any]]:
     return got, wanted
 
 
+def _widest(array: NDArray[Any]) -> NDArray[Any]:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
 def _identical(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.bool_]:
     return np.asarray((a == b) | ((a != a) & (b != b)))
 
@@ -167,13 +180,17 @@ def _identical(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.bool_]:
 def _norm(values: NDArray[Any]) -> float:
     """Scaled, so that the squares neither overflow nor vanish."""
     largest = float(np.abs(values).max(initial=0))
-    return largest and largest * math.sqrt(np.square(values / largest).sum())
+    return largest and largest * math.sqrt(np.square(np.abs(values) / largest).sum())
 
 
 def _ulps(got: NDArray[Any], wanted: NDArray[Any]) -> NDArray[np.uint64]:
     dtype = got.dtype.newbyteorder("=")
+    if dtype in dtypes.COMPLEX:
+        return np.asarray(np.maximum(_ulps(got.real, wanted.real), _ulps(got.imag, wanted.imag)))
+    if dtype.kind in "iu":
+        return np.asarray(np.abs(got.astype(np.int64) - np.rint(wanted).astype(np.int64)), np.uint64)
     if dtype not in dtypes.FLOATS:
-        raise errors.ArgumentError(f"ULPs need a float type, but actual is {dtype}")
+        raise errors.ArgumentError(f"ULPs need numbers, but actual is {dtype}")
     with np.errstate(all="ignore"):
         a, b = got.astype(dtype).reshape(-1), wanted.astype(dtype).reshape(-1)
         one_is_nan, both_are_nan = (a != a) ^ (b != b), (a != a) & (b != b)
@@ -192,6 +209,6 @@ def _report(got: NDArray[Any], wanted: NDArray[Any], bad: Any, badness: Any, bou
     index = tuple(map(int, np.unravel_index(worst, got.shape)))
     raise AssertionError(
         f"{int(bad.sum())} of {got.size} elements differ by more than {bound}. The worst is at {index}: "
-        f"{float(got[index])!r}, expected {float(wanted[index])!r}. "
+        f"{got[index].item()!r}, expected {wanted[index].item()!r}. "
         f"The relative L2 error is {relative_error(got, wanted):.3g}"
     )

@@ -60,7 +60,7 @@ CP_EXPORT cp_status cp_cuda_is_capturing(void* context, cp_stream stream, int* c
 // Between the host and the device, either way. Returns when the copy is complete.
 CP_EXPORT cp_status cp_cuda_transfer(void* context, uintptr_t source, uintptr_t target, int64_t bytes,
                                      cp_stream stream);
-// On the device, with up to five axes and strides in bytes.
+// On the device, with up to six axes and strides in bytes.
 CP_EXPORT cp_status cp_cuda_copy(void* context, const cp_reorder_kernels* kernels, int rank, const int64_t* shape,
                                  int64_t element_bytes, uintptr_t source, const int64_t* source_strides,
                                  uintptr_t target, const int64_t* target_strides, cp_stream stream);

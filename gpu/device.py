@@ -11,6 +11,7 @@ import numpy as np
 from convprim.conf.abi import address, ffi
 from convprim.conf.backend import Device
 from convprim.conf.errors import BackendError, OutOfMemoryError
+from convprim.conf.lazy import lazy
 from convprim.conf.machine import Gpu
 from convprim.conf.scratchpad import Block, Lease
 from convprim.conf.spec import Spec, nbytes
@@ -86,10 +87,13 @@ class CudaDevice(Device):
                     self._modules[source] = _result(lib.cp_cuda_load, self.context, image)
         return _result(lib.cp_cuda_function, self.context, self._modules[source], name.encode(), shared_bytes)
 
-    @functools.cached_property
+    @lazy
     def reorder_kernels(self) -> Any:
         functions = [self.function(sources.REORDER, f"reorder_{unit}") for unit in (1, 2, 4, 8)]
         return ffi.new("cp_reorder_kernels*", [functions])
+
+    def prepare_copies(self) -> None:
+        _ = self.reorder_kernels
 
     def allocate(self, nbytes: int) -> Block:
         try:
@@ -103,14 +107,14 @@ class CudaDevice(Device):
         check(lib.cp_cuda_is_capturing(self.context, stream, status))
         return bool(status[0])
 
-    def lease(self, nbytes: int, stream: int, purpose: str = "kernel") -> Lease:
+    def lease(self, stream: int, purpose: str = "kernel") -> Lease:
         if self.is_capturing(stream):
             raise BackendError(
                 "a captured CUDA graph can't use pooled scratch memory, which may move. Pass scratchpad= with "
                 "desc.scratchpad_bytes, and C-contiguous, 16-byte-aligned arrays on the GPU"
             )
         thread = threading.get_ident() if stream == PER_THREAD_STREAM else None
-        return self.allocator.lease((stream, thread, purpose), nbytes)
+        return self.allocator.lease((stream, thread, purpose))
 
     def synchronize(self, stream: int) -> None:
         check(lib.cp_cuda_synchronize(self.context, stream))
@@ -142,13 +146,11 @@ class CudaDevice(Device):
         if (target if uploads else source).is_dense:
             check(lib.cp_cuda_transfer(self.context, source.address, target.address, nbytes(spec), stream))
             return
-        lease = self.lease(nbytes(spec), stream, "transfer")
-        try:
-            dense = View.dense(address(lease.block.pointer), spec, self.name)
+        lease = self.lease(stream, "transfer")
+        with lease.lock:
+            dense = View.dense(address(lease.reserve(nbytes(spec))), spec, self.name)
             self.copy(source, dense, stream)
             self.copy(dense, target, stream)
-        finally:
-            lease.release()
 
 
 def _result(function: Any, *arguments: Any) -> Any:

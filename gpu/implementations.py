@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from convprim.conf import abi
-from convprim.conf.backend import Argument, Kernel, native_arguments, view_access
+from convprim.conf.backend import Argument, Kernel
 from convprim.conf.cuda_simt import ConvSimtConf
 from convprim.conf.cuda_sm90 import ConvSm90Conf
-from convprim.conf.problem import WEIGHTS, Problem
+from convprim.conf.native import NativeKernel
+from convprim.conf.problem import Problem
+from convprim.conf.quant import Quant
 from convprim.conf.scratchpad import Block
 from convprim.conf.view import View
 from convprim.gpu import sources
@@ -18,13 +20,11 @@ _execute = lib.cp_cuda_execute
 _DENSE = abi.ffi.NULL
 
 
-class CudaKernel(Kernel):
+class CudaKernel(NativeKernel):
     def __init__(
         self, problem: Problem, impl: str, conf: ConvSimtConf | ConvSm90Conf, device: CudaDevice, own: dict[str, Any]
     ) -> None:
-        self._problem = problem
         plan = {
-            "problem": abi.problem_struct(problem),
             "impl": abi.constant("cp_cuda_impl", impl),
             "context": device.context,
             "reorder": device.reorder_kernels[0],
@@ -32,10 +32,11 @@ class CudaKernel(Kernel):
             **abi.regions(conf.scratch, ["weights"]),
             impl: own,
         }
-        self._plan = abi.ffi.new("cp_cuda_plan*", plan)
+        super().__init__(problem, device, "cp_cuda_plan", plan)
 
-    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int) -> None:
-        check(_execute(self._plan, *native_arguments(self._problem, arguments), scratch, 0, stream))
+    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
+        plan, _tables = self._plan_for(quant, stream)
+        check(_execute(plan, *self._arguments(arguments), scratch, 0, stream))
 
     def run_dense(self, pointers: list[Any], packed: bool, scratch: Any, scratch_bytes: int, stream: int) -> bool:
         status = _execute(self._plan, pointers, _DENSE, packed, scratch, scratch_bytes, stream)
@@ -44,8 +45,7 @@ class CudaKernel(Kernel):
         return not status
 
     def pack(self, weights: View, target: Block, stream: int) -> None:
-        access = view_access(self._problem.slots[WEIGHTS], weights)
-        check(lib.cp_cuda_pack(self._plan, abi.ffi.cast("void*", weights.address), [access], target.pointer, stream))
+        check(lib.cp_cuda_pack(self._plan, *self._weights_arguments(weights), target.pointer, stream))
 
 
 def simt(problem: Problem, conf: ConvSimtConf, device: CudaDevice) -> Kernel:

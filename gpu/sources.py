@@ -4,28 +4,31 @@ from collections.abc import Mapping
 
 from convprim.conf.cuda_simt import ConvSimtConf
 from convprim.conf.cuda_sm90 import ConvSm90Conf
-from convprim.conf.dtypes import BFLOAT16, DType
+from convprim.conf.dtypes import BFLOAT16, INT32, DType
 from convprim.conf.problem import Problem
 
 REORDER = '#include "reorder.cu"\n'
 
 
 def simt(problem: Problem, conf: ConvSimtConf) -> str:
-    a, b, out = {
-        "forward": (problem.x, problem.weights, problem.y),
-        "backward_data": (problem.y, problem.weights, problem.x),
-        "backward_weights": (problem.x, problem.y, problem.weights),
-    }[problem.kernel_pass]
+    src, weights, dst, *_ = problem.slots
+    x, y = (dst, src) if problem.transposed else (src, dst)
+    a, b, out = {"forward": (x, weights, y), "backward_data": (y, weights, x), "backward_weights": (x, y, weights)}[
+        problem.kernel_pass
+    ]
     types = {
-        "A": a.dtype.name,
-        "B": b.dtype.name,
-        "Out": out.dtype.name,
-        "Wide": problem.wide.name,
+        "A": a.spec.dtype.name,
+        "B": b.spec.dtype.name,
+        "Out": out.spec.dtype.name,
+        "Wide": "u32" if problem.wide == INT32 else problem.wide.name,
         "Coordinate": "i64" if conf.wide_coordinates else "int",
         "Chain": _chain(problem),
     }
     constants = {
         "kPass": f"Pass::{problem.kernel_pass}",
+        "kPaddingMode": f"PaddingMode::{problem.geometry.padding_mode}",
+        "kConjugateA": a.conjugated,
+        "kConjugateB": b.conjugated,
         "kTileRows": conf.tile.rows,
         "kTileColumns": conf.tile.columns,
         "kTileDepth": conf.tile.depth,

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import convprim
-from convprim import testing
+from convprim import post, testing
 from convprim.cli.cases import from_row
 from convprim.cli.check import random_inputs, results
 from convprim.conf.machine import Gpu
@@ -16,6 +16,15 @@ from convprim.conf.problem import PASSES
 
 ROOT = Path(__file__).parent.parent
 FLOATS = ("float32", "float64", "float16", "bfloat16")
+BINARY_POST_OPS = ("add", "sub", "mul", "div", "maximum", "minimum")
+UNARY_POST_OPS = [
+    *(
+        getattr(post, name)()
+        for name in ["relu", "sigmoid", "tanh", "gelu", "silu", "softplus", "mish", "hardswish", "hardsigmoid"]
+    ),
+    *(getattr(post, name)() for name in ["abs", "exp", "log", "sqrt", "square", "round"]),
+    *(post.leaky_relu(0.125), post.clip(-1, 2), post.linear(0.5, 3), post.gelu("tanh"), post.elu(1.5), post.pow(2.5)),
+]
 H100 = Gpu("H100", (9, 0), 132, 232448, 1.98e9, 3.35e12)
 
 
@@ -24,7 +33,7 @@ def hard_cases(large=False):
     return [
         (from_row(row, tuple(row["src"])), row["dtype"], row["layout"])
         for row in rows
-        if row["dtype"] in FLOATS and row.get("large", False) == large
+        if row.get("large", False) == large
     ]
 
 
@@ -45,8 +54,13 @@ def describe(case, pass_, dtype, layout, impl, **keywords):
         raise
 
 
+def poisoned(spec):
+    """NaN, or -1 for integers."""
+    return np.full((*spec.shape, spec.dtype.itemsize), 0xFF, np.uint8).view(spec.dtype)[..., 0]
+
+
 def dirty_out(desc):
-    arrays = [np.full(slot.spec.shape, np.nan, slot.spec.dtype) for slot in desc._problem.slots if slot.written]
+    arrays = [poisoned(slot.spec) for slot in desc._problem.slots if slot.written]
     return (*arrays, None)[:2] if desc._problem.pass_ == "backward_weights" else arrays[0]
 
 
@@ -66,8 +80,9 @@ def check_against_reference(desc, seed=0, packed=False):
         keywords["weights"] = primitive.pack_weights(keywords["weights"])
     elif packed and len(arrays) > 1:
         arrays[1] = primitive.pack_weights(arrays[1])
-    out = dirty_out(desc) if desc.src.device == "cpu" else None
-    assert_results_close(primitive.execute(*arrays, **keywords, out=out), expected, desc.explain())
+    if desc.src.device == "cpu":
+        keywords.setdefault("out", dirty_out(desc))
+    assert_results_close(primitive.execute(*arrays, **keywords), expected, desc.explain())
 
 
 def random(*shape, dtype="float32", seed=0):

@@ -1,6 +1,7 @@
 """What `execute` takes: views, other libraries' arrays, `out` and packed weights."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -104,8 +105,12 @@ def test_the_result_follows_src():
 
 def test_autograd_is_never_silently_skipped():
     src, weights = torch.ones(1, 2, 5), torch.nn.Parameter(torch.ones(3, 2, 3))
-    with pytest.raises(convprim.ArgumentError, match="weights requires grad"):
+    with pytest.raises(convprim.ArgumentError, match=r"weights requires grad.*interop\.torch"):
         convprim.conv(src, weights)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(convprim.ArgumentError, match="has a tangent"):
+        convprim.conv(torch.autograd.forward_ad.make_dual(src, src), weights.detach())
+    with warnings.catch_warnings(action="ignore"), pytest.raises(convprim.ArgumentError, match="trace"):
+        torch.jit.trace(lambda traced: convprim.conv(traced, torch.ones(3, 2, 3)), src)
     out = torch.ones(1, 3, 3)
     loss = (out * weights[:, 0, 0]).sum()
     with torch.no_grad():

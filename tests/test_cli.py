@@ -119,7 +119,13 @@ def test_a_wrong_result_exits_1(capsys, monkeypatch, command, quick):
 
     monkeypatch.setattr(CpuKernel, "run_dense", spoil_first_input)
     status, out, _ = run(capsys, *command)
-    assert (status, out.splitlines()[-1]) == (1, "FAILED: some results are wrong.")
+    assert status == 1
+    assert out.splitlines()[-1].startswith("FAILED: some results are wrong")
+
+
+def test_check_fails_when_it_could_check_nothing(capsys, monkeypatch):
+    monkeypatch.setenv("CONVPRIM_SCRATCHPAD_LIMIT", "0")
+    assert run(capsys, "check", "--count", "1", "--backend", "cpu")[0] == 1
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

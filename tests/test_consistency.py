@@ -38,10 +38,11 @@ def test_random_problems(impl, type_name, layout):
 def test_hard_cases(impl, part):
     checked = 0
     for case, type_name, layout in hard_cases()[part::3]:
-        if impl == "cuda:sm90" and type_name == "float32":
+        if impl == "cuda:sm90" and type_name != "float16":
             type_name = "bfloat16"
-        for pass_ in passes_of(impl, case):
-            if desc := describe(case, pass_, type_name, layout, impl, bias=True):
+        is_float = type_name in FLOATS
+        for pass_ in passes_of(impl, case) if is_float else ["forward"]:
+            if desc := describe(case, pass_, type_name, layout, impl, bias=is_float):
                 check_against_reference(desc)
                 checked += 1
     assert checked >= 8

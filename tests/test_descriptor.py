@@ -178,6 +178,17 @@ def stored_descriptors():
         ConvDesc(SRC, WEIGHTS, BIAS, stride=(2, 1), padding="same", post_ops=ops, scratchpad_limit="1MiB"),
         ConvDesc(*halves, layout="NXC", weights_layout="XIO", dst_dtype="float32", flip=True).backward_data(),
         ConvTransposeDesc(SRC, TRANSPOSED_WEIGHTS, stride=2, output_padding=1, impl="cpu:gemm").backward_weights(),
+        ConvDesc(*halves, layout="NXC", weights_layout="XIO").backward_weights(accumulate=True, dtype="float32"),
+        ConvDesc(
+            Spec((1, 1, 9, 4), "uint8"),
+            Spec((4, 4, 3), "int8"),
+            layout="NCX4c",
+            padding=1,
+            padding_mode="wrap",
+            dst_dtype="int8",
+            quant=convprim.Quant(src_scale=0.5, weights_zero_point=[1, 2, 3, 4], dst_zero_point=-3),
+            post_ops=[post.gelu("tanh"), post.prelu("slope"), post.maximum("floor", per="tensor"), post.pow(2)],
+        ),
     ]
 
 
@@ -191,7 +202,7 @@ def test_pickles_of_format_1_still_open():
     stored = (ROOT / "tests" / "descriptors_v1.pickle").read_bytes()
     assert b"convprim._" not in stored
     assert b"convprim.conf" not in stored
-    assert [desc.explain() for desc in pickle.loads(stored)] == [desc.explain() for desc in stored_descriptors()]
+    assert [desc._problem for desc in pickle.loads(stored)] == [desc._problem for desc in stored_descriptors()]
 
 
 def test_loading_plans_afresh(monkeypatch):

@@ -1,9 +1,10 @@
 """NVRTC needs no GPU, so every kernel is compiled everywhere."""
 
 import dataclasses
+import itertools
 
 import pytest
-from helpers import FLOATS, H100
+from helpers import BINARY_POST_OPS, FLOATS, H100, UNARY_POST_OPS
 
 import convprim
 from convprim import post
@@ -12,8 +13,12 @@ from convprim.conf import cuda_simt, cuda_sm90
 from convprim.conf.problem import PASSES
 from convprim.gpu import kernel_cache, nvrtc, sources
 
-EVERY_POST_OP = [post.relu(), post.clip(0, 1), post.linear(2)]
-EVERY_POST_OP += [post.add(per, per=per) for per in ("element", "channel", "sample_channel", "tensor")]
+PERS = itertools.cycle(("element", "channel", "sample_channel", "tensor"))
+EVERY_POST_OP = [
+    *UNARY_POST_OPS,
+    post.prelu("slope"),
+    *(getattr(post, name)(name, per=next(PERS)) for name in BINARY_POST_OPS),
+]
 
 
 def problem(text="mb8ic64ih14oc256kh3", pass_="forward", dtype="float32", layout="NXC", **keywords):
@@ -42,11 +47,27 @@ def test_types_and_post_ops_on_other_cards(dtype, capability):
     assert_compiles(sources.bias_gradient(one), "bias_partials", "bias_total", capability=capability)
 
 
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize(("dtype", "mode"), [("complex64", "reflect"), ("complex128", "edge"), ("float16", "wrap")])
+def test_complex_numbers_and_padding_modes(dtype, mode, pass_):
+    one = problem("ic64ih14oc256kh3ph1", pass_, dtype, padding_mode=mode)
+    assert_compiles(sources.simt(one, cuda_simt.plan(one, H100, None)), "simt_gemm")
+    assert_compiles(sources.bias_gradient(one), "bias_total")
+
+
+@pytest.mark.parametrize("dst", ["int32", "uint8", "bfloat16"])
+def test_quantised(dst):
+    src, weights = convprim.Spec((1, 8, 9), "uint8"), convprim.Spec((8, 8, 3), "int8")
+    ops = [] if dst == "int32" else [post.add("skip"), post.relu()]
+    one = convprim.ConvDesc(src, weights, quant=convprim.Quant(), dst_dtype=dst, post_ops=ops)._problem
+    assert_compiles(sources.simt(one, cuda_simt.plan(one, H100, None)), "simt_gemm")
+
+
 @pytest.mark.parametrize("index", range(len(cuda_sm90.TILES)))
 def test_sm90_tiles(index, monkeypatch):
     monkeypatch.setattr(cuda_sm90, "TILES", cuda_sm90.TILES[index : index + 1])
     text = ("ic64iw9oc64kw3", "ic64ih9oc64kh3", "ic64id9oc64kd3")[index % 3]
-    keywords = {"layout": "NCX" if index % 4 == 1 else "NXC", "post_ops": EVERY_POST_OP if index < 2 else []}
+    keywords = {"layout": "NCX" if index % 4 == 1 else "NXC", "post_ops": EVERY_POST_OP if index == 0 else []}
     one = problem(text, dtype=("bfloat16", "float16")[index % 2], **keywords)
     assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_forward")
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from helpers import check_against_reference, random
+import torch
+from helpers import BINARY_POST_OPS, UNARY_POST_OPS, assert_results_close, check_against_reference, random
 
 import convprim
 from convprim import post, testing
@@ -99,3 +100,89 @@ def test_the_longest_chain(impl, dtype):
 def test_bad_post_ops_are_named(make, message):
     with pytest.raises(convprim.ArgumentError, match=message):
         make()
+
+
+def in_pytorch(op, x):
+    function, keywords = op.recipe
+    if function in ("clip", "pow"):
+        return getattr(torch, function)(x, *keywords.values())
+    if function == "linear":
+        return keywords["scale"] * x + keywords["shift"]
+    if function == "leaky_relu":
+        return torch.nn.functional.leaky_relu(x, keywords["slope"])
+    return (getattr(torch, function, None) or getattr(torch.nn.functional, function))(x, **keywords)
+
+
+def awkward_values(type_name):
+    limits = np.finfo(type_name)
+    sizes = np.concatenate(
+        [
+            np.arange(0, 30, 1 / 32),
+            np.geomspace(1e-8, 800, 700),
+            np.geomspace(float(limits.smallest_subnormal), float(limits.max) / 2, 300),
+            [2.0**limits.nmant - 0.5, 2.0**limits.nmant + 1, np.inf, np.nan],
+        ]
+    )
+    return np.concatenate([sizes, -sizes[1:]]).astype(type_name).reshape(1, 1, -1)
+
+
+POWERS = [post.pow(exponent) for exponent in (0, 1, 3, -2, 0.5, -0.5, 17, 18)]
+
+
+@pytest.mark.parametrize("op", UNARY_POST_OPS + POWERS, ids=repr)
+def test_the_references_formulas_are_pytorchs(op):
+    src = awkward_values("float32").astype(np.float64)
+    src = src[..., (np.abs(src[0, 0]) < 1e30) | np.isnan(src[0, 0])]
+    result = convprim.conv(src, np.ones((1, 1, 1)), post_ops=[op], impl="cpu:reference")
+    testing.assert_close(result, in_pytorch(op, torch.tensor(src)), rtol=1e-13, atol=1e-14)
+
+
+@pytest.mark.parametrize("type_name", ["float32", "float64"])
+def test_every_unary_post_op_over_the_whole_range(impl, type_name):
+    src, limits = awkward_values(type_name), np.finfo(type_name)
+    dst_dtype = type_name
+    if impl == "cuda:sm90":
+        src, dst_dtype, limits = awkward_values("float32").astype("bfloat16"), "float32", np.finfo("float32")
+    weights = np.ones((1 if type_name == "float32" else 2, 1, 1), src.dtype)
+    for op in UNARY_POST_OPS + POWERS:
+        desc = convprim.ConvDesc(src, weights, post_ops=[op], dst_dtype=dst_dtype, impl=impl)
+        # These magnify the rounding of an intermediate value: an exponent, or a difference near zero.
+        ulps = 1000 if op.kind == "pow" else 4
+        floor = (
+            limits.eps if op.kind in ("gelu", "gelu_tanh", "linear", "hardswish", "hardsigmoid") else 1e3 * limits.tiny
+        )
+        result, expected = convprim.Primitive(desc).execute(src, weights), testing.reference(desc, src, weights)
+        assert_results_close(result, expected, repr(op), rtol=ulps * float(limits.eps), atol=float(floor))
+
+
+@pytest.mark.parametrize("per", ["element", "channel", "sample_channel", "tensor"])
+def test_every_binary_post_op(impl, dtype, per):
+    ops = [getattr(post, name)(name, per=per, scale=0.5, zero_point=-8 * (name == "div")) for name in BINARY_POST_OPS]
+    ops = [*ops, post.prelu("slope"), post.sub("bytes", per=per, dtype="int8", scale=0.01, zero_point=3)]
+    for case, layout in (
+        (CONV, "NXC"),
+        (ODD, "NCX"),
+        *([(TRANSPOSED, "NXC")] if impl in ("cpu:gemm", "cuda:simt") else []),
+    ):
+        check_against_reference(case.describe("forward", dtype, layout, post_ops=ops, impl=impl))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("sub", [-5, 5]), ("mul", [-6, -6]), ("div", [-2 / 3, -2 / 3]), ("maximum", [3, 2]), ("minimum", [-2, -3])],
+)
+def test_binary_post_ops_take_the_sum_first(name, expected):
+    src, operands = np.float64([[[-2, 2]]]), {"x": np.float64([[[3, -3]]])}
+    result = convprim.conv(
+        src, np.ones((1, 1, 1)), post_ops=[getattr(post, name)("x")], operands=operands, impl="cpu:reference"
+    )
+    assert result.tolist() == [[expected]]
+
+
+@pytest.mark.parametrize("name", ["maximum", "minimum"])
+def test_nan_on_either_side_survives(impl, dtype, name):
+    src, other = np.array([[[np.nan, 1, 2]]], dtype), np.array([[[1, np.nan, 2]]], dtype)
+    result = convprim.conv(
+        src, np.ones((1, 1, 1), dtype), post_ops=[getattr(post, name)("x")], operands={"x": other}, impl=impl
+    )
+    testing.assert_close(result, [[[np.nan, np.nan, 2]]], ulps=0)

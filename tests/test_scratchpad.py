@@ -1,8 +1,6 @@
-import threading
-
 import numpy as np
 import pytest
-from helpers import assert_results_close, check_against_reference, passes_of, random
+from helpers import assert_results_close, check_against_reference, passes_of, random, run_python
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, testing
@@ -28,26 +26,43 @@ def test_the_allocator_reuses_grows_and_bounds_its_blocks():
     sizes = []
     allocator = scratchpad.Allocator(lambda nbytes: sizes.append(nbytes) or scratchpad.Block(object(), nbytes))
     for nbytes in (1000, 10, 1 << 20, 1000):
-        allocator.lease("queue", nbytes).release()
+        allocator.lease("queue").reserve(nbytes)
     assert sizes == [1 << 16, 1 << 20]
     for queue in range(100):
-        allocator.lease(queue, 1).release()
+        allocator.lease(queue).reserve(1)
     assert allocator.held_bytes == scratchpad.MAX_IDLE_BLOCKS << 16
     allocator.clear()
     assert allocator.held_bytes == 0
 
 
-def test_one_queue_is_leased_to_one_thread_at_a_time():
+def test_a_busy_block_stays_its_queues_own():
     allocator = scratchpad.Allocator(lambda nbytes: scratchpad.Block(object(), nbytes))
-    first, events = allocator.lease("stream", 8), []
-    assert allocator.lease("other", 8).block.pointer is not first.block.pointer
-    waiter = threading.Thread(target=lambda: (allocator.lease("stream", 8), events.append("leased")))
-    waiter.start()
-    waiter.join(0.05)
-    events.append("released")
-    first.release()
-    waiter.join()
-    assert events == ["released", "leased"]
+    busy = allocator.lease("stream")
+    with busy.lock:
+        others = {allocator.lease(queue).reserve(8) for queue in range(100)}
+        assert allocator.lease("stream") is busy
+        assert busy.reserve(8) not in others
+
+
+def test_interrupts_leave_no_lock_held():
+    script = """
+        import signal, numpy as np, convprim
+        x, w = np.ones((1, 8, 9), np.float32), np.ones((8, 8, 3), np.float32)
+        convprim.conv(x, w), convprim.conv(x.astype(">f4"), w)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for trial in range(1500):
+            src = x.astype(">f4") if trial % 2 else x
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-4 + trial * 1e-7)
+                while True:
+                    convprim.conv(src, w)
+            except KeyboardInterrupt as interrupt:
+                kept = interrupt  # as a notebook does, with its frames
+                assert not any(lease.lock.locked() for lease in convprim.cpu.device.HOST.allocator._leases.values())
+        print("done")
+    """
+    done = run_python(script)
+    assert done.stdout == "done\n", done.stderr
 
 
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])

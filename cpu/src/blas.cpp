@@ -43,12 +43,26 @@ void release_in_child() {
 [[maybe_unused]] const int fork_handlers =
     pthread_atfork([] { holders_mutex.lock(); }, [] { holders_mutex.unlock(); }, release_in_child);
 
-template <class T, class Size>
-void call(void* function, int64_t m, int64_t n, int64_t k, Operand a, Operand b, void* c, int64_t c_leading, bool add) {
-  using Gemm = void (*)(int, int, int, Size, Size, Size, T, const void*, Size, const void*, Size, T, void*, Size);
+// The real functions take alpha and beta by value, and the complex ones by address.
+template <class Size, class Scalar>
+void call(void* function, Scalar one, Scalar beta, int64_t m, int64_t n, int64_t k, Operand a, Operand b, void* c,
+          int64_t c_leading) {
+  using Gemm =
+      void (*)(int, int, int, Size, Size, Size, Scalar, const void*, Size, const void*, Size, Scalar, void*, Size);
   reinterpret_cast<Gemm>(function)(kRowMajor, a.transposed ? kTranspose : kNoTranspose,
-                                   b.transposed ? kTranspose : kNoTranspose, m, n, k, 1, a.data, a.leading, b.data,
-                                   b.leading, add, c, c_leading);
+                                   b.transposed ? kTranspose : kNoTranspose, m, n, k, one, a.data, a.leading, b.data,
+                                   b.leading, beta, c, c_leading);
+}
+
+template <class Size, class... Arguments>
+void call_for(cp_dtype dtype, bool add, Arguments... arguments) {
+  // Each holds the complex number 1, and one place later 0.
+  static constexpr float kFloats[] = {1, 0, 0};
+  static constexpr double kDoubles[] = {1, 0, 0};
+  if (dtype == CP_FLOAT32) call<Size, float>(library.gemms[0], 1, add, arguments...);
+  if (dtype == CP_FLOAT64) call<Size, double>(library.gemms[1], 1, add, arguments...);
+  if (dtype == CP_COMPLEX64) call<Size>(library.gemms[2], +kFloats, kFloats + !add, arguments...);
+  if (dtype == CP_COMPLEX128) call<Size>(library.gemms[3], +kDoubles, kDoubles + !add, arguments...);
 }
 
 }  // namespace
@@ -68,9 +82,7 @@ SingleThreaded::~SingleThreaded() {
 }
 
 bool gemm(cp_dtype dtype, int64_t m, int64_t n, int64_t k, Operand a, Operand b, void* c, int64_t c_leading, bool add) {
-  const bool is_double = dtype == CP_FLOAT64;
-  void* function = is_double ? library.dgemm : library.sgemm;
-  if (!function) return false;
+  if (!library.gemms[0] || dtype == CP_INT32) return false;
   if (!library.has_64_bit_sizes && (m | n | k | a.leading | b.leading | c_leading) > INT32_MAX) return false;
 
   while (++callers > kMaxCallers) {
@@ -79,9 +91,11 @@ bool gemm(cp_dtype dtype, int64_t m, int64_t n, int64_t k, Operand a, Operand b,
   }
   const bool per_caller = library.set_threads && library.threads_are_per_caller;
   const int before = per_caller ? swap_threads(1) : 0;
-  const auto typed = library.has_64_bit_sizes ? (is_double ? call<double, int64_t> : call<float, int64_t>)
-                                              : (is_double ? call<double, int32_t> : call<float, int32_t>);
-  typed(function, m, n, k, a, b, c, c_leading, add);
+  if (library.has_64_bit_sizes) {
+    call_for<int64_t>(dtype, add, m, n, k, a, b, c, c_leading);
+  } else {
+    call_for<int32_t>(dtype, add, m, n, k, a, b, c, c_leading);
+  }
   if (per_caller) swap_threads(before);
   --callers;
   return true;

@@ -20,7 +20,7 @@ struct Operand {
   bool transposed;
 };
 
-// Row-major c = a * b, or c += a * b. Returns false if there is no BLAS, or a size is beyond its integers.
+// Row-major c = a * b, or c += a * b. Returns false if there is no BLAS, or it can't take this type or size.
 bool gemm(cp_dtype dtype, int64_t m, int64_t n, int64_t k, Operand a, Operand b, void* c, int64_t c_leading, bool add);
 
 }  // namespace convprim::blas

@@ -46,7 +46,7 @@ void cp_cpu_use_blas(const cp_blas* blas) { blas::use(*blas); }
 
 void cp_cpu_pack(const cp_cpu_plan* plan, void* weights, const cp_access* access, void* packed) {
   const DefaultFloatMode mode;
-  kernels_for(plan->isa).pack(*plan, make_tensor(weights, plan->problem.slots[CP_WEIGHTS].dtype, *access), packed);
+  kernels_for(plan->isa).pack(*plan, make_tensor(plan->problem, CP_WEIGHTS, weights, *access), packed);
 }
 
 cp_status cp_cpu_execute(const cp_cpu_plan* plan, void* const* data, const cp_access* access, int packed, void* scratch,

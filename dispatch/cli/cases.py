@@ -9,6 +9,7 @@ from typing import Any
 
 from convprim import ConvDesc, ConvTransposeDesc, Spec
 from convprim._descriptor import Descriptor
+from convprim.conf.options import Purpose
 from convprim.conf.problem import Pass
 
 
@@ -39,7 +40,7 @@ class Case:
             "bias": Spec(channels, dtype, device=device) if bias else None,
         }
         kind = ConvTransposeDesc if self.transposed else ConvDesc
-        return kind._create(pass_, arrays | self.options | keywords | {"layout": layout})
+        return kind._create(Purpose(pass_), arrays | self.options | keywords | {"layout": layout})
 
 
 def arranged(values: tuple[int, ...], order: str, layout: str) -> tuple[int, ...]:

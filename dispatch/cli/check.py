@@ -18,6 +18,8 @@ from convprim.conf.machine import ISAS
 from convprim.conf.problem import PASSES
 from convprim.cpu import library
 
+TAKE_EVERY_PROBLEM = ("cpu:gemm", "cuda:simt")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", type=str.lower, choices=("cpu", "cuda"), help="default: all that work here")
@@ -47,8 +49,10 @@ def capped_at(isa: str | None) -> Iterator[None]:
 def random_inputs(desc: Descriptor, seed: int = 0) -> tuple[list[Any], dict[str, Any]]:
     """The positional and keyword arguments for `execute`."""
     problem = desc._problem
-    read = [slot for slot in problem.slots if not slot.written]
+    read = [slot for slot in problem.slots if slot.is_read]
     data = {slot.name: testing.fill(slot.spec, seed=seed + index) for index, slot in enumerate(read)}
+    if "out[0]" in data:
+        data["out"] = data.pop("out[0]"), data.pop("out[1]", None)
     if problem.pass_ != "forward":
         return [data.pop("grad_dst")], data
     operands = {slot.operand: data[slot.name] for slot in read if slot.operand is not None}
@@ -85,8 +89,10 @@ def _check_one(tally: dict[str, Any], desc: Descriptor, arrays: list[Any], keywo
             primitive = convprim.Primitive(desc.replace(impl=tally["impl"]))
         for actual, wanted in zip(results(primitive.execute(*arrays, **keywords)), results(expected), strict=True):
             testing.assert_close(actual, wanted)
-    except convprim.UnsupportedError:
+    except convprim.UnsupportedError as error:
         tally["declined"] += 1
+        if tally["impl"] in TAKE_EVERY_PROBLEM:
+            tally["failures"].append(str(error))
     except (AssertionError, convprim.BackendError) as error:
         tally["failures"].append(f"{desc._problem}: {error}")
     else:
@@ -96,7 +102,7 @@ def _check_one(tally: dict[str, Any], desc: Descriptor, arrays: list[Any], keywo
 def render(report: options.Report) -> None:
     for tally in report["implementations"]:
         name = f"{tally['impl']} {tally['isa'] or ''}"
-        print(f"{name:<20}{tally['passed']:>4} agree, {len(tally['failures'])} differ, {tally['declined']} declined")
+        print(f"{name:<20}{tally['passed']:>4} agree, {len(tally['failures'])} fail, {tally['declined']} declined")
         for failure in tally["failures"]:
             print(f"  {failure}")
-    print("All results agree with the reference." if report["ok"] else "FAILED: some results are wrong.")
+    print("All results agree with the reference." if report["ok"] else "FAILED: some results are wrong or missing.")

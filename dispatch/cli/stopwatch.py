@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from convprim import BackendError, Spec, testing
+from convprim import Spec, testing
+from convprim._arrays import import_cupy
 from convprim.conf.dtypes import BFLOAT16, wide
-from convprim.gpu.nvrtc import INSTALL_ADVICE
 
 Work = Callable[[], object]
 ROUNDS = 5
@@ -46,11 +46,7 @@ class CudaStopwatch:
     REPLAYS = 3
 
     def __init__(self) -> None:
-        try:
-            import cupy
-        except ImportError as error:
-            raise BackendError(f"benchmarks on a GPU need CuPy; {INSTALL_ADVICE}") from error
-        self.xp = cupy
+        self.xp = cupy = import_cupy()
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self.stream.use()
         self._ballast = cupy.ones(self.EVICTION_BYTES // 4, cupy.float32)

@@ -33,7 +33,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) bias_total(const __grid_c
   Wide sum = 0;
 #pragma unroll 16
   for (int part = 0; part < p.parts; ++part) sum += static_cast<const Wide*>(p.partials)[part * p.channels + channel];
-  reinterpret_cast<Out*>(p.grad_bias.data)[channel * p.grad_bias.stride[1]] = Out(sum);
+  Out& out = reinterpret_cast<Out*>(p.grad_bias.data)[channel * p.grad_bias.stride[1]];
+  if (p.accumulates) sum += Wide(out);
+  out = Out(sum);
 }
 
 }  // namespace convprim

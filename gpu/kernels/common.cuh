@@ -7,10 +7,34 @@
 
 namespace convprim {
 
+enum class PaddingMode { zeros, reflect, symmetric, edge, wrap };
 enum class Pass { forward, backward_data, backward_weights };
 
 using float32 = float;
 using float64 = double;
+using int8 = signed char;
+using uint8 = unsigned char;
+using int32 = int;
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+template <class Real>
+struct alignas(2 * sizeof(Real)) Complex {
+  Real real, imaginary;
+
+  Complex() = default;
+  __device__ Complex(Real real, Real imaginary = 0) : real(real), imaginary(imaginary) {}
+  __device__ Complex conjugate() const { return {real, -imaginary}; }
+  __device__ void operator+=(Complex other) { real += other.real, imaginary += other.imaginary; }
+  __device__ Complex operator*(Complex other) const {
+    return {real * other.real - imaginary * other.imaginary, real * other.imaginary + imaginary * other.real};
+  }
+};
+using complex64 = Complex<float>;
+using complex128 = Complex<double>;
 
 struct float16 {
   unsigned short bits;
@@ -48,6 +72,15 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
 template <class T>
 __device__ inline T lesser(T a, T b) {
   return b < a ? b : a;
+}
+
+template <class T>
+__device__ inline bool is_nan(T value) {
+  return value != value;
+}
+template <class Real>
+__device__ inline bool is_nan(Complex<Real> value) {
+  return is_nan(value.real) || is_nan(value.imaginary);
 }
 
 // Returns index % by, and leaves index / by in its place.

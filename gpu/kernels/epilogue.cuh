@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common.cuh"
+#include "post_ops.cuh"
 
 namespace convprim {
 
@@ -15,33 +16,16 @@ __device__ inline Wide value_of(const Constant& constant) {
   }
 }
 
-// Each comparison is false for NaN, which therefore passes through.
-namespace op {
-struct relu {
-  template <class T>
-  __device__ static T of(T x, T, T) {
-    return x < 0 ? T(0) : x;
+template <class Out, class Wide>
+__device__ inline Out to_output(Wide value, const QuantParams& quant) {
+  if constexpr (sizeof(Out) == 1) {
+    constexpr float kLowest = kSame<Out, int8> ? -128 : 0;
+    const float level = op::clip::of(::rint(value / quant.dst_scale + quant.dst_zero_point), kLowest, kLowest + 255);
+    return Out(level == level ? int(level) : quant.dst_zero_point);
+  } else {
+    return Out(value);
   }
-};
-struct clip {
-  template <class T>
-  __device__ static T of(T x, T low, T high) {
-    return x < low ? low : x > high ? high : x;
-  }
-};
-struct linear {
-  template <class T>
-  __device__ static T of(T x, T scale, T shift) {
-    return scale * x + shift;
-  }
-};
-struct add {
-  template <class T>
-  __device__ static T of(T x, T other) {
-    return x + other;
-  }
-};
-}  // namespace op
+}
 
 template <class Op>
 struct Unary {
@@ -58,8 +42,13 @@ template <class Op, class Operand, Per kPer>
 struct Binary {
   template <class Wide, int kCount, class Loader>
   __device__ static void apply(Wide (&values)[kCount], const StepParams& step, const Loader& loader) {
-    const Wide scale = value_of<Wide>(step.alpha), zero_point = value_of<Wide>(step.beta);
-    const auto combine = [&](int i, Wide other) { values[i] = Op::of(values[i], scale * (other - zero_point)); };
+    const auto combine = [&](int i, auto other) {
+      if constexpr (kSame<Op, op::sum>) {
+        values[i] += Wide(other);
+      } else {
+        values[i] = Op::of(values[i], value_of<Wide>(step.alpha) * (Wide(other) - value_of<Wide>(step.beta)));
+      }
+    };
     if constexpr (kPer == Per::tensor) {
       const Operand* scalar = reinterpret_cast<const Operand*>(step.operand.data);
       const Wide other = scalar ? Wide(*scalar) : value_of<Wide>(step.value);

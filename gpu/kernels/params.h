@@ -31,9 +31,19 @@ struct StepParams {
   Constant alpha, beta, value;
 };
 
+// See conf/quant.py.
+struct QuantParams {
+  DeviceTensor integer_bias;    // with null data if there is none
+  const float* weights_scales;  // by output channel; if null, the one value serves
+  const int* weights_zero_points;
+  float src_scale, weights_scale, dst_scale;
+  int src_zero_point, weights_zero_point, dst_zero_point;
+};
+
 // The host fills the longest chain, and a launch copies only as much as the kernel declares.
 template <int kSteps>
 struct EpilogueParams {
+  QuantParams quant;
   StepParams steps[kSteps > 0 ? kSteps : 1];
 };
 
@@ -41,6 +51,7 @@ struct EpilogueParams {
 struct SimtAxis {
   i64 a_size, out_size, pad, dilation, filter_taps;
   i64 pixel_step, tap_step;
+  i64 kept_first, kept_size, padded_end;  // what a padding mode repeats, and the last place that is read, plus 1
   Divisor pixels;
   Divisor taps[2];  // a phase has the first count of taps, or the second, or none
   // Backward-data has one phase per residue of the stride. The taps of a phase are `period` apart.
@@ -66,11 +77,12 @@ struct BiasGradientParams {
   Divisor size[3];
   i64 pixels, channels, pixels_per_part;
   int parts;
+  bool accumulates;
   int block_channels;  // 32 with lanes along the channels, or 8 with lanes along the pixels
   void* partials;      // [part][channel]
 };
 
-constexpr int kReorderAxes = 6;
+constexpr int kReorderAxes = 7;  // a blocked 3D array's, and one for the bytes of an element
 
 // Axis 0 is the target's fastest. When transposing, axis 1 is the source's fastest, and `count` counts tiles of those.
 struct ReorderParams {

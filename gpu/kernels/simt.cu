@@ -1,12 +1,14 @@
 // cuda:simt: a register-tiled implicit GEMM for every pass, type and stride.
 //
-// Given by gpu/sources.py: kPass; the types A, B, Out, Wide and Coordinate; Chain; kTileRows, kTileColumns and
-// kTileDepth; and for each operand its vector width and whether a warp's lanes run along the depth.
+// Given by gpu/sources.py: kPass and kPaddingMode; the types A, B, Out, Wide and Coordinate; Chain; kTileRows,
+// kTileColumns and kTileDepth; and for each operand its vector width, whether to conjugate it, and whether a warp's
+// lanes run along the depth.
 #include "epilogue.cuh"
-#include "simt_addressing.cuh"
+#include "simt_borders.cuh"
 
 namespace convprim {
 
+constexpr bool kIsQuantised = kSame<Wide, u32>;  // unsigned, since int32 sums must wrap
 constexpr int kThreads = 256, kThreadsPerSide = 16;
 constexpr int kThreadRows = kTileRows / kThreadsPerSide, kThreadColumns = kTileColumns / kThreadsPerSide;
 constexpr int kBankShift = 4;     // row padding that keeps vectors aligned
@@ -51,9 +53,12 @@ struct Carrier {
     }
   }
 
-  __device__ static Vector read(const DeviceTensor& tensor, i64 offset, bool exists) {
+  __device__ static Vector read(const DeviceTensor& tensor, i64 offset, bool exists, int zero_point = 0) {
     const T* first = reinterpret_cast<const T*>(tensor.data) + offset;
     Vector vector{};
+    if constexpr (kIsQuantised) {
+      UNROLL for (T& value : vector.at) value = T(zero_point);
+    }
     if (kVector == 1 || tensor.takes_vectors) {
       if (exists) vector = *reinterpret_cast<const Vector*>(first);
     } else if (exists) {
@@ -62,10 +67,12 @@ struct Carrier {
     return vector;
   }
 
-  __device__ void deposit(Wide (&tile)[kTileDepth][kSide + kBankShift]) {
+  // `widen` takes a value and its position on the tile's side.
+  template <class Widen>
+  __device__ void deposit(Wide (&tile)[kTileDepth][kSide + kBankShift], const Widen& widen) {
     for_each([&](const Vector& vector, int side, int depth) {
       Pack<Wide, kVector> wide;
-      UNROLL for (int j = 0; j < kVector; ++j) wide.at[j] = Wide(vector.at[j]);
+      UNROLL for (int j = 0; j < kVector; ++j) wide.at[j] = widen(vector.at[j], kLanesAlongDepth ? side : side + j);
       if constexpr (kLanesAlongDepth) {
         UNROLL for (int j = 0; j < kVector; ++j) tile[depth + j][side] = wide.at[j];
       } else {
@@ -107,15 +114,36 @@ struct OneElement {
   template <class T, bool kByPixel, class Body>
   __device__ void for_each(const DeviceTensor& operand, const Body& body) const {
     const i64 offset = (kByPixel ? place.offset_in(operand) : 0) + channel * operand.stride[1];
-    body(0, Wide(reinterpret_cast<const T*>(operand.data)[offset]));
+    body(0, reinterpret_cast<const T*>(operand.data)[offset]);
   }
 };
 
-__device__ inline void finish(const SimtParams& p, const Chain::Params& chain, const OutRow& row, i64 channel,
-                              Wide sum) {
-  Wide values[] = {sum};
-  Chain::apply(values, chain, OneElement{row.place, channel});
-  reinterpret_cast<Out*>(p.out.data)[row.offset + channel * p.out.stride[1]] = Out(values[0]);
+template <class Sum>
+__device__ inline void finish(const SimtParams& p, const Chain::Params& chain, const OutRow& row, i64 group, i64 column,
+                              Sum sum) {
+  const i64 channel = group * p.columns.divisor + column;
+  Out& out = reinterpret_cast<Out*>(p.out.data)[row.offset + channel * p.out.stride[1]];
+  const auto apply_chain = [&](auto value) {
+    decltype(value) values[] = {value};
+    Chain::apply(values, chain, OneElement{row.place, channel});
+    out = to_output<Out>(values[0], chain.quant);
+  };
+  if constexpr (kSame<Sum, u32>) {
+    const QuantParams& quant = chain.quant;
+    const DeviceTensor& bias = quant.integer_bias;
+    if (bias.data) sum += reinterpret_cast<const u32*>(bias.data)[channel * bias.stride[1]];
+    if constexpr (kSame<Out, int32>) {
+      apply_chain(int(sum));
+    } else {
+      apply_chain(float(int(sum)) * quant.src_scale *
+                  (quant.weights_scales ? quant.weights_scales[channel] : quant.weights_scale));
+    }
+  } else {
+    if constexpr (kPass == Pass::backward_data) {
+      if (needs_correction(p, row.place, sum)) sum = corrected_sum(p, row.place, group, column, sum);
+    }
+    apply_chain(sum);
+  }
 }
 
 using Sums = Wide[kThreadRows][kThreadColumns];
@@ -124,7 +152,7 @@ using Sums = Wide[kThreadRows][kThreadColumns];
 __device__ inline int thread_row() { return threadIdx.x / 64 * 4 + threadIdx.x / 8 % 4; }
 __device__ inline int thread_column() { return threadIdx.x / 32 % 2 * 8 + threadIdx.x % 8; }
 
-__device__ inline void multiply(const SimtParams& p, Shared& shared, Sums& sums) {
+__device__ inline void multiply(const SimtParams& p, const QuantParams& quant, Shared& shared, Sums& sums) {
   constexpr bool kRowsAreTaps = kPass == Pass::backward_weights;
   auto& loop = shared.loop;
   const Work work(p);
@@ -159,12 +187,18 @@ __device__ inline void multiply(const SimtParams& p, Shared& shared, Sums& sums)
     const Step* depths = loop.depths + tile % (2 * kTilesPerTable) * kTileDepth;
     a.for_each([&](auto& vector, int row, int k) {
       const Step across = loop.rows[row], along = depths[k];
-      bool inside = true;
+      constexpr bool kRepeats = kPaddingMode != PaddingMode::zeros && kPass != Pass::backward_data;
+      bool inside = !kRepeats || (across.exists && along.exists);
+      i64 offset = across.a_offset + along.a_offset;
       UNROLL for (int i = 0; i < 3; ++i) {
         const Coordinate place = across.place[i] + along.place[i];
-        inside &= place >= 0 && place < Coordinate(p.axes[i].a_size);
+        if constexpr (kRepeats) {
+          if (inside) offset += (pixel_for(place, p.axes[i]) - place) * p.a.stride[2 + i];
+        } else {
+          inside &= place >= 0 && place < Coordinate(p.axes[i].a_size);
+        }
       }
-      vector = a.read(p.a, across.a_offset + along.a_offset, inside);
+      vector = a.read(p.a, offset, inside, quant.src_zero_point);
     });
     b.for_each([&](auto& vector, int column, int k) {
       vector = b.read(p.b, depths[k].b_offset + column * p.b.stride[1], depths[k].exists && column < columns);
@@ -173,8 +207,22 @@ __device__ inline void multiply(const SimtParams& p, Shared& shared, Sums& sums)
 
   fetch(0);
   for (int tile = 0; tile < tiles; ++tile) {
-    a.deposit(loop.a[tile % 2]);
-    b.deposit(loop.b[tile % 2]);
+    a.deposit(loop.a[tile % 2], [&](auto value, int) {
+      if constexpr (kIsQuantised) {
+        return Wide(value - quant.src_zero_point);
+      } else {
+        return widened<kConjugateA>(value);
+      }
+    });
+    b.deposit(loop.b[tile % 2], [&](auto value, int column) {
+      if constexpr (kIsQuantised) {
+        const i64 channel = work.group * p.columns.divisor + work.first_column + lesser(column, columns - 1);
+        return Wide(value -
+                    (quant.weights_zero_points ? quant.weights_zero_points[channel] : quant.weights_zero_point));
+      } else {
+        return widened<kConjugateB>(value);
+      }
+    });
     if ((tile + 1) % kTilesPerTable == 0) fill_table((tile + 1) / kTilesPerTable);
     __syncthreads();
     if (tile + 1 < tiles) fetch(tile + 1);
@@ -224,7 +272,7 @@ __device__ inline void write(const SimtParams& p, const Chain::Params& chain, Sh
         const i64 cell = (matrix * p.rows.divisor + work.first_row + row) * p.columns.divisor + work.first_column;
         static_cast<Wide*>(p.partials)[cell + column] = sum;
       } else {
-        finish(p, chain, staged.rows[row], work.group * p.columns.divisor + work.first_column + column, sum);
+        finish(p, chain, staged.rows[row], work.group, work.first_column + column, sum);
       }
     }
   }
@@ -234,7 +282,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     simt_gemm(const __grid_constant__ SimtParams p, const __grid_constant__ Chain::Params chain) {
   __shared__ Shared shared;
   Sums sums = {};
-  multiply(p, shared, sums);
+  multiply(p, chain.quant, shared, sums);
   write(p, chain, shared, sums);
 }
 
@@ -251,7 +299,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Wide sum = 0;
 #pragma unroll 16
   for (int split = 0; split < p.splits; ++split) sum += static_cast<const Wide*>(p.partials)[split * cells + cell];
-  finish(p, chain, row, group * p.columns.divisor + column, sum);
+  finish(p, chain, row, group, column, sum);
 }
 
 }  // namespace convprim

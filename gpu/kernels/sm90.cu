@@ -113,7 +113,7 @@ struct Chunk {
         }
       }
       UNROLL for (int i = 0; i < kValues; ++i) {
-        if (!kByPixel || i / 2 % 2 == half) body(i, float(pairs[i / 4].at[i % 2]));
+        if (!kByPixel || i / 2 % 2 == half) body(i, pairs[i / 4].at[i % 2]);
       }
     }
   }

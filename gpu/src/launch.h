@@ -36,6 +36,16 @@ inline DeviceTensor on_device(const Tensor& tensor, int vector = 1) {
 struct Epilogue : EpilogueParams<CP_MAX_STEPS> {
   // Operands are read in pairs of channels where a group has an even number.
   Epilogue(const Call& call, int64_t group_channels) {
+    const cp_quant& given = call.problem.quant;
+    quant = {on_device(given.has_integer_bias ? call.tensor(CP_BIAS) : Tensor{}),
+             static_cast<const float*>(given.weights_scales),
+             static_cast<const int*>(given.weights_zero_points),
+             given.src_scale,
+             given.weights_scale,
+             given.dst_scale,
+             given.src_zero_point,
+             given.weights_zero_point,
+             given.dst_zero_point};
     const auto constant = [](double value) { return Constant{value, float(value)}; };
     for (int i = 0; i < call.problem.step_count; ++i) {
       const cp_step& step = call.problem.epilogue[i];

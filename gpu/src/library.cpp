@@ -121,7 +121,7 @@ cp_status cp_cuda_copy(void* context, const cp_reorder_kernels* kernels, int ran
 cp_status cp_cuda_pack(const cp_cuda_plan* plan, void* weights, const cp_access* access, void* packed,
                        cp_stream stream) {
   return guarded(plan->context, [&] {
-    pack_weights(*plan, make_tensor(weights, plan->problem.slots[CP_WEIGHTS].dtype, *access), packed, stream);
+    pack_weights(*plan, make_tensor(plan->problem, CP_WEIGHTS, weights, *access), packed, stream);
   });
 }
 

@@ -43,7 +43,7 @@ struct WeightsShape {
 
 Tensor as_packed(const cp_cuda_plan& plan, void* data) {
   const int64_t* s = plan.packed_stride;
-  return {static_cast<char*>(data), plan.problem.slots[CP_WEIGHTS].dtype, {s[0], s[1], s[2], s[3], s[4]}, 0};
+  return {static_cast<char*>(data), plan.problem.slots[CP_WEIGHTS].dtype, {s[0], s[1], s[2], s[3], s[4]}, 0, false, 0};
 }
 
 }  // namespace

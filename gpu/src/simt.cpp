@@ -26,6 +26,9 @@ SimtAxis make_axis(const cp_geometry& g, int i, bool backward_data) {
   axis.pad = g.pad[i];
   axis.dilation = g.dilation[i];
   axis.filter_taps = g.taps[i];
+  axis.kept_first = g.kept_first[i];
+  axis.kept_size = g.kept_size[i];
+  axis.padded_end = (g.y_size[i] - 1) * g.stride[i] + (g.taps[i] - 1) * g.dilation[i] + 1 - g.pad[i];
   if (!backward_data) {
     axis.a_size = g.x_size[i];
     axis.pixel_step = g.stride[i];
@@ -93,6 +96,7 @@ void run_gemm(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   p.partials = call.region<void>(conf.partials);
 
   Epilogue epilogue(call, columns);
+  if (backward_weights && plan.problem.accumulate) epilogue.steps[0].operand = p.out;
   const int64_t matrices = g.groups * phases, tiles = p.row_tiles.divisor * p.column_tiles.divisor;
   launch(conf.gemm, matrices * tiles * conf.splits, kThreads, 0, stream, p, epilogue);
   if (conf.splits > 1)
@@ -108,6 +112,7 @@ void run_bias_gradient(const cp_cuda_plan& plan, const Call& call, cp_stream str
   for (int i = 0; i < 3; ++i) p.size[i] = divisor(size[i]);
   p.pixels = g.batch * volume(size);
   p.channels = g.groups * (plan.problem.transposed ? g.x_channels : g.y_channels);
+  p.accumulates = plan.problem.accumulate;
   p.parts = int(plan.simt.bias_parts);
   p.pixels_per_part = ceil_div(p.pixels, p.parts);
   p.block_channels = p.channels > 8 && p.grad_dst.stride[kChannel] == 1 ? 32 : 8;

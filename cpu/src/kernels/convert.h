@@ -46,19 +46,28 @@ struct Float16 {
   static constexpr uint32_t kExponentGap = (127 - 15) << 23, kInfinity = 0x7c00, kQuietNan = 0x7e00;
 };
 
-// Calls body(pointer) with the tensor's data as its own type.
-template <class Body>
+// Calls body(pointer) with the tensor's data as its own type, which is one of those that are summed in T.
+template <class T, class Body>
 CP_INLINE void with_typed_data(const Tensor& tensor, const Body& body) {
-  switch (tensor.dtype) {
-    case CP_FLOAT64:
-      return body(reinterpret_cast<double*>(tensor.data));
-    case CP_FLOAT32:
-      return body(reinterpret_cast<float*>(tensor.data));
-    case CP_FLOAT16:
-      return body(reinterpret_cast<Float16*>(tensor.data));
-    case CP_BFLOAT16:
-      return body(reinterpret_cast<BFloat16*>(tensor.data));
+  if constexpr (kDtype<T> == CP_FLOAT32) {
+    if (tensor.dtype == CP_FLOAT16) return body(reinterpret_cast<Float16*>(tensor.data));
+    if (tensor.dtype == CP_BFLOAT16) return body(reinterpret_cast<BFloat16*>(tensor.data));
   }
+  if constexpr (kIsInteger<T>) {
+    if (tensor.dtype == CP_INT8) return body(reinterpret_cast<int8_t*>(tensor.data));
+    if (tensor.dtype == CP_UINT8) return body(reinterpret_cast<uint8_t*>(tensor.data));
+    body(reinterpret_cast<int32_t*>(tensor.data));
+  } else {
+    body(reinterpret_cast<T*>(tensor.data));
+  }
+}
+
+// The same for a tensor of any real type.
+template <class Body>
+CP_INLINE void with_real_data(const Tensor& tensor, const Body& body) {
+  if (tensor.dtype == CP_FLOAT64) return with_typed_data<double>(tensor, body);
+  if (tensor.dtype >= CP_INT32) return with_typed_data<Integer>(tensor, body);
+  with_typed_data<float>(tensor, body);
 }
 
 template <class To, class From>
@@ -75,12 +84,31 @@ CP_INLINE void copy_run(const From* __restrict from, int64_t from_stride, To* __
 template <class T>
 CP_INLINE void copy_run(const T* __restrict from, int64_t from_stride, T* __restrict to, int64_t to_stride,
                         int64_t count) {
-  if (from_stride == 1 && to_stride == 1 && count >= kLanes<T>) {
-    for (int64_t i = 0; i < count - kLanes<T>; i += kLanes<T>) store(to + i, load(from + i));
-    store(to + count - kLanes<T>, load(from + count - kLanes<T>));
-  } else {
-    for (int64_t i = 0; i < count; ++i) to[i * to_stride] = from[i * from_stride];
+  if constexpr (!kIsComplex<T>) {
+    if (from_stride == 1 && to_stride == 1 && count >= kLanes<T>) {
+      for (int64_t i = 0; i < count - kLanes<T>; i += kLanes<T>) store(to + i, load(from + i));
+      return store(to + count - kLanes<T>, load(from + count - kLanes<T>));
+    }
   }
+  for (int64_t i = 0; i < count; ++i) to[i * to_stride] = from[i * from_stride];
+}
+
+// Copies a run of an input, whose data is at `from`, taking its conjugate or subtracting its zero point.
+template <class T, class From>
+CP_INLINE void read_run([[maybe_unused]] const Tensor& tensor, const From* from, int64_t from_stride, T* to,
+                        int64_t to_stride, int64_t count) {
+  copy_run(from, from_stride, to, to_stride, count);
+  if constexpr (kIsComplex<T>) {
+    for (int64_t i = 0; tensor.conjugated && i < count; ++i) to[i * to_stride].imaginary *= -1;
+  } else if constexpr (kIsInteger<T>) {
+    const Integer zero_point = tensor.zero_point;
+    for (int64_t i = 0; zero_point && i < count; ++i) to[i * to_stride] -= zero_point;
+  }
+}
+
+CP_INLINE Integer weights_zero_point(const cp_quant& quant, int64_t out_channel) {
+  const auto* table = static_cast<const int32_t*>(quant.weights_zero_points);
+  return table ? table[out_channel] : quant.weights_zero_point;
 }
 
 }  // namespace convprim::CP_ISA

@@ -6,6 +6,7 @@
 #include "cpu/src/kernels/epilogue.h"
 #include "cpu/src/kernels/im2col.h"
 #include "cpu/src/kernels/microkernel.h"
+#include "cpu/src/kernels/padding.h"
 #include "cpu/src/thread_pool.h"
 
 namespace convprim::CP_ISA {
@@ -87,19 +88,18 @@ class Direct {
     Site pixel = Site::of_pixel(pixels.first, g.y_size);
     for (int64_t i = 0; i < round_up(pixels.count, kTileRows); ++i, pixel.advance(1, g.y_size)) {
       const T** entry = rows + i / kTileRows * taps * kTileRows + i % kTileRows;
-      const auto place = [&](int axis, int64_t tap) {
-        return pixel.at[kDepth + axis] * g.stride[axis] - g.pad[axis] + tap * g.dilation[axis];
+      const auto source = [&](int axis, int64_t tap) {
+        const int64_t place = pixel.at[kDepth + axis] * g.stride[axis] - g.pad[axis] + tap * g.dilation[axis];
+        return pixel_for(place, g.padding_mode, {g.kept_first[axis], g.kept_size[axis]});
       };
       for (int64_t tap_d = 0; tap_d < g.taps[0]; ++tap_d) {
         for (int64_t tap_h = 0; tap_h < g.taps[1]; ++tap_h) {
-          const Site row{{pixel.at[kSample], 0, place(0, tap_d), place(1, tap_h), 0}};
-          const bool exists = i < pixels.count && uint64_t(row.at[kDepth]) < uint64_t(g.x_size[0]) &&
-                              uint64_t(row.at[kHeight]) < uint64_t(g.x_size[1]);
+          const Site row{{pixel.at[kSample], 0, source(0, tap_d), source(1, tap_h), 0}};
+          const bool exists = i < pixels.count && row.at[kDepth] >= 0 && row.at[kHeight] >= 0;
           const T* start = exists ? x + row.offset_in(x_) : nullptr;
-          const uint64_t width = exists ? g.x_size[2] : 0;
-          int64_t w = place(2, 0);
-          for (int64_t tap_w = 0; tap_w < g.taps[2]; ++tap_w, w += g.dilation[2], entry += kTileRows) {
-            *entry = uint64_t(w) < width ? start + w * x_.stride[kWidth] : zero_row_;
+          for (int64_t tap_w = 0; tap_w < g.taps[2]; ++tap_w, entry += kTileRows) {
+            const int64_t w = source(2, tap_w);
+            *entry = exists && w >= 0 ? start + w * x_.stride[kWidth] : zero_row_;
           }
         }
       }
@@ -178,7 +178,7 @@ void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
     const Range channels = panels.channels(group, panel);
     const int64_t width = round_up(channels.count, kLanes<T>);
     T* cells = packed + panels.offset(group, panel);
-    with_typed_data(weights, [&](const auto* data) {
+    with_typed_data<T>(weights, [&](const auto* data) {
       // A few x channels at a time, so that the lines that they share in OIX weights stay in L1 through the taps.
       for_each_block({0, geometry.x_channels}, 16, [&](Range inputs) {
         Site tap{};
@@ -188,6 +188,10 @@ void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
             T* line = cells + (t * geometry.x_channels + c) * width;
             store(line + width - kLanes<T>, Vector<T>{});
             copy_run(filters + c * weights.stride[kChannel], weights.stride[0], line, 1, channels.count);
+            if constexpr (kIsInteger<T>) {
+              for (int64_t k = 0; k < channels.count; ++k)
+                line[k] -= weights_zero_point(plan.problem.quant, channels.first + k);
+            }
           }
         }
       });
@@ -200,9 +204,9 @@ void direct_forward(const cp_cpu_plan& plan, const Call& call) {
   Direct<T>(plan, call).run();
 }
 
-template void pack_panels(const cp_cpu_plan&, const Tensor&, float*);
-template void pack_panels(const cp_cpu_plan&, const Tensor&, double*);
-template void direct_forward<float>(const cp_cpu_plan&, const Call&);
-template void direct_forward<double>(const cp_cpu_plan&, const Call&);
+#define INSTANTIATE(T)                                              \
+  template void pack_panels(const cp_cpu_plan&, const Tensor&, T*); \
+  template void direct_forward<T>(const cp_cpu_plan&, const Call&);
+CP_FOR_REAL_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

@@ -5,65 +5,50 @@
 namespace convprim::CP_ISA {
 namespace {
 
-template <class T, class Function>
-CP_INLINE void apply_unary(Tile<T>& tile, const Function& function) {
+// Calls body(value, offset of its site in `tensor`) for each value of the tile.
+template <class T, class Body>
+CP_INLINE void for_each_value(Tile<T>& tile, const Tensor& tensor, const Body& body) {
+  const int64_t step = tensor.stride[tile.lane_axis];
   for (int row = 0; row < tile.rows; ++row) {
-    T* values = tile.values[row];
-    for (int lane = 0; lane < tile.lanes; lane += kLanes<T>) store(values + lane, function(load(values + lane)));
+    const int64_t offset = tile.sites[row].offset_in(tensor);
+    for (int lane = 0; lane < tile.lanes; ++lane) body(tile.values[row][lane], offset + lane * step);
   }
 }
 
-// The operand's values for one row of the tile, where they lie or else in `buffer`.
 template <class T>
-CP_INLINE const T* operand_row(const Tensor& operand, const Tile<T>& tile, int row, T* buffer) {
-  const int64_t offset = tile.sites[row].offset_in(operand), step = operand.stride[tile.lane_axis];
-  if (operand.dtype == kDtype<T> && step == 1 && tile.lanes % kLanes<T> == 0) {
-    return reinterpret_cast<const T*>(operand.data) + offset;
-  }
-  if (step == 0) {
-    T value = T(operand.value);
-    if (operand.data) with_typed_data(operand, [&](const auto* data) { value = T(data[offset]); });
-    for (int lane = 0; lane < tile.lanes; lane += kLanes<T>) store(buffer + lane, broadcast(value));
-  } else {
-    store(buffer + (tile.lanes - 1) / kLanes<T> * kLanes<T>, Vector<T>{});
-    with_typed_data(operand, [&](const auto* data) { copy_run(data + offset, step, buffer, 1, tile.lanes); });
-  }
-  return buffer;
+void add_by_value(Tile<T>& tile, const Tensor& operand) {
+  for_each_value(tile, operand, [&](T& value, int64_t at) { value += reinterpret_cast<const T*>(operand.data)[at]; });
 }
 
-template <class T, class Function>
-CP_INLINE void apply_binary(Tile<T>& tile, const cp_step& step, const Tensor& operand, const Function& function) {
-  const T scale = T(step.alpha), zero_point = T(step.beta);
-  alignas(64) T buffer[Tile<T>::kMaxLanes];
-  for (int row = 0; row < tile.rows; ++row) {
-    T* values = tile.values[row];
-    const T* others = operand_row(operand, tile, row, buffer);
-    for (int lane = 0; lane < tile.lanes; lane += kLanes<T>) {
-      store(values + lane, function(load(values + lane), scale * (load(others + lane) - zero_point)));
+template <class Out, class T>
+void store_tile(const Tile<T>& tile, const Tensor& out) {
+  with_typed_data<Out>(out, [&](auto* data) {
+    for (int row = 0; row < tile.rows; ++row) {
+      copy_run(tile.values[row], 1, data + tile.sites[row].offset_in(out), out.stride[tile.lane_axis], tile.lanes);
     }
-  }
+  });
 }
 
-// Each comparison is false for NaN, which therefore passes through.
-template <class T>
-CP_INLINE void apply(Tile<T>& tile, const cp_step& step, const Tensor& operand) {
-  using V = Vector<T>;
-  const V alpha = broadcast(T(step.alpha)), beta = broadcast(T(step.beta)), zero{};
-  switch (step.kind) {
-    case CP_RELU:
-      return apply_unary(tile, [&](V v) { return v < zero ? zero : v; });
-    case CP_CLIP:
-      return apply_unary(tile, [&](V v) { return v < alpha ? alpha : v > beta ? beta : v; });
-    case CP_LINEAR:
-      return apply_unary(tile, [&](V v) { return alpha * v + beta; });
-    case CP_ADD:
-      return apply_binary(tile, step, operand, [](V v, V other) { return v + other; });
+void dequantise(const Tile<Integer>& sums, const cp_quant& quant, Tile<float>& tile) {
+  tile.rows = sums.rows;
+  tile.lanes = sums.lanes;
+  tile.lane_axis = sums.lane_axis;
+  const auto* table = static_cast<const float*>(quant.weights_scales);
+  for (int row = 0; row < tile.rows; ++row) {
+    tile.sites[row] = sums.sites[row];
+    const float* scales = table ? table + tile.sites[row].at[kChannel] : &quant.weights_scale;
+    const int step = table && tile.lane_axis == kChannel;
+    store(tile.values[row] + (tile.lanes - 1) / kLanes<float> * kLanes<float>, Vector<float>{});
+    for (int lane = 0; lane < tile.lanes; ++lane) {
+      tile.values[row][lane] = float(int32_t(sums.values[row][lane])) * quant.src_scale * scales[lane * step];
+    }
   }
 }
 
 }  // namespace
 
 Epilogue::Epilogue(const Call& call, const Tensor& out) : problem_(call.problem), out_(out) {
+  if (problem_.quant.has_integer_bias) integer_bias_ = call.tensor(CP_BIAS);
   for (int i = 0; i < problem_.step_count; ++i) {
     if (problem_.epilogue[i].slot >= 0) operands_[i] = call.tensor(problem_.epilogue[i].slot);
   }
@@ -71,12 +56,25 @@ Epilogue::Epilogue(const Call& call, const Tensor& out) : problem_(call.problem)
 
 template <class T>
 void Epilogue::finish(Tile<T>& tile) const {
-  for (int i = 0; i < problem_.step_count; ++i) apply(tile, problem_.epilogue[i], operands_[i]);
-  with_typed_data(out_, [&](auto* data) {
-    for (int row = 0; row < tile.rows; ++row) {
-      copy_run(tile.values[row], 1, data + tile.sites[row].offset_in(out_), out_.stride[tile.lane_axis], tile.lanes);
+  if constexpr (kIsInteger<T>) {
+    if (problem_.quant.has_integer_bias) add_by_value(tile, integer_bias_);
+    if (out_.dtype != CP_INT32) {
+      Tile<float> real;
+      dequantise(tile, problem_.quant, real);
+      return finish(real);
     }
-  });
+  } else if constexpr (kIsComplex<T>) {
+    if (problem_.step_count) add_by_value(tile, operands_[0]);  // complex numbers have no other step
+  } else {
+    for (int i = 0; i < problem_.step_count; ++i) apply_post_op(tile, problem_.epilogue[i], operands_[i]);
+  }
+  if constexpr (kDtype<T> == CP_FLOAT32) {
+    if (size_of(out_.dtype) == 1) {
+      quantise(tile, problem_.quant, out_.dtype);
+      return store_tile<Integer>(tile, out_);
+    }
+  }
+  store_tile<T>(tile, out_);
 }
 
 template <class T>
@@ -105,9 +103,9 @@ void Epilogue::finish(const Matrix<T>& sums, Range pixels, Range channels, const
   });
 }
 
-template void Epilogue::finish(Tile<float>&) const;
-template void Epilogue::finish(Tile<double>&) const;
-template void Epilogue::finish(const Matrix<float>&, Range, Range, const int64_t*) const;
-template void Epilogue::finish(const Matrix<double>&, Range, Range, const int64_t*) const;
+#define INSTANTIATE(T)                            \
+  template void Epilogue::finish(Tile<T>&) const; \
+  template void Epilogue::finish(const Matrix<T>&, Range, Range, const int64_t*) const;
+CP_FOR_WIDE_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

@@ -17,14 +17,19 @@ struct Tile {
   Axis lane_axis;
 };
 
+// These two work on whole vectors, so the lanes up to the next multiple of one must hold numbers too.
+template <class T>
+void apply_post_op(Tile<T>& tile, const cp_step& step, const Tensor& operand);
+// Leaves the integers that an 8-bit output is to hold.
+void quantise(Tile<float>& tile, const cp_quant& quant, cp_dtype dtype);
+
 class Epilogue {
  public:
   Epilogue(const Call& call, const Tensor& out);
 
   const Tensor& out() const { return out_; }
-  bool only_stores() const { return problem_.step_count == 0; }
+  bool only_stores() const { return problem_.step_count == 0 && !problem_.quant.has_integer_bias; }
 
-  // Works on whole vectors, so the lanes up to the next multiple of one must hold numbers too.
   template <class T>
   void finish(Tile<T>& tile) const;
 
@@ -34,7 +39,7 @@ class Epilogue {
 
  private:
   const cp_problem& problem_;
-  Tensor out_;
+  Tensor out_, integer_bias_;
   Tensor operands_[CP_MAX_STEPS];
 };
 

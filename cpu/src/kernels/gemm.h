@@ -26,6 +26,7 @@ class WeightsMatrix {
   Matrix<T> block(Range rows, Range columns, T* buffer) const;
 
  private:
+  const cp_problem& problem_;
   const cp_geometry& geometry_;
   Tensor weights_;
   T* whole_;

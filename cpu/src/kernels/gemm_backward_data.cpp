@@ -2,7 +2,7 @@
 // value is rounded and passes the epilogue once.
 #include "cpu/src/kernels/epilogue.h"
 #include "cpu/src/kernels/gemm.h"
-#include "cpu/src/kernels/simd.h"
+#include "cpu/src/kernels/padding.h"
 #include "cpu/src/thread_pool.h"
 
 namespace convprim::CP_ISA {
@@ -49,12 +49,11 @@ class BackwardData {
     const int64_t pixels = box.samples.count * volume(size);
     const Matrix<T> sums = Matrix<T>::dense(buffer(conf_.accumulator, worker), pixels, box.channels.count,
                                             runs_along_channels(epilogue_.out(), box.channels.count));
-    __builtin_memset(sums.data, 0, pixels * box.channels.count * sizeof(T));
+    __builtin_memset(static_cast<void*>(sums.data), 0, pixels * box.channels.count * sizeof(T));
     Tensor image = channels_last(sums.data, kDtype<T>, sums.row_stride, size);
     image.stride[kChannel] = sums.column_stride;
 
-    for_each_block({0, volume(geometry_.taps)}, conf_.column_block / conf_.x_channel_block,
-                   [&](Range taps) { add_taps(group, box, taps, image, worker); });
+    add_repeats(group, box, image, 0, worker);
 
     int64_t first_pixel = box.samples.first;
     for (int i = 0; i < 3; ++i) first_pixel = first_pixel * geometry_.x_size[i] + box.space[i].first;
@@ -62,11 +61,39 @@ class BackwardData {
     epilogue_.finish(sums, {first_pixel, pixels}, channels, geometry_.x_size);
   }
 
+  // Sums into `image` from each box of the padded x that stands for its pixels: the box itself, and with a padding mode
+  // the copies of it in the padding. The axes before `axis` are settled.
+  void add_repeats(int64_t group, const Box& box, const Tensor& image, int axis, int worker) const {
+    const cp_geometry& g = geometry_;
+    if (axis == 3 || g.padding_mode == CP_ZEROS) {
+      return for_each_block({0, volume(g.taps)}, conf_.column_block / conf_.x_channel_block,
+                            [&](Range taps) { add_taps(group, box, taps, image, worker); });
+    }
+    const Range own = box.space[axis];
+    const int64_t end = (g.y_size[axis] - 1) * g.stride[axis] + (g.taps[axis] - 1) * g.dilation[axis] + 1 - g.pad[axis];
+    for (int64_t place = -g.pad[axis]; place < end;) {
+      const Stretch stretch = stretch_from(place, g.padding_mode, {g.kept_first[axis], g.kept_size[axis]});
+      const Range all{0, lesser(stretch.length, end - place)};
+      const int64_t first = stretch.index - own.first;  // in the box
+      Range steps = first >= 0 && first < own.count ? all : Range{0, 0};
+      if (stretch.slope) steps = reaching(all, 1, stretch.slope > 0 ? first : own.count - 1 - first, own.count);
+      if (steps.count) {
+        Box repeat = box;
+        repeat.space[axis] = {place + steps.first, steps.count};
+        Tensor target = from_index(image, Axis(kDepth + axis), first + steps.first * stretch.slope);
+        target.stride[kDepth + axis] *= stretch.slope;
+        add_repeats(group, repeat, target, axis + 1, worker);
+      }
+      place += all.count;
+    }
+  }
+
   void add_taps(int64_t group, const Box& box, Range taps, const Tensor& image, int worker) const {
     // Narrow y to the pixels from which these taps reach the box.
     Tensor y = from_index(from_index(call_.y(), kSample, box.samples.first), kChannel, group * geometry_.y_channels);
     Window window = conv_window(geometry_);
     window.channels = box.channels.count;
+    window.padding_mode = CP_ZEROS;
     const Site first = Site::of_pixel(taps.first, window.taps), last = Site::of_pixel(taps.end() - 1, window.taps);
     bool wraps = false;
     for (int i = 0; i < 3; ++i) {
@@ -78,7 +105,7 @@ class BackwardData {
       if (reach.count == 0) return;
       y = from_index(y, Axis(kDepth + i), reach.first);
       window.grid[i] = reach.count;
-      window.image[i] = box.space[i].count;
+      window.kept[i] = {0, box.space[i].count};
       window.pad[i] += box.space[i].first - reach.first * window.stride[i];
     }
 
@@ -113,7 +140,7 @@ void gemm_backward_data(const cp_cpu_plan& plan, const Call& call) {
   BackwardData<T>(plan, call).run();
 }
 
-template void gemm_backward_data<float>(const cp_cpu_plan&, const Call&);
-template void gemm_backward_data<double>(const cp_cpu_plan&, const Call&);
+#define INSTANTIATE(T) template void gemm_backward_data<T>(const cp_cpu_plan&, const Call&);
+CP_FOR_WIDE_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

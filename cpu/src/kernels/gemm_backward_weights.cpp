@@ -7,6 +7,12 @@
 namespace convprim::CP_ISA {
 namespace {
 
+template <class T, class Out>
+void write_run(const cp_problem& problem, T* sums, Out* out, int64_t step, int64_t count) {
+  for (int64_t i = 0; problem.accumulate && i < count; ++i) sums[i] += T(out[i * step]);
+  copy_run(sums, 1, out, step, count);
+}
+
 template <class T>
 class BackwardWeights {
  public:
@@ -60,7 +66,7 @@ class BackwardWeights {
       }
       started = true;
     });
-    if (!started) __builtin_memset(sums.data, 0, sums.rows * sums.columns * sizeof(T));
+    if (!started) __builtin_memset(static_cast<void*>(sums.data), 0, sums.rows * sums.columns * sizeof(T));
   }
 
   // The cells that summed into the same groups each take a part of those groups' rows.
@@ -69,7 +75,7 @@ class BackwardWeights {
     const int64_t first_cell = cell - cell % reducers_;
     const Range rows = Range{0, groups.count * geometry_.y_channels}.part(cell % reducers_, reducers_);
     const Tensor weights = call_.tensor(CP_WEIGHTS);
-    with_typed_data(weights, [&](auto* data) {
+    with_typed_data<T>(weights, [&](auto* data) {
       for (int64_t row = rows.first; row < rows.end(); ++row) {
         T* __restrict total = buffer(conf_.accumulator, first_cell) + row * columns.count;
         for (int64_t reducer = 1; reducer < reducers_; ++reducer) {
@@ -78,8 +84,8 @@ class BackwardWeights {
         }
         auto* filter = data + (groups.first * geometry_.y_channels + row) * weights.stride[0];
         for_each_tap(columns, geometry_.x_channels, geometry_.taps, [&](const Site& tap, Range piece) {
-          copy_run(total + (piece.first - columns.first), 1, filter + tap.offset_in(weights), weights.stride[kChannel],
-                   piece.count);
+          write_run(call_.problem, total + (piece.first - columns.first), filter + tap.offset_in(weights),
+                    weights.stride[kChannel], piece.count);
         });
       }
     });
@@ -92,35 +98,42 @@ class BackwardWeights {
   const int64_t reducers_;
 };
 
-template <class T>
-void add_column_sums(const Matrix<T>& block, double* __restrict sums) {
+template <class T, class Sum>
+void add_column_sums(const Matrix<T>& block, Sum* __restrict sums) {
   if (block.column_stride == 1) {
     for (int64_t row = 0; row < block.rows; ++row) {
       for (int64_t column = 0; column < block.columns; ++column) sums[column] += block.at(row, 0)[column];
     }
   } else {
     for (int64_t column = 0; column < block.columns; ++column) {
-      double sum = 0;
+      Sum sum = 0;
       for (int64_t row = 0; row < block.rows; ++row) sum += *block.at(row, column);
       sums[column] += sum;
     }
   }
 }
 
+[[maybe_unused]] double widest(double value) { return value; }
+template <class Real>
+Complex<double> widest(Complex<Real> value) {
+  return value;
+}
+
 template <class T>
 void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
-  constexpr int kBlock = 64;
+  constexpr int kBlock = kIsComplex<T> ? 32 : 64;
+  using Sum = decltype(widest(T{}));
   const cp_geometry& geometry = plan.problem.geometry;
   const bool transposed = plan.problem.transposed;
   const int64_t channels = geometry.groups * (transposed ? geometry.x_channels : geometry.y_channels);
   const Window window = pixel_window(channels, transposed ? geometry.x_size : geometry.y_size);
   const Tensor grad_dst = call.tensor(CP_DST), grad_bias = call.tensor(CP_BIAS);
   const int64_t parts = plan.gemm.bias_parts;
-  double* sums = call.region<double>(plan.gemm.bias_sums);
+  Sum* sums = call.region<Sum>(plan.gemm.bias_sums);
 
   parallel_for(plan.threads, parts, [&](int64_t part, int) {
-    double* own = sums + part * channels;
-    __builtin_memset(own, 0, channels * sizeof(double));
+    Sum* own = sums + part * channels;
+    for (int64_t channel = 0; channel < channels; ++channel) own[channel] = 0;
     T buffer[kBlock * kBlock];
     for_each_block(Range{0, geometry.batch * volume(window.grid)}.part(part, parts), kBlock, [&](Range pixels) {
       for_each_block({0, channels}, kBlock, [&](Range columns) {
@@ -131,7 +144,8 @@ void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
   for (int64_t part = 1; part < parts; ++part) {
     for (int64_t channel = 0; channel < channels; ++channel) sums[channel] += sums[part * channels + channel];
   }
-  with_typed_data(grad_bias, [&](auto* data) { copy_run(sums, 1, data, grad_bias.stride[kChannel], channels); });
+  with_typed_data<T>(grad_bias,
+                     [&](auto* data) { write_run(plan.problem, sums, data, grad_bias.stride[kChannel], channels); });
 }
 
 }  // namespace
@@ -142,7 +156,7 @@ void gemm_backward_weights(const cp_cpu_plan& plan, const Call& call) {
   if (plan.gemm.bias_parts) bias_gradient<T>(plan, call);
 }
 
-template void gemm_backward_weights<float>(const cp_cpu_plan&, const Call&);
-template void gemm_backward_weights<double>(const cp_cpu_plan&, const Call&);
+#define INSTANTIATE(T) template void gemm_backward_weights<T>(const cp_cpu_plan&, const Call&);
+CP_FOR_INEXACT_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

@@ -112,7 +112,7 @@ void gemm_forward(const cp_cpu_plan& plan, const Call& call) {
   Forward<T>(plan, call).run();
 }
 
-template void gemm_forward<float>(const cp_cpu_plan&, const Call&);
-template void gemm_forward<double>(const cp_cpu_plan&, const Call&);
+#define INSTANTIATE(T) template void gemm_forward<T>(const cp_cpu_plan&, const Call&);
+CP_FOR_WIDE_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

@@ -6,13 +6,20 @@ namespace convprim::CP_ISA {
 namespace {
 
 template <class T>
-void copy_block(const cp_geometry& geometry, const Tensor& weights, Range rows, Range columns, T* block) {
-  with_typed_data(weights, [&](const auto* data) {
+void copy_block(const cp_problem& problem, const Tensor& weights, Range rows, Range columns, T* block) {
+  const cp_geometry& geometry = problem.geometry;
+  with_typed_data<T>(weights, [&](const auto* data) {
     for (int64_t row = 0; row < rows.count; ++row) {
       const auto* filter = data + (rows.first + row) * weights.stride[0];
       for_each_tap(columns, geometry.x_channels, geometry.taps, [&](const Site& tap, Range piece) {
         T* cells = block + row * columns.count + (piece.first - columns.first);
-        copy_run(filter + tap.offset_in(weights), weights.stride[kChannel], cells, 1, piece.count);
+        read_run(weights, filter + tap.offset_in(weights), weights.stride[kChannel], cells, 1, piece.count);
+        if constexpr (kIsInteger<T>) {
+          const int64_t y_channel = rows.first + row,
+                        x_channel = y_channel / geometry.y_channels * geometry.x_channels + tap.at[kChannel];
+          for (int64_t i = 0; i < piece.count; ++i)
+            cells[i] -= weights_zero_point(problem.quant, problem.transposed ? x_channel + i : y_channel);
+        }
       });
     }
   });
@@ -26,17 +33,18 @@ void pack_matrix(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
   const Range rows{0, geometry.groups * geometry.y_channels}, columns{0, volume(geometry.taps) * geometry.x_channels};
   parallel_for(plan.threads, plan.threads, [&](int64_t part, int) {
     const Range own = rows.part(part, plan.threads);
-    copy_block(geometry, weights, own, columns, packed + own.first * columns.count);
+    copy_block(plan.problem, weights, own, columns, packed + own.first * columns.count);
   });
 }
 
 template <class T>
 WeightsMatrix<T>::WeightsMatrix(const cp_cpu_plan& plan, const Call& call)
-    : geometry_(plan.problem.geometry), weights_(call.tensor(CP_WEIGHTS)) {
+    : problem_(plan.problem), geometry_(plan.problem.geometry), weights_(call.tensor(CP_WEIGHTS)) {
   const int64_t* taps = geometry_.taps;
   const int64_t shape[] = {geometry_.groups * geometry_.y_channels, geometry_.x_channels, taps[0], taps[1], taps[2]};
   const Tensor as_packed = channels_last(nullptr, kDtype<T>, geometry_.x_channels, taps);
-  if (call.packed || (weights_.dtype == kDtype<T> && same_strides(weights_, as_packed, shape))) {
+  if (call.packed ||
+      (weights_.dtype == kDtype<T> && !weights_.conjugated && same_strides(weights_, as_packed, shape))) {
     whole_ = static_cast<T*>(call.packed ? call.data[CP_WEIGHTS] : weights_.data);
   } else if ((whole_ = call.region<T>(plan.gemm.weights))) {
     pack_matrix(plan, weights_, whole_);
@@ -47,13 +55,13 @@ template <class T>
 Matrix<T> WeightsMatrix<T>::block(Range rows, Range columns, T* buffer) const {
   const int64_t width = volume(geometry_.taps) * geometry_.x_channels;
   if (whole_) return {whole_ + rows.first * width + columns.first, rows.count, columns.count, width, 1};
-  copy_block(geometry_, weights_, rows, columns, buffer);
+  copy_block(problem_, weights_, rows, columns, buffer);
   return Matrix<T>::dense(buffer, rows.count, columns.count, true);
 }
 
-template void pack_matrix(const cp_cpu_plan&, const Tensor&, float*);
-template void pack_matrix(const cp_cpu_plan&, const Tensor&, double*);
-template class WeightsMatrix<float>;
-template class WeightsMatrix<double>;
+#define INSTANTIATE(T)                                              \
+  template void pack_matrix(const cp_cpu_plan&, const Tensor&, T*); \
+  template class WeightsMatrix<T>;
+CP_FOR_WIDE_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

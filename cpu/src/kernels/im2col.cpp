@@ -1,6 +1,7 @@
 #include "cpu/src/kernels/im2col.h"
 
 #include "cpu/src/kernels/convert.h"
+#include "cpu/src/kernels/padding.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -8,8 +9,13 @@ namespace {
 // One tap of one row of the grid: a rectangle of the block.
 struct Patch {
   Range rows, columns;
-  Range inside;    // the rows whose tap falls in the image
-  int64_t offset;  // in the image, of the first of those
+  Range inside;         // the rows whose tap falls in the image
+  int64_t row_offset;   // in the image, of the start of the row that the tap falls in
+  int64_t first_place;  // along that row
+
+  int64_t place_of(int64_t row, const Window& window) const {
+    return first_place + (row - rows.first) * window.stride[2];
+  }
 };
 
 template <class Body>
@@ -22,33 +28,38 @@ CP_INLINE void for_each_patch(const Tensor& image, const Window& window, Range p
         source.at[kDepth + i] =
             pixel.at[kDepth + i] * window.stride[i] - window.pad[i] + tap.at[kDepth + i] * window.dilation[i];
       }
-      const bool row_exists = uint64_t(source.at[kDepth]) < uint64_t(window.image[0]) &&
-                              uint64_t(source.at[kHeight]) < uint64_t(window.image[1]);
+      for (int i = 0; i < 2; ++i)
+        source.at[kDepth + i] = pixel_for(source.at[kDepth + i], window.padding_mode, window.kept[i]);
+      const bool row_exists = source.at[kDepth] >= 0 && source.at[kHeight] >= 0;
+      const int64_t first_place = source.at[kWidth], first_row = row.first - pixels.first;
+      const Range kept = window.kept[2];
       const Range inside =
-          row_exists ? reaching({0, row.count}, window.stride[2], source.at[kWidth], window.image[2]) : Range{0, 0};
-      source.at[kWidth] += inside.first * window.stride[2];
-      const int64_t first_row = row.first - pixels.first;
+          row_exists ? reaching({0, row.count}, window.stride[2], first_place - kept.first, kept.count) : Range{0, 0};
+      source.at[kWidth] = 0;
       body(Patch{{first_row, row.count},
                  {piece.first - columns.first, piece.count},
                  {first_row + inside.first, inside.count},
-                 inside.count ? source.offset_in(image) : 0});
+                 source.offset_in(image),
+                 first_place});
     });
   });
 }
 
 // Calls body(image offset, image step, cells, count) for each run of adjacent cells in the patch's inside.
 template <class T, class Body>
-CP_INLINE void for_each_run(const Patch& patch, const Matrix<T>& block, int64_t pixel_step, int64_t channel_step,
+CP_INLINE void for_each_run(const Patch& patch, const Matrix<T>& block, const Tensor& image, const Window& window,
                             const Body& body) {
   if (patch.inside.count == 0) return;
+  const int64_t pixel_step = window.stride[2] * image.stride[kWidth], channel_step = image.stride[kChannel];
+  const int64_t offset = patch.row_offset + patch.place_of(patch.inside.first, window) * image.stride[kWidth];
   T* cells = block.at(patch.inside.first, patch.columns.first);
   if (block.column_stride == 1 && block.columns > 1) {
     for (int64_t i = 0; i < patch.inside.count; ++i) {
-      body(patch.offset + i * pixel_step, channel_step, cells + i * block.row_stride, patch.columns.count);
+      body(offset + i * pixel_step, channel_step, cells + i * block.row_stride, patch.columns.count);
     }
   } else {
     for (int64_t i = 0; i < patch.columns.count; ++i) {
-      body(patch.offset + i * channel_step, pixel_step, cells + i * block.column_stride, patch.inside.count);
+      body(offset + i * channel_step, pixel_step, cells + i * block.column_stride, patch.inside.count);
     }
   }
 }
@@ -66,7 +77,7 @@ void clear(Matrix<T> block) {
 
 bool Window::is_pointwise() const {
   for (int i = 0; i < 3; ++i) {
-    if (taps[i] != 1 || stride[i] != 1 || pad[i] != 0 || image[i] != grid[i]) return false;
+    if (taps[i] != 1 || stride[i] != 1 || pad[i] != 0 || kept[i].count != grid[i]) return false;
   }
   return true;
 }
@@ -74,24 +85,28 @@ bool Window::is_pointwise() const {
 Window conv_window(const cp_geometry& geometry) {
   Window window;
   window.channels = geometry.x_channels;
+  window.padding_mode = geometry.padding_mode;
   for (int i = 0; i < 3; ++i) {
-    window.image[i] = geometry.x_size[i];
     window.grid[i] = geometry.y_size[i];
     window.taps[i] = geometry.taps[i];
     window.stride[i] = geometry.stride[i];
     window.dilation[i] = geometry.dilation[i];
     window.pad[i] = geometry.pad[i];
+    window.kept[i] = {geometry.kept_first[i], geometry.kept_size[i]};
   }
   return window;
 }
 
 Window pixel_window(int64_t channels, const int64_t* size) {
-  return {channels, {size[0], size[1], size[2]}, {size[0], size[1], size[2]}, {1, 1, 1}, {1, 1, 1}, {1, 1, 1}, {}};
+  return {channels,  {size[0], size[1], size[2]},
+          {1, 1, 1}, {1, 1, 1},
+          {1, 1, 1}, {},
+          CP_ZEROS,  {{0, size[0]}, {0, size[1]}, {0, size[2]}}};
 }
 
 template <class T>
 Matrix<T> in_place(const Tensor& image, const Window& window, Range pixels, Range columns) {
-  if (image.dtype != kDtype<T> || !window.is_pointwise()) return {};
+  if (image.dtype != kDtype<T> || image.conjugated || !window.is_pointwise()) return {};
   Site first = Site::of_pixel(pixels.first, window.grid);
   const Site last = Site::of_pixel(pixels.end() - 1, window.grid);
   // The pixels are evenly spaced if the axes that they wrap around nest exactly.
@@ -114,25 +129,30 @@ Matrix<T> in_place(const Tensor& image, const Window& window, Range pixels, Rang
 
 template <class T>
 void im2col(const Tensor& image, const Window& window, Range pixels, Range columns, const Matrix<T>& block) {
-  const int64_t pixel_step = window.stride[2] * image.stride[kWidth];
-  with_typed_data(image, [&](const auto* data) {
+  with_typed_data<T>(image, [&](const auto* data) {
     for_each_patch(image, window, pixels, columns, [&](const Patch& patch) {
       const Matrix<T> strip = block.take_columns(patch.columns.first, patch.columns.count);
-      clear(strip.take_rows(patch.rows.first, patch.inside.first - patch.rows.first));
-      clear(strip.take_rows(patch.inside.end(), patch.rows.end() - patch.inside.end()));
-      for_each_run(patch, block, pixel_step, image.stride[kChannel],
-                   [&](int64_t offset, int64_t step, T* cells, int64_t count) {
-                     copy_run(data + offset, step, cells, 1, count);
-                   });
+      const auto fill_padding = [&](int64_t first, int64_t end) {
+        if (window.padding_mode == CP_ZEROS) return clear(strip.take_rows(first, end - first));
+        for (int64_t row = first; row < end; ++row) {
+          const int64_t pixel = pixel_for(patch.place_of(row, window), window.padding_mode, window.kept[2]);
+          read_run(image, data + patch.row_offset + pixel * image.stride[kWidth], image.stride[kChannel],
+                   strip.at(row, 0), strip.column_stride, strip.columns);
+        }
+      };
+      fill_padding(patch.rows.first, patch.inside.first);
+      fill_padding(patch.inside.end(), patch.rows.end());
+      for_each_run(patch, block, image, window, [&](int64_t offset, int64_t step, T* cells, int64_t count) {
+        read_run(image, data + offset, step, cells, 1, count);
+      });
     });
   });
 }
 
 template <class T>
 void col2im(const Matrix<T>& block, const Window& window, Range pixels, Range columns, const Tensor& image) {
-  const int64_t pixel_step = window.stride[2] * image.stride[kWidth];
   for_each_patch(image, window, pixels, columns, [&](const Patch& patch) {
-    for_each_run(patch, block, pixel_step, image.stride[kChannel],
+    for_each_run(patch, block, image, window,
                  [&](int64_t offset, int64_t step, const T* __restrict cells, int64_t count) {
                    T* __restrict sums = reinterpret_cast<T*>(image.data) + offset;
                    if (step == 1) {
@@ -144,11 +164,10 @@ void col2im(const Matrix<T>& block, const Window& window, Range pixels, Range co
   });
 }
 
-template Matrix<float> in_place(const Tensor&, const Window&, Range, Range);
-template Matrix<double> in_place(const Tensor&, const Window&, Range, Range);
-template void im2col(const Tensor&, const Window&, Range, Range, const Matrix<float>&);
-template void im2col(const Tensor&, const Window&, Range, Range, const Matrix<double>&);
-template void col2im(const Matrix<float>&, const Window&, Range, Range, const Tensor&);
-template void col2im(const Matrix<double>&, const Window&, Range, Range, const Tensor&);
+#define INSTANTIATE(T)                                                                \
+  template Matrix<T> in_place(const Tensor&, const Window&, Range, Range);            \
+  template void im2col(const Tensor&, const Window&, Range, Range, const Matrix<T>&); \
+  template void col2im(const Matrix<T>&, const Window&, Range, Range, const Tensor&);
+CP_FOR_WIDE_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

@@ -9,7 +9,9 @@ namespace convprim::CP_ISA {
 // Tap t of grid pixel p lies at p * stride - pad + t * dilation in the image.
 struct Window {
   int64_t channels;
-  int64_t image[3], grid[3], taps[3], stride[3], dilation[3], pad[3];
+  int64_t grid[3], taps[3], stride[3], dilation[3], pad[3];
+  cp_padding_mode padding_mode;
+  Range kept[3];  // the part of the image that is not cropped
 
   bool is_pointwise() const;
 };

@@ -47,6 +47,18 @@ void multiply_without_blas(const Matrix<T>& a, const Matrix<T>& b, const Matrix<
   });
 }
 
+template <class Real>
+void multiply_without_blas(const Matrix<Complex<Real>>& a, const Matrix<Complex<Real>>& b,
+                           const Matrix<Complex<Real>>& c, bool add) {
+  for (int64_t row = 0; row < c.rows; ++row) {
+    for (int64_t column = 0; column < c.columns; ++column) {
+      Complex<Real> sum = add ? *c.at(row, column) : 0;
+      for (int64_t i = 0; i < a.columns; ++i) sum += *a.at(row, i) * *b.at(i, column);
+      *c.at(row, column) = sum;
+    }
+  }
+}
+
 }  // namespace
 
 template <class T>
@@ -59,7 +71,7 @@ void multiply(Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add) {
   }
 }
 
-template void multiply(Matrix<float>, Matrix<float>, Matrix<float>, bool);
-template void multiply(Matrix<double>, Matrix<double>, Matrix<double>, bool);
+#define INSTANTIATE(T) template void multiply(Matrix<T>, Matrix<T>, Matrix<T>, bool);
+CP_FOR_WIDE_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

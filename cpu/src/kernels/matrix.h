@@ -1,7 +1,7 @@
 // Strided matrices and their product.
 #pragma once
 
-#include "conf/call.h"
+#include "cpu/src/kernels/numbers.h"
 
 namespace convprim::CP_ISA {
 

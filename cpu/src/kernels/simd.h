@@ -6,7 +6,7 @@
 #include <immintrin.h>
 #endif
 
-#include "conf/call.h"
+#include "cpu/src/kernels/numbers.h"
 
 #define CP_UNROLL _Pragma("GCC unroll 16")
 
@@ -29,8 +29,6 @@ template <class T>
 using Vector = typename VectorOf<T>::type;
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
-template <class T>
-constexpr cp_dtype kDtype = sizeof(T) == 8 ? CP_FLOAT64 : CP_FLOAT32;
 
 template <class T>
 CP_INLINE Vector<T> load(const T* from) {
@@ -52,11 +50,10 @@ CP_INLINE __m512d multiply_add(__m512d a, __m512d b, __m512d c) { return _mm512_
 #elif defined(__AVX2__)
 CP_INLINE __m256 multiply_add(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
 CP_INLINE __m256d multiply_add(__m256d a, __m256d b, __m256d c) { return _mm256_fmadd_pd(a, b, c); }
-#else
+#endif
 template <class V>
 CP_INLINE V multiply_add(V a, V b, V c) {
   return a * b + c;
 }
-#endif
 
 }  // namespace convprim::CP_ISA

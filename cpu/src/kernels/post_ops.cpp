@@ -1,0 +1,106 @@
+#include "cpu/src/kernels/convert.h"
+#include "cpu/src/kernels/epilogue.h"
+#include "cpu/src/kernels/vector_math.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+template <class T, class Function>
+CP_INLINE void map(Tile<T>& tile, const Function& function) {
+  for (int row = 0; row < tile.rows; ++row) {
+    T* values = tile.values[row];
+    for (int lane = 0; lane < tile.lanes; lane += kLanes<T>) store(values + lane, function(load(values + lane)));
+  }
+}
+
+template <class T>
+__attribute__((noinline)) void convert_operand(const Tensor& operand, int64_t offset, int64_t step, int lanes,
+                                               T* buffer) {
+  if (step == 0) {
+    T value = T(operand.value);
+    if (operand.data) with_real_data(operand, [&](const auto* data) { value = T(data[offset]); });
+    for (int lane = 0; lane < lanes; lane += kLanes<T>) store(buffer + lane, broadcast(value));
+  } else {
+    store(buffer + (lanes - 1) / kLanes<T> * kLanes<T>, Vector<T>{});
+    with_real_data(operand, [&](const auto* data) { copy_run(data + offset, step, buffer, 1, lanes); });
+  }
+}
+
+template <class T, class Function>
+CP_INLINE void combine(Tile<T>& tile, const Tensor& operand, const Function& function) {
+  const int64_t step = operand.stride[tile.lane_axis];
+  const bool in_place = operand.dtype == kDtype<T> && step == 1 && tile.lanes % kLanes<T> == 0;
+  alignas(64) T buffer[Tile<T>::kMaxLanes];
+  for (int row = 0; row < tile.rows; ++row) {
+    const int64_t offset = tile.sites[row].offset_in(operand);
+    if (!in_place) convert_operand(operand, offset, step, tile.lanes, buffer);
+    const T* others = in_place ? reinterpret_cast<const T*>(operand.data) + offset : buffer;
+    T* values = tile.values[row];
+    for (int lane = 0; lane < tile.lanes; lane += kLanes<T>) {
+      store(values + lane, function(load(values + lane), load(others + lane)));
+    }
+  }
+}
+
+}  // namespace
+
+// Each comparison is false for NaN, which therefore passes through.
+template <class T>
+void apply_post_op(Tile<T>& tile, const cp_step& step, const Tensor& operand) {
+  using V = Vector<T>;
+  using M = Math<T>;
+  const T alpha = T(step.alpha), beta = T(step.beta);
+  const auto binary = [&](const auto& function) {
+    combine(tile, operand, [&](V x, V other) { return function(x, alpha * (other - beta)); });
+  };
+  const auto hardsigmoid = [](V x) { return M::clamp(x + 3, 0, 6) / 6; };
+  // clang-format off
+  switch (step.kind) {
+    case CP_RELU:        return map(tile, [&](V x) { return x < 0 ? V{} : x; });
+    case CP_LEAKY_RELU:  return map(tile, [&](V x) { return x > 0 ? x : alpha * x; });
+    case CP_CLIP:        return map(tile, [&](V x) { return M::clamp(x, alpha, beta); });
+    case CP_LINEAR:      return map(tile, [&](V x) { return alpha * x + beta; });
+    case CP_SIGMOID:     return map(tile, [&](V x) { return M::sigmoid(x); });
+    case CP_TANH:        return map(tile, [&](V x) { return M::tanh(x); });
+    case CP_GELU:        return map(tile, [&](V x) { return x / 2 * M::erfc(x * T(-0.70710678118654752)); });
+    // (1 + tanh(z)) / 2 is sigmoid(2z), and the constant is 2 sqrt(2 / pi).
+    case CP_GELU_TANH:   return map(tile, [&](V x) {
+                           return x * M::sigmoid(T(1.5957691216057308) * (x + T(0.044715) * x * x * x)); });
+    case CP_SILU:        return map(tile, [&](V x) { return x / (1 + M::exp(-x)); });
+    case CP_ELU:         return map(tile, [&](V x) { return x > 0 ? x : alpha * M::expm1(x); });
+    case CP_SOFTPLUS:    return map(tile, [&](V x) { return M::softplus(x); });
+    case CP_MISH:        return map(tile, [&](V x) { return x * M::tanh(M::softplus(x)); });
+    case CP_HARDSWISH:   return map(tile, [&](V x) { return x * hardsigmoid(x); });
+    case CP_HARDSIGMOID: return map(tile, hardsigmoid);
+    case CP_ABS:         return map(tile, [&](V x) { return M::abs(x); });
+    case CP_EXP:         return map(tile, [&](V x) { return M::exp(x); });
+    case CP_LOG:         return map(tile, [&](V x) { return M::log(x); });
+    case CP_SQRT:        return map(tile, [&](V x) { return M::sqrt(x); });
+    case CP_SQUARE:      return map(tile, [&](V x) { return x * x; });
+    case CP_POW:         return map(tile, [&](V x) { return M::pow(x, alpha); });
+    case CP_ROUND:       return map(tile, [&](V x) { return M::round(x); });
+    case CP_ADD:         return binary([](V x, V y) { return x + y; });
+    case CP_SUB:         return binary([](V x, V y) { return x - y; });
+    case CP_MUL:         return binary([](V x, V y) { return x * y; });
+    case CP_DIV:         return binary([](V x, V y) { return x / y; });
+    case CP_MAXIMUM:     return binary([](V x, V y) { return (x < y) | (y != y) ? y : x; });
+    case CP_MINIMUM:     return binary([](V x, V y) { return (x > y) | (y != y) ? y : x; });
+    case CP_PRELU:       return binary([](V x, V y) { return x > 0 ? x : x * y; });
+    case CP_SUM:         return combine(tile, operand, [](V x, V y) { return x + y; });
+  }
+  // clang-format on
+}
+
+void quantise(Tile<float>& tile, const cp_quant& quant, cp_dtype dtype) {
+  using M = Math<float>;
+  const float zero_point = float(quant.dst_zero_point), lowest = dtype == CP_INT8 ? -128 : 0;
+  map(tile, [&](M::V x) {
+    const M::V level = M::clamp(M::round(x / quant.dst_scale + zero_point), lowest, lowest + 255);
+    return level == level ? level : M::all(zero_point);
+  });
+}
+
+template void apply_post_op(Tile<float>&, const cp_step&, const Tensor&);
+template void apply_post_op(Tile<double>&, const cp_step&, const Tensor&);
+
+}  // namespace convprim::CP_ISA
