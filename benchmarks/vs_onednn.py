@@ -32,14 +32,15 @@ void peer_destroy(void*);
 
 class OneDnnPeer:
     def __init__(self, prefix: Path) -> None:
-        self._ffi: Any = FFI()
+        ffi: Any = FFI()
+        self._ffi = ffi
         self._ffi.cdef(DECLARATIONS)
         with tempfile.TemporaryDirectory() as folder:
             library, lib = Path(folder, "peer.so"), prefix.resolve() / "lib"
             command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp"]
             command += [str(Path(__file__).with_name("onednn_peer.cpp")), f"-I{prefix}/include", f"-L{lib}", "-ldnnl"]
             subprocess.run([*command, f"-Wl,-rpath,{lib}", "-o", str(library)], check=True)
-            self._lib = self._ffi.dlopen(str(library))
+            self._lib: Any = self._ffi.dlopen(str(library))
         self.name: str = self._ffi.string(self._lib.peer_start(convprim.get_num_threads())).decode()
 
     def contenders(self, trial: Trial) -> list[Contender]:

@@ -1,0 +1,46 @@
+"""Every kernel on allocations of exactly the arrays' sizes, so that `.ci/sanitize-cuda` sees any stray access."""
+
+import pytest
+from helpers import assert_results_close
+
+import convprim
+from convprim import post, testing
+from convprim.cli.cases import Case, random_cases
+from convprim.cli.check import random_inputs
+from convprim.conf.problem import PASSES
+
+pytestmark = pytest.mark.gpu
+
+CASES = [
+    *random_cases(seed=71, count=5),
+    Case("tiles", False, (3, 136, 9, 11), (264, 136, 3, 2), {"padding": 1, "stride": (1, 2)}),
+    Case("split", False, (2, 64, 40, 41), (8, 64, 1, 1)),
+]
+FORMS = {
+    "float32": ("float32", "NXC", {"impl": "cuda:simt"}),
+    "channels-first": ("float64", "NCX", {"impl": "cuda:simt"}),
+    "tensor-cores": ("bfloat16", "NXC", {"impl": "cuda:sm90,cuda:simt"}),
+    "tensor-cores-reordered": ("float16", "NCX", {"impl": "cuda:sm90,cuda:simt"}),
+    "reflected": ("complex64", "NXC", {"padding_mode": "reflect"}),
+    "quantised": ("int8", "NXC", {"quant": convprim.Quant(src_zero_point=3)}),
+}
+
+
+@pytest.fixture
+def unpooled(cupy):
+    with cupy.cuda.using_allocator(None):
+        yield cupy
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_within_bounds(form, unpooled):
+    dtype, layout, keywords = FORMS[form]
+    for case in (case for case in CASES if not (case.transposed and "padding_mode" in keywords)):
+        for pass_ in ["forward"] if "quant" in keywords else PASSES:
+            ops = [post.add("skip"), post.prelu("slope")] if pass_ == "forward" and dtype != "complex64" else []
+            options = {"device": "cuda", "bias": "quant" not in keywords, "post_ops": ops, **keywords}
+            desc = case.describe(pass_, dtype, layout, **options)
+            arrays, named = random_inputs(desc)
+            scratchpad = unpooled.empty(desc.scratchpad_bytes, "uint8")
+            result = convprim.Primitive(desc).execute(*arrays, **named, scratchpad=scratchpad)
+            assert_results_close(result, testing.reference(desc, *arrays, **named), desc.explain())
