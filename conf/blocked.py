@@ -20,12 +20,12 @@ def book_copies(problem: Problem) -> Scratch:
 
 
 def with_copies(problem: Problem, scratch: Scratch) -> Scratch:
-    """The totals of a call. Views of any strides are copied, so the kernel meets only dense ones."""
+    """The totals of a call, with the copies in front."""
     if problem.channel_block is None:
         return scratch
     copies = book_copies(problem)
-    total = copies.nbytes + scratch.nbytes
-    return Scratch(copies.regions, copies.nbytes + scratch.packed_bytes, total, total)
+    totals = (scratch.packed_bytes, scratch.nbytes, scratch.strided_bytes)
+    return Scratch(copies.regions, *(copies.nbytes + total for total in totals))
 
 
 class BlockedKernel(Kernel):

@@ -83,10 +83,13 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     src_copy = {"src": g.x_pixels * round_up(channels, ROW_ALIGNMENT) * 2}
     pitch = round_up(g.x_channels, ROW_ALIGNMENT)
     weight_bytes = g.groups * g.y_channels * g.tap_count * pitch * 2
+    weights_copy = {"weights": weight_bytes}
+    in_place = problem.weights_layout[-2] == "X" and not problem.flip and pitch == g.x_channels
+    strided = {"dst": nbytes(problem.y) if stores_by_tma else 0} | ({} if reorders_src else src_copy)
     scratch = book(
         src_copy if reorders_src else {},
-        unpacked={"weights": weight_bytes},
-        strided=({} if reorders_src else src_copy) | {"dst": nbytes(problem.y) if stores_by_tma else 0},
+        unpacked={} if in_place else weights_copy,
+        strided=strided | (weights_copy if in_place else {}),
     )
     require_within(scratch, limit)
 

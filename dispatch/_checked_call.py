@@ -16,7 +16,7 @@ from convprim._packed import PackedWeights, describe_weights
 from convprim.conf.abi import address, ffi
 from convprim.conf.backend import Argument, Kernel
 from convprim.conf.errors import ArgumentError
-from convprim.conf.problem import DST, SRC, WEIGHTS, Slot
+from convprim.conf.problem import BIAS, WEIGHTS, Slot
 from convprim.conf.quant import Quant
 from convprim.conf.scratchpad import Block, book
 from convprim.conf.spec import Spec, nbytes
@@ -169,8 +169,8 @@ class CheckedCalls:
         scratch = self._desc._choice.winner.scratch
         needed = scratch.packed_bytes if isinstance(arguments[WEIGHTS], Block) else scratch.nbytes
         alignment = 1 if self._device.name == "cpu" else VECTOR_ALIGNMENT
-        images = (view for view in (arguments[SRC], arguments[DST]) if isinstance(view, View))
-        if scratch.strided_bytes > scratch.nbytes and any(not v.is_dense or v.address % alignment for v in images):
+        views = (view for view in arguments[:BIAS] if isinstance(view, View))
+        if scratch.strided_bytes > scratch.nbytes and any(not v.is_dense or v.address % alignment for v in views):
             needed = scratch.strided_bytes
         if needed <= (buffer.nbytes if buffer else 0):
             return self._kernel.run(arguments, ffi.cast("void*", buffer.address if buffer else 0), stream, quant)

@@ -9,6 +9,7 @@
 namespace convprim {
 
 constexpr bool kIsQuantised = kSame<Wide, u32>;  // unsigned, since int32 sums must wrap
+constexpr bool kCorrects = kPass == Pass::backward_data && !kIsQuantised;
 constexpr int kThreads = 256, kThreadsPerSide = 16;
 constexpr int kThreadRows = kTileRows / kThreadsPerSide, kThreadColumns = kTileColumns / kThreadsPerSide;
 constexpr int kBankShift = 4;     // row padding that keeps vectors aligned
@@ -139,9 +140,6 @@ __device__ inline void finish(const SimtParams& p, const Chain::Params& chain, c
                   (quant.weights_scales ? quant.weights_scales[channel] : quant.weights_scale));
     }
   } else {
-    if constexpr (kPass == Pass::backward_data) {
-      if (needs_correction(p, row.place, sum)) sum = corrected_sum(p, row.place, group, column, sum);
-    }
     apply_chain(sum);
   }
 }
@@ -236,6 +234,22 @@ __device__ inline void multiply(const SimtParams& p, const QuantParams& quant, S
   }
 }
 
+// A rare path, kept out of line and out of the loop that stores.
+__device__ __noinline__ void correct_own_sums(const SimtParams& p, Shared& shared, int part) {
+  using Columns = Fragment<kThreadColumns>;
+  const Work work(p);
+  for (int i = 0; i < Fragment<kThreadRows>::kRun; ++i) {
+    const int line = thread_row() * Fragment<kThreadRows>::kRun + i;
+    const OutRow row = out_row(p, work.phase, work.first_row + part * kStagedRows + line);
+#pragma unroll 1
+    for (int j = 0; row.exists && j < kThreadColumns; ++j) {
+      const int column = Columns::start(j / Columns::kRun, thread_column()) + j % Columns::kRun;
+      if (work.first_column + column >= p.columns.divisor) break;
+      correct(p, row.place, work.group, work.first_column + column, shared.finish.sums[line][column]);
+    }
+  }
+}
+
 // Passing through shared memory lets the lanes follow the output's strides, and keeps one copy of the epilogue.
 __device__ inline void write(const SimtParams& p, const Chain::Params& chain, Shared& shared, const Sums& sums) {
   using Columns = Fragment<kThreadColumns>;
@@ -252,14 +266,17 @@ __device__ inline void write(const SimtParams& p, const Chain::Params& chain, Sh
     if (part == 0 && threadIdx.x < kTileRows) {
       staged.rows[threadIdx.x] = out_row(p, work.phase, work.first_row + threadIdx.x);
     }
+    bool has_nan = false;
     UNROLL for (int i = 0; i < kRun; ++i) {
       UNROLL for (int run = 0; run < Columns::kRuns; ++run) {
         Columns::Run values;
         UNROLL for (int j = 0; j < Columns::kRun; ++j) values.at[j] = sums[part * kRun + i][run * Columns::kRun + j];
+        UNROLL for (const Wide& value : values.at) has_nan |= is_nan(value);
         Wide* cell = &staged.sums[thread_row() * kRun + i][Columns::start(run, thread_column())];
         *reinterpret_cast<Columns::Run*>(cell) = values;
       }
     }
+    if (kCorrects && !is_partial && (has_nan || kPaddingMode != PaddingMode::zeros)) correct_own_sums(p, shared, part);
     __syncthreads();
 #pragma unroll 4
     for (int index = threadIdx.x; index < kStagedRows * kTileColumns; index += kThreads) {
@@ -299,6 +316,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Wide sum = 0;
 #pragma unroll 16
   for (int split = 0; split < p.splits; ++split) sum += static_cast<const Wide*>(p.partials)[split * cells + cell];
+  if (kCorrects) correct(p, row.place, group, column, sum);
   finish(p, chain, row, group, column, sum);
 }
 

@@ -73,13 +73,24 @@ __device__ inline Sum plain_sum(const SimtParams& p, const Position<i64>& place,
   return sum;
 }
 
+__device__ inline bool may_have_copies(const SimtParams& p, const Place& pixel) {
+  bool near_edge = false;
+  UNROLL for (int i = 0; i < 3; ++i) {
+    const SimtAxis& axis = p.axes[i];
+    const i64 at = pixel.at[i] - axis.kept_first, after = axis.padded_end - axis.kept_first - axis.kept_size;
+    const i64 reach = axis.pad > after ? axis.pad : after;
+    near_edge |= reach > 0 && lesser(at, axis.kept_size - 1 - at) <= reach;
+  }
+  return near_edge;
+}
+
 // Puts right a sum of backward-data. A NaN may be only an infinite weight times a zero from beyond y's edge, so it is
 // summed again. Under a padding mode, a pixel also collects the gradients of its copies in the padding.
 template <class Sum>
-__device__ __noinline__ Sum corrected_sum(const SimtParams& p, const Place& pixel, i64 group, i64 column, Sum sum) {
+__device__ inline void correct(const SimtParams& p, const Place& pixel, i64 group, i64 column, Sum& sum) {
   Position<i64> place{pixel.lead, {pixel.at[0], pixel.at[1], pixel.at[2]}};
   if (is_nan(sum)) sum = plain_sum<Sum>(p, place, group, column);
-  if constexpr (kPaddingMode != PaddingMode::zeros) {
+  if (kPaddingMode != PaddingMode::zeros && may_have_copies(p, pixel)) {
     const auto start = [&](int i) { place.at[i] = next_place_of(pixel.at[i], -p.axes[i].pad, p.axes[i]); };
     const auto more = [&](int i) { return place.at[i] < p.axes[i].padded_end; };
     const auto advance = [&](int i) { place.at[i] = next_place_of(pixel.at[i], place.at[i] + 1, p.axes[i]); };
@@ -92,19 +103,6 @@ __device__ __noinline__ Sum corrected_sum(const SimtParams& p, const Place& pixe
       }
     }
   }
-  return sum;
-}
-
-template <class Sum>
-__device__ inline bool needs_correction(const SimtParams& p, const Place& pixel, Sum sum) {
-  bool needed = is_nan(sum);
-  UNROLL for (int i = 0; kPaddingMode != PaddingMode::zeros && i < 3; ++i) {
-    const SimtAxis& axis = p.axes[i];
-    const i64 at = pixel.at[i] - axis.kept_first, after = axis.padded_end - axis.kept_first - axis.kept_size;
-    const i64 reach = axis.pad > after ? axis.pad : after;
-    needed |= reach > 0 && lesser(at, axis.kept_size - 1 - at) <= reach;
-  }
-  return needed;
 }
 
 }  // namespace convprim
