@@ -8,7 +8,7 @@ from convprim.conf.backend import Argument, Device, Kernel
 from convprim.conf.geometry import round_up
 from convprim.conf.problem import Problem
 from convprim.conf.quant import Quant
-from convprim.conf.scratchpad import ALIGNMENT, Block, Scratch, book
+from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, Block, Scratch, book
 from convprim.conf.spec import dense_strides, nbytes
 from convprim.conf.view import View
 
@@ -17,6 +17,15 @@ def book_copies(problem: Problem) -> Scratch:
     """A region, named by its index, for each slot that is blocked."""
     slots = enumerate(zip(problem.slots, problem.unblocked.slots, strict=True))
     return book({str(index): nbytes(own.spec) for index, (own, plain) in slots if own.spec != plain.spec})
+
+
+def limit_behind_copies(problem: Problem, limit: int | None) -> int | None:
+    """What is left for the kernel. By default, it may copy the weights, but no image a second time."""
+    if problem.channel_block is None:
+        return limit
+    if limit is None:
+        return WORKING_BYTES + problem.geometry.weight_count * problem.wide.itemsize
+    return limit - book_copies(problem).nbytes
 
 
 def with_copies(problem: Problem, scratch: Scratch) -> Scratch:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from convprim.conf.cuda_bias import plan_bias_gradient
 from convprim.conf.geometry import Geometry, ceil_div, round_up
 from convprim.conf.machine import Gpu
 from convprim.conf.plan import Conf, PackedFormat, require, require_within
@@ -68,13 +69,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
     room = WORKING_BYTES if limit is None else limit
     room -= 4 * ALIGNMENT
 
-    bias_parts, bias_bytes = None, 0
-    if problem.has_bias_gradient and problem.bias is not None:
-        channels = problem.bias.shape[0]
-        pixels = math.prod(problem.dst.shape) // channels
-        wanted = min(ceil_div(pixels, 256), ceil_div(128 * gpu.multiprocessors, channels), 512)
-        bias_parts = max(1, min(wanted, room // 2 // (channels * itemsize)))
-        bias_bytes = bias_parts * channels * itemsize
+    bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
 
     # The kernel reads the weights by their own strides if a packed copy has no room, or would not repay its launch.
     weight_bytes = geometry.weight_count * problem.weights.dtype.itemsize
@@ -162,14 +157,14 @@ def _seconds(gemm: Gemm, tile: Tile, step_cycles: int, splits: int, split_bytes:
 
 
 def _packed_layout(problem: Problem) -> tuple[str, tuple[int, ...]]:
-    """Taps outermost and the GEMM's columns innermost, as strides for (k, c, d, h, w)."""
+    """Taps outermost and the GEMM's columns innermost, as strides for (group, k, c, d, h, w)."""
     g = problem.geometry
     filters = g.groups * g.y_channels
     tap = filters * g.x_channels
     spatial = (g.taps[1] * g.taps[2] * tap, g.taps[2] * tap, tap)
     if problem.kernel_pass == "backward_data":
-        return "cuda:XOI", (g.x_channels, 1, *spatial)
-    return "cuda:XIO", (1, filters, *spatial)
+        return "cuda:XOI", (g.y_channels * g.x_channels, g.x_channels, 1, *spatial)
+    return "cuda:XIO", (g.y_channels, 1, filters, *spatial)
 
 
 def _loads(problem: Problem, gemm: Gemm) -> tuple[Loads, Loads]:

@@ -10,6 +10,13 @@ class Declined(Exception):
     """A planner can't run the problem; the message is the reason."""
 
 
+class OverLimit(Declined):
+    """Even the leanest plan takes too much scratch."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+
 class PackedFormat(NamedTuple):
     """How an implementation keeps its weights. Equal formats of the same weights hold the same bytes."""
 
@@ -27,7 +34,9 @@ class Conf:
 
     def details(self) -> str:
         own = fields(self)[len(fields(Conf)) :]
-        return ", ".join(f"{f.name}={getattr(self, f.name)}" for f in own if getattr(self, f.name) is not None)
+        return ", ".join(
+            f"{f.name}={getattr(self, f.name)}" for f in own if f.repr and getattr(self, f.name) is not None
+        )
 
 
 def require(condition: bool, reason: str) -> None:
@@ -37,4 +46,4 @@ def require(condition: bool, reason: str) -> None:
 
 def require_within(scratch: Scratch, limit: int | None) -> None:
     if limit is not None and scratch.nbytes > limit:
-        raise Declined(f"needs at least {scratch.nbytes} bytes of scratch, above scratchpad_limit={limit}")
+        raise OverLimit(scratch.nbytes)

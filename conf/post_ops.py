@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from convprim.conf.dtypes import DType
-
 MAX_POST_OPS = 32
 PER = ("element", "channel", "sample_channel", "tensor")
 
@@ -16,7 +14,7 @@ class PostOp:
     constants: tuple[tuple[str, float], ...] = ()  # by keyword; kernels see them as alpha and beta
     operand: str | None = None
     per: str = "element"
-    dtype: DType | None = None
+    dtype: str | None = None
 
     @property
     def alpha_beta(self) -> tuple[float, float]:
@@ -30,7 +28,7 @@ class PostOp:
             return "gelu", {"approximate": "tanh"}
         if self.operand is None:
             return self.kind, dict(self.constants)
-        common = {"name": self.operand, "dtype": None if self.dtype is None else self.dtype.name}
+        common = {"name": self.operand, "dtype": self.dtype}
         return self.kind, {**common} if self.kind == "prelu" else {**common, "per": self.per, **dict(self.constants)}
 
     def __repr__(self) -> str:

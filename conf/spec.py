@@ -21,7 +21,8 @@ class Spec:
     dtype: DType
     device: str
 
-    def __init__(self, shape: Sequence[int] | int, dtype: Any, *, device: Any = "cpu") -> None:
+    def __init__(self, shape: Sequence[int] | int, dtype: Any, *, device: Any = "cpu", **unknown: Any) -> None:
+        arguments.reject_unknown(unknown, ["device"], "Spec")
         sizes = arguments.integers("a size in shape", shape, 0)
         name = re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?", str(device).strip().lower())
         if name is None:

@@ -29,7 +29,9 @@ def build_problem(
     )
     rank = _spatial_rank(src, weights, opts)
     dst_dtype = _dst_dtype(src, weights, bias, opts)
-    dst_channels = _dst_channels(src, weights, bias, opts, transposed, bool(block))
+    dst_channels = _dst_channels(
+        src, weights, bias, opts, transposed, f'{given_src.shape}, layout="{given.layout}"' if block else None
+    )
     if opts.quant is not None:
         check_quant(opts.quant, src.dtype, weights.dtype, dst_dtype, dst_channels)
     if purpose.gradient_dtype is not None:
@@ -144,7 +146,9 @@ def _dst_dtype(src: Spec, weights: Spec, bias: Spec | None, opts: Options) -> dt
     return dst
 
 
-def _dst_channels(src: Spec, weights: Spec, bias: Spec | None, opts: Options, transposed: bool, blocked: bool) -> int:
+def _dst_channels(
+    src: Spec, weights: Spec, bias: Spec | None, opts: Options, transposed: bool, blocked_as: str | None
+) -> int:
     rank = len(src.shape) - 2
     whole, per_group, *_ = kernel_shape(weights.shape, kernel_axes(opts.weights_layout, rank))
     described = f"weights {weights.shape}"
@@ -159,17 +163,13 @@ def _dst_channels(src: Spec, weights: Spec, bias: Spec | None, opts: Options, tr
     channels = src.shape[axis]
     if channels != needed:
         hint = ""
-        if blocked:
-            hint = " That is with its blocks joined."
-        elif src.shape[other_axis] == needed:
+        if not blocked_as and src.shape[other_axis] == needed:
             hint = f' Did you mean layout="{other_layout}"?'
         elif not transposed and channels % per_group == 0 and whole % (channels // per_group) == 0:
             hint = f" Did you mean groups={channels // per_group}?"
         grouped = f" with groups={opts.groups}" if opts.groups > 1 else ""
-        raise ArgumentError(
-            f'src has {channels} channels (axis {axis} of {src.shape}, layout="{opts.layout}") '
-            f"but {described}{grouped} need {needed}.{hint}"
-        )
+        where = blocked_as or f'axis {axis} of {src.shape}, layout="{opts.layout}"'
+        raise ArgumentError(f"src has {channels} channels ({where}) but {described}{grouped} need {needed}.{hint}")
     if bias is not None and bias.shape != (made,):
         raise ArgumentError(f"bias has shape {bias.shape} but must be ({made},): one value per output channel")
     return made

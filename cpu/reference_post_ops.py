@@ -34,7 +34,7 @@ UNARY: dict[str, Callable[..., Any]] = {
     "log": np.log,
     "sqrt": np.sqrt,
     "square": np.square,
-    "pow": lambda x, exponent: np.power(x, np.full_like(x, exponent)),
+    "pow": lambda x, exponent: np.sqrt(x) ** (2 * exponent) if abs(exponent) == 0.5 else np.power(x, exponent),
     "round": np.rint,
 }
 

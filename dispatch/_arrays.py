@@ -249,11 +249,13 @@ class DLPack(Library):
         return _dlpack.view(name, array, stream or 0)
 
     def device(self, array: Any) -> str:
-        return _dlpack.device_of("an array", array)
+        return _dlpack.device_of(f"the {type(array).__name__}", array)
 
     def signature(self, array: Any) -> tuple[Any, Any, Any]:
         device = self.device(array)
-        view = self.view("an array", array, 0 if device == "cpu" else self.current_stream(device_ordinal(device)))
+        view = self.view(
+            f"the {type(array).__name__}", array, 0 if device == "cpu" else self.current_stream(device_ordinal(device))
+        )
         return view.shape, view.dtype, view.device
 
     def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:

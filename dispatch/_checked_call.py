@@ -94,6 +94,10 @@ class CheckedCalls:
             fits = array.key == self.packed_key and (as_planned or self._device.name != "cpu")
             return array.block if array.block and fits else self._snapshot(array)
         if slot.spec.shape == () and (scalar := as_scalar(array)) is not None:
+            if slot.spec.dtype.kind in "iu":
+                limits = np.iinfo(slot.spec.dtype)
+                if not (scalar.is_integer() and limits.min <= scalar <= limits.max):
+                    raise ArgumentError(f"{slot.name} is {array}, which {slot.spec.dtype} can't hold")
             return scalar
         return self._view(slot, array, streams)
 

@@ -26,6 +26,7 @@ KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 HOST_DEVICES, CUDA_DEVICES = (1, 3), (2, 13)  # plain and pinned; plain and managed
 READ_ONLY, COPIED = 1, 2
 LEGACY_STREAM = 1
+_REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 _is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
@@ -36,7 +37,10 @@ _open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_ch
 
 
 def device_of(name: str, array: Any) -> str:
-    kind, ordinal = array.__dlpack_device__()
+    try:
+        kind, ordinal = array.__dlpack_device__()
+    except _REFUSALS as error:
+        raise ArgumentError(f"{name} has no DLPack device: {error}") from None
     if kind not in HOST_DEVICES + CUDA_DEVICES:
         raise ArgumentError(f"{name} is on DLPack device type {int(kind)}; move it to the CPU or a CUDA GPU")
     return "cpu" if kind in HOST_DEVICES else f"cuda:{ordinal}"
@@ -51,7 +55,7 @@ def view(name: str, array: Any, stream: int) -> View:
             capsule = array.__dlpack__(max_version=(1, 0), **keywords)
         except TypeError:
             capsule = array.__dlpack__(**keywords)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+    except _REFUSALS as error:
         raise ArgumentError(f"{name} could not be exported through DLPack: {error}") from None
 
     if _is_capsule(capsule, b"dltensor"):

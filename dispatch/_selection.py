@@ -10,7 +10,7 @@ from convprim.conf import arguments, blocked, cpu_direct, cpu_gemm, cuda_simt, c
 from convprim.conf.backend import Device, Kernel
 from convprim.conf.errors import ArgumentError, BackendError, UnsupportedError
 from convprim.conf.machine import Cpu, Gpu
-from convprim.conf.plan import Conf, Declined, require_within
+from convprim.conf.plan import Conf, Declined, OverLimit, require_within
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import Scratch
 from convprim.conf.spec import nbytes
@@ -194,13 +194,17 @@ def _best_on(
     copied = [slot.spec for slot in problem.slots if slot.spec.device != device.name]
     copy_seconds = sum(TRANSFER_SECONDS + nbytes(spec) / TRANSFER_BYTES_PER_SECOND for spec in copied)
     verdicts |= {one.name: "comes later in the impl list" for entry in entries for one in entry}
-    reserved = blocked.book_copies(problem)
+    reserved = blocked.book_copies(problem).nbytes
+    room = blocked.limit_behind_copies(problem, limit)
     for entry in entries:
         candidates = []
         for one in entry:
             try:
-                require_within(reserved, limit)
-                conf = one.plan(problem.unblocked, facts, limit and limit - reserved.nbytes)
+                conf = one.plan(problem.unblocked, facts, room)
+                require_within(conf.scratch, room)
+            except OverLimit as least:
+                bound = "the default bound" if limit is None else f"scratchpad_limit={limit}"
+                verdicts[one.name] = f"needs at least {reserved + least.nbytes} bytes of scratch, above {bound}"
             except Declined as reason:
                 verdicts[one.name] = str(reason)
             else:

@@ -2,8 +2,10 @@
 
 import copyreg
 import functools
+import inspect
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 from convprim.conf import arguments, dtypes
 from convprim.conf.errors import ArgumentError
@@ -41,6 +43,18 @@ __all__ = [
 
 
 _OPERAND_TYPES = (*dtypes.FLOATS, *dtypes.BYTES, dtypes.INT32)
+_Parameters = ParamSpec("_Parameters")
+
+
+def _checking_keywords(function: Callable[_Parameters, PostOp]) -> Callable[_Parameters, PostOp]:
+    known = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*values: _Parameters.args, **keywords: _Parameters.kwargs) -> PostOp:
+        arguments.reject_unknown(keywords, known, f"post.{function.__name__}")
+        return function(*values, **keywords)
+
+    return checked
 
 
 def relu() -> PostOp:
@@ -48,6 +62,7 @@ def relu() -> PostOp:
     return PostOp("relu")
 
 
+@_checking_keywords
 def clip(min: float | None, max: float | None) -> PostOp:
     """Limits x to [min, max]; None leaves that side open. NaN stays NaN."""
     op = _unary("clip", min=-math.inf if min is None else min, max=math.inf if max is None else max)
@@ -57,6 +72,7 @@ def clip(min: float | None, max: float | None) -> PostOp:
     return op
 
 
+@_checking_keywords
 def linear(scale: float, shift: float = 0) -> PostOp:
     """scale * x + shift."""
     return _unary("linear", scale=scale, shift=shift)
@@ -127,21 +143,25 @@ def round() -> PostOp:
     return PostOp("round")
 
 
+@_checking_keywords
 def leaky_relu(slope: float) -> PostOp:
     """x above 0, else slope * x."""
     return _unary("leaky_relu", slope=slope)
 
 
+@_checking_keywords
 def gelu(approximate: str = "none") -> PostOp:
     """x times the normal distribution's CDF at x, or with "tanh" its usual approximation."""
     return PostOp("gelu" if arguments.choice("approximate", approximate, ("none", "tanh")) == "none" else "gelu_tanh")
 
 
+@_checking_keywords
 def elu(alpha: float = 1) -> PostOp:
     """x above 0, else alpha * (exp(x) - 1)."""
     return _unary("elu", alpha=alpha)
 
 
+@_checking_keywords
 def pow(exponent: float) -> PostOp:
     """x to the power of a finite exponent."""
     op = _unary("pow", exponent=exponent)
@@ -150,6 +170,7 @@ def pow(exponent: float) -> PostOp:
     return op
 
 
+@_checking_keywords
 def add(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
     """x + scale * (operands[name] - zero_point).
 
@@ -159,31 +180,37 @@ def add(name: str, *, per: str = "element", scale: float = 1, zero_point: float 
     return _binary("add", name, per, dtype, scale=scale, zero_point=zero_point)
 
 
+@_checking_keywords
 def sub(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
     """x minus the operand; see `add`."""
     return _binary("sub", name, per, dtype, scale=scale, zero_point=zero_point)
 
 
+@_checking_keywords
 def mul(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
     """x times the operand; see `add`."""
     return _binary("mul", name, per, dtype, scale=scale, zero_point=zero_point)
 
 
+@_checking_keywords
 def div(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
     """x divided by the operand; see `add`."""
     return _binary("div", name, per, dtype, scale=scale, zero_point=zero_point)
 
 
+@_checking_keywords
 def maximum(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
     """The greater of x and the operand, or NaN if either is; see `add`."""
     return _binary("maximum", name, per, dtype, scale=scale, zero_point=zero_point)
 
 
+@_checking_keywords
 def minimum(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
     """The lesser of x and the operand, or NaN if either is; see `add`."""
     return _binary("minimum", name, per, dtype, scale=scale, zero_point=zero_point)
 
 
+@_checking_keywords
 def prelu(name: str, *, dtype: Any = None) -> PostOp:
     """x above 0, else x times the channel's value in operands[name]."""
     return _binary("prelu", name, "channel", dtype, scale=1, zero_point=0)
@@ -205,7 +232,13 @@ def _binary(kind: str, name: str, per: str, dtype: Any, **constants: float) -> P
         )
     if dtype is not None and (dtype := dtypes.as_dtype(f"{kind}'s dtype", dtype)) not in _OPERAND_TYPES:
         raise ArgumentError(f"{kind}'s dtype is {dtype} but must be one of {dtypes.names(_OPERAND_TYPES)}")
-    return PostOp(kind, _constants(kind, constants), name, arguments.choice("per", per, PER), dtype)
+    return PostOp(
+        kind,
+        _constants(kind, constants),
+        name,
+        arguments.choice("per", per, PER),
+        None if dtype is None else dtype.name,
+    )
 
 
 # A pickle names only the public function, so that it opens in later releases.

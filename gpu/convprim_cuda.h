@@ -21,25 +21,43 @@ typedef enum { CP_SIMT, CP_SM90 } cp_cuda_impl;
 
 // See ConvSimtConf in conf/cuda_simt.py.
 typedef struct {
-  void *gemm, *reduce, *bias_partials, *bias_total;
-  int64_t tile_rows, tile_columns, splits, depth_per_split, bias_parts;
-  cp_region partials, bias_sums;
+  void *gemm, *reduce;
+  int64_t tile_rows, tile_columns, splits, depth_per_split;
+  cp_region partials;
 } cp_simt_conf;
+
+// See conf/tma_windows.py.
+typedef struct {
+  int pixels, pixel_step, first_corner, tap_step, offset_step, phases;
+  int taps[8][3];
+} cp_sm90_axis;
+
+typedef enum { CP_BY_TMA, CP_BY_LINES, CP_BY_ELEMENT } cp_sm90_store;
 
 // See ConvSm90Conf in conf/cuda_sm90.py.
 typedef struct {
-  void* kernel;
-  int spatial_axes, tile_pixels, tile_channels, threads, blocks, shared_bytes, stores_by_tma;
-  cp_region src, dst;
+  void *gemm, *reduce;
+  cp_sm90_axis axes[3];
+  cp_sm90_store store;
+  int spatial_axes, tile_rows, tile_columns, tiles, threads, blocks, shared_bytes, splits, steps_per_split;
+  cp_region x, y, partials;
 } cp_sm90_conf;
+
+// See conf/cuda_bias.py.
+typedef struct {
+  void *partials, *total;
+  int parts;  // 0 if there is no bias gradient
+  cp_region bias_sums;
+} cp_bias_conf;
 
 typedef struct {
   cp_problem problem;
   cp_cuda_impl impl;
   void* context;
   cp_reorder_kernels reorder;
-  int64_t packed_stride[5];  // of packed weights, which keep their type
+  int64_t packed_stride[5], packed_group_stride;  // of packed weights, which keep their type
   cp_region weights;
+  cp_bias_conf bias;
   cp_simt_conf simt;
   cp_sm90_conf sm90;
 } cp_cuda_plan;

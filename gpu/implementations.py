@@ -28,10 +28,16 @@ class CudaKernel(NativeKernel):
             "impl": abi.constant("cp_cuda_impl", impl),
             "context": device.context,
             "reorder": device.reorder_kernels[0],
-            "packed_stride": conf.packed_strides,
+            "packed_group_stride": conf.packed_strides[0],
+            "packed_stride": conf.packed_strides[1:],
             **abi.regions(conf.scratch, ["weights"]),
             impl: own,
         }
+        if conf.bias_parts is not None:
+            kernels = {
+                name: device.function(sources.bias_gradient(problem), f"bias_{name}") for name in ("partials", "total")
+            }
+            plan["bias"] = {"parts": conf.bias_parts, **kernels, **abi.regions(conf.scratch, ["bias_sums"])}
         super().__init__(problem, device, "cp_cuda_plan", plan)
 
     def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
@@ -57,24 +63,23 @@ def simt(problem: Problem, conf: ConvSimtConf, device: CudaDevice) -> Kernel:
         "tile_columns": conf.tile.columns,
         "splits": conf.splits,
         "depth_per_split": conf.depth_per_split,
-        **abi.regions(conf.scratch, ("partials", "bias_sums")),
+        **abi.regions(conf.scratch, ["partials"]),
     }
-    if conf.bias_parts is not None:
-        own["bias_parts"] = conf.bias_parts
-        own |= {name: device.function(sources.bias_gradient(problem), name) for name in ("bias_partials", "bias_total")}
     return CudaKernel(problem, "simt", conf, device, own)
 
 
 def sm90(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
+    source = sources.sm90(problem, conf)
     own = {
-        "kernel": device.function(sources.sm90(problem, conf), "sm90_forward", conf.shared_bytes),
+        "gemm": device.function(source, "sm90_gemm", conf.shared_bytes),
+        "reduce": device.function(source, "sm90_reduce") if conf.splits > 1 else abi.ffi.NULL,
+        "axes": conf.windows,
+        "store": abi.constant("cp_sm90_store", conf.store),
         "spatial_axes": problem.rank,
-        "tile_pixels": conf.tile.pixels,
-        "tile_channels": conf.tile.channels,
+        "tile_rows": conf.tile.rows,
+        "tile_columns": conf.tile.columns,
         "threads": conf.tile.threads,
-        "blocks": conf.blocks,
-        "shared_bytes": conf.shared_bytes,
-        "stores_by_tma": conf.stores_by_tma,
-        **abi.regions(conf.scratch, ("src", "dst")),
+        **{name: getattr(conf, name) for name in ("tiles", "blocks", "shared_bytes", "splits", "steps_per_split")},
+        **abi.regions(conf.scratch, ("x", "y", "partials")),
     }
     return CudaKernel(problem, "sm90", conf, device, own)

@@ -3,19 +3,15 @@
 from collections.abc import Mapping
 
 from convprim.conf.cuda_simt import ConvSimtConf
-from convprim.conf.cuda_sm90 import ConvSm90Conf
+from convprim.conf.cuda_sm90 import ConvSm90Conf, has_phases
 from convprim.conf.dtypes import BFLOAT16, INT32, DType
-from convprim.conf.problem import Problem
+from convprim.conf.problem import Problem, Slot
 
 REORDER = '#include "reorder.cu"\n'
 
 
 def simt(problem: Problem, conf: ConvSimtConf) -> str:
-    src, weights, dst, *_ = problem.slots
-    x, y = (dst, src) if problem.transposed else (src, dst)
-    a, b, out = {"forward": (x, weights, y), "backward_data": (y, weights, x), "backward_weights": (x, y, weights)}[
-        problem.kernel_pass
-    ]
+    a, b, out = _operands(problem)
     types = {
         "A": a.spec.dtype.name,
         "B": b.spec.dtype.name,
@@ -47,16 +43,30 @@ def bias_gradient(problem: Problem) -> str:
 
 
 def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
+    a, _, out = _operands(problem)
+    for_weights = problem.pass_ == "backward_weights"
     constants = {
+        "kPass": f"Pass::{problem.kernel_pass}",
         "kSpatialAxes": problem.rank,
         "kConsumers": conf.tile.consumers,
         "kSlabs": conf.tile.slabs,
-        "kTileChannels": conf.tile.channels,
+        "kTileColumns": conf.tile.columns,
         "kStages": conf.stages,
-        "kStoresByTma": conf.stores_by_tma,
+        "kStore": f"Store::{conf.store}",
+        **({"kIsSplit": conf.splits > 1} if for_weights else {"kHasPhases": has_phases(problem)}),
     }
-    types = {"Out": problem.y.dtype.name, "Chain": _chain(problem)}
-    return _source("sm90.cu", types, constants, _wgmma(problem.x.dtype, conf.tile.channels))
+    types = {"Out": out.spec.dtype.name, **({} if for_weights else {"Chain": _chain(problem)})}
+    instruction = _wgmma(a.spec.dtype, conf.tile.columns, transposed=for_weights)
+    return _source("sm90_weights.cu" if for_weights else "sm90_image.cu", types, constants, instruction)
+
+
+def _operands(problem: Problem) -> tuple[Slot, Slot, Slot]:
+    """The GEMM's A, B and output."""
+    src, weights, dst, *_ = problem.slots
+    x, y = (dst, src) if problem.transposed else (src, dst)
+    return {"forward": (x, weights, y), "backward_data": (y, weights, x), "backward_weights": (x, y, weights)}[
+        problem.kernel_pass
+    ]
 
 
 def _source(file: str, types: Mapping[str, str], constants: Mapping[str, object], functions: str = "") -> str:
@@ -86,7 +96,7 @@ def _chain(problem: Problem) -> str:
     return f"Steps<{', '.join(steps)}>"
 
 
-def _wgmma(dtype: DType, width: int) -> str:
+def _wgmma(dtype: DType, width: int, transposed: bool) -> str:
     """PTX names each accumulator register, so the wrapper is written out for its width."""
     count = width // 2
     kind = "bf16" if dtype == BFLOAT16 else "f16"
@@ -96,6 +106,6 @@ def _wgmma(dtype: DType, width: int) -> str:
 __device__ inline void multiply_add(float (&sums)[{count}], u64 a, u64 b, bool keep) {{
   asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0;"
                "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} "
-               "{{{registers}}}, %{count}, %{count + 1}, keep, 1, 1, 0, 0; }}"
+               "{{{registers}}}, %{count}, %{count + 1}, keep, 1, 1, {transposed:d}, {transposed:d}; }}"
                : {bindings} : "l"(a), "l"(b), "r"(int(keep)));
 }}"""

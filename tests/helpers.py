@@ -38,8 +38,8 @@ def hard_cases(large=False):
 
 
 def passes_of(impl, case):
-    """The tuned kernels run a convolution's forward pass, which is also a transposed one's backward-data."""
-    if impl in ("cpu:direct", "cuda:sm90"):
+    """cpu:direct runs a convolution's forward pass, which is also a transposed one's backward-data."""
+    if impl == "cpu:direct":
         return ["backward_data" if case.transposed else "forward"]
     return PASSES
 

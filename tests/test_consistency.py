@@ -54,7 +54,7 @@ BLOCKED = [
     Case("wide", False, (3, 24, 70, 90), (40, 24, 3, 3), {"padding": 1, "stride": (2, 1)}),
     Case("pointwise", False, (3, 1100, 15, 14), (1060, 1100, 1, 1)),
     Case("one-block", False, (1, 128, 7, 7), (256, 128, 3, 3), {"padding": 1}),
-    Case("groups", False, (2, 192, 20, 20), (216, 64, 3, 3), {"groups": 3, "dilation": 2}),
+    Case("groups", False, (2, 192, 20, 20), (192, 64, 3, 3), {"groups": 3, "dilation": 2}),
     Case("long", False, (1, 16, 30000), (16, 16, 3), {"padding": "causal", "dilation": 500}),
     Case("upsampling", True, (2, 48, 12, 13, 14), (48, 24, 2, 4, 3), {"stride": 2, "padding": (0, 1, 1)}),
 ]

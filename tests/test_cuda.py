@@ -1,5 +1,6 @@
 """Tiles, devices, streams and graphs, on a real GPU."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -27,12 +28,22 @@ def hopper():
         pytest.skip("needs a Hopper GPU")
 
 
+@pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize("tile", cuda_sm90.TILES, ids=str)
-def test_every_sm90_tile(tile, hopper, monkeypatch):
+def test_every_sm90_tile(tile, pass_, hopper, monkeypatch):
     monkeypatch.setattr(cuda_sm90, "TILES", (tile,))
-    fused = {"bias": True, "post_ops": [post.add("skip"), post.relu()]}
-    for case, layout, keywords in ((RAGGED, "NXC", fused), (RAGGED, "NCX", {}), (MANY_TILES, "NXC", {})):
-        check_against_reference(case.describe("forward", "bfloat16", layout, impl="cuda:sm90", **keywords))
+    fused = {"bias": True, "post_ops": [post.add("skip"), post.relu()] if pass_ == "forward" else []}
+    lean = {"scratchpad_limit": "3MiB"}  # too little to split the sum
+    for case, layout, keywords in ((RAGGED, "NXC", fused), (RAGGED, "NCX", lean), (MANY_TILES, "NXC", {})):
+        check_against_reference(case.describe(pass_, "bfloat16", layout, impl="cuda:sm90", **keywords))
+
+
+def test_sm90_phases_over_many_waves(hopper):
+    case = Case(
+        "upsampling", True, (7, 128, 45, 46), (128, 72, 3, 1), {"stride": (2, 3), "groups": 2, "padding": (1, 0)}
+    )
+    ops = [post.add("skip"), post.relu()]
+    check_against_reference(case.describe("forward", "float16", "NXC", bias=True, post_ops=ops, impl="cuda:sm90"))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +153,7 @@ def test_threads_and_streams_keep_their_scratch_apart(shared, cupy):
             assert_results_close(result, expected, ulps=0)
 
 
-@pytest.mark.parametrize(("type_name", "pass_"), [("bfloat16", "forward"), *(("float32", name) for name in PASSES)])
+@pytest.mark.parametrize(("type_name", "pass_"), list(itertools.product(("bfloat16", "float32"), PASSES)))
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
 def test_a_graph_captures_execute(type_name, pass_, layout, cupy):
     desc = LAYER.describe(pass_, type_name, layout, device="cuda", bias=True, weights_layout="OIX")

@@ -63,13 +63,17 @@ def test_quantised(dst):
     assert_compiles(sources.simt(one, cuda_simt.plan(one, H100, None)), "simt_gemm")
 
 
+@pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize("index", range(len(cuda_sm90.TILES)))
-def test_sm90_tiles(index, monkeypatch):
+def test_sm90_tiles(index, pass_, monkeypatch):
     monkeypatch.setattr(cuda_sm90, "TILES", cuda_sm90.TILES[index : index + 1])
-    text = ("ic64iw9oc64kw3", "ic64ih9oc64kh3", "ic64id9oc64kd3")[index % 3]
-    keywords = {"layout": "NCX" if index % 4 == 1 else "NXC", "post_ops": EVERY_POST_OP if index == 0 else []}
-    one = problem(text, dtype=("bfloat16", "float16")[index % 2], **keywords)
-    assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_forward")
+    text = ("ic64iw9oc64kw3", "ic64ih90oc64kh3sh2", "ic64id9oc64kd3")[index % 3]
+    keywords = {
+        "layout": "NCX" if index % 4 == 1 else "NXC",
+        "post_ops": EVERY_POST_OP if (index, pass_) == (0, "forward") else [],
+    }
+    one = problem(text, pass_, dtype=("bfloat16", "float16")[index % 2], **keywords)
+    assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_gemm")
 
 
 def test_reorder():

@@ -54,7 +54,7 @@ def run(operation, inputs, **keywords):
 
 def test_the_cases_were_found():
     assert {case.model.graph.node[0].op_type for case in CASES} == set(OPERATORS)
-    assert len(CASES) >= 18
+    assert len(CASES) >= 20
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Complex numbers, blocked layouts, accumulation, wide gradients, fpmath and DLPack."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -94,8 +96,15 @@ def test_blocked_scratch_accumulation_and_empty_batches(name):
     check_against_reference(desc.backward_data(accumulate=True))
     check_against_reference(desc.replace(src=Spec((0, 2, 9, 4), "float32")).backward_weights())
     assert desc.replace(scratchpad_limit=3000).scratchpad_bytes <= 3000
-    with pytest.raises(convprim.UnsupportedError, match="scratchpad_limit=500"):
+    with pytest.raises(convprim.UnsupportedError, match="scratchpad_limit=500") as caught:
         desc.replace(scratchpad_limit=500)
+    least = int(re.search(r"needs at least (\d+)", str(caught.value))[1])
+    check_against_reference(desc.replace(scratchpad_limit=least))
+
+
+def test_a_blocked_image_is_copied_only_once():
+    desc = ConvDesc(Spec((15, 4, 512, 512, 16), "float16"), Spec((64, 64, 3, 3), "float16"), layout="NCX16c", padding=1)
+    assert desc.scratchpad_bytes <= (2 * 480 + 256) << 20
 
 
 @pytest.mark.parametrize(

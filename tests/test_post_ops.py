@@ -23,13 +23,13 @@ CONV = Case("conv", False, (3, 16, 9, 10), (72, 16, 3, 3), {"padding": 1})
 ODD = Case("odd", False, (2, 5, 23), (7, 5, 2), {"stride": 2})
 GROUPED = Case("grouped", False, (2, 128, 5, 6), (48, 64, 1, 1), {"groups": 2})
 DEEP = Case("deep", False, (1, 512, 3, 3), (24, 512, 3, 3), {"padding": 1})
-TRANSPOSED = Case("transposed", True, (2, 12, 5, 6), (12, 9, 3, 2), {"stride": (2, 3), "groups": 2})
+TRANSPOSED = Case("transposed", True, (2, 128, 5, 6), (128, 8, 3, 2), {"stride": (2, 3), "groups": 2})
 
 
 @pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
 def test_chains_match_the_reference(impl, dtype, layout, chain):
-    for case in (CONV, ODD, GROUPED, DEEP, *([TRANSPOSED] if impl in ("cpu:gemm", "cuda:simt") else [])):
+    for case in (CONV, ODD, GROUPED, DEEP, *([TRANSPOSED] if impl != "cpu:direct" else [])):
         check_against_reference(case.describe("forward", dtype, layout, bias=True, post_ops=CHAINS[chain], impl=impl))
 
 
@@ -83,6 +83,16 @@ def test_the_longest_chain(impl, dtype):
         (lambda: post.linear("2"), "linear's scale must be a real number"),
         (lambda: post.linear(float("nan")), "must be a real number"),
         (lambda: post.add(np.ones(3)), "takes the operand's name"),
+        (lambda: post.add("x", pre="channel"), "post.add has no argument 'pre'"),
+        (
+            lambda: convprim.conv(
+                random(1, 1, 3),
+                random(1, 1, 1),
+                post_ops=[post.add("x", per="tensor", dtype="int8")],
+                operands={"x": 300},
+            ),
+            "int8 can't hold",
+        ),
         (lambda: post.add("x", per="row"), "'element', 'channel'"),
         (lambda: post.add("x", dtype="U3"), "add's dtype"),
         (lambda: convprim.conv(random(1, 1, 3), random(1, 1, 1), post_ops=[post.relu]), "must be a list like"),
@@ -146,13 +156,12 @@ def test_every_unary_post_op_over_the_whole_range(impl, type_name):
     weights = np.ones((1 if type_name == "float32" else 2, 1, 1), src.dtype)
     for op in UNARY_POST_OPS + POWERS:
         desc = convprim.ConvDesc(src, weights, post_ops=[op], dst_dtype=dst_dtype, impl=impl)
-        # These magnify the rounding of an intermediate value: an exponent, or a difference near zero.
-        ulps = 1000 if op.kind == "pow" else 4
+        # Some take a difference near zero, which leaves only an absolute bound.
         floor = (
             limits.eps if op.kind in ("gelu", "gelu_tanh", "linear", "hardswish", "hardsigmoid") else 1e3 * limits.tiny
         )
         result, expected = convprim.Primitive(desc).execute(src, weights), testing.reference(desc, src, weights)
-        assert_results_close(result, expected, repr(op), rtol=ulps * float(limits.eps), atol=float(floor))
+        assert_results_close(result, expected, repr(op), rtol=4 * float(limits.eps), atol=float(floor))
 
 
 @pytest.mark.parametrize("per", ["element", "channel", "sample_channel", "tensor"])
@@ -162,7 +171,7 @@ def test_every_binary_post_op(impl, dtype, per):
     for case, layout in (
         (CONV, "NXC"),
         (ODD, "NCX"),
-        *([(TRANSPOSED, "NXC")] if impl in ("cpu:gemm", "cuda:simt") else []),
+        *([(TRANSPOSED, "NXC")] if impl != "cpu:direct" else []),
     ):
         check_against_reference(case.describe("forward", dtype, layout, post_ops=ops, impl=impl))
 

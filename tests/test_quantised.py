@@ -133,6 +133,11 @@ def test_rounding_saturation_and_nan(impl):
         assert result.tolist() == [[expected]]
 
 
+def test_a_large_zero_point_does_not_make_a_tie(impl):
+    quant = Quant(src_scale=0.25000003, dst_zero_point=128)
+    assert convprim.conv(np.uint8([[[2]]]), np.int8([[[1]]]), quant=quant, dst_dtype="uint8", impl=impl).item() == 129
+
+
 def test_a_residual_is_added_before_saturating(impl):
     src, weights, skip = (np.full((1, 1, 1), value, np.int8) for value in (100, 2, -120))
     keywords = {"post_ops": [post.add("skip")], "operands": {"skip": skip}, "out": skip}

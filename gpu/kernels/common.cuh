@@ -8,6 +8,7 @@
 namespace convprim {
 
 enum class PaddingMode { zeros, reflect, symmetric, edge, wrap };
+enum class Store { by_tma, by_lines, by_element };
 enum class Pass { forward, backward_data, backward_weights };
 
 using float32 = float;

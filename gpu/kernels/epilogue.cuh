@@ -20,7 +20,10 @@ template <class Out, class Wide>
 __device__ inline Out to_output(Wide value, const QuantParams& quant) {
   if constexpr (sizeof(Out) == 1) {
     constexpr float kLowest = kSame<Out, int8> ? -128 : 0;
-    const float level = op::clip::of(::rint(value / quant.dst_scale + quant.dst_zero_point), kLowest, kLowest + 255);
+    // Only the zero point's last bit bears on a tie. Adding the rest first would cost the quotient its low bits.
+    const int odd = quant.dst_zero_point & 1;
+    const float level =
+        op::clip::of(::rint(value / quant.dst_scale + odd) + (quant.dst_zero_point - odd), kLowest, kLowest + 255);
     return Out(level == level ? int(level) : quant.dst_zero_point);
   } else {
     return Out(value);

@@ -95,12 +95,12 @@ __device__ inline void wait_for_store_reads() {
 
 namespace wgmma {
 
-// Describes a swizzled tile whose rows run along the depth.
-__device__ inline u64 descriptor(u32 address) {
-  constexpr u64 kUnusedLeadingOffset = 1ull << 16;
-  constexpr u64 kStrideOfEightRows = u64(kSwizzleRows * kSwizzleBytes / 16) << 32;
+// Describes a swizzled tile. If its lines run across the depth, the next 64 rows or columns start `box_bytes` further
+// on.
+__device__ inline u64 descriptor(u32 address, u32 box_bytes) {
+  constexpr u64 kStrideOfEightLines = u64(kSwizzleRows * kSwizzleBytes / 16) << 32;
   constexpr u64 kSwizzle128 = 1ull << 62;
-  return (address & 0x3ffff) / 16 | kUnusedLeadingOffset | kStrideOfEightRows | kSwizzle128;
+  return (address & 0x3ffff) / 16 | u64(box_bytes / 16) << 16 | kStrideOfEightLines | kSwizzle128;
 }
 
 __device__ inline void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -124,6 +124,15 @@ __device__ inline u32 round_pair(float16, float low, float high) {
   u32 pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+__device__ inline Pack<u32, 4> load_shared(u32 address) {
+  Pack<u32, 4> words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "r"(address)
+               : "memory");
+  return words;
 }
 
 // A warp writes four 8 x 8 matrices of 16-bit values; each lane gives the address of one row.

@@ -99,11 +99,28 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+struct Sm90Taps {
+  int first, count, first_offset;
+};
+
+// See conf/tma_windows.py.
+struct Sm90Axis {
+  Divisor pixels, phases, filter_taps;
+  int pixel_step, first_corner, tap_step, offset_step;
+  int out_step, out_size;  // where there are phases
+  Sm90Taps taps[8];        // by phase
+};
+
 struct Sm90Params {
   DeviceTensor out;
-  Divisor out_size[3], column_tiles, groups;
-  int pixels, x_channels, y_channels, tiles;
-  int taps[3], stride[3], dilation[3], pad[3];
+  Sm90Axis axes[3];
+  Divisor column_tiles, groups, phases, channel_chunks;
+  int pixels, a_channels, columns, tiles;
+  // Backward-weights only.
+  Divisor row_tiles, filter_channels;
+  int tap_count, splits, steps_per_split;
+  bool accumulates;
+  float* partials;
 };
 
 }  // namespace convprim

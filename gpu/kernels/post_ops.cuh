@@ -35,7 +35,7 @@ UNARY(exp,         ::exp(x))
 UNARY(log,         ::log(x))
 UNARY(sqrt,        ::sqrt(x))
 UNARY(square,      x * x)
-UNARY(pow,         ::pow(x, alpha))
+UNARY(pow,         alpha == T(0.5) ? ::sqrt(x) : alpha == T(-0.5) ? 1 / ::sqrt(x) : ::pow(x, alpha))
 UNARY(round,       ::rint(x))
 
 BINARY(add,     x + y)

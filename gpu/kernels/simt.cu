@@ -234,10 +234,11 @@ __device__ inline void multiply(const SimtParams& p, const QuantParams& quant, S
   }
 }
 
-// A rare path, kept out of line and out of the loop that stores.
-__device__ __noinline__ void correct_own_sums(const SimtParams& p, Shared& shared, int part) {
+// A rare path, kept out of the loop that stores.
+__device__ inline void correct_own_sums(const SimtParams& p, Shared& shared, int part) {
   using Columns = Fragment<kThreadColumns>;
   const Work work(p);
+#pragma unroll 1
   for (int i = 0; i < Fragment<kThreadRows>::kRun; ++i) {
     const int line = thread_row() * Fragment<kThreadRows>::kRun + i;
     const OutRow row = out_row(p, work.phase, work.first_row + part * kStagedRows + line);

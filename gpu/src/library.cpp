@@ -129,5 +129,8 @@ cp_status cp_cuda_execute(const cp_cuda_plan* plan, void* const* data, const cp_
                           void* scratch, int64_t scratch_bytes, cp_stream stream) {
   const Call call(plan->problem, data, access, packed, scratch);
   if (!access && !call.dense_arrays_are_sound(16, scratch_bytes)) return CP_NEEDS_CHECKS;
-  return guarded(plan->context, [&] { (plan->impl == CP_SM90 ? run_sm90 : run_simt)(*plan, call, stream); });
+  return guarded(plan->context, [&] {
+    (plan->impl == CP_SM90 ? run_sm90 : run_simt)(*plan, call, stream);
+    if (plan->bias.parts) run_bias_gradient(*plan, call, stream);
+  });
 }

@@ -59,7 +59,9 @@ Tensor with_channel_axes_swapped(Tensor weights) {
   return weights;
 }
 
-void run_gemm(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
+}  // namespace
+
+void run_simt(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   const cp_geometry& g = plan.problem.geometry;
   const cp_simt_conf& conf = plan.simt;
   const bool backward_data = plan.problem.pass == CP_BACKWARD_DATA;
@@ -101,31 +103,6 @@ void run_gemm(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   launch(conf.gemm, matrices * tiles * conf.splits, kThreads, 0, stream, p, epilogue);
   if (conf.splits > 1)
     launch(conf.reduce, ceil_div(matrices * rows * columns, kThreads), kThreads, 0, stream, p, epilogue);
-}
-
-void run_bias_gradient(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
-  const cp_geometry& g = plan.problem.geometry;
-  const int64_t* size = plan.problem.transposed ? g.x_size : g.y_size;
-  BiasGradientParams p{};
-  p.grad_dst = on_device(call.tensor(CP_DST));
-  p.grad_bias = on_device(call.tensor(CP_BIAS));
-  for (int i = 0; i < 3; ++i) p.size[i] = divisor(size[i]);
-  p.pixels = g.batch * volume(size);
-  p.channels = g.groups * (plan.problem.transposed ? g.x_channels : g.y_channels);
-  p.accumulates = plan.problem.accumulate;
-  p.parts = int(plan.simt.bias_parts);
-  p.pixels_per_part = ceil_div(p.pixels, p.parts);
-  p.block_channels = p.channels > 8 && p.grad_dst.stride[kChannel] == 1 ? 32 : 8;
-  p.partials = call.region<void>(plan.simt.bias_sums);
-  launch(plan.simt.bias_partials, ceil_div(p.channels, p.block_channels) * p.parts, kThreads, 0, stream, p);
-  launch(plan.simt.bias_total, ceil_div(p.channels, kThreads), kThreads, 0, stream, p);
-}
-
-}  // namespace
-
-void run_simt(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
-  run_gemm(plan, call, stream);
-  if (plan.simt.bias_parts) run_bias_gradient(plan, call, stream);
 }
 
 }  // namespace convprim

@@ -94,8 +94,10 @@ void apply_post_op(Tile<T>& tile, const cp_step& step, const Tensor& operand) {
 void quantise(Tile<float>& tile, const cp_quant& quant, cp_dtype dtype) {
   using M = Math<float>;
   const float zero_point = float(quant.dst_zero_point), lowest = dtype == CP_INT8 ? -128 : 0;
+  // Only the zero point's last bit bears on a tie. Adding the rest first would cost the quotient its low bits.
+  const float odd = float(quant.dst_zero_point & 1);
   map(tile, [&](M::V x) {
-    const M::V level = M::clamp(M::round(x / quant.dst_scale + zero_point), lowest, lowest + 255);
+    const M::V level = M::clamp(M::round(x / quant.dst_scale + odd) + (zero_point - odd), lowest, lowest + 255);
     return level == level ? level : M::all(zero_point);
   });
 }

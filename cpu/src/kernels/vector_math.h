@@ -97,15 +97,26 @@ struct Math {
     return x < 0 ? 2 - tail : tail;
   }
 
+  // exp(y log x) magnifies the logarithm's rounding, so floats go through doubles, and doubles to the C library.
   static CP_INLINE V pow(V x, T exponent) {
-    const int64_t whole = int64_t(exponent);
-    if (whole == exponent && -16 <= whole && whole <= 16) {
-      V result = all(1), factor = whole < 0 ? 1 / x : x;
-      for (int64_t bits = greater(whole, -whole); bits; bits >>= 1, factor *= factor) {
-        if (bits & 1) result *= factor;
+    if (exponent == 2) return x * x;
+    if (exponent == T(0.5) || exponent == T(-0.5)) return exponent > 0 ? sqrt(x) : 1 / sqrt(x);
+    if constexpr (kIsDouble) {
+      for (int lane = 0; lane < kLanes<T>; ++lane) x[lane] = __builtin_pow(x[lane], exponent);
+    } else {
+      double wide[kLanes<T>];
+      for (int lane = 0; lane < kLanes<T>; ++lane) wide[lane] = x[lane];
+      for (int at = 0; at < kLanes<T>; at += kLanes<double>) {
+        store(wide + at, Math<double>::pow_by_log(load(wide + at), exponent));
       }
-      return result;
+      for (int lane = 0; lane < kLanes<T>; ++lane) x[lane] = T(wide[lane]);
     }
+    return x;
+  }
+
+  static CP_INLINE V pow_by_log(V x, T exponent) {
+    if (exponent == 0) return all(1);
+    const int64_t whole = int64_t(exponent);
     const V size = exp(exponent * log(abs(x)));
     if (whole == exponent) return whole % 2 ? with_sign(size, x) : size;
     return (x < 0) & (x > -kInfinity) ? all(kNan) : size;

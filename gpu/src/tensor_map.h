@@ -1,0 +1,25 @@
+// TMA's descriptions of 16-bit tensors, in boxes 64 channels wide with the 128-byte swizzle.
+#pragma once
+
+#include "gpu/src/driver.h"
+
+namespace convprim {
+
+constexpr int kMapElementBytes = 2, kMapAlignment = 16 / kMapElementBytes;
+
+// Channels, then the spatial axes from the innermost, then the batch, as a tensor map lists them.
+struct MapAxes {
+  void* data;
+  int rank = 1;
+  u64 size[5], stride_bytes[4], pixel_bytes = 0;
+  bool suits_tma, pixels_evenly_spaced = true;
+
+  MapAxes(const Tensor& tensor, int64_t channels, const int64_t* image, int spatial_axes, int64_t batch);
+};
+
+TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], u32 box_rows);
+
+// On each of `axes`, the windows start at first_corner, and are pixel_step apart.
+TensorMap im2col_map(const MapAxes& image, const Sm90Axis (&axes)[3], u32 box_pixels);
+
+}  // namespace convprim
