@@ -79,7 +79,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
     room -= bias_bytes + (0 if limit is None else copy_bytes)
 
     split_bytes = gemm.matrices * gemm.rows * gemm.columns * itemsize
-    wide_coordinates = _reach(geometry) >= MAX_NARROW_COORDINATE
+    wide_coordinates = coordinate_bound(geometry) >= MAX_NARROW_COORDINATE
     tiles = SMALL_TILES if wide_coordinates or itemsize > 4 else FLOAT32_TILES
     tiles = {tile: cycles for tile, cycles in tiles.items() if tile.columns * itemsize <= 512}
     choices = [
@@ -126,7 +126,7 @@ def as_gemm(problem: Problem) -> Gemm:
     return Gemm(g.groups * phases, rows, g.x_channels, depth, min(depth, g.tap_count * g.y_channels / phases))
 
 
-def _reach(g: Geometry) -> int:
+def coordinate_bound(g: Geometry) -> int:
     """A bound on every coordinate that the kernel forms."""
     axes = zip(g.x_size, g.y_size, g.taps, g.stride, g.dilation, g.pad, strict=True)
     return int(max(x + y * stride + taps * dilation + abs(pad) for x, y, taps, stride, dilation, pad in axes))

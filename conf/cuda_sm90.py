@@ -24,6 +24,7 @@ MAX_INDEX = 2**31 - 2**10
 LAUNCH_SECONDS = 3e-6
 TENSOR_FLOPS_PER_CYCLE = 3900
 L2_BYTES_PER_CYCLE = 62
+SHORT_LINE_SLOWDOWN = 2.7  # where TMA must fill each line up with zeros
 
 Store = Literal["by_tma", "by_lines", "by_element"]
 CYCLES_PER_STORED_SUM = {"by_tma": 0.05, "by_lines": 0.08, "by_element": 0.3}
@@ -66,6 +67,7 @@ class Gemm(NamedTuple):
     rows: int
     columns: int
     steps: float  # the mean over the phases
+    has_short_lines: bool
 
     def tiles(self, tile: Tile) -> int:
         return self.matrices * ceil_div(self.rows, tile.rows) * ceil_div(self.columns, tile.columns)
@@ -150,8 +152,8 @@ def _as_gemm(problem: Problem, axes: tuple[Axis, ...]) -> Gemm:
     pixels, phases = g.batch * math.prod(axis.pixels for axis in axes), math.prod(axis.phases for axis in axes)
     chunks = math.prod(sum(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, STAGE_DEPTH)
     if problem.pass_ == "backward_weights":
-        return Gemm(g.groups, chunks * SLAB_ROWS, columns, ceil_div(pixels, STAGE_DEPTH))
-    return Gemm(g.groups * phases, pixels, columns, chunks / phases)
+        return Gemm(g.groups, chunks * SLAB_ROWS, columns, ceil_div(pixels, STAGE_DEPTH), channels < STAGE_DEPTH)
+    return Gemm(g.groups * phases, pixels, columns, chunks / phases, channels < STAGE_DEPTH)
 
 
 def _require_addressable(problem: Problem, gemm: Gemm) -> None:
@@ -232,8 +234,9 @@ def _useful_splits(gemm: Gemm, tile: Tile, gpu: Gpu, most: int) -> set[int]:
 
 def _seconds(gemm: Gemm, tile: Tile, splits: int, split_bytes: int, store: Store, gpu: Gpu) -> float:
     sums = tile.rows * tile.columns
-    step = max(2 * sums * STAGE_DEPTH / TENSOR_FLOPS_PER_CYCLE, tile.stage_bytes / L2_BYTES_PER_CYCLE)
+    loading = tile.stage_bytes / L2_BYTES_PER_CYCLE * (SHORT_LINE_SLOWDOWN if gemm.has_short_lines else 1)
+    step = max(2 * sums * STAGE_DEPTH / TENSOR_FLOPS_PER_CYCLE, loading)
     finishing = 300 + sums * CYCLES_PER_STORED_SUM[store]
     waves = ceil_div(gemm.tiles(tile) * splits, gpu.multiprocessors)
-    reducing = LAUNCH_SECONDS + splits * split_bytes / gpu.bytes_per_second if splits > 1 else 0
+    reducing = LAUNCH_SECONDS + 2 * splits * split_bytes / gpu.bytes_per_second if splits > 1 else 0
     return LAUNCH_SECONDS + waves * (gemm.steps / splits * step + finishing) / gpu.clock_hz + reducing

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from convprim._environment import BACKENDS, Settings
-from convprim.conf import arguments, blocked, cpu_direct, cpu_gemm, cuda_simt, cuda_sm90
+from convprim.conf import arguments, blocked, cpu_direct, cpu_gemm, cuda_direct, cuda_simt, cuda_sm90
 from convprim.conf.backend import Device, Kernel
 from convprim.conf.errors import ArgumentError, BackendError, UnsupportedError
 from convprim.conf.machine import Cpu, Gpu
@@ -41,6 +41,7 @@ IMPLEMENTATIONS = (
     Implementation("cpu:gemm", cpu_gemm.plan, cpu.gemm),
     Implementation("cpu:reference", reference.plan, reference.ReferenceKernel, only_by_name=True),
     Implementation("cuda:sm90", cuda_sm90.plan, cuda.sm90, capability=cuda_sm90.CAPABILITY),
+    Implementation("cuda:direct", cuda_direct.plan, cuda.direct),
     Implementation("cuda:simt", cuda_simt.plan, cuda.simt),
 )
 

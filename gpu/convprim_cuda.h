@@ -17,7 +17,7 @@ typedef struct {
   void* by_unit[4];
 } cp_reorder_kernels;
 
-typedef enum { CP_SIMT, CP_SM90 } cp_cuda_impl;
+typedef enum { CP_SIMT, CP_SM90, CP_CUDA_DIRECT } cp_cuda_impl;
 
 // See ConvSimtConf in conf/cuda_simt.py.
 typedef struct {
@@ -43,6 +43,14 @@ typedef struct {
   cp_region x, y, partials;
 } cp_sm90_conf;
 
+// See ConvCudaDirectConf in conf/cuda_direct.py.
+typedef struct {
+  void *sums, *reduce;
+  int in_vector, out_vector, run_shift;
+  int64_t runs[3], near_blocks, threads, parts;
+  cp_region partials;
+} cp_cuda_direct_conf;
+
 // See conf/cuda_bias.py.
 typedef struct {
   void *partials, *total;
@@ -60,6 +68,7 @@ typedef struct {
   cp_bias_conf bias;
   cp_simt_conf simt;
   cp_sm90_conf sm90;
+  cp_cuda_direct_conf cuda_direct;
 } cp_cuda_plan;
 
 // Why this thread's last call failed.

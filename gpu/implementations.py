@@ -1,10 +1,11 @@
-"""`cuda:simt` and `cuda:sm90`: their confs as C structs, and the calls into the library."""
+"""The CUDA implementations: their confs as C structs, and the calls into the library."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from convprim.conf import abi
 from convprim.conf.backend import Argument, Kernel
+from convprim.conf.cuda_direct import ConvCudaDirectConf
 from convprim.conf.cuda_simt import ConvSimtConf
 from convprim.conf.cuda_sm90 import ConvSm90Conf
 from convprim.conf.native import NativeKernel
@@ -22,7 +23,12 @@ _DENSE = abi.ffi.NULL
 
 class CudaKernel(NativeKernel):
     def __init__(
-        self, problem: Problem, impl: str, conf: ConvSimtConf | ConvSm90Conf, device: CudaDevice, own: dict[str, Any]
+        self,
+        problem: Problem,
+        impl: str,
+        conf: ConvSimtConf | ConvSm90Conf | ConvCudaDirectConf,
+        device: CudaDevice,
+        own: dict[str, Any],
     ) -> None:
         plan = {
             "impl": abi.constant("cp_cuda_impl", impl),
@@ -66,6 +72,20 @@ def simt(problem: Problem, conf: ConvSimtConf, device: CudaDevice) -> Kernel:
         **abi.regions(conf.scratch, ["partials"]),
     }
     return CudaKernel(problem, "simt", conf, device, own)
+
+
+def direct(problem: Problem, conf: ConvCudaDirectConf, device: CudaDevice) -> Kernel:
+    source = sources.direct(problem, conf)
+    own = {
+        "sums": device.function(source, "direct_sums"),
+        "reduce": device.function(source, "direct_reduce") if conf.parts else abi.ffi.NULL,
+        "in_vector": conf.block.in_vector,
+        "out_vector": conf.block.out_vector,
+        "parts": conf.parts or 0,
+        **{name: getattr(conf, name) for name in ("run_shift", "runs", "near_blocks", "threads")},
+        **abi.regions(conf.scratch, ["partials"]),
+    }
+    return CudaKernel(problem, "cuda_direct", conf, device, own)
 
 
 def sm90(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:

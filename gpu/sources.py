@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from convprim.conf.cuda_direct import ConvCudaDirectConf
 from convprim.conf.cuda_simt import ConvSimtConf
 from convprim.conf.cuda_sm90 import ConvSm90Conf, has_phases
 from convprim.conf.dtypes import BFLOAT16, INT32, DType
@@ -60,6 +61,24 @@ def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
     return _source("sm90_weights.cu" if for_weights else "sm90_image.cu", types, constants, instruction)
 
 
+def direct(problem: Problem, conf: ConvCudaDirectConf) -> str:
+    g, for_weights = problem.geometry, problem.pass_ == "backward_weights"
+    types = {name: slot.spec.dtype.name for name, slot in zip(("A", "B", "Out"), _operands(problem), strict=True)}
+    types |= {"Wide": problem.wide.name} | ({} if for_weights else {"Chain": _chain(problem)})
+    constants = {
+        "kTaps": g.taps,
+        "kStride": g.stride,
+        "kDilation": g.dilation,
+        "kRunAxis": conf.run_axis,
+        "kRun": conf.block.run,
+        "kInVector": conf.block.in_vector,
+        "kOutVector": conf.block.out_vector,
+        "kLanewise": conf.block.lanewise,
+        **({"kWarpsShareTaps": conf.warps_share_taps} if for_weights else {"kPass": f"Pass::{problem.kernel_pass}"}),
+    }
+    return _source("direct_weights.cu" if for_weights else "direct_image.cu", types, constants)
+
+
 def _operands(problem: Problem) -> tuple[Slot, Slot, Slot]:
     """The GEMM's A, B and output."""
     src, weights, dst, *_ = problem.slots
@@ -83,6 +102,8 @@ def _source(file: str, types: Mapping[str, str], constants: Mapping[str, object]
 
 
 def _literal(value: object) -> str:
+    if isinstance(value, tuple):
+        return "PerAxis{{" + ", ".join(map(str, value)) + "}}"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -8,7 +8,7 @@ from convprim.cpu.library import BEST_ISA
 
 VARIANTS = [
     *(pytest.param((impl, isa), id=f"{impl}-{isa}") for impl in ("cpu:gemm", "cpu:direct") for isa in ISAS),
-    *(pytest.param((impl, None), id=impl, marks=pytest.mark.gpu) for impl in ("cuda:simt", "cuda:sm90")),
+    *(pytest.param((impl, None), id=impl, marks=pytest.mark.gpu) for impl in ("cuda:simt", "cuda:sm90", "cuda:direct")),
 ]
 
 
@@ -37,7 +37,8 @@ def impl(request, monkeypatch):
         monkeypatch.setenv("CONVPRIM_MAX_CPU_ISA", isa)
     elif name not in convprim.implementations("cuda"):
         pytest.skip(f"this GPU can't run {name}")
-    return name
+    # cuda:direct is for few channels only. test_cuda_direct.py names it alone.
+    return "cuda:direct,cuda:simt" if name == "cuda:direct" else name
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.gpu
 CASES = [
     *random_cases(seed=71, count=5),
     Case("tiles", False, (3, 136, 9, 11), (264, 136, 3, 2), {"padding": 1, "stride": (1, 2)}),
+    Case("depthwise", False, (2, 24, 9, 11), (24, 1, 5, 3), {"padding": 2, "stride": 2, "groups": 24}),
     Case("split", False, (2, 64, 40, 41), (8, 64, 1, 1)),
 ]
 FORMS = {
@@ -21,6 +22,8 @@ FORMS = {
     "channels-first": ("float64", "NCX", {"impl": "cuda:simt"}),
     "tensor-cores": ("bfloat16", "NXC", {"impl": "cuda:sm90,cuda:simt"}),
     "tensor-cores-reordered": ("float16", "NCX", {"impl": "cuda:sm90,cuda:simt"}),
+    "direct": ("bfloat16", "NXC", {"impl": "cuda:direct,cuda:simt"}),
+    "direct-planes": ("float32", "NCX", {"impl": "cuda:direct,cuda:simt"}),
     "reflected": ("complex64", "NXC", {"padding_mode": "reflect"}),
     "quantised": ("int8", "NXC", {"quant": convprim.Quant(src_zero_point=3)}),
 }

@@ -9,7 +9,7 @@ from helpers import BINARY_POST_OPS, FLOATS, H100, UNARY_POST_OPS
 import convprim
 from convprim import post
 from convprim.cli import benchdnn
-from convprim.conf import cuda_simt, cuda_sm90
+from convprim.conf import cuda_direct, cuda_simt, cuda_sm90
 from convprim.conf.problem import PASSES
 from convprim.gpu import kernel_cache, nvrtc, sources
 
@@ -74,6 +74,16 @@ def test_sm90_tiles(index, pass_, monkeypatch):
     }
     one = problem(text, pass_, dtype=("bfloat16", "float16")[index % 2], **keywords)
     assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_gemm")
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize(
+    ("text", "dtype"),
+    [("g8ic8ih30oc8kh5sh2", "bfloat16"), ("ic1id30oc1kd3", "float64"), ("g2ic8iw99oc8kw3", "float32")],
+)
+def test_direct(text, dtype, pass_):
+    one = problem(text, pass_, dtype)
+    assert_compiles(sources.direct(one, cuda_direct.plan(one, H100, None)), "direct_sums")
 
 
 def test_reorder():

@@ -11,6 +11,10 @@ enum class PaddingMode { zeros, reflect, symmetric, edge, wrap };
 enum class Store { by_tma, by_lines, by_element };
 enum class Pass { forward, backward_data, backward_weights };
 
+struct PerAxis {
+  int at[3];
+};
+
 using float32 = float;
 using float64 = double;
 using int8 = signed char;

@@ -72,6 +72,22 @@ struct SimtParams {
   void* partials;  // [split][group][phase][row][column]
 };
 
+// `a` is the image that windows slide over. Backward-weights reads y as `b`, and `out_size` is then y's.
+struct DirectParams {
+  DeviceTensor a, b, out;
+  const void* weights;
+  int a_size[3], out_size[3], pad[3];
+  int a_channels, out_blocks, run_shift;
+  Divisor runs[3], group_blocks, near_blocks, far_blocks;
+  i64 threads;
+  // Backward-weights only.
+  Divisor parts;
+  i64 run_count;
+  int cells;
+  bool accumulates;
+  void* partials;
+};
+
 struct BiasGradientParams {
   DeviceTensor grad_dst, grad_bias;
   Divisor size[3];

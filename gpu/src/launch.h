@@ -8,6 +8,7 @@ namespace convprim {
 
 void run_simt(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_sm90(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
+void run_direct(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_bias_gradient(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 
 template <class... Params>

@@ -130,7 +130,7 @@ cp_status cp_cuda_execute(const cp_cuda_plan* plan, void* const* data, const cp_
   const Call call(plan->problem, data, access, packed, scratch);
   if (!access && !call.dense_arrays_are_sound(16, scratch_bytes)) return CP_NEEDS_CHECKS;
   return guarded(plan->context, [&] {
-    (plan->impl == CP_SM90 ? run_sm90 : run_simt)(*plan, call, stream);
+    (plan->impl == CP_SM90 ? run_sm90 : plan->impl == CP_SIMT ? run_simt : run_direct)(*plan, call, stream);
     if (plan->bias.parts) run_bias_gradient(*plan, call, stream);
   });
 }

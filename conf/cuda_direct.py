@@ -1,0 +1,185 @@
+"""Plans `cuda:direct`, for depthwise layers, filters and few channels: a thread's pixels and channels."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from convprim.conf.cuda_bias import plan_bias_gradient
+from convprim.conf.cuda_simt import LAUNCH_SECONDS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim.conf.dtypes import FLOATS
+from convprim.conf.geometry import ceil_div
+from convprim.conf.machine import Gpu
+from convprim.conf.plan import Conf, PackedFormat, require, require_within
+from convprim.conf.problem import Problem
+from convprim.conf.scratchpad import WORKING_BYTES, book
+from convprim.conf.spec import nbytes
+
+FEW_CHANNELS = 32
+MAX_WEIGHTS = 2**28
+MAX_THREADS = 2**37
+MAX_REGISTERS = 120  # for values; addresses need the rest
+MAX_UNROLLED_PRODUCTS = 1100
+RUNS = (2, 4, 7, 8, 14, 16)
+VECTORS = (1, 2, 4)
+THREADS_PER_MULTIPROCESSOR = 1024  # that backward-weights starts
+INSTRUCTIONS_PER_CYCLE = 85  # of 128 at best
+
+
+class Block(NamedTuple):
+    """What one thread computes."""
+
+    run: int
+    in_vector: int
+    out_vector: int
+    lanewise: bool
+
+
+@dataclass(frozen=True)
+class ConvCudaDirectConf(Conf):
+    block: Block
+    run_axis: int
+    runs: tuple[int, ...]
+    run_shift: int
+    near_blocks: int  # blocks of channels that neighbouring lanes take
+    threads: int
+    parts: int | None
+    packed_strides: tuple[int, ...]
+    bias_parts: int | None
+
+    @property
+    def warps_share_taps(self) -> bool:
+        return self.near_blocks == 1
+
+
+class _Walk:
+    """A pass as the kernels see it: runs along one axis of the output, or of y for backward-weights."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.g = problem, problem.geometry
+        g = self.g
+        self.backward, self.for_weights = problem.kernel_pass == "backward_data", problem.pass_ == "backward_weights"
+        self.inputs, self.outputs = (g.y_channels, g.x_channels) if self.backward else (g.x_channels, g.y_channels)
+        self.size = g.x_size if self.backward else g.y_size
+        # Runs go down the columns, which leaves the rows to a warp's lanes.
+        self.axis = 1 if self.size[1] > 1 else 2
+        self.taps, self.stride = g.taps[self.axis], g.stride[self.axis]
+        self.reach = (self.taps - 1) * g.dilation[self.axis]
+        self.shift = g.pad[self.axis] % self.stride if self.backward else 0
+
+    def blocks(self) -> Iterator[Block]:
+        lanewise = self.inputs == self.outputs == 1
+        vectors = VECTORS if self.problem.channels_last else (1,)
+        if lanewise:
+            pairs = [(size, size) for size in vectors if self.g.groups % size == 0]
+        else:
+            pairs = [(i, o) for i in vectors if self.inputs % i == 0 for o in VECTORS if self.outputs % o == 0]
+        for run in {run * (self.stride if self.backward and run % self.stride else 1) for run in RUNS}:
+            for block in (Block(run, *pair, lanewise) for pair in pairs):
+                if (
+                    self.registers(block) <= MAX_REGISTERS
+                    and run * self.taps * self.pairs(block) <= MAX_UNROLLED_PRODUCTS
+                ):
+                    yield block
+
+    def pairs(self, block: Block) -> int:
+        return block.out_vector * (1 if block.lanewise else block.in_vector)
+
+    def window(self, block: Block) -> int:
+        if self.backward:
+            return self.reach // self.stride + block.run // self.stride
+        return (block.run - 1) * self.stride + self.reach + 1
+
+    def registers(self, block: Block) -> int:
+        held = self.window(block) * block.in_vector + block.run * block.out_vector
+        return (held + self.for_weights * self.taps * self.pairs(block)) * self.problem.wide.itemsize // 4
+
+    def runs(self, block: Block) -> tuple[int, ...]:
+        return tuple(
+            ceil_div(size + self.shift, block.run) if i == self.axis else size for i, size in enumerate(self.size)
+        )
+
+    def out_blocks(self, block: Block) -> int:
+        return self.g.groups * self.outputs // block.out_vector
+
+    def lines(self, block: Block) -> int:
+        """How many lines of taps and input blocks a run meets."""
+        return self.g.tap_count // self.taps * (1 if block.lanewise else self.inputs // block.in_vector)
+
+    def seconds(self, block: Block, gpu: Gpu) -> float:
+        run_count = self.g.batch * math.prod(self.runs(block)) * self.out_blocks(block)
+        widening = self.problem.src.dtype.itemsize == 2
+        products = block.run * self.taps * self.pairs(block) * (2 if self.problem.wide.itemsize == 8 else 1)
+        loading = self.window(block) * (5 + widening * block.in_vector)
+        lines: float = self.lines(block)
+        if self.for_weights:
+            instructions = lines * (products + loading + block.run * (5 + widening * block.out_vector) + 90)
+        else:
+            loading += self.taps * self.pairs(block) // block.out_vector * (4 + widening * block.out_vector)
+            if self.backward:
+                products, lines = products // self.stride, lines * self.stride / math.prod(self.g.stride)
+            instructions = lines * (products + loading + 25) + 120 + block.run * (8 + 2 * block.out_vector)
+        # Threads that hold more leave fewer warps to hide each load.
+        crowding = 1 + max(0, self.registers(block) - 64) / 256
+        threads = run_count * (lines if self.for_weights else 1)
+        busy = min(1.0, max(threads, 1) / (gpu.multiprocessors * 512))
+        return (
+            run_count * instructions * crowding / (INSTRUCTIONS_PER_CYCLE * gpu.multiprocessors * gpu.clock_hz * busy)
+        )
+
+
+def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
+    g, walk = problem.geometry, _Walk(problem)
+    require(problem.src.dtype in FLOATS, f"takes real floats, not {problem.src.dtype}")
+    require(g.padding_mode == "zeros", "pads only with zeros")
+    require(
+        min(g.x_channels, g.y_channels) <= FEW_CHANNELS, f"is for groups with up to {FEW_CHANNELS} channels on a side"
+    )
+    require(coordinate_bound(g) < MAX_NARROW_COORDINATE and g.weight_count <= MAX_WEIGHTS, "indexes with 32 bits")
+    choices = [(walk.seconds(block, gpu), block) for block in walk.blocks()]
+    require(bool(choices) and max(g.stride) <= 16, "the filter's window, or its stride, is too long for the registers")
+    seconds, block = min(choices)
+
+    out_blocks, runs = walk.out_blocks(block), walk.runs(block)
+    near_blocks = _near_blocks(out_blocks, block) if problem.channels_last else 1
+    threads = g.batch * math.prod(runs) * out_blocks
+    require(threads <= MAX_THREADS, "needs more thread blocks than CUDA can launch")
+    parts, bias_parts, packed_format = None, None, None
+    if walk.for_weights:
+        room = (WORKING_BYTES if limit is None else limit) - 512
+        bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
+        part_bytes, lanes = g.weight_count * problem.wide.itemsize, 32 if near_blocks == 1 else 1
+        part_threads = out_blocks * walk.lines(block) * lanes
+        wanted = ceil_div(THREADS_PER_MULTIPROCESSOR * gpu.multiprocessors, part_threads)
+        parts = max(1, min(wanted, threads // out_blocks // lanes, (room - bias_bytes) // part_bytes))
+        threads = parts * part_threads
+        scratch = book({"partials": parts * part_bytes, "bias_sums": bias_bytes})
+    else:
+        packed_format = PackedFormat("cuda:XOGI" if walk.backward else "cuda:XIO", nbytes(problem.weights))
+        scratch = book({}, unpacked={"weights": packed_format.nbytes})
+    require_within(scratch, limit)
+
+    filters = g.groups * walk.outputs
+    tap = filters * walk.inputs
+    channel_strides = (filters, 1) if walk.backward else (1, filters)
+    moving = (nbytes(problem.src) + nbytes(problem.dst)) / gpu.bytes_per_second
+    return ConvCudaDirectConf(
+        seconds=2 * LAUNCH_SECONDS + max(seconds, moving),
+        scratch=scratch,
+        packed_format=packed_format,
+        block=block,
+        run_axis=walk.axis,
+        runs=runs,
+        run_shift=walk.shift,
+        near_blocks=near_blocks,
+        threads=threads,
+        parts=parts,
+        packed_strides=(walk.outputs, *channel_strides, g.taps[1] * g.taps[2] * tap, g.taps[2] * tap, tap),
+        bias_parts=bias_parts,
+    )
+
+
+def _near_blocks(out_blocks: int, block: Block) -> int:
+    """Enough to fill cache lines, and few enough that a thread block spans several pixels."""
+    near = max(count for count in range(1, 64 // block.out_vector + 1) if out_blocks % count == 0)
+    return near if near * block.out_vector >= 16 else out_blocks

@@ -1,0 +1,115 @@
+// cuda:direct's forward and backward-data. Weights are [tap][input channel of the group][output channel].
+// Also given by gpu/sources.py: kPass and Chain.
+#include "direct_window.cuh"
+
+namespace convprim {
+
+constexpr bool kBackward = kPass == Pass::backward_data;
+// Going backward, runs start where the stride's phases do, so which taps reach a pixel is known when compiling.
+constexpr int kWindowBefore = kBackward ? kReach / kRunStride : 0;
+constexpr int kWindow = kBackward ? kWindowBefore + (kRun - 1) / kRunStride + 1 : (kRun - 1) * kRunStride + kReach + 1;
+
+using Sums = Wide[kRun][kOutVector];
+
+// Calls body(tap, input pixel) for each tap on this axis that reaches the pixel from inside the input.
+template <int kAxis, class Body>
+__device__ inline void for_each_tap(const DirectParams& p, int pixel, const Body& body) {
+  constexpr int kStep = kStride.at[kAxis], kGap = kDilation.at[kAxis];
+  int first = 0, period = 1;
+  if constexpr (kBackward) {
+    while (period * kGap % kStep) ++period;
+    while (first < period && (pixel + p.pad[kAxis] - first * kGap) % kStep) ++first;
+    if (first == period) return;
+  }
+#pragma unroll 1
+  for (int tap = first; tap < kTapsOn<kAxis>; tap += period) {
+    const int source =
+        kBackward ? (pixel + p.pad[kAxis] - tap * kGap) / kStep : pixel * kStep - p.pad[kAxis] + tap * kGap;
+    if (u32(source) < u32(p.a_size[kAxis])) body(tap, source);
+  }
+}
+
+template <bool kSkipsZeros>
+__device__ inline void accumulate(const DirectParams& p, const Position<int>& run, i64 block, Sums& sums) {
+  UNROLL for (auto& pixel : sums) { UNROLL for (Wide& sum : pixel) sum = 0; }
+  const int along = run.at[kRunAxis], pad = p.pad[kRunAxis], size = p.a_size[kRunAxis];
+  Position<int> window{run.lead};
+  window.at[kRunAxis] = kBackward ? (along + pad) / kRunStride - kWindowBefore : along * kRunStride - pad;
+  const i64 first_channel = first_input_channel(p, block);
+  const auto* filters = static_cast<const Pack<B, kOutVector>*>(p.weights) + block;
+  const int channels = kLanewise ? 1 : p.a_channels;
+
+  for_each_tap<0>(p, run.at[0], [&](int depth_tap, int depth) {
+    for_each_tap<kCrossAxis>(p, run.at[kCrossAxis], [&](int cross_tap, int across) {
+      window.at[0] = depth;
+      window.at[kCrossAxis] = across;
+#pragma unroll 1
+      for (int channel = 0; channel < channels; channel += kInVector) {
+        const Line<A, kWindow, kInVector> in(p.a, window, first_channel + channel, size);
+        UNROLL for (int tap = 0; tap < kRunTaps; ++tap) {
+          UNROLL for (int i = 0; i < kInputsPerOutput; ++i) {
+            const auto weights =
+                filters[(tap_number(depth_tap, cross_tap, tap) * channels + channel + i) * p.out_blocks];
+            UNROLL for (int pixel = 0; pixel < kRun; ++pixel) {
+              const int back = pixel - tap * kRunDilation;
+              if (kBackward && back % kRunStride) continue;
+              const int source =
+                  kBackward ? kWindowBefore + back / kRunStride : pixel * kRunStride + tap * kRunDilation;
+              if (kSkipsZeros && u32(window.at[kRunAxis] + source) >= u32(size)) continue;
+              UNROLL for (int j = 0; j < kOutVector; ++j) sums[pixel][j] +=
+                  in(source, kLanewise ? j : i) * Wide(weights.at[j]);
+            }
+          }
+        }
+      }
+    });
+  });
+}
+
+struct OutBlock {
+  const Position<int>& pixel;
+  i64 channel;
+
+  template <class T, bool kByPixel, class Body>
+  __device__ void for_each(const DeviceTensor& operand, const Body& body) const {
+    const T* values = reinterpret_cast<const T*>(operand.data) + (kByPixel ? pixel.offset_in(operand) : 0);
+    UNROLL for (int j = 0; j < kOutVector; ++j) body(j, values[(channel + j) * operand.stride[1]]);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    direct_sums(const __grid_constant__ DirectParams p, const __grid_constant__ Chain::Params chain) {
+  i64 index = i64(blockIdx.x) * kThreads + threadIdx.x;
+  if (index >= p.threads) return;
+  // Lanes take a few blocks of channels and then neighbouring pixels, whose windows overlap in L1.
+  i64 block = peel(index, p.near_blocks);
+  Position<int> pixel = peel_run(p, index);
+  block += peel(index, p.far_blocks) * p.near_blocks.divisor;
+  pixel.lead = index;
+  pixel.at[kRunAxis] -= p.run_shift;
+
+  Sums sums;
+  accumulate<false>(p, pixel, block, sums);
+  if constexpr (kBackward) {
+    // A NaN may be only an infinite weight times a zero from beyond y's edge.
+    bool has_nan = false;
+    UNROLL for (int i = 0; i < kRun * kOutVector; ++i) has_nan |= is_nan(sums[i / kOutVector][i % kOutVector]);
+    if (has_nan) accumulate<true>(p, pixel, block, sums);
+  }
+
+  const i64 channel = block * kOutVector;
+  Out* out = reinterpret_cast<Out*>(p.out.data) + pixel.offset_in(p.out) + channel * p.out.stride[1];
+  UNROLL for (int i = 0; i < kRun; ++i, ++pixel.at[kRunAxis], out += p.out.stride[2 + kRunAxis]) {
+    if (u32(pixel.at[kRunAxis]) >= u32(p.out_size[kRunAxis])) continue;
+    Chain::apply(sums[i], chain, OutBlock{pixel, channel});
+    Pack<Out, kOutVector> values;
+    UNROLL for (int j = 0; j < kOutVector; ++j) values.at[j] = Out(sums[i][j]);
+    if (kOutVector == 1 || p.out.takes_vectors) {
+      *reinterpret_cast<Pack<Out, kOutVector>*>(out) = values;
+    } else {
+      UNROLL for (int j = 0; j < kOutVector; ++j) out[j * p.out.stride[1]] = values.at[j];
+    }
+  }
+}
+
+}  // namespace convprim

@@ -1,0 +1,94 @@
+// cuda:direct's backward-weights. A thread sums one line of taps over every so-manyth run of y, into its part of
+// [part][tap][x channel of the group][y channel], and direct_reduce adds the parts in a fixed order.
+// Also given by gpu/sources.py: kWarpsShareTaps, under which a warp's lanes take neighbouring runs and make one part.
+#include "direct_window.cuh"
+
+namespace convprim {
+
+constexpr int kWindow = (kRun - 1) * kRunStride + kReach + 1;
+constexpr int kLanesPerPart = kWarpsShareTaps ? 32 : 1;
+
+template <int kAxis>
+__device__ inline int source_of(const DirectParams& p, int pixel, int tap) {
+  constexpr int kStep = kStride.at[kAxis], kGap = kDilation.at[kAxis];
+  return pixel * kStep - p.pad[kAxis] + tap * kGap;
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) direct_sums(const __grid_constant__ DirectParams p) {
+  i64 index = i64(blockIdx.x) * kThreads + threadIdx.x;
+  if (index >= p.threads) return;
+  const int lane = index % kLanesPerPart;
+  index /= kLanesPerPart;
+  i64 block = peel(index, p.near_blocks);
+  const int cross_tap = index % kTapsOn<kCrossAxis>, depth_tap = index / kTapsOn<kCrossAxis> % kTapsOn<0>;
+  index /= kTapsOn<kCrossAxis> * kTapsOn<0>;
+  const i64 part = peel(index, p.parts);
+  block += peel(index, p.far_blocks) * p.near_blocks.divisor;
+  const int in_group = index * kInVector;
+  const i64 x_channel = first_input_channel(p, block) + in_group;
+
+  Wide sums[kRunTaps][kInputsPerOutput][kOutVector] = {};
+#pragma unroll 1
+  for (i64 number = part * kLanesPerPart + lane; number < p.run_count; number += p.parts.divisor * kLanesPerPart) {
+    i64 sample = number;
+    Position<int> run = peel_run(p, sample), window{sample};
+    run.lead = sample;
+    window.at[0] = source_of<0>(p, run.at[0], depth_tap);
+    window.at[kCrossAxis] = source_of<kCrossAxis>(p, run.at[kCrossAxis], cross_tap);
+    window.at[kRunAxis] = source_of<kRunAxis>(p, run.at[kRunAxis], 0);
+    const bool exists = u32(window.at[0]) < u32(p.a_size[0]) && u32(window.at[kCrossAxis]) < u32(p.a_size[kCrossAxis]);
+    const Line<A, kWindow, kInVector> x(p.a, window, x_channel, exists ? p.a_size[kRunAxis] : 0);
+    const Line<B, kRun, kOutVector> y(p.b, run, block * kOutVector, p.out_size[kRunAxis]);
+    UNROLL for (int pixel = 0; pixel < kRun; ++pixel) {
+      // A pixel beyond y's edge is no zero to multiply by: x may hold an Inf there.
+      if (run.at[kRunAxis] + pixel >= p.out_size[kRunAxis]) break;
+      UNROLL for (int tap = 0; tap < kRunTaps; ++tap) {
+        UNROLL for (int i = 0; i < kInputsPerOutput * kOutVector; ++i) {
+          const int in = i / kOutVector, out = i % kOutVector;
+          sums[tap][in][out] += x(pixel * kRunStride + tap * kRunDilation, kLanewise ? out : in) * y(pixel, out);
+        }
+      }
+    }
+  }
+
+  const int channels = kLanewise ? 1 : p.a_channels;
+  auto* own = static_cast<Pack<Wide, kOutVector>*>(p.partials) + part * (p.cells / kOutVector) + block;
+  UNROLL for (int tap = 0; tap < kRunTaps; ++tap) {
+    UNROLL for (int in = 0; in < kInputsPerOutput; ++in) {
+      Pack<Wide, kOutVector> values;
+      UNROLL for (int out = 0; out < kOutVector; ++out) {
+        values.at[out] = sums[tap][in][out];
+        UNROLL for (int gap = kLanesPerPart / 2; gap > 0; gap /= 2) values.at[out] +=
+            __shfl_xor_sync(~0u, values.at[out], gap);
+      }
+      if (lane == 0) own[(tap_number(depth_tap, cross_tap, tap) * channels + in_group + in) * p.out_blocks] = values;
+    }
+  }
+}
+
+// A block takes one sector's worth of weights, and its threads share out the parts.
+constexpr int kReducedCells = 8, kReducers = 64;
+
+extern "C" __global__ void __launch_bounds__(kReducedCells* kReducers)
+    direct_reduce(const __grid_constant__ DirectParams p) {
+  __shared__ Wide sums[kReducers][kReducedCells];
+  const int own = threadIdx.x % kReducedCells, reducer = threadIdx.x / kReducedCells;
+  const int cell = blockIdx.x * kReducedCells + own;
+  Wide sum = 0;
+#pragma unroll 8
+  for (i64 part = reducer; cell < p.cells && part < p.parts.divisor; part += kReducers) {
+    sum += static_cast<const Wide*>(p.partials)[part * p.cells + cell];
+  }
+  sums[reducer][own] = sum;
+  __syncthreads();
+  if (reducer > 0 || cell >= p.cells) return;
+  for (int other = 1; other < kReducers; ++other) sum += sums[other][own];
+  const int filters = p.out_blocks * kOutVector, channel = cell / filters % p.a_channels,
+            tap = cell / filters / p.a_channels;
+  const Position<int> place{cell % filters,
+                            {tap / kTapsOn<2> / kTapsOn<1>, tap / kTapsOn<2> % kTapsOn<1>, tap % kTapsOn<2>}};
+  Out& out = reinterpret_cast<Out*>(p.out.data)[place.offset_in(p.out) + channel * p.out.stride[1]];
+  out = Out(p.accumulates ? sum + Wide(out) : sum);
+}
+
+}  // namespace convprim

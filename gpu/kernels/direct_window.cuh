@@ -1,0 +1,67 @@
+// What the cuda:direct kernels share. A thread owns a run of kRun pixels along one axis, and a small block of channels.
+// It keeps the run's window in registers, so each value that it loads serves every tap of that axis.
+//
+// Given by gpu/sources.py: the types A, B, Out and Wide; kTaps, kStride and kDilation; kRunAxis and kRun;
+// kInVector and kOutVector; and kLanewise, under which output channel i of a block hears only from input channel i.
+#pragma once
+
+#include "epilogue.cuh"
+
+namespace convprim {
+
+constexpr int kThreads = 128;
+constexpr int kCrossAxis = 3 - kRunAxis;  // with the depth, the axes that a thread loops over
+constexpr int kRunTaps = kTaps.at[kRunAxis], kRunStride = kStride.at[kRunAxis], kRunDilation = kDilation.at[kRunAxis];
+constexpr int kReach = (kRunTaps - 1) * kRunDilation;
+constexpr int kInputsPerOutput = kLanewise ? 1 : kInVector;
+
+template <int kAxis>
+constexpr int kTapsOn = kTaps.at[kAxis];
+
+// The tap's number in the filter.
+__device__ inline int tap_number(int depth_tap, int cross_tap, int run_tap) {
+  const int h = kRunAxis == 1 ? run_tap : cross_tap, w = kRunAxis == 1 ? cross_tap : run_tap;
+  return (depth_tap * kTapsOn<1> + h) * kTapsOn<2> + w;
+}
+
+// Loads kLength pixels from `first` along the run's axis, with zeros beyond `size`.
+template <class T, int kLength, int kVector>
+struct Line {
+  Pack<T, kVector> pixels[kLength];
+
+  __device__ Line(const DeviceTensor& tensor, const Position<int>& first, i64 channel, int size) {
+    const T* start = reinterpret_cast<const T*>(tensor.data) + first.offset_in(tensor) + channel * tensor.stride[1];
+    const i64 step = tensor.stride[2 + kRunAxis];
+    const auto exists = [&](int i) { return u32(first.at[kRunAxis] + i) < u32(size); };
+    UNROLL for (int i = 0; i < kLength; ++i) pixels[i] = {};
+    if (kVector == 1 || tensor.takes_vectors) {
+      UNROLL for (int i = 0; i < kLength; ++i) {
+        if (exists(i)) pixels[i] = *reinterpret_cast<const Pack<T, kVector>*>(start + i * step);
+      }
+    } else {
+      UNROLL for (int i = 0; i < kLength; ++i) {
+        UNROLL for (int j = 0; j < kVector; ++j) {
+          if (exists(i)) pixels[i].at[j] = start[i * step + j * tensor.stride[1]];
+        }
+      }
+    }
+  }
+  __device__ Wide operator()(int pixel, int channel) const { return Wide(pixels[pixel].at[channel]); }
+};
+
+// Takes the run's place in one sample off `index`.
+__device__ inline Position<int> peel_run(const DirectParams& p, i64& index) {
+  Position<int> first{};
+  UNROLL for (int i = 2; i >= 0; --i) first.at[i] = peel(index, p.runs[i]);
+  first.at[kRunAxis] *= kRun;
+  return first;
+}
+
+// The first input channel of the group that an output block belongs to.
+__device__ inline i64 first_input_channel(const DirectParams& p, i64 block) {
+  if (kLanewise) return block * kOutVector;
+  peel(block, p.group_blocks);
+  return block * p.a_channels;
+}
+
+}  // namespace convprim

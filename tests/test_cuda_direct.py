@@ -1,0 +1,46 @@
+"""`cuda:direct` by name, on the layers that it is for."""
+
+import pytest
+from helpers import assert_results_close, check_against_reference
+
+import convprim
+from convprim import post, testing
+from convprim.cli.cases import Case
+from convprim.cli.check import random_inputs
+from convprim.conf.problem import PASSES
+
+pytestmark = pytest.mark.gpu
+
+CASES = [
+    Case("depthwise", False, (9, 144, 29, 30), (144, 1, 3, 3), {"groups": 144, "padding": 1}),
+    Case("strided", False, (3, 38, 23, 20), (38, 1, 5, 4), {"groups": 38, "padding": (3, -1), "stride": (2, 3)}),
+    Case("31x31", False, (2, 8, 40, 35), (8, 1, 31, 31), {"groups": 8, "padding": 15}),
+    Case("multiplier", False, (2, 6, 7, 18, 9), (24, 1, 3, 3, 2), {"groups": 6, "dilation": (2, 2, 1), "stride": 2}),
+    Case("1d", False, (3, 20, 500), (20, 1, 7), {"groups": 20, "padding": "causal", "dilation": 3}),
+    Case("filter", False, (2, 1, 150, 201), (1, 1, 15, 15), {"padding": 7, "flip": True}),
+    Case("stem", False, (2, 3, 45, 44), (64, 3, 7, 7), {"padding": 3, "stride": 2}),
+    Case("narrow-groups", False, (5, 32, 28, 28), (32, 4, 3, 3), {"groups": 8, "padding": 1}),
+    Case("transposed", True, (2, 64, 9, 10), (64, 3, 4, 4), {"stride": 2, "padding": 1, "output_padding": (1, 0)}),
+]
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [("bfloat16", "NXC"), ("float32", "NCX"), ("float64", "NXC")])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_every_pass(case, dtype, layout):
+    for pass_ in PASSES:
+        ops = [post.add("skip"), post.prelu("slope")] if pass_ == "forward" else []
+        check_against_reference(case.describe(pass_, dtype, layout, bias=True, post_ops=ops, impl="cuda:direct"))
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+def test_inf_stays_in_its_windows(pass_):
+    desc = CASES[1].describe(pass_, "float32", "NXC", impl="cuda:direct", padding=(0, 1))
+    arrays, keywords = random_inputs(desc)
+    (keywords["src"] if pass_ == "backward_weights" else arrays[0])[0, -1, 3, ::2] = float("inf")
+    result = convprim.Primitive(desc).execute(*arrays, **keywords)
+    assert_results_close(result, testing.reference(desc, *arrays, **keywords))
+
+
+def test_it_is_the_default_for_depthwise_layers_and_filters():
+    for case in (CASES[0], CASES[2], CASES[5]):
+        assert {case.describe(pass_, "float32", "NXC", device="cuda").impl for pass_ in PASSES} == {"cuda:direct"}
