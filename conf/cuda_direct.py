@@ -18,7 +18,7 @@ from convprim.conf.spec import nbytes
 FEW_CHANNELS = 32
 MAX_WEIGHTS = 2**28
 MAX_THREADS = 2**37
-MAX_REGISTERS = 120  # for values; addresses need the rest
+MAX_REGISTERS = 136  # for values; addresses need the rest
 MAX_UNROLLED_PRODUCTS = 1100
 RUNS = (2, 4, 7, 8, 14, 16)
 VECTORS = (1, 2, 4)
@@ -71,7 +71,9 @@ class _Walk:
         lanewise = self.inputs == self.outputs == 1
         vectors = VECTORS if self.problem.channels_last else (1,)
         if lanewise:
-            pairs = [(size, size) for size in vectors if self.g.groups % size == 0]
+            # A short filter waits on memory, and gains more from many light warps than from wide loads.
+            widest = 2 if self.taps <= 5 and not self.for_weights else 4
+            pairs = [(size, size) for size in vectors if self.g.groups % size == 0 and size <= widest]
         else:
             pairs = [(i, o) for i in vectors if self.inputs % i == 0 for o in VECTORS if self.outputs % o == 0]
         for run in {run * (self.stride if self.backward and run % self.stride else 1) for run in RUNS}:
@@ -110,7 +112,10 @@ class _Walk:
         run_count = self.g.batch * math.prod(self.runs(block)) * self.out_blocks(block)
         widening = self.problem.src.dtype.itemsize == 2
         products = block.run * self.taps * self.pairs(block) * (2 if self.problem.wide.itemsize == 8 else 1)
-        loading = self.window(block) * (5 + widening * block.in_vector)
+        # With a block or two of outputs, the lanes take separate pixels, and a load takes a cycle for each cache line.
+        pixel_bytes = self.g.groups * self.inputs * self.problem.src.dtype.itemsize if self.problem.channels_last else 4
+        cache_lines = min(32, pixel_bytes // 4) if self.out_blocks(block) <= 2 else 1
+        loading = self.window(block) * max(5 + widening * block.in_vector, cache_lines * INSTRUCTIONS_PER_CYCLE // 32)
         lines: float = self.lines(block)
         if self.for_weights:
             instructions = lines * (products + loading + block.run * (5 + widening * block.out_vector) + 90)

@@ -40,12 +40,12 @@ class Gemm(NamedTuple):
 
 # With the cycles that a multiprocessor full of such blocks spends on each step of one.
 FLOAT32_TILES = {
-    Tile(128, 128, 16): 3000,
-    Tile(128, 64, 16): 1700,
-    Tile(64, 128, 16): 1700,
-    Tile(64, 64, 16): 1000,
-    Tile(128, 32, 16): 1150,
-    Tile(128, 16, 16): 850,
+    Tile(128, 128, 16): 3950,
+    Tile(128, 64, 16): 2450,
+    Tile(64, 128, 16): 2200,
+    Tile(64, 64, 16): 1300,
+    Tile(128, 32, 16): 1850,
+    Tile(128, 16, 16): 1550,
 }
 SMALL_TILES = {Tile(64, 64, 8): 900, Tile(64, 32, 8): 550, Tile(64, 16, 8): 400}  # for values over 32 bits
 

@@ -208,10 +208,11 @@ class Torch(Library):
         wanted = [(index, slot.spec.shape, self._dtype(slot.spec.dtype)) for index, slot in slots.items()]
         plain, is_grad_enabled = (self._torch.Tensor, self._torch.nn.Parameter), self._torch.is_grad_enabled
         is_complex = any(slot.spec.dtype in COMPLEX for slot in slots.values())
+        is_tracing, forward_ad = self._is_tracing, self._forward_ad
         on_host, ordinal, cast = device == "cpu", device_ordinal(device), ffi._backend.cast
 
         def read(arrays: list[Any]) -> list[Any] | None:
-            if self._is_tracing() or self._forward_ad._current_level >= 0:
+            if is_tracing() or forward_ad._current_level >= 0:
                 return None
             pointers = arrays.copy()
             try:

@@ -48,16 +48,16 @@ __device__ inline void accumulate(const DirectParams& p, const Position<int>& ru
         const Line<A, kWindow, kInVector> in(p.a, window, first_channel + channel, size);
         UNROLL for (int tap = 0; tap < kRunTaps; ++tap) {
           UNROLL for (int i = 0; i < kInputsPerOutput; ++i) {
-            const auto weights =
-                filters[(tap_number(depth_tap, cross_tap, tap) * channels + channel + i) * p.out_blocks];
+            Channels<B, kOutVector> weights;
+            weights.load(reinterpret_cast<const char*>(
+                filters + (tap_number(depth_tap, cross_tap, tap) * channels + channel + i) * p.out_blocks));
             UNROLL for (int pixel = 0; pixel < kRun; ++pixel) {
               const int back = pixel - tap * kRunDilation;
               if (kBackward && back % kRunStride) continue;
               const int source =
                   kBackward ? kWindowBefore + back / kRunStride : pixel * kRunStride + tap * kRunDilation;
               if (kSkipsZeros && u32(window.at[kRunAxis] + source) >= u32(size)) continue;
-              UNROLL for (int j = 0; j < kOutVector; ++j) sums[pixel][j] +=
-                  in(source, kLanewise ? j : i) * Wide(weights.at[j]);
+              UNROLL for (int j = 0; j < kOutVector; ++j) sums[pixel][j] += in(source, kLanewise ? j : i) * weights[j];
             }
           }
         }

@@ -39,15 +39,23 @@ extern "C" __global__ void __launch_bounds__(kThreads) direct_sums(const __grid_
     const bool exists = u32(window.at[0]) < u32(p.a_size[0]) && u32(window.at[kCrossAxis]) < u32(p.a_size[kCrossAxis]);
     const Line<A, kWindow, kInVector> x(p.a, window, x_channel, exists ? p.a_size[kRunAxis] : 0);
     const Line<B, kRun, kOutVector> y(p.b, run, block * kOutVector, p.out_size[kRunAxis]);
-    UNROLL for (int pixel = 0; pixel < kRun; ++pixel) {
-      // A pixel beyond y's edge is no zero to multiply by: x may hold an Inf there.
-      if (run.at[kRunAxis] + pixel >= p.out_size[kRunAxis]) break;
-      UNROLL for (int tap = 0; tap < kRunTaps; ++tap) {
-        UNROLL for (int i = 0; i < kInputsPerOutput * kOutVector; ++i) {
-          const int in = i / kOutVector, out = i % kOutVector;
-          sums[tap][in][out] += x(pixel * kRunStride + tap * kRunDilation, kLanewise ? out : in) * y(pixel, out);
+    // A pixel beyond y's edge is no zero to multiply by: x may hold an Inf there.
+    const auto add_products = [&](int pixels) {
+      UNROLL for (int pixel = 0; pixel < kRun; ++pixel) {
+        if (pixel >= pixels) break;
+        UNROLL for (int tap = 0; tap < kRunTaps; ++tap) {
+          UNROLL for (int i = 0; i < kInputsPerOutput * kOutVector; ++i) {
+            const int in = i / kOutVector, out = i % kOutVector;
+            sums[tap][in][out] += x(pixel * kRunStride + tap * kRunDilation, kLanewise ? out : in) * y(pixel, out);
+          }
         }
       }
+    };
+    // Whole runs get code without branches.
+    if (const int left = p.out_size[kRunAxis] - run.at[kRunAxis]; left >= kRun) {
+      add_products(kRun);
+    } else {
+      add_products(left);
     }
   }
 

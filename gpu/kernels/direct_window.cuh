@@ -24,29 +24,60 @@ __device__ inline int tap_number(int depth_tap, int cross_tap, int run_tap) {
   return (depth_tap * kTapsOn<1> + h) * kTapsOn<2> + w;
 }
 
+// Adjacent channels in registers.
+template <class T, int kCount, bool kIsHalf = sizeof(T) == 2>
+struct Channels {
+  Pack<T, kCount> values;
+
+  __device__ void load(const char* from) { values = *reinterpret_cast<const Pack<T, kCount>*>(from); }
+  __device__ void load_one(int i, const char* from) { values.at[i] = *reinterpret_cast<const T*>(from); }
+  __device__ Wide operator[](int i) const { return values.at[i]; }
+};
+
+// Halves stay in whole words until they are used. Held singly, each would be unpacked, and so awaited, as it is loaded.
+template <class T, int kCount>
+struct Channels<T, kCount, true> {
+  Pack<u32, (kCount + 1) / 2> words;
+
+  __device__ void load(const char* from) {
+    if (kCount == 1) return load_one(0, from);
+    words = *reinterpret_cast<const decltype(words)*>(from);
+  }
+  __device__ void load_one(int i, const char* from) {
+    const u32 bits = *reinterpret_cast<const unsigned short*>(from);
+    words.at[i / 2] = i % 2 ? words.at[i / 2] | bits << 16 : bits;
+  }
+  __device__ float operator[](int i) const {
+    const u32 word = words.at[i / 2];
+    if constexpr (kSame<T, bfloat16>) return __uint_as_float(i % 2 ? word & 0xffff0000 : word << 16);
+    T half;
+    half.bits = i % 2 ? word >> 16 : word;
+    return half;
+  }
+};
+
 // Loads kLength pixels from `first` along the run's axis, with zeros beyond `size`.
 template <class T, int kLength, int kVector>
 struct Line {
-  Pack<T, kVector> pixels[kLength];
+  Channels<T, kVector> pixels[kLength] = {};
 
   __device__ Line(const DeviceTensor& tensor, const Position<int>& first, i64 channel, int size) {
-    const T* start = reinterpret_cast<const T*>(tensor.data) + first.offset_in(tensor) + channel * tensor.stride[1];
-    const i64 step = tensor.stride[2 + kRunAxis];
-    const auto exists = [&](int i) { return u32(first.at[kRunAxis] + i) < u32(size); };
-    UNROLL for (int i = 0; i < kLength; ++i) pixels[i] = {};
+    const char* start = tensor.data + (first.offset_in(tensor) + channel * tensor.stride[1]) * i64(sizeof(T));
+    const i64 step = tensor.stride[2 + kRunAxis] * i64(sizeof(T));
+    const auto for_each_inside = [&](const auto& body) {
+      UNROLL for (int i = 0; i < kLength; ++i, start += step) {
+        if (u32(first.at[kRunAxis] + i) < u32(size)) body(pixels[i]);
+      }
+    };
     if (kVector == 1 || tensor.takes_vectors) {
-      UNROLL for (int i = 0; i < kLength; ++i) {
-        if (exists(i)) pixels[i] = *reinterpret_cast<const Pack<T, kVector>*>(start + i * step);
-      }
+      for_each_inside([&](auto& pixel) { pixel.load(start); });
     } else {
-      UNROLL for (int i = 0; i < kLength; ++i) {
-        UNROLL for (int j = 0; j < kVector; ++j) {
-          if (exists(i)) pixels[i].at[j] = start[i * step + j * tensor.stride[1]];
-        }
-      }
+      for_each_inside([&](auto& pixel) {
+        UNROLL for (int j = 0; j < kVector; ++j) pixel.load_one(j, start + j * tensor.stride[1] * i64(sizeof(T)));
+      });
     }
   }
-  __device__ Wide operator()(int pixel, int channel) const { return Wide(pixels[pixel].at[channel]); }
+  __device__ Wide operator()(int pixel, int channel) const { return pixels[pixel][channel]; }
 };
 
 // Takes the run's place in one sample off `index`.
