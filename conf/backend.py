@@ -1,7 +1,7 @@
 """What the public layer needs from a device, and from a kernel that is ready to run on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from convprim.conf.quant import Quant
@@ -43,13 +43,15 @@ class Device(ABC):
 class Kernel(ABC):
     """One implementation, compiled and planned for one problem."""
 
+    # The quick form for C-contiguous arrays: (pointers, packed, scratch, scratch bytes, stream) -> cp_status.
+    run_dense: Callable[[list[Any], bool, Any, int, int], int] | None = None
+
     @abstractmethod
     def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
         """Takes one checked, addressable argument per slot, on the kernel's device. `quant` replaces the problem's."""
 
-    def run_dense(self, pointers: list[Any], packed: bool, scratch: Any, scratch_bytes: int, stream: int) -> bool:
-        """The quick form for C-contiguous arrays. Returns False, with nothing written, to ask for `run`."""
-        return False
+    def check(self, status: int) -> None:  # noqa: B027
+        """Raises if a status from `run_dense` is a failure."""
 
     def pack(self, weights: View, target: Block, stream: int) -> None:
         """Writes the weights in the conf's `packed_format`; called only if there is one."""

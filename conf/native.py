@@ -1,5 +1,6 @@
 """What the kernels of both native libraries share: a plan struct, and the arguments that go with it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,14 +21,16 @@ _TABLE_TYPES = {"weights_scale": np.float32, "weights_zero_point": np.int32}
 
 
 class NativeKernel(Kernel):
-    def __init__(self, problem: Problem, device: Device, struct: str, fields: dict[str, Any]) -> None:
+    def __init__(self, problem: Problem, device: Device, struct: str, fields: dict[str, Any], execute: Any) -> None:
         self._problem, self._device = problem, device
         self._plan = ffi.new(f"{struct}*", fields | {"problem": abi.problem_struct(problem)})
+        self._execute = execute
+        self.run_dense = functools.partial(execute, self._plan, ffi.NULL)
         self._tables: Tables = {}
         self._tables = self._set_quant(self._plan, problem.quant or Quant(), 0)
 
-    def _arguments(self, arguments: Sequence[Argument]) -> tuple[list[Any], list[Any], bool]:
-        """The `data`, `access` and `packed` of either library's execute function."""
+    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
+        plan, _tables = self._plan_for(quant, stream)
         data: list[Any] = []
         access: list[Any] = []
         for slot, argument in zip(self._problem.slots, arguments, strict=True):
@@ -38,7 +41,7 @@ class NativeKernel(Kernel):
                 is_packed = isinstance(argument, Block)
                 data.append(argument.pointer if isinstance(argument, Block) else ffi.NULL)
                 access.append((0, [0] * 5, 0.0 if is_packed else argument))
-        return data, access, isinstance(arguments[WEIGHTS], Block)
+        self.check(self._execute(plan, access, data, isinstance(arguments[WEIGHTS], Block), scratch, 0, stream))
 
     def _weights_arguments(self, weights: View) -> tuple[Any, list[Any]]:
         return ffi.cast("void*", weights.address), [_access(self._problem.slots[WEIGHTS], weights)]

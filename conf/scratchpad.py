@@ -84,28 +84,28 @@ class Allocator:
 
     def reset(self) -> None:
         """Forgets every block and lock, as a forked child must."""
-        self._leases: dict[Hashable, Lease] = {}
+        self.leases: dict[Hashable, Lease] = {}
         self._lock = threading.Lock()
 
     def lease(self, queue: Hashable) -> Lease:
-        return self._leases.get(queue) or self._add_queue(queue)
+        return self.leases.get(queue) or self._add_queue(queue)
 
     def clear(self) -> None:
         """Frees the idle blocks now, and each busy one when its call ends."""
         with self._lock:
-            self._leases = {}
+            self.leases = {}
 
     @property
     def held_bytes(self) -> int:
         with self._lock:
-            return sum(lease.block.nbytes for lease in self._leases.values())
+            return sum(lease.block.nbytes for lease in self.leases.values())
 
     def _add_queue(self, queue: Hashable) -> Lease:
         with self._lock:
-            idle = [key for key, lease in self._leases.items() if not lease.lock.locked()]
+            idle = [key for key, lease in self.leases.items() if not lease.lock.locked()]
             for key in idle[: max(0, len(idle) + 1 - MAX_IDLE_BLOCKS)]:
-                del self._leases[key]
-            return self._leases.setdefault(queue, Lease(self._allocate))
+                del self.leases[key]
+            return self.leases.setdefault(queue, Lease(self._allocate))
 
 
 def _with_headroom(nbytes: int) -> int:

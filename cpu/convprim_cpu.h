@@ -45,7 +45,7 @@ CP_EXPORT void cp_cpu_set_threads(int count);
 CP_EXPORT void cp_cpu_use_blas(const cp_blas* blas);
 
 CP_EXPORT void cp_cpu_pack(const cp_cpu_plan* plan, void* weights, const cp_access* access, void* packed);
-CP_EXPORT cp_status cp_cpu_execute(const cp_cpu_plan* plan, void* const* data, const cp_access* access, int packed,
-                                   void* scratch, int64_t scratch_bytes);
+CP_EXPORT cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void* const* data, int packed,
+                                   void* scratch, int64_t scratch_bytes, uintptr_t unused_stream);
 
 }  // extern "C"

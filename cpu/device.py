@@ -1,7 +1,7 @@
 """The host as a device."""
 
 import os
-import threading
+from threading import get_ident
 
 import numpy as np
 
@@ -21,7 +21,8 @@ class Host(Device):
         return Block(ffi.from_buffer(memory[-memory.ctypes.data % ALIGNMENT :]), nbytes)
 
     def lease(self, stream: int, purpose: str = "kernel") -> Lease:
-        return self.allocator.lease((threading.get_ident(), purpose))
+        queue = get_ident(), purpose
+        return self.allocator.leases.get(queue) or self.allocator.lease(queue)
 
     def copy(self, source: View, target: View, stream: int) -> None:
         np.copyto(target.as_numpy(), source.as_numpy(), casting="equiv")

@@ -1,24 +1,19 @@
 """`cpu:gemm` and `cpu:direct`: their confs as C structs, and the calls into the library."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from convprim.conf import abi
-from convprim.conf.backend import Argument, Kernel
+from convprim.conf.backend import Kernel
 from convprim.conf.balance import Balance
 from convprim.conf.cpu_direct import ConvDirectConf
 from convprim.conf.cpu_gemm import ConvGemmConf
 from convprim.conf.native import NativeKernel
 from convprim.conf.problem import Problem
-from convprim.conf.quant import Quant
 from convprim.conf.scratchpad import Block
 from convprim.conf.view import View
 from convprim.cpu import blas
 from convprim.cpu.device import HOST
 from convprim.cpu.library import lib
-
-_execute = lib.cp_cpu_execute
-_DENSE = abi.ffi.NULL
 
 
 class CpuKernel(NativeKernel):
@@ -29,14 +24,7 @@ class CpuKernel(NativeKernel):
             "threads": conf.threads,
             impl: own,
         }
-        super().__init__(problem, HOST, "cp_cpu_plan", plan)
-
-    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
-        plan, _tables = self._plan_for(quant, stream)
-        _execute(plan, *self._arguments(arguments), scratch, 0)
-
-    def run_dense(self, pointers: list[Any], packed: bool, scratch: Any, scratch_bytes: int, stream: int) -> bool:
-        return not _execute(self._plan, pointers, _DENSE, packed, scratch, scratch_bytes)
+        super().__init__(problem, HOST, "cp_cpu_plan", plan, lib.cp_cpu_execute)
 
     def pack(self, weights: View, target: Block, stream: int) -> None:
         lib.cp_cpu_pack(self._plan, *self._weights_arguments(weights), target.pointer)

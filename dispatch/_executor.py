@@ -9,7 +9,7 @@ from convprim._arrays import DenseReader, Library, device_ordinal, library_of, s
 from convprim._checked_call import CheckedCalls
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights
-from convprim.conf.abi import ffi
+from convprim.conf.abi import NEEDS_CHECKS, ffi
 from convprim.conf.arguments import reject_unknown
 from convprim.conf.errors import ArgumentError
 from convprim.conf.problem import BIAS, DST, SRC, WEIGHTS
@@ -29,7 +29,9 @@ class Executor:
         self._scratch = winner.scratch
         self._kernel = winner.build(self._problem)
         self.checked = CheckedCalls(desc, self._kernel)
-        self._is_timed = desc._verbose >= 2
+        self._run_dense: Any = None if desc._verbose >= 2 else self._kernel.run_dense
+        self._lease = winner.device.lease
+        self._has_no_extras = len(self._problem.slots) == BIAS
         self._written = [index for index, slot in enumerate(self._problem.slots) if slot.written]
         # By the type of the leading array: its library, and a reader for calls without and with packed weights.
         self._routes: dict[type, tuple[Library, DenseReader | None, DenseReader | None]] = {}
@@ -57,20 +59,20 @@ class Executor:
         if not pointers or quant is not None:
             return self.checked.run(arrays, stream, scratchpad, quant)
 
-        handle = stream
-        if handle is None:
-            handle = 0 if self._ordinal < 0 else library.current_stream(self._ordinal)
+        handle = (0 if self._ordinal < 0 else library.current_stream(self._ordinal)) if stream is None else stream
         if scratchpad is not None:
             buffer = ffi.cast("void*", self.checked.scratchpad_view(scratchpad).address)
-            done = self._kernel.run_dense(pointers, packed, buffer, nbytes, handle)
+            status = self._run_dense(pointers, packed, buffer, nbytes, handle)
         elif nbytes:
-            lease = self._device.lease(handle)
+            lease = self._lease(handle)
             with lease.lock:
-                done = self._kernel.run_dense(pointers, packed, lease.reserve(nbytes), nbytes, handle)
+                status = self._run_dense(pointers, packed, lease.reserve(nbytes), nbytes, handle)
         else:
-            done = self._kernel.run_dense(pointers, packed, ffi.NULL, 0, handle)
-        if not done:
+            status = self._run_dense(pointers, packed, ffi.NULL, 0, handle)
+        if status == NEEDS_CHECKS:
             return self.checked.run(arrays, stream, scratchpad, quant)
+        if status:
+            self._kernel.check(status)
         if library.mark_written:
             for index in self._written:
                 library.mark_written(arrays[index])
@@ -83,7 +85,7 @@ class Executor:
         slots = dict(enumerate(self._problem.slots))
         library = library_of(slots[self.lead].name, lead)
         read = read_packed = None
-        if not self._is_timed:
+        if self._run_dense:
             read = library.dense_reader(slots, self._device.name)
             if self.checked.packed_key is not None:
                 del slots[WEIGHTS]
@@ -108,7 +110,10 @@ class Forward(Executor):
         """Returns dst."""
         if unknown:
             self._reject(unknown)
-        arrays = _binding.forward(self._problem, src, weights, bias, operands, out)
+        if self._has_no_extras and bias is None and operands is None:
+            arrays = [src, weights, out]
+        else:
+            arrays = _binding.forward(self._problem, src, weights, bias, operands, out)
         self._run(arrays, stream, scratchpad, quant)
         return arrays[DST]
 
@@ -146,4 +151,4 @@ class BackwardWeights(Executor):
         return arrays[WEIGHTS], None if self._problem.bias is None else arrays[BIAS]
 
 
-BY_PASS = {"forward": Forward, "backward_data": BackwardData, "backward_weights": BackwardWeights}
+BY_PASS: dict[str, Any] = {"forward": Forward, "backward_data": BackwardData, "backward_weights": BackwardWeights}

@@ -1,5 +1,6 @@
 """Primitives: a descriptor's plan, compiled and ready to execute."""
 
+import operator
 from typing import Any
 
 from convprim import _executor
@@ -26,16 +27,15 @@ class Primitive:
         if not isinstance(desc, Descriptor):
             raise ArgumentError(f"Primitive takes a ConvDesc or a ConvTransposeDesc, not a {type(desc).__name__}")
         self._desc = desc
-        self._executor: Any = _executor.BY_PASS[desc._problem.pass_](desc)
+        self._executor = _executor.BY_PASS[desc._problem.pass_](desc)
+        self._execute = self._executor.execute
 
     @property
     def desc(self) -> Descriptor:
         return self._desc
 
-    @property
-    def execute(self) -> Any:
-        """Runs the pass, and returns its result; see the class for the arguments."""
-        return self._executor.execute
+    # A property in C, which adds no Python call.
+    execute: Any = property(operator.attrgetter("_execute"), doc="Runs the pass and returns its result; see the class.")
 
     def pack_weights(self, weights: Any, *, stream: Any = None) -> PackedWeights:
         """A snapshot of the weights in the kernel's own format, to pass to `execute` in their place."""

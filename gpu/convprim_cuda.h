@@ -94,7 +94,7 @@ CP_EXPORT cp_status cp_cuda_copy(void* context, const cp_reorder_kernels* kernel
 
 CP_EXPORT cp_status cp_cuda_pack(const cp_cuda_plan* plan, void* weights, const cp_access* access, void* packed,
                                  cp_stream stream);
-CP_EXPORT cp_status cp_cuda_execute(const cp_cuda_plan* plan, void* const* data, const cp_access* access, int packed,
+CP_EXPORT cp_status cp_cuda_execute(const cp_cuda_plan* plan, const cp_access* access, void* const* data, int packed,
                                     void* scratch, int64_t scratch_bytes, cp_stream stream);
 
 }  // extern "C"

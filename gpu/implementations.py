@@ -1,24 +1,19 @@
 """The CUDA implementations: their confs as C structs, and the calls into the library."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from convprim.conf import abi
-from convprim.conf.backend import Argument, Kernel
+from convprim.conf.backend import Kernel
 from convprim.conf.cuda_direct import ConvCudaDirectConf
 from convprim.conf.cuda_simt import ConvSimtConf
 from convprim.conf.cuda_sm90 import ConvSm90Conf
 from convprim.conf.native import NativeKernel
 from convprim.conf.problem import Problem
-from convprim.conf.quant import Quant
 from convprim.conf.scratchpad import Block
 from convprim.conf.view import View
 from convprim.gpu import sources
 from convprim.gpu.device import CudaDevice
 from convprim.gpu.library import check, lib
-
-_execute = lib.cp_cuda_execute
-_DENSE = abi.ffi.NULL
 
 
 class CudaKernel(NativeKernel):
@@ -44,17 +39,10 @@ class CudaKernel(NativeKernel):
                 name: device.function(sources.bias_gradient(problem), f"bias_{name}") for name in ("partials", "total")
             }
             plan["bias"] = {"parts": conf.bias_parts, **kernels, **abi.regions(conf.scratch, ["bias_sums"])}
-        super().__init__(problem, device, "cp_cuda_plan", plan)
+        super().__init__(problem, device, "cp_cuda_plan", plan, lib.cp_cuda_execute)
 
-    def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
-        plan, _tables = self._plan_for(quant, stream)
-        check(_execute(plan, *self._arguments(arguments), scratch, 0, stream))
-
-    def run_dense(self, pointers: list[Any], packed: bool, scratch: Any, scratch_bytes: int, stream: int) -> bool:
-        status = _execute(self._plan, pointers, _DENSE, packed, scratch, scratch_bytes, stream)
-        if status > abi.NEEDS_CHECKS:
-            check(status)
-        return not status
+    def check(self, status: int) -> None:
+        check(status)
 
     def pack(self, weights: View, target: Block, stream: int) -> None:
         check(lib.cp_cuda_pack(self._plan, *self._weights_arguments(weights), target.pointer, stream))

@@ -111,13 +111,13 @@ def quick(monkeypatch):
 
 @pytest.mark.parametrize("command", [["check", "--count", "2", "--backend", "cpu"], ["bench", TINY]])
 def test_a_wrong_result_exits_1(capsys, monkeypatch, command, quick):
-    run_dense = CpuKernel.run_dense
+    create = CpuKernel.__init__
 
-    def spoil_first_input(self, pointers, *rest):
-        pointers[2 if self._problem.slots[0].written else 0] = convprim.conf.abi.ffi.new("char[]", 1 << 22)
-        return run_dense(self, pointers, *rest)
+    def create_with_wrong_padding(self, *arguments):
+        create(self, *arguments)
+        self._plan.problem.geometry.kept_size[2] -= 1
 
-    monkeypatch.setattr(CpuKernel, "run_dense", spoil_first_input)
+    monkeypatch.setattr(CpuKernel, "__init__", create_with_wrong_padding)
     status, out, _ = run(capsys, *command)
     assert status == 1
     assert out.splitlines()[-1].startswith("FAILED: some results are wrong")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import BINARY_POST_OPS, FLOATS, H100, UNARY_POST_OPS
@@ -111,3 +112,13 @@ def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path,
         assert load(tmp_path) == load(tmp_path) == image
     assert len(compiles) == 4
     assert load(stored / "under-a-file") == load(None) == image
+
+
+def test_many_writers_leave_one_whole_file(tmp_path):
+    def load(_):
+        return kernel_cache.cubin('extern "C" __global__ void nothing() {}', (8, 0), tmp_path)
+
+    with ThreadPoolExecutor(6) as writers:
+        (image,) = set(writers.map(load, range(24)))
+    (stored,) = tmp_path.iterdir()
+    assert stored.read_bytes().startswith(image)

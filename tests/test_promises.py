@@ -172,7 +172,7 @@ def test_arrays_go_in_without_a_copy(impl, dtype, xp):
     assert out.flags.c_contiguous
     convprim.clear_cache()
     primitive.execute(src, weights, out=out)
-    assert [queue[-1] for queue in primitive.desc._choice.winner.device.allocator._leases] in ([], ["kernel"])
+    assert [queue[-1] for queue in primitive.desc._choice.winner.device.allocator.leases] in ([], ["kernel"])
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

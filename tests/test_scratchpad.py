@@ -58,7 +58,7 @@ def test_interrupts_leave_no_lock_held():
                     convprim.conv(src, w)
             except KeyboardInterrupt as interrupt:
                 kept = interrupt  # as a notebook does, with its frames
-                assert not any(lease.lock.locked() for lease in convprim.cpu.device.HOST.allocator._leases.values())
+                assert not any(lease.lock.locked() for lease in convprim.cpu.device.HOST.allocator.leases.values())
         print("done")
     """
     done = run_python(script)

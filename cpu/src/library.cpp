@@ -49,8 +49,8 @@ void cp_cpu_pack(const cp_cpu_plan* plan, void* weights, const cp_access* access
   kernels_for(plan->isa).pack(*plan, make_tensor(plan->problem, CP_WEIGHTS, weights, *access), packed);
 }
 
-cp_status cp_cpu_execute(const cp_cpu_plan* plan, void* const* data, const cp_access* access, int packed, void* scratch,
-                         int64_t scratch_bytes) {
+cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void* const* data, int packed, void* scratch,
+                         int64_t scratch_bytes, uintptr_t) {
   const Call call(plan->problem, data, access, packed, scratch);
   if (!access && !call.dense_arrays_are_sound(1, scratch_bytes)) return CP_NEEDS_CHECKS;
   const DefaultFloatMode mode;
