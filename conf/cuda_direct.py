@@ -169,7 +169,8 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
     channel_strides = (filters, 1) if walk.backward else (1, filters)
     moving = (nbytes(problem.src) + nbytes(problem.dst)) / gpu.bytes_per_second
     return ConvCudaDirectConf(
-        seconds=2 * LAUNCH_SECONDS + max(seconds, moving),
+        # It needs a second launch, to pack the weights or to reduce, and leased scratch for either.
+        seconds=3.5 * LAUNCH_SECONDS + max(seconds, moving),
         scratch=scratch,
         packed_format=packed_format,
         block=block,

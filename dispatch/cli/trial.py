@@ -6,13 +6,16 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from convprim import Primitive, testing
+from convprim import Primitive, Spec, testing
 from convprim._transfer import to_numpy
 from convprim.cli.cases import Case, arranged
 from convprim.cli.stopwatch import Stopwatch, Work
-from convprim.conf.problem import DST, SRC, WEIGHTS, Pass
+from convprim.conf.problem import DST, SRC, WEIGHTS, Pass, Problem
+from convprim.cpu.reference import compute
 
 SAMPLED_CHANNELS = 3
+SAMPLED_ROWS = 16
+SAMPLED_TAPS = 2
 
 
 class Contender(NamedTuple):
@@ -75,12 +78,25 @@ class Trial:
         src, weights, dst = (to_numpy("a sample", whole[index][cut]) for index, cut in cuts.items())
 
         part = dataclasses.replace(case, src=src.shape, weights=weights.shape, options=case.options | {"groups": 1})
-        desc = part.describe(self.pass_, src.dtype, "NCX", impl="cpu:reference")
-        if self.pass_ == "forward":
-            return testing.relative_error(dst, testing.reference(desc, src, weights))
-        if self.pass_ == "backward_data":
-            return testing.relative_error(src, testing.reference(desc, dst, weights=weights))
-        return testing.relative_error(weights, testing.reference(desc, dst, src=src)[0])
+        problem = part.describe(self.pass_, src.dtype, "NCX", impl="cpu:reference")._problem
+        problem, written = _only_the_end(problem, (src, weights, dst)[self._written])
+        return testing.relative_error(written, compute(problem, [src, weights, dst], None)[0])
+
+
+def _only_the_end(problem: Problem, written: Any) -> tuple[Problem, Any]:
+    """Narrows what the pass writes to its last taps, or its last rows. Less padding in front makes up for the rest."""
+    role = {"forward": "dst", "backward_data": "src", "backward_weights": "weights"}[problem.pass_]
+    if role == "weights":
+        kept, steps = (SAMPLED_TAPS,) * problem.rank, problem.dilation
+    else:
+        kept = (SAMPLED_ROWS, *written.shape[3:]) if problem.rank > 1 else (SAMPLED_ROWS**3,)
+        steps = problem.stride if problem.kernel_pass == "forward" else (-1,) * problem.rank
+    dropped = [max(0, size - count) for size, count in zip(written.shape[2:], kept, strict=True)]
+    written = written[(..., *(slice(count, None) for count in dropped))]
+    axes = zip(problem.padding, dropped, steps, strict=True)
+    padding = tuple((before - count * step, after) for (before, after), count, step in axes)
+    narrowed: Any = {role: Spec(written.shape, written.dtype), "padding": padding}
+    return dataclasses.replace(problem, **narrowed), written
 
 
 class Peer(Protocol):
