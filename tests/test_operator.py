@@ -5,8 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import assert_results_close, check_against_reference, describe, passes_of, random
-from test_reference import torch_forward
+from helpers import check_against_reference, describe, passes_of, random
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, post, testing
@@ -17,21 +16,6 @@ from convprim.cpu import blas
 
 GENERAL = ["cpu:gemm", "cpu:reference", pytest.param("cuda:simt", marks=pytest.mark.gpu)]
 POINTWISE = Case("pointwise", False, (2, 16, 5, 4), (8, 16, 1, 1))
-
-
-def test_complex_backward_passes_are_pytorchs_gradients():
-    for case in random_cases(seed=41, count=16):
-        desc = case.describe("forward", "complex128", "NCX", bias=True)
-        specs = (desc.src, desc.weights, desc.bias, desc.dst)
-        src, weights, bias, grad = (testing.fill(spec, seed=seed) for seed, spec in enumerate(specs))
-        leaves = [torch.tensor(array, requires_grad=True) for array in (src, weights, bias)]
-        expected = torch_forward(case, *leaves)
-        expected.backward(torch.tensor(grad))
-        testing.assert_close(testing.reference(desc, src, weights, bias), expected)
-        testing.assert_close(testing.reference(desc.backward_data(), grad, weights=weights), leaves[0].grad)
-        assert_results_close(
-            testing.reference(desc.backward_weights(), grad, src=src), (leaves[1].grad, leaves[2].grad)
-        )
 
 
 @pytest.mark.parametrize("type_name", ["complex64", "complex128"])

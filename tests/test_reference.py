@@ -26,9 +26,13 @@ def torch_forward(case, src, weights, bias):
     return functional.pad(grown, [-max(side, 0) for side in pads]) + bias.reshape(-1, *[1] * rank)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_all_passes_match_pytorch(case):
-    desc = case.describe("forward", "float64", "NCX", bias=True)
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [*((case, "float64") for case in CASES), *((case, "complex128") for case in random_cases(seed=41, count=16))],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_all_passes_match_pytorch(case, dtype):
+    desc = case.describe("forward", dtype, "NCX", bias=True)
     specs = (desc.src, desc.weights, desc.bias, desc.dst)
     src, weights, bias, grad = (testing.fill(spec, seed=seed) for seed, spec in enumerate(specs))
     leaves = [torch.tensor(array, requires_grad=True) for array in (src, weights, bias)]
