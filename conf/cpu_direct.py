@@ -67,7 +67,9 @@ def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvDirectConf:
     return ConvDirectConf(
         seconds=seconds / threads,
         scratch=scratch_with(threads * tiles * tile_bytes),
-        packed_format=PackedFormat(f"cpu:panels:{cpu.isa}{problem.weights_adjustment}", weight_bytes),
+        packed_format=PackedFormat(
+            f"cpu:panels:{cpu.isa}{problem.weights_adjustment}", weight_bytes, holds_zero_point=True
+        ),
         isa=cpu.isa,
         threads=threads,
         panel_channels=panel_channels,

@@ -93,7 +93,9 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
         scratch=_book(problem, blocks, 1 if inner else threads, in_place, copy_weights, grid, bias_parts),
         packed_format=None
         if problem.pass_ == "backward_weights"
-        else PackedFormat(f"cpu:OXI{problem.weights_adjustment}", geometry.weight_count * problem.wide.itemsize),
+        else PackedFormat(
+            f"cpu:OXI{problem.weights_adjustment}", geometry.weight_count * problem.wide.itemsize, holds_zero_point=True
+        ),
         isa=cpu.isa,
         threads=threads,
         threading="inner" if inner else "outer",

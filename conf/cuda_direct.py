@@ -10,7 +10,7 @@ from convprim.conf.cuda_simt import LAUNCH_SECONDS, MAX_NARROW_COORDINATE, coord
 from convprim.conf.dtypes import FLOATS
 from convprim.conf.geometry import ceil_div
 from convprim.conf.machine import Gpu
-from convprim.conf.plan import Conf, PackedFormat, require, require_within
+from convprim.conf.plan import Conf, PackedFormat, require
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import WORKING_BYTES, book
 from convprim.conf.spec import nbytes
@@ -162,7 +162,6 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
     else:
         packed_format = PackedFormat("cuda:XOGI" if walk.backward else "cuda:XIO", nbytes(problem.weights))
         scratch = book({}, unpacked={"weights": packed_format.nbytes})
-    require_within(scratch, limit)
 
     filters = g.groups * walk.outputs
     tap = filters * walk.inputs

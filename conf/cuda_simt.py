@@ -7,7 +7,7 @@ from typing import NamedTuple
 from convprim.conf.cuda_bias import plan_bias_gradient
 from convprim.conf.geometry import Geometry, ceil_div, round_up
 from convprim.conf.machine import Gpu
-from convprim.conf.plan import Conf, PackedFormat, require, require_within
+from convprim.conf.plan import Conf, PackedFormat, require
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, book
 
@@ -95,7 +95,6 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
 
     always = {"partials": splits * split_bytes if splits > 1 else 0, "bias_sums": bias_bytes}
     scratch = book(always, unpacked={"weights": copy_bytes})
-    require_within(scratch, limit)
     packed_name, packed_strides = _packed_layout(problem)
     a_loads, b_loads = _loads(problem, gemm)
     return ConvSimtConf(

@@ -5,25 +5,28 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.dtypes import HALVES
+from convprim.conf.cuda_weights import plain_strides, with_derived
+from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
 from convprim.conf.geometry import ceil_div, round_up
+from convprim.conf.limbs import limb_count, limb_products
 from convprim.conf.machine import Gpu
-from convprim.conf.plan import Conf, PackedFormat, require, require_within
+from convprim.conf.plan import Conf, PackedFormat, require
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import WORKING_BYTES, Scratch, book
+from convprim.conf.spec import nbytes
 from convprim.conf.tma_windows import Axis, windows
 
 CAPABILITY = (9, 0)
 SLAB_ROWS = 64
-STAGE_DEPTH = 64
 LINE_BYTES = 128
-LINE_ALIGNMENT = 8  # TMA wants each pixel's channels to start on 16 bytes
+LINE_ALIGNMENT = 16  # TMA wants each pixel's channels to start on this many bytes
 MAX_STAGES = 8
 MAX_INDEX = 2**31 - 2**10
 
 LAUNCH_SECONDS = 3e-6
-TENSOR_FLOPS_PER_CYCLE = 3900
+TENSOR_FLOPS_PER_CYCLE = 3900  # with 16-bit operands
 L2_BYTES_PER_CYCLE = 62
+CYCLES_PER_LINE = 2
 SHORT_LINE_SLOWDOWN = 2.7  # where TMA must fill each line up with zeros
 
 Store = Literal["by_tma", "by_lines", "by_element"]
@@ -39,14 +42,6 @@ class Tile(NamedTuple):
     def rows(self) -> int:
         return self.consumers * self.slabs * SLAB_ROWS
 
-    @property
-    def threads(self) -> int:
-        return (1 + self.consumers) * 128
-
-    @property
-    def stage_bytes(self) -> int:
-        return (self.rows + self.columns) * LINE_BYTES
-
 
 # Each leaves room for four stages. Larger tiles, with three, are slower.
 TILES = (
@@ -60,6 +55,32 @@ TILES = (
     Tile(3, 1, 64),
     Tile(3, 1, 128),
 )
+# A consumer of limbs holds two sets of sums.
+LIMB_TILES = (Tile(1, 1, 64), Tile(2, 1, 32), Tile(2, 1, 64), Tile(2, 1, 128), Tile(2, 2, 32), Tile(2, 2, 64))
+
+
+class Operands(NamedTuple):
+    """How the values pass through a stage."""
+
+    itemsize: int
+    limbs: int  # 0 if the tensor cores take the values as they are
+    depth: int
+    across_lines: bool  # the depth counts pixels
+
+    @property
+    def chunk_channels(self) -> int:
+        return LINE_BYTES // self.itemsize if self.across_lines else self.depth
+
+    @property
+    def splits_b(self) -> bool:
+        return self.across_lines and self.limbs > 0
+
+    def loaded_bytes(self, tile: Tile) -> int:
+        column_bytes = 2 * self.limbs if self.limbs and not self.across_lines else self.itemsize
+        return self.depth * (tile.rows * self.itemsize + tile.columns * column_bytes)
+
+    def stage_bytes(self, tile: Tile) -> int:
+        return self.loaded_bytes(tile) + self.splits_b * self.limbs * max(64, tile.columns) * self.depth * 2
 
 
 class Gemm(NamedTuple):
@@ -76,62 +97,78 @@ class Gemm(NamedTuple):
 @dataclass(frozen=True)
 class ConvSm90Conf(Conf):
     tile: Tile
+    limbs: int
+    stage_depth: int
     stages: int
     tiles: int
     blocks: int
+    threads: int
     shared_bytes: int
     store: Store
     splits: int
     steps_per_split: int
+    reduces: bool
     windows: tuple[Axis, ...] = field(repr=False)
     packed_strides: tuple[int, ...]
+    derived_offset: int | None
     bias_parts: int | None
 
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     require(gpu.capability == CAPABILITY, f"needs a Hopper GPU, which {gpu.name} is not")
-    for slot in (slot for slot in problem.slots[:3] if not slot.written):
-        require(slot.spec.dtype in HALVES, f"takes float16 and bfloat16, not {slot.spec.dtype}")
-    g = problem.geometry
+    require(problem.src.dtype in (FLOAT32, *HALVES, *BYTES), f"has no tensor-core form of {problem.src.dtype}")
+    require(problem.src.dtype not in BYTES or not problem.transposed, "takes 8-bit inputs only if not transposed")
+    g, operands = problem.geometry, _operands(problem)
     axes = windows(g, problem.rank, problem.kernel_pass == "backward_data")
-    gemm = _as_gemm(problem, axes)
-    _require_addressable(problem, gemm)
+    gemm = _as_gemm(problem, operands, axes)
+    _require_addressable(problem, operands, gemm)
     store = _store(problem)
-    packed_format, packed_strides = _packed_layout(problem)
+    weights = _weights(problem, operands)
 
-    bare, copied_bytes = _book(problem, store, packed_format, {})
+    bare, copied_bytes = _book(problem, store, weights, {})
     room = (WORKING_BYTES if limit is None else limit - bare.nbytes) - 512
     bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
-    split_bytes = g.weight_count * 4
-    most_splits = (room - bias_bytes) // split_bytes if problem.pass_ == "backward_weights" else 1
+    split_bytes = round_up(g.weight_count, 4) * 4
+    most_splits = (room - bias_bytes) // split_bytes if operands.across_lines else 1
+    # The reduction is also what corrects doubtful sums of limbs.
+    require(
+        most_splits > 0 or limit is not None or not operands.splits_b,
+        "its partial sums would pass the default bound on scratch",
+    )
     seconds, tile, splits = min(
-        (_seconds(gemm, tile, splits, split_bytes, store, gpu), tile, splits)
-        for tile in TILES
+        (_seconds(gemm, operands, tile, splits, split_bytes, store, gpu), tile, splits)
+        for tile in (LIMB_TILES if operands.limbs else TILES)
         for splits in _useful_splits(gemm, tile, gpu, most_splits)
     )
     steps_per_split = max(1, math.ceil(gemm.steps / splits))
     splits = max(1, math.ceil(gemm.steps / steps_per_split))
-    partials = {"partials": splits * split_bytes if splits > 1 else 0, "bias_sums": bias_bytes}
-    scratch, _ = _book(problem, store, packed_format, partials)
-    require_within(scratch, limit)
+    reduces = splits > 1 or operands.splits_b
+    scratch, _ = _book(problem, store, weights, {"partials": reduces * splits * split_bytes, "bias_sums": bias_bytes})
 
-    # Room to align the stages, two barriers for each, and two outgoing slabs for each consumer.
-    fixed_bytes = 1024 + 16 * MAX_STAGES + (store != "by_element") * tile.consumers * 2 * SLAB_ROWS * LINE_BYTES
-    stages = min(MAX_STAGES, (gpu.shared_bytes - fixed_bytes) // tile.stage_bytes)
+    # Room to align the stages, three barriers for each, and two outgoing slabs for each consumer.
+    fixed_bytes = 1024 + 24 * MAX_STAGES + (store != "by_element") * tile.consumers * 2 * SLAB_ROWS * LINE_BYTES
+    stages = min(MAX_STAGES, (gpu.shared_bytes - fixed_bytes) // operands.stage_bytes(tile))
+    moving = (nbytes(problem.src) + nbytes(problem.dst)) / gpu.bytes_per_second
+    copying = sum(LAUNCH_SECONDS + 4 * size / gpu.bytes_per_second for size in copied_bytes)
     return ConvSm90Conf(
-        seconds=seconds + sum(LAUNCH_SECONDS + 4 * nbytes / gpu.bytes_per_second for nbytes in copied_bytes),
+        seconds=max(seconds, LAUNCH_SECONDS + moving) + copying,
         scratch=scratch,
-        packed_format=packed_format,
+        packed_format=weights.packed_format,
         tile=tile,
+        limbs=operands.limbs,
+        stage_depth=operands.depth,
         stages=stages,
         tiles=gemm.tiles(tile) * splits,
         blocks=min(gpu.multiprocessors, gemm.tiles(tile) * splits),
-        shared_bytes=fixed_bytes + stages * tile.stage_bytes,
+        threads=(1 + operands.splits_b + tile.consumers) * 128,
+        shared_bytes=fixed_bytes + stages * operands.stage_bytes(tile),
         store=store,
         splits=splits,
         steps_per_split=steps_per_split,
+        reduces=reduces,
         windows=axes,
-        packed_strides=packed_strides,
+        packed_strides=weights.strides,
+        derived_offset=weights.derived_offset,
         bias_parts=bias_parts,
     )
 
@@ -146,83 +183,128 @@ def _channels(problem: Problem) -> tuple[int, int]:
     return (g.y_channels, g.x_channels) if problem.kernel_pass == "backward_data" else (g.x_channels, g.y_channels)
 
 
-def _as_gemm(problem: Problem, axes: tuple[Axis, ...]) -> Gemm:
-    g = problem.geometry
+def _operands(problem: Problem) -> Operands:
+    itemsize, limbs = problem.src.dtype.itemsize, limb_count(problem)
+    full = LINE_BYTES // itemsize
+    if problem.pass_ == "backward_weights":
+        return Operands(itemsize, limbs, full, True)
+    if limbs == 3:
+        return Operands(itemsize, limbs, full, False)
+    # float32 that may be rounded goes in as tf32, which wgmma takes only with the depth along the lines.
+    channels = _channels(problem)[0]
+    halves = channels <= full // 2 or (problem.groups > 1 and channels % full > 0)
+    return Operands(itemsize, 0, full // 2 if halves else full, False)
+
+
+def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...]) -> Gemm:
+    g, width = problem.geometry, operands.chunk_channels
     channels, columns = _channels(problem)
     pixels, phases = g.batch * math.prod(axis.pixels for axis in axes), math.prod(axis.phases for axis in axes)
-    chunks = math.prod(sum(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, STAGE_DEPTH)
-    if problem.pass_ == "backward_weights":
-        return Gemm(g.groups, chunks * SLAB_ROWS, columns, ceil_div(pixels, STAGE_DEPTH), channels < STAGE_DEPTH)
-    return Gemm(g.groups * phases, pixels, columns, chunks / phases, channels < STAGE_DEPTH)
+    chunks = math.prod(sum(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, width)
+    if operands.across_lines:
+        return Gemm(g.groups, chunks * width, columns, ceil_div(pixels, operands.depth), min(channels, columns) < width)
+    return Gemm(g.groups * phases, pixels, columns, chunks / phases, channels < width)
 
 
-def _require_addressable(problem: Problem, gemm: Gemm) -> None:
+def _require_addressable(problem: Problem, operands: Operands, gemm: Gemm) -> None:
     g = problem.geometry
     channels, columns = _channels(problem)
-    if problem.pass_ == "backward_weights":
+    if operands.across_lines:
         require(g.batch > 0, "TMA can't describe an empty batch")
-        aligned = channels % LINE_ALIGNMENT == columns % LINE_ALIGNMENT == 0
-        require(g.groups == 1 or aligned, f"groups need a multiple of {LINE_ALIGNMENT} channels each")
+        step = LINE_ALIGNMENT // operands.itemsize
+        require(
+            g.groups == 1 or channels % step == columns % step == 0, f"groups need a multiple of {step} channels each"
+        )
     else:
         # A stage would otherwise read into the next group, whose NaN would survive a weight of zero.
-        aligned = channels % STAGE_DEPTH == 0
+        step = operands.depth
         require(
-            g.groups == 1 or aligned, f"groups need a multiple of {STAGE_DEPTH} input channels each, not {channels}"
+            g.groups == 1 or channels % step == 0,
+            f"groups need a multiple of {step} input channels each, not {channels}",
         )
     sample_bytes = max(_copy_bytes(problem).values()) // max(g.batch, 1)
-    counts = (g.x_pixels, g.y_pixels, gemm.rows, g.tap_count * round_up(channels, STAGE_DEPTH), gemm.tiles(TILES[0]))
+    counts = (
+        g.x_pixels,
+        g.y_pixels,
+        gemm.rows,
+        3 * g.tap_count * round_up(channels, 128),
+        g.groups * columns,
+        gemm.tiles(TILES[0]),
+    )
     require(max(counts) <= MAX_INDEX and sample_bytes < 2**40, "indexes pixels and tiles with 32 bits")
 
 
 def _store(problem: Problem) -> Store:
     out = problem.y if problem.kernel_pass == "forward" else problem.x
-    in_lines = problem.channels_last and out.dtype in HALVES and _channels(problem)[1] % LINE_ALIGNMENT == 0
+    in_lines = problem.channels_last and _channels(problem)[1] * out.dtype.itemsize % LINE_ALIGNMENT == 0
     if problem.pass_ == "backward_weights" or not in_lines:
         return "by_element"
     return "by_lines" if has_phases(problem) else "by_tma"
 
 
-def _packed_layout(problem: Problem) -> tuple[PackedFormat | None, tuple[int, ...]]:
-    """A line of the summed channels for each column and tap, as strides for (group, k, c, d, h, w)."""
+class Weights(NamedTuple):
+    packed_format: PackedFormat | None = None
+    strides: tuple[int, ...] = (0,) * 6  # of the packed copy, for (group, k, c, d, h, w)
+    copy_bytes: int = 0  # if TMA reads the copy
+    derived_bytes: int = 0
+    derived_offset: int | None = None
+
+
+def _weights(problem: Problem, operands: Operands) -> Weights:
+    """TMA reads a line of the summed channels for each column and tap."""
     g = problem.geometry
-    if problem.pass_ == "backward_weights":
-        return None, (0,) * 6
+    if operands.across_lines:
+        return Weights()
     channels, columns = _channels(problem)
-    pitch = round_up(channels, LINE_ALIGNMENT)
+    if operands.limbs:
+        size = g.groups * columns * g.tap_count * round_up(channels, operands.depth) * 2 * operands.limbs
+        plain = PackedFormat("cuda:plain", nbytes(problem.weights))
+        packed_format, offset = with_derived(problem, plain, f"{problem.kernel_pass} limbs", size)
+        return Weights(packed_format, plain_strides(problem), 0, size, offset)
+
+    pitch = round_up(channels, LINE_ALIGNMENT // operands.itemsize)
     spatial = (g.taps[1] * g.taps[2] * pitch, g.taps[2] * pitch, pitch)
     group = columns * g.tap_count * pitch
-    nbytes = g.groups * group * 2
-    if problem.kernel_pass == "forward":
-        return PackedFormat("cuda:OXI", nbytes), (group, g.tap_count * pitch, 1, *spatial)
-    return PackedFormat("cuda:IXO", nbytes), (group, 1, g.tap_count * pitch, *spatial)
+    size = g.groups * group * operands.itemsize
+    if problem.kernel_pass == "backward_data":
+        return Weights(PackedFormat("cuda:IXO", size), (group, 1, g.tap_count * pitch, *spatial), size)
+    copy, strides = PackedFormat("cuda:OXI", size), (group, g.tap_count * pitch, 1, *spatial)
+    if operands.itemsize > 1:
+        return Weights(copy, strides, size)
+    sum_bytes = (g.tap_count + 1) * g.groups * columns * 4
+    packed_format, offset = with_derived(problem, copy, "sums", sum_bytes)
+    return Weights(packed_format, strides, size, sum_bytes, offset)
+
+
+def _pixel_bytes(problem: Problem) -> dict[str, int]:
+    g = problem.geometry
+    return {
+        "x": g.groups * g.x_channels * problem.x.dtype.itemsize,
+        "y": g.groups * g.y_channels * problem.y.dtype.itemsize,
+    }
 
 
 def _copy_bytes(problem: Problem) -> dict[str, int]:
     """Of x and y, channels last with aligned lines."""
-    g = problem.geometry
-    sizes = {"x": (g.x_pixels, g.x_channels), "y": (g.y_pixels, g.y_channels)}
-    return {
-        name: pixels * round_up(g.groups * channels, LINE_ALIGNMENT) * 2 for name, (pixels, channels) in sizes.items()
-    }
+    pixels = {"x": problem.geometry.x_pixels, "y": problem.geometry.y_pixels}
+    return {name: pixels[name] * round_up(size, LINE_ALIGNMENT) for name, size in _pixel_bytes(problem).items()}
 
 
-def _book(
-    problem: Problem, store: Store, packed: PackedFormat | None, always: dict[str, int]
-) -> tuple[Scratch, list[int]]:
+def _book(problem: Problem, store: Store, weights: Weights, always: dict[str, int]) -> tuple[Scratch, list[int]]:
     """The scratch, and the size of each image that must be copied on every call."""
-    g = problem.geometry
     written = {"forward": "y", "backward_data": "x"}.get(problem.kernel_pass)
     copied: dict[str, int] = {}
-    unpacked: dict[str, int] = {}
+    unpacked = {"derived": weights.derived_bytes}
     strided: dict[str, int] = {}
-    for (name, nbytes), channels in zip(_copy_bytes(problem).items(), (g.x_channels, g.y_channels), strict=True):
-        if name != written and not (problem.channels_last and g.groups * channels % LINE_ALIGNMENT == 0):
-            copied[name] = nbytes
+    for (name, size), pixel_bytes in zip(_copy_bytes(problem).items(), _pixel_bytes(problem).values(), strict=True):
+        if name != written and not (problem.channels_last and pixel_bytes % LINE_ALIGNMENT == 0):
+            copied[name] = size
         elif name != written or store != "by_element":
-            strided[name] = nbytes
-    if packed is not None:
-        as_packed = problem.kernel_pass == "forward" and problem.weights_layout in ("OXI", "IXO") and not problem.flip
-        (strided if as_packed and g.x_channels % LINE_ALIGNMENT == 0 else unpacked)["weights"] = packed.nbytes
+            strided[name] = size
+    as_packed = problem.kernel_pass == "forward" and problem.weights_layout in ("OXI", "IXO") and not problem.flip
+    (strided if as_packed and weights.copy_bytes == nbytes(problem.weights) else unpacked)["weights"] = (
+        weights.copy_bytes
+    )
     return book(always | copied, unpacked=unpacked, strided=strided), list(copied.values())
 
 
@@ -232,11 +314,20 @@ def _useful_splits(gemm: Gemm, tile: Tile, gpu: Gpu, most: int) -> set[int]:
     return {max(1, min(most, waves * gpu.multiprocessors // max(gemm.tiles(tile), 1))) for waves in range(5)}
 
 
-def _seconds(gemm: Gemm, tile: Tile, splits: int, split_bytes: int, store: Store, gpu: Gpu) -> float:
+def _seconds(
+    gemm: Gemm, operands: Operands, tile: Tile, splits: int, split_bytes: int, store: Store, gpu: Gpu
+) -> float:
     sums = tile.rows * tile.columns
-    loading = tile.stage_bytes / L2_BYTES_PER_CYCLE * (SHORT_LINE_SLOWDOWN if gemm.has_short_lines else 1)
-    step = max(2 * sums * STAGE_DEPTH / TENSOR_FLOPS_PER_CYCLE, loading)
+    loading = operands.loaded_bytes(tile) / L2_BYTES_PER_CYCLE * (SHORT_LINE_SLOWDOWN if gemm.has_short_lines else 1)
+    passes = limb_products(operands.limbs) if operands.limbs else operands.itemsize / 2
+    multiplying = 2 * sums * operands.depth * passes / TENSOR_FLOPS_PER_CYCLE
+    if operands.limbs:
+        # A consumer splits and adds while the other one multiplies.
+        between_steps = 150 + tile.slabs * (150 + tile.columns)
+        multiplying = max(multiplying * 1.1, multiplying / tile.consumers + between_steps)
+    step = max(multiplying, loading, (tile.rows + tile.columns) * CYCLES_PER_LINE)
     finishing = 300 + sums * CYCLES_PER_STORED_SUM[store]
     waves = ceil_div(gemm.tiles(tile) * splits, gpu.multiprocessors)
-    reducing = LAUNCH_SECONDS + 2 * splits * split_bytes / gpu.bytes_per_second if splits > 1 else 0
+    reduces = splits > 1 or operands.splits_b
+    reducing = reduces * (LAUNCH_SECONDS + 2 * splits * split_bytes / gpu.bytes_per_second)
     return LAUNCH_SECONDS + waves * (gemm.steps / splits * step + finishing) / gpu.clock_hz + reducing

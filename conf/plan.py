@@ -22,6 +22,7 @@ class PackedFormat(NamedTuple):
 
     name: str
     nbytes: int
+    holds_zero_point: bool = False  # the descriptor's weights_zero_point has been subtracted
 
 
 @dataclass(frozen=True)

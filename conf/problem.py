@@ -213,7 +213,7 @@ class Problem:
 
     @property
     def weights_adjustment(self) -> str:
-        """What the CPU does to the weights as it widens them, which a packed format must record."""
+        """What a kernel does to the weights as it widens them, which a packed format must record."""
         if self.slots[WEIGHTS].conjugated:
             return ", conjugated"
         return f", less {self.quant.weights_zero_point}" if self.quant and self.quant.weights_zero_point else ""

@@ -11,6 +11,7 @@ from convprim.conf import arguments, dtypes
 from convprim.conf.errors import ArgumentError
 
 Number = TypeVar("Number", int, float)
+PER_CHANNEL_TYPES = {"weights_scale": np.float32, "weights_zero_point": np.int32}
 
 
 @dataclass(frozen=True, init=False)

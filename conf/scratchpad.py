@@ -28,6 +28,13 @@ class Scratch:
     nbytes: int  # for dense arrays and unpacked weights
     strided_bytes: int  # for any views
 
+    def with_unpacked(self, name: str, nbytes: int) -> "Scratch":
+        """With one more region at the end of the second tier."""
+        end, added = max(self.nbytes - ALIGNMENT, 0), round_up(nbytes, ALIGNMENT)
+        moved = (own._replace(offset=own.offset + added * (own.offset >= end)) for own in self.regions)
+        totals = (max(total, ALIGNMENT) + added for total in (self.nbytes, self.strided_bytes))
+        return Scratch((*moved, Region(name, end, nbytes)), self.packed_bytes, *totals)
+
 
 def book(
     always: Mapping[str, int], *, unpacked: Mapping[str, int] | None = None, strided: Mapping[str, int] | None = None

@@ -87,11 +87,7 @@ class CheckedCalls:
 
     def _take(self, slot: Slot, array: Any, streams: _transfer.Streams, quant: Quant | None) -> Argument:
         if isinstance(array, PackedWeights) and slot.name == "weights":
-            # The CPU packs the descriptor's zero point in.
-            as_planned = (
-                quant is None or quant.weights_zero_point == (self._desc._problem.quant or Quant()).weights_zero_point
-            )
-            fits = array.key == self.packed_key and (as_planned or self._device.name != "cpu")
+            fits = array.key == self.packed_key and not self._replaces_packed_zero_point(quant)
             return array.block if array.block and fits else self._snapshot(array)
         if slot.spec.shape == () and (scalar := as_scalar(array)) is not None:
             if slot.spec.dtype.kind in "iu":
@@ -100,6 +96,11 @@ class CheckedCalls:
                     raise ArgumentError(f"{slot.name} is {array}, which {slot.spec.dtype} can't hold")
             return scalar
         return self._view(slot, array, streams)
+
+    def _replaces_packed_zero_point(self, quant: Quant | None) -> bool:
+        packed_format, planned = self._desc.conf.packed_format, self._desc._problem.quant or Quant()
+        holds_it = packed_format is not None and packed_format.holds_zero_point
+        return holds_it and quant is not None and quant.weights_zero_point != planned.weights_zero_point
 
     def _snapshot(self, packed: PackedWeights) -> View:
         if packed.description != self._description:
@@ -171,7 +172,8 @@ class CheckedCalls:
 
     def _run_kernel(self, arguments: list[Argument], stream: int, buffer: View | None, quant: Quant | None) -> None:
         scratch = self._desc._choice.winner.scratch
-        needed = scratch.packed_bytes if isinstance(arguments[WEIGHTS], Block) else scratch.nbytes
+        is_prepared = isinstance(arguments[WEIGHTS], Block) and (quant is None or self._device.name == "cpu")
+        needed = scratch.packed_bytes if is_prepared else scratch.nbytes
         alignment = 1 if self._device.name == "cpu" else VECTOR_ALIGNMENT
         views = (view for view in arguments[:BIAS] if isinstance(view, View))
         if scratch.strided_bytes > scratch.nbytes and any(not v.is_dense or v.address % alignment for v in views):

@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from convprim._environment import BACKENDS, Settings
-from convprim.conf import arguments, blocked, cpu_direct, cpu_gemm, cuda_direct, cuda_simt, cuda_sm90
+from convprim.conf import arguments, blocked, cpu_direct, cpu_gemm, cuda_direct, cuda_simt, cuda_sm80, cuda_sm90
 from convprim.conf.backend import Device, Kernel
+from convprim.conf.cuda_quant import with_quant_tables
 from convprim.conf.errors import ArgumentError, BackendError, UnsupportedError
 from convprim.conf.machine import Cpu, Gpu
 from convprim.conf.plan import Conf, Declined, OverLimit, require_within
@@ -29,7 +30,7 @@ class Implementation(NamedTuple):
     plan: Callable[[Problem, Any, int | None], Conf]
     build: Callable[[Problem, Any, Any], Kernel]
     only_by_name: bool = False
-    capability: tuple[int, int] | None = None  # if only one generation of GPU will do
+    runs_on: Callable[[tuple[int, int]], bool] = lambda capability: True
 
     @property
     def backend(self) -> str:
@@ -40,7 +41,8 @@ IMPLEMENTATIONS = (
     Implementation("cpu:direct", cpu_direct.plan, cpu.direct),
     Implementation("cpu:gemm", cpu_gemm.plan, cpu.gemm),
     Implementation("cpu:reference", reference.plan, reference.ReferenceKernel, only_by_name=True),
-    Implementation("cuda:sm90", cuda_sm90.plan, cuda.sm90, capability=cuda_sm90.CAPABILITY),
+    Implementation("cuda:sm90", cuda_sm90.plan, cuda.sm90, runs_on=cuda_sm90.CAPABILITY.__eq__),
+    Implementation("cuda:sm80", cuda_sm80.plan, cuda.sm80, runs_on=cuda_sm80.LEAST_CAPABILITY.__le__),
     Implementation("cuda:direct", cuda_direct.plan, cuda.direct),
     Implementation("cuda:simt", cuda_simt.plan, cuda.simt),
 )
@@ -88,8 +90,8 @@ def implementations(backend: str | None = None) -> list[str]:
     names = [one.name for one in IMPLEMENTATIONS if one.backend == "cpu" and "cpu" in wanted]
     try:
         if "cuda" in wanted:
-            usable = (None, gpus.open_device(gpus.current_name()).facts.capability)
-            names += [one.name for one in IMPLEMENTATIONS if one.backend == "cuda" and one.capability in usable]
+            capability = gpus.open_device(gpus.current_name()).facts.capability
+            names += [one.name for one in IMPLEMENTATIONS if one.backend == "cuda" and one.runs_on(capability)]
     except BackendError:
         pass
     return names
@@ -203,6 +205,8 @@ def _best_on(
             try:
                 conf = one.plan(problem.unblocked, facts, room)
                 require_within(conf.scratch, room)
+                if one.backend == "cuda":
+                    conf = with_quant_tables(problem.unblocked, conf, room)
             except OverLimit as least:
                 bound = "the default bound" if limit is None else f"scratchpad_limit={limit}"
                 verdicts[one.name] = f"needs at least {reserved + least.nbytes} bytes of scratch, above {bound}"

@@ -12,12 +12,12 @@ typedef struct {
   int major, minor, multiprocessors, shared_bytes, clock_khz, memory_clock_khz, memory_bus_bits;
 } cp_cuda_device;
 
-// The kernels of reorder.cu, for units of 1, 2, 4 and 8 bytes.
+// The kernels of reorder.cu. The copies are for units of 1, 2, 4 and 8 bytes.
 typedef struct {
-  void* by_unit[4];
+  void *by_unit[4], *write_words;
 } cp_reorder_kernels;
 
-typedef enum { CP_SIMT, CP_SM90, CP_CUDA_DIRECT } cp_cuda_impl;
+typedef enum { CP_SIMT, CP_SM80, CP_SM90, CP_CUDA_DIRECT } cp_cuda_impl;
 
 // See ConvSimtConf in conf/cuda_simt.py.
 typedef struct {
@@ -25,6 +25,27 @@ typedef struct {
   int64_t tile_rows, tile_columns, splits, depth_per_split;
   cp_region partials;
 } cp_simt_conf;
+
+// See conf/bands.py.
+typedef struct {
+  int pixels, step, first, gap, taps, fold, shift, first_reach, reach_per_fold, reach_per_tap;
+} cp_band;
+
+// See conf/patches.py.
+typedef struct {
+  int strips[3], strip_lengths[3], merged_taps, bundle_pieces, pitches[4], piece_pitch, plane_pitch;
+} cp_patch;
+
+// See ConvSm80Conf in conf/cuda_sm80.py.
+typedef struct {
+  void *gemm, *reduce;
+  cp_band bands[3];
+  cp_patch patch, y_patch;
+  int box[4], bundle_groups, block_bundles, out_vector;
+  int warp_columns, column_warps, depth_warps, threads, stage_pitch, tables, shared_bytes, splits;
+  int64_t bundle_columns, column_tiles, row_tiles, chunks, chunk_steps, blocks;
+  cp_region partials;
+} cp_sm80_conf;
 
 // See conf/tma_windows.py.
 typedef struct {
@@ -39,7 +60,8 @@ typedef struct {
   void *gemm, *reduce;
   cp_sm90_axis axes[3];
   cp_sm90_store store;
-  int spatial_axes, tile_rows, tile_columns, tiles, threads, blocks, shared_bytes, splits, steps_per_split;
+  int limbs, rounds_to_tf32, stage_depth, spatial_axes, tile_rows, tile_columns, tiles, threads, blocks, shared_bytes,
+      splits, steps_per_split;
   cp_region x, y, partials;
 } cp_sm90_conf;
 
@@ -65,8 +87,13 @@ typedef struct {
   cp_reorder_kernels reorder;
   int64_t packed_stride[5], packed_group_stride;  // of packed weights, which keep their type
   cp_region weights;
+  // What a kernel makes of the weights. In packed weights it follows the copy, at `derived_offset`.
+  void* derive;
+  int64_t derived_offset;
+  cp_region derived;
   cp_bias_conf bias;
   cp_simt_conf simt;
+  cp_sm80_conf sm80;
   cp_sm90_conf sm90;
   cp_cuda_direct_conf cuda_direct;
 } cp_cuda_plan;
@@ -87,6 +114,9 @@ CP_EXPORT cp_status cp_cuda_is_capturing(void* context, cp_stream stream, int* c
 // Between the host and the device, either way. Returns when the copy is complete.
 CP_EXPORT cp_status cp_cuda_transfer(void* context, uintptr_t source, uintptr_t target, int64_t bytes,
                                      cp_stream stream);
+// From the host, by launches that a graph can capture.
+CP_EXPORT cp_status cp_cuda_write(void* context, const cp_reorder_kernels* kernels, const uint32_t* words,
+                                  int64_t count, uintptr_t target, cp_stream stream);
 // On the device, with up to six axes and strides in bytes.
 CP_EXPORT cp_status cp_cuda_copy(void* context, const cp_reorder_kernels* kernels, int rank, const int64_t* shape,
                                  int64_t element_bytes, uintptr_t source, const int64_t* source_strides,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convprim.conf.abi import address, ffi
 from convprim.conf.backend import Device
@@ -90,7 +91,7 @@ class CudaDevice(Device):
     @lazy
     def reorder_kernels(self) -> Any:
         functions = [self.function(sources.REORDER, f"reorder_{unit}") for unit in (1, 2, 4, 8)]
-        return ffi.new("cp_reorder_kernels*", [functions])
+        return ffi.new("cp_reorder_kernels*", [functions, self.function(sources.REORDER, "write_words")])
 
     def prepare_copies(self) -> None:
         _ = self.reorder_kernels
@@ -115,6 +116,11 @@ class CudaDevice(Device):
             )
         thread = threading.get_ident() if stream == PER_THREAD_STREAM else None
         return self.allocator.lease((stream, thread, purpose))
+
+    def write(self, values: NDArray[Any], target: int, stream: int) -> None:
+        """Of 32-bit values, without waiting for the stream."""
+        words = ffi.from_buffer("uint32_t[]", values)
+        check(lib.cp_cuda_write(self.context, self.reorder_kernels, words, len(words), target, stream))
 
     def synchronize(self, stream: int) -> None:
         check(lib.cp_cuda_synchronize(self.context, stream))

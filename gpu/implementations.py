@@ -2,14 +2,21 @@
 
 from typing import Any
 
+from numpy.typing import NDArray
+
 from convprim.conf import abi
 from convprim.conf.backend import Kernel
 from convprim.conf.cuda_direct import ConvCudaDirectConf
 from convprim.conf.cuda_simt import ConvSimtConf
+from convprim.conf.cuda_sm80 import ConvSm80Conf
 from convprim.conf.cuda_sm90 import ConvSm90Conf
+from convprim.conf.dtypes import FLOAT32
+from convprim.conf.errors import BackendError
+from convprim.conf.geometry import round_up
 from convprim.conf.native import NativeKernel
+from convprim.conf.plan import Conf
 from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import Block
+from convprim.conf.scratchpad import ALIGNMENT, Block
 from convprim.conf.view import View
 from convprim.gpu import sources
 from convprim.gpu.device import CudaDevice
@@ -21,9 +28,10 @@ class CudaKernel(NativeKernel):
         self,
         problem: Problem,
         impl: str,
-        conf: ConvSimtConf | ConvSm90Conf | ConvCudaDirectConf,
+        conf: ConvSimtConf | ConvSm80Conf | ConvSm90Conf | ConvCudaDirectConf,
         device: CudaDevice,
         own: dict[str, Any],
+        derived: dict[str, Any] | None = None,
     ) -> None:
         plan = {
             "impl": abi.constant("cp_cuda_impl", impl),
@@ -31,7 +39,8 @@ class CudaKernel(NativeKernel):
             "reorder": device.reorder_kernels[0],
             "packed_group_stride": conf.packed_strides[0],
             "packed_stride": conf.packed_strides[1:],
-            **abi.regions(conf.scratch, ["weights"]),
+            **abi.regions(conf.scratch, ["weights", "derived"]),
+            **(derived or {}),
             impl: own,
         }
         if conf.bias_parts is not None:
@@ -40,6 +49,18 @@ class CudaKernel(NativeKernel):
             }
             plan["bias"] = {"parts": conf.bias_parts, **kernels, **abi.regions(conf.scratch, ["bias_sums"])}
         super().__init__(problem, device, "cp_cuda_plan", plan, lib.cp_cuda_execute)
+        self._gpu, self._regions = device, {region.name: region.offset for region in conf.scratch.regions}
+
+    def _call_table(self, name: str, values: NDArray[Any], scratch: Any, stream: int) -> Block:
+        if name not in self._regions:
+            if self._gpu.is_capturing(stream):
+                raise BackendError(
+                    f"scratchpad_limit leaves a captured graph no room for a new per-channel {name}; raise it"
+                )
+            return self._upload(values, stream)
+        target = round_up(abi.address(scratch), ALIGNMENT) + self._regions[name]
+        self._gpu.write(values, target, stream)
+        return Block(abi.ffi.cast("void*", target), values.nbytes)
 
     def check(self, status: int) -> None:
         check(status)
@@ -55,8 +76,7 @@ def simt(problem: Problem, conf: ConvSimtConf, device: CudaDevice) -> Kernel:
         "reduce": device.function(source, "simt_reduce"),
         "tile_rows": conf.tile.rows,
         "tile_columns": conf.tile.columns,
-        "splits": conf.splits,
-        "depth_per_split": conf.depth_per_split,
+        **_given(conf, "splits depth_per_split"),
         **abi.regions(conf.scratch, ["partials"]),
     }
     return CudaKernel(problem, "simt", conf, device, own)
@@ -69,25 +89,54 @@ def direct(problem: Problem, conf: ConvCudaDirectConf, device: CudaDevice) -> Ke
         "reduce": device.function(source, "direct_reduce") if conf.parts else abi.ffi.NULL,
         "in_vector": conf.block.in_vector,
         "out_vector": conf.block.out_vector,
-        "parts": conf.parts or 0,
-        **{name: getattr(conf, name) for name in ("run_shift", "runs", "near_blocks", "threads")},
+        **_given(conf, "parts run_shift runs near_blocks threads"),
         **abi.regions(conf.scratch, ["partials"]),
     }
     return CudaKernel(problem, "cuda_direct", conf, device, own)
+
+
+def sm80(problem: Problem, conf: ConvSm80Conf, device: CudaDevice) -> Kernel:
+    source = sources.sm80(problem, conf)
+    own = {
+        # Plans that differ in shared memory share the kernel, so it is allowed the most.
+        "gemm": device.function(source, "sm80_gemm", device.facts.shared_bytes - conf.static_bytes),
+        "warp_columns": 8 * conf.warps.column_tiles,
+        "column_warps": conf.warps.columns,
+        "depth_warps": conf.warps.depths,
+        "threads": 32 * conf.warps.total,
+        "tables": conf.stages * conf.stage_pitch,
+        **_given(
+            conf, "bands patch y_patch box bundle_groups block_bundles out_vector stage_pitch shared_bytes splits"
+        ),
+        **_given(conf, "bundle_columns column_tiles row_tiles chunks chunk_steps blocks"),
+        **abi.regions(conf.scratch, ["partials"]),
+    }
+    if conf.splits:
+        own["reduce"] = device.function(source, "weights_reduce")
+    return CudaKernel(problem, "sm80", conf, device, own, _derived(source, conf.derived_offset, device))
 
 
 def sm90(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
     source = sources.sm90(problem, conf)
     own = {
         "gemm": device.function(source, "sm90_gemm", conf.shared_bytes),
-        "reduce": device.function(source, "sm90_reduce") if conf.splits > 1 else abi.ffi.NULL,
+        "reduce": device.function(source, "weights_reduce") if conf.reduces else abi.ffi.NULL,
         "axes": conf.windows,
         "store": abi.constant("cp_sm90_store", conf.store),
+        "rounds_to_tf32": problem.src.dtype == FLOAT32 and not conf.limbs,
         "spatial_axes": problem.rank,
         "tile_rows": conf.tile.rows,
         "tile_columns": conf.tile.columns,
-        "threads": conf.tile.threads,
-        **{name: getattr(conf, name) for name in ("tiles", "blocks", "shared_bytes", "splits", "steps_per_split")},
+        **_given(conf, "limbs stage_depth tiles threads blocks shared_bytes splits steps_per_split"),
         **abi.regions(conf.scratch, ("x", "y", "partials")),
     }
-    return CudaKernel(problem, "sm90", conf, device, own)
+    return CudaKernel(problem, "sm90", conf, device, own, _derived(source, conf.derived_offset, device))
+
+
+def _given(conf: Conf, names: str) -> dict[str, Any]:
+    """The fields that keep their names in the C struct, less those that this pass lacks."""
+    return {name: value for name in names.split() if (value := getattr(conf, name)) is not None}
+
+
+def _derived(source: str, offset: int | None, device: CudaDevice) -> dict[str, Any]:
+    return {} if offset is None else {"derive": device.function(source, "derive_weights"), "derived_offset": offset}

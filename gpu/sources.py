@@ -1,31 +1,23 @@
 """The text that specialises each kernel. It never holds a batch or an image size, so new shapes reuse kernels."""
 
+import os
 from collections.abc import Mapping
 
 from convprim.conf.cuda_direct import ConvCudaDirectConf
 from convprim.conf.cuda_simt import ConvSimtConf
+from convprim.conf.cuda_sm80 import ConvSm80Conf
 from convprim.conf.cuda_sm90 import ConvSm90Conf, has_phases
-from convprim.conf.dtypes import BFLOAT16, INT32, DType
+from convprim.conf.dtypes import BFLOAT16, FLOAT16, INT32
 from convprim.conf.problem import Problem, Slot
+from convprim.gpu import wgmma
 
 REORDER = '#include "reorder.cu"\n'
 
 
 def simt(problem: Problem, conf: ConvSimtConf) -> str:
-    a, b, out = _operands(problem)
-    types = {
-        "A": a.spec.dtype.name,
-        "B": b.spec.dtype.name,
-        "Out": out.spec.dtype.name,
-        "Wide": "u32" if problem.wide == INT32 else problem.wide.name,
-        "Coordinate": "i64" if conf.wide_coordinates else "int",
-        "Chain": _chain(problem),
-    }
+    types = {"Wide": _sum_type(problem), "Coordinate": "i64" if conf.wide_coordinates else "int"}
     constants = {
-        "kPass": f"Pass::{problem.kernel_pass}",
-        "kPaddingMode": f"PaddingMode::{problem.geometry.padding_mode}",
-        "kConjugateA": a.conjugated,
-        "kConjugateB": b.conjugated,
+        "kConjugateA": _operands(problem)[0].conjugated,
         "kTileRows": conf.tile.rows,
         "kTileColumns": conf.tile.columns,
         "kTileDepth": conf.tile.depth,
@@ -34,7 +26,7 @@ def simt(problem: Problem, conf: ConvSimtConf) -> str:
         "kBVector": conf.b_loads.vector,
         "kBLanesAlongDepth": conf.b_loads.along_depth,
     }
-    return _source("simt.cu", types, constants)
+    return _convolution("simt.cu", problem, types, constants)
 
 
 def bias_gradient(problem: Problem) -> str:
@@ -43,28 +35,55 @@ def bias_gradient(problem: Problem) -> str:
     return _source("bias_gradient.cu", types, {})
 
 
+def sm80(problem: Problem, conf: ConvSm80Conf) -> str:
+    types = {"Half": (FLOAT16 if problem.src.dtype == FLOAT16 else BFLOAT16).name, "Sum": _sum_type(problem)}
+    constants = {
+        "kLimbs": conf.limbs,
+        "kRowWarps": conf.warps.rows,
+        "kColumnWarps": conf.warps.columns,
+        "kDepthWarps": conf.warps.depths,
+        "kRowTiles": conf.warps.row_tiles,
+        "kColumnTiles": conf.warps.column_tiles,
+        "kStages": conf.stages,
+        "kResidentBlocks": conf.resident_blocks,
+        "kVectors": conf.vectors,
+    }
+    if problem.pass_ == "backward_weights":
+        return _convolution("sm80_weights.cu", problem, types, constants | {"kYVectors": conf.y_vectors})
+    own = {
+        "kHasOneChunk": conf.chunks == 1,
+        "kFolds": any(band.fold > 1 for band in conf.bands),
+        "kChannelsLast": problem.channels_last,
+        "kStagedTiles": conf.staged_tiles,
+        "kOutVector": conf.out_vector,
+    }
+    return _convolution("sm80_image.cu", problem, types, constants | own)
+
+
 def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
-    a, _, out = _operands(problem)
+    a, b, _ = _operands(problem)
     for_weights = problem.pass_ == "backward_weights"
     constants = {
-        "kPass": f"Pass::{problem.kernel_pass}",
+        "kLimbs": conf.limbs,
+        "kTurns": int(os.environ.get("TURNS", 1)),
         "kSpatialAxes": problem.rank,
         "kConsumers": conf.tile.consumers,
         "kSlabs": conf.tile.slabs,
         "kTileColumns": conf.tile.columns,
+        "kStageDepth": conf.stage_depth,
         "kStages": conf.stages,
         "kStore": f"Store::{conf.store}",
-        **({"kIsSplit": conf.splits > 1} if for_weights else {"kHasPhases": has_phases(problem)}),
+        **({"kIsSplit": conf.reduces} if for_weights else {"kHasPhases": has_phases(problem)}),
     }
-    types = {"Out": out.spec.dtype.name, **({} if for_weights else {"Chain": _chain(problem)})}
-    instruction = _wgmma(a.spec.dtype, conf.tile.columns, transposed=for_weights)
-    return _source("sm90_weights.cu" if for_weights else "sm90_image.cu", types, constants, instruction)
+    instruction = wgmma.wrapper(
+        a.spec.dtype, b.spec.dtype, conf.tile.columns, limbs=conf.limbs > 0, transposed=for_weights
+    )
+    file = "sm90_weights.cu" if for_weights else "sm90_image.cu"
+    return _convolution(file, problem, {"Sum": _sum_type(problem)}, constants, instruction)
 
 
 def direct(problem: Problem, conf: ConvCudaDirectConf) -> str:
     g, for_weights = problem.geometry, problem.pass_ == "backward_weights"
-    types = {name: slot.spec.dtype.name for name, slot in zip(("A", "B", "Out"), _operands(problem), strict=True)}
-    types |= {"Wide": problem.wide.name} | ({} if for_weights else {"Chain": _chain(problem)})
     constants = {
         "kTaps": g.taps,
         "kStride": g.stride,
@@ -74,9 +93,34 @@ def direct(problem: Problem, conf: ConvCudaDirectConf) -> str:
         "kInVector": conf.block.in_vector,
         "kOutVector": conf.block.out_vector,
         "kLanewise": conf.block.lanewise,
-        **({"kWarpsShareTaps": conf.warps_share_taps} if for_weights else {"kPass": f"Pass::{problem.kernel_pass}"}),
+        **({"kWarpsShareTaps": conf.warps_share_taps} if for_weights else {}),
     }
-    return _source("direct_weights.cu" if for_weights else "direct_image.cu", types, constants)
+    file = "direct_weights.cu" if for_weights else "direct_image.cu"
+    return _convolution(file, problem, {"Wide": problem.wide.name}, constants)
+
+
+def _convolution(
+    file: str, problem: Problem, types: Mapping[str, str], constants: Mapping[str, object], functions: str = ""
+) -> str:
+    """Adds what every convolution kernel is given."""
+    a, b, out = _operands(problem)
+    shared_types = {
+        "A": a.spec.dtype.name,
+        "B": b.spec.dtype.name,
+        "Out": out.spec.dtype.name,
+        "Chain": _chain(problem),
+    }
+    shared_constants = {
+        "kPass": f"Pass::{problem.kernel_pass}",
+        "kPaddingMode": f"PaddingMode::{problem.geometry.padding_mode}",
+        "kConjugateB": b.conjugated,
+    }
+    return _source(file, {**shared_types, **types}, {**shared_constants, **constants}, functions)
+
+
+def _sum_type(problem: Problem) -> str:
+    """Integer sums are unsigned, since they must wrap."""
+    return "u32" if problem.wide == INT32 else problem.wide.name
 
 
 def _operands(problem: Problem) -> tuple[Slot, Slot, Slot]:
@@ -93,7 +137,7 @@ def _source(file: str, types: Mapping[str, str], constants: Mapping[str, object]
         '#include "epilogue.cuh"',
         "namespace convprim {",
         *(f"using {name} = {value};" for name, value in types.items()),
-        *(f"constexpr auto {name} = {_literal(value)};" for name, value in constants.items()),
+        *(f"[[maybe_unused]] constexpr auto {name} = {_literal(value)};" for name, value in constants.items()),
         functions,
         "}",
         f'#include "{file}"',
@@ -115,18 +159,3 @@ def _chain(problem: Problem) -> str:
         for op, slot in problem.epilogue
     ]
     return f"Steps<{', '.join(steps)}>"
-
-
-def _wgmma(dtype: DType, width: int, transposed: bool) -> str:
-    """PTX names each accumulator register, so the wrapper is written out for its width."""
-    count = width // 2
-    kind = "bf16" if dtype == BFLOAT16 else "f16"
-    registers = ", ".join(f"%{index}" for index in range(count))
-    bindings = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
-    return f"""
-__device__ inline void multiply_add(float (&sums)[{count}], u64 a, u64 b, bool keep) {{
-  asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} "
-               "{{{registers}}}, %{count}, %{count + 1}, keep, 1, 1, {transposed:d}, {transposed:d}; }}"
-               : {bindings} : "l"(a), "l"(b), "r"(int(keep)));
-}}"""

@@ -3,12 +3,13 @@ import os
 import pytest
 
 import convprim
+from helpers import TENSOR_CORES
 from convprim.conf.machine import ISAS
 from convprim.cpu.library import BEST_ISA
 
 VARIANTS = [
     *(pytest.param((impl, isa), id=f"{impl}-{isa}") for impl in ("cpu:gemm", "cpu:direct") for isa in ISAS),
-    *(pytest.param((impl, None), id=impl, marks=pytest.mark.gpu) for impl in ("cuda:simt", "cuda:sm90", "cuda:direct")),
+    *(pytest.param((impl, None), id=impl, marks=pytest.mark.gpu) for impl in ("cuda:simt", *TENSOR_CORES, "cuda:direct")),
 ]
 
 
@@ -44,7 +45,7 @@ def impl(request, monkeypatch):
 @pytest.fixture
 def dtype(impl):
     """A type that `impl` takes."""
-    return "bfloat16" if impl == "cuda:sm90" else "float32"
+    return "bfloat16" if impl in TENSOR_CORES else "float32"
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ UNARY_POST_OPS = [
     *(getattr(post, name)() for name in ["abs", "exp", "log", "sqrt", "square", "round"]),
     *(post.leaky_relu(0.125), post.clip(-1, 2), post.linear(0.5, 3), post.gelu("tanh"), post.elu(1.5), post.pow(2.5)),
 ]
+TENSOR_CORES = ("cuda:sm80", "cuda:sm90")
 H100 = Gpu("H100", (9, 0), 132, 232448, 1.98e9, 3.35e12)
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import FLOATS, assert_results_close, check_against_reference, describe, hard_cases, passes_of, random
+from helpers import FLOATS, TENSOR_CORES, assert_results_close, check_against_reference, describe, hard_cases, passes_of, random
 
 import convprim
 from convprim import testing
@@ -19,11 +19,9 @@ WEIGHTS_LAYOUTS = {False: ("OIX", "OXI", "XIO"), True: ("IOX", "IXO", "XOI")}
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
 @pytest.mark.parametrize("type_name", FLOATS)
 def test_random_problems(impl, type_name, layout):
-    if impl == "cuda:sm90" and type_name in ("float32", "float64"):
-        type_name = {"float32": "bfloat16", "float64": "float16"}[type_name]
-        seed = 7
-    else:
-        seed = FLOATS.index(type_name)
+    seed = FLOATS.index(type_name)
+    if impl in TENSOR_CORES and type_name == "float64":
+        type_name = "bfloat16"
     checked = 0
     for index, case in enumerate(random_cases(seed, 24)):
         keywords = {"bias": index % 2 == 0, "weights_layout": WEIGHTS_LAYOUTS[case.transposed][index % 3]}
@@ -38,7 +36,7 @@ def test_random_problems(impl, type_name, layout):
 def test_hard_cases(impl, part):
     checked = 0
     for case, type_name, layout in hard_cases()[part::3]:
-        if impl == "cuda:sm90" and type_name != "float16":
+        if impl in TENSOR_CORES and type_name not in ("float16", "float32"):
             type_name = "bfloat16"
         is_float = type_name in FLOATS
         for pass_ in passes_of(impl, case) if is_float else ["forward"]:
@@ -91,7 +89,7 @@ def test_implementations_give_the_same_bits_when_sums_are_exact(backend, type_na
         outcomes = [convprim.Primitive(desc).execute(*arrays, **keywords)]
         for name, isa in variants(backend):
             with capped_at(isa):
-                if pass_ in passes_of(name, case) and (name != "cuda:sm90" or type_name == "bfloat16"):
+                if pass_ in passes_of(name, case):
                     other = describe(case, pass_, type_name, "NXC", name)
                     outcomes += [convprim.Primitive(other).execute(*arrays, **keywords)] if other else []
         assert len(outcomes) > 1
@@ -102,7 +100,7 @@ def test_implementations_give_the_same_bits_when_sums_are_exact(backend, type_na
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
 def test_the_three_passes_are_adjoint(impl, layout):
     """<conv(x, w), g> = <x, backward_data(g, w)> = <w, backward_weights(g, x)>."""
-    type_name, tolerance = ("bfloat16", 2e-2) if impl == "cuda:sm90" else ("float64", 1e-12)
+    type_name, tolerance = ("bfloat16", 2e-2) if impl in TENSOR_CORES else ("float64", 1e-12)
     listed = f"{impl},{'cuda:simt' if impl.startswith('cuda') else 'cpu:gemm'}"
     for case in random_cases(seed=5, count=20):
         desc = case.describe("forward", type_name, layout, impl=listed)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import BINARY_POST_OPS, UNARY_POST_OPS, assert_results_close, check_against_reference, random
+from helpers import TENSOR_CORES, BINARY_POST_OPS, UNARY_POST_OPS, assert_results_close, check_against_reference, random
 
 import convprim
 from convprim import post, testing
@@ -151,7 +151,7 @@ def test_the_references_formulas_are_pytorchs(op):
 def test_every_unary_post_op_over_the_whole_range(impl, type_name):
     src, limits = awkward_values(type_name), np.finfo(type_name)
     dst_dtype = type_name
-    if impl == "cuda:sm90":
+    if impl in TENSOR_CORES and type_name == "float64":
         src, dst_dtype, limits = awkward_values("float32").astype("bfloat16"), "float32", np.finfo("float32")
     weights = np.ones((1 if type_name == "float32" else 2, 1, 1), src.dtype)
     for op in UNARY_POST_OPS + POWERS:

@@ -23,7 +23,7 @@ GENERAL = ["cpu:gemm", pytest.param("cuda:simt", marks=pytest.mark.gpu)]
 
 @pytest.fixture
 def float32_impl(impl):
-    return "cuda:*" if impl == "cuda:sm90" else impl
+    return "cuda:sm90,cuda:simt" if impl == "cuda:sm90" else impl
 
 
 @pytest.mark.parametrize("depth", [9, 576, 4608])

@@ -16,9 +16,7 @@ BYTES = ("uint8", "int8")
 
 @pytest.fixture
 def impl(impl):
-    if impl == "cuda:sm90":
-        return "cuda:*"  # whichever takes 8-bit inputs
-    return impl
+    return "cuda:sm90,cuda:simt" if impl == "cuda:sm90" else impl
 
 
 def quantised(case, impl, src_type, weights_type, layout="NXC", bias=None, per_channel=False, **keywords):

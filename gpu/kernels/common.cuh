@@ -68,11 +68,32 @@ struct bfloat16 {
   __device__ operator float() const { return __uint_as_float(u32(bits) << 16); }
 };
 
+// These need compute capability 8.0.
+__device__ inline u32 round_pair(bfloat16, float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+__device__ inline u32 round_pair(float16, float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 // Adjacent elements that move in one access.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   T at[kCount];
 };
+
+using Piece = Pack<u32, 4>;
+
+// Tells the compiler the address space, where it can't follow a pointer.
+template <class T>
+__device__ inline T load_global(const T* from) {
+  __builtin_assume(__isGlobal(from));
+  return *from;
+}
 
 template <class T>
 __device__ inline T lesser(T a, T b) {
@@ -92,6 +113,12 @@ __device__ inline bool is_nan(Complex<Real> value) {
 __device__ inline i64 peel(i64& index, const Divisor& by) {
   const i64 quotient = __umul64hi(u64(index) << 1, by.multiplier) >> by.shift;
   const i64 remainder = index - quotient * by.divisor;
+  index = quotient;
+  return remainder;
+}
+
+__device__ inline int peel(int& index, const SmallDivisor& by) {
+  const int quotient = __umulhi(u32(index) << 1, by.multiplier), remainder = index - quotient * by.divisor;
   index = quotient;
   return remainder;
 }

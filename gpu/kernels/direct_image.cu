@@ -66,17 +66,6 @@ __device__ inline void accumulate(const DirectParams& p, const Position<int>& ru
   });
 }
 
-struct OutBlock {
-  const Position<int>& pixel;
-  i64 channel;
-
-  template <class T, bool kByPixel, class Body>
-  __device__ void for_each(const DeviceTensor& operand, const Body& body) const {
-    const T* values = reinterpret_cast<const T*>(operand.data) + (kByPixel ? pixel.offset_in(operand) : 0);
-    UNROLL for (int j = 0; j < kOutVector; ++j) body(j, values[(channel + j) * operand.stride[1]]);
-  }
-};
-
 extern "C" __global__ void __launch_bounds__(kThreads)
     direct_sums(const __grid_constant__ DirectParams p, const __grid_constant__ Chain::Params chain) {
   i64 index = i64(blockIdx.x) * kThreads + threadIdx.x;
@@ -101,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Out* out = reinterpret_cast<Out*>(p.out.data) + pixel.offset_in(p.out) + channel * p.out.stride[1];
   UNROLL for (int i = 0; i < kRun; ++i, ++pixel.at[kRunAxis], out += p.out.stride[2 + kRunAxis]) {
     if (u32(pixel.at[kRunAxis]) >= u32(p.out_size[kRunAxis])) continue;
-    Chain::apply(sums[i], chain, OutBlock{pixel, channel});
+    Chain::apply(sums[i], chain, PixelChannels<int, kOutVector>{pixel, channel});
     Pack<Out, kOutVector> values;
     UNROLL for (int j = 0; j < kOutVector; ++j) values.at[j] = Out(sums[i][j]);
     if (kOutVector == 1 || p.out.takes_vectors) {

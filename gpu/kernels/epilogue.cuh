@@ -16,20 +16,6 @@ __device__ inline Wide value_of(const Constant& constant) {
   }
 }
 
-template <class Out, class Wide>
-__device__ inline Out to_output(Wide value, const QuantParams& quant) {
-  if constexpr (sizeof(Out) == 1) {
-    constexpr float kLowest = kSame<Out, int8> ? -128 : 0;
-    // Only the zero point's last bit bears on a tie. Adding the rest first would cost the quotient its low bits.
-    const int odd = quant.dst_zero_point & 1;
-    const float level =
-        op::clip::of(::rint(value / quant.dst_scale + odd) + (quant.dst_zero_point - odd), kLowest, kLowest + 255);
-    return Out(level == level ? int(level) : quant.dst_zero_point);
-  } else {
-    return Out(value);
-  }
-}
-
 template <class Op>
 struct Unary {
   template <class Wide, int kCount, class Loader>
@@ -70,6 +56,96 @@ struct Steps {
   __device__ static void apply(Wide (&values)[kCount], const Params& params, const Loader& loader) {
     [[maybe_unused]] int index = 0;
     (Step::apply(values, params.steps[index++], loader), ...);
+  }
+};
+
+__device__ inline int weights_zero_point(const QuantParams& quant, i64 channel) {
+  const int* table = reinterpret_cast<const int*>(quant.weights_zero_points.data);
+  return table ? table[channel] : quant.weights_zero_point;
+}
+
+template <class Out>
+__device__ inline Out quantised(float value, const QuantParams& quant) {
+  constexpr int kLowest = kSame<Out, int8> ? -128 : 0;
+  const float least = (kLowest - quant.dst_zero_point) * quant.dst_scale;
+  const float most = (kLowest + 255 - quant.dst_zero_point) * quant.dst_scale;
+  value = is_nan(value) ? 0 : fminf(fmaxf(value, least), most);
+  // One correction turns the product into the rounded quotient.
+  const float estimate = value * quant.dst_inverse;
+  const float level = fmaf(fmaf(-estimate, quant.dst_scale, value), quant.dst_inverse, estimate);
+  // Floats of this size are whole numbers, so the sum rounds half to even, and its last byte is the result.
+  constexpr int kAnchor = 3 << 22;
+  return Out(__float_as_uint(level + float(kAnchor + quant.dst_zero_point)));
+}
+
+// Takes sums through the chain, and through quantisation where there is any. They stay wide unless Out is an integer.
+template <class Out, class Chain, class Sum, int kCount, class Loader>
+__device__ inline auto finish(Sum (&sums)[kCount], const typename Chain::Params& params, const Loader& loader) {
+  const QuantParams& quant = params.quant;
+  if constexpr (!kSame<Sum, u32>) {
+    Chain::apply(sums, params, loader);
+    Pack<Sum, kCount> results;
+    UNROLL for (int i = 0; i < kCount; ++i) results.at[i] = sums[i];
+    return results;
+  } else {
+    if (quant.integer_bias.data)
+      loader.template for_each<u32, false>(quant.integer_bias, [&](int i, u32 bias) { sums[i] += bias; });
+    if constexpr (kSame<Out, int32>) {
+      int exact[kCount];
+      UNROLL for (int i = 0; i < kCount; ++i) exact[i] = sums[i];
+      return finish<Out, Chain>(exact, params, loader);
+    } else {
+      float values[kCount];
+      const auto scale = [&](int i, float weights_scale) {
+        values[i] = float(int(sums[i])) * quant.src_scale * weights_scale;
+      };
+      if (quant.weights_scales.data) {
+        loader.template for_each<float, false>(quant.weights_scales, scale);
+      } else {
+        UNROLL for (int i = 0; i < kCount; ++i) scale(i, quant.weights_scale);
+      }
+      auto wide = finish<Out, Chain>(values, params, loader);
+      if constexpr (sizeof(Out) > 1) {
+        return wide;
+      } else {
+        if (quant.dst_boost != 1) {
+          UNROLL for (float& value : wide.at) value *= quant.dst_boost;
+        }
+        Pack<Out, kCount> levels;
+        UNROLL for (int i = 0; i < kCount; ++i) levels.at[i] = quantised<Out>(wide.at[i], quant);
+        return levels;
+      }
+    }
+  }
+}
+
+// The loader for adjacent channels of one pixel.
+template <class Coordinate, int kCount>
+struct PixelChannels {
+  const Position<Coordinate>& pixel;
+  i64 channel;
+
+  template <class T, bool kByPixel, class Body>
+  __device__ void for_each(const DeviceTensor& operand, const Body& body) const {
+    const T* first = reinterpret_cast<const T*>(operand.data) + (kByPixel ? pixel.offset_in(operand) : 0);
+    if (kCount > 1 && operand.takes_vectors) {
+      const auto values = *reinterpret_cast<const Pack<T, kCount>*>(first + channel);
+      UNROLL for (int i = 0; i < kCount; ++i) body(i, values.at[i]);
+    } else {
+      UNROLL for (int i = 0; i < kCount; ++i) body(i, first[(channel + i) * operand.stride[1]]);
+    }
+  }
+
+  template <class Out, class T>
+  __device__ void store(const DeviceTensor& out, const Pack<T, kCount>& results) const {
+    Out* first = reinterpret_cast<Out*>(out.data) + pixel.offset_in(out);
+    Pack<Out, kCount> values;
+    UNROLL for (int i = 0; i < kCount; ++i) values.at[i] = Out(results.at[i]);
+    if (kCount > 1 && out.takes_vectors) {
+      *reinterpret_cast<Pack<Out, kCount>*>(first + channel) = values;
+    } else {
+      UNROLL for (int i = 0; i < kCount; ++i) first[(channel + i) * out.stride[1]] = values.at[i];
+    }
   }
 };
 

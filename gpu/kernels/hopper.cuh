@@ -5,11 +5,10 @@
 
 namespace convprim {
 
-// Tiles in shared memory have rows of 128 bytes, whose 16-byte pieces are permuted by the row number modulo 8.
-constexpr int kSwizzleBytes = 128, kSwizzleRows = 8;
-
-__device__ inline u32 swizzled(u32 tile, int row, int piece) {
-  return tile + row * kSwizzleBytes + (piece ^ row % kSwizzleRows) * 16;
+// A tile in shared memory has lines of 64 or 128 bytes, whose pieces are permuted by which 128 bytes they lie in.
+template <int kLineBytes>
+__device__ inline u32 swizzled(u32 tile, int line, int piece) {
+  return tile + line * kLineBytes + (piece ^ line * kLineBytes / 128 % (kLineBytes / 16)) * 16;
 }
 
 struct Barrier {
@@ -34,7 +33,7 @@ struct Barrier {
 
 __device__ inline void sync_warpgroup(int barrier) { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
 
-// Makes this thread's writes to shared memory visible to TMA.
+// Makes this thread's writes to shared memory visible to TMA and wgmma.
 __device__ inline void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int kRegisters>
@@ -97,10 +96,11 @@ namespace wgmma {
 
 // Describes a swizzled tile. If its lines run across the depth, the next 64 rows or columns start `box_bytes` further
 // on.
+template <int kLineBytes>
 __device__ inline u64 descriptor(u32 address, u32 box_bytes) {
-  constexpr u64 kStrideOfEightLines = u64(kSwizzleRows * kSwizzleBytes / 16) << 32;
-  constexpr u64 kSwizzle128 = 1ull << 62;
-  return (address & 0x3ffff) / 16 | u64(box_bytes / 16) << 16 | kStrideOfEightLines | kSwizzle128;
+  constexpr u64 kStrideOfEightLines = u64(8 * kLineBytes / 16) << 32;
+  constexpr u64 kSwizzle = (kLineBytes == 128 ? 1ull : 2ull) << 62;
+  return (address & 0x3ffff) / 16 | u64(box_bytes / 16) << 16 | kStrideOfEightLines | kSwizzle;
 }
 
 __device__ inline void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -110,29 +110,20 @@ __device__ inline void wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Stops the compiler from reading a sum before the wait that completes it.
+// Stops the compiler from moving a register's reads and writes across a wait or a fence.
 __device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+__device__ inline void pin(u32& word) { asm volatile("" : "+r"(word)::"memory"); }
 
 }  // namespace wgmma
 
-__device__ inline u32 round_pair(bfloat16, float low, float high) {
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
+template <class T>
+__device__ inline T load_shared(u32 address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
-__device__ inline u32 round_pair(float16, float low, float high) {
-  u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-__device__ inline Pack<u32, 4> load_shared(u32 address) {
-  Pack<u32, 4> words;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
-               : "r"(address)
-               : "memory");
-  return words;
+template <class T>
+__device__ inline void store_shared(u32 address, const T& value) {
+  *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
 }
 
 // A warp writes four 8 x 8 matrices of 16-bit values; each lane gives the address of one row.

@@ -14,6 +14,12 @@ struct Divisor {
   int shift;
 };
 
+// The same for n * divisor below 2^31, with the high half of a 32-bit product.
+struct SmallDivisor {
+  u32 multiplier;
+  int divisor;
+};
+
 // Strides are in elements, for (n, c, d, h, w).
 struct DeviceTensor {
   char* data;
@@ -34,9 +40,11 @@ struct StepParams {
 // See conf/quant.py.
 struct QuantParams {
   DeviceTensor integer_bias;    // with null data if there is none
-  const float* weights_scales;  // by output channel; if null, the one value serves
-  const int* weights_zero_points;
-  float src_scale, weights_scale, dst_scale;
+  DeviceTensor weights_scales;  // by output channel; with null data, the one value serves
+  DeviceTensor weights_zero_points;
+  float src_scale, weights_scale;
+  // dst_scale has been multiplied by dst_boost, a power of two that keeps its inverse in range.
+  float dst_scale, dst_inverse, dst_boost;
   int src_zero_point, weights_zero_point, dst_zero_point;
 };
 
@@ -47,16 +55,28 @@ struct EpilogueParams {
   StepParams steps[kSteps > 0 ? kSteps : 1];
 };
 
+// See conf/geometry.py.
+struct WindowAxis {
+  i64 x_size, y_size, taps, dilation, pad;
+  i64 kept_first, kept_size, padded_end;  // what a padding mode repeats, and the last place that is read, plus 1
+  Divisor stride;
+};
+
+// The problem as plain loops see it.
+struct PlainParams {
+  DeviceTensor x, y, weights;
+  WindowAxis axes[3];
+  i64 batch, x_channels, y_channels;
+};
+
 // One spatial axis of cuda:simt. Pixel p and tap t of a phase read `a` at first + p * pixel_step + t * tap_step.
 struct SimtAxis {
-  i64 a_size, out_size, pad, dilation, filter_taps;
-  i64 pixel_step, tap_step;
-  i64 kept_first, kept_size, padded_end;  // what a padding mode repeats, and the last place that is read, plus 1
+  i64 a_size, pixel_step, tap_step;
   Divisor pixels;
   Divisor taps[2];  // a phase has the first count of taps, or the second, or none
   // Backward-data has one phase per residue of the stride. The taps of a phase are `period` apart.
-  Divisor phases, stride, common, period;  // common = gcd(stride, dilation), period = stride / common
-  i64 inverse;                             // of dilation / common, modulo period
+  Divisor phases, common, period;  // common = gcd(stride, dilation), period = stride / common
+  i64 inverse;                     // of dilation / common, modulo period
 };
 
 // out[row, column] = sum over depth of a[row, depth] * b[depth, column], for each group and phase.
@@ -64,6 +84,7 @@ struct SimtParams {
   DeviceTensor a;
   DeviceTensor b;    // stride[0] is for the sample or channel in depth, stride[1] for the column
   DeviceTensor out;  // stride[0] is for the sample or channel in row, stride[1] for the column
+  PlainParams plain;
   SimtAxis axes[3];
   i64 b_group_stride, pixel_count, depth_per_split;
   Divisor a_channels, rows, columns, row_tiles, column_tiles, phases, groups;
@@ -111,6 +132,72 @@ struct ReorderParams {
   bool transposing;
 };
 
+constexpr int kWordsPerWrite = 960;  // a launch carries 4 KiB
+
+struct WriteParams {
+  u32* target;
+  int count;
+  u32 words[kWordsPerWrite];
+};
+
+constexpr int kReduceThreads = 256, kReduceVector = 4;
+
+struct ReduceParams {
+  PlainParams plain;
+  const float* partials;
+  i64 cells, part_pitch;
+  Divisor channels, taps[3];
+  int parts, lanes_log2;
+  bool accumulates;
+};
+
+// See conf/patches.py. Pitches and places count 16-byte pieces of shared memory.
+struct PatchAxis {
+  SmallDivisor extent, strip_length;
+  int step, first, gap, size, pitch;
+};
+
+struct PatchParams {
+  DeviceTensor image;
+  PatchAxis axes[3];
+  i64 channels;
+  int bundle_channels, merged_taps;
+  SmallDivisor bundle_pieces;
+  int sample_pitch, piece_pitch, plane_pitch;
+  // A job is a piece, a w and a first line, the piece being nearest if the lanes run along the channels.
+  SmallDivisor near_lanes, far_lanes;
+  int lines, line_step, jobs;
+  bool lanes_along_channels;
+};
+
+// See conf/bands.py.
+struct Band {
+  SmallDivisor fold, patch_taps, strips;
+  int hop, shift, out_size;
+  int first_reach, reach_per_fold, reach_per_tap;
+};
+
+struct Sm80Params {
+  PlainParams plain;
+  PatchParams a;
+  Band bands[3];
+  Divisor boxes[3];
+  SmallDivisor box[3], bundle_warps;
+  Divisor column_tiles, bundle_columns, bundle_outputs, group_outputs, chunks, chunk_steps;
+  i64 output_channels;
+  int box_samples, fold_volume, stage_pitch, tables;
+  // Forward and backward-data only.
+  DeviceTensor out;
+  void* weights;
+  i64 weight_steps;
+  // Backward-weights only, where a chunk's steps run over a box.
+  PatchParams y;
+  Divisor row_tiles;
+  i64 box_count, part_pitch, filter_size;
+  int splits;
+  float* partials;
+};
+
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -128,13 +215,17 @@ struct Sm90Axis {
 };
 
 struct Sm90Params {
+  PlainParams plain;
   DeviceTensor out;
   Sm90Axis axes[3];
   Divisor column_tiles, groups, phases, channel_chunks;
   int pixels, a_channels, columns, tiles;
+  int tap_count;
+  void* derived_weights;
   // Backward-weights only.
-  Divisor row_tiles, filter_channels;
-  int tap_count, splits, steps_per_split;
+  Divisor row_tiles;
+  int steps_per_split;
+  i64 part_pitch;
   bool accumulates;
   float* partials;
 };

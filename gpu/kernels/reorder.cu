@@ -53,4 +53,9 @@ extern "C" __global__ void reorder_2(const __grid_constant__ ReorderParams p) { 
 extern "C" __global__ void reorder_4(const __grid_constant__ ReorderParams p) { reorder<u32>(p); }
 extern "C" __global__ void reorder_8(const __grid_constant__ ReorderParams p) { reorder<u64>(p); }
 
+// The words come with the launch, so a graph keeps them.
+extern "C" __global__ void write_words(const __grid_constant__ WriteParams p) {
+  if (threadIdx.x < p.count) p.target[threadIdx.x] = p.words[threadIdx.x];
+}
+
 }  // namespace convprim

@@ -4,7 +4,8 @@
 // kTileColumns and kTileDepth; and for each operand its vector width, whether to conjugate it, and whether a warp's
 // lanes run along the depth.
 #include "epilogue.cuh"
-#include "simt_borders.cuh"
+#include "plain_sums.cuh"
+#include "simt_addressing.cuh"
 
 namespace convprim {
 
@@ -108,40 +109,12 @@ struct Work {
   }
 };
 
-struct OneElement {
-  const Place& place;
-  i64 channel;
-
-  template <class T, bool kByPixel, class Body>
-  __device__ void for_each(const DeviceTensor& operand, const Body& body) const {
-    const i64 offset = (kByPixel ? place.offset_in(operand) : 0) + channel * operand.stride[1];
-    body(0, reinterpret_cast<const T*>(operand.data)[offset]);
-  }
-};
-
-template <class Sum>
-__device__ inline void finish(const SimtParams& p, const Chain::Params& chain, const OutRow& row, i64 group, i64 column,
-                              Sum sum) {
+__device__ inline void store(const SimtParams& p, const Chain::Params& chain, const OutRow& row, i64 group, i64 column,
+                             Wide sum) {
   const i64 channel = group * p.columns.divisor + column;
-  Out& out = reinterpret_cast<Out*>(p.out.data)[row.offset + channel * p.out.stride[1]];
-  const auto apply_chain = [&](auto value) {
-    decltype(value) values[] = {value};
-    Chain::apply(values, chain, OneElement{row.place, channel});
-    out = to_output<Out>(values[0], chain.quant);
-  };
-  if constexpr (kSame<Sum, u32>) {
-    const QuantParams& quant = chain.quant;
-    const DeviceTensor& bias = quant.integer_bias;
-    if (bias.data) sum += reinterpret_cast<const u32*>(bias.data)[channel * bias.stride[1]];
-    if constexpr (kSame<Out, int32>) {
-      apply_chain(int(sum));
-    } else {
-      apply_chain(float(int(sum)) * quant.src_scale *
-                  (quant.weights_scales ? quant.weights_scales[channel] : quant.weights_scale));
-    }
-  } else {
-    apply_chain(sum);
-  }
+  Wide sums[] = {sum};
+  const auto result = finish<Out, Chain>(sums, chain, PixelChannels<Coordinate, 1>{row.place, channel});
+  reinterpret_cast<Out*>(p.out.data)[row.offset + channel * p.out.stride[1]] = Out(result.at[0]);
 }
 
 using Sums = Wide[kThreadRows][kThreadColumns];
@@ -191,7 +164,7 @@ __device__ inline void multiply(const SimtParams& p, const QuantParams& quant, S
       UNROLL for (int i = 0; i < 3; ++i) {
         const Coordinate place = across.place[i] + along.place[i];
         if constexpr (kRepeats) {
-          if (inside) offset += (pixel_for(place, p.axes[i]) - place) * p.a.stride[2 + i];
+          if (inside) offset += (pixel_for(place, p.plain.axes[i]) - place) * p.a.stride[2 + i];
         } else {
           inside &= place >= 0 && place < Coordinate(p.axes[i].a_size);
         }
@@ -209,16 +182,15 @@ __device__ inline void multiply(const SimtParams& p, const QuantParams& quant, S
       if constexpr (kIsQuantised) {
         return Wide(value - quant.src_zero_point);
       } else {
-        return widened<kConjugateA>(value);
+        return widened<kConjugateA, Wide>(value);
       }
     });
     b.deposit(loop.b[tile % 2], [&](auto value, int column) {
       if constexpr (kIsQuantised) {
         const i64 channel = work.group * p.columns.divisor + work.first_column + lesser(column, columns - 1);
-        return Wide(value -
-                    (quant.weights_zero_points ? quant.weights_zero_points[channel] : quant.weights_zero_point));
+        return Wide(value - weights_zero_point(quant, channel));
       } else {
-        return widened<kConjugateB>(value);
+        return widened<kConjugateB, Wide>(value);
       }
     });
     if ((tile + 1) % kTilesPerTable == 0) fill_table((tile + 1) / kTilesPerTable);
@@ -246,7 +218,8 @@ __device__ inline void correct_own_sums(const SimtParams& p, Shared& shared, int
     for (int j = 0; row.exists && j < kThreadColumns; ++j) {
       const int column = Columns::start(j / Columns::kRun, thread_column()) + j % Columns::kRun;
       if (work.first_column + column >= p.columns.divisor) break;
-      correct(p, row.place, work.group, work.first_column + column, shared.finish.sums[line][column]);
+      Wide& sum = shared.finish.sums[line][column];
+      correct(p.plain, row.place, work.group, work.first_column + column, is_nan(sum), sum);
     }
   }
 }
@@ -290,7 +263,7 @@ __device__ inline void write(const SimtParams& p, const Chain::Params& chain, Sh
         const i64 cell = (matrix * p.rows.divisor + work.first_row + row) * p.columns.divisor + work.first_column;
         static_cast<Wide*>(p.partials)[cell + column] = sum;
       } else {
-        finish(p, chain, staged.rows[row], work.group, work.first_column + column, sum);
+        store(p, chain, staged.rows[row], work.group, work.first_column + column, sum);
       }
     }
   }
@@ -317,8 +290,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Wide sum = 0;
 #pragma unroll 16
   for (int split = 0; split < p.splits; ++split) sum += static_cast<const Wide*>(p.partials)[split * cells + cell];
-  if (kCorrects) correct(p, row.place, group, column, sum);
-  finish(p, chain, row, group, column, sum);
+  if (kCorrects) correct(p.plain, row.place, group, column, is_nan(sum), sum);
+  store(p, chain, row, group, column, sum);
 }
 
 }  // namespace convprim

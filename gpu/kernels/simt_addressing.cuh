@@ -37,23 +37,24 @@ __device__ inline Phase make_phase(const SimtParams& p, i64 index) {
   Phase phase{{}, {}, {}, 1};
   UNROLL for (int i = 2; i >= 0; --i) {
     const SimtAxis& axis = p.axes[i];
+    const WindowAxis& window = p.plain.axes[i];
     if constexpr (kPass == Pass::backward_data) {
       // The taps that reach this residue solve tap * dilation = residue + pad, modulo the stride.
-      const i64 reach = peel(index, axis.phases) + axis.pad;
-      i64 lifted = reach + (axis.stride.divisor << 31);
-      i64 residue = peel(lifted, axis.stride);
+      const i64 reach = peel(index, axis.phases) + window.pad;
+      i64 lifted = reach + (window.stride.divisor << 31);
+      i64 residue = peel(lifted, window.stride);
       const bool solvable = peel(residue, axis.common) == 0;
       i64 product = residue * axis.inverse;
       const i64 first_tap = peel(product, axis.period);
-      const bool reached = solvable && first_tap < axis.filter_taps;
-      const bool fewer = first_tap + (axis.taps[0].divisor - 1) * axis.period.divisor >= axis.filter_taps;
+      const bool reached = solvable && first_tap < window.taps;
+      const bool fewer = first_tap + (axis.taps[0].divisor - 1) * axis.period.divisor >= window.taps;
       phase.first_tap[i] = first_tap;
-      phase.a_first[i] = reached ? (reach - first_tap * axis.dilation) / axis.stride.divisor : 0;
+      phase.a_first[i] = reached ? (reach - first_tap * window.dilation) / window.stride.divisor : 0;
       phase.tap_divisor[i] = fewer;
       phase.tap_count *= reached ? axis.taps[fewer].divisor : 0;
     } else {
-      phase.a_first[i] = -axis.pad;
-      phase.tap_count *= axis.filter_taps;
+      phase.a_first[i] = -window.pad;
+      phase.tap_count *= window.taps;
     }
   }
   return phase;
@@ -96,8 +97,8 @@ __device__ inline OutRow out_row(const SimtParams& p, i64 phase, i64 row) {
   bool exists = row < p.rows.divisor;
   if constexpr (kPass == Pass::backward_data) {
     UNROLL for (int i = 2; i >= 0; --i) {
-      place.at[i] = place.at[i] * p.axes[i].stride.divisor + peel(phase, p.axes[i].phases);
-      exists = exists && place.at[i] < p.axes[i].out_size;
+      place.at[i] = place.at[i] * p.plain.axes[i].stride.divisor + peel(phase, p.axes[i].phases);
+      exists = exists && place.at[i] < p.plain.axes[i].x_size;
     }
   }
   return {place, place.offset_in(p.out), exists};

@@ -1,42 +1,58 @@
 // The pipeline of every cuda:sm90 kernel. It is persistent: producer threads stream tiles into a ring of stages by TMA,
-// and each consumer warpgroup multiplies its slabs of A by the whole of B with wgmma.
+// and each consumer warpgroup multiplies its slabs of A by the whole of B with wgmma. Where float32 is split into
+// limbs, the consumers split A in their registers, and B's limbs wait in the stage.
 //
-// Given by gpu/sources.py: kPass; Out; kSpatialAxes; kConsumers, kSlabs, kTileColumns and kStages; kStore; and
-// multiply_add(), the wgmma of this type and width.
+// Given by gpu/sources.py: kPass; the types A, B, Out and Sum; kSpatialAxes; kConsumers, kSlabs, kTileColumns,
+// kStageDepth and kStages; kStore; and multiply_add(), the wgmma of this type and width.
 #pragma once
 
 #include "epilogue.cuh"
 #include "hopper.cuh"
+#include "limbs.cuh"
 
 namespace convprim {
 
 constexpr int kWarpgroup = 128;
 constexpr int kSlabRows = 64;  // of one wgmma; a consumer has kSlabs of them
 constexpr int kTileSlabs = kConsumers * kSlabs, kTileRows = kTileSlabs * kSlabRows;
-constexpr int kStageDepth = 64, kInstructionDepth = 16;
-constexpr int kSwizzleValues = kSwizzleBytes / 2;
-constexpr int kSlabBytes = kSlabRows * kSwizzleBytes;
-constexpr int kABytes = kTileSlabs * kSlabBytes, kStageBytes = kABytes + kTileColumns * kSwizzleBytes;
-constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kConsumerRegisters = kConsumers == 3 ? 160 : 232;
 // A line of a tile is always one pixel's channels. Backward-weights sums over pixels, so its depth runs across them.
 constexpr bool kDepthAcrossLines = kPass == Pass::backward_weights;
+constexpr int kOperandBytes = kLimbs ? 2 : sizeof(A), kInstructionDepth = 32 / kOperandBytes;
+constexpr int kInstructions = kStageDepth / kInstructionDepth;
+constexpr int kALineBytes = kDepthAcrossLines ? 128 : kStageDepth * sizeof(A);
+constexpr int kBLineBytes = kDepthAcrossLines ? 128 : kStageDepth * kOperandBytes;
+constexpr int kBoxBytes = kStageDepth * 128;  // where the depth runs across the lines
+constexpr int kSlabBytes = kSlabRows * kStageDepth * sizeof(A), kABytes = kTileSlabs * kSlabBytes;
+constexpr int kPlaneBytes = (kDepthAcrossLines && kTileColumns < 64 ? 64 : kTileColumns) * kStageDepth * kOperandBytes;
+// Backward-weights has no packed operand, so one more warpgroup splits B.
+constexpr bool kSplitsB = kDepthAcrossLines && kLimbs > 0;
+constexpr int kUnsplitBytes = kSplitsB ? kTileColumns * kStageDepth * 4 : 0;
+constexpr int kStageBytes = kABytes + kPlanes * kPlaneBytes + kUnsplitBytes;
+constexpr int kOutboxBytes = kSlabRows * 128;
+
+constexpr int kWarpgroups = 1 + kSplitsB + kConsumers;
+constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kSplitterRegisters = 56;
+constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kSplitsB ? 208 : 232;
 
 // conf/cuda_sm90.py adds up the same parts.
 struct SharedLayout {
   u32 base;
 
   __device__ u32 a(int stage, int slab = 0) const { return base + stage * kStageBytes + slab * kSlabBytes; }
-  __device__ u32 b(int stage) const { return a(stage) + kABytes; }
-  __device__ u32 outbox(int consumer, int turn) const { return a(kStages) + (consumer * 2 + turn) * kSlabBytes; }
+  __device__ u32 b(int stage, int plane = 0) const { return a(stage) + kABytes + plane * kPlaneBytes; }
+  __device__ u32 unsplit_b(int stage) const { return b(stage, kPlanes); }
+  __device__ u32 outbox(int consumer, int turn) const { return a(kStages) + (consumer * 2 + turn) * kOutboxBytes; }
   __device__ Barrier filled(int stage) const {
     return {outbox(kStore == Store::by_element ? 0 : kConsumers, 0) + 8 * stage};
   }
   __device__ Barrier drained(int stage) const { return filled(kStages + stage); }
+  __device__ Barrier split(int stage) const { return filled(2 * kStages + stage); }
 };
 
 struct Ring {
   SharedLayout shared;
   int stage = 0, parity = 0;
+  bool started = false;
 
   __device__ void advance() {
     if (++stage == kStages) stage = 0, parity ^= 1;
@@ -47,51 +63,109 @@ struct Ring {
     shared.filled(stage).arrive_expecting(bytes);
     return shared.filled(stage);
   }
+  __device__ void release(int which) const {
+    if (threadIdx.x % 32 == 0) shared.drained(which).arrive();
+  }
 };
 
 // For each block of 8 columns, a thread holds a pair of columns in one row, and the same pair 8 rows below.
-using Sums = float[kSlabs][kTileColumns / 2];
+using Sums = Sum[kSlabs][kTileColumns / 2];
 __device__ inline int row_in_slab() { return threadIdx.x % kWarpgroup / 32 * 16 + threadIdx.x % 32 / 4; }
 __device__ inline int column_in_block() { return threadIdx.x % 4 * 2; }
 
-// There must be at least one step.
-__device__ inline void multiply(Ring& ring, int consumer, int steps, Sums& sums) {
-  constexpr int kInstructionBytes = kInstructionDepth * (kDepthAcrossLines ? kSwizzleBytes : 2);
-  const bool signals = threadIdx.x % 32 == 0;
+__device__ inline void pin(Sums& sums) {
+  UNROLL for (auto& slab : sums) { UNROLL for (Sum& sum : slab) wgmma::pin(sum); }
+}
+
+// A descriptor counts in 16 bytes.
+constexpr int kInstructionStep = (kDepthAcrossLines ? kInstructionDepth * 128 : 32) / 16;
+
+// There must be at least one step. `inspect` may read the consumer's first slab of each stage.
+template <class Sums, class Inspect>
+__device__ inline void multiply_tiles(Ring& ring, int consumer, int steps, Sums& sums, const Inspect& inspect) {
   int previous = 0;
   for (int step = 0; step < steps; ++step) {
     ring.shared.filled(ring.stage).wait(ring.parity);
-    const u64 a = wgmma::descriptor(ring.shared.a(ring.stage, consumer * kSlabs), kSlabBytes);
-    const u64 b = wgmma::descriptor(ring.shared.b(ring.stage), kSlabBytes);
+    const u32 slabs = ring.shared.a(ring.stage, consumer * kSlabs);
+    const u64 a = wgmma::descriptor<kALineBytes>(slabs, kBoxBytes);
+    const u64 b = wgmma::descriptor<kBLineBytes>(ring.shared.b(ring.stage), kBoxBytes);
     wgmma::fence();
-    UNROLL for (int k = 0; k < kStageDepth / kInstructionDepth; ++k) {
-      // A descriptor counts in 16 bytes.
-      const int along = k * kInstructionBytes / 16;
+    UNROLL for (int k = 0; k < kInstructions; ++k) {
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-        multiply_add(sums[slab], a + slab * kSlabBytes / 16 + along, b + along, step > 0 || k > 0);
+        multiply_add(sums[slab], a + slab * kSlabBytes / 16 + k * kInstructionStep, b + k * kInstructionStep,
+                     step > 0 || k > 0);
       }
     }
     wgmma::commit();
+    inspect(slabs);
     wgmma::wait<1>();
-    if (step > 0 && signals) ring.shared.drained(previous).arrive();
+    if (step > 0) ring.release(previous);
     previous = ring.stage;
     ring.advance();
   }
   wgmma::wait<0>();
-  if (signals) ring.shared.drained(previous).arrive();
-  UNROLL for (auto& slab : sums) { UNROLL for (float& sum : slab) wgmma::pin(sum); }
+  ring.release(previous);
+  pin(sums);
+}
+
+// `read_pairs(slab's address, instruction)` gives the four pairs of float32 that a thread holds of A.
+template <class Sums, class ReadPairs>
+__device__ inline void multiply_limbs(Ring& ring, int consumer, int steps, Sums& sums, const ReadPairs& read_pairs) {
+  UNROLL for (auto& slab : sums) { UNROLL for (auto& sum : slab) sum = 0; }
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, ring.advance()) {
+    ring.shared.filled(ring.stage).wait(ring.parity);
+    u32 a[kSlabs][kInstructions][kPlanes][4];
+    UNROLL for (int i = 0; i < kSlabs * kInstructions; ++i) {
+      const int slab = i / kInstructions, k = i % kInstructions;
+      const Pack<float, 8> pairs = read_pairs(ring.shared.a(ring.stage, consumer * kSlabs + slab), k);
+      UNROLL for (int pair = 0; pair < 4; ++pair) {
+        const Limbs limbs = split_pair(pairs.at[2 * pair], pairs.at[2 * pair + 1]);
+        UNROLL for (int plane = 0; plane < kPlanes; ++plane) wgmma::pin(a[slab][k][plane][pair] = limbs.at[plane]);
+      }
+    }
+    if constexpr (kSplitsB) ring.shared.split(ring.stage).wait(ring.parity);
+    const u64 b = wgmma::descriptor<kBLineBytes>(ring.shared.b(ring.stage), kBoxBytes);
+    if (kConsumers > 1 && (kTurns == 1 ? consumer > 0 || ring.started : kTurns == 2 && consumer > 0 && !ring.started))
+      asm volatile("bar.sync %0, 256;" ::"r"(4 + consumer) : "memory");
+    Sums run;
+    wgmma::fence();
+    for_each_limb_pair([&](int i, int j) {
+      UNROLL for (int k = 0; k < kInstructions; ++k) {
+        UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+          multiply_add(run[slab], a[slab][k][i], b + j * kPlaneBytes / 16 + k * kInstructionStep,
+                       k > 0 || j < kPlanes - 1);
+        }
+      }
+    });
+    wgmma::commit();
+    if (kConsumers > 1 && (kTurns == 1 || (kTurns == 2 && consumer < kConsumers - 1 && !ring.started)))
+      asm volatile("bar.arrive %0, 256;" ::"r"(4 + (consumer + 1) % kConsumers) : "memory");
+    ring.started = true;
+    wgmma::wait<0>();
+    ring.release(ring.stage);
+    pin(run);
+    UNROLL for (int i = 0; i < kSlabs * kTileColumns / 2; ++i) {
+      sums[i % kSlabs][i / kSlabs] += run[i % kSlabs][i / kSlabs];
+    }
+  }
 }
 
 __device__ inline Position<int> pixel_at(const Sm90Params& p, int index) {
   return Position<int>::of_pixel(index, p.axes[0].pixels, p.axes[1].pixels, p.axes[2].pixels);
 }
 
-// Calls produce(ring, warp) on one thread of the first kProducers warps, and consume(ring, consumer) on the consumers.
-template <int kProducers, class Produce, class Consume>
-__device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, const Produce& produce,
+__device__ inline Position<int> tap_at(const Sm90Params& p, i64 index) {
+  return Position<int>::of_pixel(index, p.axes[0].filter_taps, p.axes[1].filter_taps, p.axes[2].filter_taps);
+}
+
+// Calls produce(ring, warp) on one thread of the first kProducers warps, split(ring) on the splitters if there are any,
+// and consume(ring, consumer) on the consumers.
+template <int kProducers, class Produce, class Split, class Consume>
+__device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, const Produce& produce, const Split& split,
                                     const Consume& consume) {
   extern __shared__ char memory[];
-  constexpr u32 kAlignment = kSwizzleRows * kSwizzleBytes;
+  constexpr u32 kAlignment = 1024;  // of the swizzle's pattern
   Ring ring{{(u32(__cvta_generic_to_shared(memory)) + kAlignment - 1) / kAlignment * kAlignment}};
   if (threadIdx.x == 0) {
     tma::prefetch(a);
@@ -99,6 +173,7 @@ __device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, cons
     for (int stage = 0; stage < kStages; ++stage) {
       ring.shared.filled(stage).init(kProducers);
       ring.shared.drained(stage).init(kConsumers * kWarpgroup / 32);
+      if (kSplitsB) ring.shared.split(stage).init(kWarpgroup / 32);
     }
     fence_for_tma();
   }
@@ -109,12 +184,15 @@ __device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, cons
   if (warp < 4) {
     if constexpr (kConsumers > 1) lower_register_limit<kProducerRegisters>();
     if (warp < kProducers && threadIdx.x % 32 == 0) produce(ring, warp);
+  } else if (kSplitsB && warp < 8) {
+    if constexpr (kConsumers > 1) lower_register_limit<kSplitterRegisters>();
+    split(ring);
   } else {
     if constexpr (kConsumers > 1) raise_register_limit<kConsumerRegisters>();
-    consume(ring, warp / 4 - 1);
+    consume(ring, warp / 4 - 1 - kSplitsB);
   }
 }
 
-#define SM90_KERNEL extern "C" __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroup, 1)
+#define SM90_KERNEL extern "C" __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, 1)
 
 }  // namespace convprim

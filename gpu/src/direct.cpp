@@ -5,7 +5,7 @@
 namespace convprim {
 
 void run_direct(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
-  constexpr int kThreads = 128, kReducedCells = 8, kReduceThreads = 512;
+  constexpr int kThreads = 128, kReducedCells = 8, kReducers = 64;
   const cp_geometry& g = plan.problem.geometry;
   const cp_cuda_direct_conf& conf = plan.cuda_direct;
   const bool backward_data = plan.problem.pass == CP_BACKWARD_DATA;
@@ -31,7 +31,7 @@ void run_direct(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   if (plan.problem.pass != CP_BACKWARD_WEIGHTS) {
     p.out = walked;
     p.weights = weights_for(plan, call, stream).data;
-    Epilogue epilogue(call, out_channels);
+    Epilogue epilogue(call, g.groups * out_channels, conf.out_vector);
     return launch(conf.sums, ceil_div(p.threads, kThreads), kThreads, 0, stream, p, epilogue);
   }
   p.b = walked;
@@ -42,7 +42,7 @@ void run_direct(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   p.accumulates = plan.problem.accumulate;
   p.partials = call.region<void>(conf.partials);
   launch(conf.sums, ceil_div(p.threads, kThreads), kThreads, 0, stream, p);
-  launch(conf.reduce, ceil_div(p.cells, kReducedCells), kReduceThreads, 0, stream, p);
+  launch(conf.reduce, ceil_div(p.cells, kReducedCells), kReducedCells * kReducers, 0, stream, p);
 }
 
 }  // namespace convprim

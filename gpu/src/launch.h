@@ -7,9 +7,17 @@
 namespace convprim {
 
 void run_simt(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
+void run_sm80(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_sm90(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_direct(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_bias_gradient(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
+
+void derive_sm80_weights(const cp_cuda_plan& plan, const Tensor& weights, void* target, cp_stream stream);
+void derive_sm90_weights(const cp_cuda_plan& plan, const Tensor& weights, void* target, cp_stream stream);
+
+// Between the parts that weights_reduce adds up.
+int64_t part_pitch(const cp_geometry& g);
+void run_weights_reduce(void* kernel, const Call& call, const float* partials, int parts, cp_stream stream);
 
 template <class... Params>
 void launch(void* kernel, int64_t blocks, int threads, int shared_bytes, cp_stream stream, Params&... params) {
@@ -23,6 +31,8 @@ inline Divisor divisor(int64_t value) {
   return {u64((static_cast<unsigned __int128>(1) << (63 + bits)) / value) + 1, value, bits};
 }
 
+inline SmallDivisor small_divisor(int value) { return {u32(ceil_div(1ll << 31, value)), value}; }
+
 // The kernel loads `vector` channels at once if the strides let it.
 inline DeviceTensor on_device(const Tensor& tensor, int vector = 1) {
   DeviceTensor result{tensor.data, {}, tensor.stride[kChannel] == 1};
@@ -35,25 +45,52 @@ inline DeviceTensor on_device(const Tensor& tensor, int vector = 1) {
   return result;
 }
 
+inline PlainParams plain_params(const cp_geometry& g, const Tensor& x, const Tensor& y, const Tensor& weights) {
+  PlainParams p{on_device(x), on_device(y), on_device(weights), {}, g.batch, g.x_channels, g.y_channels};
+  for (int i = 0; i < 3; ++i) {
+    const int64_t padded_end = (g.y_size[i] - 1) * g.stride[i] + (g.taps[i] - 1) * g.dilation[i] + 1 - g.pad[i];
+    p.axes[i] = {g.x_size[i],     g.y_size[i],    g.taps[i],  g.dilation[i],       g.pad[i],
+                 g.kept_first[i], g.kept_size[i], padded_end, divisor(g.stride[i])};
+  }
+  return p;
+}
+
+inline QuantParams quant_params(const cp_quant& given) {
+  const auto table = [](const void* values) {
+    return DeviceTensor{static_cast<char*>(const_cast<void*>(values)), {0, 1}, true};
+  };
+  const float boost = given.dst_scale < 0x1p-64f ? 0x1p64f : given.dst_scale > 0x1p64f ? 0x1p-64f : 1;
+  const float dst_scale = given.dst_scale * boost;
+  return {{},
+          table(given.weights_scales),
+          table(given.weights_zero_points),
+          given.src_scale,
+          given.weights_scale,
+          dst_scale,
+          1 / dst_scale,
+          boost,
+          given.src_zero_point,
+          given.weights_zero_point,
+          given.dst_zero_point};
+}
+
 struct Epilogue : EpilogueParams<CP_MAX_STEPS> {
-  // Operands are read in pairs of channels where a group has an even number.
-  Epilogue(const Call& call, int64_t group_channels) {
-    const cp_quant& given = call.problem.quant;
-    quant = {on_device(given.has_integer_bias ? call.tensor(CP_BIAS) : Tensor{}),
-             static_cast<const float*>(given.weights_scales),
-             static_cast<const int*>(given.weights_zero_points),
-             given.src_scale,
-             given.weights_scale,
-             given.dst_scale,
-             given.src_zero_point,
-             given.weights_zero_point,
-             given.dst_zero_point};
+  // Operands are read `vector` channels at a time, where that divides the run of `channels` that a tile stays within.
+  Epilogue(const Call& call, int64_t channels, int vector) {
+    const bool divides = channels % vector == 0;
+    const auto operand_of = [&](const Tensor& tensor) {
+      DeviceTensor operand = on_device(tensor, vector);
+      operand.takes_vectors &= divides;
+      return operand;
+    };
+    quant = quant_params(call.problem.quant);
+    quant.weights_scales.takes_vectors = quant.weights_zero_points.takes_vectors = divides;
+    if (call.problem.quant.has_integer_bias) quant.integer_bias = operand_of(call.tensor(CP_BIAS));
     const auto constant = [](double value) { return Constant{value, float(value)}; };
     for (int i = 0; i < call.problem.step_count; ++i) {
       const cp_step& step = call.problem.epilogue[i];
       const Tensor operand = step.slot < 0 ? Tensor{} : call.tensor(step.slot);
-      steps[i] = {on_device(operand, 2), constant(step.alpha), constant(step.beta), constant(operand.value)};
-      steps[i].operand.takes_vectors &= group_channels % 2 == 0;
+      steps[i] = {operand_of(operand), constant(step.alpha), constant(step.beta), constant(operand.value)};
     }
   }
 };

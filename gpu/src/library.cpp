@@ -1,4 +1,6 @@
 // The exported functions. No exception crosses them.
+#include <algorithm>
+
 #include "gpu/src/launch.h"
 #include "gpu/src/reorder.h"
 
@@ -109,6 +111,17 @@ cp_status cp_cuda_transfer(void* context, uintptr_t source, uintptr_t target, in
   });
 }
 
+cp_status cp_cuda_write(void* context, const cp_reorder_kernels* kernels, const uint32_t* words, int64_t count,
+                        uintptr_t target, cp_stream stream) {
+  return guarded(context, [&] {
+    for (int64_t first = 0; first < count; first += kWordsPerWrite) {
+      WriteParams p{reinterpret_cast<u32*>(target) + first, int(lesser<int64_t>(count - first, kWordsPerWrite)), {}};
+      std::copy_n(words + first, p.count, p.words);
+      launch(kernels->write_words, 1, kWordsPerWrite, 0, stream, p);
+    }
+  });
+}
+
 cp_status cp_cuda_copy(void* context, const cp_reorder_kernels* kernels, int rank, const int64_t* shape,
                        int64_t element_bytes, uintptr_t source, const int64_t* source_strides, uintptr_t target,
                        const int64_t* target_strides, cp_stream stream) {
@@ -121,7 +134,9 @@ cp_status cp_cuda_copy(void* context, const cp_reorder_kernels* kernels, int ran
 cp_status cp_cuda_pack(const cp_cuda_plan* plan, void* weights, const cp_access* access, void* packed,
                        cp_stream stream) {
   return guarded(plan->context, [&] {
-    pack_weights(*plan, make_tensor(plan->problem, CP_WEIGHTS, weights, *access), packed, stream);
+    const Tensor given = make_tensor(plan->problem, CP_WEIGHTS, weights, *access);
+    pack_weights(*plan, given, packed, stream);
+    if (plan->derive) derive_weights(*plan, given, static_cast<char*>(packed) + plan->derived_offset, stream);
   });
 }
 
@@ -130,7 +145,8 @@ cp_status cp_cuda_execute(const cp_cuda_plan* plan, const cp_access* access, voi
   const Call call(plan->problem, data, access, packed, scratch);
   if (!access && !call.dense_arrays_are_sound(16, scratch_bytes)) return CP_NEEDS_CHECKS;
   return guarded(plan->context, [&] {
-    (plan->impl == CP_SM90 ? run_sm90 : plan->impl == CP_SIMT ? run_simt : run_direct)(*plan, call, stream);
+    constexpr decltype(&run_simt) kRunners[] = {run_simt, run_sm80, run_sm90, run_direct};
+    kRunners[plan->impl](*plan, call, stream);
     if (plan->bias.parts) run_bias_gradient(*plan, call, stream);
   });
 }

@@ -110,4 +110,14 @@ Tensor weights_for(const cp_cuda_plan& plan, const Call& call, cp_stream stream)
   return as_packed(plan, copy);
 }
 
+void derive_weights(const cp_cuda_plan& plan, const Tensor& weights, void* target, cp_stream stream) {
+  (plan.impl == CP_SM80 ? derive_sm80_weights : derive_sm90_weights)(plan, weights, target, stream);
+}
+
+void* derived_weights_for(const cp_cuda_plan& plan, const Call& call, const Tensor& weights, cp_stream stream) {
+  if (call.packed) return static_cast<char*>(call.data[CP_WEIGHTS]) + plan.derived_offset;
+  derive_weights(plan, weights, call.region<void>(plan.derived), stream);
+  return call.region<void>(plan.derived);
+}
+
 }  // namespace convprim

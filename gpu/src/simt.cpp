@@ -23,12 +23,6 @@ int64_t inverse_modulo(int64_t value, int64_t modulus) {
 
 SimtAxis make_axis(const cp_geometry& g, int i, bool backward_data) {
   SimtAxis axis{};
-  axis.pad = g.pad[i];
-  axis.dilation = g.dilation[i];
-  axis.filter_taps = g.taps[i];
-  axis.kept_first = g.kept_first[i];
-  axis.kept_size = g.kept_size[i];
-  axis.padded_end = (g.y_size[i] - 1) * g.stride[i] + (g.taps[i] - 1) * g.dilation[i] + 1 - g.pad[i];
   if (!backward_data) {
     axis.a_size = g.x_size[i];
     axis.pixel_step = g.stride[i];
@@ -40,14 +34,12 @@ SimtAxis make_axis(const cp_geometry& g, int i, bool backward_data) {
   }
   const int64_t common = std::gcd(g.stride[i], g.dilation[i]), period = g.stride[i] / common;
   axis.a_size = g.y_size[i];
-  axis.out_size = g.x_size[i];
   axis.pixel_step = 1;
   axis.tap_step = -g.dilation[i] / common;
   axis.pixels = divisor(ceil_div(g.x_size[i], g.stride[i]));
   axis.taps[0] = divisor(ceil_div(g.taps[i], period));
   axis.taps[1] = divisor(axis.taps[0].divisor - 1);
   axis.phases = divisor(lesser(g.stride[i], g.x_size[i]));
-  axis.stride = divisor(g.stride[i]);
   axis.common = divisor(common);
   axis.period = divisor(period);
   axis.inverse = inverse_modulo(g.dilation[i] / common, period);
@@ -81,6 +73,7 @@ void run_simt(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
 
   const Tensor weights = backward_weights ? call.tensor(CP_WEIGHTS) : weights_for(plan, call, stream);
   const Tensor by_filter = with_channel_axes_swapped(weights);
+  p.plain = plain_params(g, call.x(), call.y(), weights);
   p.a = on_device(backward_data ? call.y() : call.x(), kVector);
   p.b = on_device(backward_weights ? call.y() : backward_data ? weights : by_filter, kVector);
   p.out = on_device(backward_weights ? by_filter : backward_data ? call.x() : call.y());
@@ -97,7 +90,7 @@ void run_simt(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   p.depth_per_split = conf.depth_per_split;
   p.partials = call.region<void>(conf.partials);
 
-  Epilogue epilogue(call, columns);
+  Epilogue epilogue(call, columns, 1);
   if (backward_weights && plan.problem.accumulate) epilogue.steps[0].operand = p.out;
   const int64_t matrices = g.groups * phases, tiles = p.row_tiles.divisor * p.column_tiles.divisor;
   launch(conf.gemm, matrices * tiles * conf.splits, kThreads, 0, stream, p, epilogue);

@@ -6,7 +6,7 @@
 namespace convprim {
 namespace {
 
-constexpr int kSlabRows = 64, kReduceThreads = 256;
+constexpr int kSlabRows = 64, kLineBytes = 128, kLimbBytes = 2, kDeriveThreads = 256;
 
 // x or y.
 struct Image {
@@ -17,11 +17,12 @@ struct Image {
   cp_region spare;
 
   int64_t channels() const { return plan.problem.geometry.groups * group_channels; }
+  int64_t bytes() const { return size_of(tensor.dtype); }
   MapAxes axes(const Tensor& where) const {
     return {where, channels(), size, plan.sm90.spatial_axes, plan.problem.geometry.batch};
   }
   Tensor in_scratch(const Call& call) const {
-    return channels_last(call.region<void>(spare), tensor.dtype, round_up(channels(), kMapAlignment), size);
+    return channels_last(call.region<void>(spare), tensor.dtype, round_up(channels(), kMapAlignment / bytes()), size);
   }
   void copy(const Tensor& source, const Tensor& target, cp_stream stream) const {
     copy_tensor(plan, {plan.problem.geometry.batch, channels(), size[0], size[1], size[2]}, source, target, stream);
@@ -34,8 +35,10 @@ struct Image {
   }
 };
 
-Sm90Params make_params(const cp_cuda_plan& plan, int64_t a_channels, int64_t columns) {
+Sm90Params make_params(const cp_cuda_plan& plan, int chunk_channels) {
   const cp_geometry& g = plan.problem.geometry;
+  const bool backward = plan.problem.pass == CP_BACKWARD_DATA;
+  const int64_t a_channels = backward ? g.y_channels : g.x_channels, columns = backward ? g.x_channels : g.y_channels;
   Sm90Params p{};
   int64_t pixels = g.batch, phases = 1;
   for (int i = 0; i < 3; ++i) {
@@ -52,62 +55,88 @@ Sm90Params make_params(const cp_cuda_plan& plan, int64_t a_channels, int64_t col
   p.column_tiles = divisor(ceil_div(columns, plan.sm90.tile_columns));
   p.groups = divisor(g.groups);
   p.phases = divisor(phases);
-  p.channel_chunks = divisor(ceil_div(a_channels, kSlabRows));
+  p.channel_chunks = divisor(ceil_div(a_channels, chunk_channels));
   p.pixels = int(pixels);
   p.a_channels = int(a_channels);
   p.columns = int(columns);
   p.tiles = plan.sm90.tiles;
+  p.tap_count = int(volume(g.taps));
   return p;
+}
+
+TensorMap weights_map(const cp_sm90_conf& conf, const Sm90Params& p, const Tensor& weights) {
+  const u64 taps = p.tap_count, columns = p.groups.divisor * p.columns;
+  if (conf.limbs) {
+    const u64 tap_values = p.channel_chunks.divisor * conf.limbs * conf.stage_depth,
+              tap_bytes = tap_values * kLimbBytes;
+    return tiled_map(p.derived_weights, {tap_values, taps, columns}, {tap_bytes, tap_bytes * taps},
+                     {kLimbBytes, conf.stage_depth, conf.tile_columns});
+  }
+  const u64 tap_bytes = weights.stride[kWidth] * size_of(weights.dtype);
+  return tiled_map(weights.data, {u64(p.a_channels), taps, columns}, {tap_bytes, tap_bytes * taps},
+                   {size_of(weights.dtype), conf.stage_depth, conf.tile_columns, conf.rounds_to_tf32 != 0});
 }
 
 void run_image_pass(const cp_cuda_plan& plan, const Call& call, const Image& in, const Image& out, cp_stream stream) {
   const cp_geometry& g = plan.problem.geometry;
   const cp_sm90_conf& conf = plan.sm90;
-  Sm90Params p = make_params(plan, in.group_channels, out.group_channels);
+  Sm90Params p = make_params(plan, conf.stage_depth);
   if (p.pixels == 0) return;
-  TensorMap in_map = im2col_map(in.for_reading(call, stream), p.axes, conf.tile_rows), out_map{};
+  const Box in_box{in.bytes(), conf.stage_depth, conf.tile_rows, conf.rounds_to_tf32 != 0};
+  TensorMap in_map = im2col_map(in.for_reading(call, stream), p.axes, in_box), out_map{};
   const Tensor weights = weights_for(plan, call, stream);
-  const u64 tap_bytes = weights.stride[kWidth] * kMapElementBytes;
-  TensorMap weights_map = tiled_map(weights.data, {u64(in.group_channels), u64(volume(g.taps)), u64(out.channels())},
-                                    {tap_bytes, tap_bytes * volume(g.taps)}, conf.tile_columns);
+  p.plain = plain_params(g, call.x(), call.y(), weights);
+  if (conf.limbs || plan.problem.quant.src_zero_point)
+    p.derived_weights = derived_weights_for(plan, call, weights, stream);
+  TensorMap b_map = weights_map(conf, p, weights);
 
   const MapAxes own = out.axes(out.tensor);
   const bool staged = conf.store != CP_BY_ELEMENT && !(own.suits_tma && own.pixels_evenly_spaced);
   const Tensor target = staged ? out.in_scratch(call) : out.tensor;
   if (conf.store == CP_BY_TMA) {
     // The groups have an axis of their own, so that TMA cuts a tile off at its group's last channel.
+    const Box chunk{out.bytes(), lesser(conf.tile_columns, out.bytes() == 4 ? 32 : 64), kSlabRows};
     out_map = tiled_map(target.data, {u64(out.group_channels), u64(g.groups), u64(p.pixels)},
-                        {u64(out.group_channels * kMapElementBytes), out.axes(target).pixel_bytes}, kSlabRows);
+                        {u64(out.group_channels * out.bytes()), out.axes(target).pixel_bytes}, chunk);
   }
   p.out = on_device(target);
-  Epilogue epilogue(call, out.group_channels);
-  launch(conf.gemm, conf.blocks, conf.threads, conf.shared_bytes, stream, in_map, weights_map, out_map, p, epilogue);
+  Epilogue epilogue(call, out.group_channels, 2);
+  launch(conf.gemm, conf.blocks, conf.threads, conf.shared_bytes, stream, in_map, b_map, out_map, p, epilogue);
   if (staged) out.copy(target, out.tensor, stream);
 }
 
 void run_weights_pass(const cp_cuda_plan& plan, const Call& call, const Image& x, const Image& y, cp_stream stream) {
   const cp_geometry& g = plan.problem.geometry;
   const cp_sm90_conf& conf = plan.sm90;
-  Sm90Params p = make_params(plan, g.x_channels, g.y_channels);
-  p.out = on_device(call.tensor(CP_WEIGHTS));
-  p.tap_count = int(volume(g.taps));
-  p.row_tiles = divisor(ceil_div(p.tap_count * p.channel_chunks.divisor, conf.tile_rows / kSlabRows));
-  p.filter_channels = divisor(g.x_channels);
-  p.splits = conf.splits;
+  const Box box{x.bytes(), int(kLineBytes / x.bytes()), conf.stage_depth};
+  Sm90Params p = make_params(plan, box.channels);
+  p.plain = plain_params(g, x.tensor, y.tensor, call.tensor(CP_WEIGHTS));
+  p.row_tiles = divisor(ceil_div(p.tap_count * p.channel_chunks.divisor, conf.tile_rows / box.channels));
   p.steps_per_split = conf.steps_per_split;
+  p.part_pitch = part_pitch(g);
   p.accumulates = plan.problem.accumulate;
   p.partials = call.region<float>(conf.partials);
 
   Sm90Axis each_pixel[3] = {p.axes[0], p.axes[1], p.axes[2]};
   for (Sm90Axis& axis : each_pixel) axis.pixel_step = 1, axis.first_corner = 0;
-  TensorMap x_map = im2col_map(x.for_reading(call, stream), p.axes, kSlabRows);
-  TensorMap y_map = im2col_map(y.for_reading(call, stream), each_pixel, kSlabRows);
+  TensorMap x_map = im2col_map(x.for_reading(call, stream), p.axes, box);
+  TensorMap y_map = im2col_map(y.for_reading(call, stream), each_pixel, box);
   launch(conf.gemm, conf.blocks, conf.threads, conf.shared_bytes, stream, x_map, y_map, p);
-  const int64_t cells = y.channels() * p.tap_count * g.x_channels;
-  if (conf.splits > 1) launch(conf.reduce, ceil_div(cells, kReduceThreads), kReduceThreads, 0, stream, p);
+  if (p.partials) run_weights_reduce(conf.reduce, call, p.partials, conf.splits, stream);
 }
 
 }  // namespace
+
+// Limbs take a thread for each pair of values. The sums that zero points need take a warp for each filter.
+void derive_sm90_weights(const cp_cuda_plan& plan, const Tensor& weights, void* target, cp_stream stream) {
+  const cp_sm90_conf& conf = plan.sm90;
+  Sm90Params p = make_params(plan, conf.stage_depth);
+  p.plain = plain_params(plan.problem.geometry, {}, {}, weights);
+  p.derived_weights = target;
+  const int64_t column_threads = conf.limbs ? p.tap_count * p.channel_chunks.divisor * conf.stage_depth / 2 : 32;
+  launch(plan.derive, ceil_div(p.groups.divisor * p.columns * column_threads, kDeriveThreads), kDeriveThreads, 0,
+         stream, p);
+}
 
 void run_sm90(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   const cp_geometry& g = plan.problem.geometry;

@@ -3,10 +3,17 @@
 namespace convprim {
 namespace {
 
-constexpr u32 kBoxChannels = 64;
-constexpr int64_t kMaxStride = (1ll << 40) / kMapElementBytes;
-// The driver's enums. TMA only moves the elements, so one 16-bit type serves for both.
-constexpr int kUint16 = 1, kNotInterleaved = 0, kSwizzle128 = 3, kPromote128 = 2, kFillWithZeros = 0;
+constexpr int64_t kMaxStrideBytes = 1ll << 40;
+// The driver's enums.
+constexpr int kUint8 = 0, kUint16 = 1, kUint32 = 2, kTf32 = 11, kSwizzle64 = 2, kSwizzle128 = 3;
+constexpr int kNotInterleaved = 0, kPromote128 = 2, kFillWithZeros = 0;
+
+// Unless it rounds them, TMA only moves the elements, so any type of their size serves.
+int type_of(const Box& box) {
+  return box.rounds_to_tf32 ? kTf32 : box.element_bytes == 4 ? kUint32 : box.element_bytes == 2 ? kUint16 : kUint8;
+}
+
+int swizzle_of(const Box& box) { return box.channels * box.element_bytes == 128 ? kSwizzle128 : kSwizzle64; }
 
 }  // namespace
 
@@ -14,30 +21,31 @@ MapAxes::MapAxes(const Tensor& tensor, int64_t channels, const int64_t* image, i
     : data(tensor.data) {
   suits_tma = reinterpret_cast<uintptr_t>(data) % 16 == 0 && (channels == 1 || tensor.stride[kChannel] == 1);
   size[0] = channels;
-  int64_t span = round_up(channels, kMapAlignment);
+  const int64_t bytes = size_of(tensor.dtype);
+  int64_t span = round_up(channels * bytes, kMapAlignment);
   bool moved = false;
   for (; rank < spatial_axes + 2; ++rank) {
     const bool is_batch = rank > spatial_axes;
     size[rank] = is_batch ? batch : image[3 - rank];
-    const int64_t stride = size[rank] == 1 ? span : tensor.stride[is_batch ? kSample : 5 - rank];
-    suits_tma &= stride >= span && stride % kMapAlignment == 0 && stride < kMaxStride;
+    const int64_t stride = size[rank] == 1 ? span : tensor.stride[is_batch ? kSample : 5 - rank] * bytes;
+    suits_tma &= stride >= span && stride % kMapAlignment == 0 && stride < kMaxStrideBytes;
     pixels_evenly_spaced &= !moved || stride == span;
-    if (!moved) pixel_bytes = stride * kMapElementBytes;
+    if (!moved) pixel_bytes = stride;
     moved |= size[rank] > 1;
-    stride_bytes[rank - 1] = stride * kMapElementBytes;
+    stride_bytes[rank - 1] = stride;
     span = stride * size[rank];
   }
 }
 
-TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], u32 box_rows) {
-  const u32 box[] = {kBoxChannels, 1, box_rows}, steps[] = {1, 1, 1};
+TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], const Box& box) {
+  const u32 extent[] = {u32(box.channels), 1, u32(box.lines)}, steps[] = {1, 1, 1};
   TensorMap map;
-  driver().encode_tiled(&map, kUint16, 3, data, size, stride_bytes, box, steps, kNotInterleaved, kSwizzle128,
-                        kPromote128, kFillWithZeros);
+  driver().encode_tiled(&map, type_of(box), 3, data, size, stride_bytes, extent, steps, kNotInterleaved,
+                        swizzle_of(box), kPromote128, kFillWithZeros);
   return map;
 }
 
-TensorMap im2col_map(const MapAxes& image, const Sm90Axis (&axes)[3], u32 box_pixels) {
+TensorMap im2col_map(const MapAxes& image, const Sm90Axis (&axes)[3], const Box& box) {
   // The corners bound where a window may start, from the image's first and last pixel. They go innermost axis first.
   int lower[3], upper[3];
   u32 steps[] = {1, 1, 1, 1, 1};
@@ -48,8 +56,8 @@ TensorMap im2col_map(const MapAxes& image, const Sm90Axis (&axes)[3], u32 box_pi
     steps[i + 1] = axis.pixel_step;
   }
   TensorMap map;
-  driver().encode_im2col(&map, kUint16, image.rank, image.data, image.size, image.stride_bytes, lower, upper,
-                         kBoxChannels, box_pixels, steps, kNotInterleaved, kSwizzle128, kPromote128, kFillWithZeros);
+  driver().encode_im2col(&map, type_of(box), image.rank, image.data, image.size, image.stride_bytes, lower, upper,
+                         box.channels, box.lines, steps, kNotInterleaved, swizzle_of(box), kPromote128, kFillWithZeros);
   return map;
 }
 

@@ -1,11 +1,17 @@
-// TMA's descriptions of 16-bit tensors, in boxes 64 channels wide with the 128-byte swizzle.
+// TMA's descriptions of tensors, in swizzled boxes whose lines are 64 or 128 bytes of channels.
 #pragma once
 
 #include "gpu/src/driver.h"
 
 namespace convprim {
 
-constexpr int kMapElementBytes = 2, kMapAlignment = 16 / kMapElementBytes;
+constexpr int kMapAlignment = 16;  // bytes
+
+struct Box {
+  int64_t element_bytes;
+  int channels, lines;
+  bool rounds_to_tf32 = false;
+};
 
 // Channels, then the spatial axes from the innermost, then the batch, as a tensor map lists them.
 struct MapAxes {
@@ -17,9 +23,9 @@ struct MapAxes {
   MapAxes(const Tensor& tensor, int64_t channels, const int64_t* image, int spatial_axes, int64_t batch);
 };
 
-TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], u32 box_rows);
+TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], const Box& box);
 
 // On each of `axes`, the windows start at first_corner, and are pixel_step apart.
-TensorMap im2col_map(const MapAxes& image, const Sm90Axis (&axes)[3], u32 box_pixels);
+TensorMap im2col_map(const MapAxes& image, const Sm90Axis (&axes)[3], const Box& box);
 
 }  // namespace convprim

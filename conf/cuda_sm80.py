@@ -1,0 +1,177 @@
+"""Plans `cuda:sm80`, which runs `mma.sync` over patches of the image in shared memory."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from convprim.conf.bands import Band
+from convprim.conf.cuda_bias import plan_bias_gradient
+from convprim.conf.cuda_simt import LAUNCH_SECONDS, MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim.conf.cuda_weights import plain_strides, with_derived
+from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
+from convprim.conf.geometry import round_up
+from convprim.conf.machine import Gpu
+from convprim.conf.patches import Box, Patch
+from convprim.conf.plan import Conf, PackedFormat, require
+from convprim.conf.problem import Problem
+from convprim.conf.scratchpad import WORKING_BYTES, book
+from convprim.conf.sm80_layouts import ImageProduct, Layout, Product, Warps, WeightsProduct
+from convprim.conf.spec import nbytes
+
+LEAST_CAPABILITY = (8, 0)
+MAX_FOLD = 512
+MAX_REACH = 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvSm80Conf(Conf):
+    warps: Warps
+    box: Box
+    stages: int
+    bundle_groups: int
+    block_bundles: int
+    chunks: int
+    blocks: int
+    shared_bytes: int
+    limbs: int
+    vectors: bool
+    bands: tuple[Band, ...] = field(repr=False)
+    patch: Patch = field(repr=False)
+    stage_pitch: int = field(repr=False)
+    bundle_columns: int = field(repr=False)
+    column_tiles: int = field(repr=False)
+    chunk_steps: int = field(repr=False)
+    resident_blocks: int = field(repr=False)
+    static_bytes: int = field(repr=False)
+    packed_strides: tuple[int, ...] = field(repr=False)
+    # Forward and backward-data only.
+    out_vector: int | None = None
+    staged_tiles: int | None = None
+    derived_offset: int | None = None
+    # Backward-weights only.
+    y_patch: Patch | None = field(default=None, repr=False)
+    y_vectors: bool | None = None
+    row_tiles: int | None = None
+    splits: int | None = None
+    bias_parts: int | None = None
+
+
+def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
+    g = problem.geometry
+    require(gpu.capability >= LEAST_CAPABILITY, f"needs compute capability 8.0, which {gpu.name} lacks")
+    require(problem.src.dtype in (FLOAT32, *HALVES, *BYTES), f"has no tensor-core form of {problem.src.dtype}")
+    reach = max(taps * dilation + stride for taps, dilation, stride in zip(g.taps, g.dilation, g.stride, strict=True))
+    counts = (coordinate_bound(g), g.batch, g.columns, g.y_channels)
+    require(max(counts) < MAX_NARROW_COORDINATE and reach <= MAX_REACH, "indexes with 32 bits")
+    require(
+        problem.kernel_pass != "backward_data" or math.prod(g.stride) <= MAX_FOLD,
+        f"takes up to {MAX_FOLD} phases of a stride",
+    )
+    conf = (_plan_weights if problem.pass_ == "backward_weights" else _plan_image)(problem, gpu, limit)
+    require(conf.blocks <= MAX_BLOCKS, "needs more thread blocks than CUDA can launch")
+    return conf
+
+
+def _fitting(product: Product) -> list[tuple[Layout, int]]:
+    """The layouts that fit, each with the blocks that a multiprocessor holds."""
+    found = [(layout, resident) for layout in product.layouts() if (resident := product.resident(layout))]
+    require(bool(found), "the filter's patch is too large for shared memory")
+    return found
+
+
+def _seconds(problem: Problem, gpu: Gpu, cycles: float) -> float:
+    moving = (nbytes(problem.src) + nbytes(problem.dst)) / gpu.bytes_per_second
+    return LAUNCH_SECONDS + math.cbrt(moving**3 + (cycles / gpu.clock_hz) ** 3)
+
+
+def _shared_fields(product: Product, layout: Layout) -> dict[str, Any]:
+    return {
+        "warps": layout.warps,
+        "box": layout.tiling.box,
+        "stages": layout.stages,
+        "bundle_groups": product.bundle_groups,
+        "block_bundles": layout.block_bundles,
+        "chunks": product.chunks(layout),
+        "shared_bytes": product.shared_bytes(layout),
+        "limbs": product.limbs,
+        "vectors": product.vectors,
+        "bands": product.bands,
+        "patch": layout.patch,
+        "stage_pitch": product.stage_pitch(layout),
+        "bundle_columns": product.bundle_columns(layout),
+        "column_tiles": product.column_tiles(layout),
+        "resident_blocks": product.resident_by_registers(layout),
+        "static_bytes": product.static_bytes(layout),
+        "packed_strides": plain_strides(product.problem),
+    }
+
+
+def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
+    product = ImageProduct(problem, gpu)
+    cycles, layout = min((product.cycles(*choice), choice[0]) for choice in _fitting(product))
+    warps, fields = layout.warps, _shared_fields(product, layout)
+    chunk_steps = product.chunk_tiles(layout.patch.bundle_pieces)
+    # The kernel fetches one step ahead, so there is one to spare.
+    steps = fields["column_tiles"] * warps.columns * fields["chunks"] * chunk_steps + 1
+    derived_bytes = steps * product.planes * warps.column_tiles * 256
+    links = [
+        (band.taps, band.fold, band.first_reach, band.reach_per_fold, band.reach_per_tap) for band in product.bands
+    ]
+    shape = (
+        warps.column_tiles,
+        fields["column_tiles"] * warps.columns,
+        fields["bundle_columns"],
+        layout.patch.bundle_pieces,
+    )
+    name = (
+        f"{problem.kernel_pass} fragments {product.limbs, links, problem.dilation, shape}{problem.weights_adjustment}"
+    )
+    copy = PackedFormat("cuda:plain", nbytes(problem.weights), holds_zero_point=True)
+    packed_format, derived_offset = with_derived(problem, copy, name, derived_bytes)
+    return ConvSm80Conf(
+        seconds=LAUNCH_SECONDS / 2 + _seconds(problem, gpu, cycles),
+        scratch=book({}, unpacked={"derived": derived_bytes}),
+        packed_format=packed_format,
+        blocks=layout.tiling.boxes * fields["column_tiles"],
+        chunk_steps=chunk_steps,
+        out_vector=product.out_vector(),
+        staged_tiles=product.staged_tiles(warps),
+        derived_offset=derived_offset,
+        **fields,
+    )
+
+
+def _plan_weights(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
+    product = WeightsProduct(problem, gpu)
+    room = (WORKING_BYTES if limit is None else limit) - 512
+    bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
+    part_bytes = round_up(problem.geometry.weight_count, 4) * 4
+    choices = []
+    for layout, resident in _fitting(product):
+        split_bytes = layout.warps.depths * part_bytes
+        most = min(layout.tiling.boxes, (room - bias_bytes) // split_bytes)
+        for splits in {
+            max(1, min(most, blocks * gpu.multiprocessors // product.tiles(layout))) for blocks in (1, resident)
+        }:
+            reducing = LAUNCH_SECONDS + 2 * splits * split_bytes / gpu.bytes_per_second
+            choices.append(
+                (_seconds(problem, gpu, product.cycles(layout, resident, splits)) + reducing, layout, splits)
+            )
+    seconds, layout, splits = min(choices)
+    partial_bytes = splits * layout.warps.depths * part_bytes
+    require(
+        limit is not None or partial_bytes <= WORKING_BYTES, "its partial sums would pass the default bound on scratch"
+    )
+    return ConvSm80Conf(
+        seconds=seconds,
+        scratch=book({"partials": partial_bytes, "bias_sums": bias_bytes}),
+        packed_format=None,
+        blocks=product.tiles(layout) * splits,
+        chunk_steps=product.box_steps(layout),
+        y_patch=layout.y_patch,
+        y_vectors=product.y_vectors,
+        row_tiles=product.row_tiles(layout),
+        splits=splits,
+        bias_parts=bias_parts,
+        **_shared_fields(product, layout),
+    )

@@ -1,0 +1,23 @@
+"""Weights that a CUDA kernel derives from the given ones."""
+
+from convprim.conf.geometry import round_up
+from convprim.conf.plan import PackedFormat, require
+from convprim.conf.problem import Problem
+from convprim.conf.scratchpad import WORKING_BYTES
+from convprim.conf.spec import nbytes
+
+DERIVED_ALIGNMENT = 256
+
+
+def plain_strides(problem: Problem) -> tuple[int, ...]:
+    """Of the copy that plain loops read, for (group, k, c, d, h, w)."""
+    g = problem.geometry
+    row = g.taps[2] * g.x_channels
+    return g.y_channels * g.columns, g.columns, 1, g.taps[1] * row, row, g.x_channels
+
+
+def with_derived(problem: Problem, copy: PackedFormat, name: str, derived_bytes: int) -> tuple[PackedFormat, int]:
+    """The format that holds a copy and then the derived weights, and where those start."""
+    require(derived_bytes <= nbytes(problem.weights) + WORKING_BYTES // 2, "would pad the weights out too far")
+    offset = round_up(copy.nbytes, DERIVED_ALIGNMENT)
+    return copy._replace(name=f"{copy.name} and {name}", nbytes=offset + derived_bytes), offset

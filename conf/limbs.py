@@ -1,0 +1,15 @@
+"""How float32 reaches 16-bit tensor cores. See gpu/kernels/limbs.cuh."""
+
+from convprim.conf.dtypes import FLOAT32
+from convprim.conf.problem import Problem
+
+_LIMBS = {"strict": 3, "tf32": 2, "bf16": 1}
+
+
+def limb_count(problem: Problem) -> int:
+    """0 for other types."""
+    return _LIMBS[problem.fpmath] if problem.src.dtype == FLOAT32 else 0
+
+
+def limb_products(limbs: int) -> int:
+    return max(1, limbs * (limbs + 1) // 2)

@@ -1,0 +1,300 @@
+"""The ways to lay a problem over the warps of `cuda:sm80`, and what each is expected to cost."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from convprim.conf import patches
+from convprim.conf.bands import PIECE_VALUES, Band, bundle_groups, folded_bands, unfolded_bands
+from convprim.conf.geometry import ceil_div, even_block
+from convprim.conf.limbs import limb_count, limb_products
+from convprim.conf.machine import Gpu
+from convprim.conf.patches import PIECE_BYTES, Patch, Tiling
+from convprim.conf.problem import Problem
+
+MAX_WARPS = 8
+MAX_CHUNK_PIECES = 2**14  # over all taps; the kernel divides such counts in 32 bits
+STATIC_ROW_BYTES = 18
+LINE_BYTES = 16
+
+MMA_CYCLES = 1.6
+INSTRUCTIONS_PER_CYCLE = 2.6
+L2_BYTES_PER_CYCLE = 40
+
+
+class Warps(NamedTuple):
+    """How many stand along each side of the product, and each one's tiles of 16 rows and 8 columns."""
+
+    rows: int
+    columns: int
+    depths: int
+    row_tiles: int
+    column_tiles: int
+
+    @property
+    def total(self) -> int:
+        return self.rows * self.columns * self.depths
+
+    @property
+    def tile_rows(self) -> int:
+        return 16 * self.row_tiles * self.rows
+
+    @property
+    def tile_columns(self) -> int:
+        return 8 * self.column_tiles * self.columns
+
+
+class Layout(NamedTuple):
+    warps: Warps
+    block_bundles: int
+    tiling: Tiling
+    patch: Patch
+    y_patch: Patch | None
+    stages: int
+
+
+class Product:
+    """What the layouts of one problem have in common. Subclasses list them and weigh them."""
+
+    def __init__(self, problem: Problem, gpu: Gpu) -> None:
+        self.problem, self.gpu = problem, gpu
+        self.g = g = problem.geometry
+        backward = problem.kernel_pass == "backward_data"
+        self.inputs, self.outputs = (g.y_channels, g.x_channels) if backward else (g.x_channels, g.y_channels)
+        self.bundle_groups = bundle_groups(g)
+        self.bundles = ceil_div(g.groups, self.bundle_groups)
+        bundle_inputs, bundle_outputs = self.bundle_groups * self.inputs, self.bundle_groups * self.outputs
+        for_weights = problem.pass_ == "backward_weights"
+        self.bands = unfolded_bands(g) if for_weights else folded_bands(g, backward, bundle_outputs)
+        self.columns = bundle_outputs * math.prod(band.fold for band in self.bands)
+
+        self.merged_taps = self.bands[2].taps if bundle_inputs < PIECE_VALUES else 1
+        self.patch_bands: tuple[Band, ...] = (
+            *self.bands[:2],
+            self.bands[2]._replace(taps=self.bands[2].taps // self.merged_taps),
+        )
+        self.taps = math.prod(band.taps for band in self.patch_bands)
+        self.pieces = ceil_div(bundle_inputs * self.merged_taps, PIECE_VALUES)
+        self.limbs = limb_count(problem)
+        self.planes, self.products = max(1, self.limbs), limb_products(self.limbs)
+        self.itemsize = problem.src.dtype.itemsize
+        self.vectors = self.takes_vectors(self.inputs)
+        self.promotes = self.limbs == 3 or self.itemsize == 1
+
+    def takes_vectors(self, channels: int) -> bool:
+        whole = self.bundle_groups * channels % PIECE_VALUES == self.g.groups * channels % PIECE_VALUES == 0
+        return self.problem.channels_last and whole
+
+    def copies_async(self, vectors: bool) -> bool:
+        return vectors and self.itemsize == 2
+
+    def column_splits(self, column_tiles: int) -> set[tuple[int, int]]:
+        """Bundles and column warps of a block. Several bundles make a pixel's share of the patch a whole cache line."""
+        slices = ceil_div(self.columns, 8 * column_tiles)
+        per_line = min(128 // (self.pieces * PIECE_VALUES * self.itemsize), MAX_WARPS // slices)
+        if self.bundles > 1 and per_line > 1:
+            counts = {even_block(self.bundles, per_line), even_block(self.bundles, per_line // 2)}
+            return {(count, count * slices) for count in counts}
+        return {(1, even_block(slices, most)) for most in (2, 4)}
+
+    def bundle_columns(self, layout: Layout) -> int:
+        width = layout.warps.tile_columns // layout.block_bundles
+        return ceil_div(self.columns, width) * width
+
+    def column_tiles(self, layout: Layout) -> int:
+        return ceil_div(self.bundles * self.bundle_columns(layout), layout.warps.tile_columns)
+
+    def chunks(self, layout: Layout) -> int:
+        return ceil_div(self.pieces, layout.patch.bundle_pieces)
+
+    def chunk_tiles(self, bundle_pieces: int) -> int:
+        """How many pairs of pieces a chunk has."""
+        return ceil_div(self.taps * bundle_pieces, 2)
+
+    def stage_pitch(self, layout: Layout) -> int:
+        return self.planes * (layout.patch.plane_pitch + (layout.y_patch.plane_pitch if layout.y_patch else 0))
+
+    def resident_by_registers(self, layout: Layout) -> int:
+        return max(
+            1,
+            min(
+                16 // ceil_div(layout.warps.total, 4), 512 // (self.registers(layout) * ceil_div(layout.warps.total, 4))
+            ),
+        )
+
+    def resident(self, layout: Layout) -> int:
+        """Blocks on one multiprocessor, each of which also takes 1 KiB for the system."""
+        by_memory = (self.gpu.shared_bytes + 1024) // (self.shared_bytes(layout) + self.static_bytes(layout) + 1024)
+        return min(by_memory, self.resident_by_registers(layout))
+
+    def loading_instructions(self, pieces: int, vectors: bool) -> float:
+        converting = {1: 20, 2: 0, 4: 14 * self.planes}[self.itemsize]
+        return pieces / 32 * ((10 if vectors else 50) + converting)
+
+    def step_costs(self, warps: Warps) -> tuple[float, float, float]:
+        """A warp's cycles of the tensor cores and of shared memory, and its instructions, over a depth of 16."""
+        tiles = warps.row_tiles * warps.column_tiles
+        fetches = self.planes * (warps.row_tiles + warps.column_tiles / 2)
+        return (
+            tiles * self.products * MMA_CYCLES,
+            4 * fetches + 2,
+            tiles * (self.products + 4 * self.promotes) + 2 * fetches + 6,
+        )
+
+    def layouts(self) -> Iterator[Layout]:
+        raise NotImplementedError
+
+    def registers(self, layout: Layout) -> int:
+        raise NotImplementedError
+
+    def shared_bytes(self, layout: Layout) -> int:
+        raise NotImplementedError
+
+    def static_bytes(self, layout: Layout) -> int:
+        return 0
+
+
+def _overlapped(*cycles: float) -> float:
+    """Of units that work side by side, but not perfectly."""
+    return max(cycles) + 0.25 * (sum(cycles) - max(cycles))
+
+
+class ImageProduct(Product):
+    def layouts(self) -> Iterator[Layout]:
+        column_tiles = 1 if self.columns <= 8 else 2 if self.columns <= 16 else 4
+        row_cost = max(1, self.taps * self.columns // 128) + self.columns // (PIECE_VALUES * self.pieces)
+        for bundles, column_warps in self.column_splits(column_tiles):
+            most = 1 << (MAX_WARPS // column_warps).bit_length() - 1
+            for row_warps in {most, max(1, most // 2)}:
+                for row_tiles in (1, 2, 4, 8):
+                    warps = Warps(row_warps, column_warps, 1, row_tiles, column_tiles)
+                    if row_tiles * column_tiles <= 16 and 64 <= warps.tile_rows <= 512:
+                        tiling = patches.tiling(self.patch_bands, self.g.batch, warps.tile_rows, row_cost)
+                        yield from self._chunked(warps, bundles, tiling)
+
+    def _chunked(self, warps: Warps, bundles: int, tiling: Tiling) -> Iterator[Layout]:
+        """The whole depth at once if that leaves room for other blocks, or else the largest chunks that do."""
+        room = min(self.gpu.shared_bytes // 2, 10240 * warps.total) // (
+            tiling.patch_pixels * PIECE_BYTES * self.planes * bundles
+        )
+        stages = 1 if self.pieces <= room or not self.copies_async(self.vectors) else 2
+        most = self.pieces if self.pieces <= room else 1 << max(1, min(16, room // stages)).bit_length() - 1
+        patch = patches.lay_out(tiling, self.merged_taps, min(most, self.pieces), bundles)
+        if self.taps * patch.bundle_pieces <= MAX_CHUNK_PIECES:
+            yield Layout(warps, bundles, tiling, patch, None, stages if most < self.pieces else 1)
+
+    def registers(self, layout: Layout) -> int:
+        warps = layout.warps
+        sums = 4 * warps.row_tiles * warps.column_tiles
+        multiplying = sums + self.planes * (4 * warps.column_tiles + 8) + warps.row_tiles + 24
+        loading = (48 if self.copies_async(self.vectors) else 80) + (sums if self.chunks(layout) > 1 else 0)
+        return max(multiplying, loading, 64)
+
+    def staged_tiles(self, warps: Warps) -> int:
+        """Row tiles of each warp that leave through shared memory together."""
+        return min(warps.row_tiles, 8 // warps.column_tiles)
+
+    def shared_bytes(self, layout: Layout) -> int:
+        warps = layout.warps
+        tables = layout.patch.lines(layout.tiling.box) * LINE_BYTES + self.chunk_tiles(layout.patch.bundle_pieces) * 8
+        staged = 16 * self.staged_tiles(warps) * warps.rows * (warps.tile_columns + 8) + 16
+        return max(layout.stages * self.stage_pitch(layout) * PIECE_BYTES + tables, 4 * staged)
+
+    def static_bytes(self, layout: Layout) -> int:
+        return layout.warps.tile_rows * STATIC_ROW_BYTES
+
+    def out_vector(self) -> int:
+        written = next(slot for slot in self.problem.slots if slot.written)
+        widest = min(8, 16 // written.spec.dtype.itemsize)
+        return math.gcd(widest, self.bundle_groups * self.outputs, self.g.groups * self.outputs)
+
+    def cycles(self, layout: Layout, resident: int) -> float:
+        warps, chunks = layout.warps, self.chunks(layout)
+        steps = chunks * self.chunk_tiles(layout.patch.bundle_pieces)
+        pieces = chunks * layout.patch.bundle_pieces * layout.block_bundles * layout.tiling.patch_pixels
+        sums = warps.tile_rows * warps.tile_columns
+        tensor, shared, instructions = (steps * warps.total * cost for cost in self.step_costs(warps))
+        instructions += self.loading_instructions(pieces, self.vectors) + warps.total * (300 + 60 * chunks) + sums / 5
+        traffic = pieces * 8 * self.itemsize / min(self.merged_taps, 4) + steps * warps.tile_columns * 32 * self.planes
+        busy = _overlapped(
+            tensor,
+            shared + pieces * self.planes / 4 + sums / 12,
+            instructions / INSTRUCTIONS_PER_CYCLE,
+            (traffic + sums * self.itemsize) / L2_BYTES_PER_CYCLE,
+        )
+        waiting = 3000 + chunks * (1000 if layout.stages == 1 else 200) + steps * 40
+        blocks = ceil_div(layout.tiling.boxes * self.column_tiles(layout), self.gpu.multiprocessors)
+        return max(blocks * math.hypot(busy, (busy + waiting) / resident), busy + waiting)
+
+
+class WeightsProduct(Product):
+    def __init__(self, problem: Problem, gpu: Gpu) -> None:
+        super().__init__(problem, gpu)
+        self.y_vectors = self.takes_vectors(self.outputs)
+
+    def layouts(self) -> Iterator[Layout]:
+        stages = 2 if self.copies_async(self.vectors and self.y_vectors) else 1
+        for warps, bundles, pieces in self._warps():
+            row_cost = 1 + warps.tile_columns // (PIECE_VALUES * pieces * bundles) + self.taps // 8
+            for pixels in (64, 128, 256):
+                tiling = patches.tiling(self.patch_bands, self.g.batch, pixels, row_cost)
+                patch = patches.lay_out(tiling, self.merged_taps, pieces, bundles)
+                y_patch = patches.lay_out(patches.of_the_box(tiling), 1, warps.tile_columns // 8 // bundles, bundles)
+                yield Layout(warps, bundles, tiling, patch, y_patch, stages)
+
+    def _warps(self) -> set[tuple[Warps, int, int]]:
+        found = set()
+        column_tiles = 1 if self.columns <= 8 else 2 if self.columns <= 16 else 4
+        most_tiles = {1: 25, 2: 11, 4: 7 if self.planes == 1 else 5}[column_tiles]
+        for bundles, column_warps in self.column_splits(column_tiles):
+            room = MAX_WARPS // column_warps
+            fitting = max(2, min(16, 2 * room * most_tiles // self.taps))
+            pieces = self.pieces if self.pieces <= fitting else 1 << fitting.bit_length() - 1
+            tiles = even_block(self.chunk_tiles(pieces), room * most_tiles)
+            for row_warps in {ceil_div(tiles, most_tiles), min(room, ceil_div(tiles, max(2, most_tiles // 2)))}:
+                depths = 1 << (room // row_warps).bit_length() - 1
+                warps = Warps(row_warps, column_warps, min(depths, 4), ceil_div(tiles, row_warps), column_tiles)
+                if self.taps * pieces <= MAX_CHUNK_PIECES:
+                    found.add((warps, bundles, pieces))
+        return found
+
+    def registers(self, layout: Layout) -> int:
+        warps = layout.warps
+        loading = 40 if layout.stages > 1 else 76
+        return warps.row_tiles * (4 * warps.column_tiles + 1) + max(
+            loading, self.planes * (2 * warps.column_tiles + 8) + 24
+        )
+
+    def box_steps(self, layout: Layout) -> int:
+        return ceil_div(math.prod(layout.tiling.box), 16)
+
+    def shared_bytes(self, layout: Layout) -> int:
+        box, rows = layout.tiling.box, layout.warps.tile_rows
+        lines = layout.patch.lines(box) + math.prod(box[:3])
+        stage = self.stage_pitch(layout) * PIECE_BYTES + self.box_steps(layout) * 16 * 8
+        return max(layout.stages * stage + lines * LINE_BYTES + rows // 2, rows * 8)
+
+    def row_tiles(self, layout: Layout) -> int:
+        return ceil_div(16 * self.chunk_tiles(layout.patch.bundle_pieces), layout.warps.tile_rows)
+
+    def tiles(self, layout: Layout) -> int:
+        return self.column_tiles(layout) * self.row_tiles(layout) * self.chunks(layout)
+
+    def cycles(self, layout: Layout, resident: int, splits: int) -> float:
+        warps = layout.warps
+        x_pieces = layout.patch.bundle_pieces * layout.block_bundles * layout.tiling.patch_pixels
+        y_pieces = math.prod(layout.tiling.box) * warps.tile_columns // 8
+        steps = ceil_div(self.box_steps(layout), warps.depths)
+        tensor, shared, instructions = (steps * warps.total * cost for cost in self.step_costs(warps))
+        instructions += self.loading_instructions(x_pieces, self.vectors) + warps.total * 200
+        instructions += self.loading_instructions(y_pieces, self.y_vectors)
+        busy = _overlapped(
+            tensor,
+            shared + (x_pieces + y_pieces) * self.planes / 4,
+            instructions / INSTRUCTIONS_PER_CYCLE,
+            (x_pieces / min(self.merged_taps, 4) + y_pieces) * 8 * self.itemsize / L2_BYTES_PER_CYCLE,
+        )
+        waiting = (800 if layout.stages > 1 else 2500) + steps * 40
+        blocks = ceil_div(self.tiles(layout) * splits, self.gpu.multiprocessors)
+        box = math.hypot(busy, (busy + waiting) / min(resident, blocks))
+        return 3000 + blocks * (ceil_div(layout.tiling.boxes, splits) * box + warps.tile_rows * warps.tile_columns / 8)

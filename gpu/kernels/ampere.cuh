@@ -1,0 +1,57 @@
+// The asynchronous copies and warp-wide matrix instructions of compute capability 8.0 and up.
+#pragma once
+
+#include "common.cuh"
+
+namespace convprim {
+
+extern __shared__ Piece shared_pieces[];
+
+__device__ inline u32 shared_address(const Piece* piece) { return __cvta_generic_to_shared(piece); }
+
+namespace async {
+
+// Writes zeros, and reads nothing, unless the source exists.
+__device__ inline void copy(Piece* target, const void* source, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+               "r"(exists ? 16 : 0)
+               : "memory");
+}
+__device__ inline void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+__device__ inline void wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace async
+
+// A warp reads 8 x 8 matrices of 16-bit values; each lane gives one row.
+__device__ inline void load_matrices(u32 (&words)[4], const Piece* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row)));
+}
+__device__ inline void load_transposed(u32 (&words)[4], const Piece* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row)));
+}
+__device__ inline void load_transposed(u32 (&words)[2], const Piece* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "r"(shared_address(row)));
+}
+
+// 16 x 8 sums over a depth of 16. Lane l holds columns 2 (l % 4) and the next, of row l / 4 and of the row 8 below.
+#define DEFINE_MMA(Half, kind)                                                             \
+  __device__ inline void mma(Half, float (&sums)[4], const u32(&a)[4], const u32(&b)[2]) { \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." kind "." kind                             \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));               \
+  }
+DEFINE_MMA(bfloat16, "bf16")
+DEFINE_MMA(float16, "f16")
+#undef DEFINE_MMA
+
+}  // namespace convprim

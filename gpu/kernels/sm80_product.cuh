@@ -1,0 +1,120 @@
+// What cuda:sm80's kernels share beside the loader: the meaning of the depth and the columns, and the pipeline.
+//
+// Given by gpu/sources.py: kPass; the types A, B, Out and Half; kRowWarps, kColumnWarps and kDepthWarps; a warp's
+// kRowTiles of 16 and kColumnTiles of 8; kStages and kResidentBlocks.
+#pragma once
+
+#include "sm80_patch.cuh"
+
+namespace convprim {
+
+constexpr int kWarpColumns = 8 * kColumnTiles, kColumns = kColumnWarps * kWarpColumns;
+
+struct Warp {
+  int lane, column, row, depth;
+
+  __device__ Warp() : lane(threadIdx.x % 32) {
+    // The shuffle tells the compiler that the whole warp agrees.
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    column = warp % kColumnWarps, row = warp / kColumnWarps % kRowWarps, depth = warp / (kColumnWarps * kRowWarps);
+  }
+};
+
+// A column is an output channel of a bundle at one place of the fold.
+struct Column {
+  i64 bundle, channel;
+  int fold[3];
+  bool exists;
+
+  __device__ Column(const Sm80Params& p, i64 index) : bundle(index) {
+    i64 place = peel(bundle, p.bundle_columns);
+    channel = bundle * p.bundle_outputs.divisor + peel(place, p.bundle_outputs);
+    exists = place < p.fold_volume && channel < p.output_channels;
+    int rest = exists ? place : 0;
+    UNROLL for (int i = 2; i >= 0; --i) fold[i] = peel(rest, p.bands[i].fold);
+  }
+};
+
+// A chunk's depth is a list of pieces: for each tap of the band, the pieces that one bundle has in the chunk.
+struct DepthPiece {
+  int tap[3], piece;
+  bool exists;
+
+  __device__ DepthPiece(const Sm80Params& p, int index) {
+    piece = peel(index, p.a.bundle_pieces);
+    UNROLL for (int i = 2; i >= 0; --i) tap[i] = peel(index, p.bands[i].patch_taps);
+    exists = index == 0;
+  }
+  // From the place of the window's first tap.
+  __device__ int place(const Sm80Params& p) const {
+    int place = piece * p.a.piece_pitch;
+    UNROLL for (int i = 0; i < 3; ++i) {
+      int round = tap[i];
+      const int strip = peel(round, p.bands[i].strips);
+      place += (strip * p.a.axes[i].strip_length.divisor + round * p.bands[i].hop) * p.a.axes[i].pitch;
+    }
+    return place;
+  }
+};
+
+// One value of a piece: a tap of the band and an input channel of the bundle.
+struct DepthValue {
+  int tap[3], channel;
+  bool exists;
+
+  __device__ DepthValue(const Sm80Params& p, int chunk, const DepthPiece& of, int value) {
+    const int depth = (chunk * p.a.bundle_pieces.divisor + of.piece) * kPieceValues + value;
+    const int merged_tap = depth / p.a.bundle_channels;
+    tap[0] = of.tap[0], tap[1] = of.tap[1], tap[2] = of.tap[2] + merged_tap;
+    channel = depth - merged_tap * p.a.bundle_channels;
+    exists = of.exists && merged_tap < p.a.merged_taps;
+  }
+};
+
+// Where a warp's bundle starts in the patch.
+__device__ inline int bundle_place(const Sm80Params& p, const Warp& warp) {
+  int bundle = warp.column;
+  peel(bundle, p.bundle_warps);
+  return bundle * p.a.bundle_pieces.divisor * p.a.piece_pitch;
+}
+
+template <class Sum>
+__device__ inline void multiply_add(Sum (&sums)[4], const u32 (&a)[kPlanes][4], const u32 (&b)[kPlanes][2]) {
+  if constexpr (kIsQuantised) {
+    // Sixteen products stay below 2^22, so they land exactly in the low bits of this float.
+    constexpr float kAnchor = 3 << 22;
+    float run[4] = {kAnchor, kAnchor, kAnchor, kAnchor};
+    mma(Half{}, run, a[0], b[0]);
+    UNROLL for (int i = 0; i < 4; ++i) sums[i] += __float_as_uint(run[i]) - __float_as_uint(kAnchor);
+  } else if constexpr (kLimbs == 3) {
+    float run[4] = {};
+    for_each_limb_pair([&](int i, int j) { mma(Half{}, run, a[i], b[j]); });
+    UNROLL for (int i = 0; i < 4; ++i) sums[i] += run[i];
+  } else {
+    for_each_limb_pair([&](int i, int j) { mma(Half{}, sums, a[i], b[j]); });
+  }
+}
+
+// Calls load(step, stage) up to kStages - 1 steps ahead of multiply(stage).
+template <class Load, class Multiply>
+__device__ inline void run_pipeline(int steps, const Load& load, const Multiply& multiply) {
+  constexpr int kAhead = kStages - 1;
+#pragma unroll 1
+  for (int step = -kAhead; step < steps; ++step) {
+    if (step >= 0) {
+      if constexpr (kAhead > 0) async::wait<kAhead - 1>();
+      if (kAhead > 0 || step > 0) __syncthreads();
+    }
+    if (step + kAhead < steps) load(step + kAhead, u32(step + kAhead) % kStages);
+    async::commit();
+    if constexpr (kAhead == 0) {
+      async::wait<0>();
+      __syncthreads();
+    }
+    if (step >= 0) multiply(u32(step) % kStages);
+  }
+}
+
+#define SM80_KERNEL extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
+
+}  // namespace convprim

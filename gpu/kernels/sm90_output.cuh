@@ -1,0 +1,165 @@
+// Where a tile of cuda:sm90's forward and backward-data lies in the output, and how it gets there.
+#pragma once
+
+#include "sm90_pipeline.cuh"
+
+namespace convprim {
+
+struct Tile {
+  int first_pixel, group, first_channel;  // the channel counts within the group
+  int phase[3] = {};
+
+  __device__ Tile(const Sm90Params& p, int number) {
+    i64 index = number;
+    first_channel = peel(index, p.column_tiles) * kTileColumns;
+    group = peel(index, p.groups);
+    if constexpr (kHasPhases) {
+      // Phases differ in length. Rotating them from wave to wave gives each block its share of the long ones.
+      i64 phases = peel(index, p.phases);
+      phases += int(index * p.phases.divisor * p.groups.divisor * p.column_tiles.divisor) / gridDim.x;
+      UNROLL for (int i = 2; i >= 0; --i) phase[i] = peel(phases, p.axes[i].phases);
+    }
+    first_pixel = index * kTileRows;
+  }
+  __device__ const Sm90Taps& taps(const Sm90Params& p, int axis) const { return p.axes[axis].taps[phase[axis]]; }
+  __device__ int steps(const Sm90Params& p) const {
+    return taps(p, 0).count * taps(p, 1).count * taps(p, 2).count * p.channel_chunks.divisor;
+  }
+};
+
+// Where one row of a tile lies in the output. A row beyond the edge is moved onto it, so that it can still be read.
+struct OutPixel : Position<int> {
+  bool exists;
+
+  __device__ OutPixel(const Sm90Params& p, const Tile& tile, int pixel)
+      : Position(pixel_at(p, lesser(pixel, p.pixels - 1))), exists(pixel < p.pixels) {
+    UNROLL for (int i = 0; kHasPhases && i < 3; ++i) {
+      const int place = at[i] * p.axes[i].out_step + tile.phase[i];
+      exists &= place < p.axes[i].out_size;
+      at[i] = lesser(place, p.axes[i].out_size - 1);
+    }
+  }
+};
+
+constexpr int kWidestChunk = sizeof(Out) == 4 ? 32 : 64;
+constexpr int kChunkColumns = kTileColumns < kWidestChunk ? kTileColumns : kWidestChunk;
+
+// A thread's sums in some columns of one slab.
+struct Chunk {
+  static constexpr int kValues = kChunkColumns / 2, kBlocks = kChunkColumns / 8;
+  const Sm90Params& p;
+  const Tile& tile;
+  int first_pixel, first_channel;
+
+  __device__ OutPixel pixel(int half) const { return {p, tile, first_pixel + row_in_slab() + 8 * half}; }
+  __device__ int channel(int block) const { return first_channel + column_in_block() + 8 * block; }
+
+  template <class T>
+  __device__ T* group_start(const DeviceTensor& tensor) const {
+    return reinterpret_cast<T*>(tensor.data) + i64(tile.group) * p.columns * tensor.stride[1];
+  }
+
+  // Sums beyond the output's edge are given the last element's operand, and are never stored.
+  template <class T, bool kByPixel, class Body>
+  __device__ void for_each(const DeviceTensor& operand, const Body& body) const {
+    UNROLL for (int half = 0; half < (kByPixel ? 2 : 1); ++half) {
+      const T* values = group_start<const T>(operand) + (kByPixel ? pixel(half).offset_in(operand) : 0);
+      Pack<T, 2> pairs[kBlocks];
+      if (operand.takes_vectors) {
+        UNROLL for (int block = 0; block < kBlocks; ++block) {
+          pairs[block] = *reinterpret_cast<const Pack<T, 2>*>(values + lesser(channel(block), p.columns - 2));
+        }
+      } else {
+        UNROLL for (int i = 0; i < 2 * kBlocks; ++i) {
+          pairs[i / 2].at[i % 2] = values[lesser(channel(i / 2) + i % 2, p.columns - 1) * operand.stride[1]];
+        }
+      }
+      UNROLL for (int i = 0; i < kValues; ++i) {
+        if (!kByPixel || i / 2 % 2 == half) body(i, pairs[i / 4].at[i % 2]);
+      }
+    }
+  }
+
+  template <class T>
+  __device__ void store_by_element(const Pack<T, kValues>& results) const {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const OutPixel place = pixel(half);
+      Out* values = group_start<Out>(p.out) + place.offset_in(p.out);
+      UNROLL for (int i = 0; i < 2 * kBlocks; ++i) {
+        const int at = channel(i / 2) + i % 2;
+        if (place.exists && at < p.columns)
+          values[at * p.out.stride[1]] = Out(results.at[i / 2 * 4 + half * 2 + i % 2]);
+      }
+    }
+  }
+};
+
+// Puts a chunk into shared memory, from where it leaves in whole lines.
+template <class Stored>
+struct Outbox {
+  static constexpr int kLineBytes = kChunkColumns * sizeof(Stored), kLinePieces = kLineBytes / 16;
+  static constexpr int kLinesPerLane = kLinePieces / 2;
+  SharedLayout shared;
+  int consumer, turn = 0;
+  i64 line_offsets[kLinesPerLane];
+
+  __device__ static int line(int i) {
+    return threadIdx.x % kWarpgroup / 32 * 16 + i * (32 / kLinePieces) + threadIdx.x % 32 / kLinePieces;
+  }
+
+  template <class T>
+  __device__ static void fill(u32 buffer, const Pack<T, Chunk::kValues>& results) {
+    if constexpr (sizeof(Stored) == 2) {
+      const int thread = threadIdx.x % kWarpgroup;
+      UNROLL for (int square = 0; square < Chunk::kValues / 8; ++square) {
+        u32 pairs[4];
+        UNROLL for (int i = 0; i < 4; ++i) {
+          pairs[i] = round_pair(Stored{}, results.at[square * 8 + 2 * i], results.at[square * 8 + 2 * i + 1]);
+        }
+        store_matrices(swizzled<kLineBytes>(buffer, thread / 32 * 16 + thread % 16, square * 2 + thread % 32 / 16),
+                       pairs);
+      }
+    } else {
+      UNROLL for (int pair = 0; pair < Chunk::kValues / 2; ++pair) {
+        const int byte = (pair / 2 * 8 + column_in_block()) * sizeof(Stored);
+        store_shared(swizzled<kLineBytes>(buffer, row_in_slab() + pair % 2 * 8, byte / 16) + byte % 16,
+                     Pack<T, 2>{{results.at[2 * pair], results.at[2 * pair + 1]}});
+      }
+    }
+  }
+
+  // Two buffers alternate, so that one can be filled while TMA reads the other.
+  template <class Results>
+  __device__ void send_by_tma(const Results& results, const Chunk& chunk, const TensorMap& out) {
+    const bool leads = threadIdx.x % kWarpgroup == 0;
+    const u32 buffer = shared.outbox(consumer, turn ^= 1);
+    if (leads) tma::wait_for_store_reads<1>();
+    sync_warpgroup(1 + consumer);
+    fill(buffer, results);
+    fence_for_tma();
+    sync_warpgroup(1 + consumer);
+    if (leads) tma::store(out, buffer, chunk.first_channel, chunk.tile.group, chunk.first_pixel);
+  }
+
+  // A phase's pixels are not evenly spaced, so each warp writes its own lines.
+  template <class Results>
+  __device__ void send_by_lines(const Results& results, const Chunk& chunk, bool starts_slab) {
+    const Sm90Params& p = chunk.p;
+    UNROLL for (int i = 0; starts_slab && i < kLinesPerLane; ++i) {
+      const OutPixel place(p, chunk.tile, chunk.first_pixel + line(i));
+      line_offsets[i] = place.exists ? place.offset_in(p.out) : -1;
+    }
+    const u32 buffer = shared.outbox(consumer, 0);
+    const int piece = threadIdx.x % kLinePieces, channel = chunk.first_channel + piece * (16 / sizeof(Stored));
+    __syncwarp();
+    fill(buffer, results);
+    __syncwarp();
+    UNROLL for (int i = 0; i < kLinesPerLane; ++i) {
+      const Piece values = load_shared<Piece>(swizzled<kLineBytes>(buffer, line(i), piece));
+      Stored* target = chunk.group_start<Stored>(p.out) + line_offsets[i] + channel;
+      if (line_offsets[i] >= 0 && channel < p.columns) *reinterpret_cast<Piece*>(target) = values;
+    }
+  }
+};
+
+}  // namespace convprim
