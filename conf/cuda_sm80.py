@@ -11,7 +11,7 @@ from convprim.conf.cuda_weights import plain_strides, with_derived
 from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
 from convprim.conf.geometry import round_up
 from convprim.conf.machine import Gpu
-from convprim.conf.patches import Box, Patch
+from convprim.conf.patches import Box, Gather, Patch
 from convprim.conf.plan import Conf, PackedFormat, require
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import WORKING_BYTES, book
@@ -34,10 +34,12 @@ class ConvSm80Conf(Conf):
     blocks: int
     shared_bytes: int
     limbs: int
-    vectors: bool
+    gather: Gather
+    splits: int
     bands: tuple[Band, ...] = field(repr=False)
     patch: Patch = field(repr=False)
-    stage_pitch: int = field(repr=False)
+    stage_bytes: int = field(repr=False)
+    tables: int = field(repr=False)
     bundle_columns: int = field(repr=False)
     column_tiles: int = field(repr=False)
     chunk_steps: int = field(repr=False)
@@ -46,13 +48,11 @@ class ConvSm80Conf(Conf):
     packed_strides: tuple[int, ...] = field(repr=False)
     # Forward and backward-data only.
     out_vector: int | None = None
-    staged_tiles: int | None = None
     derived_offset: int | None = None
     # Backward-weights only.
     y_patch: Patch | None = field(default=None, repr=False)
-    y_vectors: bool | None = None
+    y_gather: Gather | None = None
     row_tiles: int | None = None
-    splits: int | None = None
     bias_parts: int | None = None
 
 
@@ -61,7 +61,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     require(gpu.capability >= LEAST_CAPABILITY, f"needs compute capability 8.0, which {gpu.name} lacks")
     require(problem.src.dtype in (FLOAT32, *HALVES, *BYTES), f"has no tensor-core form of {problem.src.dtype}")
     reach = max(taps * dilation + stride for taps, dilation, stride in zip(g.taps, g.dilation, g.stride, strict=True))
-    counts = (coordinate_bound(g), g.batch, g.columns, g.y_channels)
+    counts = (coordinate_bound(g), g.batch, max(g.x_pixels, g.y_pixels) >> 8, g.columns, g.y_channels)
     require(max(counts) < MAX_NARROW_COORDINATE and reach <= MAX_REACH, "indexes with 32 bits")
     require(
         problem.kernel_pass != "backward_data" or math.prod(g.stride) <= MAX_FOLD,
@@ -94,10 +94,11 @@ def _shared_fields(product: Product, layout: Layout) -> dict[str, Any]:
         "chunks": product.chunks(layout),
         "shared_bytes": product.shared_bytes(layout),
         "limbs": product.limbs,
-        "vectors": product.vectors,
+        "gather": product.gather,
         "bands": product.bands,
         "patch": layout.patch,
-        "stage_pitch": product.stage_pitch(layout),
+        "stage_bytes": product.stage_bytes(layout),
+        "tables": product.tables_offset(layout),
         "bundle_columns": product.bundle_columns(layout),
         "column_tiles": product.column_tiles(layout),
         "resident_blocks": product.resident_by_registers(layout),
@@ -108,7 +109,8 @@ def _shared_fields(product: Product, layout: Layout) -> dict[str, Any]:
 
 def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     product = ImageProduct(problem, gpu)
-    cycles, layout = min((product.cycles(*choice), choice[0]) for choice in _fitting(product))
+    cycles, layout, resident = min((product.cycles(*choice), *choice) for choice in _fitting(product))
+    splits = product.splits(layout, resident)
     warps, fields = layout.warps, _shared_fields(product, layout)
     chunk_steps = product.chunk_tiles(layout.patch.bundle_pieces)
     # The kernel fetches one step ahead, so there is one to spare.
@@ -132,10 +134,10 @@ def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
         seconds=LAUNCH_SECONDS / 2 + _seconds(problem, gpu, cycles),
         scratch=book({}, unpacked={"derived": derived_bytes}),
         packed_format=packed_format,
-        blocks=layout.tiling.boxes * fields["column_tiles"],
+        blocks=splits * fields["column_tiles"],
+        splits=splits,
         chunk_steps=chunk_steps,
-        out_vector=product.out_vector(),
-        staged_tiles=product.staged_tiles(warps),
+        out_vector=product.out_vector,
         derived_offset=derived_offset,
         **fields,
     )
@@ -169,7 +171,7 @@ def _plan_weights(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf
         blocks=product.tiles(layout) * splits,
         chunk_steps=product.box_steps(layout),
         y_patch=layout.y_patch,
-        y_vectors=product.y_vectors,
+        y_gather=product.y_gather,
         row_tiles=product.row_tiles(layout),
         splits=splits,
         bias_parts=bias_parts,

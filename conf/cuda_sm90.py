@@ -27,6 +27,7 @@ LAUNCH_SECONDS = 3e-6
 TENSOR_FLOPS_PER_CYCLE = 3900  # with 16-bit operands
 L2_BYTES_PER_CYCLE = 62
 CYCLES_PER_LINE = 2
+SPLITTING_CYCLES_PER_ROW = 3
 SHORT_LINE_SLOWDOWN = 2.7  # where TMA must fill each line up with zeros
 
 Store = Literal["by_tma", "by_lines", "by_element"]
@@ -84,14 +85,16 @@ class Operands(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    matrices: int  # groups times phases
+    groups: int
+    phases: int
     rows: int
     columns: int
-    steps: float  # the mean over the phases
+    steps: int  # of all the phases together
+    longest_steps: int
     has_short_lines: bool
 
     def tiles(self, tile: Tile) -> int:
-        return self.matrices * ceil_div(self.rows, tile.rows) * ceil_div(self.columns, tile.columns)
+        return self.groups * self.phases * ceil_div(self.rows, tile.rows) * ceil_div(self.columns, tile.columns)
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,7 @@ class ConvSm90Conf(Conf):
     stage_depth: int
     stages: int
     tiles: int
+    tiles_per_turn: int
     blocks: int
     threads: int
     shared_bytes: int
@@ -135,13 +139,14 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
         most_splits > 0 or limit is not None or not operands.splits_b,
         "its partial sums would pass the default bound on scratch",
     )
-    seconds, tile, splits = min(
-        (_seconds(gemm, operands, tile, splits, split_bytes, store, gpu), tile, splits)
+    seconds, tile, splits, tiles_per_turn = min(
+        (_seconds(gemm, operands, tile, splits, tiles_per_turn, split_bytes, store, gpu), tile, splits, tiles_per_turn)
         for tile in (LIMB_TILES if operands.limbs else TILES)
         for splits in _useful_splits(gemm, tile, gpu, most_splits)
+        for tiles_per_turn in {1, gemm.phases}
     )
-    steps_per_split = max(1, math.ceil(gemm.steps / splits))
-    splits = max(1, math.ceil(gemm.steps / steps_per_split))
+    steps_per_split = max(1, ceil_div(gemm.steps, splits))
+    splits = max(1, ceil_div(gemm.steps, steps_per_split))
     reduces = splits > 1 or operands.splits_b
     scratch, _ = _book(problem, store, weights, {"partials": reduces * splits * split_bytes, "bias_sums": bias_bytes})
 
@@ -159,7 +164,8 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
         stage_depth=operands.depth,
         stages=stages,
         tiles=gemm.tiles(tile) * splits,
-        blocks=min(gpu.multiprocessors, gemm.tiles(tile) * splits),
+        tiles_per_turn=tiles_per_turn,
+        blocks=min(gpu.multiprocessors, gemm.tiles(tile) * splits // tiles_per_turn),
         threads=(1 + operands.splits_b + tile.consumers) * 128,
         shared_bytes=fixed_bytes + stages * operands.stage_bytes(tile),
         store=store,
@@ -202,8 +208,10 @@ def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...]) -> Ge
     pixels, phases = g.batch * math.prod(axis.pixels for axis in axes), math.prod(axis.phases for axis in axes)
     chunks = math.prod(sum(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, width)
     if operands.across_lines:
-        return Gemm(g.groups, chunks * width, columns, ceil_div(pixels, operands.depth), min(channels, columns) < width)
-    return Gemm(g.groups * phases, pixels, columns, chunks / phases, channels < width)
+        steps = ceil_div(pixels, operands.depth)
+        return Gemm(g.groups, 1, chunks * width, columns, steps, steps, min(channels, columns) < width)
+    longest = math.prod(max(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, width)
+    return Gemm(g.groups, phases, pixels, columns, chunks, longest, channels < width)
 
 
 def _require_addressable(problem: Problem, operands: Operands, gemm: Gemm) -> None:
@@ -310,24 +318,34 @@ def _book(problem: Problem, store: Store, weights: Weights, always: dict[str, in
 
 def _useful_splits(gemm: Gemm, tile: Tile, gpu: Gpu, most: int) -> set[int]:
     """Those that come closest to a whole number of waves."""
-    most = min(most, int(gemm.steps) // 4)
+    most = min(most, gemm.steps // 4)
     return {max(1, min(most, waves * gpu.multiprocessors // max(gemm.tiles(tile), 1))) for waves in range(5)}
 
 
 def _seconds(
-    gemm: Gemm, operands: Operands, tile: Tile, splits: int, split_bytes: int, store: Store, gpu: Gpu
+    gemm: Gemm,
+    operands: Operands,
+    tile: Tile,
+    splits: int,
+    tiles_per_turn: int,
+    split_bytes: int,
+    store: Store,
+    gpu: Gpu,
 ) -> float:
     sums = tile.rows * tile.columns
     loading = operands.loaded_bytes(tile) / L2_BYTES_PER_CYCLE * (SHORT_LINE_SLOWDOWN if gemm.has_short_lines else 1)
     passes = limb_products(operands.limbs) if operands.limbs else operands.itemsize / 2
     multiplying = 2 * sums * operands.depth * passes / TENSOR_FLOPS_PER_CYCLE
     if operands.limbs:
-        # A consumer splits and adds while the other one multiplies.
-        between_steps = 150 + tile.slabs * (150 + tile.columns)
-        multiplying = max(multiplying * 1.1, multiplying / tile.consumers + between_steps)
+        multiplying += tile.rows * SPLITTING_CYCLES_PER_ROW
+        # One consumer splits and adds while the other multiplies.
+        multiplying *= (1.15 if operands.splits_b else 1) * (
+            1.4 if tile.consumers == 1 else 1.04 if tile.slabs == 1 else 1
+        )
     step = max(multiplying, loading, (tile.rows + tile.columns) * CYCLES_PER_LINE)
     finishing = 300 + sums * CYCLES_PER_STORED_SUM[store]
-    waves = ceil_div(gemm.tiles(tile) * splits, gpu.multiprocessors)
+    turn = (gemm.steps if tiles_per_turn > 1 else gemm.longest_steps) / splits * step + tiles_per_turn * finishing
+    turns = ceil_div(gemm.tiles(tile) * splits // tiles_per_turn, gpu.multiprocessors)
     reduces = splits > 1 or operands.splits_b
     reducing = reduces * (LAUNCH_SECONDS + 2 * splits * split_bytes / gpu.bytes_per_second)
-    return LAUNCH_SECONDS + waves * (gemm.steps / splits * step + finishing) / gpu.clock_hz + reducing
+    return LAUNCH_SECONDS + turns * turn / gpu.clock_hz + reducing

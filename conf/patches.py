@@ -7,7 +7,7 @@ Where a pixel has few channels, the taps along w are merged: their values stand 
 
 import functools
 import math
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from convprim.conf.bands import Band
 from convprim.conf.geometry import ceil_div, even_block
@@ -16,6 +16,11 @@ PIECE_BYTES = 16
 BANK_PIECES = 8  # that shared memory reads at once
 
 Box: TypeAlias = tuple[int, int, int, int]  # samples, d, h, w
+
+
+# How the loader expects to fetch a piece: adjacent channels in one aligned load; adjacent values of merged taps; or one
+# value at a time, of channels or of merged taps.
+Gather: TypeAlias = Literal["vectors", "runs", "channels", "taps"]
 
 
 class Patch(NamedTuple):

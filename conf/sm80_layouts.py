@@ -7,16 +7,18 @@ from typing import NamedTuple
 from convprim.conf import patches
 from convprim.conf.bands import PIECE_VALUES, Band, bundle_groups, folded_bands, unfolded_bands
 from convprim.conf.geometry import ceil_div, even_block
+from convprim.conf.lazy import lazy
 from convprim.conf.limbs import limb_count, limb_products
 from convprim.conf.machine import Gpu
-from convprim.conf.patches import PIECE_BYTES, Patch, Tiling
+from convprim.conf.patches import PIECE_BYTES, Gather, Patch, Tiling
 from convprim.conf.problem import Problem
 
 MAX_WARPS = 8
 MAX_CHUNK_PIECES = 2**14  # over all taps; the kernel divides such counts in 32 bits
-STATIC_ROW_BYTES = 18
+ROW_BYTES, COLUMN_BYTES = 28, 32  # in the kernel's tables
 LINE_BYTES = 16
 
+LOAD_INSTRUCTIONS = {"vectors": 12, "runs": 36, "channels": 55, "taps": 70}  # for a piece
 MMA_CYCLES = 1.6
 INSTRUCTIONS_PER_CYCLE = 2.6
 L2_BYTES_PER_CYCLE = 40
@@ -78,20 +80,30 @@ class Product:
         self.limbs = limb_count(problem)
         self.planes, self.products = max(1, self.limbs), limb_products(self.limbs)
         self.itemsize = problem.src.dtype.itemsize
-        self.vectors = self.takes_vectors(self.inputs)
+        self.gather = self.gather_of(self.inputs, self.merged_taps)
         self.promotes = self.limbs == 3 or self.itemsize == 1
 
-    def takes_vectors(self, channels: int) -> bool:
-        whole = self.bundle_groups * channels % PIECE_VALUES == self.g.groups * channels % PIECE_VALUES == 0
-        return self.problem.channels_last and whole
+    def gather_of(self, channels: int, merged_taps: int) -> Gather:
+        g, channels_last = self.g, self.problem.channels_last
+        if merged_taps > 1:
+            dense = self.bundles == 1 and (channels_last or g.groups * channels == 1) and self.bands[2].gap == 1
+            return "runs" if dense and g.padding_mode == "zeros" else "taps"
+        whole = self.bundle_groups * channels % PIECE_VALUES == g.groups * channels % PIECE_VALUES == 0
+        return "vectors" if channels_last and whole else "channels"
 
-    def copies_async(self, vectors: bool) -> bool:
-        return vectors and self.itemsize == 2
+    def copies_async(self, gather: Gather) -> bool:
+        return gather == "vectors" and self.itemsize == 2
 
-    def column_splits(self, column_tiles: int) -> set[tuple[int, int]]:
-        """Bundles and column warps of a block. Several bundles make a pixel's share of the patch a whole cache line."""
+    def column_splits(self) -> list[tuple[int, int, int]]:
+        """A warp's column tiles, with a block's bundles and column warps."""
+        wide = (4, 8) if self.columns >= 64 and not self.promotes else (4,)
+        counts = (1,) if self.columns <= 8 else (2,) if self.columns <= 16 else wide
+        return [(count, *split) for count in counts for split in self._bundles_and_warps(count)]
+
+    def _bundles_and_warps(self, column_tiles: int) -> set[tuple[int, int]]:
+        """Several bundles make a pixel's share of the patch a whole cache line."""
         slices = ceil_div(self.columns, 8 * column_tiles)
-        per_line = min(128 // (self.pieces * PIECE_VALUES * self.itemsize), MAX_WARPS // slices)
+        per_line = min(256 // (self.pieces * PIECE_VALUES * self.itemsize), MAX_WARPS // slices)
         if self.bundles > 1 and per_line > 1:
             counts = {even_block(self.bundles, per_line), even_block(self.bundles, per_line // 2)}
             return {(count, count * slices) for count in counts}
@@ -111,8 +123,12 @@ class Product:
         """How many pairs of pieces a chunk has."""
         return ceil_div(self.taps * bundle_pieces, 2)
 
-    def stage_pitch(self, layout: Layout) -> int:
-        return self.planes * (layout.patch.plane_pitch + (layout.y_patch.plane_pitch if layout.y_patch else 0))
+    def stage_bytes(self, layout: Layout) -> int:
+        pieces = layout.patch.plane_pitch + (layout.y_patch.plane_pitch if layout.y_patch else 0)
+        return self.planes * pieces * PIECE_BYTES
+
+    def tables_offset(self, layout: Layout) -> int:
+        return layout.stages * self.stage_bytes(layout)
 
     def resident_by_registers(self, layout: Layout) -> int:
         return max(
@@ -127,9 +143,9 @@ class Product:
         by_memory = (self.gpu.shared_bytes + 1024) // (self.shared_bytes(layout) + self.static_bytes(layout) + 1024)
         return min(by_memory, self.resident_by_registers(layout))
 
-    def loading_instructions(self, pieces: int, vectors: bool) -> float:
+    def loading_instructions(self, pieces: int, gather: Gather) -> float:
         converting = {1: 20, 2: 0, 4: 14 * self.planes}[self.itemsize]
-        return pieces / 32 * ((10 if vectors else 50) + converting)
+        return pieces / 32 * (LOAD_INSTRUCTIONS[gather] + converting)
 
     def step_costs(self, warps: Warps) -> tuple[float, float, float]:
         """A warp's cycles of the tensor cores and of shared memory, and its instructions, over a depth of 16."""
@@ -161,48 +177,65 @@ def _overlapped(*cycles: float) -> float:
 
 class ImageProduct(Product):
     def layouts(self) -> Iterator[Layout]:
-        column_tiles = 1 if self.columns <= 8 else 2 if self.columns <= 16 else 4
         row_cost = max(1, self.taps * self.columns // 128) + self.columns // (PIECE_VALUES * self.pieces)
-        for bundles, column_warps in self.column_splits(column_tiles):
+        for column_tiles, bundles, column_warps in self.column_splits():
             most = 1 << (MAX_WARPS // column_warps).bit_length() - 1
             for row_warps in {most, max(1, most // 2)}:
                 for row_tiles in (1, 2, 4, 8):
                     warps = Warps(row_warps, column_warps, 1, row_tiles, column_tiles)
-                    if row_tiles * column_tiles <= 16 and 64 <= warps.tile_rows <= 512:
+                    if (
+                        row_tiles * column_tiles <= (32 if column_tiles == 8 else 16)
+                        and row_tiles * 4 >= column_tiles
+                        and 64 <= warps.tile_rows <= 512
+                    ):
                         tiling = patches.tiling(self.patch_bands, self.g.batch, warps.tile_rows, row_cost)
                         yield from self._chunked(warps, bundles, tiling)
 
     def _chunked(self, warps: Warps, bundles: int, tiling: Tiling) -> Iterator[Layout]:
         """The whole depth at once if that leaves room for other blocks, or else the largest chunks that do."""
-        room = min(self.gpu.shared_bytes // 2, 10240 * warps.total) // (
-            tiling.patch_pixels * PIECE_BYTES * self.planes * bundles
-        )
-        stages = 1 if self.pieces <= room or not self.copies_async(self.vectors) else 2
-        most = self.pieces if self.pieces <= room else 1 << max(1, min(16, room // stages)).bit_length() - 1
-        patch = patches.lay_out(tiling, self.merged_taps, min(most, self.pieces), bundles)
-        if self.taps * patch.bundle_pieces <= MAX_CHUNK_PIECES:
-            yield Layout(warps, bundles, tiling, patch, None, stages if most < self.pieces else 1)
+        stages = 2 if self.copies_async(self.gather) else 1
+        piece_bytes = tiling.patch_pixels * PIECE_BYTES * self.planes * bundles
+        found = set()
+        for room in (min(self.gpu.shared_bytes // 2, share * warps.total) // piece_bytes for share in (10240, 20480)):
+            if self.pieces <= room:
+                found |= {(self.pieces, 1), (self.pieces, stages)}
+            else:
+                found.add((min(self.pieces, 1 << max(1, min(16, room // stages)).bit_length() - 1), stages))
+        for pieces, count in found:
+            if self.taps * pieces <= MAX_CHUNK_PIECES:
+                yield Layout(
+                    warps, bundles, tiling, patches.lay_out(tiling, self.merged_taps, pieces, bundles), None, count
+                )
 
     def registers(self, layout: Layout) -> int:
         warps = layout.warps
         sums = 4 * warps.row_tiles * warps.column_tiles
-        multiplying = sums + self.planes * (4 * warps.column_tiles + 8) + warps.row_tiles + 24
-        loading = (48 if self.copies_async(self.vectors) else 80) + (sums if self.chunks(layout) > 1 else 0)
-        return max(multiplying, loading, 64)
+        multiplying = sums + self.planes * (4 * warps.column_tiles + 8) + warps.row_tiles + 36
+        loading = (56 if self.copies_async(self.gather) else 80) + (sums if self.chunks(layout) > 1 else 0)
+        return max(multiplying, loading, 80)
 
-    def staged_tiles(self, warps: Warps) -> int:
-        """Row tiles of each warp that leave through shared memory together."""
-        return min(warps.row_tiles, 8 // warps.column_tiles)
+    def staged_bytes(self, warps: Warps) -> int:
+        return 4 * (warps.tile_rows * (warps.tile_columns + 8) + 16)
+
+    def stage_bytes(self, layout: Layout) -> int:
+        """Sums leave through their own stage while the next box loads, or through all stages after the last chunk."""
+        return max(super().stage_bytes(layout), self.staged_bytes(layout.warps) if self.chunks(layout) == 1 else 0)
+
+    def tables_offset(self, layout: Layout) -> int:
+        return max(super().tables_offset(layout), self.staged_bytes(layout.warps))
 
     def shared_bytes(self, layout: Layout) -> int:
-        warps = layout.warps
-        tables = layout.patch.lines(layout.tiling.box) * LINE_BYTES + self.chunk_tiles(layout.patch.bundle_pieces) * 8
-        staged = 16 * self.staged_tiles(warps) * warps.rows * (warps.tile_columns + 8) + 16
-        return max(layout.stages * self.stage_pitch(layout) * PIECE_BYTES + tables, 4 * staged)
+        lines = 2 * layout.patch.lines(layout.tiling.box) * LINE_BYTES
+        return self.tables_offset(layout) + lines + self.chunk_tiles(layout.patch.bundle_pieces) * 8
 
     def static_bytes(self, layout: Layout) -> int:
-        return layout.warps.tile_rows * STATIC_ROW_BYTES
+        return layout.warps.tile_rows * ROW_BYTES + layout.warps.tile_columns // self.out_vector * COLUMN_BYTES
 
+    def splits(self, layout: Layout, resident: int) -> int:
+        """How many blocks share out the boxes of one tile of columns."""
+        return max(1, min(layout.tiling.boxes, resident * self.gpu.multiprocessors // self.column_tiles(layout)))
+
+    @lazy
     def out_vector(self) -> int:
         written = next(slot for slot in self.problem.slots if slot.written)
         widest = min(8, 16 // written.spec.dtype.itemsize)
@@ -214,7 +247,7 @@ class ImageProduct(Product):
         pieces = chunks * layout.patch.bundle_pieces * layout.block_bundles * layout.tiling.patch_pixels
         sums = warps.tile_rows * warps.tile_columns
         tensor, shared, instructions = (steps * warps.total * cost for cost in self.step_costs(warps))
-        instructions += self.loading_instructions(pieces, self.vectors) + warps.total * (300 + 60 * chunks) + sums / 5
+        instructions += self.loading_instructions(pieces, self.gather) + warps.total * (100 + 40 * chunks) + sums / 8
         traffic = pieces * 8 * self.itemsize / min(self.merged_taps, 4) + steps * warps.tile_columns * 32 * self.planes
         busy = _overlapped(
             tensor,
@@ -222,21 +255,23 @@ class ImageProduct(Product):
             instructions / INSTRUCTIONS_PER_CYCLE,
             (traffic + sums * self.itemsize) / L2_BYTES_PER_CYCLE,
         )
-        waiting = 3000 + chunks * (1000 if layout.stages == 1 else 200) + steps * 40
-        blocks = ceil_div(layout.tiling.boxes * self.column_tiles(layout), self.gpu.multiprocessors)
-        return max(blocks * math.hypot(busy, (busy + waiting) / resident), busy + waiting)
+        waiting = 1200 + chunks * (1500 if layout.stages == 1 else 200) + steps * 40
+        splits = self.splits(layout, resident)
+        blocks = max(1, ceil_div(splits * self.column_tiles(layout), self.gpu.multiprocessors))
+        box = math.hypot(busy, (busy + waiting) / min(resident, blocks))
+        return 2000 + blocks * ceil_div(layout.tiling.boxes, splits) * box
 
 
 class WeightsProduct(Product):
     def __init__(self, problem: Problem, gpu: Gpu) -> None:
         super().__init__(problem, gpu)
-        self.y_vectors = self.takes_vectors(self.outputs)
+        self.y_gather = self.gather_of(self.outputs, 1)
 
     def layouts(self) -> Iterator[Layout]:
-        stages = 2 if self.copies_async(self.vectors and self.y_vectors) else 1
+        stages = 2 if self.copies_async(self.gather) and self.copies_async(self.y_gather) else 1
         for warps, bundles, pieces in self._warps():
             row_cost = 1 + warps.tile_columns // (PIECE_VALUES * pieces * bundles) + self.taps // 8
-            for pixels in (64, 128, 256):
+            for pixels in (64, 128, 256, 512):
                 tiling = patches.tiling(self.patch_bands, self.g.batch, pixels, row_cost)
                 patch = patches.lay_out(tiling, self.merged_taps, pieces, bundles)
                 y_patch = patches.lay_out(patches.of_the_box(tiling), 1, warps.tile_columns // 8 // bundles, bundles)
@@ -244,23 +279,23 @@ class WeightsProduct(Product):
 
     def _warps(self) -> set[tuple[Warps, int, int]]:
         found = set()
-        column_tiles = 1 if self.columns <= 8 else 2 if self.columns <= 16 else 4
-        most_tiles = {1: 25, 2: 11, 4: 7 if self.planes == 1 else 5}[column_tiles]
-        for bundles, column_warps in self.column_splits(column_tiles):
+        for column_tiles, bundles, column_warps in self.column_splits():
+            most_tiles = {1: 25, 2: 11, 4: 9 if self.planes == 1 else 5, 8: 5 if self.planes == 1 else 3}[column_tiles]
             room = MAX_WARPS // column_warps
             fitting = max(2, min(16, 2 * room * most_tiles // self.taps))
             pieces = self.pieces if self.pieces <= fitting else 1 << fitting.bit_length() - 1
             tiles = even_block(self.chunk_tiles(pieces), room * most_tiles)
             for row_warps in {ceil_div(tiles, most_tiles), min(room, ceil_div(tiles, max(2, most_tiles // 2)))}:
-                depths = 1 << (room // row_warps).bit_length() - 1
-                warps = Warps(row_warps, column_warps, min(depths, 4), ceil_div(tiles, row_warps), column_tiles)
-                if self.taps * pieces <= MAX_CHUNK_PIECES:
-                    found.add((warps, bundles, pieces))
+                most = 1 << (room // row_warps).bit_length() - 1
+                for depths in {min(most, 4), max(1, most // 2)}:
+                    warps = Warps(row_warps, column_warps, depths, ceil_div(tiles, row_warps), column_tiles)
+                    if self.taps * pieces <= MAX_CHUNK_PIECES and warps.total >= 3:
+                        found.add((warps, bundles, pieces))
         return found
 
     def registers(self, layout: Layout) -> int:
         warps = layout.warps
-        loading = 40 if layout.stages > 1 else 76
+        loading = 52 if layout.stages > 1 else 88
         return warps.row_tiles * (4 * warps.column_tiles + 1) + max(
             loading, self.planes * (2 * warps.column_tiles + 8) + 24
         )
@@ -271,8 +306,8 @@ class WeightsProduct(Product):
     def shared_bytes(self, layout: Layout) -> int:
         box, rows = layout.tiling.box, layout.warps.tile_rows
         lines = layout.patch.lines(box) + math.prod(box[:3])
-        stage = self.stage_pitch(layout) * PIECE_BYTES + self.box_steps(layout) * 16 * 8
-        return max(layout.stages * stage + lines * LINE_BYTES + rows // 2, rows * 8)
+        places = layout.stages * self.box_steps(layout) * 16 * 16
+        return max(self.tables_offset(layout) + 2 * lines * LINE_BYTES + places + rows // 2, rows * 8)
 
     def row_tiles(self, layout: Layout) -> int:
         return ceil_div(16 * self.chunk_tiles(layout.patch.bundle_pieces), layout.warps.tile_rows)
@@ -286,8 +321,8 @@ class WeightsProduct(Product):
         y_pieces = math.prod(layout.tiling.box) * warps.tile_columns // 8
         steps = ceil_div(self.box_steps(layout), warps.depths)
         tensor, shared, instructions = (steps * warps.total * cost for cost in self.step_costs(warps))
-        instructions += self.loading_instructions(x_pieces, self.vectors) + warps.total * 200
-        instructions += self.loading_instructions(y_pieces, self.y_vectors)
+        instructions += self.loading_instructions(x_pieces, self.gather) + warps.total * 200
+        instructions += self.loading_instructions(y_pieces, self.y_gather)
         busy = _overlapped(
             tensor,
             shared + (x_pieces + y_pieces) * self.planes / 4,

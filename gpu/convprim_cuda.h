@@ -42,7 +42,7 @@ typedef struct {
   cp_band bands[3];
   cp_patch patch, y_patch;
   int box[4], bundle_groups, block_bundles, out_vector;
-  int warp_columns, column_warps, depth_warps, threads, stage_pitch, tables, shared_bytes, splits;
+  int warp_columns, column_warps, depth_warps, threads, stage_bytes, tables, shared_bytes, splits;
   int64_t bundle_columns, column_tiles, row_tiles, chunks, chunk_steps, blocks;
   cp_region partials;
 } cp_sm80_conf;
@@ -60,8 +60,8 @@ typedef struct {
   void *gemm, *reduce;
   cp_sm90_axis axes[3];
   cp_sm90_store store;
-  int limbs, rounds_to_tf32, stage_depth, spatial_axes, tile_rows, tile_columns, tiles, threads, blocks, shared_bytes,
-      splits, steps_per_split;
+  int limbs, rounds_to_tf32, stage_depth, spatial_axes, tile_rows, tile_columns, tiles, tiles_per_turn, threads, blocks,
+      shared_bytes, splits, steps_per_split;
   cp_region x, y, partials;
 } cp_sm90_conf;
 

@@ -104,14 +104,14 @@ def sm80(problem: Problem, conf: ConvSm80Conf, device: CudaDevice) -> Kernel:
         "column_warps": conf.warps.columns,
         "depth_warps": conf.warps.depths,
         "threads": 32 * conf.warps.total,
-        "tables": conf.stages * conf.stage_pitch,
         **_given(
-            conf, "bands patch y_patch box bundle_groups block_bundles out_vector stage_pitch shared_bytes splits"
+            conf,
+            "bands patch y_patch box bundle_groups block_bundles out_vector stage_bytes tables shared_bytes splits",
         ),
         **_given(conf, "bundle_columns column_tiles row_tiles chunks chunk_steps blocks"),
         **abi.regions(conf.scratch, ["partials"]),
     }
-    if conf.splits:
+    if problem.pass_ == "backward_weights":
         own["reduce"] = device.function(source, "weights_reduce")
     return CudaKernel(problem, "sm80", conf, device, own, _derived(source, conf.derived_offset, device))
 
@@ -127,7 +127,7 @@ def sm90(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
         "spatial_axes": problem.rank,
         "tile_rows": conf.tile.rows,
         "tile_columns": conf.tile.columns,
-        **_given(conf, "limbs stage_depth tiles threads blocks shared_bytes splits steps_per_split"),
+        **_given(conf, "limbs stage_depth tiles tiles_per_turn threads blocks shared_bytes splits steps_per_split"),
         **abi.regions(conf.scratch, ("x", "y", "partials")),
     }
     return CudaKernel(problem, "sm90", conf, device, own, _derived(source, conf.derived_offset, device))

@@ -1,6 +1,5 @@
 """The text that specialises each kernel. It never holds a batch or an image size, so new shapes reuse kernels."""
 
-import os
 from collections.abc import Mapping
 
 from convprim.conf.cuda_direct import ConvCudaDirectConf
@@ -46,15 +45,14 @@ def sm80(problem: Problem, conf: ConvSm80Conf) -> str:
         "kColumnTiles": conf.warps.column_tiles,
         "kStages": conf.stages,
         "kResidentBlocks": conf.resident_blocks,
-        "kVectors": conf.vectors,
+        "kGather": f"Gather::{conf.gather}",
     }
     if problem.pass_ == "backward_weights":
-        return _convolution("sm80_weights.cu", problem, types, constants | {"kYVectors": conf.y_vectors})
+        return _convolution("sm80_weights.cu", problem, types, constants | {"kYGather": f"Gather::{conf.y_gather}"})
     own = {
         "kHasOneChunk": conf.chunks == 1,
         "kFolds": any(band.fold > 1 for band in conf.bands),
         "kChannelsLast": problem.channels_last,
-        "kStagedTiles": conf.staged_tiles,
         "kOutVector": conf.out_vector,
     }
     return _convolution("sm80_image.cu", problem, types, constants | own)
@@ -65,7 +63,6 @@ def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
     for_weights = problem.pass_ == "backward_weights"
     constants = {
         "kLimbs": conf.limbs,
-        "kTurns": int(os.environ.get("TURNS", 1)),
         "kSpatialAxes": problem.rank,
         "kConsumers": conf.tile.consumers,
         "kSlabs": conf.tile.slabs,

@@ -1,15 +1,18 @@
 import os
 
 import pytest
+from helpers import TENSOR_CORES
 
 import convprim
-from helpers import TENSOR_CORES
 from convprim.conf.machine import ISAS
 from convprim.cpu.library import BEST_ISA
 
 VARIANTS = [
     *(pytest.param((impl, isa), id=f"{impl}-{isa}") for impl in ("cpu:gemm", "cpu:direct") for isa in ISAS),
-    *(pytest.param((impl, None), id=impl, marks=pytest.mark.gpu) for impl in ("cuda:simt", *TENSOR_CORES, "cuda:direct")),
+    *(
+        pytest.param((impl, None), id=impl, marks=pytest.mark.gpu)
+        for impl in ("cuda:simt", *TENSOR_CORES, "cuda:direct")
+    ),
 ]
 
 

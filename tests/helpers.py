@@ -46,11 +46,13 @@ def passes_of(impl, case):
 
 
 def describe(case, pass_, dtype, layout, impl, **keywords):
-    """None where TMA can't address the problem. Every other refusal is a failure."""
+    """None where TMA can't address the problem, or its patch does not fit. Every other refusal is a failure."""
     try:
         return case.describe(pass_, dtype, layout, impl=impl, **keywords)
     except convprim.UnsupportedError as error:
         if impl == "cuda:sm90" and ("TMA" in str(error) or "groups need" in str(error)):
+            return None
+        if impl == "cuda:sm80" and "too large for shared memory" in str(error):
             return None
         raise
 

@@ -4,7 +4,16 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import FLOATS, TENSOR_CORES, assert_results_close, check_against_reference, describe, hard_cases, passes_of, random
+from helpers import (
+    FLOATS,
+    TENSOR_CORES,
+    assert_results_close,
+    check_against_reference,
+    describe,
+    hard_cases,
+    passes_of,
+    random,
+)
 
 import convprim
 from convprim import testing

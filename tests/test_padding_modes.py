@@ -48,7 +48,10 @@ def test_every_pass(impl, mode, eager_threads):
     convprim.set_num_threads(3)
     for index, case in enumerate(CASES):
         for pass_ in passes_of(impl, case):
-            dtype, layout = ("float32", "bfloat16")[impl == "cuda:*" or (impl == "cuda:sm80" and index % 3 > 0)], ("NCX", "NXC")[index % 2]
+            dtype, layout = (
+                ("float32", "bfloat16")[impl == "cuda:*" or (impl == "cuda:sm80" and index % 3 > 0)],
+                ("NCX", "NXC")[index % 2],
+            )
             check_against_reference(case.describe(pass_, dtype, layout, padding_mode=mode, impl=impl))
 
 

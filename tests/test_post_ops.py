@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import TENSOR_CORES, BINARY_POST_OPS, UNARY_POST_OPS, assert_results_close, check_against_reference, random
+from helpers import BINARY_POST_OPS, TENSOR_CORES, UNARY_POST_OPS, assert_results_close, check_against_reference, random
 
 import convprim
 from convprim import post, testing

@@ -9,7 +9,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import assert_results_close, hard_cases, passes_of, random, run_python
+from helpers import TENSOR_CORES, assert_results_close, hard_cases, passes_of, random, run_python
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, post, testing
@@ -147,7 +147,9 @@ def test_nothing_outside_an_array_is_touched(impl, at_end):
         for pass_ in passes_of(impl, case):
             ops = [post.add("skip"), post.prelu("slope")] if pass_ == "forward" else []
             dtype, layout = ("float32", "float16", "float64")[index % 3], ("NCX", "NXC")[index % 2]
-            desc = case.describe(pass_, dtype, layout, bias=True, post_ops=ops, impl=impl.replace("sm90", "*"))
+            desc = case.describe(
+                pass_, dtype, layout, bias=True, post_ops=ops, impl="cuda:*" if impl in TENSOR_CORES else impl
+            )
             arrays, keywords = random_inputs(desc)
             expected = testing.reference(desc, *arrays, **keywords)
             out = [guard(np.empty(slot.spec.shape, dtype)) for slot in desc._problem.slots if slot.written]

@@ -7,14 +7,13 @@ namespace convprim {
 
 extern __shared__ Piece shared_pieces[];
 
-__device__ inline u32 shared_address(const Piece* piece) { return __cvta_generic_to_shared(piece); }
+__device__ inline u32 shared_start() { return __cvta_generic_to_shared(shared_pieces); }
 
 namespace async {
 
 // Writes zeros, and reads nothing, unless the source exists.
-__device__ inline void copy(Piece* target, const void* source, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
-               "r"(exists ? 16 : 0)
+__device__ inline void copy(u32 target, const void* source, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(exists ? 16 : 0)
                : "memory");
 }
 __device__ inline void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -26,20 +25,20 @@ __device__ inline void wait() {
 }  // namespace async
 
 // A warp reads 8 x 8 matrices of 16-bit values; each lane gives one row.
-__device__ inline void load_matrices(u32 (&words)[4], const Piece* row) {
+__device__ inline void load_matrices(u32 (&words)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(shared_address(row)));
+               : "r"(row));
 }
-__device__ inline void load_transposed(u32 (&words)[4], const Piece* row) {
+__device__ inline void load_transposed(u32 (&words)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(shared_address(row)));
+               : "r"(row));
 }
-__device__ inline void load_transposed(u32 (&words)[2], const Piece* row) {
+__device__ inline void load_transposed(u32 (&words)[2], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
                : "=r"(words[0]), "=r"(words[1])
-               : "r"(shared_address(row)));
+               : "r"(row));
 }
 
 // 16 x 8 sums over a depth of 16. Lane l holds columns 2 (l % 4) and the next, of row l / 4 and of the row 8 below.

@@ -9,6 +9,7 @@ namespace convprim {
 
 enum class PaddingMode { zeros, reflect, symmetric, edge, wrap };
 enum class Store { by_tma, by_lines, by_element };
+enum class Gather { vectors, runs, channels, taps };  // see conf/patches.py
 enum class Pass { forward, backward_data, backward_weights };
 
 struct PerAxis {
@@ -87,6 +88,16 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
 };
 
 using Piece = Pack<u32, 4>;
+
+// Shared-memory addresses are 32-bit offsets, as PTX takes them.
+template <class T>
+__device__ inline T load_shared(u32 address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+template <class T>
+__device__ inline void store_shared(u32 address, const T& value) {
+  *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
+}
 
 // Tells the compiler the address space, where it can't follow a pointer.
 template <class T>

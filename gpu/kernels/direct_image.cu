@@ -90,14 +90,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Out* out = reinterpret_cast<Out*>(p.out.data) + pixel.offset_in(p.out) + channel * p.out.stride[1];
   UNROLL for (int i = 0; i < kRun; ++i, ++pixel.at[kRunAxis], out += p.out.stride[2 + kRunAxis]) {
     if (u32(pixel.at[kRunAxis]) >= u32(p.out_size[kRunAxis])) continue;
-    Chain::apply(sums[i], chain, PixelChannels<int, kOutVector>{pixel, channel});
-    Pack<Out, kOutVector> values;
-    UNROLL for (int j = 0; j < kOutVector; ++j) values.at[j] = Out(sums[i][j]);
-    if (kOutVector == 1 || p.out.takes_vectors) {
-      *reinterpret_cast<Pack<Out, kOutVector>*>(out) = values;
-    } else {
-      UNROLL for (int j = 0; j < kOutVector; ++j) out[j * p.out.stride[1]] = values.at[j];
-    }
+    store_channels(p.out, out, finish<Out, Chain>(sums[i], chain, PixelChannels<int, kOutVector>{pixel, channel}));
   }
 }
 

@@ -69,7 +69,9 @@ struct Line {
         if (u32(first.at[kRunAxis] + i) < u32(size)) body(pixels[i]);
       }
     };
-    if (kVector == 1 || tensor.takes_vectors) {
+    if ((kVector == 1 || tensor.takes_vectors) && first.at[kRunAxis] >= 0 && first.at[kRunAxis] + kLength <= size) {
+      UNROLL for (int i = 0; i < kLength; ++i, start += step) pixels[i].load(start);
+    } else if (kVector == 1 || tensor.takes_vectors) {
       for_each_inside([&](auto& pixel) { pixel.load(start); });
     } else {
       for_each_inside([&](auto& pixel) {

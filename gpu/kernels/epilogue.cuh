@@ -50,7 +50,8 @@ struct Binary {
 
 template <class... Step>
 struct Steps {
-  using Params = EpilogueParams<sizeof...(Step)>;
+  static constexpr int kLength = sizeof...(Step);
+  using Params = EpilogueParams<kLength>;
 
   template <class Wide, int kCount, class Loader>
   __device__ static void apply(Wide (&values)[kCount], const Params& params, const Loader& loader) {
@@ -64,18 +65,15 @@ __device__ inline int weights_zero_point(const QuantParams& quant, i64 channel) 
   return table ? table[channel] : quant.weights_zero_point;
 }
 
-template <class Out>
+template <class Out, bool kMayBeNan>
 __device__ inline Out quantised(float value, const QuantParams& quant) {
   constexpr int kLowest = kSame<Out, int8> ? -128 : 0;
-  const float least = (kLowest - quant.dst_zero_point) * quant.dst_scale;
-  const float most = (kLowest + 255 - quant.dst_zero_point) * quant.dst_scale;
-  value = is_nan(value) ? 0 : fminf(fmaxf(value, least), most);
-  // One correction turns the product into the rounded quotient.
-  const float estimate = value * quant.dst_inverse;
-  const float level = fmaf(fmaf(-estimate, quant.dst_scale, value), quant.dst_inverse, estimate);
+  if (kMayBeNan && is_nan(value)) value = 0;
+  const float quotient = fmaf(value, quant.dst_inverse[0], value * quant.dst_inverse[1]);
   // Floats of this size are whole numbers, so the sum rounds half to even, and its last byte is the result.
   constexpr int kAnchor = 3 << 22;
-  return Out(__float_as_uint(level + float(kAnchor + quant.dst_zero_point)));
+  const float level = quotient + float(kAnchor + quant.dst_zero_point);
+  return Out(__float_as_uint(fminf(fmaxf(level, kAnchor + kLowest), kAnchor + kLowest + 255)));
 }
 
 // Takes sums through the chain, and through quantisation where there is any. They stay wide unless Out is an integer.
@@ -112,7 +110,7 @@ __device__ inline auto finish(Sum (&sums)[kCount], const typename Chain::Params&
           UNROLL for (float& value : wide.at) value *= quant.dst_boost;
         }
         Pack<Out, kCount> levels;
-        UNROLL for (int i = 0; i < kCount; ++i) levels.at[i] = quantised<Out>(wide.at[i], quant);
+        UNROLL for (int i = 0; i < kCount; ++i) levels.at[i] = quantised<Out, (Chain::kLength > 0)>(wide.at[i], quant);
         return levels;
       }
     }
@@ -135,18 +133,25 @@ struct PixelChannels {
       UNROLL for (int i = 0; i < kCount; ++i) body(i, first[(channel + i) * operand.stride[1]]);
     }
   }
-
-  template <class Out, class T>
-  __device__ void store(const DeviceTensor& out, const Pack<T, kCount>& results) const {
-    Out* first = reinterpret_cast<Out*>(out.data) + pixel.offset_in(out);
-    Pack<Out, kCount> values;
-    UNROLL for (int i = 0; i < kCount; ++i) values.at[i] = Out(results.at[i]);
-    if (kCount > 1 && out.takes_vectors) {
-      *reinterpret_cast<Pack<Out, kCount>*>(first + channel) = values;
-    } else {
-      UNROLL for (int i = 0; i < kCount; ++i) first[(channel + i) * out.stride[1]] = values.at[i];
-    }
-  }
 };
+
+template <class Out, class T, int kCount>
+__device__ inline void store_channels(const DeviceTensor& out, Out* first, const Pack<T, kCount>& results) {
+  Pack<Out, kCount> values;
+  UNROLL for (int i = 0; i < kCount; ++i) values.at[i] = Out(results.at[i]);
+  if (kCount == 1 || out.takes_vectors) {
+    Pack<Out, kCount>* whole = reinterpret_cast<Pack<Out, kCount>*>(first);
+    if constexpr (sizeof(Out) == 2 && kCount > 1 && __CUDA_ARCH__ >= 800) {
+      Pack<u32, kCount / 2> words;
+      UNROLL for (int i = 0; i < kCount / 2; ++i) words.at[i] =
+          round_pair(Out{}, results.at[2 * i], results.at[2 * i + 1]);
+      *reinterpret_cast<decltype(words)*>(whole) = words;
+    } else {
+      *whole = values;
+    }
+  } else {
+    UNROLL for (int i = 0; i < kCount; ++i) first[i * out.stride[1]] = values.at[i];
+  }
+}
 
 }  // namespace convprim

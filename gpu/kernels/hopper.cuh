@@ -1,4 +1,4 @@
-// Hopper's asynchronous instructions. Shared-memory addresses are 32-bit offsets, as PTX takes them.
+// Hopper's asynchronous instructions.
 #pragma once
 
 #include "common.cuh"
@@ -116,15 +116,6 @@ __device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory");
 __device__ inline void pin(u32& word) { asm volatile("" : "+r"(word)::"memory"); }
 
 }  // namespace wgmma
-
-template <class T>
-__device__ inline T load_shared(u32 address) {
-  return *static_cast<const T*>(__cvta_shared_to_generic(address));
-}
-template <class T>
-__device__ inline void store_shared(u32 address, const T& value) {
-  *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
-}
 
 // A warp writes four 8 x 8 matrices of 16-bit values; each lane gives the address of one row.
 __device__ inline void store_matrices(u32 row, const u32 (&pairs)[4]) {

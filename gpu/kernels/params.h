@@ -43,8 +43,8 @@ struct QuantParams {
   DeviceTensor weights_scales;  // by output channel; with null data, the one value serves
   DeviceTensor weights_zero_points;
   float src_scale, weights_scale;
-  // dst_scale has been multiplied by dst_boost, a power of two that keeps its inverse in range.
-  float dst_scale, dst_inverse, dst_boost;
+  // 1 / dst_scale is dst_boost, a power of two that keeps the rest in range, times the sum of two positive floats.
+  float dst_inverse[2], dst_boost;
   int src_zero_point, weights_zero_point, dst_zero_point;
 };
 
@@ -151,7 +151,7 @@ struct ReduceParams {
   bool accumulates;
 };
 
-// See conf/patches.py. Pitches and places count 16-byte pieces of shared memory.
+// See conf/patches.py. Pitches and places count bytes of shared memory.
 struct PatchAxis {
   SmallDivisor extent, strip_length;
   int step, first, gap, size, pitch;
@@ -167,7 +167,7 @@ struct PatchParams {
   // A job is a piece, a w and a first line, the piece being nearest if the lanes run along the channels.
   SmallDivisor near_lanes, far_lanes;
   int lines, line_step, jobs;
-  bool lanes_along_channels;
+  bool lanes_along_channels, has_dense_lines;
 };
 
 // See conf/bands.py.
@@ -185,6 +185,8 @@ struct Sm80Params {
   SmallDivisor box[3], bundle_warps;
   Divisor column_tiles, bundle_columns, bundle_outputs, group_outputs, chunks, chunk_steps;
   i64 output_channels;
+  int box_step[4];  // the number of splits, in boxes along each axis
+  int boxes_per_split, longer_splits;
   int box_samples, fold_volume, stage_pitch, tables;
   // Forward and backward-data only.
   DeviceTensor out;
@@ -193,8 +195,7 @@ struct Sm80Params {
   // Backward-weights only, where a chunk's steps run over a box.
   PatchParams y;
   Divisor row_tiles;
-  i64 box_count, part_pitch, filter_size;
-  int splits;
+  i64 part_pitch, filter_size;
   float* partials;
 };
 
@@ -218,8 +219,9 @@ struct Sm90Params {
   PlainParams plain;
   DeviceTensor out;
   Sm90Axis axes[3];
-  Divisor column_tiles, groups, phases, channel_chunks;
+  Divisor column_tiles, groups, channel_chunks;
   int pixels, a_channels, columns, tiles;
+  int tiles_per_turn;  // that a block takes in a row
   int tap_count;
   void* derived_weights;
   // Backward-weights only.

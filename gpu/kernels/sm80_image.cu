@@ -1,232 +1,226 @@
 // cuda:sm80's forward and backward-data: rows are the pixels of a box, read straight from its patch, and the weights
-// come from global memory in the order that the lanes hold them. Also given by gpu/sources.py: Sum and Chain;
-// kVectors; kHasOneChunk; kFolds; kChannelsLast; kStagedTiles; and kOutVector, the channels that a thread stores at
-// once.
-#include "epilogue.cuh"
+// come from global memory. Also given by gpu/sources.py: Sum and Chain; kHasOneChunk, kFolds and kChannelsLast; and
+// kOutVector, the channels that a thread stores at once.
 #include "plain_sums.cuh"
-#include "sm80_product.cuh"
+#include "sm80_fragments.cuh"
 
 namespace convprim {
 
-constexpr int kRows = 16 * kRowTiles * kRowWarps, kStagedRows = 16 * kStagedTiles * kRowWarps;
+constexpr int kRows = 16 * kRowTiles * kRowWarps, kVectorsPerRow = kColumns / kOutVector;
 using Sums = Sum[kRowTiles][kColumnTiles][4];
 
-// A lane's weights for one step are [plane][column tile][2 words], cut into loads that each coalesce over the warp.
-constexpr int kLoadTiles = kColumnTiles > 1 ? 2 : 1, kLoadsPerPlane = kColumnTiles / kLoadTiles;
-constexpr int kStepLoads = kPlanes * kLoadsPerPlane * 32;
-using WeightLoad = Pack<u32, 2 * kLoadTiles>;
-
-struct Weights {
-  u32 tiles[kColumnTiles][kPlanes][2];
-
-  __device__ explicit Weights(const WeightLoad* lane) {
-    UNROLL for (int i = 0; i < kPlanes * kLoadsPerPlane; ++i) {
-      const WeightLoad words = load_global(lane + i * 32);
-      UNROLL for (int j = 0; j < 2 * kLoadTiles; ++j)
-          tiles[i % kLoadsPerPlane * kLoadTiles + j / 2][i / kLoadsPerPlane][j % 2] = words.at[j];
-    }
-  }
-};
-
-// The filter's tap that links a place of the fold to a tap of the band, or -1.
-__device__ inline int filter_tap(const Band& band, const WindowAxis& axis, int fold, int tap) {
-  const int reach = band.first_reach + fold * band.reach_per_fold + tap * band.reach_per_tap, dilation = axis.dilation;
-  return reach >= 0 && reach % dilation == 0 && reach / dilation < axis.taps ? reach / dilation : -1;
-}
-
-// Writes [warp's columns][chunk][step][load][lane], a piece of one column to each thread. Links that the problem
-// lacks, between groups or beyond the filter, get zeros.
-extern "C" __global__ void derive_weights(const __grid_constant__ Sm80Params p,
-                                          const __grid_constant__ QuantParams quant) {
-  constexpr bool kBackward = kPass == Pass::backward_data;
-  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (thread >= p.weight_steps * 2 * kWarpColumns) return;
-  const i64 step = thread / (2 * kWarpColumns);
-  const int own_column = thread % kWarpColumns, half = thread / kWarpColumns % 2;
-  i64 warp_columns = step;
-  const DepthPiece piece(p, peel(warp_columns, p.chunk_steps) * 2 + half);
-  const int chunk = peel(warp_columns, p.chunks);
-  const Column column(p, warp_columns * kWarpColumns + own_column);
-  const int inputs = kBackward ? p.plain.y_channels : p.plain.x_channels;
-  i64 group = column.channel;
-  const i64 output = peel(group, p.group_outputs);
-
-  const int zero_point = kIsQuantised && column.exists ? weights_zero_point(quant, column.channel) : 0;
-  Pack<B, kPieceValues> values;
-  UNROLL for (int i = 0; i < kPieceValues; ++i) {
-    const DepthValue depth(p, chunk, piece, i);
-    const i64 input = column.bundle * p.a.bundle_channels + depth.channel - group * inputs;
-    Position<int> tap{group * p.plain.y_channels + (kBackward ? input : output)};
-    UNROLL for (int j = 0; j < 3; ++j) tap.at[j] =
-        filter_tap(p.bands[j], p.plain.axes[j], column.fold[j], depth.tap[j]);
-    const bool linked =
-        column.exists && depth.exists && u64(input) < inputs && (tap.at[0] | tap.at[1] | tap.at[2]) >= 0;
-    const i64 offset = tap.offset_in(p.plain.weights) + (kBackward ? output : input) * p.plain.weights.stride[1];
-    values.at[i] = linked ? reinterpret_cast<const B*>(p.plain.weights.data)[offset] : padding_value<B>(zero_point);
-  }
-  const Operands operands(values, zero_point);
-  const int tile = own_column / 8;
-  WeightLoad* lanes =
-      static_cast<WeightLoad*>(p.weights) + step * kStepLoads + tile / kLoadTiles * 32 + own_column % 8 * 4;
-  UNROLL for (int i = 0; i < kPlanes * 4; ++i) {
-    lanes[i / 4 * kLoadsPerPlane * 32 + i % 4].at[tile % kLoadTiles * 2 + half] = operands.planes[i / 4].at[i % 4];
-  }
-}
-
-// The first output pixel of a row's fold. The sample is -1 for a row that is not stored.
+// The first output pixel of a row's fold.
 struct alignas(16) Row {
   int sample, at[3];
 };
 
+constexpr i64 kNowhere = 1ll << 63;
+
+// conf/sm80_layouts.py adds up the same parts.
+struct Tables {
+  Row rows[kRows];
+  i64 row_offsets[kRows];  // in the output, or kNowhere
+  int row_places[kRows];   // in the patch
+  Column columns[kVectorsPerRow];
+};
+
+// Returns whether the output has the pixel.
+__device__ inline bool locate(const Sm80Params& p, const Tables& tables, int row, const Column& column,
+                              Position<int>& pixel) {
+  const Row first = tables.rows[row];
+  bool exists = tables.row_offsets[row] != kNowhere;
+  pixel.lead = first.sample;
+  UNROLL for (int i = 0; i < 3; ++i) {
+    pixel.at[i] = first.at[i] + (kFolds ? column.fold[i] : 0);
+    exists &= !kFolds || u32(pixel.at[i]) < u32(p.bands[i].out_size);
+  }
+  return exists;
+}
+
 // Finished sums pass through shared memory, so that the lanes can follow the output. The first and the last four of
 // every eight columns are kept apart, which spares both sides bank conflicts.
-struct Stage {
-  static constexpr int kRowPitch = kColumns / 2 + 4, kHalfPitch = kStagedRows * kRowPitch + 16;
+struct StagedSums {
+  static constexpr int kRowPitch = kColumns / 2 + 4, kHalfPitch = kRows * kRowPitch + 16;
+  u32 start;
 
-  __device__ static Sum* at(int row, int column) {
-    return reinterpret_cast<Sum*>(shared_pieces) + column / 4 % 2 * kHalfPitch + row * kRowPitch + column / 8 * 4 +
-           column % 4;
+  __device__ u32 at(int row, int column) const {
+    return start + (column / 4 % 2 * kHalfPitch + row * kRowPitch + column / 8 * 4 + column % 4) * sizeof(Sum);
+  }
+
+  // Returns whether any sum is doubtful.
+  __device__ bool fill(const Warp& warp, const Sums& sums) const {
+    const u32 first = at(warp.row * 16 + warp.lane / 4, warp.column * kWarpColumns + warp.lane % 4 * 2);
+    bool has_doubts = false;
+    UNROLL for (int i = 0; i < kRowTiles; ++i) {
+      UNROLL for (int j = 0; j < 2 * kColumnTiles; ++j) {
+        Pack<Sum, 2> pair{{sums[i][j / 2][j % 2 * 2], sums[i][j / 2][j % 2 * 2 + 1]}};
+        UNROLL for (Sum& sum : pair.at) {
+          if constexpr (!kIsQuantised) has_doubts |= is_doubtful(sum = without_lift(sum));
+        }
+        store_shared(first + ((i * kRowWarps * 16 + j % 2 * 8) * kRowPitch + j / 2 * 4) * sizeof(Sum), pair);
+      }
+    }
+    return has_doubts;
+  }
+
+  __device__ void correct_all(const Sm80Params& p, const Tables& tables) const {
+#pragma unroll 1
+    for (int index = threadIdx.x; index < kRows * kColumns; index += kThreads) {
+      const int row = index / kColumns, own = index % kColumns;
+      const Column& column = tables.columns[own / kOutVector];
+      Position<int> pixel;
+      if (!column.exists || !locate(p, tables, row, column, pixel)) continue;
+      i64 group = column.channel + own % kOutVector;
+      const i64 output = peel(group, p.group_outputs);
+      float sum = load_shared<float>(at(row, own));
+      correct(p.plain, pixel, group, output, is_doubtful(sum), sum);
+      store_shared(at(row, own), sum);
+    }
+  }
+
+  __device__ void store(const Sm80Params& p, const Chain::Params& chain, const Tables& tables) const {
+    constexpr int kRun = kOutVector < 4 ? kOutVector : 4;
+    constexpr int kRowLanes = !kChannelsLast ? 32 : kThreads > kVectorsPerRow ? kThreads / kVectorsPerRow : 1;
+    constexpr int kColumnLanes = kThreads / kRowLanes, kUnrolled = Chain::kLength > 3 ? 1 : 4;
+    const int first_row = kChannelsLast ? threadIdx.x / kColumnLanes : threadIdx.x % kRowLanes;
+    const int first_vector = kChannelsLast ? threadIdx.x % kColumnLanes : threadIdx.x / kRowLanes;
+#pragma unroll 1
+    for (int vector = first_vector; vector < kVectorsPerRow; vector += kColumnLanes) {
+      const Column column = tables.columns[vector];
+      if (!column.exists) continue;
+      Out* out = reinterpret_cast<Out*>(p.out.data) + column.channel * p.out.stride[1];
+      UNROLL for (int i = 0; kFolds && i < 3; ++i) out += column.fold[i] * p.out.stride[2 + i];
+#pragma unroll kUnrolled
+      for (int turn = 0; turn < (kRows + kRowLanes - 1) / kRowLanes; ++turn) {
+        const int row = first_row + turn * kRowLanes;
+        if (kRows % kRowLanes && row >= kRows) break;
+        Sum sums[kOutVector];
+        UNROLL for (int i = 0; i < kOutVector; i += kRun) {
+          const auto run = load_shared<Pack<Sum, kRun>>(at(row, vector * kOutVector + i));
+          UNROLL for (int j = 0; j < kRun; ++j) sums[i + j] = run.at[j];
+        }
+        Position<int> pixel;
+        if (!locate(p, tables, row, column, pixel)) continue;
+        const auto results = finish<Out, Chain>(sums, chain, PixelChannels<int, kOutVector>{pixel, column.channel});
+        store_channels(p.out, out + tables.row_offsets[row], results);
+      }
+    }
   }
 };
 
-template <class Wide>
-__device__ __noinline__ void correct_staged(const Sm80Params& p, Row place, i64 channel, int row, int column) {
+__device__ inline void list_rows(const Sm80Params& p, const Position<int>& origin, Tables& tables) {
 #pragma unroll 1
-  for (int i = 0; i < kOutVector; ++i) {
-    Wide& staged = *Stage::at(row, column + i);
-    i64 group = channel + i;
-    const i64 output = peel(group, p.group_outputs);
-    const Position<int> pixel{place.sample, {place.at[0], place.at[1], place.at[2]}};
-    correct(p.plain, pixel, group, output, is_doubtful(staged), staged);
-  }
-}
-
-__device__ inline void store_staged(const Sm80Params& p, const Chain::Params& chain, const Row* rows,
-                                    i64 first_column) {
-  constexpr int kVectorsPerRow = kColumns / kOutVector, kRun = kOutVector < 4 ? kOutVector : 4;
-  constexpr int kRowLanes = !kChannelsLast              ? (kStagedRows < 32 ? kStagedRows : 32)
-                            : kThreads > kVectorsPerRow ? kThreads / kVectorsPerRow
-                                                        : 1;
-  constexpr int kColumnLanes = kThreads / kRowLanes;
-  const int first_row = kChannelsLast ? threadIdx.x / kColumnLanes : threadIdx.x % kRowLanes;
-#pragma unroll 1
-  for (int vector = kChannelsLast ? threadIdx.x % kColumnLanes : threadIdx.x / kRowLanes; vector < kVectorsPerRow;
-       vector += kColumnLanes) {
-    const Column column(p, first_column + vector * kOutVector);
-    if (!column.exists) continue;
-#pragma unroll 1
-    for (int row = first_row; row < kStagedRows; row += kRowLanes) {
-      Row place = rows[row];
-      bool exists = place.sample >= 0;
-      UNROLL for (int i = 0; kFolds && i < 3; ++i) exists &=
-          u32(place.at[i] += column.fold[i]) < u32(p.bands[i].out_size);
-      if (!exists) continue;
-      const Position<int> pixel{place.sample, {place.at[0], place.at[1], place.at[2]}};
-      Sum sums[kOutVector];
-      const auto read = [&] {
-        UNROLL for (int i = 0; i < kOutVector; i += kRun) {
-          const auto run = *reinterpret_cast<const Pack<Sum, kRun>*>(Stage::at(row, vector * kOutVector + i));
-          UNROLL for (int j = 0; j < kRun; ++j) sums[i + j] = run.at[j];
-        }
-      };
-      read();
-      if constexpr (!kIsQuantised) {
-        bool needs_correcting = collects_copies(p.plain, pixel);
-        UNROLL for (const float sum : sums) needs_correcting |= is_doubtful(sum);
-        if (needs_correcting) correct_staged<Sum>(p, place, column.channel, row, vector * kOutVector), read();
-      }
-      const PixelChannels<int, kOutVector> channels{pixel, column.channel};
-      channels.store<Out>(p.out, finish<Out, Chain>(sums, chain, channels));
+  for (int row = threadIdx.x; row < kRows; row += kThreads) {
+    Position<int> pixel = pixel_in_box(p, row);
+    bool exists = pixel.lead < p.box_samples && origin.lead + pixel.lead < p.plain.batch;
+    pixel.lead += origin.lead;
+    UNROLL for (int i = 0; i < 3; ++i) {
+      pixel.at[i] += origin.at[i];
+      if (kFolds) pixel.at[i] = pixel.at[i] * p.bands[i].fold.divisor - p.bands[i].shift;
+      exists &= pixel.at[i] < p.bands[i].out_size;
     }
+    tables.rows[row] = {int(pixel.lead), {pixel.at[0], pixel.at[1], pixel.at[2]}};
+    tables.row_offsets[row] = exists ? pixel.offset_in(p.out) : kNowhere;
   }
 }
 
 SM80_KERNEL sm80_gemm(const __grid_constant__ Sm80Params p, const __grid_constant__ Chain::Params chain) {
-  __shared__ Row rows[kRows];
-  __shared__ unsigned short row_places[kRows];
+  __shared__ Tables tables;
   const Warp warp;
-  i64 box = blockIdx.x;
-  const i64 column_tile = peel(box, p.column_tiles);
-  const Position<int> origin = box_origin(p, box);
+  i64 split = blockIdx.x;
+  const i64 column_tile = peel(split, p.column_tiles);
   i64 first_bundle = column_tile * kColumns;
   peel(first_bundle, p.bundle_columns);
-
   const int chunks = kHasOneChunk ? 1 : p.chunks.divisor, chunk_steps = p.chunk_steps.divisor;
-  const WeightLoad* lane_weights = static_cast<const WeightLoad*>(p.weights) + warp.lane +
-                                   (column_tile * kColumnWarps + warp.column) * chunks * chunk_steps * kStepLoads;
-  Weights next(lane_weights);
+  const u32 piece_places = shared_start() + p.tables + 2 * p.a.lines * sizeof(Line);
 
-  const PatchLoader<A, kVectors, kPass == Pass::forward> loader{p.a, p.plain,
-                                                                reinterpret_cast<Line*>(shared_pieces + p.tables)};
-  int* piece_places = reinterpret_cast<int*>(loader.lines + p.a.lines);
-  loader.list_lines(origin);
-  __syncthreads();
-
-  // These tables are needed only after the pipeline's first barrier, so they are filled while the patch is on its way.
-  const auto fill_tables = [&] {
 #pragma unroll 1
-    for (int index = threadIdx.x; index < 2 * chunk_steps; index += kThreads) {
-      const DepthPiece piece(p, index);
-      piece_places[index] = piece.exists ? piece.place(p) : 0;
+  for (int index = threadIdx.x; index < 2 * chunk_steps; index += kThreads) {
+    const DepthPiece piece(p, index);
+    store_shared<int>(piece_places + 4 * index, piece.exists ? piece.place(p) : 0);
+  }
+#pragma unroll 1
+  for (int row = threadIdx.x; row < kRows; row += kThreads) {
+    const Position<int> pixel = pixel_in_box(p, row);
+    tables.row_places[row] = pixel.lead < p.box_samples ? place_in(p.a, pixel) : 0;
+  }
+#pragma unroll 1
+  for (int vector = kThreads - 1 - threadIdx.x; vector < kVectorsPerRow; vector += kThreads) {
+    tables.columns[vector] = Column(p, column_tile * kColumns + vector * kOutVector);
+  }
+
+  const PatchLoader<A, kGather, kPass == Pass::forward> loader{p.a, p.plain, shared_start() + p.tables, first_bundle,
+                                                               chain.quant.src_zero_point};
+  const WeightLoad* first_weights = static_cast<const WeightLoad*>(p.weights) + warp.lane +
+                                    (column_tile * kColumnWarps + warp.column) * chunks * chunk_steps * kStepLoads;
+  const u32 own_bundle = shared_start() + bundle_place(p, warp);
+  BoxWalk loading(p, split), finishing = loading;
+
+  const auto multiply = [&](int stage, const WeightLoad*& lane_weights, Weights& next, Sums& sums) {
+    u32 windows[kRowTiles];
+    UNROLL for (int i = 0; i < kRowTiles; ++i) {
+      windows[i] =
+          own_bundle + stage * p.stage_pitch + tables.row_places[(i * kRowWarps + warp.row) * 16 + warp.lane % 16];
     }
-#pragma unroll 1
-    for (int row = threadIdx.x; row < kRows; row += kThreads) {
-      const Position<int> pixel = pixel_in_box(p, row);
-      row_places[row] = pixel.lead < p.box_samples ? place_in(p.a, pixel) : 0;
-      bool exists = pixel.lead < p.box_samples && origin.lead + pixel.lead < p.plain.batch;
-      Row place;
-      UNROLL for (int i = 0; i < 3; ++i) {
-        place.at[i] = (origin.at[i] + pixel.at[i]) * p.bands[i].fold.divisor - p.bands[i].shift;
-        exists &= place.at[i] < p.bands[i].out_size;
+#pragma unroll 2
+    for (int step = 0; step < chunk_steps; ++step) {
+      const int place = load_shared<int>(piece_places + 8 * step + warp.lane / 16 * 4);
+      const Weights b = next;
+      next = Weights(lane_weights += kStepLoads);
+      UNROLL for (int i = 0; i < kRowTiles; ++i) {
+        u32 a[kPlanes][4];
+        UNROLL for (int plane = 0; plane < kPlanes; ++plane)
+            load_matrices(a[plane], windows[i] + place + plane * p.a.plane_pitch);
+        UNROLL for (int j = 0; j < kColumnTiles; ++j) multiply_add(sums[i][j], a, b.tiles[j]);
       }
-      place.sample = exists ? origin.lead + pixel.lead : -1;
-      rows[row] = place;
     }
   };
-
-  Sums sums = {};
-  run_pipeline(
-      chunks,
-      [&](int chunk, int stage) {
-        loader.load(shared_pieces + stage * p.stage_pitch, origin.at[2], first_bundle, chunk,
-                    chain.quant.src_zero_point);
-        if (chunk == 0) fill_tables();
-      },
-      [&](int stage) {
-        const Piece* windows[kRowTiles];
-        UNROLL for (int i = 0; i < kRowTiles; ++i) {
-          const int row = (i * kRowWarps + warp.row) * 16 + warp.lane % 16;
-          windows[i] = shared_pieces + stage * p.stage_pitch + bundle_place(p, warp) + row_places[row];
-        }
-#pragma unroll 2
-        for (int step = 0; step < chunk_steps; ++step) {
-          const int place = piece_places[2 * step + warp.lane / 16];
-          const Weights b = next;
-          next = Weights(lane_weights += kStepLoads);
-          UNROLL for (int i = 0; i < kRowTiles; ++i) {
-            u32 a[kPlanes][4];
-            UNROLL for (int plane = 0; plane < kPlanes; ++plane)
-                load_matrices(a[plane], windows[i] + place + plane * p.a.plane_pitch);
-            UNROLL for (int j = 0; j < kColumnTiles; ++j) multiply_add(sums[i][j], a, b.tiles[j]);
-          }
-        }
-      });
-
-#pragma unroll 1
-  for (int round = 0; round < kRowTiles / kStagedTiles; ++round) {
+  const auto write = [&](int stage, const Sums& sums) {
+    const StagedSums staged{shared_start() + stage * p.stage_pitch};
+    list_rows(p, finishing.origin(p), tables);
+    finishing.advance(p);
     __syncthreads();
-    Sum* first = Stage::at(warp.row * 16 + warp.lane / 4, warp.column * kWarpColumns + warp.lane % 4 * 2);
-    UNROLL for (int i = 0; i < kRowTiles; ++i) {
-      if (i / kStagedTiles != round) continue;
-      UNROLL for (int j = 0; j < 2 * kColumnTiles; ++j) {
-        Pack<Sum, 2> pair{{sums[i][j / 2][j % 2 * 2], sums[i][j / 2][j % 2 * 2 + 1]}};
-        UNROLL for (Sum& sum : pair.at) if constexpr (kLimbs > 0) sum = without_lift(sum);
-        const int row = i % kStagedTiles * kRowWarps * 16 + j % 2 * 8;
-        *reinterpret_cast<Pack<Sum, 2>*>(first + row * Stage::kRowPitch + j / 2 * 4) = pair;
-      }
+    constexpr bool kCollectsCopies = kPass == Pass::backward_data && kPaddingMode != PaddingMode::zeros;
+    if (__syncthreads_or(staged.fill(warp, sums)) || kCollectsCopies) {
+      if constexpr (!kIsQuantised) staged.correct_all(p, tables);
+      __syncthreads();
     }
-    __syncthreads();
-    store_staged(p, chain, rows + round * kStagedRows, column_tile * kColumns);
+    staged.store(p, chain, tables);
+  };
+
+  if constexpr (kHasOneChunk) {
+    // The pipeline runs over the boxes.
+    run_pipeline(
+        boxes_of(p, split),
+        [&](int box) {
+          if (box > 0) loading.advance(p);
+          loader.list_lines(box, loading.origin(p), kThreads - 1 - threadIdx.x);
+        },
+        [&](int box, int stage) {
+          loader.load(shared_start() + stage * p.stage_pitch, box, loading.origin(p).at[2], 0);
+        },
+        [&](int stage) {
+          const WeightLoad* lane_weights = first_weights;
+          Weights next(lane_weights);
+          Sums sums = {};
+          multiply(stage, lane_weights, next, sums);
+          write(stage, sums);
+        });
+  } else {
+#pragma unroll 1
+    for (int boxes = boxes_of(p, split); boxes > 0; --boxes) {
+      const WeightLoad* lane_weights = first_weights;
+      Weights next(lane_weights);
+      Sums sums = {};
+      loader.list_lines(0, finishing.origin(p), threadIdx.x);
+      run_pipeline(
+          chunks, [](int) {},
+          [&](int chunk, int stage) {
+            loader.load(shared_start() + stage * p.stage_pitch, 0, finishing.origin(p).at[2], chunk);
+          },
+          [&](int stage) { multiply(stage, lane_weights, next, sums); });
+      write(0, sums);
+    }
   }
 }
 

@@ -38,13 +38,29 @@ __device__ inline T padding_value(int zero_point) {
   return T{};
 }
 
-// The first pixel of a box.
-__device__ inline Position<int> box_origin(const Sm80Params& p, i64 box) {
-  Position<int> origin = Position<int>::of_pixel(box, p.boxes[0], p.boxes[1], p.boxes[2]);
-  origin.lead *= p.box_samples;
-  UNROLL for (int i = 0; i < 3; ++i) origin.at[i] *= p.box[i].divisor;
-  return origin;
-}
+// A block takes every p.splits-th box, so that the blocks that run together work on neighbours.
+struct BoxWalk {
+  int sample, at[3];  // in boxes
+
+  __device__ BoxWalk(const Sm80Params& p, i64 first) {
+    UNROLL for (int i = 2; i >= 0; --i) at[i] = peel(first, p.boxes[i]);
+    sample = first;
+  }
+  __device__ void advance(const Sm80Params& p) {
+    bool carry = false;
+    UNROLL for (int i = 2; i >= 0; --i) {
+      at[i] += p.box_step[1 + i] + carry;
+      carry = at[i] >= int(p.boxes[i].divisor);
+      if (carry) at[i] -= p.boxes[i].divisor;
+    }
+    sample += p.box_step[0] + carry;
+  }
+  __device__ Position<int> origin(const Sm80Params& p) const {
+    return {sample * p.box_samples, {at[0] * p.box[0].divisor, at[1] * p.box[1].divisor, at[2] * p.box[2].divisor}};
+  }
+};
+
+__device__ inline int boxes_of(const Sm80Params& p, i64 split) { return p.boxes_per_split + (split < p.longer_splits); }
 
 // Counts along w first. Beyond the box's last pixel, `lead` is not below p.box_samples.
 __device__ inline Position<int> pixel_in_box(const Sm80Params& p, int index) {
@@ -60,116 +76,169 @@ __device__ inline int place_in(const PatchParams& patch, const Position<int>& pi
 
 // One (sample, d, h) of a patch.
 struct alignas(16) Line {
-  i64 offset;
+  i64 byte_offset;
   int place;
   int exists;
 };
 
-// kVectors: pieces are whole runs of channels, which one load can fetch. kRepeats: the padding mode applies.
-template <class T, bool kVectors, bool kRepeats>
-struct PatchLoader {
-  const PatchParams& patch;
-  const PlainParams& plain;
-  Line* lines;
+// A thread follows one piece of one column of the patch down its share of the lines.
+struct Job {
+  int first_line, place;
+  int w;  // in the image, for a box at the origin
+  int bundle, depth;
 
-  // Where entry `index` of an axis lies in the image, or -1.
-  __device__ int source(int axis, int origin, int index, int merged_tap = 0) const {
-    const PatchAxis& along = patch.axes[axis];
-    const int in_strip = peel(index, along.strip_length);
-    const int at = (origin + in_strip) * along.step + along.first + (index + merged_tap) * along.gap;
-    if (kRepeats && kPaddingMode != PaddingMode::zeros) return pixel_for(at, plain.axes[axis]);
-    return u32(at) < u32(along.size) ? at : -1;
+  __device__ Job(const PatchParams& patch, int index) : first_line(index) {
+    const int near = peel(first_line, patch.near_lanes), far = peel(first_line, patch.far_lanes);
+    const int piece = patch.lanes_along_channels ? near : far, entry = patch.lanes_along_channels ? far : near;
+    place = entry * patch.axes[2].pitch + piece * patch.piece_pitch;
+    w = pixel_of_entry(patch.axes[2], entry);
+    bundle = piece;
+    depth = peel(bundle, patch.bundle_pieces) * kPieceValues;
   }
 
-  // The block must meet at a barrier between this and `load`.
-  __device__ void list_lines(const Position<int>& origin) const {
+  __device__ static int pixel_of_entry(const PatchAxis& axis, int entry) {
+    const int in_strip = peel(entry, axis.strip_length);
+    return in_strip * axis.step + axis.first + entry * axis.gap;
+  }
+};
+
+// kRepeats: the padding mode applies.
+template <class T, Gather kGather, bool kRepeats>
+struct PatchLoader {
+  using Values = Pack<T, kPieceValues>;
+  const PatchParams& patch;
+  const PlainParams& plain;
+  u32 line_tables;  // two, which boxes take in turn
+  i64 first_bundle;
+  int zero_point = 0;
+  Job first_job{patch, int(threadIdx.x)};
+
+  __device__ u32 lines_of(int turn) const { return line_tables + turn % 2 * patch.lines * sizeof(Line); }
+
+  // The block must meet at a barrier between this and `load`. Each thread gives a different `first_line`.
+  __device__ void list_lines(int turn, const Position<int>& origin, int first_line) const {
 #pragma unroll 1
-    for (int line = threadIdx.x; line < patch.lines; line += kThreads) {
+    for (int line = first_line; line < patch.lines; line += kThreads) {
       int sample = line;
       const int h = peel(sample, patch.axes[1].extent), d = peel(sample, patch.axes[0].extent);
-      const Position<int> pixel{origin.lead + sample, {source(0, origin.at[0], d), source(1, origin.at[1], h), 0}};
+      Position<int> pixel{origin.lead + sample, {d, h, 0}};
+      UNROLL for (int i = 0; i < 2; ++i) {
+        pixel.at[i] = source(i, origin.at[i] * patch.axes[i].step + Job::pixel_of_entry(patch.axes[i], pixel.at[i]));
+      }
       const bool exists = pixel.lead < plain.batch && (pixel.at[0] | pixel.at[1]) >= 0;
-      lines[line] = {exists ? pixel.offset_in(patch.image) : 0, place_in(patch, {sample, {d, h, 0}}), exists};
+      const i64 byte_offset = exists ? pixel.offset_in(patch.image) * i64(sizeof(T)) : 0;
+      store_shared(lines_of(turn) + line * sizeof(Line),
+                   Line{byte_offset, place_in(patch, {sample, {d, h, 0}}), exists});
     }
   }
 
-  // A thread takes one piece of one column of the patch, and follows it down its share of the lines.
-  __device__ void load(Piece* target, int origin_w, i64 first_bundle, int chunk, int zero_point = 0) const {
+  __device__ void load(u32 target, int turn, int origin_w, int chunk) const {
+    Job job = first_job;
 #pragma unroll 1
-    for (int job = threadIdx.x; job < patch.jobs; job += kThreads) {
-      int first_line = job;
-      const int near = peel(first_line, patch.near_lanes), far = peel(first_line, patch.far_lanes);
-      const int piece = patch.lanes_along_channels ? near : far, w = patch.lanes_along_channels ? far : near;
-      int bundle = piece;
-      const int depth = (peel(bundle, patch.bundle_pieces) + chunk * patch.bundle_pieces.divisor) * kPieceValues;
-      const i64 first_channel = (first_bundle + bundle) * patch.bundle_channels;
-      Piece* column = target + w * patch.axes[2].pitch + piece * patch.piece_pitch;
-
-      if (kVectors && patch.image.takes_vectors) {
-        const int at = source(2, origin_w, w);
-        const bool exists = at >= 0 && depth < patch.bundle_channels && first_channel + depth < patch.channels;
-        const T* values = reinterpret_cast<const T*>(patch.image.data);
-        load_vectors(column, values + (exists ? at * patch.image.stride[4] + first_channel + depth : 0), exists,
-                     first_line, zero_point);
+    for (int index = threadIdx.x; index < patch.jobs; index += kThreads) {
+      if (index >= kThreads) job = Job(patch, index);
+      const Target to{target + job.place, lines_of(turn), job.first_line};
+      const int w = origin_w * patch.axes[2].step + job.w;
+      const int depth = job.depth + chunk * patch.bundle_pieces.divisor * kPieceValues;
+      const i64 first_channel = (first_bundle + job.bundle) * patch.bundle_channels;
+      if (kGather == Gather::vectors && patch.image.takes_vectors) {
+        load_vectors(to, source(2, w), depth, first_channel);
+      } else if (kGather == Gather::runs && patch.has_dense_lines) {
+        load_runs(to, i64(w) * patch.bundle_channels + depth);
       } else {
-        const T* values[kPieceValues];
-        int tap = patch.merged_taps > 1 ? depth / patch.bundle_channels : 0,
-            channel = depth - tap * patch.bundle_channels;
-        UNROLL for (const T*& value : values) {
-          const int at = source(2, origin_w, w, tap);
-          const bool exists = at >= 0 && tap < patch.merged_taps && channel < patch.bundle_channels &&
-                              first_channel + channel < patch.channels;
-          const i64 offset = at * patch.image.stride[4] + (first_channel + channel) * patch.image.stride[1];
-          value = exists ? reinterpret_cast<const T*>(patch.image.data) + offset : nullptr;
-          if (++channel == patch.bundle_channels) channel = 0, ++tap;
-        }
-        // A kernel that expects vectors keeps this path small.
-        load_through_registers<kVectors ? 1 : kGatheredLines>(column, first_line, zero_point,
-                                                              [&](i64 offset, auto& into) {
-                                                                UNROLL for (int i = 0; i < kPieceValues; ++i) {
-                                                                  if (values[i])
-                                                                    into.at[i] = load_global(values[i] + offset);
-                                                                }
-                                                              });
+        load_singly(to, w, depth, first_channel);
       }
     }
   }
 
  private:
-  static constexpr int kGatheredLines = 4, kConvertedLines = 4;  // in flight, for each thread
+  struct Target {
+    u32 place, lines;
+    int first_line;
+  };
 
-  __device__ void load_vectors(Piece* column, const T* values, bool exists, int first_line, int zero_point) const {
+  // The pixel that a place reads, or -1.
+  __device__ int source(int axis, int place) const {
+    if (kRepeats && kPaddingMode != PaddingMode::zeros) return pixel_for(place, plain.axes[axis]);
+    return u32(place) < u32(patch.axes[axis].size) ? place : -1;
+  }
+
+  __device__ const char* address(i64 offset) const { return patch.image.data + offset * i64(sizeof(T)); }
+
+  __device__ void load_vectors(const Target& to, int w, int depth, i64 first_channel) const {
+    const bool exists = w >= 0 && depth < patch.bundle_channels && first_channel + depth < patch.channels;
+    const char* start = address(exists ? w * patch.image.stride[4] + first_channel + depth : 0);
     if constexpr (sizeof(T) == 2) {
+      const u32 end = to.lines + patch.lines * sizeof(Line);
 #pragma unroll 2
-      for (int index = first_line; index < patch.lines; index += patch.line_step) {
-        const Line line = lines[index];
-        async::copy(column + line.place, values + line.offset, exists && line.exists);
+      for (u32 entry = to.lines + to.first_line * sizeof(Line); entry < end; entry += patch.line_step * sizeof(Line)) {
+        const Line line = load_shared<Line>(entry);
+        async::copy(to.place + line.place, start + line.byte_offset, exists & line.exists);
       }
     } else {
-      load_through_registers<kConvertedLines>(column, first_line, zero_point, [&](i64 offset, auto& into) {
-        if (exists) into = load_global(reinterpret_cast<const Pack<T, kPieceValues>*>(values + offset));
+      load_through_registers<4>(to, [&](i64 byte_offset, Values& into) {
+        if (exists) into = load_global(reinterpret_cast<const Values*>(start + byte_offset));
       });
     }
   }
 
+  // Values past the last merged tap are simply the next ones of the line. They meet weights of zero.
+  __device__ void load_runs(const Target& to, i64 first) const {
+    const i64 length = i64(patch.axes[2].size) * patch.bundle_channels;
+    const int begin = first >= 0 ? 0 : lesser<i64>(-first, kPieceValues);
+    const int end = first >= length ? 0 : lesser<i64>(length - first, kPieceValues);
+    const u32 inside = (1 << end) - 1 & ~0u << begin;
+    const char* start = address(first);
+    load_through_registers<4>(to, [&](i64 byte_offset, Values& into) {
+      const T* run = reinterpret_cast<const T*>(start + byte_offset);
+      UNROLL for (int i = 0; i < kPieceValues; ++i) {
+        if (inside >> i & 1) into.at[i] = load_global(run + i);
+      }
+    });
+  }
+
+  __device__ void load_singly(const Target& to, int w, int depth, i64 first_channel) const {
+    constexpr bool kMerges = kGather == Gather::runs || kGather == Gather::taps;
+    const char* starts[kPieceValues];
+    u32 inside = 0;
+    int tap = kMerges ? depth / patch.bundle_channels : 0, channel = depth - tap * patch.bundle_channels;
+    UNROLL for (int i = 0; i < kPieceValues; ++i) {
+      const int at = source(2, w + tap * patch.axes[2].gap);
+      inside |= (at >= 0 && tap < patch.merged_taps && channel < patch.bundle_channels &&
+                 first_channel + channel < patch.channels)
+                << i;
+      starts[i] = address(at * patch.image.stride[4] + (first_channel + channel) * patch.image.stride[1]);
+      if (++channel == patch.bundle_channels && kMerges) channel = 0, ++tap;
+    }
+    // A kernel that expects better strides keeps this path small.
+    constexpr int kLines = kGather == Gather::channels || kGather == Gather::taps ? 4 : 1;
+    load_through_registers<kLines>(to, [&](i64 byte_offset, Values& into) {
+      UNROLL for (int i = 0; i < kPieceValues; ++i) {
+        if (inside >> i & 1) into.at[i] = load_global(reinterpret_cast<const T*>(starts[i] + byte_offset));
+      }
+    });
+  }
+
+  // With the loads of kLines in flight together.
   template <int kLines, class Fetch>
-  __device__ void load_through_registers(Piece* column, int first_line, int zero_point, const Fetch& fetch) const {
+  __device__ void load_through_registers(const Target& to, const Fetch& fetch) const {
 #pragma unroll 1
-    for (int first = first_line; first < patch.lines; first += kLines * patch.line_step) {
-      Pack<T, kPieceValues> values[kLines];
+    for (int first = to.first_line; first < patch.lines; first += kLines * patch.line_step) {
+      Values values[kLines];
       int places[kLines];
       UNROLL for (int i = 0; i < kLines; ++i) {
         const int index = first + i * patch.line_step;
-        const Line line = lines[lesser(index, patch.lines - 1)];
+        const Line line = load_shared<Line>(to.lines + lesser(index, patch.lines - 1) * sizeof(Line));
         places[i] = index < patch.lines ? line.place : -1;
         UNROLL for (T& value : values[i].at) value = padding_value<T>(zero_point);
-        if (index < patch.lines && line.exists) fetch(line.offset, values[i]);
+        if (index < patch.lines && line.exists) fetch(line.byte_offset, values[i]);
       }
       UNROLL for (int i = 0; i < kLines; ++i) {
         if (places[i] < 0) break;
         const Operands operands(values[i], zero_point);
-        UNROLL for (int plane = 0; plane < kPlanes; ++plane) column[places[i] + plane * patch.plane_pitch] =
-            operands.planes[plane];
+        UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+          store_shared(to.place + places[i] + plane * patch.plane_pitch, operands.planes[plane]);
+        }
       }
     }
   }

@@ -1,7 +1,7 @@
 // What cuda:sm80's kernels share beside the loader: the meaning of the depth and the columns, and the pipeline.
 //
 // Given by gpu/sources.py: kPass; the types A, B, Out and Half; kRowWarps, kColumnWarps and kDepthWarps; a warp's
-// kRowTiles of 16 and kColumnTiles of 8; kStages and kResidentBlocks.
+// kRowTiles of 16 and kColumnTiles of 8; kStages, kResidentBlocks and kGather.
 #pragma once
 
 #include "sm80_patch.cuh"
@@ -26,6 +26,7 @@ struct Column {
   int fold[3];
   bool exists;
 
+  Column() = default;
   __device__ Column(const Sm80Params& p, i64 index) : bundle(index) {
     i64 place = peel(bundle, p.bundle_columns);
     channel = bundle * p.bundle_outputs.divisor + peel(place, p.bundle_outputs);
@@ -95,23 +96,25 @@ __device__ inline void multiply_add(Sum (&sums)[4], const u32 (&a)[kPlanes][4], 
   }
 }
 
-// Calls load(step, stage) up to kStages - 1 steps ahead of multiply(stage).
-template <class Load, class Multiply>
-__device__ inline void run_pipeline(int steps, const Load& load, const Multiply& multiply) {
+// Calls load(step, stage) up to kStages - 1 steps ahead of multiply(stage), and a barrier before that, prepare(step).
+template <class Prepare, class Load, class Multiply>
+__device__ inline void run_pipeline(int steps, const Prepare& prepare, const Load& load, const Multiply& multiply) {
   constexpr int kAhead = kStages - 1;
 #pragma unroll 1
-  for (int step = -kAhead; step < steps; ++step) {
-    if (step >= 0) {
+  for (int loaded = -1; loaded < steps + kAhead; ++loaded) {
+    if (loaded >= 0) {
       if constexpr (kAhead > 0) async::wait<kAhead - 1>();
-      if (kAhead > 0 || step > 0) __syncthreads();
+      __syncthreads();
+      if (loaded < steps) load(loaded, u32(loaded) % kStages);
+      async::commit();
     }
-    if (step + kAhead < steps) load(step + kAhead, u32(step + kAhead) % kStages);
-    async::commit();
+    if (loaded + 1 < steps) prepare(loaded + 1);
+    if (loaded < kAhead) continue;
     if constexpr (kAhead == 0) {
       async::wait<0>();
       __syncthreads();
     }
-    if (step >= 0) multiply(u32(step) % kStages);
+    multiply(u32(loaded - kAhead) % kStages);
   }
 }
 

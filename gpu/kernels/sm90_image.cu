@@ -8,8 +8,7 @@
 namespace convprim {
 
 __device__ inline void produce(const Sm90Params& p, const TensorMap& image, const TensorMap& weights, Ring& ring) {
-  for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
-    const Tile tile(p, index);
+  for_each_tile(p, [&](const Tile& tile) {
     const Position<int> pixel = pixel_at(p, tile.first_pixel);
     int corner[3];
     UNROLL for (int i = 0; i < 3; ++i) corner[i] = pixel.at[i] * p.axes[i].pixel_step + p.axes[i].first_corner;
@@ -41,7 +40,7 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& image, cons
         });
       });
     });
-  }
+  });
 }
 
 // A thread reads eight adjacent channels of its rows, four for each instruction. split_weights orders B to match.
@@ -100,8 +99,7 @@ __device__ inline void consume(const Sm90Params& p, const Chain::Params& chain, 
                                int consumer) {
   constexpr bool kIsQuantised = kSame<Sum, u32>;
   Outbox<Out> outbox{ring.shared, consumer};
-  for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
-    const Tile tile(p, index);
+  for_each_tile(p, [&](const Tile& tile) {
     const int steps = tile.steps(p);
     const bool is_reached = kLimbs || !kHasPhases || steps > 0;
     Sum sums[kSlabs][kTileColumns / 2];
@@ -113,26 +111,37 @@ __device__ inline void consume(const Sm90Params& p, const Chain::Params& chain, 
         if (kIsQuantised) zero_points.add_stage(slabs);
       });
     }
-    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      UNROLL for (int part = 0; part < kTileColumns / kChunkColumns; ++part) {
-        const Chunk chunk{p, tile, tile.first_pixel + (consumer * kSlabs + slab) * kSlabRows,
-                          tile.first_channel + part * kChunkColumns};
-        if (chunk.first_pixel >= p.pixels || chunk.first_channel >= p.columns) continue;
-        Sum values[Chunk::kValues];
-        UNROLL for (int i = 0; i < Chunk::kValues; ++i) values[i] =
-            is_reached ? sums[slab][part * Chunk::kValues + i] : 0;
-        if constexpr (kIsQuantised) zero_points.subtract(values, chunk, slab);
-        if constexpr (kLimbs > 0) {
-          UNROLL for (Sum& value : values) value = without_lift(value);
-          correct_doubtful(values, chunk);
-        }
-        const auto results = finish<Out, Chain>(values, chain, chunk);
-        if constexpr (kStore == Store::by_tma) outbox.send_by_tma(results, chunk, out);
-        if constexpr (kStore == Store::by_lines) outbox.send_by_lines(results, chunk, part == 0);
-        if constexpr (kStore == Store::by_element) chunk.store_by_element(results);
+    // Copies of a long epilogue would be slow to compile, and would not fit the instruction cache.
+    constexpr int kParts = kTileColumns / kChunkColumns, kChunks = kSlabs * kParts;
+    constexpr int kUnrolled = kIsQuantised || kLimbs || Chain::kLength > 1 ? 1 : kChunks;
+#pragma unroll kUnrolled
+    for (int index = 0; index < kChunks; ++index) {
+      const int slab = index / kParts, part = index % kParts;
+      const Chunk chunk{p, tile, tile.first_pixel + (consumer * kSlabs + slab) * kSlabRows,
+                        tile.first_channel + part * kChunkColumns};
+      if (chunk.first_pixel >= p.pixels || chunk.first_channel >= p.columns) continue;
+      Sum values[Chunk::kValues];
+      if (!is_reached) {
+        UNROLL for (Sum& value : values) value = 0;
       }
+      UNROLL for (int held = 0; held < kChunks; ++held) {
+        if (held != index || !is_reached) continue;
+        UNROLL for (int i = 0; i < Chunk::kValues; ++i) {
+          // Pinning keeps this a branch, where selecting would cost an instruction for every sum of the tile.
+          wgmma::pin(values[i] = sums[held / kParts][held % kParts * Chunk::kValues + i]);
+        }
+      }
+      if constexpr (kIsQuantised) zero_points.subtract(values, chunk, slab);
+      if constexpr (kLimbs > 0) {
+        UNROLL for (Sum& value : values) value = without_lift(value);
+        correct_doubtful(values, chunk);
+      }
+      const auto results = finish<Out, Chain>(values, chain, chunk);
+      if constexpr (kStore == Store::by_tma) outbox.send_by_tma(results, chunk, out);
+      if constexpr (kStore == Store::by_lines) outbox.send_by_lines(results, chunk, part == 0);
+      if constexpr (kStore == Store::by_element) chunk.store_by_element(results);
     }
-  }
+  });
   if (kStore == Store::by_tma && threadIdx.x % kWarpgroup == 0) tma::wait_for_store_reads<0>();
 }
 

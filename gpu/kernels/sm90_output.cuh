@@ -11,14 +11,9 @@ struct Tile {
 
   __device__ Tile(const Sm90Params& p, int number) {
     i64 index = number;
+    UNROLL for (int i = 2; kHasPhases && i >= 0; --i) phase[i] = peel(index, p.axes[i].phases);
     first_channel = peel(index, p.column_tiles) * kTileColumns;
     group = peel(index, p.groups);
-    if constexpr (kHasPhases) {
-      // Phases differ in length. Rotating them from wave to wave gives each block its share of the long ones.
-      i64 phases = peel(index, p.phases);
-      phases += int(index * p.phases.divisor * p.groups.divisor * p.column_tiles.divisor) / gridDim.x;
-      UNROLL for (int i = 2; i >= 0; --i) phase[i] = peel(phases, p.axes[i].phases);
-    }
     first_pixel = index * kTileRows;
   }
   __device__ const Sm90Taps& taps(const Sm90Params& p, int axis) const { return p.axes[axis].taps[phase[axis]]; }
@@ -26,6 +21,16 @@ struct Tile {
     return taps(p, 0).count * taps(p, 1).count * taps(p, 2).count * p.channel_chunks.divisor;
   }
 };
+
+// Phases differ in length, so a block may take all those of a tile in one turn.
+template <class Body>
+__device__ inline void for_each_tile(const Sm90Params& p, const Body& body) {
+  const u32 run = kHasPhases ? p.tiles_per_turn : 1;
+  for (u32 first = blockIdx.x * run; first < p.tiles; first += gridDim.x * run) {
+#pragma unroll 1
+    for (u32 index = first; index < first + run; ++index) body(Tile(p, index));
+  }
+}
 
 // Where one row of a tile lies in the output. A row beyond the edge is moved onto it, so that it can still be read.
 struct OutPixel : Position<int> {
@@ -65,9 +70,9 @@ struct Chunk {
     UNROLL for (int half = 0; half < (kByPixel ? 2 : 1); ++half) {
       const T* values = group_start<const T>(operand) + (kByPixel ? pixel(half).offset_in(operand) : 0);
       Pack<T, 2> pairs[kBlocks];
-      if (operand.takes_vectors) {
+      if (operand.takes_vectors && first_channel + kChunkColumns <= p.columns) {
         UNROLL for (int block = 0; block < kBlocks; ++block) {
-          pairs[block] = *reinterpret_cast<const Pack<T, 2>*>(values + lesser(channel(block), p.columns - 2));
+          pairs[block] = *reinterpret_cast<const Pack<T, 2>*>(values + channel(0) + 8 * block);
         }
       } else {
         UNROLL for (int i = 0; i < 2 * kBlocks; ++i) {

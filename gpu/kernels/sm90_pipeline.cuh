@@ -52,7 +52,6 @@ struct SharedLayout {
 struct Ring {
   SharedLayout shared;
   int stage = 0, parity = 0;
-  bool started = false;
 
   __device__ void advance() {
     if (++stage == kStages) stage = 0, parity ^= 1;
@@ -126,8 +125,6 @@ __device__ inline void multiply_limbs(Ring& ring, int consumer, int steps, Sums&
     }
     if constexpr (kSplitsB) ring.shared.split(ring.stage).wait(ring.parity);
     const u64 b = wgmma::descriptor<kBLineBytes>(ring.shared.b(ring.stage), kBoxBytes);
-    if (kConsumers > 1 && (kTurns == 1 ? consumer > 0 || ring.started : kTurns == 2 && consumer > 0 && !ring.started))
-      asm volatile("bar.sync %0, 256;" ::"r"(4 + consumer) : "memory");
     Sums run;
     wgmma::fence();
     for_each_limb_pair([&](int i, int j) {
@@ -139,9 +136,6 @@ __device__ inline void multiply_limbs(Ring& ring, int consumer, int steps, Sums&
       }
     });
     wgmma::commit();
-    if (kConsumers > 1 && (kTurns == 1 || (kTurns == 2 && consumer < kConsumers - 1 && !ring.started)))
-      asm volatile("bar.arrive %0, 256;" ::"r"(4 + (consumer + 1) % kConsumers) : "memory");
-    ring.started = true;
     wgmma::wait<0>();
     ring.release(ring.stage);
     pin(run);

@@ -28,6 +28,7 @@ __device__ inline void sum_taps(const Sm90Params& p) {
 }
 
 struct ZeroPoints {
+  static_assert(kSlabs <= 2);
   const QuantParams& quant;
   u32 window_shares[kSlabs][2] = {};  // this thread's quarter of sum x, for its two rows
 
@@ -86,7 +87,7 @@ struct ZeroPoints {
     if (!weights_have_one()) return;
     u32 windows[2];
     UNROLL for (int half = 0; half < 2; ++half) {
-      u32 sum = window_shares[slab][half];
+      u32 sum = slab ? window_shares[kSlabs - 1][half] : window_shares[0][half];
       UNROLL for (int gap = 1; gap < 4; gap *= 2) sum += __shfl_xor_sync(~0u, sum, gap);
       windows[half] = sum - src_zero * inside_taps[half] * p.a_channels;
     }

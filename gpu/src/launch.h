@@ -1,6 +1,8 @@
 // Turns a call into kernel parameters, and launches.
 #pragma once
 
+#include <cmath>
+
 #include "gpu/convprim_cuda.h"
 #include "gpu/src/driver.h"
 
@@ -60,14 +62,14 @@ inline QuantParams quant_params(const cp_quant& given) {
     return DeviceTensor{static_cast<char*>(const_cast<void*>(values)), {0, 1}, true};
   };
   const float boost = given.dst_scale < 0x1p-64f ? 0x1p64f : given.dst_scale > 0x1p64f ? 0x1p-64f : 1;
-  const float dst_scale = given.dst_scale * boost;
+  const double inverse = 1 / (double(given.dst_scale) * boost);
+  const float leading = std::nextafter(float(inverse), 0.f);
   return {{},
           table(given.weights_scales),
           table(given.weights_zero_points),
           given.src_scale,
           given.weights_scale,
-          dst_scale,
-          1 / dst_scale,
+          {leading, float(inverse - leading)},
           boost,
           given.src_zero_point,
           given.weights_zero_point,

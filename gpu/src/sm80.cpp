@@ -5,7 +5,7 @@
 namespace convprim {
 namespace {
 
-constexpr int kPieceValues = 8, kDeriveThreads = 256;
+constexpr int kPieceValues = 8, kPieceBytes = 16, kDeriveThreads = 256;
 
 // The share of a patch's lines that keeps a block's threads busy for the shortest time.
 int best_line_step(int columns, int lines, int threads) {
@@ -33,15 +33,16 @@ PatchParams patch_params(const cp_cuda_plan& plan, const cp_patch& patch, const 
                  bands[i].first,
                  bands[i].gap,
                  int(size[i]),
-                 patch.pitches[1 + i]};
+                 patch.pitches[1 + i] * kPieceBytes};
   }
   p.channels = plan.problem.geometry.groups * group_channels;
   p.bundle_channels = int(conf.bundle_groups * group_channels);
   p.merged_taps = patch.merged_taps;
   p.bundle_pieces = small_divisor(patch.bundle_pieces);
-  p.sample_pitch = patch.pitches[0];
-  p.piece_pitch = patch.piece_pitch;
-  p.plane_pitch = patch.plane_pitch;
+  p.sample_pitch = patch.pitches[0] * kPieceBytes;
+  p.piece_pitch = patch.piece_pitch * kPieceBytes;
+  p.plane_pitch = patch.plane_pitch * kPieceBytes;
+  p.has_dense_lines = image.stride[kWidth] == p.channels && (p.channels == 1 || image.stride[kChannel] == 1);
 
   const int pieces = conf.block_bundles * patch.bundle_pieces, width = p.axes[2].extent.divisor;
   p.lanes_along_channels = image.stride[kChannel] == 1;
@@ -63,7 +64,7 @@ Sm80Params make_params(const cp_cuda_plan& plan, const Tensor& x, const Tensor& 
   p.a = backward ? patch_params(plan, conf.patch, conf.bands, y, g.y_size, g.y_channels)
                  : patch_params(plan, conf.patch, conf.bands, x, g.x_size, g.x_channels);
   p.fold_volume = 1;
-  p.box_count = ceil_div(g.batch, conf.box[0]);
+  int64_t box_count = ceil_div(g.batch, conf.box[0]);
   for (int i = 0; i < 3; ++i) {
     const cp_band& band = conf.bands[i];
     const int patch_taps = i == 2 ? band.taps / conf.patch.merged_taps : band.taps, strips = conf.patch.strips[i];
@@ -79,7 +80,14 @@ Sm80Params make_params(const cp_cuda_plan& plan, const Tensor& x, const Tensor& 
     p.box[i] = small_divisor(conf.box[1 + i]);
     p.boxes[i] = divisor(ceil_div(band.pixels, conf.box[1 + i]));
     p.fold_volume *= band.fold;
-    p.box_count *= p.boxes[i].divisor;
+    box_count *= p.boxes[i].divisor;
+  }
+  p.boxes_per_split = int(box_count / conf.splits);
+  p.longer_splits = int(box_count % conf.splits);
+  p.box_step[0] = conf.splits;
+  for (int i = 2; i >= 0; --i) {
+    p.box_step[1 + i] = int(p.box_step[0] % p.boxes[i].divisor);
+    p.box_step[0] /= p.boxes[i].divisor;
   }
   p.bundle_warps = small_divisor(conf.column_warps / conf.block_bundles);
   p.column_tiles = divisor(conf.column_tiles);
@@ -90,14 +98,14 @@ Sm80Params make_params(const cp_cuda_plan& plan, const Tensor& x, const Tensor& 
   p.chunk_steps = divisor(conf.chunk_steps);
   p.output_channels = g.groups * outputs;
   p.box_samples = conf.box[0];
-  p.stage_pitch = conf.stage_pitch;
+  p.stage_pitch = conf.stage_bytes;
   p.tables = conf.tables;
   return p;
 }
 
 void run_image_pass(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   const cp_sm80_conf& conf = plan.sm80;
-  if (conf.blocks == 0) return;
+  if (plan.problem.geometry.batch == 0) return;
   const Tensor weights = weights_for(plan, call, stream);
   Sm80Params p = make_params(plan, call.x(), call.y(), weights);
   p.out = on_device(plan.problem.pass == CP_FORWARD ? call.y() : call.x(), conf.out_vector);
@@ -116,7 +124,6 @@ void run_weights_pass(const cp_cuda_plan& plan, const Call& call, cp_stream stre
   p.row_tiles = divisor(conf.row_tiles);
   p.part_pitch = part_pitch(g);
   p.filter_size = volume(g.taps) * g.x_channels;
-  p.splits = conf.splits;
   p.partials = call.region<float>(conf.partials);
   launch(conf.gemm, conf.blocks, conf.threads, conf.shared_bytes, stream, p);
   run_weights_reduce(conf.reduce, call, p.partials, conf.splits * conf.depth_warps, stream);

@@ -40,7 +40,7 @@ Sm90Params make_params(const cp_cuda_plan& plan, int chunk_channels) {
   const bool backward = plan.problem.pass == CP_BACKWARD_DATA;
   const int64_t a_channels = backward ? g.y_channels : g.x_channels, columns = backward ? g.x_channels : g.y_channels;
   Sm90Params p{};
-  int64_t pixels = g.batch, phases = 1;
+  int64_t pixels = g.batch;
   for (int i = 0; i < 3; ++i) {
     const cp_sm90_axis& given = plan.sm90.axes[i];
     Sm90Axis& axis = p.axes[i];
@@ -50,16 +50,15 @@ Sm90Params make_params(const cp_cuda_plan& plan, int chunk_channels) {
       axis.taps[phase] = {given.taps[phase][0], given.taps[phase][1], given.taps[phase][2]};
     }
     pixels *= given.pixels;
-    phases *= given.phases;
   }
   p.column_tiles = divisor(ceil_div(columns, plan.sm90.tile_columns));
   p.groups = divisor(g.groups);
-  p.phases = divisor(phases);
   p.channel_chunks = divisor(ceil_div(a_channels, chunk_channels));
   p.pixels = int(pixels);
   p.a_channels = int(a_channels);
   p.columns = int(columns);
   p.tiles = plan.sm90.tiles;
+  p.tiles_per_turn = plan.sm90.tiles_per_turn;
   p.tap_count = int(volume(g.taps));
   return p;
 }
