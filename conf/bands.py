@@ -5,6 +5,7 @@ row, and share one longer window, the band. Strided backward-data folds the phas
 """
 
 import math
+import os
 from typing import NamedTuple
 
 from convprim.conf.geometry import Geometry, ceil_div
@@ -46,7 +47,7 @@ def folded_bands(g: Geometry, backward_data: bool, bundle_outputs: int) -> tuple
     make = _backward if backward_data else _forward
     factors = [1, 1, 1]
     bands = [make(g, axis, 1) for axis in range(3)]
-    while 2 * bundle_outputs * math.prod(band.fold for band in bands) <= PIECE_VALUES:
+    while 2 * bundle_outputs * math.prod(band.fold for band in bands) <= int(os.environ.get("FOLD", 8)):
         doubled = [make(g, axis, 2 * factor) for axis, factor in enumerate(factors)]
         growth = [new.taps / old.taps if old.pixels > 1 else math.inf for old, new in zip(bands, doubled, strict=True)]
         axis = min((2, 1, 0), key=growth.__getitem__)

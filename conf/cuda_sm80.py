@@ -113,8 +113,8 @@ def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     splits = product.splits(layout, resident)
     warps, fields = layout.warps, _shared_fields(product, layout)
     chunk_steps = product.chunk_tiles(layout.patch.bundle_pieces)
-    # The kernel fetches one step ahead, so there is one to spare.
-    steps = fields["column_tiles"] * warps.columns * fields["chunks"] * chunk_steps + 1
+    # The kernel fetches up to two steps ahead, so there are two to spare.
+    steps = fields["column_tiles"] * warps.columns * fields["chunks"] * chunk_steps + 2
     derived_bytes = steps * product.planes * warps.column_tiles * 256
     links = [
         (band.taps, band.fold, band.first_reach, band.reach_per_fold, band.reach_per_tap) for band in product.bands

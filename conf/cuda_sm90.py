@@ -28,6 +28,7 @@ TENSOR_FLOPS_PER_CYCLE = 3900  # with 16-bit operands
 L2_BYTES_PER_CYCLE = 62
 CYCLES_PER_LINE = 2
 SPLITTING_CYCLES_PER_ROW = 3
+QUANTISING_CYCLES_PER_SUM = 0.5
 SHORT_LINE_SLOWDOWN = 2.7  # where TMA must fill each line up with zeros
 
 Store = Literal["by_tma", "by_lines", "by_element"]
@@ -48,10 +49,12 @@ class Tile(NamedTuple):
 TILES = (
     Tile(1, 1, 64),
     Tile(1, 1, 128),
+    Tile(1, 3, 64),
     Tile(2, 1, 64),
     Tile(2, 1, 128),
     Tile(2, 1, 256),
     Tile(2, 2, 64),
+    Tile(2, 2, 96),
     Tile(2, 2, 128),
     Tile(3, 1, 64),
     Tile(3, 1, 128),
@@ -67,6 +70,14 @@ class Operands(NamedTuple):
     limbs: int  # 0 if the tensor cores take the values as they are
     depth: int
     across_lines: bool  # the depth counts pixels
+    may_swap: bool  # the epilogue can take transposed sums
+
+    def swaps(self, tile: Tile) -> bool:
+        return self.may_swap and tile.columns == SLAB_ROWS and tile.slabs > 1
+
+    def suits(self, tile: Tile) -> bool:
+        whole_boxes = tile.columns % 64 == 0 or self.limbs > 0 or not (self.across_lines or self.itemsize == 1)
+        return whole_boxes and (tile.slabs <= 2 or self.swaps(tile))
 
     @property
     def chunk_channels(self) -> int:
@@ -110,7 +121,7 @@ class ConvSm90Conf(Conf):
     shared_bytes: int
     store: Store
     splits: int
-    steps_per_split: int
+    swaps_operands: bool
     reduces: bool
     windows: tuple[Axis, ...] = field(repr=False)
     packed_strides: tuple[int, ...]
@@ -141,12 +152,10 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     )
     seconds, tile, splits, tiles_per_turn = min(
         (_seconds(gemm, operands, tile, splits, tiles_per_turn, split_bytes, store, gpu), tile, splits, tiles_per_turn)
-        for tile in (LIMB_TILES if operands.limbs else TILES)
+        for tile in filter(operands.suits, LIMB_TILES if operands.limbs else TILES)
         for splits in _useful_splits(gemm, tile, gpu, most_splits)
         for tiles_per_turn in {1, gemm.phases}
     )
-    steps_per_split = max(1, ceil_div(gemm.steps, splits))
-    splits = max(1, ceil_div(gemm.steps, steps_per_split))
     reduces = splits > 1 or operands.splits_b
     scratch, _ = _book(problem, store, weights, {"partials": reduces * splits * split_bytes, "bias_sums": bias_bytes})
 
@@ -170,7 +179,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
         shared_bytes=fixed_bytes + stages * operands.stage_bytes(tile),
         store=store,
         splits=splits,
-        steps_per_split=steps_per_split,
+        swaps_operands=operands.swaps(tile),
         reduces=reduces,
         windows=axes,
         packed_strides=weights.strides,
@@ -193,13 +202,15 @@ def _operands(problem: Problem) -> Operands:
     itemsize, limbs = problem.src.dtype.itemsize, limb_count(problem)
     full = LINE_BYTES // itemsize
     if problem.pass_ == "backward_weights":
-        return Operands(itemsize, limbs, full, True)
+        return Operands(itemsize, limbs, full, True, itemsize == 2)
     if limbs == 3:
-        return Operands(itemsize, limbs, full, False)
+        return Operands(itemsize, limbs, full, False, False)
     # float32 that may be rounded goes in as tf32, which wgmma takes only with the depth along the lines.
     channels = _channels(problem)[0]
     halves = channels <= full // 2 or (problem.groups > 1 and channels % full > 0)
-    return Operands(itemsize, 0, full // 2 if halves else full, False)
+    by_channel = all(op.per in ("channel", "tensor") for op, slot in problem.epilogue if slot is not None)
+    may_swap = itemsize == problem.dst.dtype.itemsize == 2 and by_channel and _store(problem) == "by_tma"
+    return Operands(itemsize, 0, full // 2 if halves else full, False, may_swap)
 
 
 def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...]) -> Gemm:
@@ -335,7 +346,9 @@ def _seconds(
     sums = tile.rows * tile.columns
     loading = operands.loaded_bytes(tile) / L2_BYTES_PER_CYCLE * (SHORT_LINE_SLOWDOWN if gemm.has_short_lines else 1)
     passes = limb_products(operands.limbs) if operands.limbs else operands.itemsize / 2
-    multiplying = 2 * sums * operands.depth * passes / TENSOR_FLOPS_PER_CYCLE
+    # A narrow wgmma takes as long as a wider one, since it waits on its reads of A.
+    columns = tile.columns if operands.limbs or operands.swaps(tile) else max(tile.columns, 128)
+    multiplying = 2 * tile.rows * columns * operands.depth * passes / TENSOR_FLOPS_PER_CYCLE
     if operands.limbs:
         multiplying += tile.rows * SPLITTING_CYCLES_PER_ROW
         # One consumer splits and adds while the other multiplies.
@@ -343,7 +356,8 @@ def _seconds(
             1.4 if tile.consumers == 1 else 1.04 if tile.slabs == 1 else 1
         )
     step = max(multiplying, loading, (tile.rows + tile.columns) * CYCLES_PER_LINE)
-    finishing = 300 + sums * CYCLES_PER_STORED_SUM[store]
+    quantising = QUANTISING_CYCLES_PER_SUM / (1 + tile.consumers) if operands.itemsize == 1 else 0
+    finishing = 300 + sums * (CYCLES_PER_STORED_SUM[store] + quantising)
     turn = (gemm.steps if tiles_per_turn > 1 else gemm.longest_steps) / splits * step + tiles_per_turn * finishing
     turns = ceil_div(gemm.tiles(tile) * splits // tiles_per_turn, gpu.multiprocessors)
     reduces = splits > 1 or operands.splits_b

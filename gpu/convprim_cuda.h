@@ -61,7 +61,7 @@ typedef struct {
   cp_sm90_axis axes[3];
   cp_sm90_store store;
   int limbs, rounds_to_tf32, stage_depth, spatial_axes, tile_rows, tile_columns, tiles, tiles_per_turn, threads, blocks,
-      shared_bytes, splits, steps_per_split;
+      shared_bytes, splits, swaps_operands;
   cp_region x, y, partials;
 } cp_sm90_conf;
 
@@ -84,6 +84,7 @@ typedef struct {
   cp_problem problem;
   cp_cuda_impl impl;
   void* context;
+  int overlaps_launches;
   cp_reorder_kernels reorder;
   int64_t packed_stride[5], packed_group_stride;  // of packed weights, which keep their type
   cp_region weights;

@@ -70,11 +70,11 @@ def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
         "kStageDepth": conf.stage_depth,
         "kStages": conf.stages,
         "kStore": f"Store::{conf.store}",
+        "kSwapsOperands": conf.swaps_operands,
         **({"kIsSplit": conf.reduces} if for_weights else {"kHasPhases": has_phases(problem)}),
     }
-    instruction = wgmma.wrapper(
-        a.spec.dtype, b.spec.dtype, conf.tile.columns, limbs=conf.limbs > 0, transposed=for_weights
-    )
+    width = conf.tile.columns * (conf.tile.slabs if conf.swaps_operands else 1)
+    instruction = wgmma.wrapper(a.spec.dtype, b.spec.dtype, width, limbs=conf.limbs > 0, transposed=for_weights)
     file = "sm90_weights.cu" if for_weights else "sm90_image.cu"
     return _convolution(file, problem, {"Sum": _sum_type(problem)}, constants, instruction)
 

@@ -14,7 +14,7 @@ from convprim.conf.problem import DST, SRC, WEIGHTS, Pass, Problem
 from convprim.cpu.reference import compute
 
 SAMPLED_CHANNELS = 3
-SAMPLED_ROWS = 16
+SAMPLED_FRONT = {1: 4096, 2: 16, 3: 3}  # pixels, rows or planes, by rank
 SAMPLED_TAPS = 2
 
 
@@ -28,6 +28,7 @@ class Trial:
         self.case, self.pass_, self.stopwatch = case, pass_, stopwatch
         self.desc = case.describe(pass_, dtype, layout, device=stopwatch.device, backend=stopwatch.device, **keywords)
         slots = self.desc._problem.slots
+        self._expected: Any = None
         self._written = next(index for index, slot in enumerate(slots) if slot.written)
         self._arrays = [stopwatch.random(slot.spec, seed) for seed, slot in enumerate(slots)]
         # Weights have their channels where the images do.
@@ -80,7 +81,9 @@ class Trial:
         part = dataclasses.replace(case, src=src.shape, weights=weights.shape, options=case.options | {"groups": 1})
         problem = part.describe(self.pass_, src.dtype, "NCX", impl="cpu:reference")._problem
         problem, written = _only_the_end(problem, (src, weights, dst)[self._written])
-        return testing.relative_error(written, compute(problem, [src, weights, dst], None)[0])
+        if self._expected is None:
+            self._expected = compute(problem, [src, weights, dst], None)[0]
+        return testing.relative_error(written, self._expected)
 
 
 def _only_the_end(problem: Problem, written: Any) -> tuple[Problem, Any]:
@@ -89,7 +92,7 @@ def _only_the_end(problem: Problem, written: Any) -> tuple[Problem, Any]:
     if role == "weights":
         kept, steps = (SAMPLED_TAPS,) * problem.rank, problem.dilation
     else:
-        kept = (SAMPLED_ROWS, *written.shape[3:]) if problem.rank > 1 else (SAMPLED_ROWS**3,)
+        kept = (SAMPLED_FRONT[problem.rank], *written.shape[3:])
         steps = problem.stride if problem.kernel_pass == "forward" else (-1,) * problem.rank
     dropped = [max(0, size - count) for size, count in zip(written.shape[2:], kept, strict=True)]
     written = written[(..., *(slice(count, None) for count in dropped))]

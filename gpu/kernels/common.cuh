@@ -106,6 +106,20 @@ __device__ inline T load_global(const T* from) {
   return *from;
 }
 
+__device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// On Hopper a kernel may start while the one before it ends, if that one has allowed it.
+__device__ inline void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 template <class T>
 __device__ inline T lesser(T a, T b) {
   return b < a ? b : a;

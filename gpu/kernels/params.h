@@ -121,6 +121,8 @@ struct BiasGradientParams {
 
 constexpr int kReorderAxes = 7;  // a blocked 3D array's, and one for the bytes of an element
 
+constexpr int kReorderTile = 64;
+
 // Axis 0 is the target's fastest. When transposing, axis 1 is the source's fastest, and `count` counts tiles of those.
 struct ReorderParams {
   const void* source;
@@ -186,7 +188,7 @@ struct Sm80Params {
   Divisor column_tiles, bundle_columns, bundle_outputs, group_outputs, chunks, chunk_steps;
   i64 output_channels;
   int box_step[4];  // the number of splits, in boxes along each axis
-  int boxes_per_split, longer_splits;
+  int splits, boxes_per_split, longer_splits;
   int box_samples, fold_volume, stage_pitch, tables;
   // Forward and backward-data only.
   DeviceTensor out;
@@ -226,7 +228,7 @@ struct Sm90Params {
   void* derived_weights;
   // Backward-weights only.
   Divisor row_tiles;
-  int steps_per_split;
+  int splits;
   i64 part_pitch;
   bool accumulates;
   float* partials;

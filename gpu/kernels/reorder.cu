@@ -3,7 +3,7 @@
 
 namespace convprim {
 
-constexpr int kThreads = 256, kTileSide = 32;
+constexpr int kThreads = 256;
 
 // Adds what the axes from `first` on contribute to the two offsets.
 __device__ inline void locate(const ReorderParams& p, int first, i64 index, i64& from, i64& to) {
@@ -27,22 +27,30 @@ __device__ inline void reorder(const ReorderParams& p) {
     return;
   }
 
-  __shared__ Unit tile[kTileSide][kTileSide + (sizeof(Unit) < 4 ? 4 / sizeof(Unit) : 1)];
-  const int lane = threadIdx.x % kTileSide, warp = threadIdx.x / kTileSide;
+  __shared__ Unit tile[kReorderTile][kReorderTile + (sizeof(Unit) < 4 ? 4 / sizeof(Unit) : 1)];
+  constexpr int kLineStep = kThreads / kReorderTile, kLines = kReorderTile / kLineStep;
+  const int lane = threadIdx.x % kReorderTile, first_line = threadIdx.x / kReorderTile;
   for (i64 block = blockIdx.x; block < p.total; block += gridDim.x) {
     i64 index = block, from = 0, to = 0;
-    const i64 first0 = peel(index, p.count[0]) * kTileSide, first1 = peel(index, p.count[1]) * kTileSide;
+    const i64 first0 = peel(index, p.count[0]) * kReorderTile, first1 = peel(index, p.count[1]) * kReorderTile;
     locate(p, 2, index, from, to);
-    UNROLL for (int line = warp; line < kTileSide; line += kThreads / kTileSide) {
-      const i64 at0 = first0 + line, at1 = first1 + lane;
-      if (at0 >= p.size[0] || at1 >= p.size[1]) continue;
-      tile[line][lane] = source[from + at0 * p.source_stride[0] + at1 * p.source_stride[1]];
+    const int size0 = lesser<i64>(p.size[0] - first0, kReorderTile),
+              size1 = lesser<i64>(p.size[1] - first1, kReorderTile);
+
+    const Unit* reading =
+        source + from + (first0 + first_line) * p.source_stride[0] + (first1 + lane) * p.source_stride[1];
+    const int lines_read = lane < size1 ? size0 - first_line : 0;
+    Unit held[kLines] = {};
+    UNROLL for (int i = 0; i < kLines; ++i, reading += kLineStep * p.source_stride[0]) {
+      if (i * kLineStep < lines_read) held[i] = *reading;
     }
+    UNROLL for (int i = 0; i < kLines; ++i) tile[first_line + i * kLineStep][lane] = held[i];
     __syncthreads();
-    UNROLL for (int line = warp; line < kTileSide; line += kThreads / kTileSide) {
-      const i64 at0 = first0 + lane, at1 = first1 + line;
-      if (at0 >= p.size[0] || at1 >= p.size[1]) continue;
-      target[to + at0 * p.target_stride[0] + at1 * p.target_stride[1]] = tile[lane][line];
+
+    Unit* writing = target + to + (first0 + lane) * p.target_stride[0] + (first1 + first_line) * p.target_stride[1];
+    const int lines_written = lane < size0 ? size1 - first_line : 0;
+    UNROLL for (int i = 0; i < kLines; ++i, writing += kLineStep * p.target_stride[1]) {
+      if (i * kLineStep < lines_written) *writing = tile[lane][first_line + i * kLineStep];
     }
     __syncthreads();
   }

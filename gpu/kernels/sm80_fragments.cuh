@@ -23,6 +23,22 @@ struct Weights {
   }
 };
 
+// A warp's weights, step after step. They are fetched ahead of their use, and conf/cuda_sm80.py leaves room for that.
+struct WeightStream {
+  static constexpr int kAhead = kPlanes * kColumnTiles <= 4 ? 2 : 1;
+  const WeightLoad* lane;
+  Weights nearest, farthest;
+
+  __device__ explicit WeightStream(const WeightLoad* first)
+      : lane(first + (kAhead - 1) * kStepLoads), nearest(first), farthest(lane) {}
+  __device__ Weights next() {
+    const Weights taken = nearest, fetched(lane += kStepLoads);
+    nearest = kAhead > 1 ? farthest : fetched;
+    farthest = fetched;
+    return taken;
+  }
+};
+
 // The filter's tap that links a place of the fold to a tap of the band, or -1.
 __device__ inline int filter_tap(const Band& band, const WindowAxis& axis, int fold, int tap) {
   const int reach = band.first_reach + fold * band.reach_per_fold + tap * band.reach_per_tap, dilation = axis.dilation;

@@ -132,6 +132,16 @@ SM80_KERNEL sm80_gemm(const __grid_constant__ Sm80Params p, const __grid_constan
   i64 first_bundle = column_tile * kColumns;
   peel(first_bundle, p.bundle_columns);
   const int chunks = kHasOneChunk ? 1 : p.chunks.divisor, chunk_steps = p.chunk_steps.divisor;
+  const WeightLoad* own_weights = static_cast<const WeightLoad*>(p.weights) +
+                                  (column_tile * kColumnWarps + warp.column) * chunks * chunk_steps * kStepLoads;
+  // The first box would otherwise wait for memory at every step. Each block of these columns asks for a share.
+  constexpr int kLineLoads = 128 / sizeof(WeightLoad);
+  const i64 sharers = i64(p.splits) * kRowWarps * 32;
+#pragma unroll 1
+  for (i64 line = (split * kRowWarps + warp.row) * 32 + warp.lane;
+       line * kLineLoads < i64(chunks) * chunk_steps * kStepLoads; line += sharers) {
+    prefetch_to_l2(own_weights + line * kLineLoads);
+  }
   const u32 piece_places = shared_start() + p.tables + 2 * p.a.lines * sizeof(Line);
 
 #pragma unroll 1
@@ -151,22 +161,20 @@ SM80_KERNEL sm80_gemm(const __grid_constant__ Sm80Params p, const __grid_constan
 
   const PatchLoader<A, kGather, kPass == Pass::forward> loader{p.a, p.plain, shared_start() + p.tables, first_bundle,
                                                                chain.quant.src_zero_point};
-  const WeightLoad* first_weights = static_cast<const WeightLoad*>(p.weights) + warp.lane +
-                                    (column_tile * kColumnWarps + warp.column) * chunks * chunk_steps * kStepLoads;
+
   const u32 own_bundle = shared_start() + bundle_place(p, warp);
   BoxWalk loading(p, split), finishing = loading;
 
-  const auto multiply = [&](int stage, const WeightLoad*& lane_weights, Weights& next, Sums& sums) {
+  const auto multiply = [&](int stage, WeightStream& weights, Sums& sums) {
     u32 windows[kRowTiles];
     UNROLL for (int i = 0; i < kRowTiles; ++i) {
       windows[i] =
           own_bundle + stage * p.stage_pitch + tables.row_places[(i * kRowWarps + warp.row) * 16 + warp.lane % 16];
     }
-#pragma unroll 2
+#pragma unroll(WeightStream::kAhead + 1)
     for (int step = 0; step < chunk_steps; ++step) {
       const int place = load_shared<int>(piece_places + 8 * step + warp.lane / 16 * 4);
-      const Weights b = next;
-      next = Weights(lane_weights += kStepLoads);
+      const Weights b = weights.next();
       UNROLL for (int i = 0; i < kRowTiles; ++i) {
         u32 a[kPlanes][4];
         UNROLL for (int plane = 0; plane < kPlanes; ++plane)
@@ -200,17 +208,15 @@ SM80_KERNEL sm80_gemm(const __grid_constant__ Sm80Params p, const __grid_constan
           loader.load(shared_start() + stage * p.stage_pitch, box, loading.origin(p).at[2], 0);
         },
         [&](int stage) {
-          const WeightLoad* lane_weights = first_weights;
-          Weights next(lane_weights);
+          WeightStream weights(own_weights + warp.lane);
           Sums sums = {};
-          multiply(stage, lane_weights, next, sums);
+          multiply(stage, weights, sums);
           write(stage, sums);
         });
   } else {
 #pragma unroll 1
     for (int boxes = boxes_of(p, split); boxes > 0; --boxes) {
-      const WeightLoad* lane_weights = first_weights;
-      Weights next(lane_weights);
+      WeightStream weights(own_weights + warp.lane);
       Sums sums = {};
       loader.list_lines(0, finishing.origin(p), threadIdx.x);
       run_pipeline(
@@ -218,7 +224,7 @@ SM80_KERNEL sm80_gemm(const __grid_constant__ Sm80Params p, const __grid_constan
           [&](int chunk, int stage) {
             loader.load(shared_start() + stage * p.stage_pitch, 0, finishing.origin(p).at[2], chunk);
           },
-          [&](int stage) { multiply(stage, lane_weights, next, sums); });
+          [&](int stage) { multiply(stage, weights, sums); });
       write(0, sums);
     }
   }

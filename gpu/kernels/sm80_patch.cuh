@@ -129,6 +129,7 @@ struct PatchLoader {
       const i64 byte_offset = exists ? pixel.offset_in(patch.image) * i64(sizeof(T)) : 0;
       store_shared(lines_of(turn) + line * sizeof(Line),
                    Line{byte_offset, place_in(patch, {sample, {d, h, 0}}), exists});
+      if (kGather == Gather::runs && exists && patch.has_dense_lines) prefetch_line(byte_offset, origin.at[2]);
     }
   }
 
@@ -164,6 +165,21 @@ struct PatchLoader {
   }
 
   __device__ const char* address(i64 offset) const { return patch.image.data + offset * i64(sizeof(T)); }
+
+  // Loads through registers hold their thread up, so the next box is brought closer meanwhile.
+  __device__ void prefetch_line(i64 byte_offset, int origin_w) const {
+    constexpr int kMostCacheLines = 4;
+    const PatchAxis& axis = patch.axes[2];
+    const int first = origin_w * axis.step + axis.first,
+              last = first + (axis.extent.divisor - 1) * axis.step + patch.merged_taps - 1;
+    if (last < 0 || first >= axis.size) return;
+    const char* at = address(i64(first < 0 ? 0 : first) * patch.bundle_channels) + byte_offset;
+    const char* end = address(i64(lesser(last, axis.size - 1)) * patch.bundle_channels) + byte_offset;
+    prefetch_to_l2(end);
+    UNROLL for (int i = 0; i < kMostCacheLines; ++i, at += 128) {
+      if (at < end) prefetch_to_l2(at);
+    }
+  }
 
   __device__ void load_vectors(const Target& to, int w, int depth, i64 first_channel) const {
     const bool exists = w >= 0 && depth < patch.bundle_channels && first_channel + depth < patch.channels;

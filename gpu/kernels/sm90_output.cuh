@@ -46,8 +46,7 @@ struct OutPixel : Position<int> {
   }
 };
 
-constexpr int kWidestChunk = sizeof(Out) == 4 ? 32 : 64;
-constexpr int kChunkColumns = kTileColumns < kWidestChunk ? kTileColumns : kWidestChunk;
+constexpr int kChunkColumns = sizeof(Out) == 4 || kTileColumns % 64 ? 32 : 64;
 
 // A thread's sums in some columns of one slab.
 struct Chunk {
@@ -67,6 +66,20 @@ struct Chunk {
   // Sums beyond the output's edge are given the last element's operand, and are never stored.
   template <class T, bool kByPixel, class Body>
   __device__ void for_each(const DeviceTensor& operand, const Body& body) const {
+    if constexpr (kSwapsOperands) {
+      static_assert(!kByPixel);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const int at = lesser(first_channel + row_in_slab() + 8 * half, p.columns - 1);
+        const T value = group_start<const T>(operand)[at * operand.stride[1]];
+        UNROLL for (int i = 0; i < kValues / 2; ++i) body(i / 2 * 4 + half * 2 + i % 2, value);
+      }
+    } else {
+      for_each_by_row<T, kByPixel>(operand, body);
+    }
+  }
+
+  template <class T, bool kByPixel, class Body>
+  __device__ void for_each_by_row(const DeviceTensor& operand, const Body& body) const {
     UNROLL for (int half = 0; half < (kByPixel ? 2 : 1); ++half) {
       const T* values = group_start<const T>(operand) + (kByPixel ? pixel(half).offset_in(operand) : 0);
       Pack<T, 2> pairs[kBlocks];
@@ -121,8 +134,10 @@ struct Outbox {
         UNROLL for (int i = 0; i < 4; ++i) {
           pairs[i] = round_pair(Stored{}, results.at[square * 8 + 2 * i], results.at[square * 8 + 2 * i + 1]);
         }
-        store_matrices(swizzled<kLineBytes>(buffer, thread / 32 * 16 + thread % 16, square * 2 + thread % 32 / 16),
-                       pairs);
+        const int warp = thread / 32, far = thread % 32 / 16;
+        const int line = kSwapsOperands ? square * 16 + far * 8 + thread % 8 : warp * 16 + thread % 16;
+        const int piece = kSwapsOperands ? warp * 2 + thread / 8 % 2 : square * 2 + far;
+        store_matrices<kSwapsOperands>(swizzled<kLineBytes>(buffer, line, piece), pairs);
       }
     } else {
       UNROLL for (int pair = 0; pair < Chunk::kValues / 2; ++pair) {
@@ -133,18 +148,23 @@ struct Outbox {
     }
   }
 
-  // Two buffers alternate, so that one can be filled while TMA reads the other.
+  // Two buffers alternate, so that one can be filled while TMA reads the other. A warp sends the lines that are its
+  // own.
   template <class Results>
   __device__ void send_by_tma(const Results& results, const Chunk& chunk, const TensorMap& out) {
-    const bool leads = threadIdx.x % kWarpgroup == 0;
+    const auto meet = [&] { kSwapsOperands ? sync_warpgroup(1 + consumer) : __syncwarp(); };
+    const int first_line = threadIdx.x % kWarpgroup / 32 * 16;
     const u32 buffer = shared.outbox(consumer, turn ^= 1);
-    if (leads) tma::wait_for_store_reads<1>();
-    sync_warpgroup(1 + consumer);
+    if (sends()) tma::wait_for_store_reads<1>();
+    meet();
     fill(buffer, results);
     fence_for_tma();
-    sync_warpgroup(1 + consumer);
-    if (leads) tma::store(out, buffer, chunk.first_channel, chunk.tile.group, chunk.first_pixel);
+    meet();
+    if (sends())
+      tma::store(out, buffer + first_line * kLineBytes, chunk.first_channel, chunk.tile.group,
+                 chunk.first_pixel + first_line);
   }
+  __device__ static bool sends() { return threadIdx.x % (kSwapsOperands ? kWarpgroup : 32) == 0; }
 
   // A phase's pixels are not evenly spaced, so each warp writes its own lines.
   template <class Results>

@@ -3,7 +3,7 @@
 // limbs, the consumers split A in their registers, and B's limbs wait in the stage.
 //
 // Given by gpu/sources.py: kPass; the types A, B, Out and Sum; kSpatialAxes; kConsumers, kSlabs, kTileColumns,
-// kStageDepth and kStages; kStore; and multiply_add(), the wgmma of this type and width.
+// kStageDepth and kStages; kStore; kSwapsOperands; and multiply_add(), the wgmma of this type and width.
 #pragma once
 
 #include "epilogue.cuh"
@@ -68,6 +68,8 @@ struct Ring {
 };
 
 // For each block of 8 columns, a thread holds a pair of columns in one row, and the same pair 8 rows below.
+// A wgmma of 64 columns waits on its reads of A. So kSwapsOperands makes the slabs the columns of one wider wgmma, and
+// each slab's sums are then transposed.
 using Sums = Sum[kSlabs][kTileColumns / 2];
 __device__ inline int row_in_slab() { return threadIdx.x % kWarpgroup / 32 * 16 + threadIdx.x % 32 / 4; }
 __device__ inline int column_in_block() { return threadIdx.x % 4 * 2; }
@@ -90,9 +92,14 @@ __device__ inline void multiply_tiles(Ring& ring, int consumer, int steps, Sums&
     const u64 b = wgmma::descriptor<kBLineBytes>(ring.shared.b(ring.stage), kBoxBytes);
     wgmma::fence();
     UNROLL for (int k = 0; k < kInstructions; ++k) {
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-        multiply_add(sums[slab], a + slab * kSlabBytes / 16 + k * kInstructionStep, b + k * kInstructionStep,
+      const int along = k * kInstructionStep;
+      if constexpr (kSwapsOperands) {
+        multiply_add(reinterpret_cast<float (&)[sizeof(Sums) / sizeof(float)]>(sums), b + along, a + along,
                      step > 0 || k > 0);
+      } else {
+        UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+          multiply_add(sums[slab], a + slab * kSlabBytes / 16 + along, b + along, step > 0 || k > 0);
+        }
       }
     }
     wgmma::commit();

@@ -13,15 +13,15 @@ constexpr int kProducers = kTileSlabs > kColumnSlabs ? kTileSlabs : kColumnSlabs
 static_assert(kProducers <= kWarpgroup / 32);
 
 struct Tile {
-  int first_box, first_column, group, split, first_step, steps;
+  int first_box, first_column, group, split, steps;
 
   __device__ Tile(const Sm90Params& p, i64 index) {
     first_column = peel(index, p.column_tiles) * kTileColumns;
     first_box = peel(index, p.row_tiles) * kTileSlabs * kSlabBoxes;
     group = peel(index, p.groups);
     split = index;
-    first_step = split * p.steps_per_split;
-    steps = lesser(p.steps_per_split, (p.pixels + kStageDepth - 1) / kStageDepth - first_step);
+    // The splits take the steps in turn, so that the blocks read memory together.
+    steps = ((p.pixels + kStageDepth - 1) / kStageDepth - split + p.splits - 1) / p.splits;
   }
 };
 
@@ -41,8 +41,8 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
       UNROLL for (int i = 0; i < 3; ++i) offsets[box][i] = tap.at[i] * p.axes[i].offset_step;
     }
 #pragma unroll 1
-    for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step, ring.advance()) {
-      const Position<int> pixel = pixel_at(p, step * kStageDepth);
+    for (int step = 0; step < tile.steps; ++step, ring.advance()) {
+      const Position<int> pixel = pixel_at(p, (tile.split + step * p.splits) * kStageDepth);
       int corner[3];
       UNROLL for (int i = 0; i < 3; ++i) corner[i] = pixel.at[i] * p.axes[i].pixel_step + p.axes[i].first_corner;
       const Barrier filled = ring.claim((x_boxes + y_boxes) * kBoxBytes);
@@ -120,14 +120,18 @@ __device__ inline void consume(const Sm90Params& p, Ring& ring, int consumer) {
     } else {
       multiply_tiles(ring, consumer, tile.steps, sums, [](u32) {});
     }
-    const int first_column = tile.first_column + column_in_block(), columns = p.columns - first_column;
+    if (index + gridDim.x >= p.tiles) allow_next_kernel();
+    const int own_row = kSwapsOperands ? column_in_block() : first_row();
+    const int first_column = tile.first_column + (kSwapsOperands ? first_row() : column_in_block());
+    const int columns = p.columns - first_column;
     const i64 first_filter = i64(tile.group) * p.columns + first_column;
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      i64 tap = tile.first_box + (consumer * kSlabs + slab) * kSlabBoxes + first_row() / kBoxChannels;
-      const int first_channel = peel(tap, p.channel_chunks) * kBoxChannels + first_row() % kBoxChannels;
+      i64 tap = tile.first_box + (consumer * kSlabs + slab) * kSlabBoxes + own_row / kBoxChannels;
+      const int first_channel = peel(tap, p.channel_chunks) * kBoxChannels + own_row % kBoxChannels;
       const auto for_each_sum = [&](const auto& store) {
         UNROLL for (int i = 0; i < kTileColumns / 2; ++i) {
-          const int row = i / 2 % 2 * kRowGap, column = i / 4 * 8 + i % 2;
+          const int down = i / 2 % 2 * kRowGap, across = i / 4 * 8 + i % 2;
+          const int row = kSwapsOperands ? across : down, column = kSwapsOperands ? down : across;
           if (first_channel + row < p.a_channels && column < columns) store(row, column, sums[slab][i]);
         }
       };

@@ -28,7 +28,7 @@ __device__ inline void sum_taps(const Sm90Params& p) {
 }
 
 struct ZeroPoints {
-  static_assert(kSlabs <= 2);
+  static_assert(kSlabs <= 2 || !kSame<Sum, u32>);
   const QuantParams& quant;
   u32 window_shares[kSlabs][2] = {};  // this thread's quarter of sum x, for its two rows
 

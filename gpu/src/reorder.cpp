@@ -8,7 +8,7 @@
 namespace convprim {
 namespace {
 
-constexpr int kThreads = 256, kTileSide = 32;
+constexpr int kThreads = 256;
 constexpr int64_t kMaxBlocks = 1 << 20;
 
 struct CopyAxis {
@@ -62,7 +62,8 @@ void copy_strided(const cp_reorder_kernels& kernels, int rank, const int64_t* sh
 
   const auto read_faster = [](const CopyAxis& a, const CopyAxis& b) { return std::abs(a.from) < std::abs(b.from); };
   CopyAxis* source_fastest = std::min_element(axes, axes + params.rank, read_faster);
-  params.transposing = source_fastest != axes;
+  // A short axis would leave most of a tile empty, and L1 absorbs its strided reads.
+  params.transposing = source_fastest != axes && source_fastest->size > kReorderTile / 4;
   if (params.transposing) std::swap(axes[1], *source_fastest);
 
   params.total = 1;
@@ -70,7 +71,7 @@ void copy_strided(const cp_reorder_kernels& kernels, int rank, const int64_t* sh
     params.size[i] = axes[i].size;
     params.source_stride[i] = axes[i].from;
     params.target_stride[i] = axes[i].to;
-    params.count[i] = divisor(params.transposing && i < 2 ? ceil_div(axes[i].size, kTileSide) : axes[i].size);
+    params.count[i] = divisor(params.transposing && i < 2 ? ceil_div(axes[i].size, kReorderTile) : axes[i].size);
     params.total *= params.count[i].divisor;
   }
   const int64_t blocks = params.transposing ? params.total : ceil_div(params.total, kThreads);

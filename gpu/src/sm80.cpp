@@ -82,6 +82,7 @@ Sm80Params make_params(const cp_cuda_plan& plan, const Tensor& x, const Tensor& 
     p.fold_volume *= band.fold;
     box_count *= p.boxes[i].divisor;
   }
+  p.splits = conf.splits;
   p.boxes_per_split = int(box_count / conf.splits);
   p.longer_splits = int(box_count % conf.splits);
   p.box_step[0] = conf.splits;
@@ -126,7 +127,7 @@ void run_weights_pass(const cp_cuda_plan& plan, const Call& call, cp_stream stre
   p.filter_size = volume(g.taps) * g.x_channels;
   p.partials = call.region<float>(conf.partials);
   launch(conf.gemm, conf.blocks, conf.threads, conf.shared_bytes, stream, p);
-  run_weights_reduce(conf.reduce, call, p.partials, conf.splits * conf.depth_warps, stream);
+  run_weights_reduce(plan, conf.reduce, call, p.partials, conf.splits * conf.depth_warps, stream);
 }
 
 }  // namespace

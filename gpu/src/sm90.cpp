@@ -6,7 +6,7 @@
 namespace convprim {
 namespace {
 
-constexpr int kSlabRows = 64, kLineBytes = 128, kLimbBytes = 2, kDeriveThreads = 256;
+constexpr int kSlabRows = 64, kWarpRows = 16, kLineBytes = 128, kLimbBytes = 2, kDeriveThreads = 256;
 
 // x or y.
 struct Image {
@@ -94,7 +94,8 @@ void run_image_pass(const cp_cuda_plan& plan, const Call& call, const Image& in,
   const Tensor target = staged ? out.in_scratch(call) : out.tensor;
   if (conf.store == CP_BY_TMA) {
     // The groups have an axis of their own, so that TMA cuts a tile off at its group's last channel.
-    const Box chunk{out.bytes(), lesser(conf.tile_columns, out.bytes() == 4 ? 32 : 64), kSlabRows};
+    const Box chunk{out.bytes(), out.bytes() == 4 || conf.tile_columns % 64 ? 32 : 64,
+                    conf.swaps_operands ? kSlabRows : kWarpRows};
     out_map = tiled_map(target.data, {u64(out.group_channels), u64(g.groups), u64(p.pixels)},
                         {u64(out.group_channels * out.bytes()), out.axes(target).pixel_bytes}, chunk);
   }
@@ -111,7 +112,7 @@ void run_weights_pass(const cp_cuda_plan& plan, const Call& call, const Image& x
   Sm90Params p = make_params(plan, box.channels);
   p.plain = plain_params(g, x.tensor, y.tensor, call.tensor(CP_WEIGHTS));
   p.row_tiles = divisor(ceil_div(p.tap_count * p.channel_chunks.divisor, conf.tile_rows / box.channels));
-  p.steps_per_split = conf.steps_per_split;
+  p.splits = conf.splits;
   p.part_pitch = part_pitch(g);
   p.accumulates = plan.problem.accumulate;
   p.partials = call.region<float>(conf.partials);
@@ -121,7 +122,7 @@ void run_weights_pass(const cp_cuda_plan& plan, const Call& call, const Image& x
   TensorMap x_map = im2col_map(x.for_reading(call, stream), p.axes, box);
   TensorMap y_map = im2col_map(y.for_reading(call, stream), each_pixel, box);
   launch(conf.gemm, conf.blocks, conf.threads, conf.shared_bytes, stream, x_map, y_map, p);
-  if (p.partials) run_weights_reduce(conf.reduce, call, p.partials, conf.splits, stream);
+  if (p.partials) run_weights_reduce(plan, conf.reduce, call, p.partials, conf.splits, stream);
 }
 
 }  // namespace
