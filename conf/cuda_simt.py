@@ -16,6 +16,7 @@ MAX_BLOCKS = 2**31 - 1
 MAX_SPLIT_DEPTH = 2**30
 MAX_NARROW_COORDINATE = 2**29
 LAUNCH_SECONDS = 3e-6
+FLOPS_PER_CYCLE = 256
 FEW_WEIGHT_READS = 1 << 15
 
 
@@ -110,6 +111,11 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
         packed_strides=packed_strides,
         bias_parts=bias_parts,
     )
+
+
+def least_seconds(problem: Problem, gpu: Gpu) -> float:
+    """Of any kernel without tensor cores."""
+    return LAUNCH_SECONDS + problem.geometry.flops / (FLOPS_PER_CYCLE * gpu.multiprocessors * gpu.clock_hz)
 
 
 def as_gemm(problem: Problem) -> Gemm:

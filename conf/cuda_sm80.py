@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from convprim.conf import sm80_costs
 from convprim.conf.bands import Band
 from convprim.conf.cuda_bias import plan_bias_gradient
 from convprim.conf.cuda_simt import LAUNCH_SECONDS, MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
 from convprim.conf.cuda_weights import plain_strides, with_derived
 from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
 from convprim.conf.geometry import round_up
+from convprim.conf.limbs import limb_count, limb_products
 from convprim.conf.machine import Gpu
 from convprim.conf.patches import Box, Gather, Patch
 from convprim.conf.plan import Conf, PackedFormat, require
@@ -19,6 +21,7 @@ from convprim.conf.sm80_layouts import ImageProduct, Layout, Product, Warps, Wei
 from convprim.conf.spec import nbytes
 
 LEAST_CAPABILITY = (8, 0)
+MMA_FLOPS = 2 * 16 * 8 * 16
 MAX_FOLD = 512
 MAX_REACH = 2**20
 
@@ -72,6 +75,13 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     return conf
 
 
+def least_seconds(problem: Problem, gpu: Gpu) -> float:
+    """No plan beats this, which is much quicker to find."""
+    mmas = problem.geometry.flops / MMA_FLOPS * limb_products(limb_count(problem))
+    moved = nbytes(problem.src) + nbytes(problem.dst)
+    return sm80_costs.seconds(gpu, mmas * sm80_costs.MMA_CYCLES / gpu.multiprocessors, moved, math.inf)
+
+
 def _fitting(product: Product) -> list[tuple[Layout, int]]:
     """The layouts that fit, each with the blocks that a multiprocessor holds."""
     found = [(layout, resident) for layout in product.layouts() if (resident := product.resident(layout))]
@@ -79,9 +89,9 @@ def _fitting(product: Product) -> list[tuple[Layout, int]]:
     return found
 
 
-def _seconds(problem: Problem, gpu: Gpu, cycles: float) -> float:
-    moving = (nbytes(problem.src) + nbytes(problem.dst)) / gpu.bytes_per_second
-    return LAUNCH_SECONDS + math.cbrt(moving**3 + (cycles / gpu.clock_hz) ** 3)
+def _seconds(product: Product, layout: Layout, cycles: float) -> float:
+    moved = nbytes(product.problem.src) + nbytes(product.problem.dst)
+    return sm80_costs.seconds(product.gpu, cycles, moved, product.run_bytes(layout))
 
 
 def _shared_fields(product: Product, layout: Layout) -> dict[str, Any]:
@@ -109,7 +119,10 @@ def _shared_fields(product: Product, layout: Layout) -> dict[str, Any]:
 
 def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     product = ImageProduct(problem, gpu)
-    cycles, layout, resident = min((product.cycles(*choice), *choice) for choice in _fitting(product))
+    seconds, layout, resident = min(
+        (_seconds(product, layout, product.cycles(layout, resident)), layout, resident)
+        for layout, resident in _fitting(product)
+    )
     splits = product.splits(layout, resident)
     warps, fields = layout.warps, _shared_fields(product, layout)
     chunk_steps = product.chunk_tiles(layout.patch.bundle_pieces)
@@ -131,7 +144,7 @@ def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     copy = PackedFormat("cuda:plain", nbytes(problem.weights), holds_zero_point=True)
     packed_format, derived_offset = with_derived(problem, copy, name, derived_bytes)
     return ConvSm80Conf(
-        seconds=LAUNCH_SECONDS / 2 + _seconds(problem, gpu, cycles),
+        seconds=seconds,
         scratch=book({}, unpacked={"derived": derived_bytes}),
         packed_format=packed_format,
         blocks=splits * fields["column_tiles"],
@@ -157,7 +170,7 @@ def _plan_weights(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf
         }:
             reducing = LAUNCH_SECONDS + 2 * splits * split_bytes / gpu.bytes_per_second
             choices.append(
-                (_seconds(problem, gpu, product.cycles(layout, resident, splits)) + reducing, layout, splits)
+                (_seconds(product, layout, product.cycles(layout, resident, splits)) + reducing, layout, splits)
             )
     seconds, layout, splits = min(choices)
     partial_bytes = splits * layout.warps.depths * part_bytes

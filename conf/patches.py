@@ -5,15 +5,19 @@ Entry j of strip s is the pixel (origin + j) * step + first + s * gap, and tap t
 Where a pixel has few channels, the taps along w are merged: their values stand side by side, as if they were channels.
 """
 
-import functools
 import math
 from typing import Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from convprim.conf.bands import Band
-from convprim.conf.geometry import ceil_div, even_block
+from convprim.conf.geometry import ceil_div
 
 PIECE_BYTES = 16
 BANK_PIECES = 8  # that shared memory reads at once
+BOX_PIXELS = (64, 128, 256, 512)
+_BOX_PIXELS = np.array(BOX_PIXELS, float)[:, None]
+_LONGEST_SIDES = (1, 2, 4, 8, 16, 24, 32, 64, 128, 256, 512)
 
 Box: TypeAlias = tuple[int, int, int, int]  # samples, d, h, w
 
@@ -57,29 +61,43 @@ def _strips(band: Band, windows: int) -> tuple[int, int]:
     return (shared, length) if shared * length < band.taps * windows else (band.taps, windows)
 
 
-@functools.lru_cache(maxsize=256)
-def tiling(bands: tuple[Band, ...], batch: int, most_pixels: int, row_cost: int) -> Tiling:
-    """The box that covers the problem at the least cost, where a pixel of the patch costs 1."""
+class Tilings:
+    """Every box whose sides cut the image evenly, all weighed at once."""
 
-    @functools.cache
-    def choices(axis: int, room: int) -> list[tuple[int, int, int]]:
-        band = bands[axis]
-        sizes = {even_block(band.pixels, most) for most in (room, 32, 16, 8, 4, 2, 1) if most <= room}
-        return [(size, ceil_div(band.pixels, size), math.prod(_strips(band, size))) for size in sizes]
+    def __init__(self, bands: tuple[Band, ...], batch: int, row_cost: int) -> None:
+        """A row of the product costs `row_cost`, where a pixel of the patch costs 1."""
+        self._bands, self._batch = bands, batch
+        # For each axis: a side, the boxes along it, and the patch's extent. 1 comes first, so some box always fits.
+        self._sides = [
+            [(side, -(-band.pixels // side), math.prod(_strips(band, side))) for side in _even_sides(band.pixels)]
+            for band in bands
+        ]
+        d, h, w = (np.array(sides, float).T for sides in self._sides)
+        volumes, counts, extents = (d[:, :, None, None] * h[:, None, :, None] * w[:, None, None, :]).reshape(3, -1)
+        # Each line has a cost of its own, so long ones are better.
+        loading = (extents.reshape(-1, w.shape[1]) * (1 + 1 / w[2])).ravel()
+        fitting = np.minimum(_BOX_PIXELS // volumes, max(batch, 1))
+        costs = counts * np.ceil(max(batch, 1) / np.maximum(fitting, 1)) * (_BOX_PIXELS * row_cost + fitting * loading)
+        self._best = dict(zip(BOX_PIXELS, np.where(fitting > 0, costs, np.inf).argmin(1).tolist(), strict=True))
+        self._made: dict[int, Tiling] = {}
 
-    best: tuple[float, Box, int, int] = (math.inf, (1, 1, 1, 1), 0, 0)
-    for w, across, width in choices(2, most_pixels):
-        for h, down, height in choices(1, most_pixels // w):
-            for d, deep, depth in choices(0, most_pixels // (w * h)):
-                samples = min(max(batch, 1), most_pixels // (w * h * d))
-                boxes, pixels = across * down * deep * -(-batch // samples), samples * depth * height * width
-                # Each line has a cost of its own, so long ones are better.
-                cost = max(boxes, 1) * (most_pixels * row_cost + pixels + pixels / width)
-                if cost < best[0]:
-                    best = cost, (samples, d, h, w), boxes, pixels
-    _, box, boxes, pixels = best
-    strips, lengths = zip(*map(_strips, bands, box[1:]), strict=True)
-    return Tiling(box, boxes, strips, lengths, pixels)
+    def best(self, most_pixels: int) -> Tiling:
+        if most_pixels not in self._made:
+            index, sides, boxes, pixels = self._best[most_pixels], [1, 1, 1], 1, 1
+            for axis in (2, 1, 0):
+                index, own = divmod(index, len(self._sides[axis]))
+                sides[axis], count, extent = self._sides[axis][own]
+                boxes, pixels = boxes * count, pixels * extent
+            d, h, w = sides
+            samples = min(max(self._batch, 1), most_pixels // (d * h * w))
+            strips, lengths = zip(*map(_strips, self._bands, sides), strict=True)
+            boxes *= ceil_div(self._batch, samples)
+            self._made[most_pixels] = Tiling((samples, d, h, w), boxes, strips, lengths, samples * pixels)
+        return self._made[most_pixels]
+
+
+def _even_sides(pixels: int) -> list[int]:
+    return sorted({-(-pixels // -(-pixels // most)) for most in _LONGEST_SIDES})
 
 
 def lay_out(tiling: Tiling, merged_taps: int, bundle_pieces: int, bundles: int) -> Patch:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from convprim.conf import patches
-from convprim.conf.bands import PIECE_VALUES, Band, bundle_groups, folded_bands, unfolded_bands
+from convprim.conf.bands import PIECE_VALUES, bundle_groups, folded_bands, unfolded_bands
 from convprim.conf.geometry import ceil_div, even_block
 from convprim.conf.lazy import lazy
 from convprim.conf.limbs import limb_count, limb_products
 from convprim.conf.machine import Gpu
-from convprim.conf.patches import PIECE_BYTES, Gather, Patch, Tiling
+from convprim.conf.patches import BOX_PIXELS, PIECE_BYTES, Gather, Patch, Tiling
 from convprim.conf.problem import Problem
+from convprim.conf.sm80_costs import BoxWork, box_cycles
 
 MAX_WARPS = 8
 MAX_CHUNK_PIECES = 2**14  # over all taps; the kernel divides such counts in 32 bits
@@ -19,9 +20,6 @@ ROW_BYTES, COLUMN_BYTES = 28, 32  # in the kernel's tables
 LINE_BYTES = 16
 
 LOAD_INSTRUCTIONS = {"vectors": 12, "runs": 36, "channels": 55, "taps": 70}  # for a piece
-MMA_CYCLES = 1.6
-INSTRUCTIONS_PER_CYCLE = 2.6
-L2_BYTES_PER_CYCLE = 40
 
 
 class Warps(NamedTuple):
@@ -70,13 +68,17 @@ class Product:
         self.bands = unfolded_bands(g) if for_weights else folded_bands(g, backward, bundle_outputs)
         self.columns = bundle_outputs * math.prod(band.fold for band in self.bands)
 
+        self.warp_tiles = 1 if self.columns <= 8 else 2 if self.columns <= 16 else 4  # of 8 columns
+
         self.merged_taps = self.bands[2].taps if bundle_inputs < PIECE_VALUES else 1
-        self.patch_bands: tuple[Band, ...] = (
+        patch_bands = (
             *self.bands[:2],
             self.bands[2]._replace(taps=self.bands[2].taps // self.merged_taps),
         )
-        self.taps = math.prod(band.taps for band in self.patch_bands)
+        self.taps = math.prod(band.taps for band in patch_bands)
         self.pieces = ceil_div(bundle_inputs * self.merged_taps, PIECE_VALUES)
+        row_cost = 1 + self.taps * self.columns // 128 + self.columns // (PIECE_VALUES * self.pieces)
+        self.tilings = patches.Tilings(patch_bands, g.batch, row_cost)
         self.limbs = limb_count(problem)
         self.planes, self.products = max(1, self.limbs), limb_products(self.limbs)
         self.itemsize = problem.src.dtype.itemsize
@@ -94,15 +96,9 @@ class Product:
     def copies_async(self, gather: Gather) -> bool:
         return gather == "vectors" and self.itemsize == 2
 
-    def column_splits(self) -> list[tuple[int, int, int]]:
-        """A warp's column tiles, with a block's bundles and column warps."""
-        wide = (4, 8) if self.columns >= 64 and not self.promotes else (4,)
-        counts = (1,) if self.columns <= 8 else (2,) if self.columns <= 16 else wide
-        return [(count, *split) for count in counts for split in self._bundles_and_warps(count)]
-
-    def _bundles_and_warps(self, column_tiles: int) -> set[tuple[int, int]]:
-        """Several bundles make a pixel's share of the patch a whole cache line."""
-        slices = ceil_div(self.columns, 8 * column_tiles)
+    def column_splits(self) -> set[tuple[int, int]]:
+        """A block's bundles and column warps. Several bundles make a pixel's share of the patch whole cache lines."""
+        slices = ceil_div(self.columns, 8 * self.warp_tiles)
         per_line = min(256 // (self.pieces * PIECE_VALUES * self.itemsize), MAX_WARPS // slices)
         if self.bundles > 1 and per_line > 1:
             counts = {even_block(self.bundles, per_line), even_block(self.bundles, per_line // 2)}
@@ -143,19 +139,27 @@ class Product:
         by_memory = (self.gpu.shared_bytes + 1024) // (self.shared_bytes(layout) + self.static_bytes(layout) + 1024)
         return min(by_memory, self.resident_by_registers(layout))
 
-    def loading_instructions(self, pieces: int, gather: Gather) -> float:
-        converting = {1: 20, 2: 0, 4: 14 * self.planes}[self.itemsize]
-        return pieces / 32 * (LOAD_INSTRUCTIONS[gather] + converting)
-
-    def step_costs(self, warps: Warps) -> tuple[float, float, float]:
-        """A warp's cycles of the tensor cores and of shared memory, and its instructions, over a depth of 16."""
-        tiles = warps.row_tiles * warps.column_tiles
+    def work(self, warps: Warps, steps: int, loads: list[tuple[float, Gather]], stages: int, chunks: int) -> BoxWork:
+        """Of loading so many pieces, and of multiplying over `steps` of 16."""
+        count, tiles = steps * warps.total, warps.row_tiles * warps.column_tiles
         fetches = self.planes * (warps.row_tiles + warps.column_tiles / 2)
-        return (
-            tiles * self.products * MMA_CYCLES,
-            4 * fetches + 2,
-            tiles * (self.products + 4 * self.promotes) + 2 * fetches + 6,
+        instructions = count * (tiles * (self.products + 4 * self.promotes) + 2 * fetches + 6)
+        converting = {1: 20, 2: 0, 4: 14 * self.planes}[self.itemsize]
+        accesses, l2_bytes, awaited = count * (4 * fetches + 2), 0.0, 0
+        for pieces, gather in loads:
+            instructions += pieces / 32 * (LOAD_INSTRUCTIONS[gather] + converting) + warps.total * chunks * 60
+            accesses += pieces * (self.planes / 4 + (gather != "vectors") / 2)
+            l2_bytes += pieces * PIECE_VALUES * self.itemsize / (4 if gather in ("runs", "taps") else 1)
+            awaited += 0 if self.copies_async(gather) else math.ceil(pieces / chunks / (128 * warps.total))
+        awaited = chunks * max(awaited, stages == 1)
+        return BoxWork(
+            count * tiles * self.products, accesses, instructions, l2_bytes, chunks * (3 - stages), awaited, warps.total
         )
+
+    def run_bytes(self, layout: Layout) -> float:
+        """How much of the image a block reads in one place."""
+        whole = self.chunks(layout) == 1 and layout.block_bundles >= self.bundles
+        return math.inf if whole else layout.block_bundles * layout.patch.bundle_pieces * PIECE_VALUES * self.itemsize
 
     def layouts(self) -> Iterator[Layout]:
         raise NotImplementedError
@@ -170,26 +174,17 @@ class Product:
         return 0
 
 
-def _overlapped(*cycles: float) -> float:
-    """Of units that work side by side, but not perfectly."""
-    return max(cycles) + 0.25 * (sum(cycles) - max(cycles))
-
-
 class ImageProduct(Product):
     def layouts(self) -> Iterator[Layout]:
-        row_cost = max(1, self.taps * self.columns // 128) + self.columns // (PIECE_VALUES * self.pieces)
-        for column_tiles, bundles, column_warps in self.column_splits():
+        for bundles, column_warps in self.column_splits():
             most = 1 << (MAX_WARPS // column_warps).bit_length() - 1
             for row_warps in {most, max(1, most // 2)}:
-                for row_tiles in (1, 2, 4, 8):
-                    warps = Warps(row_warps, column_warps, 1, row_tiles, column_tiles)
-                    if (
-                        row_tiles * column_tiles <= (32 if column_tiles == 8 else 16)
-                        and row_tiles * 4 >= column_tiles
-                        and 64 <= warps.tile_rows <= 512
-                    ):
-                        tiling = patches.tiling(self.patch_bands, self.g.batch, warps.tile_rows, row_cost)
-                        yield from self._chunked(warps, bundles, tiling)
+                # Where a row's band is long, small boxes leave more room for its channels.
+                largest = min(8, 16 // self.warp_tiles, 32 // row_warps)
+                smallest = 1 if self.taps * self.pieces * self.planes > 64 else largest // 2
+                for row_tiles in (count for count in (1, 2, 4, 8) if max(smallest, 4 // row_warps) <= count <= largest):
+                    warps = Warps(row_warps, column_warps, 1, row_tiles, self.warp_tiles)
+                    yield from self._chunked(warps, bundles, self.tilings.best(warps.tile_rows))
 
     def _chunked(self, warps: Warps, bundles: int, tiling: Tiling) -> Iterator[Layout]:
         """The whole depth at once if that leaves room for other blocks, or else the largest chunks that do."""
@@ -245,51 +240,52 @@ class ImageProduct(Product):
         warps, chunks = layout.warps, self.chunks(layout)
         steps = chunks * self.chunk_tiles(layout.patch.bundle_pieces)
         pieces = chunks * layout.patch.bundle_pieces * layout.block_bundles * layout.tiling.patch_pixels
-        sums = warps.tile_rows * warps.tile_columns
-        tensor, shared, instructions = (steps * warps.total * cost for cost in self.step_costs(warps))
-        instructions += self.loading_instructions(pieces, self.gather) + warps.total * (100 + 40 * chunks) + sums / 8
-        traffic = pieces * 8 * self.itemsize / min(self.merged_taps, 4) + steps * warps.tile_columns * 32 * self.planes
-        busy = _overlapped(
-            tensor,
-            shared + pieces * self.planes / 4 + sums / 12,
-            instructions / INSTRUCTIONS_PER_CYCLE,
-            (traffic + sums * self.itemsize) / L2_BYTES_PER_CYCLE,
+        mmas, accesses, instructions, l2_bytes, barriers, awaited, total = self.work(
+            warps, steps, [(pieces, self.gather)], layout.stages, chunks
         )
-        waiting = 1200 + chunks * (1500 if layout.stages == 1 else 200) + steps * 40
+        sums = warps.tile_rows * warps.tile_columns
+        instructions += 100 * total + sums * (0.08 + 0.9 / self.out_vector)
+        l2_bytes += steps * warps.tile_columns * 32 * self.planes + sums * self.itemsize
+        work = BoxWork(mmas, accesses + sums / 8, instructions, l2_bytes, barriers + 2, awaited + (chunks > 1), total)
         splits = self.splits(layout, resident)
         blocks = max(1, ceil_div(splits * self.column_tiles(layout), self.gpu.multiprocessors))
-        box = math.hypot(busy, (busy + waiting) / min(resident, blocks))
-        return 2000 + blocks * ceil_div(layout.tiling.boxes, splits) * box
+        return blocks * ceil_div(layout.tiling.boxes, splits) * box_cycles(work, min(resident, blocks))
 
 
 class WeightsProduct(Product):
     def __init__(self, problem: Problem, gpu: Gpu) -> None:
         super().__init__(problem, gpu)
         self.y_gather = self.gather_of(self.outputs, 1)
+        self.stages = 2 if self.copies_async(self.gather) and self.copies_async(self.y_gather) else 1
 
     def layouts(self) -> Iterator[Layout]:
-        stages = 2 if self.copies_async(self.gather) and self.copies_async(self.y_gather) else 1
         for warps, bundles, pieces in self._warps():
-            row_cost = 1 + warps.tile_columns // (PIECE_VALUES * pieces * bundles) + self.taps // 8
-            for pixels in (64, 128, 256, 512):
-                tiling = patches.tiling(self.patch_bands, self.g.batch, pixels, row_cost)
+            x_bytes = pieces * bundles * PIECE_BYTES * self.tilings.best(256).patch_pixels // 256
+            most = self.gpu.shared_bytes // (self.stages * self.planes * (x_bytes + 2 * warps.tile_columns))
+            for pixels in [size for size in BOX_PIXELS if size <= most][-3:] or BOX_PIXELS[:1]:
+                tiling = self.tilings.best(pixels)
                 patch = patches.lay_out(tiling, self.merged_taps, pieces, bundles)
                 y_patch = patches.lay_out(patches.of_the_box(tiling), 1, warps.tile_columns // 8 // bundles, bundles)
-                yield Layout(warps, bundles, tiling, patch, y_patch, stages)
+                yield Layout(warps, bundles, tiling, patch, y_patch, self.stages)
 
     def _warps(self) -> set[tuple[Warps, int, int]]:
         found = set()
-        for column_tiles, bundles, column_warps in self.column_splits():
-            most_tiles = {1: 25, 2: 11, 4: 9 if self.planes == 1 else 5, 8: 5 if self.planes == 1 else 3}[column_tiles]
+        most_tiles = {1: 25, 2: 11, 4: 9 if self.planes == 1 else 5}[self.warp_tiles]
+        for bundles, column_warps in self.column_splits():
             room = MAX_WARPS // column_warps
-            fitting = max(2, min(16, 2 * room * most_tiles // self.taps))
+            piece_bytes = (
+                self.stages * self.planes * bundles * PIECE_BYTES * self.tilings.best(BOX_PIXELS[0]).patch_pixels
+            )
+            fitting = max(
+                1, min(16, max(2, 2 * room * most_tiles // self.taps), self.gpu.shared_bytes // 2 // piece_bytes)
+            )
             pieces = self.pieces if self.pieces <= fitting else 1 << fitting.bit_length() - 1
             tiles = even_block(self.chunk_tiles(pieces), room * most_tiles)
             for row_warps in {ceil_div(tiles, most_tiles), min(room, ceil_div(tiles, max(2, most_tiles // 2)))}:
                 most = 1 << (room // row_warps).bit_length() - 1
                 for depths in {min(most, 4), max(1, most // 2)}:
-                    warps = Warps(row_warps, column_warps, depths, ceil_div(tiles, row_warps), column_tiles)
-                    if self.taps * pieces <= MAX_CHUNK_PIECES and warps.total >= 3:
+                    warps = Warps(row_warps, column_warps, depths, ceil_div(tiles, row_warps), self.warp_tiles)
+                    if self.taps * pieces <= MAX_CHUNK_PIECES and (warps.total >= 4 or depths == most):
                         found.add((warps, bundles, pieces))
         return found
 
@@ -320,16 +316,7 @@ class WeightsProduct(Product):
         x_pieces = layout.patch.bundle_pieces * layout.block_bundles * layout.tiling.patch_pixels
         y_pieces = math.prod(layout.tiling.box) * warps.tile_columns // 8
         steps = ceil_div(self.box_steps(layout), warps.depths)
-        tensor, shared, instructions = (steps * warps.total * cost for cost in self.step_costs(warps))
-        instructions += self.loading_instructions(x_pieces, self.gather) + warps.total * 200
-        instructions += self.loading_instructions(y_pieces, self.y_gather)
-        busy = _overlapped(
-            tensor,
-            shared + (x_pieces + y_pieces) * self.planes / 4,
-            instructions / INSTRUCTIONS_PER_CYCLE,
-            (x_pieces / min(self.merged_taps, 4) + y_pieces) * 8 * self.itemsize / L2_BYTES_PER_CYCLE,
-        )
-        waiting = (800 if layout.stages > 1 else 2500) + steps * 40
+        work = self.work(warps, steps, [(x_pieces, self.gather), (y_pieces, self.y_gather)], layout.stages, 1)
         blocks = ceil_div(self.tiles(layout) * splits, self.gpu.multiprocessors)
-        box = math.hypot(busy, (busy + waiting) / min(resident, blocks))
-        return 3000 + blocks * (ceil_div(layout.tiling.boxes, splits) * box + warps.tile_rows * warps.tile_columns / 8)
+        boxes = ceil_div(layout.tiling.boxes, splits) * box_cycles(work, min(resident, blocks))
+        return blocks * (boxes + warps.tile_rows * warps.tile_columns / 8)

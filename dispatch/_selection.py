@@ -31,6 +31,8 @@ class Implementation(NamedTuple):
     build: Callable[[Problem, Any, Any], Kernel]
     only_by_name: bool = False
     runs_on: Callable[[tuple[int, int]], bool] = lambda capability: True
+    # Spares the planning where an earlier entry is already faster.
+    least_seconds: Callable[[Problem, Any], float] = lambda problem, facts: 0.0
 
     @property
     def backend(self) -> str:
@@ -42,9 +44,15 @@ IMPLEMENTATIONS = (
     Implementation("cpu:gemm", cpu_gemm.plan, cpu.gemm),
     Implementation("cpu:reference", reference.plan, reference.ReferenceKernel, only_by_name=True),
     Implementation("cuda:sm90", cuda_sm90.plan, cuda.sm90, runs_on=cuda_sm90.CAPABILITY.__eq__),
-    Implementation("cuda:sm80", cuda_sm80.plan, cuda.sm80, runs_on=cuda_sm80.LEAST_CAPABILITY.__le__),
-    Implementation("cuda:direct", cuda_direct.plan, cuda.direct),
-    Implementation("cuda:simt", cuda_simt.plan, cuda.simt),
+    Implementation(
+        "cuda:sm80",
+        cuda_sm80.plan,
+        cuda.sm80,
+        runs_on=cuda_sm80.LEAST_CAPABILITY.__le__,
+        least_seconds=cuda_sm80.least_seconds,
+    ),
+    Implementation("cuda:direct", cuda_direct.plan, cuda.direct, least_seconds=cuda_simt.least_seconds),
+    Implementation("cuda:simt", cuda_simt.plan, cuda.simt, least_seconds=cuda_simt.least_seconds),
 )
 
 # Those of one entry of `impl` are equally welcome; the entries are in order of preference.
@@ -200,8 +208,12 @@ def _best_on(
     reserved = blocked.book_copies(problem).nbytes
     room = blocked.limit_behind_copies(problem, limit)
     for entry in entries:
-        candidates = []
+        candidates: list[Candidate] = []
         for one in entry:
+            least_seconds = one.least_seconds(problem.unblocked, facts) + copy_seconds
+            if any(candidate.seconds < least_seconds for candidate in candidates):
+                verdicts[one.name] = f"is expected to be slower, at {duration(least_seconds)} or more"
+                continue
             try:
                 conf = one.plan(problem.unblocked, facts, room)
                 require_within(conf.scratch, room)

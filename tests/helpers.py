@@ -9,7 +9,7 @@ import numpy as np
 
 import convprim
 from convprim import post, testing
-from convprim.cli.cases import from_row
+from convprim.cli.cases import Case, from_row
 from convprim.cli.check import random_inputs, results
 from convprim.conf.machine import Gpu
 from convprim.conf.problem import PASSES
@@ -26,7 +26,15 @@ UNARY_POST_OPS = [
     *(post.leaky_relu(0.125), post.clip(-1, 2), post.linear(0.5, 3), post.gelu("tanh"), post.elu(1.5), post.pow(2.5)),
 ]
 TENSOR_CORES = ("cuda:sm80", "cuda:sm90")
+RAGGED = Case("ragged", False, (5, 136, 19, 23), (264, 136, 3, 2), {"padding": ((1, 2), (0, 1)), "stride": (1, 2)})
 H100 = Gpu("H100", (9, 0), 132, 232448, 1.98e9, 3.35e12)
+CARDS = [
+    Gpu("A100", (8, 0), 108, 166912, 1.41e9, 2e12),
+    Gpu("RTX 3090", (8, 6), 82, 101376, 1.7e9, 0.94e12),
+    Gpu("RTX 4090", (8, 9), 128, 101376, 2.52e9, 1e12),
+    Gpu("B200", (10, 0), 148, 232448, 1.9e9, 8e12),
+    Gpu("RTX 5090", (12, 0), 170, 101376, 2.4e9, 1.8e12),
+]
 
 
 def hard_cases(large=False):

@@ -6,58 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import assert_results_close, check_against_reference, random, run_python
+from helpers import RAGGED, assert_results_close, check_against_reference, random, run_python
 
 import convprim
-from convprim import ConvDesc, Primitive, Spec, post, testing
+from convprim import ConvDesc, Primitive, Quant, Spec, testing
 from convprim.cli.cases import Case
 from convprim.cli.check import random_inputs
-from convprim.conf import cuda_simt, cuda_sm90
+from convprim.conf import cuda_simt
 from convprim.conf.problem import PASSES
 
 pytestmark = pytest.mark.gpu
 
-RAGGED = Case("ragged", False, (5, 136, 19, 23), (264, 136, 3, 2), {"padding": ((1, 2), (0, 1)), "stride": (1, 2)})
-MANY_TILES = Case("many-tiles", False, (9, 72, 110, 111), (72, 72, 1, 2))
 LAYER = Case("layer", False, (4, 64, 14, 14), (64, 64, 3, 3), {"padding": 1})
-
-
-@pytest.fixture
-def hopper():
-    if "cuda:sm90" not in convprim.implementations("cuda"):
-        pytest.skip("needs a Hopper GPU")
-
-
-@pytest.mark.parametrize("pass_", PASSES)
-@pytest.mark.parametrize("tile", cuda_sm90.TILES, ids=str)
-def test_every_sm90_tile(tile, pass_, hopper, monkeypatch):
-    monkeypatch.setattr(cuda_sm90, "TILES", (tile,))
-    fused = {"bias": True, "post_ops": [post.add("skip"), post.relu()] if pass_ == "forward" else []}
-    lean = {"scratchpad_limit": "3MiB"}  # too little to split the sum
-    for case, layout, keywords in ((RAGGED, "NXC", fused), (RAGGED, "NCX", lean), (MANY_TILES, "NXC", {})):
-        check_against_reference(case.describe(pass_, "bfloat16", layout, impl="cuda:sm90", **keywords))
-
-
-def test_sm90_phases_over_many_waves(hopper):
-    case = Case(
-        "upsampling", True, (7, 128, 45, 46), (128, 72, 3, 1), {"stride": (2, 3), "groups": 2, "padding": (1, 0)}
-    )
-    ops = [post.add("skip"), post.relu()]
-    check_against_reference(case.describe("forward", "float16", "NXC", bias=True, post_ops=ops, impl="cuda:sm90"))
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        Case("1d", False, (2, 8, 70000), (8, 8, 3), {"dilation": 32767, "padding": ((32768, 32767),)}),
-        Case("2d", False, (2, 8, 140, 9), (8, 8, 2, 2), {"dilation": (255, 1), "padding": ((128, 127), (0, 128))}),
-        Case("3d", False, (2, 8, 3, 20, 33), (8, 8, 1, 2, 2), {"dilation": (1, 31, 1), "padding": (15, 16, -3)}),
-        Case("strides", False, (2, 8, 20, 21, 22), (8, 8, 2, 1, 3), {"stride": (8, 3, 5)}),
-    ],
-    ids=lambda case: case.name,
-)
-def test_sm90_at_the_limits_of_tma(case, hopper):
-    check_against_reference(case.describe("forward", "float16", "NXC", impl="cuda:sm90"))
 
 
 @pytest.mark.parametrize("splits", [1, 3])
@@ -171,6 +131,41 @@ def test_a_graph_captures_execute(type_name, pass_, layout, cupy):
         arrays[0].set(testing.fill(Spec(arrays[0].shape, type_name), seed=99))
         graph.launch(stream)
         assert_results_close(out, testing.reference(desc, *arrays, **keywords))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("name", ["cuda:simt", "cuda:sm80,cuda:simt", "cuda:sm90,cuda:simt"])
+def test_a_graph_keeps_the_per_channel_values_of_its_call(name, packed, cupy):
+    channels = 2000  # more than one launch can carry
+    src, weights = (testing.fill(Spec(shape, "int8", device="cuda")) for shape in ((2, 9, 32), (channels, 32, 3)))
+    desc = ConvDesc(src, weights, layout="NXC", padding=1, quant=Quant(), impl=name)
+    primitive, scratch = Primitive(desc), cupy.cuda.alloc(desc.scratchpad_bytes)
+    given = primitive.pack_weights(weights) if packed else weights
+    rng = np.random.default_rng(0)
+    quants = [
+        Quant(weights_scale=rng.uniform(1, 2, channels), weights_zero_point=rng.integers(-9, 9, channels)) for _ in "ab"
+    ]
+    outs = [cupy.empty(desc.dst.shape, np.float32) for _ in quants]
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        for quant, out in zip(quants, outs, strict=True):
+            primitive.execute(src, given, quant=quant, out=out, scratchpad=scratch)
+        stream.end_capture().launch(stream)
+        for quant, out in zip(quants, outs, strict=True):
+            testing.assert_close(out, testing.reference(desc, src, weights, quant=quant))
+
+
+def test_per_channel_values_without_any_scratch(cupy):
+    src, weights = cupy.ones((1, 1, 1), np.int8), cupy.ones((2, 1, 1), np.int8)
+    primitive = Primitive(ConvDesc(src, weights, quant=Quant(), scratchpad_limit=0))
+    out = primitive.execute(src, weights, quant=Quant(weights_scale=[2, 3]))
+    assert out.ravel().tolist() == [2, 3]
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        with pytest.raises(convprim.BackendError, match="scratchpad_limit leaves"):
+            primitive.execute(src, weights, quant=Quant(weights_scale=[4, 5]), out=out)
+        stream.end_capture()
 
 
 def test_a_one_call_form_does_not_compile_during_capture(cupy):

@@ -15,17 +15,25 @@ CASES = [
     *random_cases(seed=71, count=5),
     Case("tiles", False, (3, 136, 9, 11), (264, 136, 3, 2), {"padding": 1, "stride": (1, 2)}),
     Case("depthwise", False, (2, 24, 9, 11), (24, 1, 5, 3), {"padding": 2, "stride": 2, "groups": 24}),
+    Case("stem", False, (2, 3, 13, 15), (16, 3, 5, 5), {"padding": 2, "stride": 2}),
     Case("split", False, (2, 64, 40, 41), (8, 64, 1, 1)),
 ]
+QUANT = convprim.Quant(src_zero_point=3, weights_zero_point=-2)
 FORMS = {
     "float32": ("float32", "NXC", {"impl": "cuda:simt"}),
     "channels-first": ("float64", "NCX", {"impl": "cuda:simt"}),
     "tensor-cores": ("bfloat16", "NXC", {"impl": "cuda:sm90,cuda:simt"}),
     "tensor-cores-reordered": ("float16", "NCX", {"impl": "cuda:sm90,cuda:simt"}),
+    "limbs": ("float32", "NXC", {"impl": "cuda:sm90,cuda:simt"}),
+    "patches": ("bfloat16", "NXC", {"impl": "cuda:sm80,cuda:simt"}),
+    "gathered-limbs": ("float32", "NCX", {"impl": "cuda:sm80,cuda:simt"}),
     "direct": ("bfloat16", "NXC", {"impl": "cuda:direct,cuda:simt"}),
     "direct-planes": ("float32", "NCX", {"impl": "cuda:direct,cuda:simt"}),
     "reflected": ("complex64", "NXC", {"padding_mode": "reflect"}),
-    "quantised": ("int8", "NXC", {"quant": convprim.Quant(src_zero_point=3)}),
+    **{
+        f"quantised-{name}": ("int8", "NXC", {"quant": QUANT, "impl": f"cuda:{name},cuda:simt"})
+        for name in ("simt", "sm80", "sm90")
+    },
 }
 
 

@@ -2,15 +2,16 @@
 
 import dataclasses
 import itertools
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import BINARY_POST_OPS, FLOATS, H100, UNARY_POST_OPS
+from helpers import BINARY_POST_OPS, CARDS, FLOATS, H100, UNARY_POST_OPS
 
 import convprim
 from convprim import post
 from convprim.cli import benchdnn
-from convprim.conf import cuda_direct, cuda_simt, cuda_sm90
+from convprim.conf import cuda_direct, cuda_simt, cuda_sm80, cuda_sm90
 from convprim.conf.problem import PASSES
 from convprim.gpu import kernel_cache, nvrtc, sources
 
@@ -62,19 +63,59 @@ def test_quantised(dst):
     ops = [] if dst == "int32" else [post.add("skip"), post.relu()]
     one = convprim.ConvDesc(src, weights, quant=convprim.Quant(), dst_dtype=dst, post_ops=ops)._problem
     assert_compiles(sources.simt(one, cuda_simt.plan(one, H100, None)), "simt_gemm")
+    assert_compiles(sources.sm80(one, cuda_sm80.plan(one, H100, None)), "sm80_gemm")
+    assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_gemm")
+
+
+@pytest.mark.parametrize("index", range(len(cuda_sm90.TILES)))
+def test_sm90_tiles(index, monkeypatch):
+    tile = cuda_sm90.TILES[index]
+    monkeypatch.setattr(cuda_sm90, "TILES", (tile,))
+    text = ("ic64iw9oc64kw3", "ic64ih90oc64kh3sh2", "ic64id9oc64kd3")[index % 3]
+    for pass_ in PASSES:
+        keywords = {
+            "layout": "NCX" if index % 4 == 1 else "NXC",
+            "post_ops": EVERY_POST_OP if (index, pass_) == (0, "forward") else [],
+        }
+        one = problem(text, pass_, dtype=("bfloat16", "float16")[index % 2], **keywords)
+        if cuda_sm90._operands(one).suits(tile):
+            assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_gemm")
+
+
+@pytest.mark.parametrize("tile", cuda_sm90.LIMB_TILES, ids=str)
+@pytest.mark.parametrize("pass_", PASSES[1:])
+def test_sm90_limbs(tile, pass_, monkeypatch):
+    monkeypatch.setattr(cuda_sm90, "LIMB_TILES", (tile,))
+    one = problem("ic64ih90oc64kh3sh2", pass_)
+    assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_gemm")
+
+
+@pytest.mark.parametrize("fpmath", ["tf32", "bf16"])
+@pytest.mark.parametrize("pass_", PASSES[::2])
+def test_rounded_float32(fpmath, pass_):
+    one = problem(pass_=pass_, fpmath=fpmath)
+    assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_gemm")
+    assert_compiles(sources.sm80(one, cuda_sm80.plan(one, H100, None)), "sm80_gemm")
 
 
 @pytest.mark.parametrize("pass_", PASSES)
-@pytest.mark.parametrize("index", range(len(cuda_sm90.TILES)))
-def test_sm90_tiles(index, pass_, monkeypatch):
-    monkeypatch.setattr(cuda_sm90, "TILES", cuda_sm90.TILES[index : index + 1])
-    text = ("ic64iw9oc64kw3", "ic64ih90oc64kh3sh2", "ic64id9oc64kd3")[index % 3]
-    keywords = {
-        "layout": "NCX" if index % 4 == 1 else "NXC",
-        "post_ops": EVERY_POST_OP if (index, pass_) == (0, "forward") else [],
-    }
-    one = problem(text, pass_, dtype=("bfloat16", "float16")[index % 2], **keywords)
-    assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_gemm")
+@pytest.mark.parametrize("index", range(len(CARDS)))
+def test_sm80_for_each_card(index, pass_):
+    card = CARDS[index]
+    text, dtype, layout = [
+        ("mb128ic256ih14oc256kh3ph1", "bfloat16", "NXC"),
+        ("mb128ic3ih224oc64kh7sh2ph3", "float16", "NXC"),
+        ("mb8g32ic128ih56oc128kh3ph1", "float32", "NXC"),
+        ("mb8ic3id32oc32kd3pd1", "bfloat16", "NCX"),
+        ("mb8ic64iw999oc64kw5", "float32", "NCX"),
+    ][index]
+    one = problem(text, pass_, dtype, layout, padding_mode="reflect" if index == 3 else "zeros")
+    conf = cuda_sm80.plan(one, card, None)
+    options = [*kernel_cache.options(card.capability), "--ptxas-options=-v"]
+    image, log = nvrtc.compile_cubin(sources.sm80(one, conf), kernel_cache.headers(), options)
+    static_bytes = re.search(r"'sm80_gemm'.*?Used [^\n]*?(?:(\d+) bytes smem|\n)", log, re.DOTALL)[1]
+    assert b"sm80_gemm" in image and "warning" not in log
+    assert int(static_bytes or 0) <= conf.static_bytes <= card.shared_bytes - conf.shared_bytes
 
 
 @pytest.mark.parametrize("pass_", PASSES)
@@ -84,11 +125,11 @@ def test_sm90_tiles(index, pass_, monkeypatch):
 )
 def test_direct(text, dtype, pass_):
     one = problem(text, pass_, dtype)
-    assert_compiles(sources.direct(one, cuda_direct.plan(one, H100, None)), "direct_sums")
+    assert_compiles(sources.direct(one, cuda_direct.plan(one, H100, None)), "direct_sums", capability=(7, 5))
 
 
 def test_reorder():
-    assert_compiles(sources.REORDER, "reorder_1", "reorder_8")
+    assert_compiles(sources.REORDER, "reorder_1", "reorder_8", "write_words", capability=(7, 5))
 
 
 def test_a_compile_error_carries_the_log():

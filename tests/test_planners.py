@@ -1,14 +1,15 @@
 """Planners are pure functions, so any machine can test the plans for any other."""
 
 import dataclasses
+import itertools
 import math
 
 import pytest
-from helpers import H100, hard_cases
+from helpers import CARDS, H100, hard_cases
 
 from convprim.cli import benchdnn
-from convprim.cli.cases import workloads
-from convprim.conf import cpu_direct, cpu_gemm, cuda_simt, cuda_sm90
+from convprim.cli.cases import random_cases, workloads
+from convprim.conf import bands, cpu_direct, cpu_gemm, cuda_simt, cuda_sm80, cuda_sm90
 from convprim.conf.balance import Balance, balance
 from convprim.conf.machine import Cpu
 from convprim.conf.plan import Declined
@@ -115,3 +116,36 @@ def test_sm90_declines_what_tma_cannot_address(text, reason):
 def test_sm90_needs_hopper():
     with pytest.raises(Declined, match="Hopper"):
         cuda_sm90.plan(problem("ic64ih8oc64kh3", dtype="float16"), dataclasses.replace(H100, capability=(8, 0)), None)
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
+def test_sm80_fits_resnet_into_each_card(card):
+    for case, pass_, dtype in itertools.product(workloads("cuda")["resnet50"], PASSES, ("bfloat16", "float32")):
+        one = case.describe(pass_, dtype, "NXC", impl="cpu:reference")._problem
+        conf = cuda_sm80.plan(one, card, None)
+        assert conf.shared_bytes + conf.static_bytes <= card.shared_bytes
+        assert conf.seconds >= cuda_sm80.least_seconds(one, card)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_bands_link_each_output_to_exactly_its_window(backward):
+    for case in random_cases(seed=3, count=60):
+        g = case.describe("forward", "float32", "NXC", impl="cpu:reference")._problem.geometry
+        for axis, band in enumerate(bands.folded_bands(g, backward, 1)):
+            x_size, y_size, taps, dilation = g.x_size[axis], g.y_size[axis], g.taps[axis], g.dilation[axis]
+            wanted = [
+                (y * g.stride[axis] - g.pad[axis] + tap * dilation, y, tap)
+                for y in range(y_size)
+                for tap in range(taps)
+            ]
+            found = []
+            for row, place, step in itertools.product(range(band.pixels), range(band.fold), range(band.taps)):
+                tap, rest = divmod(band.first_reach + place * band.reach_per_fold + step * band.reach_per_tap, dilation)
+                read, written = row * band.step + band.first + step * band.gap, row * band.fold + place - band.shift
+                if rest == 0 and 0 <= tap < taps:
+                    found.append((written, read, tap) if backward else (read, written, tap))
+            inside = [
+                sorted(link for link in links if 0 <= link[0] < x_size and 0 <= link[1] < y_size)
+                for links in (found, wanted)
+            ]
+            assert inside[0] == inside[1]

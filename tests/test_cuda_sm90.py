@@ -1,0 +1,83 @@
+"""`cuda:sm90` by name: every tile and kind of operand, and the limits of TMA."""
+
+import numpy as np
+import pytest
+from helpers import RAGGED, check_against_reference
+
+import convprim
+from convprim import Quant, Spec, post, testing
+from convprim.cli.cases import Case
+from convprim.conf import cuda_sm90
+from convprim.conf.problem import PASSES
+
+pytestmark = pytest.mark.gpu
+
+MANY_TILES = Case("many-tiles", False, (9, 72, 110, 111), (72, 72, 1, 2))
+
+
+@pytest.fixture(autouse=True)
+def hopper():
+    if "cuda:sm90" not in convprim.implementations("cuda"):
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize(
+    ("table", "tile", "dtype"),
+    [
+        *(("TILES", tile, "bfloat16") for tile in cuda_sm90.TILES),
+        *(("LIMB_TILES", tile, "float32") for tile in cuda_sm90.LIMB_TILES),
+    ],
+    ids=str,
+)
+def test_every_tile(table, tile, dtype, pass_, monkeypatch):
+    fused = {"bias": True, "post_ops": [post.add("skip"), post.relu()] if pass_ == "forward" else []}
+    lean = {"scratchpad_limit": "3MiB" if dtype == "bfloat16" else "6MiB"}  # too little to split the sum far
+    for case, layout, keywords in ((RAGGED, "NXC", fused), (RAGGED, "NCX", lean), (MANY_TILES, "NXC", {"bias": True})):
+        desc = case.describe(pass_, dtype, layout, impl="cuda:sm90", **keywords)
+        if cuda_sm90._operands(desc._problem).suits(tile):
+            with monkeypatch.context() as patch:
+                patch.setattr(cuda_sm90, table, (tile,))
+                check_against_reference(desc.replace())
+
+
+@pytest.mark.parametrize(
+    "tile", [tile for tile in cuda_sm90.TILES if tile.columns % 64 == 0 and tile.slabs < 3], ids=str
+)
+def test_zero_points_on_every_tile(tile, monkeypatch):
+    monkeypatch.setattr(cuda_sm90, "TILES", (tile,))
+    channels = 48 if tile.slabs == 1 else 144  # half and whole lines
+    src = testing.fill(Spec((3, 17, 13, channels), "uint8"))
+    weights = testing.fill(Spec((272, channels, 3, 2), "int8"), seed=1)
+    quant = Quant(src_zero_point=77, weights_zero_point=np.arange(272) % 19 - 9)
+    options = {"padding": ((4, 1), (1, 2)), "stride": (1, 2), "dilation": (2, 1), "layout": "NXC", "quant": quant}
+    desc = convprim.ConvDesc(src, weights, dst_dtype="int32", impl="cuda:sm90", **options)
+    testing.assert_close(convprim.Primitive(desc).execute(src, weights), testing.reference(desc, src, weights), ulps=0)
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+def test_groups_of_half_a_line(pass_):
+    case = Case("groups", False, (3, 96, 12, 11), (96, 32, 3, 3), {"groups": 3, "padding": 1})
+    check_against_reference(case.describe(pass_, "float16", "NXC", bias=True, impl="cuda:sm90"))
+
+
+def test_phases_over_many_waves():
+    case = Case(
+        "upsampling", True, (7, 128, 45, 46), (128, 72, 3, 1), {"stride": (2, 3), "groups": 2, "padding": (1, 0)}
+    )
+    ops = [post.add("skip"), post.relu()]
+    check_against_reference(case.describe("forward", "float16", "NXC", bias=True, post_ops=ops, impl="cuda:sm90"))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("1d", False, (2, 8, 70000), (8, 8, 3), {"dilation": 32767, "padding": ((32768, 32767),)}),
+        Case("2d", False, (2, 8, 140, 9), (8, 8, 2, 2), {"dilation": (255, 1), "padding": ((128, 127), (0, 128))}),
+        Case("3d", False, (2, 8, 3, 20, 33), (8, 8, 1, 2, 2), {"dilation": (1, 31, 1), "padding": (15, 16, -3)}),
+        Case("strides", False, (2, 8, 20, 21, 22), (8, 8, 2, 1, 3), {"stride": (8, 3, 5)}),
+    ],
+    ids=lambda case: case.name,
+)
+def test_at_the_limits_of_tma(case):
+    check_against_reference(case.describe("forward", "float16", "NXC", impl="cuda:sm90"))
