@@ -277,7 +277,7 @@ class WeightsProduct(Product):
                 self.stages * self.planes * bundles * PIECE_BYTES * self.tilings.best(BOX_PIXELS[0]).patch_pixels
             )
             fitting = max(
-                1, min(16, max(2, 2 * room * most_tiles // self.taps), self.gpu.shared_bytes // 2 // piece_bytes)
+                1, min(16, max(2, 2 * room * most_tiles // self.taps), self.gpu.shared_bytes * 2 // 5 // piece_bytes)
             )
             pieces = self.pieces if self.pieces <= fitting else 1 << fitting.bit_length() - 1
             tiles = even_block(self.chunk_tiles(pieces), room * most_tiles)
