@@ -5,13 +5,13 @@ row, and share one longer window, the band. Strided backward-data folds the phas
 """
 
 import math
-import os
 from typing import NamedTuple
 
 from convprim.conf.geometry import Geometry, ceil_div
 
 PIECE_VALUES = 8  # 16 bytes of 16-bit values, and the columns of one instruction
 MAX_BUNDLED_CHANNELS = 32
+MAX_FOLDED_COLUMNS = 32
 
 
 class Band(NamedTuple):
@@ -43,15 +43,16 @@ def unfolded_bands(g: Geometry) -> tuple[Band, ...]:
 
 
 def folded_bands(g: Geometry, backward_data: bool, bundle_outputs: int) -> tuple[Band, ...]:
-    """Folds further while the columns fill at most half an instruction, each time where the band grows least."""
+    """Each fold goes where the band grows least. It must fill an instruction, or let few inputs serve more columns."""
     make = _backward if backward_data else _forward
+    has_few_inputs = (g.y_channels if backward_data else g.x_channels) < PIECE_VALUES
     factors = [1, 1, 1]
     bands = [make(g, axis, 1) for axis in range(3)]
-    while 2 * bundle_outputs * math.prod(band.fold for band in bands) <= int(os.environ.get("FOLD", 8)):
+    while (columns := 2 * bundle_outputs * math.prod(band.fold for band in bands)) <= MAX_FOLDED_COLUMNS:
         doubled = [make(g, axis, 2 * factor) for axis, factor in enumerate(factors)]
         growth = [new.taps / old.taps if old.pixels > 1 else math.inf for old, new in zip(bands, doubled, strict=True)]
         axis = min((2, 1, 0), key=growth.__getitem__)
-        if growth[axis] >= 2:
+        if growth[axis] >= (2 if columns <= PIECE_VALUES else 1.25 if has_few_inputs else 0):
             break
         factors[axis] *= 2
         bands[axis] = doubled[axis]

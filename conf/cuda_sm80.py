@@ -51,6 +51,7 @@ class ConvSm80Conf(Conf):
     packed_strides: tuple[int, ...] = field(repr=False)
     # Forward and backward-data only.
     out_vector: int | None = None
+    stages_rounded: bool | None = None
     derived_offset: int | None = None
     # Backward-weights only.
     y_patch: Patch | None = field(default=None, repr=False)
@@ -151,6 +152,7 @@ def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
         splits=splits,
         chunk_steps=chunk_steps,
         out_vector=product.out_vector,
+        stages_rounded=product.stages_rounded,
         derived_offset=derived_offset,
         **fields,
     )

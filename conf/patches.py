@@ -64,8 +64,8 @@ def _strips(band: Band, windows: int) -> tuple[int, int]:
 class Tilings:
     """Every box whose sides cut the image evenly, all weighed at once."""
 
-    def __init__(self, bands: tuple[Band, ...], batch: int, row_cost: int) -> None:
-        """A row of the product costs `row_cost`, where a pixel of the patch costs 1."""
+    def __init__(self, bands: tuple[Band, ...], batch: int, row_cost: int, line_cost: int) -> None:
+        """The costs are of a row of the product and of a line along w, where a pixel of the patch costs 1."""
         self._bands, self._batch = bands, batch
         # For each axis: a side, the boxes along it, and the patch's extent. 1 comes first, so some box always fits.
         self._sides = [
@@ -74,8 +74,7 @@ class Tilings:
         ]
         d, h, w = (np.array(sides, float).T for sides in self._sides)
         volumes, counts, extents = (d[:, :, None, None] * h[:, None, :, None] * w[:, None, None, :]).reshape(3, -1)
-        # Each line has a cost of its own, so long ones are better.
-        loading = (extents.reshape(-1, w.shape[1]) * (1 + 1 / w[2])).ravel()
+        loading = (extents.reshape(-1, w.shape[1]) * (1 + line_cost / w[2])).ravel()
         fitting = np.minimum(_BOX_PIXELS // volumes, max(batch, 1))
         costs = counts * np.ceil(max(batch, 1) / np.maximum(fitting, 1)) * (_BOX_PIXELS * row_cost + fitting * loading)
         self._best = dict(zip(BOX_PIXELS, np.where(fitting > 0, costs, np.inf).argmin(1).tolist(), strict=True))

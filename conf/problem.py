@@ -112,6 +112,17 @@ class Problem:
         return "backward_data" if self.pass_ == "forward" else "forward"
 
     @property
+    def has_phases(self) -> bool:
+        """Whether neighbouring results come from different taps."""
+        return self.kernel_pass == "backward_data" and max(self.stride) > 1
+
+    @property
+    def gemm_channels(self) -> tuple[int, int]:
+        """In one group: those of the image that the windows slide over, and the GEMM's columns."""
+        g = self.geometry
+        return (g.y_channels, g.x_channels) if self.kernel_pass == "backward_data" else (g.x_channels, g.y_channels)
+
+    @property
     def dst_channels(self) -> int:
         return self.unblocked.dst.shape[1 if self.layout == "NCX" else -1]
 

@@ -19,7 +19,8 @@ MAX_CHUNK_PIECES = 2**14  # over all taps; the kernel divides such counts in 32 
 ROW_BYTES, COLUMN_BYTES = 28, 32  # in the kernel's tables
 LINE_BYTES = 16
 
-LOAD_INSTRUCTIONS = {"vectors": 12, "runs": 36, "channels": 55, "taps": 70}  # for a piece
+CHANNELS_FIRST_LINE_COST = 32
+LOAD_INSTRUCTIONS = {"vectors": 12, "runs": 36, "channels": 70, "taps": 70}  # for a piece
 
 
 class Warps(NamedTuple):
@@ -60,7 +61,7 @@ class Product:
         self.problem, self.gpu = problem, gpu
         self.g = g = problem.geometry
         backward = problem.kernel_pass == "backward_data"
-        self.inputs, self.outputs = (g.y_channels, g.x_channels) if backward else (g.x_channels, g.y_channels)
+        self.inputs, self.outputs = problem.gemm_channels
         self.bundle_groups = bundle_groups(g)
         self.bundles = ceil_div(g.groups, self.bundle_groups)
         bundle_inputs, bundle_outputs = self.bundle_groups * self.inputs, self.bundle_groups * self.outputs
@@ -77,8 +78,11 @@ class Product:
         )
         self.taps = math.prod(band.taps for band in patch_bands)
         self.pieces = ceil_div(bundle_inputs * self.merged_taps, PIECE_VALUES)
+        self.has_planes = not problem.channels_last and g.groups * max(g.x_channels, g.y_channels) > 1
         row_cost = 1 + self.taps * self.columns // 128 + self.columns // (PIECE_VALUES * self.pieces)
-        self.tilings = patches.Tilings(patch_bands, g.batch, row_cost)
+        self.tilings = patches.Tilings(
+            patch_bands, g.batch, row_cost, CHANNELS_FIRST_LINE_COST if self.has_planes else 1
+        )
         self.limbs = limb_count(problem)
         self.planes, self.products = max(1, self.limbs), limb_products(self.limbs)
         self.itemsize = problem.src.dtype.itemsize
@@ -158,6 +162,8 @@ class Product:
 
     def run_bytes(self, layout: Layout) -> float:
         """How much of the image a block reads in one place."""
+        if self.has_planes:
+            return layout.tiling.box[3] * self.itemsize / 2  # a run that is written costs double
         whole = self.chunks(layout) == 1 and layout.block_bundles >= self.bundles
         return math.inf if whole else layout.block_bundles * layout.patch.bundle_pieces * PIECE_VALUES * self.itemsize
 
@@ -210,7 +216,7 @@ class ImageProduct(Product):
         return max(multiplying, loading, 80)
 
     def staged_bytes(self, warps: Warps) -> int:
-        return 4 * (warps.tile_rows * (warps.tile_columns + 8) + 16)
+        return (2 if self.stages_rounded else 4) * (warps.tile_rows * (warps.tile_columns + 8) + 16)
 
     def stage_bytes(self, layout: Layout) -> int:
         """Sums leave through their own stage while the next box loads, or through all stages after the last chunk."""
@@ -231,6 +237,12 @@ class ImageProduct(Product):
         return max(1, min(layout.tiling.boxes, resident * self.gpu.multiprocessors // self.column_tiles(layout)))
 
     @lazy
+    def stages_rounded(self) -> bool:
+        problem = self.problem
+        collects_copies = problem.kernel_pass == "backward_data" and self.g.padding_mode != "zeros"
+        return self.itemsize == problem.dst.dtype.itemsize == 2 and not problem.epilogue and not collects_copies
+
+    @lazy
     def out_vector(self) -> int:
         written = next(slot for slot in self.problem.slots if slot.written)
         widest = min(8, 16 // written.spec.dtype.itemsize)
@@ -246,7 +258,15 @@ class ImageProduct(Product):
         sums = warps.tile_rows * warps.tile_columns
         instructions += 100 * total + sums * (0.08 + 0.9 / self.out_vector)
         l2_bytes += steps * warps.tile_columns * 32 * self.planes + sums * self.itemsize
-        work = BoxWork(mmas, accesses + sums / 8, instructions, l2_bytes, barriers + 2, awaited + (chunks > 1), total)
+        work = BoxWork(
+            mmas,
+            accesses + sums / (14 if self.stages_rounded else 8),
+            instructions,
+            l2_bytes,
+            barriers + 2,
+            awaited + (chunks > 1),
+            total,
+        )
         splits = self.splits(layout, resident)
         blocks = max(1, ceil_div(splits * self.column_tiles(layout), self.gpu.multiprocessors))
         return blocks * ceil_div(layout.tiling.boxes, splits) * box_cycles(work, min(resident, blocks))

@@ -29,16 +29,19 @@ class Axis(NamedTuple):
     taps: tuple[Taps, ...]
 
 
-def windows(g: Geometry, rank: int, backward_data: bool) -> tuple[Axis, ...]:
+def windows(g: Geometry, rank: int, backward_data: bool, extra_columns: int = 0) -> tuple[Axis, ...]:
+    """`extra_columns` are windows past the end of each row."""
     require(g.padding_mode == "zeros", "TMA pads only with zeros")
     require(max(g.stride) <= MAX_STRIDE, f"TMA takes strides up to {MAX_STRIDE}, not {max(g.stride)}")
     half = 1 << CORNER_BITS[rank] - 1
-    axes = []
+    axes: list[Axis] = []
     for x, y, taps, stride, dilation, pad in zip(g.x_size, g.y_size, g.taps, g.stride, g.dilation, g.pad, strict=True):
         if backward_data:
             axis = _phased(x, taps, stride, dilation, pad)
         else:
             axis = Axis(y, stride, -pad, 1, dilation, 1, (Taps(0, taps, 0),))
+        if len(axes) == 2:
+            axis = axis._replace(pixels=axis.pixels + extra_columns)
         last_corner = axis.first_corner + (axis.pixels - 1) * axis.pixel_step - ((y if backward_data else x) - 1)
         reach = max(own.first_offset + max(0, (own.number - 1) * axis.offset_step) for own in axis.taps)
         require(

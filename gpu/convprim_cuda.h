@@ -53,7 +53,7 @@ typedef struct {
   int taps[8][3];
 } cp_sm90_axis;
 
-typedef enum { CP_BY_TMA, CP_BY_LINES, CP_BY_ELEMENT } cp_sm90_store;
+typedef enum { CP_BY_TMA, CP_BY_LINES, CP_BY_PLANES, CP_BY_ELEMENT } cp_sm90_store;
 
 // See ConvSm90Conf in conf/cuda_sm90.py.
 typedef struct {
@@ -62,6 +62,7 @@ typedef struct {
   cp_sm90_store store;
   int limbs, rounds_to_tf32, stage_depth, spatial_axes, tile_rows, tile_columns, tiles, tiles_per_turn, threads, blocks,
       shared_bytes, splits, swaps_operands;
+  int slide;  // how far the taps along w reach into one load, or 0
   cp_region x, y, partials;
 } cp_sm90_conf;
 
@@ -84,7 +85,6 @@ typedef struct {
   cp_problem problem;
   cp_cuda_impl impl;
   void* context;
-  int overlaps_launches;
   cp_reorder_kernels reorder;
   int64_t packed_stride[5], packed_group_stride;  // of packed weights, which keep their type
   cp_region weights;

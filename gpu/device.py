@@ -75,8 +75,6 @@ class CudaDevice(Device):
             # Memory moves data on both edges of its clock. Integrated GPUs may report no bus.
             bytes_per_second=max(native.memory_clock_khz * 2e3 * native.memory_bus_bits / 8, 50e9),
         )
-        # Graphs capture such launches from CUDA 12.3 on.
-        self.overlaps_launches = self.facts.capability >= (9, 0) and start()[1] >= 12030
         self.cache_folder: Path | None = None
         # Modules stay loaded, so a captured graph never outlives its kernels.
         self._modules: dict[str, Any] = {}

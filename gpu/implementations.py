@@ -36,7 +36,6 @@ class CudaKernel(NativeKernel):
         plan = {
             "impl": abi.constant("cp_cuda_impl", impl),
             "context": device.context,
-            "overlaps_launches": device.overlaps_launches,
             "reorder": device.reorder_kernels[0],
             "packed_group_stride": conf.packed_strides[0],
             "packed_stride": conf.packed_strides[1:],
@@ -128,7 +127,9 @@ def sm90(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
         "spatial_axes": problem.rank,
         "tile_rows": conf.tile.rows,
         "tile_columns": conf.tile.columns,
-        **_given(conf, "limbs stage_depth tiles tiles_per_turn threads blocks shared_bytes splits swaps_operands"),
+        **_given(
+            conf, "limbs stage_depth tiles tiles_per_turn threads blocks shared_bytes splits swaps_operands slide"
+        ),
         **abi.regions(conf.scratch, ("x", "y", "partials")),
     }
     return CudaKernel(problem, "sm90", conf, device, own, _derived(source, conf.derived_offset, device))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from convprim.conf.cuda_direct import ConvCudaDirectConf
 from convprim.conf.cuda_simt import ConvSimtConf
 from convprim.conf.cuda_sm80 import ConvSm80Conf
-from convprim.conf.cuda_sm90 import ConvSm90Conf, has_phases
+from convprim.conf.cuda_sm90 import ConvSm90Conf
 from convprim.conf.dtypes import BFLOAT16, FLOAT16, INT32
 from convprim.conf.problem import Problem, Slot
 from convprim.gpu import wgmma
@@ -48,13 +48,19 @@ def sm80(problem: Problem, conf: ConvSm80Conf) -> str:
         "kGather": f"Gather::{conf.gather}",
     }
     if problem.pass_ == "backward_weights":
-        return _convolution("sm80_weights.cu", problem, types, constants | {"kYGather": f"Gather::{conf.y_gather}"})
+        return _convolution(
+            "sm80_weights.cu",
+            problem,
+            types,
+            constants | {"kCorrects": conf.limbs > 0, "kYGather": f"Gather::{conf.y_gather}"},
+        )
     own = {
         "kHasOneChunk": conf.chunks == 1,
         "kFolds": any(band.fold > 1 for band in conf.bands),
         "kChannelsLast": problem.channels_last,
         "kOutVector": conf.out_vector,
     }
+    types["Staged"] = types["Half" if conf.stages_rounded else "Sum"]
     return _convolution("sm80_image.cu", problem, types, constants | own)
 
 
@@ -71,7 +77,12 @@ def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
         "kStages": conf.stages,
         "kStore": f"Store::{conf.store}",
         "kSwapsOperands": conf.swaps_operands,
-        **({"kIsSplit": conf.reduces} if for_weights else {"kHasPhases": has_phases(problem)}),
+        "kSlides": conf.tile.slides,
+        **(
+            {"kIsSplit": conf.reduces, "kCorrects": conf.limbs > 0 or conf.tile.slides}
+            if for_weights
+            else {"kHasPhases": problem.has_phases}
+        ),
     }
     width = conf.tile.columns * (conf.tile.slabs if conf.swaps_operands else 1)
     instruction = wgmma.wrapper(a.spec.dtype, b.spec.dtype, width, limbs=conf.limbs > 0, transposed=for_weights)

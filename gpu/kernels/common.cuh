@@ -8,7 +8,7 @@
 namespace convprim {
 
 enum class PaddingMode { zeros, reflect, symmetric, edge, wrap };
-enum class Store { by_tma, by_lines, by_element };
+enum class Store { by_tma, by_lines, by_planes, by_element };
 enum class Gather { vectors, runs, channels, taps };  // see conf/patches.py
 enum class Pass { forward, backward_data, backward_weights };
 
@@ -108,20 +108,8 @@ __device__ inline T load_global(const T* from) {
 
 __device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// On Hopper a kernel may start while the one before it ends, if that one has allowed it.
-__device__ inline void allow_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-__device__ inline void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
 template <class T>
-__device__ inline T lesser(T a, T b) {
+__device__ constexpr T lesser(T a, T b) {
   return b < a ? b : a;
 }
 
@@ -147,6 +135,8 @@ __device__ inline int peel(int& index, const SmallDivisor& by) {
   index = quotient;
   return remainder;
 }
+
+constexpr i64 kNoOffset = 1ll << 62;  // of a pixel that the tensor lacks
 
 // A pixel (n, d, h, w), or a channel and a tap.
 template <class Coordinate>

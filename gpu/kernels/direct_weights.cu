@@ -59,7 +59,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) direct_sums(const __grid_
     }
   }
 
-  allow_next_kernel();
   const int channels = kLanewise ? 1 : p.a_channels;
   auto* own = static_cast<Pack<Wide, kOutVector>*>(p.partials) + part * (p.cells / kOutVector) + block;
   UNROLL for (int tap = 0; tap < kRunTaps; ++tap) {
@@ -84,7 +83,6 @@ extern "C" __global__ void __launch_bounds__(kReducedCells* kReducers)
   const int own = threadIdx.x % kReducedCells, reducer = threadIdx.x / kReducedCells;
   const int cell = blockIdx.x * kReducedCells + own;
   Wide sum = 0;
-  wait_for_previous_kernel();
 #pragma unroll 8
   for (i64 part = reducer; cell < p.cells && part < p.parts.divisor; part += kReducers) {
     sum += static_cast<const Wide*>(p.partials)[part * p.cells + cell];

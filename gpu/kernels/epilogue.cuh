@@ -65,15 +65,21 @@ __device__ inline int weights_zero_point(const QuantParams& quant, i64 channel) 
   return table ? table[channel] : quant.weights_zero_point;
 }
 
+// How far the value lies above Out's lowest, or some negative number.
 template <class Out, bool kMayBeNan>
-__device__ inline Out quantised(float value, const QuantParams& quant) {
-  constexpr int kLowest = kSame<Out, int8> ? -128 : 0;
+__device__ inline int level_of(float value, const QuantParams& quant) {
   if (kMayBeNan && is_nan(value)) value = 0;
   const float quotient = fmaf(value, quant.dst_inverse[0], value * quant.dst_inverse[1]);
-  // Floats of this size are whole numbers, so the sum rounds half to even, and its last byte is the result.
-  constexpr int kAnchor = 3 << 22;
-  const float level = quotient + float(kAnchor + quant.dst_zero_point);
-  return Out(__float_as_uint(fminf(fmaxf(level, kAnchor + kLowest), kAnchor + kLowest + 255)));
+  // A subnormal's bits count units of the smallest, so this sum is rounded half to even and is its own conversion.
+  const u32 zero_level = quant.dst_zero_point + (kSame<Out, int8> ? 128 : 0);
+  return __float_as_uint(fmaf(quotient, __uint_as_float(1), __uint_as_float(zero_level)));
+}
+
+template <class Out>
+__device__ inline unsigned short saturated_pair(int low_level, int high_level) {
+  u32 pair;
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(pair) : "r"(high_level), "r"(low_level));
+  return kSame<Out, int8> ? pair ^ 0x8080 : pair;
 }
 
 // Takes sums through the chain, and through quantisation where there is any. They stay wide unless Out is an integer.
@@ -109,8 +115,12 @@ __device__ inline auto finish(Sum (&sums)[kCount], const typename Chain::Params&
         if (quant.dst_boost != 1) {
           UNROLL for (float& value : wide.at) value *= quant.dst_boost;
         }
+        const auto level = [&](int i) { return level_of<Out, (Chain::kLength > 0)>(wide.at[i], quant); };
         Pack<Out, kCount> levels;
-        UNROLL for (int i = 0; i < kCount; ++i) levels.at[i] = quantised<Out, (Chain::kLength > 0)>(wide.at[i], quant);
+        if (kCount == 1) levels.at[0] = Out(saturated_pair<Out>(level(0), 0));
+        UNROLL for (int i = 0; i < kCount / 2; ++i) {
+          reinterpret_cast<unsigned short*>(levels.at)[i] = saturated_pair<Out>(level(2 * i), level(2 * i + 1));
+        }
         return levels;
       }
     }
@@ -141,7 +151,7 @@ __device__ inline void store_channels(const DeviceTensor& out, Out* first, const
   UNROLL for (int i = 0; i < kCount; ++i) values.at[i] = Out(results.at[i]);
   if (kCount == 1 || out.takes_vectors) {
     Pack<Out, kCount>* whole = reinterpret_cast<Pack<Out, kCount>*>(first);
-    if constexpr (sizeof(Out) == 2 && kCount > 1 && __CUDA_ARCH__ >= 800) {
+    if constexpr (sizeof(Out) == 2 && sizeof(T) == 4 && kCount > 1 && __CUDA_ARCH__ >= 800) {
       Pack<u32, kCount / 2> words;
       UNROLL for (int i = 0; i < kCount / 2; ++i) words.at[i] =
           round_pair(Out{}, results.at[2 * i], results.at[2 * i + 1]);

@@ -213,8 +213,8 @@ struct Sm90Taps {
 struct Sm90Axis {
   Divisor pixels, phases, filter_taps;
   int pixel_step, first_corner, tap_step, offset_step;
-  int out_step, out_size;  // where there are phases
-  Sm90Taps taps[8];        // by phase
+  int out_step, out_size;
+  Sm90Taps taps[8];  // by phase
 };
 
 struct Sm90Params {
@@ -224,7 +224,7 @@ struct Sm90Params {
   Divisor column_tiles, groups, channel_chunks;
   int pixels, a_channels, columns, tiles;
   int tiles_per_turn;  // that a block takes in a row
-  int tap_count;
+  int tap_count, tile_pixels;
   void* derived_weights;
   // Backward-weights only.
   Divisor row_tiles;

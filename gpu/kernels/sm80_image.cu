@@ -1,12 +1,14 @@
 // cuda:sm80's forward and backward-data: rows are the pixels of a box, read straight from its patch, and the weights
-// come from global memory. Also given by gpu/sources.py: Sum and Chain; kHasOneChunk, kFolds and kChannelsLast; and
-// kOutVector, the channels that a thread stores at once.
+// come from global memory. Also given by gpu/sources.py: Sum and Chain; Staged; kHasOneChunk, kFolds and kChannelsLast;
+// and kOutVector, the channels that a thread stores at once.
 #include "plain_sums.cuh"
 #include "sm80_fragments.cuh"
 
 namespace convprim {
 
 constexpr int kRows = 16 * kRowTiles * kRowWarps, kVectorsPerRow = kColumns / kOutVector;
+// Where nothing is left to do to a sum but round it, it is staged as Out.
+constexpr bool kStagesRounded = sizeof(Staged) == 2;
 using Sums = Sum[kRowTiles][kColumnTiles][4];
 
 // The first output pixel of a row's fold.
@@ -14,12 +16,10 @@ struct alignas(16) Row {
   int sample, at[3];
 };
 
-constexpr i64 kNowhere = 1ll << 63;
-
 // conf/sm80_layouts.py adds up the same parts.
 struct Tables {
   Row rows[kRows];
-  i64 row_offsets[kRows];  // in the output, or kNowhere
+  i64 row_offsets[kRows];  // in the output, or kNoOffset
   int row_places[kRows];   // in the patch
   Column columns[kVectorsPerRow];
 };
@@ -28,7 +28,7 @@ struct Tables {
 __device__ inline bool locate(const Sm80Params& p, const Tables& tables, int row, const Column& column,
                               Position<int>& pixel) {
   const Row first = tables.rows[row];
-  bool exists = tables.row_offsets[row] != kNowhere;
+  bool exists = tables.row_offsets[row] != kNoOffset;
   pixel.lead = first.sample;
   UNROLL for (int i = 0; i < 3; ++i) {
     pixel.at[i] = first.at[i] + (kFolds ? column.fold[i] : 0);
@@ -44,6 +44,7 @@ struct StagedSums {
   u32 start;
 
   __device__ u32 at(int row, int column) const {
+    if (kStagesRounded) return start + row * kRowPitch * sizeof(Sum) + column * sizeof(Out);
     return start + (column / 4 % 2 * kHalfPitch + row * kRowPitch + column / 8 * 4 + column % 4) * sizeof(Sum);
   }
 
@@ -57,7 +58,12 @@ struct StagedSums {
         UNROLL for (Sum& sum : pair.at) {
           if constexpr (!kIsQuantised) has_doubts |= is_doubtful(sum = without_lift(sum));
         }
-        store_shared(first + ((i * kRowWarps * 16 + j % 2 * 8) * kRowPitch + j / 2 * 4) * sizeof(Sum), pair);
+        const u32 place = first + ((i * kRowWarps * 16 + j % 2 * 8) * kRowPitch + j / 2 * 4) * sizeof(Sum);
+        if constexpr (kStagesRounded) {
+          store_shared(place, round_pair(Half{}, pair.at[0], pair.at[1]));
+        } else {
+          store_shared(place, pair);
+        }
       }
     }
     return has_doubts;
@@ -72,14 +78,14 @@ struct StagedSums {
       if (!column.exists || !locate(p, tables, row, column, pixel)) continue;
       i64 group = column.channel + own % kOutVector;
       const i64 output = peel(group, p.group_outputs);
-      float sum = load_shared<float>(at(row, own));
+      float sum = load_shared<Staged>(at(row, own));
       correct(p.plain, pixel, group, output, is_doubtful(sum), sum);
-      store_shared(at(row, own), sum);
+      store_shared(at(row, own), Staged(sum));
     }
   }
 
   __device__ void store(const Sm80Params& p, const Chain::Params& chain, const Tables& tables) const {
-    constexpr int kRun = kOutVector < 4 ? kOutVector : 4;
+    constexpr int kRun = lesser<int>(kOutVector, sizeof(Piece) / sizeof(Staged));
     constexpr int kRowLanes = !kChannelsLast ? 32 : kThreads > kVectorsPerRow ? kThreads / kVectorsPerRow : 1;
     constexpr int kColumnLanes = kThreads / kRowLanes, kUnrolled = Chain::kLength > 3 ? 1 : 4;
     const int first_row = kChannelsLast ? threadIdx.x / kColumnLanes : threadIdx.x % kRowLanes;
@@ -94,14 +100,14 @@ struct StagedSums {
       for (int turn = 0; turn < (kRows + kRowLanes - 1) / kRowLanes; ++turn) {
         const int row = first_row + turn * kRowLanes;
         if (kRows % kRowLanes && row >= kRows) break;
-        Sum sums[kOutVector];
+        Pack<Staged, kOutVector> sums;
         UNROLL for (int i = 0; i < kOutVector; i += kRun) {
-          const auto run = load_shared<Pack<Sum, kRun>>(at(row, vector * kOutVector + i));
-          UNROLL for (int j = 0; j < kRun; ++j) sums[i + j] = run.at[j];
+          reinterpret_cast<Pack<Staged, kRun>&>(sums.at[i]) =
+              load_shared<Pack<Staged, kRun>>(at(row, vector * kOutVector + i));
         }
         Position<int> pixel;
         if (!locate(p, tables, row, column, pixel)) continue;
-        const auto results = finish<Out, Chain>(sums, chain, PixelChannels<int, kOutVector>{pixel, column.channel});
+        const auto results = finish<Out, Chain>(sums.at, chain, PixelChannels<int, kOutVector>{pixel, column.channel});
         store_channels(p.out, out + tables.row_offsets[row], results);
       }
     }
@@ -120,7 +126,7 @@ __device__ inline void list_rows(const Sm80Params& p, const Position<int>& origi
       exists &= pixel.at[i] < p.bands[i].out_size;
     }
     tables.rows[row] = {int(pixel.lead), {pixel.at[0], pixel.at[1], pixel.at[2]}};
-    tables.row_offsets[row] = exists ? pixel.offset_in(p.out) : kNowhere;
+    tables.row_offsets[row] = exists ? pixel.offset_in(p.out) : kNoOffset;
   }
 }
 

@@ -101,7 +101,6 @@ SM80_KERNEL sm80_gemm(const __grid_constant__ Sm80Params p) {
         }
       });
 
-  allow_next_kernel();
   __syncthreads();
   RowWeight* row_weights = reinterpret_cast<RowWeight*>(shared_pieces);
   const int channels = p.plain.x_channels, rows = p.plain.axes[1].taps, columns = p.plain.axes[2].taps;

@@ -18,9 +18,9 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& image, cons
       const Sm90Axis& along = p.axes[axis];
       const Sm90Taps& taps = tile.taps(p, axis);
 #pragma unroll 1
-      for (int t = 0; t < taps.count; ++t) {
+      for (int t = 0; t < taps.count; t += axis == 2 ? kSlidingTaps : 1) {
         body(outer_tap * along.filter_taps.divisor + taps.first + t * along.tap_step,
-             taps.first_offset + t * along.offset_step);
+             kSlides && axis == 2 ? 0 : taps.first_offset + t * along.offset_step);
       }
     };
     using Offset = unsigned short;
@@ -32,9 +32,10 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& image, cons
             const Barrier filled = ring.claim(kStageBytes);
             tma::load_im2col<kSpatialAxes>(ring.shared.a(ring.stage), image, filled,
                                            tile.group * p.a_channels + channel, pixel.lead, corner, {d, h, w});
-            UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-              tma::load(ring.shared.b(ring.stage, plane), weights, filled, channel * kPlanes + plane * kStageDepth, tap,
-                        filter);
+            UNROLL for (int plane = 0; plane < kBPlanes; ++plane) {
+              const int limb = plane % kPlanes, own_tap = tap + plane / kPlanes * p.axes[2].tap_step;
+              tma::load(ring.shared.b(ring.stage, plane), weights, filled, channel * kPlanes + limb * kStageDepth,
+                        own_tap, filter);
             }
           }
         });
@@ -107,7 +108,7 @@ __device__ inline void consume(const Sm90Params& p, const Chain::Params& chain, 
     if constexpr (kLimbs > 0) {
       multiply_limbs(ring, consumer, steps, sums, [](u32 slab, int k) { return read_pairs(slab, k); });
     } else if (is_reached) {
-      multiply_tiles(ring, consumer, steps, sums, [&](u32 slabs) {
+      multiply_tiles(p, ring, consumer, steps, sums, [&](u32 slabs) {
         if (kIsQuantised) zero_points.add_stage(slabs);
       });
     }
@@ -139,6 +140,7 @@ __device__ inline void consume(const Sm90Params& p, const Chain::Params& chain, 
       const auto results = finish<Out, Chain>(values, chain, chunk);
       if constexpr (kStore == Store::by_tma) outbox.send_by_tma(results, chunk, out);
       if constexpr (kStore == Store::by_lines) outbox.send_by_lines(results, chunk, part == 0);
+      if constexpr (kStore == Store::by_planes) outbox.send_by_planes(results, chunk, part == 0);
       if constexpr (kStore == Store::by_element) chunk.store_by_element(results);
     }
   });

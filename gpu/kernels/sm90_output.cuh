@@ -14,11 +14,11 @@ struct Tile {
     UNROLL for (int i = 2; kHasPhases && i >= 0; --i) phase[i] = peel(index, p.axes[i].phases);
     first_channel = peel(index, p.column_tiles) * kTileColumns;
     group = peel(index, p.groups);
-    first_pixel = index * kTileRows;
+    first_pixel = index * p.tile_pixels;
   }
   __device__ const Sm90Taps& taps(const Sm90Params& p, int axis) const { return p.axes[axis].taps[phase[axis]]; }
   __device__ int steps(const Sm90Params& p) const {
-    return taps(p, 0).count * taps(p, 1).count * taps(p, 2).count * p.channel_chunks.divisor;
+    return taps(p, 0).count * taps(p, 1).count * (taps(p, 2).count / kSlidingTaps) * p.channel_chunks.divisor;
   }
 };
 
@@ -37,8 +37,9 @@ struct OutPixel : Position<int> {
   bool exists;
 
   __device__ OutPixel(const Sm90Params& p, const Tile& tile, int pixel)
-      : Position(pixel_at(p, lesser(pixel, p.pixels - 1))), exists(pixel < p.pixels) {
-    UNROLL for (int i = 0; kHasPhases && i < 3; ++i) {
+      : Position(pixel_at(p, lesser(pixel, p.pixels - 1))),
+        exists(pixel < p.pixels && (!kSlides || pixel - tile.first_pixel < p.tile_pixels)) {
+    UNROLL for (int i = kHasPhases ? 0 : kSlides ? 2 : 3; i < 3; ++i) {
       const int place = at[i] * p.axes[i].out_step + tile.phase[i];
       exists &= place < p.axes[i].out_size;
       at[i] = lesser(place, p.axes[i].out_size - 1);
@@ -119,7 +120,7 @@ struct Outbox {
   static constexpr int kLinesPerLane = kLinePieces / 2;
   SharedLayout shared;
   int consumer, turn = 0;
-  i64 line_offsets[kLinesPerLane];
+  i64 line_offsets[kLinesPerLane < 2 ? 2 : kLinesPerLane];
 
   __device__ static int line(int i) {
     return threadIdx.x % kWarpgroup / 32 * 16 + i * (32 / kLinePieces) + threadIdx.x % 32 / kLinePieces;
@@ -143,16 +144,18 @@ struct Outbox {
       UNROLL for (int pair = 0; pair < Chunk::kValues / 2; ++pair) {
         const int byte = (pair / 2 * 8 + column_in_block()) * sizeof(Stored);
         store_shared(swizzled<kLineBytes>(buffer, row_in_slab() + pair % 2 * 8, byte / 16) + byte % 16,
-                     Pack<T, 2>{{results.at[2 * pair], results.at[2 * pair + 1]}});
+                     reinterpret_cast<const Pack<T, 2>*>(results.at)[pair]);
       }
     }
   }
+
+  // Swapped sums cross the warps on their way through the buffer.
+  __device__ void meet() const { kSwapsOperands ? sync_warpgroup(1 + consumer) : __syncwarp(); }
 
   // Two buffers alternate, so that one can be filled while TMA reads the other. A warp sends the lines that are its
   // own.
   template <class Results>
   __device__ void send_by_tma(const Results& results, const Chunk& chunk, const TensorMap& out) {
-    const auto meet = [&] { kSwapsOperands ? sync_warpgroup(1 + consumer) : __syncwarp(); };
     const int first_line = threadIdx.x % kWarpgroup / 32 * 16;
     const u32 buffer = shared.outbox(consumer, turn ^= 1);
     if (sends()) tma::wait_for_store_reads<1>();
@@ -166,23 +169,60 @@ struct Outbox {
   }
   __device__ static bool sends() { return threadIdx.x % (kSwapsOperands ? kWarpgroup : 32) == 0; }
 
-  // A phase's pixels are not evenly spaced, so each warp writes its own lines.
+  // The pixels of a phase, or of sliding taps, are not evenly spaced, so each warp writes its own lines.
   template <class Results>
   __device__ void send_by_lines(const Results& results, const Chunk& chunk, bool starts_slab) {
     const Sm90Params& p = chunk.p;
     UNROLL for (int i = 0; starts_slab && i < kLinesPerLane; ++i) {
       const OutPixel place(p, chunk.tile, chunk.first_pixel + line(i));
-      line_offsets[i] = place.exists ? place.offset_in(p.out) : -1;
+      line_offsets[i] = place.exists ? place.offset_in(p.out) : kNoOffset;
     }
     const u32 buffer = shared.outbox(consumer, 0);
     const int piece = threadIdx.x % kLinePieces, channel = chunk.first_channel + piece * (16 / sizeof(Stored));
-    __syncwarp();
+    meet();
     fill(buffer, results);
-    __syncwarp();
+    meet();
     UNROLL for (int i = 0; i < kLinesPerLane; ++i) {
       const Piece values = load_shared<Piece>(swizzled<kLineBytes>(buffer, line(i), piece));
       Stored* target = chunk.group_start<Stored>(p.out) + line_offsets[i] + channel;
-      if (line_offsets[i] >= 0 && channel < p.columns) *reinterpret_cast<Piece*>(target) = values;
+      if (line_offsets[i] != kNoOffset && channel < p.columns) *reinterpret_cast<Piece*>(target) = values;
+    }
+  }
+
+  // For channels first: the buffer holds 64 pixels of each channel, and a lane takes two of them.
+  template <class T>
+  __device__ void send_by_planes(const Pack<T, Chunk::kValues>& results, const Chunk& chunk, bool starts_slab) {
+    const Sm90Params& p = chunk.p;
+    const u32 buffer = shared.outbox(consumer, turn ^= 1);
+    const auto place_of = [&](int column, int row) {
+      return buffer + (column * kSlabRows + (row ^ column / 2 % 4 * 8)) * sizeof(Stored);
+    };
+    UNROLL for (int i = 0; i < Chunk::kValues; ++i) {
+      store_shared(place_of(i / 4 * 8 + column_in_block() + i % 2, row_in_slab() + i / 2 % 2 * 8),
+                   Stored(results.at[i]));
+    }
+    const int row = threadIdx.x % 32 * 2;
+    UNROLL for (int i = 0; starts_slab && i < 2; ++i) {
+      const OutPixel place(p, chunk.tile, chunk.first_pixel + row + i);
+      line_offsets[i] = place.exists ? place.offset_in(p.out) : kNoOffset;
+    }
+    // One barrier serves, since a buffer's readers have passed the next one before it is filled again.
+    sync_warpgroup(1 + consumer);
+
+    using Pair = Pack<Stored, 2>;
+    constexpr int kWarpColumns = kChunkColumns / 4;
+    const int first_column = threadIdx.x % kWarpgroup / 32 * kWarpColumns, columns = p.columns - chunk.first_channel;
+    const i64 step = p.out.stride[1];
+    Stored* plane = chunk.group_start<Stored>(p.out) + (chunk.first_channel + first_column) * step;
+    const bool in_pairs = line_offsets[1] == line_offsets[0] + 1 && step % 2 == 0 &&
+                          reinterpret_cast<u64>(plane + line_offsets[0]) % sizeof(Pair) == 0;
+    UNROLL for (int i = 0; i < kWarpColumns; ++i, plane += step) {
+      const Pair pair = load_shared<Pair>(place_of(first_column + i, row));
+      const bool exists = first_column + i < columns;
+      if (exists && in_pairs) *reinterpret_cast<Pair*>(plane + line_offsets[0]) = pair;
+      UNROLL for (int j = 0; j < 2; ++j) {
+        if (exists && !in_pairs && line_offsets[j] != kNoOffset) plane[line_offsets[j]] = pair.at[j];
+      }
     }
   }
 };

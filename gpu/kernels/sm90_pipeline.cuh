@@ -3,7 +3,7 @@
 // limbs, the consumers split A in their registers, and B's limbs wait in the stage.
 //
 // Given by gpu/sources.py: kPass; the types A, B, Out and Sum; kSpatialAxes; kConsumers, kSlabs, kTileColumns,
-// kStageDepth and kStages; kStore; kSwapsOperands; and multiply_add(), the wgmma of this type and width.
+// kStageDepth and kStages; kStore; kSwapsOperands; kSlides; and multiply_add(), the wgmma of this type and width.
 #pragma once
 
 #include "epilogue.cuh"
@@ -22,23 +22,29 @@ constexpr int kInstructions = kStageDepth / kInstructionDepth;
 constexpr int kALineBytes = kDepthAcrossLines ? 128 : kStageDepth * sizeof(A);
 constexpr int kBLineBytes = kDepthAcrossLines ? 128 : kStageDepth * kOperandBytes;
 constexpr int kBoxBytes = kStageDepth * 128;  // where the depth runs across the lines
-constexpr int kSlabBytes = kSlabRows * kStageDepth * sizeof(A), kABytes = kTileSlabs * kSlabBytes;
+// With few channels, L2 can't keep up with a load for each tap. Under kSlides, the three taps along w read one load at
+// three offsets. Each row of the image then has a few more pixels than the output, which are thrown away.
+constexpr int kSlidingTaps = kSlides ? 3 : 1, kMostSlide = 8;
+constexpr bool kSlabsSlide = kSlides && kDepthAcrossLines;  // a consumer's slabs are those three taps
+constexpr int kSlabBytes = kSlabRows * kStageDepth * sizeof(A);
+constexpr int kConsumerBytes = kSlabsSlide ? kBoxBytes + kMostSlide * 128 : kSlabs * kSlabBytes;
+constexpr int kABytes = kConsumers * kConsumerBytes, kBPlanes = kDepthAcrossLines ? kPlanes : kPlanes * kSlidingTaps;
 constexpr int kPlaneBytes = (kDepthAcrossLines && kTileColumns < 64 ? 64 : kTileColumns) * kStageDepth * kOperandBytes;
 // Backward-weights has no packed operand, so one more warpgroup splits B.
 constexpr bool kSplitsB = kDepthAcrossLines && kLimbs > 0;
 constexpr int kUnsplitBytes = kSplitsB ? kTileColumns * kStageDepth * 4 : 0;
-constexpr int kStageBytes = kABytes + kPlanes * kPlaneBytes + kUnsplitBytes;
+constexpr int kStageBytes = kABytes + kBPlanes * kPlaneBytes + kUnsplitBytes;
 constexpr int kOutboxBytes = kSlabRows * 128;
 
 constexpr int kWarpgroups = 1 + kSplitsB + kConsumers;
 constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kSplitterRegisters = 56;
 constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kSplitsB ? 208 : 232;
 
-// conf/cuda_sm90.py adds up the same parts.
+// conf/sm90_tiles.py adds up the same parts.
 struct SharedLayout {
   u32 base;
 
-  __device__ u32 a(int stage, int slab = 0) const { return base + stage * kStageBytes + slab * kSlabBytes; }
+  __device__ u32 a(int stage, int consumer = 0) const { return base + stage * kStageBytes + consumer * kConsumerBytes; }
   __device__ u32 b(int stage, int plane = 0) const { return a(stage) + kABytes + plane * kPlaneBytes; }
   __device__ u32 unsplit_b(int stage) const { return b(stage, kPlanes); }
   __device__ u32 outbox(int consumer, int turn) const { return a(kStages) + (consumer * 2 + turn) * kOutboxBytes; }
@@ -83,22 +89,26 @@ constexpr int kInstructionStep = (kDepthAcrossLines ? kInstructionDepth * 128 : 
 
 // There must be at least one step. `inspect` may read the consumer's first slab of each stage.
 template <class Sums, class Inspect>
-__device__ inline void multiply_tiles(Ring& ring, int consumer, int steps, Sums& sums, const Inspect& inspect) {
+__device__ inline void multiply_tiles(const Sm90Params& p, Ring& ring, int consumer, int steps, Sums& sums,
+                                      const Inspect& inspect) {
   int previous = 0;
   for (int step = 0; step < steps; ++step) {
     ring.shared.filled(ring.stage).wait(ring.parity);
-    const u32 slabs = ring.shared.a(ring.stage, consumer * kSlabs);
-    const u64 a = wgmma::descriptor<kALineBytes>(slabs, kBoxBytes);
-    const u64 b = wgmma::descriptor<kBLineBytes>(ring.shared.b(ring.stage), kBoxBytes);
+    const u32 slabs = ring.shared.a(ring.stage, consumer);
+    // The swizzle follows the address, so a tile may start at any line.
+    const int first_slide = p.axes[2].taps[0].first_offset * kALineBytes, slide = p.axes[2].offset_step * kALineBytes;
     wgmma::fence();
-    UNROLL for (int k = 0; k < kInstructions; ++k) {
-      const int along = k * kInstructionStep;
+    UNROLL for (int i = 0; i < kBPlanes * kInstructions; ++i) {
+      const int tap = i / kInstructions, along = i % kInstructions * kInstructionStep;
+      const u32 start = kSlides && !kSlabsSlide ? slabs + first_slide + tap * slide : slabs;
+      const u64 a = wgmma::descriptor<kALineBytes>(start, kSlabsSlide ? slide : kBoxBytes);
+      const u64 b = wgmma::descriptor<kBLineBytes>(ring.shared.b(ring.stage, tap), kBoxBytes);
       if constexpr (kSwapsOperands) {
         multiply_add(reinterpret_cast<float (&)[sizeof(Sums) / sizeof(float)]>(sums), b + along, a + along,
-                     step > 0 || k > 0);
+                     step > 0 || i > 0);
       } else {
         UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-          multiply_add(sums[slab], a + slab * kSlabBytes / 16 + along, b + along, step > 0 || k > 0);
+          multiply_add(sums[slab], a + slab * kSlabBytes / 16 + along, b + along, step > 0 || i > 0);
         }
       }
     }
@@ -124,7 +134,7 @@ __device__ inline void multiply_limbs(Ring& ring, int consumer, int steps, Sums&
     u32 a[kSlabs][kInstructions][kPlanes][4];
     UNROLL for (int i = 0; i < kSlabs * kInstructions; ++i) {
       const int slab = i / kInstructions, k = i % kInstructions;
-      const Pack<float, 8> pairs = read_pairs(ring.shared.a(ring.stage, consumer * kSlabs + slab), k);
+      const Pack<float, 8> pairs = read_pairs(ring.shared.a(ring.stage, consumer) + slab * kSlabBytes, k);
       UNROLL for (int pair = 0; pair < 4; ++pair) {
         const Limbs limbs = split_pair(pairs.at[2 * pair], pairs.at[2 * pair + 1]);
         UNROLL for (int plane = 0; plane < kPlanes; ++plane) wgmma::pin(a[slab][k][plane][pair] = limbs.at[plane]);

@@ -9,24 +9,27 @@ constexpr int kBoxChannels = 128 / sizeof(A), kSlabBoxes = kSlabRows / kBoxChann
 constexpr int kColumnBoxes = kTileColumns / kBoxChannels;
 // A stage takes several loads, so they are shared out: a producer has a slab of x, as many boxes of y, or both.
 constexpr int kColumnSlabs = (kColumnBoxes + kSlabBoxes - 1) / kSlabBoxes;
-constexpr int kProducers = kTileSlabs > kColumnSlabs ? kTileSlabs : kColumnSlabs;
+constexpr int kLoadedSlabs = kTileSlabs / kSlidingTaps, kXBoxBytes = kSlides ? kConsumerBytes : kBoxBytes;
+constexpr int kProducers = kLoadedSlabs > kColumnSlabs ? kLoadedSlabs : kColumnSlabs;
 static_assert(kProducers <= kWarpgroup / 32);
 
 struct Tile {
-  int first_box, first_column, group, split, steps;
+  int first_box, first_column, group, split, first_step, steps;
 
   __device__ Tile(const Sm90Params& p, i64 index) {
     first_column = peel(index, p.column_tiles) * kTileColumns;
-    first_box = peel(index, p.row_tiles) * kTileSlabs * kSlabBoxes;
+    first_box = peel(index, p.row_tiles) * kLoadedSlabs * kSlabBoxes;
     group = peel(index, p.groups);
     split = index;
-    // The splits take the steps in turn, so that the blocks read memory together.
-    steps = ((p.pixels + kStageDepth - 1) / kStageDepth - split + p.splits - 1) / p.splits;
+    const u32 all_steps = (p.pixels + kStageDepth - 1) / kStageDepth, even = all_steps / p.splits,
+              longer = all_steps % p.splits;
+    first_step = split * even + lesser<int>(split, longer);
+    steps = even + (split < longer);
   }
 };
 
 __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const TensorMap& y, Ring& ring, int producer) {
-  const int first_box = producer * kSlabBoxes, x_boxes = producer < kTileSlabs ? kSlabBoxes : 0;
+  const int first_box = producer * kSlabBoxes, x_boxes = producer < kLoadedSlabs ? kSlabBoxes : 0;
   const int y_boxes = producer < kColumnSlabs ? lesser(kSlabBoxes, kColumnBoxes) : 0;
   for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
     const Tile tile(p, index);
@@ -35,26 +38,27 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
     unsigned short offsets[kSlabBoxes][3];
     UNROLL for (int box = 0; box < kSlabBoxes; ++box) {
       // A box past the last is a copy of it, and is never stored.
-      i64 tap_index = lesser<int>(tile.first_box + first_box + box, p.tap_count * p.channel_chunks.divisor - 1);
+      i64 tap_index =
+          lesser<int>(tile.first_box + first_box + box, p.tap_count / kSlidingTaps * p.channel_chunks.divisor - 1);
       x_channels[box] = tile.group * p.a_channels + peel(tap_index, p.channel_chunks) * kBoxChannels;
-      const Position<int> tap = tap_at(p, tap_index);
+      const Position<int> tap = tap_at(p, tap_index * kSlidingTaps);
       UNROLL for (int i = 0; i < 3; ++i) offsets[box][i] = tap.at[i] * p.axes[i].offset_step;
     }
 #pragma unroll 1
-    for (int step = 0; step < tile.steps; ++step, ring.advance()) {
-      const Position<int> pixel = pixel_at(p, (tile.split + step * p.splits) * kStageDepth);
+    for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step, ring.advance()) {
+      const Position<int> pixel = pixel_at(p, step * kStageDepth);
       int corner[3];
       UNROLL for (int i = 0; i < 3; ++i) corner[i] = pixel.at[i] * p.axes[i].pixel_step + p.axes[i].first_corner;
-      const Barrier filled = ring.claim((x_boxes + y_boxes) * kBoxBytes);
+      const Barrier filled = ring.claim(x_boxes * kXBoxBytes + y_boxes * kBoxBytes);
       const u32 a = ring.shared.a(ring.stage),
                 b = kSplitsB ? ring.shared.unsplit_b(ring.stage) : ring.shared.b(ring.stage);
       UNROLL for (int box = 0; box < kSlabBoxes; ++box) {
-        const u32 along = (first_box + box) * kBoxBytes;
         if (box < x_boxes)
-          tma::load_im2col<kSpatialAxes>(a + along, x, filled, x_channels[box], pixel.lead, corner, offsets[box]);
+          tma::load_im2col<kSpatialAxes>(a + (first_box + box) * kXBoxBytes, x, filled, x_channels[box], pixel.lead,
+                                         corner, offsets[box]);
         if (box < y_boxes) {
-          tma::load_im2col<kSpatialAxes>(b + along, y, filled, y_channel + box * kBoxChannels, pixel.lead, pixel.at,
-                                         {0, 0, 0});
+          tma::load_im2col<kSpatialAxes>(b + (first_box + box) * kBoxBytes, y, filled, y_channel + box * kBoxChannels,
+                                         pixel.lead, pixel.at, {0, 0, 0});
         }
       }
     }
@@ -118,16 +122,16 @@ __device__ inline void consume(const Sm90Params& p, Ring& ring, int consumer) {
     if constexpr (kLimbs > 0) {
       multiply_limbs(ring, consumer, tile.steps, sums, [](u32 slab, int k) { return read_pairs(slab, k); });
     } else {
-      multiply_tiles(ring, consumer, tile.steps, sums, [](u32) {});
+      multiply_tiles(p, ring, consumer, tile.steps, sums, [](u32) {});
     }
-    if (index + gridDim.x >= p.tiles) allow_next_kernel();
     const int own_row = kSwapsOperands ? column_in_block() : first_row();
     const int first_column = tile.first_column + (kSwapsOperands ? first_row() : column_in_block());
     const int columns = p.columns - first_column;
     const i64 first_filter = i64(tile.group) * p.columns + first_column;
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      i64 tap = tile.first_box + (consumer * kSlabs + slab) * kSlabBoxes + own_row / kBoxChannels;
+      i64 tap = tile.first_box + (consumer * kSlabs + slab) / kSlidingTaps * kSlabBoxes + own_row / kBoxChannels;
       const int first_channel = peel(tap, p.channel_chunks) * kBoxChannels + own_row % kBoxChannels;
+      if (kSlides) tap = tap * kSlidingTaps + slab;
       const auto for_each_sum = [&](const auto& store) {
         UNROLL for (int i = 0; i < kTileColumns / 2; ++i) {
           const int down = i / 2 % 2 * kRowGap, across = i / 4 * 8 + i % 2;

@@ -1,5 +1,6 @@
 // The second step of backward-weights on tensor cores: adds up [part][y channel][tap][x channel of the group] in a
 // fixed order. A block takes a run of weights, kReduceVector to a thread, and its other threads share out the parts.
+// Given by gpu/sources.py: kCorrects, if a sum may be wrongly not finite.
 #pragma once
 
 #include "limbs.cuh"
@@ -18,7 +19,6 @@ extern "C" __global__ void __launch_bounds__(kReduceThreads) weights_reduce(cons
   const int lanes = 1 << p.lanes_log2, lane = threadIdx.x % lanes, sharers = kReduceThreads >> p.lanes_log2;
   const i64 first_cell = i64(blockIdx.x) * lanes * kReduceVector;
   Vector share{};
-  wait_for_previous_kernel();
   if (const i64 cell = first_cell + lane * kReduceVector; cell < p.cells) {
 #pragma unroll 8
     for (int part = threadIdx.x >> p.lanes_log2; part < p.parts; part += sharers) {
@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(kReduceThreads) weights_reduce(cons
     i64 index = first_cell + own;
     const i64 channel = peel(index, p.channels);
     const auto tap = Position<int>::of_pixel(index, p.taps[0], p.taps[1], p.taps[2]);
-    if (kLimbs && is_doubtful(sum)) sum = plain_weight_sum<double>(p.plain, tap, channel);
+    if (kCorrects && is_doubtful(sum)) sum = plain_weight_sum<double>(p.plain, tap, channel);
     const DeviceTensor& gradients = p.plain.weights;
     store_gradient(gradients, p.accumulates, tap.offset_in(gradients) + channel * gradients.stride[1], sum);
   }

@@ -42,7 +42,7 @@ void run_direct(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   p.accumulates = plan.problem.accumulate;
   p.partials = call.region<void>(conf.partials);
   launch(conf.sums, ceil_div(p.threads, kThreads), kThreads, 0, stream, p);
-  launch_early(plan, conf.reduce, ceil_div(p.cells, kReducedCells), kReducedCells * kReducers, stream, p);
+  launch(conf.reduce, ceil_div(p.cells, kReducedCells), kReducedCells * kReducers, 0, stream, p);
 }
 
 }  // namespace convprim

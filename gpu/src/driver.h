@@ -38,18 +38,6 @@ class DriverFunction {
   int (*function_)(Arguments...);
 };
 
-// CUlaunchAttribute and CUlaunchConfig.
-struct LaunchAttribute {
-  int id;
-  alignas(8) int value[16];
-};
-struct LaunchConfig {
-  u32 grid[3], block[3], shared_bytes;
-  cp_stream stream;
-  const LaunchAttribute* attributes;
-  u32 attribute_count;
-};
-
 struct Driver {
   using Handle = void*;
 
@@ -74,7 +62,6 @@ struct Driver {
   DriverFunction<cp_stream, int*> capture_status{"cuStreamIsCapturing"};
   DriverFunction<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
   DriverFunction<Handle, u32, u32, u32, u32, u32, u32, u32, cp_stream, void**, void**> launch{"cuLaunchKernel"};
-  DriverFunction<const LaunchConfig*, Handle, void**, void**> launch_with{"cuLaunchKernelEx"};
   DriverFunction<TensorMap*, int, u32, void*, const u64*, const u64*, const u32*, const u32*, int, int, int, int>
       encode_tiled{"cuTensorMapEncodeTiled"};
   DriverFunction<TensorMap*, int, u32, void*, const u64*, const u64*, const int*, const int*, u32, u32, const u32*, int,

@@ -19,24 +19,12 @@ void derive_sm90_weights(const cp_cuda_plan& plan, const Tensor& weights, void* 
 
 // Between the parts that weights_reduce adds up.
 int64_t part_pitch(const cp_geometry& g);
-void run_weights_reduce(const cp_cuda_plan& plan, void* kernel, const Call& call, const float* partials, int parts,
-                        cp_stream stream);
+void run_weights_reduce(void* kernel, const Call& call, const float* partials, int parts, cp_stream stream);
 
 template <class... Params>
 void launch(void* kernel, int64_t blocks, int threads, int shared_bytes, cp_stream stream, Params&... params) {
   void* arguments[] = {&params...};
   if (blocks > 0) driver().launch(kernel, u32(blocks), 1, 1, threads, 1, 1, shared_bytes, stream, arguments, nullptr);
-}
-
-// For a kernel that calls wait_for_previous_kernel().
-template <class Params>
-void launch_early(const cp_cuda_plan& plan, void* kernel, int64_t blocks, int threads, cp_stream stream,
-                  Params& params) {
-  if (!plan.overlaps_launches) return launch(kernel, blocks, threads, 0, stream, params);
-  constexpr LaunchAttribute kProgrammaticStreamSerialization{6, {1}};
-  const LaunchConfig config{{u32(blocks), 1, 1}, {u32(threads), 1, 1}, 0, stream, &kProgrammaticStreamSerialization, 1};
-  void* arguments[] = {&params};
-  driver().launch_with(&config, kernel, arguments, nullptr);
 }
 
 inline Divisor divisor(int64_t value) {

@@ -127,7 +127,7 @@ void run_weights_pass(const cp_cuda_plan& plan, const Call& call, cp_stream stre
   p.filter_size = volume(g.taps) * g.x_channels;
   p.partials = call.region<float>(conf.partials);
   launch(conf.gemm, conf.blocks, conf.threads, conf.shared_bytes, stream, p);
-  run_weights_reduce(plan, conf.reduce, call, p.partials, conf.splits * conf.depth_warps, stream);
+  run_weights_reduce(conf.reduce, call, p.partials, conf.splits * conf.depth_warps, stream);
 }
 
 }  // namespace

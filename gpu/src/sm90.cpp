@@ -6,7 +6,7 @@
 namespace convprim {
 namespace {
 
-constexpr int kSlabRows = 64, kWarpRows = 16, kLineBytes = 128, kLimbBytes = 2, kDeriveThreads = 256;
+constexpr int kSlabRows = 64, kWarpRows = 16, kMostSlide = 8, kLineBytes = 128, kLimbBytes = 2, kDeriveThreads = 256;
 
 // x or y.
 struct Image {
@@ -44,8 +44,16 @@ Sm90Params make_params(const cp_cuda_plan& plan, int chunk_channels) {
   for (int i = 0; i < 3; ++i) {
     const cp_sm90_axis& given = plan.sm90.axes[i];
     Sm90Axis& axis = p.axes[i];
-    axis = {divisor(given.pixels), divisor(given.phases), divisor(g.taps[i]), given.pixel_step, given.first_corner,
-            given.tap_step,        given.offset_step,     int(g.stride[i]),   int(g.x_size[i]), {}};
+    axis = {divisor(given.pixels),
+            divisor(given.phases),
+            divisor(g.taps[i]),
+            given.pixel_step,
+            given.first_corner,
+            given.tap_step,
+            given.offset_step,
+            backward ? int(g.stride[i]) : 1,
+            int(backward ? g.x_size[i] : g.y_size[i]),
+            {}};
     for (int phase = 0; phase < given.phases; ++phase) {
       axis.taps[phase] = {given.taps[phase][0], given.taps[phase][1], given.taps[phase][2]};
     }
@@ -59,6 +67,7 @@ Sm90Params make_params(const cp_cuda_plan& plan, int chunk_channels) {
   p.columns = int(columns);
   p.tiles = plan.sm90.tiles;
   p.tiles_per_turn = plan.sm90.tiles_per_turn;
+  p.tile_pixels = plan.sm90.tile_rows - plan.sm90.slide;
   p.tap_count = int(volume(g.taps));
   return p;
 }
@@ -90,7 +99,8 @@ void run_image_pass(const cp_cuda_plan& plan, const Call& call, const Image& in,
   TensorMap b_map = weights_map(conf, p, weights);
 
   const MapAxes own = out.axes(out.tensor);
-  const bool staged = conf.store != CP_BY_ELEMENT && !(own.suits_tma && own.pixels_evenly_spaced);
+  const bool staged =
+      (conf.store == CP_BY_TMA || conf.store == CP_BY_LINES) && !(own.suits_tma && own.pixels_evenly_spaced);
   const Tensor target = staged ? out.in_scratch(call) : out.tensor;
   if (conf.store == CP_BY_TMA) {
     // The groups have an axis of their own, so that TMA cuts a tile off at its group's last channel.
@@ -112,6 +122,7 @@ void run_weights_pass(const cp_cuda_plan& plan, const Call& call, const Image& x
   Sm90Params p = make_params(plan, box.channels);
   p.plain = plain_params(g, x.tensor, y.tensor, call.tensor(CP_WEIGHTS));
   p.row_tiles = divisor(ceil_div(p.tap_count * p.channel_chunks.divisor, conf.tile_rows / box.channels));
+  const Box x_box{box.element_bytes, box.channels, box.lines + (conf.slide ? kMostSlide : 0)};
   p.splits = conf.splits;
   p.part_pitch = part_pitch(g);
   p.accumulates = plan.problem.accumulate;
@@ -119,10 +130,10 @@ void run_weights_pass(const cp_cuda_plan& plan, const Call& call, const Image& x
 
   Sm90Axis each_pixel[3] = {p.axes[0], p.axes[1], p.axes[2]};
   for (Sm90Axis& axis : each_pixel) axis.pixel_step = 1, axis.first_corner = 0;
-  TensorMap x_map = im2col_map(x.for_reading(call, stream), p.axes, box);
+  TensorMap x_map = im2col_map(x.for_reading(call, stream), p.axes, x_box);
   TensorMap y_map = im2col_map(y.for_reading(call, stream), each_pixel, box);
   launch(conf.gemm, conf.blocks, conf.threads, conf.shared_bytes, stream, x_map, y_map, p);
-  if (p.partials) run_weights_reduce(plan, conf.reduce, call, p.partials, conf.splits, stream);
+  if (p.partials) run_weights_reduce(conf.reduce, call, p.partials, conf.splits, stream);
 }
 
 }  // namespace

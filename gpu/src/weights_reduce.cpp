@@ -9,8 +9,7 @@ int64_t weight_count(const cp_geometry& g) { return g.groups * g.y_channels * vo
 
 int64_t part_pitch(const cp_geometry& g) { return round_up(weight_count(g), kReduceVector); }
 
-void run_weights_reduce(const cp_cuda_plan& plan, void* kernel, const Call& call, const float* partials, int parts,
-                        cp_stream stream) {
+void run_weights_reduce(void* kernel, const Call& call, const float* partials, int parts, cp_stream stream) {
   const cp_geometry& g = call.problem.geometry;
   ReduceParams p{plain_params(g, call.x(), call.y(), call.tensor(CP_WEIGHTS)),
                  partials,
@@ -24,7 +23,7 @@ void run_weights_reduce(const cp_cuda_plan& plan, void* kernel, const Call& call
   // One round of loads should fetch all of a thread's parts, as long as the lanes still fill a cache line.
   constexpr int kPartsInFlight = 8, kFewestLanesLog2 = 3;
   while (p.lanes_log2 > kFewestLanesLog2 && parts > kPartsInFlight * (kReduceThreads >> p.lanes_log2)) --p.lanes_log2;
-  launch_early(plan, kernel, ceil_div(p.cells, kReduceVector << p.lanes_log2), kReduceThreads, stream, p);
+  launch(kernel, ceil_div(p.cells, kReduceVector << p.lanes_log2), kReduceThreads, 0, stream, p);
 }
 
 }  // namespace convprim

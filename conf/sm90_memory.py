@@ -1,0 +1,75 @@
+"""What `cuda:sm90` keeps in memory: its weights, and copies of the images that TMA can't reach."""
+
+from typing import NamedTuple
+
+from convprim.conf.cuda_weights import plain_strides, with_derived
+from convprim.conf.geometry import round_up
+from convprim.conf.plan import PackedFormat
+from convprim.conf.problem import Problem
+from convprim.conf.scratchpad import Scratch, book
+from convprim.conf.sm90_tiles import LINE_ALIGNMENT, Operands, Store
+from convprim.conf.spec import nbytes
+
+
+class Weights(NamedTuple):
+    packed_format: PackedFormat | None = None
+    strides: tuple[int, ...] = (0,) * 6  # of the packed copy, for (group, k, c, d, h, w)
+    copy_bytes: int = 0  # if TMA reads the copy
+    derived_bytes: int = 0
+    derived_offset: int | None = None
+
+
+def weights_format(problem: Problem, operands: Operands) -> Weights:
+    """TMA reads a line of the summed channels for each column and tap."""
+    g = problem.geometry
+    if operands.across_lines:
+        return Weights()
+    channels, columns = problem.gemm_channels
+    if operands.limbs:
+        size = g.groups * columns * g.tap_count * round_up(channels, operands.depth) * 2 * operands.limbs
+        plain = PackedFormat("cuda:plain", nbytes(problem.weights))
+        packed_format, offset = with_derived(problem, plain, f"{problem.kernel_pass} limbs", size)
+        return Weights(packed_format, plain_strides(problem), 0, size, offset)
+
+    pitch = round_up(channels, LINE_ALIGNMENT // operands.itemsize)
+    spatial = (g.taps[1] * g.taps[2] * pitch, g.taps[2] * pitch, pitch)
+    group = columns * g.tap_count * pitch
+    size = g.groups * group * operands.itemsize
+    if problem.kernel_pass == "backward_data":
+        return Weights(PackedFormat("cuda:IXO", size), (group, 1, g.tap_count * pitch, *spatial), size)
+    copy, strides = PackedFormat("cuda:OXI", size), (group, g.tap_count * pitch, 1, *spatial)
+    if operands.itemsize > 1:
+        return Weights(copy, strides, size)
+    sum_bytes = (g.tap_count + 1) * g.groups * columns * 4
+    packed_format, offset = with_derived(problem, copy, "sums", sum_bytes)
+    return Weights(packed_format, strides, size, sum_bytes, offset)
+
+
+def _pixel_bytes(problem: Problem) -> dict[str, int]:
+    g = problem.geometry
+    return {
+        "x": g.groups * g.x_channels * problem.x.dtype.itemsize,
+        "y": g.groups * g.y_channels * problem.y.dtype.itemsize,
+    }
+
+
+def image_bytes(problem: Problem) -> dict[str, int]:
+    """Of x and y, channels last with aligned lines."""
+    pixels = {"x": problem.geometry.x_pixels, "y": problem.geometry.y_pixels}
+    return {name: pixels[name] * round_up(size, LINE_ALIGNMENT) for name, size in _pixel_bytes(problem).items()}
+
+
+def book_scratch(problem: Problem, store: Store, weights: Weights, always: dict[str, int]) -> tuple[Scratch, list[int]]:
+    """The scratch, and the size of each image that must be copied on every call."""
+    written = {"forward": "y", "backward_data": "x"}.get(problem.kernel_pass)
+    copied: dict[str, int] = {}
+    unpacked = {"derived": weights.derived_bytes}
+    strided: dict[str, int] = {}
+    for (name, size), pixel_bytes in zip(image_bytes(problem).items(), _pixel_bytes(problem).values(), strict=True):
+        if name != written or store in ("by_tma", "by_lines"):
+            (strided if problem.channels_last and pixel_bytes % LINE_ALIGNMENT == 0 else copied)[name] = size
+    as_packed = problem.kernel_pass == "forward" and problem.weights_layout in ("OXI", "IXO") and not problem.flip
+    (strided if as_packed and weights.copy_bytes == nbytes(problem.weights) else unpacked)["weights"] = (
+        weights.copy_bytes
+    )
+    return book(always | copied, unpacked=unpacked, strided=strided), list(copied.values())

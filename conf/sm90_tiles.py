@@ -1,0 +1,158 @@
+"""The tiles of `cuda:sm90`, and what each is expected to cost. The rates are fitted to an H100."""
+
+import math
+from typing import Literal, NamedTuple
+
+from convprim.conf.geometry import ceil_div
+from convprim.conf.limbs import limb_products
+from convprim.conf.machine import Gpu
+
+SLAB_ROWS = 64
+LINE_BYTES = 128
+LINE_ALIGNMENT = 16  # TMA wants each pixel's channels to start on this many bytes
+SLIDING_TAPS, MOST_SLIDE = 3, 8
+
+LAUNCH_SECONDS = 3e-6
+TENSOR_FLOPS_PER_CYCLE = 3900  # with 16-bit operands
+L2_BYTES_PER_CYCLE = 62
+IMAGE_BYTES_PER_CYCLE = 30  # no other block wants them at the same time
+SHARED_BYTES_PER_CYCLE = 128
+CYCLES_PER_LINE = 2
+SPLITTING_CYCLES_PER_ROW = 3
+QUANTISING_CYCLES_PER_SUM = 0.5
+SHORT_LINE_SLOWDOWN = 2.7  # where TMA must fill each line up with zeros
+PARTIAL_PASSES = 2  # over memory, by each partial sum
+
+Store = Literal["by_tma", "by_lines", "by_planes", "by_element"]
+CYCLES_PER_STORED_SUM = {"by_tma": 0.05, "by_lines": 0.08, "by_planes": 0.15, "by_element": 0.3}
+
+
+class Tile(NamedTuple):
+    consumers: int  # warpgroups
+    slabs: int  # of 64 rows, for each consumer
+    columns: int
+    slides: bool = False  # the taps along w share one load
+
+    @property
+    def rows(self) -> int:
+        return self.consumers * self.slabs * SLAB_ROWS
+
+
+TILES = (
+    Tile(1, 1, 64),
+    Tile(1, 1, 128),
+    Tile(2, 1, 64),
+    Tile(2, 1, 128),
+    Tile(2, 1, 256),
+    Tile(2, 2, 64),
+    Tile(2, 2, 96),
+    Tile(2, 2, 128),
+    Tile(3, 1, 64),
+    Tile(3, 1, 128),
+    Tile(2, 2, 32, slides=True),
+    Tile(2, 2, 64, slides=True),
+    Tile(3, 3, 64, slides=True),
+)
+# A consumer of limbs holds two sets of sums.
+LIMB_TILES = (Tile(1, 1, 64), Tile(2, 1, 32), Tile(2, 1, 64), Tile(2, 1, 128), Tile(2, 2, 32), Tile(2, 2, 64))
+
+
+class Operands(NamedTuple):
+    """How the values pass through a stage."""
+
+    itemsize: int
+    limbs: int  # 0 if the tensor cores take the values as they are
+    depth: int
+    across_lines: bool  # the depth counts pixels
+    may_swap: bool  # the epilogue can take transposed sums
+
+    @property
+    def chunk_channels(self) -> int:
+        return LINE_BYTES // self.itemsize if self.across_lines else self.depth
+
+    @property
+    def splits_b(self) -> bool:
+        return self.across_lines and self.limbs > 0
+
+    def swaps(self, tile: Tile) -> bool:
+        return self.may_swap and tile.slides and tile.columns == SLAB_ROWS
+
+    def needs_reducing(self, tile: Tile) -> bool:
+        """Even without a split, since the reduction is what corrects doubtful sums."""
+        return self.splits_b or (self.across_lines and tile.slides)
+
+    def suits(self, tile: Tile) -> bool:
+        if tile.slides:
+            return self.itemsize > 1 and self.across_lines == (tile.slabs == SLIDING_TAPS)
+        return tile.columns % 64 == 0 or self.limbs > 0 or not (self.across_lines or self.itemsize == 1)
+
+    def taps_per_step(self, tile: Tile) -> int:
+        return SLIDING_TAPS if tile.slides and not self.across_lines else 1
+
+    def a_bytes(self, tile: Tile) -> int:
+        if tile.slides and self.across_lines:
+            return tile.consumers * (self.depth + MOST_SLIDE) * LINE_BYTES
+        return self.depth * tile.rows * self.itemsize
+
+    def b_bytes(self, tile: Tile) -> int:
+        value_bytes = 2 * self.limbs if self.limbs and not self.across_lines else self.itemsize
+        return self.taps_per_step(tile) * self.depth * tile.columns * value_bytes
+
+    def stage_bytes(self, tile: Tile) -> int:
+        split_bytes = self.splits_b * self.limbs * max(64, tile.columns) * self.depth * 2
+        return self.a_bytes(tile) + self.b_bytes(tile) + split_bytes
+
+    def step_cycles(self, tile: Tile, has_short_lines: bool) -> float:
+        a_bytes, b_bytes, taps = self.a_bytes(tile), self.b_bytes(tile), self.taps_per_step(tile)
+        loading = (a_bytes + b_bytes) / L2_BYTES_PER_CYCLE * (SHORT_LINE_SLOWDOWN if has_short_lines else 1)
+        passes = limb_products(self.limbs) if self.limbs else self.itemsize / 2
+        multiplying = 2 * taps * tile.rows * tile.columns * self.depth * passes / TENSOR_FLOPS_PER_CYCLE
+        if self.limbs:
+            # One consumer splits and adds while the other multiplies.
+            exposure = 1.4 if tile.consumers == 1 else 1.04 if tile.slabs == 1 else 1
+            multiplying = (
+                (multiplying + tile.rows * SPLITTING_CYCLES_PER_ROW) * exposure * (1.15 if self.splits_b else 1)
+            )
+            return max(multiplying, loading)
+        b_reads = tile.consumers * (1 if self.swaps(tile) else tile.slabs)
+        reading = (
+            taps * self.depth * tile.rows * self.itemsize + a_bytes + (1 + b_reads) * b_bytes
+        ) / SHARED_BYTES_PER_CYCLE
+        unshared = a_bytes / IMAGE_BYTES_PER_CYCLE if tile.columns <= 64 else 0
+        return max(multiplying, loading, reading, unshared, tile.rows * CYCLES_PER_LINE)
+
+
+class Gemm(NamedTuple):
+    groups: int
+    phases: int
+    rows: int
+    columns: int
+    steps: int  # of all the phases together
+    longest_steps: int
+    wasted_rows: int  # of each tile
+    has_short_lines: bool
+
+    def tiles(self, tile: Tile) -> int:
+        row_tiles = ceil_div(self.rows, tile.rows - self.wasted_rows)
+        return self.groups * self.phases * row_tiles * ceil_div(self.columns, tile.columns)
+
+
+class Schedule(NamedTuple):
+    tile: Tile
+    splits: int
+    tiles_per_turn: int
+
+
+def cycles(gemm: Gemm, operands: Operands, schedule: Schedule, store: Store, gpu: Gpu) -> float:
+    tile, splits, tiles_per_turn = schedule
+    quantising = QUANTISING_CYCLES_PER_SUM / (1 + tile.consumers) if operands.itemsize == 1 else 0
+    finishing = 300 + tile.rows * tile.columns * (CYCLES_PER_STORED_SUM[store] + quantising)
+    steps = (gemm.steps if tiles_per_turn > 1 else gemm.longest_steps) / splits
+    turns = ceil_div(gemm.tiles(tile) * splits // tiles_per_turn, gpu.multiprocessors)
+    return turns * (steps * operands.step_cycles(tile, gemm.has_short_lines) + tiles_per_turn * finishing)
+
+
+def seconds(gpu: Gpu, cycles: float, moved_bytes: int, partial_bytes: int) -> float:
+    reducing = partial_bytes and LAUNCH_SECONDS + PARTIAL_PASSES * partial_bytes / gpu.bytes_per_second
+    overlapped = math.hypot((cycles / gpu.clock_hz) ** 2, (moved_bytes / gpu.bytes_per_second) ** 2) ** 0.5
+    return LAUNCH_SECONDS + float(overlapped) + reducing
