@@ -15,7 +15,7 @@ SLIDING_TAPS, MOST_SLIDE = 3, 8
 LAUNCH_SECONDS = 3e-6
 TENSOR_FLOPS_PER_CYCLE = 3900  # with 16-bit operands
 L2_BYTES_PER_CYCLE = 62
-IMAGE_BYTES_PER_CYCLE = 30  # no other block wants them at the same time
+IMAGE_BYTES_PER_CYCLE = 30  # where no other block wants the same ones
 SHARED_BYTES_PER_CYCLE = 128
 CYCLES_PER_LINE = 2
 SPLITTING_CYCLES_PER_ROW = 3
@@ -55,6 +55,21 @@ TILES = (
 )
 # A consumer of limbs holds two sets of sums.
 LIMB_TILES = (Tile(1, 1, 64), Tile(2, 1, 32), Tile(2, 1, 64), Tile(2, 1, 128), Tile(2, 2, 32), Tile(2, 2, 64))
+
+
+class Gemm(NamedTuple):
+    groups: int
+    phases: int
+    rows: int
+    columns: int
+    steps: int  # of all the phases together
+    longest_steps: int
+    wasted_rows: int  # of each tile
+    has_short_lines: bool
+
+    def tiles(self, tile: Tile) -> int:
+        row_tiles = ceil_div(self.rows, tile.rows - self.wasted_rows)
+        return self.groups * self.phases * row_tiles * ceil_div(self.columns, tile.columns)
 
 
 class Operands(NamedTuple):
@@ -102,9 +117,9 @@ class Operands(NamedTuple):
         split_bytes = self.splits_b * self.limbs * max(64, tile.columns) * self.depth * 2
         return self.a_bytes(tile) + self.b_bytes(tile) + split_bytes
 
-    def step_cycles(self, tile: Tile, has_short_lines: bool) -> float:
+    def step_cycles(self, tile: Tile, gemm: Gemm) -> float:
         a_bytes, b_bytes, taps = self.a_bytes(tile), self.b_bytes(tile), self.taps_per_step(tile)
-        loading = (a_bytes + b_bytes) / L2_BYTES_PER_CYCLE * (SHORT_LINE_SLOWDOWN if has_short_lines else 1)
+        loading = (a_bytes + b_bytes) / L2_BYTES_PER_CYCLE * (SHORT_LINE_SLOWDOWN if gemm.has_short_lines else 1)
         passes = limb_products(self.limbs) if self.limbs else self.itemsize / 2
         multiplying = 2 * taps * tile.rows * tile.columns * self.depth * passes / TENSOR_FLOPS_PER_CYCLE
         if self.limbs:
@@ -118,23 +133,8 @@ class Operands(NamedTuple):
         reading = (
             taps * self.depth * tile.rows * self.itemsize + a_bytes + (1 + b_reads) * b_bytes
         ) / SHARED_BYTES_PER_CYCLE
-        unshared = a_bytes / IMAGE_BYTES_PER_CYCLE if tile.columns <= 64 else 0
+        unshared = a_bytes / IMAGE_BYTES_PER_CYCLE if gemm.columns <= tile.columns else 0
         return max(multiplying, loading, reading, unshared, tile.rows * CYCLES_PER_LINE)
-
-
-class Gemm(NamedTuple):
-    groups: int
-    phases: int
-    rows: int
-    columns: int
-    steps: int  # of all the phases together
-    longest_steps: int
-    wasted_rows: int  # of each tile
-    has_short_lines: bool
-
-    def tiles(self, tile: Tile) -> int:
-        row_tiles = ceil_div(self.rows, tile.rows - self.wasted_rows)
-        return self.groups * self.phases * row_tiles * ceil_div(self.columns, tile.columns)
 
 
 class Schedule(NamedTuple):
@@ -149,7 +149,7 @@ def cycles(gemm: Gemm, operands: Operands, schedule: Schedule, store: Store, gpu
     finishing = 300 + tile.rows * tile.columns * (CYCLES_PER_STORED_SUM[store] + quantising)
     steps = (gemm.steps if tiles_per_turn > 1 else gemm.longest_steps) / splits
     turns = ceil_div(gemm.tiles(tile) * splits // tiles_per_turn, gpu.multiprocessors)
-    return turns * (steps * operands.step_cycles(tile, gemm.has_short_lines) + tiles_per_turn * finishing)
+    return turns * (steps * operands.step_cycles(tile, gemm) + tiles_per_turn * finishing)
 
 
 def seconds(gpu: Gpu, cycles: float, moved_bytes: int, partial_bytes: int) -> float:

@@ -16,6 +16,7 @@ CASES = [
     Case("tiles", False, (3, 136, 9, 11), (264, 136, 3, 2), {"padding": 1, "stride": (1, 2)}),
     Case("depthwise", False, (2, 24, 9, 11), (24, 1, 5, 3), {"padding": 2, "stride": 2, "groups": 24}),
     Case("stem", False, (2, 3, 13, 15), (16, 3, 5, 5), {"padding": 2, "stride": 2}),
+    Case("sliding", False, (8, 64, 60, 62), (64, 64, 3, 3), {"padding": 1}),
     Case("split", False, (2, 64, 40, 41), (8, 64, 1, 1)),
 ]
 QUANT = convprim.Quant(src_zero_point=3, weights_zero_point=-2)

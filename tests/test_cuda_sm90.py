@@ -2,17 +2,20 @@
 
 import numpy as np
 import pytest
-from helpers import RAGGED, check_against_reference
+from helpers import RAGGED, assert_results_close, check_against_reference
 
 import convprim
 from convprim import Quant, Spec, post, testing
 from convprim.cli.cases import Case
+from convprim.cli.check import random_inputs
 from convprim.conf import cuda_sm90
 from convprim.conf.problem import PASSES
 
 pytestmark = pytest.mark.gpu
 
-MANY_TILES = Case("many-tiles", False, (9, 72, 110, 111), (72, 72, 1, 2))
+MANY_TILES = Case("many-tiles", False, (9, 72, 110, 111), (72, 72, 1, 3))
+SLIDING = Case("sliding", False, (3, 72, 19, 23), (104, 72, 2, 3), {"padding": ((1, 2), (0, 3))})
+SLIDING_VOLUME = Case("volume", False, (2, 32, 5, 6, 14), (40, 32, 2, 2, 3), {"padding": 2, "dilation": (1, 2, 4)})
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +36,8 @@ def hopper():
 def test_every_tile(table, tile, dtype, pass_, monkeypatch):
     fused = {"bias": True, "post_ops": [post.add("skip"), post.relu()] if pass_ == "forward" else []}
     lean = {"scratchpad_limit": "3MiB" if dtype == "bfloat16" else "6MiB"}  # too little to split the sum far
-    for case, layout, keywords in ((RAGGED, "NXC", fused), (RAGGED, "NCX", lean), (MANY_TILES, "NXC", {"bias": True})):
+    first, second = (SLIDING, SLIDING_VOLUME) if tile.slides else (RAGGED, RAGGED)
+    for case, layout, keywords in ((first, "NXC", fused), (second, "NCX", lean), (MANY_TILES, "NXC", {"bias": True})):
         desc = case.describe(pass_, dtype, layout, impl="cuda:sm90", **keywords)
         if cuda_sm90._operands(desc._problem).suits(tile):
             with monkeypatch.context() as patch:
@@ -41,8 +45,30 @@ def test_every_tile(table, tile, dtype, pass_, monkeypatch):
                 check_against_reference(desc.replace())
 
 
+@pytest.mark.parametrize("pass_", PASSES)
+def test_inf_does_not_reach_the_pixels_that_sliding_throws_away(pass_, monkeypatch):
+    monkeypatch.setattr(cuda_sm90, "TILES", [tile for tile in cuda_sm90.TILES if tile.slides])
+    desc = SLIDING.describe(pass_, "bfloat16", "NXC", impl="cuda:sm90", padding=0)
+    arrays, keywords = random_inputs(desc)
+    data = keywords["src"] if pass_ == "backward_weights" else arrays[0]
+    data[0, 3, -1, 0], data[1, 4, 0, 9] = np.inf, -np.inf
+    assert_results_close(
+        convprim.Primitive(desc).execute(*arrays, **keywords), testing.reference(desc, *arrays, **keywords)
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_channels_first_into_views_and_by_phases(dtype, cupy):
+    desc = RAGGED.describe("backward_data", dtype, "NCX", device="cuda", impl="cuda:sm90")
+    arrays, keywords = random_inputs(desc)
+    for own in (desc, desc.replace(scratchpad_limit="64MiB")):
+        out = cupy.zeros((*desc.src.shape[:3], desc.src.shape[3] + 2), dtype)[..., ::-1, 1:-1]
+        convprim.Primitive(own).execute(*arrays, **keywords, out=out)
+        testing.assert_close(out, testing.reference(desc, *arrays, **keywords))
+
+
 @pytest.mark.parametrize(
-    "tile", [tile for tile in cuda_sm90.TILES if tile.columns % 64 == 0 and tile.slabs < 3], ids=str
+    "tile", [tile for tile in cuda_sm90.TILES if tile.columns % 64 == 0 and not tile.slides], ids=str
 )
 def test_zero_points_on_every_tile(tile, monkeypatch):
     monkeypatch.setattr(cuda_sm90, "TILES", (tile,))

@@ -17,8 +17,12 @@ struct Tile {
   int first_box, first_column, group, split, first_step, steps;
 
   __device__ Tile(const Sm90Params& p, i64 index) {
-    first_column = peel(index, p.column_tiles) * kTileColumns;
-    first_box = peel(index, p.row_tiles) * kLoadedSlabs * kSlabBoxes;
+    // Neighbouring blocks share more of their loads if the shorter side runs fastest.
+    const bool by_column = p.column_tiles.divisor <= p.row_tiles.divisor;
+    const int near = peel(index, by_column ? p.column_tiles : p.row_tiles);
+    const int far = peel(index, by_column ? p.row_tiles : p.column_tiles);
+    first_column = (by_column ? near : far) * kTileColumns;
+    first_box = (by_column ? far : near) * kLoadedSlabs * kSlabBoxes;
     group = peel(index, p.groups);
     split = index;
     const u32 all_steps = (p.pixels + kStageDepth - 1) / kStageDepth, even = all_steps / p.splits,
