@@ -24,6 +24,8 @@ RUNS = (2, 4, 7, 8, 14, 16)
 VECTORS = (1, 2, 4)
 THREADS_PER_MULTIPROCESSOR = 1024  # that backward-weights starts
 INSTRUCTIONS_PER_CYCLE = 85  # of 128 at best
+PASS_SLOWDOWNS = {"forward": 0.75, "backward_data": 0.9, "backward_weights": 1.1}  # against that count, on an H100
+MEMORY_SLOWDOWN = 1.22
 
 
 class Block(NamedTuple):
@@ -167,9 +169,12 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
     tap = filters * walk.inputs
     channel_strides = (filters, 1) if walk.backward else (1, filters)
     moving = (nbytes(problem.src) + nbytes(problem.dst)) / gpu.bytes_per_second
+    # A warp shares the weights of a single filter. Narrow loads of x, once for each line of taps, waste bandwidth.
+    slowdown = PASS_SLOWDOWNS[problem.kernel_pass] * (1.25 if not block.lanewise else 0.82 if g.groups == 1 else 1)
+    moving *= MEMORY_SLOWDOWN * (1.15 if walk.for_weights and problem.src.dtype.itemsize == 2 else 1)
     return ConvCudaDirectConf(
         # It needs a second launch, to pack the weights or to reduce, and leased scratch for either.
-        seconds=3.5 * LAUNCH_SECONDS + max(seconds, moving),
+        seconds=(4 if walk.for_weights else 2.5) * LAUNCH_SECONDS + math.hypot(seconds * slowdown, moving),
         scratch=scratch,
         packed_format=packed_format,
         block=block,

@@ -22,6 +22,7 @@ from convprim.conf.spec import nbytes
 
 LEAST_CAPABILITY = (8, 0)
 MMA_FLOPS = 2 * 16 * 8 * 16
+HOST_SECONDS = 12e-6  # to lease scratch, derive the weights and launch
 MAX_FOLD = 512
 MAX_REACH = 2**20
 
@@ -52,6 +53,7 @@ class ConvSm80Conf(Conf):
     # Forward and backward-data only.
     out_vector: int | None = None
     stages_rounded: bool | None = None
+    adds_integers: bool | None = None
     derived_offset: int | None = None
     # Backward-weights only.
     y_patch: Patch | None = field(default=None, repr=False)
@@ -145,13 +147,14 @@ def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     copy = PackedFormat("cuda:plain", nbytes(problem.weights), holds_zero_point=True)
     packed_format, derived_offset = with_derived(problem, copy, name, derived_bytes)
     return ConvSm80Conf(
-        seconds=seconds,
+        seconds=max(seconds, HOST_SECONDS),
         scratch=book({}, unpacked={"derived": derived_bytes}),
         packed_format=packed_format,
         blocks=splits * fields["column_tiles"],
         splits=splits,
         chunk_steps=chunk_steps,
         out_vector=product.out_vector,
+        adds_integers=product.adds_integers,
         stages_rounded=product.stages_rounded,
         derived_offset=derived_offset,
         **fields,

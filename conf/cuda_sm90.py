@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 from dataclasses import dataclass, field
 
 from convprim.conf import sm90_tiles
@@ -51,7 +50,6 @@ class ConvSm90Conf(Conf):
     shared_bytes: int
     store: Store
     splits: int
-    swaps_operands: bool
     slide: int
     reduces: bool
     windows: tuple[Axis, ...] = field(repr=False)
@@ -105,7 +103,9 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     fixed_bytes = 1024 + 24 * MAX_STAGES + (store != "by_element") * tile.consumers * 2 * SLAB_ROWS * LINE_BYTES
     stages = min(MAX_STAGES, (gpu.shared_bytes - fixed_bytes) // operands.stage_bytes(tile))
     return ConvSm90Conf(
-        seconds=seconds(schedule) + sum(LAUNCH_SECONDS + 2.6 * size / gpu.bytes_per_second for size in copied_bytes),
+        seconds=seconds(schedule)
+        + LAUNCH_SECONDS * (weights.derived_bytes > 0)
+        + sum(LAUNCH_SECONDS + 2.6 * size / gpu.bytes_per_second for size in copied_bytes),
         scratch=scratch,
         packed_format=weights.packed_format,
         tile=tile,
@@ -119,7 +119,6 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
         shared_bytes=fixed_bytes + stages * operands.stage_bytes(tile),
         store=store,
         splits=splits,
-        swaps_operands=operands.swaps(tile),
         slide=_slide(problem) * tile.slides,
         reduces=partial_bytes(schedule) > 0,
         windows=axes[tile.slides],
@@ -133,15 +132,13 @@ def _operands(problem: Problem) -> Operands:
     itemsize, limbs = problem.src.dtype.itemsize, limb_count(problem)
     full = LINE_BYTES // itemsize
     if problem.pass_ == "backward_weights":
-        return Operands(itemsize, limbs, full, True, itemsize == 2)
+        return Operands(itemsize, limbs, full, True)
     if limbs == 3:
-        return Operands(itemsize, limbs, full, False, False)
+        return Operands(itemsize, limbs, full, False)
     # float32 that may be rounded goes in as tf32, which wgmma takes only with the depth along the lines.
     channels = problem.gemm_channels[0]
     halves = channels <= full // 2 or (problem.groups > 1 and channels % full > 0)
-    by_channel = all(op.per in ("channel", "tensor") for op, slot in problem.epilogue if slot is not None)
-    may_swap = itemsize == problem.dst.dtype.itemsize == 2 and by_channel and _store(problem, True, None) == "by_lines"
-    return Operands(itemsize, 0, full // 2 if halves else full, False, may_swap and not os.environ.get("NOSWAP"))
+    return Operands(itemsize, 0, full // 2 if halves else full, False)
 
 
 def _slide(problem: Problem) -> int:

@@ -15,6 +15,7 @@ from convprim.conf.problem import Problem
 from convprim.conf.sm80_costs import BoxWork, box_cycles
 
 MAX_WARPS = 8
+MAX_EXACT_PRODUCTS = 256  # of two 8-bit differences, whose sum float32 holds exactly
 MAX_CHUNK_PIECES = 2**14  # over all taps; the kernel divides such counts in 32 bits
 ROW_BYTES, COLUMN_BYTES = 28, 32  # in the kernel's tables
 LINE_BYTES = 16
@@ -87,7 +88,8 @@ class Product:
         self.planes, self.products = max(1, self.limbs), limb_products(self.limbs)
         self.itemsize = problem.src.dtype.itemsize
         self.gather = self.gather_of(self.inputs, self.merged_taps)
-        self.promotes = self.limbs == 3 or self.itemsize == 1
+        self.adds_integers = self.itemsize == 1 and g.tap_count * self.inputs > MAX_EXACT_PRODUCTS
+        self.promotes = self.limbs == 3 or self.adds_integers
 
     def gather_of(self, channels: int, merged_taps: int) -> Gather:
         g, channels_last = self.g, self.problem.channels_last
@@ -154,7 +156,11 @@ class Product:
             instructions += pieces / 32 * (LOAD_INSTRUCTIONS[gather] + converting) + warps.total * chunks * 60
             accesses += pieces * (self.planes / 4 + (gather != "vectors") / 2)
             l2_bytes += pieces * PIECE_VALUES * self.itemsize / (4 if gather in ("runs", "taps") else 1)
-            awaited += 0 if self.copies_async(gather) else math.ceil(pieces / chunks / (128 * warps.total))
+            awaited += (
+                0
+                if self.copies_async(gather)
+                else math.ceil(pieces / chunks / (128 * warps.total)) * (2 if gather == "channels" else 1)
+            )
         awaited = chunks * max(awaited, stages == 1)
         return BoxWork(
             count * tiles * self.products, accesses, instructions, l2_bytes, chunks * (3 - stages), awaited, warps.total
@@ -256,7 +262,7 @@ class ImageProduct(Product):
             warps, steps, [(pieces, self.gather)], layout.stages, chunks
         )
         sums = warps.tile_rows * warps.tile_columns
-        instructions += 100 * total + sums * (0.08 + 0.9 / self.out_vector)
+        instructions += 100 * total + sums * (0.02 + 1.4 / self.out_vector)
         l2_bytes += steps * warps.tile_columns * 32 * self.planes + sums * self.itemsize
         work = BoxWork(
             mmas,
@@ -337,6 +343,7 @@ class WeightsProduct(Product):
         y_pieces = math.prod(layout.tiling.box) * warps.tile_columns // 8
         steps = ceil_div(self.box_steps(layout), warps.depths)
         work = self.work(warps, steps, [(x_pieces, self.gather), (y_pieces, self.y_gather)], layout.stages, 1)
+        work = work._replace(barriers=work.barriers + 2)  # listing the two patches' lines takes as long
         blocks = ceil_div(self.tiles(layout) * splits, self.gpu.multiprocessors)
         boxes = ceil_div(layout.tiling.boxes, splits) * box_cycles(work, min(resident, blocks))
         return blocks * (boxes + warps.tile_rows * warps.tile_columns / 8)

@@ -21,10 +21,10 @@ CYCLES_PER_LINE = 2
 SPLITTING_CYCLES_PER_ROW = 3
 QUANTISING_CYCLES_PER_SUM = 0.5
 SHORT_LINE_SLOWDOWN = 2.7  # where TMA must fill each line up with zeros
-PARTIAL_PASSES = 2  # over memory, by each partial sum
+PARTIAL_PASSES = 2.5  # over memory, by each partial sum
 
 Store = Literal["by_tma", "by_lines", "by_planes", "by_element"]
-CYCLES_PER_STORED_SUM = {"by_tma": 0.05, "by_lines": 0.08, "by_planes": 0.15, "by_element": 0.3}
+CYCLES_PER_STORED_SUM = {"by_tma": 0.05, "by_lines": 0.12, "by_planes": 0.15, "by_element": 0.3}
 
 
 class Tile(NamedTuple):
@@ -79,7 +79,6 @@ class Operands(NamedTuple):
     limbs: int  # 0 if the tensor cores take the values as they are
     depth: int
     across_lines: bool  # the depth counts pixels
-    may_swap: bool  # the epilogue can take transposed sums
 
     @property
     def chunk_channels(self) -> int:
@@ -89,16 +88,13 @@ class Operands(NamedTuple):
     def splits_b(self) -> bool:
         return self.across_lines and self.limbs > 0
 
-    def swaps(self, tile: Tile) -> bool:
-        return self.may_swap and tile.slides and tile.columns == SLAB_ROWS
-
     def needs_reducing(self, tile: Tile) -> bool:
         """Even without a split, since the reduction is what corrects doubtful sums."""
         return self.splits_b or (self.across_lines and tile.slides)
 
     def suits(self, tile: Tile) -> bool:
-        if tile.slides:
-            return self.itemsize > 1 and self.across_lines == (tile.slabs == SLIDING_TAPS)
+        if tile.slides and self.across_lines != (tile.slabs == SLIDING_TAPS):
+            return False
         return tile.columns % 64 == 0 or self.limbs > 0 or not (self.across_lines or self.itemsize == 1)
 
     def taps_per_step(self, tile: Tile) -> int:
@@ -129,7 +125,7 @@ class Operands(NamedTuple):
                 (multiplying + tile.rows * SPLITTING_CYCLES_PER_ROW) * exposure * (1.15 if self.splits_b else 1)
             )
             return max(multiplying, loading)
-        b_reads = tile.consumers * (1 if self.swaps(tile) else tile.slabs)
+        b_reads = tile.consumers * (1 if tile.slides and self.across_lines else tile.slabs)
         reading = (
             taps * self.depth * tile.rows * self.itemsize + a_bytes + (1 + b_reads) * b_bytes
         ) / SHARED_BYTES_PER_CYCLE

@@ -61,7 +61,7 @@ typedef struct {
   cp_sm90_axis axes[3];
   cp_sm90_store store;
   int limbs, rounds_to_tf32, stage_depth, spatial_axes, tile_rows, tile_columns, tiles, tiles_per_turn, threads, blocks,
-      shared_bytes, splits, swaps_operands;
+      shared_bytes, splits;
   int slide;  // how far the taps along w reach into one load, or 0
   cp_region x, y, partials;
 } cp_sm90_conf;

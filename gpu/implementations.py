@@ -127,9 +127,7 @@ def sm90(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
         "spatial_axes": problem.rank,
         "tile_rows": conf.tile.rows,
         "tile_columns": conf.tile.columns,
-        **_given(
-            conf, "limbs stage_depth tiles tiles_per_turn threads blocks shared_bytes splits swaps_operands slide"
-        ),
+        **_given(conf, "limbs stage_depth tiles tiles_per_turn threads blocks shared_bytes splits slide"),
         **abi.regions(conf.scratch, ("x", "y", "partials")),
     }
     return CudaKernel(problem, "sm90", conf, device, own, _derived(source, conf.derived_offset, device))

@@ -60,6 +60,7 @@ def sm80(problem: Problem, conf: ConvSm80Conf) -> str:
         "kChannelsLast": problem.channels_last,
         "kOutVector": conf.out_vector,
     }
+    types["Running"] = "u32" if conf.adds_integers else "float"
     types["Staged"] = types["Half" if conf.stages_rounded else "Sum"]
     return _convolution("sm80_image.cu", problem, types, constants | own)
 
@@ -76,7 +77,6 @@ def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
         "kStageDepth": conf.stage_depth,
         "kStages": conf.stages,
         "kStore": f"Store::{conf.store}",
-        "kSwapsOperands": conf.swaps_operands,
         "kSlides": conf.tile.slides,
         **(
             {"kIsSplit": conf.reduces, "kCorrects": conf.limbs > 0 or conf.tile.slides}
@@ -84,7 +84,7 @@ def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
             else {"kHasPhases": problem.has_phases}
         ),
     }
-    width = conf.tile.columns * (conf.tile.slabs if conf.swaps_operands else 1)
+    width = conf.tile.columns * (conf.tile.slabs if conf.tile.slides and for_weights else 1)
     instruction = wgmma.wrapper(a.spec.dtype, b.spec.dtype, width, limbs=conf.limbs > 0, transposed=for_weights)
     file = "sm90_weights.cu" if for_weights else "sm90_image.cu"
     return _convolution(file, problem, {"Sum": _sum_type(problem)}, constants, instruction)

@@ -85,3 +85,12 @@ def test_views_that_the_loader_does_not_expect(name, cupy):
     primitive = convprim.Primitive(desc)
     view = wider.view(src.dtype)[:, :, ::-1, 1:-2]
     testing.assert_close(primitive.execute(view, weights), primitive.execute(src, weights), ulps=0)
+
+
+@pytest.mark.parametrize("channels", [256, 272])
+def test_8_bit_sums_are_exact_up_to_and_past_what_float32_holds(channels):
+    src, weights = np.full((1, 5, channels), 255, np.uint8), np.full((8, channels, 1), 127, np.int8)
+    src[..., -1] = 254
+    quant = convprim.Quant(weights_zero_point=-128)
+    result = convprim.conv(src, weights, layout="NXC", quant=quant, dst_dtype="int32", impl="cuda:sm80")
+    assert (result == (255 * channels - 1) * 255).all()

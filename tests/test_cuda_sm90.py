@@ -68,15 +68,15 @@ def test_channels_first_into_views_and_by_phases(dtype, cupy):
 
 
 @pytest.mark.parametrize(
-    "tile", [tile for tile in cuda_sm90.TILES if tile.columns % 64 == 0 and not tile.slides], ids=str
+    "tile", [tile for tile in cuda_sm90.TILES if tile.columns % 64 == 0 and tile.slabs < 3], ids=str
 )
 def test_zero_points_on_every_tile(tile, monkeypatch):
     monkeypatch.setattr(cuda_sm90, "TILES", (tile,))
     channels = 48 if tile.slabs == 1 else 144  # half and whole lines
     src = testing.fill(Spec((3, 17, 13, channels), "uint8"))
-    weights = testing.fill(Spec((272, channels, 3, 2), "int8"), seed=1)
+    weights = testing.fill(Spec((272, channels, 2, 3), "int8"), seed=1)
     quant = Quant(src_zero_point=77, weights_zero_point=np.arange(272) % 19 - 9)
-    options = {"padding": ((4, 1), (1, 2)), "stride": (1, 2), "dilation": (2, 1), "layout": "NXC", "quant": quant}
+    options = {"padding": ((4, 1), (1, 2)), "stride": (2, 1), "dilation": (1, 2), "layout": "NXC", "quant": quant}
     desc = convprim.ConvDesc(src, weights, dst_dtype="int32", impl="cuda:sm90", **options)
     testing.assert_close(convprim.Primitive(desc).execute(src, weights), testing.reference(desc, src, weights), ulps=0)
 

@@ -118,18 +118,11 @@ __device__ inline void pin(u32& word) { asm volatile("" : "+r"(word)::"memory");
 }  // namespace wgmma
 
 // A warp writes four 8 x 8 matrices of 16-bit values; each lane gives the address of one row.
-template <bool kTransposes>
 __device__ inline void store_matrices(u32 row, const u32 (&pairs)[4]) {
-#define STORE_MATRICES(order)                                                                                         \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" order ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(pairs[0]), \
-               "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])                                                            \
-               : "memory")
-  if constexpr (kTransposes) {
-    STORE_MATRICES(".trans");
-  } else {
-    STORE_MATRICES("");
-  }
-#undef STORE_MATRICES
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
 }
 
 }  // namespace convprim

@@ -1,6 +1,6 @@
 // cuda:sm80's forward and backward-data: rows are the pixels of a box, read straight from its patch, and the weights
-// come from global memory. Also given by gpu/sources.py: Sum and Chain; Staged; kHasOneChunk, kFolds and kChannelsLast;
-// and kOutVector, the channels that a thread stores at once.
+// come from global memory. Also given by gpu/sources.py: Chain; Sum, and Running and Staged, its types in registers and
+// in shared memory; kHasOneChunk, kFolds and kChannelsLast; and kOutVector, the channels that a thread stores at once.
 #include "plain_sums.cuh"
 #include "sm80_fragments.cuh"
 
@@ -9,7 +9,7 @@ namespace convprim {
 constexpr int kRows = 16 * kRowTiles * kRowWarps, kVectorsPerRow = kColumns / kOutVector;
 // Where nothing is left to do to a sum but round it, it is staged as Out.
 constexpr bool kStagesRounded = sizeof(Staged) == 2;
-using Sums = Sum[kRowTiles][kColumnTiles][4];
+using Sums = Running[kRowTiles][kColumnTiles][4];
 
 // The first output pixel of a row's fold.
 struct alignas(16) Row {
@@ -54,9 +54,14 @@ struct StagedSums {
     bool has_doubts = false;
     UNROLL for (int i = 0; i < kRowTiles; ++i) {
       UNROLL for (int j = 0; j < 2 * kColumnTiles; ++j) {
-        Pack<Sum, 2> pair{{sums[i][j / 2][j % 2 * 2], sums[i][j / 2][j % 2 * 2 + 1]}};
-        UNROLL for (Sum& sum : pair.at) {
-          if constexpr (!kIsQuantised) has_doubts |= is_doubtful(sum = without_lift(sum));
+        Pack<Sum, 2> pair;
+        UNROLL for (int k = 0; k < 2; ++k) {
+          const Running sum = sums[i][j / 2][j % 2 * 2 + k];
+          if constexpr (kIsQuantised) {
+            pair.at[k] = int(sum);
+          } else {
+            has_doubts |= is_doubtful(pair.at[k] = without_lift(sum));
+          }
         }
         const u32 place = first + ((i * kRowWarps * 16 + j % 2 * 8) * kRowPitch + j / 2 * 4) * sizeof(Sum);
         if constexpr (kStagesRounded) {

@@ -81,7 +81,7 @@ __device__ inline int bundle_place(const Sm80Params& p, const Warp& warp) {
 
 template <class Sum>
 __device__ inline void multiply_add(Sum (&sums)[4], const u32 (&a)[kPlanes][4], const u32 (&b)[kPlanes][2]) {
-  if constexpr (kIsQuantised) {
+  if constexpr (kSame<Sum, u32>) {
     // Sixteen products stay below 2^22, so they land exactly in the low bits of this float.
     constexpr float kAnchor = 3 << 22;
     float run[4] = {kAnchor, kAnchor, kAnchor, kAnchor};

@@ -109,7 +109,7 @@ __device__ inline void consume(const Sm90Params& p, const Chain::Params& chain, 
       multiply_limbs(ring, consumer, steps, sums, [](u32 slab, int k) { return read_pairs(slab, k); });
     } else if (is_reached) {
       multiply_tiles(p, ring, consumer, steps, sums, [&](u32 slabs) {
-        if (kIsQuantised) zero_points.add_stage(slabs);
+        if (kIsQuantised) zero_points.add_stage(p, slabs);
       });
     }
     // Copies of a long epilogue would be slow to compile, and would not fit the instruction cache.

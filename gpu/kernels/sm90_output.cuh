@@ -67,20 +67,6 @@ struct Chunk {
   // Sums beyond the output's edge are given the last element's operand, and are never stored.
   template <class T, bool kByPixel, class Body>
   __device__ void for_each(const DeviceTensor& operand, const Body& body) const {
-    if constexpr (kSwapsOperands) {
-      static_assert(!kByPixel);
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const int at = lesser(first_channel + row_in_slab() + 8 * half, p.columns - 1);
-        const T value = group_start<const T>(operand)[at * operand.stride[1]];
-        UNROLL for (int i = 0; i < kValues / 2; ++i) body(i / 2 * 4 + half * 2 + i % 2, value);
-      }
-    } else {
-      for_each_by_row<T, kByPixel>(operand, body);
-    }
-  }
-
-  template <class T, bool kByPixel, class Body>
-  __device__ void for_each_by_row(const DeviceTensor& operand, const Body& body) const {
     UNROLL for (int half = 0; half < (kByPixel ? 2 : 1); ++half) {
       const T* values = group_start<const T>(operand) + (kByPixel ? pixel(half).offset_in(operand) : 0);
       Pack<T, 2> pairs[kBlocks];
@@ -135,10 +121,8 @@ struct Outbox {
         UNROLL for (int i = 0; i < 4; ++i) {
           pairs[i] = round_pair(Stored{}, results.at[square * 8 + 2 * i], results.at[square * 8 + 2 * i + 1]);
         }
-        const int warp = thread / 32, far = thread % 32 / 16;
-        const int line = kSwapsOperands ? square * 16 + far * 8 + thread % 8 : warp * 16 + thread % 16;
-        const int piece = kSwapsOperands ? warp * 2 + thread / 8 % 2 : square * 2 + far;
-        store_matrices<kSwapsOperands>(swizzled<kLineBytes>(buffer, line, piece), pairs);
+        store_matrices(swizzled<kLineBytes>(buffer, thread / 32 * 16 + thread % 16, square * 2 + thread % 32 / 16),
+                       pairs);
       }
     } else {
       UNROLL for (int pair = 0; pair < Chunk::kValues / 2; ++pair) {
@@ -149,9 +133,6 @@ struct Outbox {
     }
   }
 
-  // Swapped sums cross the warps on their way through the buffer.
-  __device__ void meet() const { kSwapsOperands ? sync_warpgroup(1 + consumer) : __syncwarp(); }
-
   // Two buffers alternate, so that one can be filled while TMA reads the other. A warp sends the lines that are its
   // own.
   template <class Results>
@@ -159,29 +140,30 @@ struct Outbox {
     const int first_line = threadIdx.x % kWarpgroup / 32 * 16;
     const u32 buffer = shared.outbox(consumer, turn ^= 1);
     if (sends()) tma::wait_for_store_reads<1>();
-    meet();
+    __syncwarp();
     fill(buffer, results);
     fence_for_tma();
-    meet();
+    __syncwarp();
     if (sends())
       tma::store(out, buffer + first_line * kLineBytes, chunk.first_channel, chunk.tile.group,
                  chunk.first_pixel + first_line);
   }
-  __device__ static bool sends() { return threadIdx.x % (kSwapsOperands ? kWarpgroup : 32) == 0; }
+  __device__ static bool sends() { return threadIdx.x % 32 == 0; }
 
   // The pixels of a phase, or of sliding taps, are not evenly spaced, so each warp writes its own lines.
   template <class Results>
   __device__ void send_by_lines(const Results& results, const Chunk& chunk, bool starts_slab) {
     const Sm90Params& p = chunk.p;
-    UNROLL for (int i = 0; starts_slab && i < kLinesPerLane; ++i) {
-      const OutPixel place(p, chunk.tile, chunk.first_pixel + line(i));
-      line_offsets[i] = place.exists ? place.offset_in(p.out) : kNoOffset;
+    if (starts_slab) {
+      const OutPixel place(p, chunk.tile, chunk.first_pixel + threadIdx.x % kWarpgroup / 32 * 16 + threadIdx.x % 16);
+      const i64 offset = place.exists ? place.offset_in(p.out) : kNoOffset;
+      UNROLL for (int i = 0; i < kLinesPerLane; ++i) line_offsets[i] = __shfl_sync(~0u, offset, line(i) % 16);
     }
     const u32 buffer = shared.outbox(consumer, 0);
     const int piece = threadIdx.x % kLinePieces, channel = chunk.first_channel + piece * (16 / sizeof(Stored));
-    meet();
+    __syncwarp();
     fill(buffer, results);
-    meet();
+    __syncwarp();
     UNROLL for (int i = 0; i < kLinesPerLane; ++i) {
       const Piece values = load_shared<Piece>(swizzled<kLineBytes>(buffer, line(i), piece));
       Stored* target = chunk.group_start<Stored>(p.out) + line_offsets[i] + channel;

@@ -3,7 +3,7 @@
 // limbs, the consumers split A in their registers, and B's limbs wait in the stage.
 //
 // Given by gpu/sources.py: kPass; the types A, B, Out and Sum; kSpatialAxes; kConsumers, kSlabs, kTileColumns,
-// kStageDepth and kStages; kStore; kSwapsOperands; kSlides; and multiply_add(), the wgmma of this type and width.
+// kStageDepth and kStages; kStore; kSlides; and multiply_add(), the wgmma of this type and width.
 #pragma once
 
 #include "epilogue.cuh"
@@ -74,8 +74,7 @@ struct Ring {
 };
 
 // For each block of 8 columns, a thread holds a pair of columns in one row, and the same pair 8 rows below.
-// A wgmma of 64 columns waits on its reads of A. So kSwapsOperands makes the slabs the columns of one wider wgmma, and
-// each slab's sums are then transposed.
+// Sliding slabs are the columns of one wide wgmma instead, so each one's sums are transposed.
 using Sums = Sum[kSlabs][kTileColumns / 2];
 __device__ inline int row_in_slab() { return threadIdx.x % kWarpgroup / 32 * 16 + threadIdx.x % 32 / 4; }
 __device__ inline int column_in_block() { return threadIdx.x % 4 * 2; }
@@ -87,6 +86,11 @@ __device__ inline void pin(Sums& sums) {
 // A descriptor counts in 16 bytes.
 constexpr int kInstructionStep = (kDepthAcrossLines ? kInstructionDepth * 128 : 32) / 16;
 
+// Where a sliding tap starts in its load. The swizzle follows the address, so wgmma may start at any line.
+__device__ inline u32 slide_of(const Sm90Params& p, int tap) {
+  return kSlides ? (p.axes[2].taps[0].first_offset + tap * p.axes[2].offset_step) * kALineBytes : 0;
+}
+
 // There must be at least one step. `inspect` may read the consumer's first slab of each stage.
 template <class Sums, class Inspect>
 __device__ inline void multiply_tiles(const Sm90Params& p, Ring& ring, int consumer, int steps, Sums& sums,
@@ -95,15 +99,13 @@ __device__ inline void multiply_tiles(const Sm90Params& p, Ring& ring, int consu
   for (int step = 0; step < steps; ++step) {
     ring.shared.filled(ring.stage).wait(ring.parity);
     const u32 slabs = ring.shared.a(ring.stage, consumer);
-    // The swizzle follows the address, so a tile may start at any line.
-    const int first_slide = p.axes[2].taps[0].first_offset * kALineBytes, slide = p.axes[2].offset_step * kALineBytes;
     wgmma::fence();
     UNROLL for (int i = 0; i < kBPlanes * kInstructions; ++i) {
       const int tap = i / kInstructions, along = i % kInstructions * kInstructionStep;
-      const u32 start = kSlides && !kSlabsSlide ? slabs + first_slide + tap * slide : slabs;
-      const u64 a = wgmma::descriptor<kALineBytes>(start, kSlabsSlide ? slide : kBoxBytes);
+      const u32 start = slabs + slide_of(p, tap);
+      const u64 a = wgmma::descriptor<kALineBytes>(start, kSlabsSlide ? slide_of(p, 1) : kBoxBytes);
       const u64 b = wgmma::descriptor<kBLineBytes>(ring.shared.b(ring.stage, tap), kBoxBytes);
-      if constexpr (kSwapsOperands) {
+      if constexpr (kSlabsSlide) {
         multiply_add(reinterpret_cast<float (&)[sizeof(Sums) / sizeof(float)]>(sums), b + along, a + along,
                      step > 0 || i > 0);
       } else {

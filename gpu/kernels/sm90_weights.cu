@@ -128,8 +128,8 @@ __device__ inline void consume(const Sm90Params& p, Ring& ring, int consumer) {
     } else {
       multiply_tiles(p, ring, consumer, tile.steps, sums, [](u32) {});
     }
-    const int own_row = kSwapsOperands ? column_in_block() : first_row();
-    const int first_column = tile.first_column + (kSwapsOperands ? first_row() : column_in_block());
+    const int own_row = kSlabsSlide ? column_in_block() : first_row();
+    const int first_column = tile.first_column + (kSlabsSlide ? first_row() : column_in_block());
     const int columns = p.columns - first_column;
     const i64 first_filter = i64(tile.group) * p.columns + first_column;
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
@@ -139,7 +139,7 @@ __device__ inline void consume(const Sm90Params& p, Ring& ring, int consumer) {
       const auto for_each_sum = [&](const auto& store) {
         UNROLL for (int i = 0; i < kTileColumns / 2; ++i) {
           const int down = i / 2 % 2 * kRowGap, across = i / 4 * 8 + i % 2;
-          const int row = kSwapsOperands ? across : down, column = kSwapsOperands ? down : across;
+          const int row = kSlabsSlide ? across : down, column = kSlabsSlide ? down : across;
           if (first_channel + row < p.a_channels && column < columns) store(row, column, sums[slab][i]);
         }
       };

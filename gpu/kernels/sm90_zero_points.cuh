@@ -28,18 +28,18 @@ __device__ inline void sum_taps(const Sm90Params& p) {
 }
 
 struct ZeroPoints {
-  static_assert(kSlabs <= 2 || !kSame<Sum, u32>);
+  static_assert(kSlabs <= 2);
   const QuantParams& quant;
   u32 window_shares[kSlabs][2] = {};  // this thread's quarter of sum x, for its two rows
 
   __device__ bool weights_have_one() const { return quant.weights_zero_points.data || quant.weights_zero_point; }
 
-  __device__ void add_stage(u32 slabs) {
+  __device__ void add_stage(const Sm90Params& p, u32 slabs) {
     if (!weights_have_one()) return;
     constexpr int kPieces = kALineBytes / 16 / 4;
-    UNROLL for (int i = 0; i < kSlabs * 2 * kPieces; ++i) {
-      const int slab = i / (2 * kPieces), half = i / kPieces % 2;
-      const u32 line = slabs + slab * kSlabBytes + (row_in_slab() + 8 * half) * kALineBytes;
+    UNROLL for (int i = 0; i < kSlidingTaps * kSlabs * 2 * kPieces; ++i) {
+      const int tap = i / (kSlabs * 2 * kPieces), slab = i / (2 * kPieces) % kSlabs, half = i / kPieces % 2;
+      const u32 line = slabs + slide_of(p, tap) + slab * kSlabBytes + (row_in_slab() + 8 * half) * kALineBytes;
       const Piece words = load_shared<Piece>(line + (i % kPieces * 4 + threadIdx.x % 4) * 16);
       u32& share = window_shares[slab][half];
       UNROLL for (const u32 word : words.at) {

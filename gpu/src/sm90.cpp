@@ -6,7 +6,7 @@
 namespace convprim {
 namespace {
 
-constexpr int kSlabRows = 64, kWarpRows = 16, kMostSlide = 8, kLineBytes = 128, kLimbBytes = 2, kDeriveThreads = 256;
+constexpr int kWarpRows = 16, kMostSlide = 8, kLineBytes = 128, kLimbBytes = 2, kDeriveThreads = 256;
 
 // x or y.
 struct Image {
@@ -104,8 +104,7 @@ void run_image_pass(const cp_cuda_plan& plan, const Call& call, const Image& in,
   const Tensor target = staged ? out.in_scratch(call) : out.tensor;
   if (conf.store == CP_BY_TMA) {
     // The groups have an axis of their own, so that TMA cuts a tile off at its group's last channel.
-    const Box chunk{out.bytes(), out.bytes() == 4 || conf.tile_columns % 64 ? 32 : 64,
-                    conf.swaps_operands ? kSlabRows : kWarpRows};
+    const Box chunk{out.bytes(), out.bytes() == 4 || conf.tile_columns % 64 ? 32 : 64, kWarpRows};
     out_map = tiled_map(target.data, {u64(out.group_channels), u64(g.groups), u64(p.pixels)},
                         {u64(out.group_channels * out.bytes()), out.axes(target).pixel_bytes}, chunk);
   }
