@@ -14,8 +14,9 @@ L2_BYTE_CYCLES = 0.007
 BARRIER_CYCLES = 500
 LOAD_CYCLES = 930
 OWN_INSTRUCTION_CYCLES = 6
-SHORT_RUN_BYTES = 28  # memory moves a run of a pixel's channels as if it were this much longer
-MEMORY_SLOWDOWN = 1.18
+CACHE_LINE_BYTES = 128
+SHORT_RUN_BYTES = 32  # memory moves less than a cache line as if it were this much longer
+MEMORY_SLOWDOWN = 1.22
 
 
 class BoxWork(NamedTuple):
@@ -48,5 +49,9 @@ def box_cycles(work: BoxWork, resident: int) -> float:
 
 def seconds(gpu: Gpu, cycles: float, nbytes: int, run_bytes: float) -> float:
     """Of a kernel that moves `nbytes`, in runs of `run_bytes`, while it computes."""
-    moving = nbytes / gpu.bytes_per_second * (MEMORY_SLOWDOWN + SHORT_RUN_BYTES / run_bytes)
+    moving = (
+        nbytes
+        / gpu.bytes_per_second
+        * (MEMORY_SLOWDOWN + SHORT_RUN_BYTES * max(0, 1 / run_bytes - 1 / CACHE_LINE_BYTES))
+    )
     return LAUNCH_SECONDS + math.cbrt(moving**3 + (cycles / gpu.clock_hz) ** 3)

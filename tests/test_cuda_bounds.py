@@ -7,6 +7,7 @@ import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case, random_cases
 from convprim.cli.check import random_inputs
+from convprim.conf import cuda_sm90
 from convprim.conf.problem import PASSES
 
 pytestmark = pytest.mark.gpu
@@ -16,7 +17,7 @@ CASES = [
     Case("tiles", False, (3, 136, 9, 11), (264, 136, 3, 2), {"padding": 1, "stride": (1, 2)}),
     Case("depthwise", False, (2, 24, 9, 11), (24, 1, 5, 3), {"padding": 2, "stride": 2, "groups": 24}),
     Case("stem", False, (2, 3, 13, 15), (16, 3, 5, 5), {"padding": 2, "stride": 2}),
-    Case("sliding", False, (8, 64, 60, 62), (64, 64, 3, 3), {"padding": 1}),
+    Case("sliding", False, (2, 64, 11, 13), (64, 64, 2, 3), {"padding": 1}),
     Case("split", False, (2, 64, 40, 41), (8, 64, 1, 1)),
 ]
 QUANT = convprim.Quant(src_zero_point=3, weights_zero_point=-2)
@@ -25,6 +26,7 @@ FORMS = {
     "channels-first": ("float64", "NCX", {"impl": "cuda:simt"}),
     "tensor-cores": ("bfloat16", "NXC", {"impl": "cuda:sm90,cuda:simt"}),
     "tensor-cores-reordered": ("float16", "NCX", {"impl": "cuda:sm90,cuda:simt"}),
+    "sliding": ("bfloat16", "NXC", {"impl": "cuda:sm90,cuda:simt"}),
     "limbs": ("float32", "NXC", {"impl": "cuda:sm90,cuda:simt"}),
     "patches": ("bfloat16", "NXC", {"impl": "cuda:sm80,cuda:simt"}),
     "gathered-limbs": ("float32", "NCX", {"impl": "cuda:sm80,cuda:simt"}),
@@ -45,7 +47,9 @@ def unpooled(cupy):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_within_bounds(form, unpooled):
+def test_within_bounds(form, unpooled, monkeypatch):
+    if form == "sliding":
+        monkeypatch.setattr(cuda_sm90, "TILES", [tile for tile in cuda_sm90.TILES if tile.slides])
     dtype, layout, keywords = FORMS[form]
     for case in (case for case in CASES if not (case.transposed and "padding_mode" in keywords)):
         for pass_ in ["forward"] if "quant" in keywords else PASSES:

@@ -48,7 +48,12 @@ def patches(case, dst_shape):
 
 
 @pytest.mark.parametrize(
-    "name", ["cpu:gemm", "cpu:direct", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda:simt", "cuda:*"))]
+    "name",
+    [
+        "cpu:gemm",
+        "cpu:direct",
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda:simt", "cuda:sm80,cuda:simt", "cuda:*")),
+    ],
 )
 @pytest.mark.parametrize(("case", "dtype", "layout"), CASES, ids=[case.name for case, _, _ in CASES])
 def test_large(case, dtype, layout, name, request):

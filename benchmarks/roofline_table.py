@@ -1,0 +1,49 @@
+"""Prints the manual's table from the output of `convprim bench all --backend cuda --vs torch --json` on an H100."""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from convprim.cli.bench import NETWORKS
+from convprim.cli.cases import workloads
+from convprim.conf.problem import PASSES
+from convprim.conf.spec import nbytes
+
+BYTES_PER_SECOND = 3.0e12
+TENSOR_FLOPS = 786e12  # a large bfloat16 GEMM; strict float32 takes six products
+PLAIN_FLOPS = 60e12
+PLAIN_SETS = ("depthwise", "filters")  # which have no sum over channels
+
+
+def roofline_seconds(row: dict[str, Any], dtype: str) -> float:
+    case = next(case for case in workloads("cuda")[row["set"]] if case.name == row["problem"])
+    problem = case.describe("forward", dtype, "NXC", impl="cpu:reference")._problem
+    flops = PLAIN_FLOPS if row["set"] in PLAIN_SETS else TENSOR_FLOPS / (6 if dtype == "float32" else 1)
+    moved = sum(map(nbytes, (problem.src, problem.weights, problem.dst)))
+    return max(problem.geometry.flops / flops, moved / BYTES_PER_SECOND)
+
+
+def over_ours(rows: list[dict[str, Any]], key: str) -> float:
+    if rows[0]["set"] in NETWORKS:
+        return sum(row[key] * row["count"] for row in rows) / sum(row["seconds"] * row["count"] for row in rows)
+    return statistics.geometric_mean(row[key] / row["seconds"] for row in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path)
+    report = json.loads(parser.parse_args().report.read_text())
+    rows = [row | {"roofline_seconds": roofline_seconds(row, report["dtype"])} for row in report["rows"]]
+    print(f"| {report['dtype']} | Forward | Backward-data | Backward-weights | All | Worst row and pass |")
+    print("|---" * 6 + "|")
+    for name in dict.fromkeys(row["set"] for row in rows):
+        own = [row for row in rows if row["set"] == name]
+        parts = [*([row for row in own if row["pass"] == pass_] for pass_ in PASSES), own]
+        cells = [f"{over_ours(part, 'peer_seconds'):.2f} ({over_ours(part, 'roofline_seconds'):.0%})" for part in parts]
+        print(f"| `{name}` | {' | '.join(cells)} | {min(row['speedup'] for row in own):.2f} |")
+
+
+if __name__ == "__main__":
+    main()
