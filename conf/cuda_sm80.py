@@ -17,7 +17,9 @@ from convprim.conf.patches import Box, Gather, Patch
 from convprim.conf.plan import Conf, PackedFormat, require
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import WORKING_BYTES, book
-from convprim.conf.sm80_layouts import ImageProduct, Layout, Product, Warps, WeightsProduct
+from convprim.conf.sm80_image import ImageProduct
+from convprim.conf.sm80_product import Layout, Product, Warps
+from convprim.conf.sm80_weights import WeightsProduct
 from convprim.conf.spec import nbytes
 
 LEAST_CAPABILITY = (8, 0)

@@ -10,8 +10,9 @@ import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
 from convprim.cli.check import random_inputs
-from convprim.conf import sm80_layouts
 from convprim.conf.problem import PASSES
+from convprim.conf.sm80_image import ImageProduct
+from convprim.conf.sm80_weights import WeightsProduct
 
 pytestmark = pytest.mark.gpu
 
@@ -56,7 +57,7 @@ def test_every_layout_with_many_boxes_to_a_block(name, pass_, monkeypatch):
     desc = CASES[name].describe(pass_, "bfloat16", "NXC", impl="cuda:sm80")
     device = desc._choice.winner.device
     monkeypatch.setattr(device, "facts", dataclasses.replace(device.facts, multiprocessors=1))
-    kind = sm80_layouts.ImageProduct if pass_ == "forward" else sm80_layouts.WeightsProduct
+    kind = ImageProduct if pass_ == "forward" else WeightsProduct
     product = kind(desc._problem, device.facts)
     layouts = [layout for layout in product.layouts() if product.resident(layout)]
     assert len(layouts) > 3

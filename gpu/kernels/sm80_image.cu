@@ -16,7 +16,7 @@ struct alignas(16) Row {
   int sample, at[3];
 };
 
-// conf/sm80_layouts.py adds up the same parts.
+// conf/sm80_image.py adds up the same parts.
 struct Tables {
   Row rows[kRows];
   i64 row_offsets[kRows];  // in the output, or kNoOffset
