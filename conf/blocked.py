@@ -33,7 +33,7 @@ def with_copies(problem: Problem, scratch: Scratch) -> Scratch:
     if problem.channel_block is None:
         return scratch
     copies = book_copies(problem)
-    totals = (scratch.packed_bytes, scratch.nbytes, scratch.strided_bytes)
+    totals = (scratch.packed_bytes, scratch.unpacked_bytes, scratch.nbytes, scratch.strided_bytes)
     return Scratch(copies.regions, *(copies.nbytes + total for total in totals))
 
 

@@ -1,18 +1,30 @@
 """Room in the scratchpad for the per-channel values that `execute(quant=)` may bring to a GPU."""
 
+import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 
-from convprim.conf.dtypes import BYTES
-from convprim.conf.plan import Conf
+from convprim.conf.geometry import round_up
+from convprim.conf.plan import Conf, OverLimit, require_within
 from convprim.conf.problem import Problem
-from convprim.conf.quant import PER_CHANNEL_TYPES
+from convprim.conf.quant import PER_CHANNEL_TYPES, Quant
+from convprim.conf.scratchpad import ALIGNMENT
 
 
-def with_quant_tables(problem: Problem, conf: Conf, limit: int | None) -> Conf:
-    """Books a region for each field, unless the limit leaves no room."""
-    if problem.src.dtype not in BYTES:
-        return conf
-    scratch = conf.scratch
-    for name in PER_CHANNEL_TYPES:
-        scratch = scratch.with_unpacked(name, 4 * problem.dst_channels)
-    return replace(conf, scratch=scratch) if limit is None or scratch.nbytes <= limit else conf
+def plan_with_quant_tables(plan: Callable[[int | None], Conf], problem: Problem, limit: int | None) -> Conf:
+    """Books a region for each field, unless even the leanest plan leaves no room."""
+    table_bytes = round_up(4 * problem.dst_channels, ALIGNMENT)
+    with contextlib.suppress(OverLimit):
+        conf = plan(None if limit is None else max(0, limit - len(PER_CHANNEL_TYPES) * table_bytes))
+        scratch = conf.scratch
+        for name in PER_CHANNEL_TYPES:
+            scratch = scratch.with_quant_table(name, table_bytes)
+        require_within(scratch, limit)
+        return replace(conf, scratch=scratch)
+    return plan(limit)
+
+
+def brings_tables(quant: Quant, problem: Problem) -> bool:
+    """Whether a call has per-channel values other than the descriptor's."""
+    own = vars(problem.quant or Quant())
+    return any(isinstance(value, tuple) and value != own[name] for name, value in vars(quant).items())

@@ -68,8 +68,12 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     _require_addressable(problem, operands, gemms[max(gemms)])
     weights = weights_format(problem, operands)
 
-    bare, copied_bytes = book_scratch(problem, stores[False], weights, {})
-    room = (WORKING_BYTES if limit is None else limit - bare.nbytes) - 512
+    bare, copies = book_scratch(problem, stores[False], weights, {})
+    padding_bytes = sum(padded - plain for padded, plain in copies)
+    # For compatibility, 16-bit problems may pass the default bound, but only as a last resort.
+    is_bounded = limit is not None or padding_bytes <= WORKING_BYTES // 2
+    require(is_bounded or operands.itemsize == 2, "would pad its copies past the default bound on scratch")
+    room = (WORKING_BYTES - min(padding_bytes, WORKING_BYTES // 2) if limit is None else limit - bare.nbytes) - 512
     bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
     split_bytes = round_up(problem.geometry.weight_count, 4) * 4
     most_splits = (room - bias_bytes) // split_bytes if operands.across_lines else 1
@@ -103,9 +107,9 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     fixed_bytes = 1024 + 24 * MAX_STAGES + (store != "by_element") * tile.consumers * 2 * SLAB_ROWS * LINE_BYTES
     stages = min(MAX_STAGES, (gpu.shared_bytes - fixed_bytes) // operands.stage_bytes(tile))
     return ConvSm90Conf(
-        seconds=seconds(schedule)
+        seconds=seconds(schedule) * (1 if is_bounded else 100)
         + LAUNCH_SECONDS * (weights.derived_bytes > 0)
-        + sum(LAUNCH_SECONDS + 2.6 * size / gpu.bytes_per_second for size in copied_bytes),
+        + sum(LAUNCH_SECONDS + 2.6 * size / gpu.bytes_per_second for size, _ in copies),
         scratch=scratch,
         packed_format=weights.packed_format,
         tile=tile,

@@ -25,15 +25,16 @@ class Scratch:
 
     regions: tuple[Region, ...]
     packed_bytes: int  # for dense arrays and packed weights
-    nbytes: int  # for dense arrays and unpacked weights
+    unpacked_bytes: int  # for dense arrays and unpacked weights
+    nbytes: int  # and a call's own per-channel quantisation
     strided_bytes: int  # for any views
 
-    def with_unpacked(self, name: str, nbytes: int) -> "Scratch":
-        """With one more region at the end of the second tier."""
+    def with_quant_table(self, name: str, nbytes: int) -> "Scratch":
+        """With one more region behind the second tier."""
         end, added = max(self.nbytes - ALIGNMENT, 0), round_up(nbytes, ALIGNMENT)
         moved = (own._replace(offset=own.offset + added * (own.offset >= end)) for own in self.regions)
         totals = (max(total, ALIGNMENT) + added for total in (self.nbytes, self.strided_bytes))
-        return Scratch((*moved, Region(name, end, nbytes)), self.packed_bytes, *totals)
+        return Scratch((*moved, Region(name, end, nbytes)), self.packed_bytes, self.unpacked_bytes, *totals)
 
 
 def book(
@@ -49,7 +50,8 @@ def book(
                 regions.append(Region(name, end, nbytes))
                 end += round_up(nbytes, ALIGNMENT)
         totals.append(end + ALIGNMENT if end else 0)
-    return Scratch(tuple(regions), *totals)
+    packed_bytes, unpacked_bytes, strided_bytes = totals
+    return Scratch(tuple(regions), packed_bytes, unpacked_bytes, unpacked_bytes, strided_bytes)
 
 
 class Block(NamedTuple):

@@ -59,8 +59,10 @@ def image_bytes(problem: Problem) -> dict[str, int]:
     return {name: pixels[name] * round_up(size, LINE_ALIGNMENT) for name, size in _pixel_bytes(problem).items()}
 
 
-def book_scratch(problem: Problem, store: Store, weights: Weights, always: dict[str, int]) -> tuple[Scratch, list[int]]:
-    """The scratch, and the size of each image that must be copied on every call."""
+def book_scratch(
+    problem: Problem, store: Store, weights: Weights, always: dict[str, int]
+) -> tuple[Scratch, list[tuple[int, int]]]:
+    """The scratch, and for each image that every call must copy, its size with and without padding."""
     written = {"forward": "y", "backward_data": "x"}.get(problem.kernel_pass)
     copied: dict[str, int] = {}
     unpacked = {"derived": weights.derived_bytes}
@@ -72,4 +74,5 @@ def book_scratch(problem: Problem, store: Store, weights: Weights, always: dict[
     (strided if as_packed and weights.copy_bytes == nbytes(problem.weights) else unpacked)["weights"] = (
         weights.copy_bytes
     )
-    return book(always | copied, unpacked=unpacked, strided=strided), list(copied.values())
+    copies = [(size, nbytes(getattr(problem, name))) for name, size in copied.items()]
+    return book(always | copied, unpacked=unpacked, strided=strided), copies

@@ -15,6 +15,7 @@ from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights, describe_weights
 from convprim.conf.abi import address, ffi
 from convprim.conf.backend import Argument, Kernel
+from convprim.conf.cuda_quant import brings_tables
 from convprim.conf.errors import ArgumentError
 from convprim.conf.problem import BIAS, WEIGHTS, Slot
 from convprim.conf.quant import Quant
@@ -172,8 +173,9 @@ class CheckedCalls:
 
     def _run_kernel(self, arguments: list[Argument], stream: int, buffer: View | None, quant: Quant | None) -> None:
         scratch = self._desc._choice.winner.scratch
-        is_prepared = isinstance(arguments[WEIGHTS], Block) and (quant is None or self._device.name == "cpu")
-        needed = scratch.packed_bytes if is_prepared else scratch.nbytes
+        needed = scratch.packed_bytes if isinstance(arguments[WEIGHTS], Block) else scratch.unpacked_bytes
+        if quant is not None and scratch.nbytes > scratch.unpacked_bytes and brings_tables(quant, self._desc._problem):
+            needed = scratch.nbytes
         alignment = 1 if self._device.name == "cpu" else VECTOR_ALIGNMENT
         views = (view for view in arguments[:BIAS] if isinstance(view, View))
         if scratch.strided_bytes > scratch.nbytes and any(not v.is_dense or v.address % alignment for v in views):

@@ -51,7 +51,7 @@ class Executor:
         weights = arrays[WEIGHTS]
         packed = type(weights) is PackedWeights
         if not packed:
-            pointers, nbytes = read and read(arrays), self._scratch.nbytes
+            pointers, nbytes = read and read(arrays), self._scratch.unpacked_bytes
         elif read_packed and weights.key == self.checked.packed_key and (pointers := read_packed(arrays)):
             pointers[WEIGHTS], nbytes = weights.block.pointer, self._scratch.packed_bytes
         else:

@@ -1,5 +1,6 @@
 """The list of implementations, and the choice among them."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -8,7 +9,8 @@ from typing import Any, NamedTuple
 from convprim._environment import BACKENDS, Settings
 from convprim.conf import arguments, blocked, cpu_direct, cpu_gemm, cuda_direct, cuda_simt, cuda_sm80, cuda_sm90
 from convprim.conf.backend import Device, Kernel
-from convprim.conf.cuda_quant import with_quant_tables
+from convprim.conf.cuda_quant import plan_with_quant_tables
+from convprim.conf.dtypes import BYTES
 from convprim.conf.errors import ArgumentError, BackendError, UnsupportedError
 from convprim.conf.machine import Cpu, Gpu
 from convprim.conf.plan import Conf, Declined, OverLimit, require_within
@@ -207,6 +209,7 @@ def _best_on(
     verdicts |= {one.name: "comes later in the impl list" for entry in entries for one in entry}
     reserved = blocked.book_copies(problem).nbytes
     room = blocked.limit_behind_copies(problem, limit)
+    books_tables = isinstance(facts, Gpu) and problem.src.dtype in BYTES
     for entry in entries:
         candidates: list[Candidate] = []
         for one in entry:
@@ -215,10 +218,9 @@ def _best_on(
                 verdicts[one.name] = f"is expected to be slower, at {duration(least_seconds)} or more"
                 continue
             try:
-                conf = one.plan(problem.unblocked, facts, room)
+                plan = functools.partial(one.plan, problem.unblocked, facts)
+                conf = plan_with_quant_tables(plan, problem, room) if books_tables else plan(room)
                 require_within(conf.scratch, room)
-                if one.backend == "cuda":
-                    conf = with_quant_tables(problem.unblocked, conf, room)
             except OverLimit as least:
                 bound = "the default bound" if limit is None else f"scratchpad_limit={limit}"
                 verdicts[one.name] = f"needs at least {reserved + least.nbytes} bytes of scratch, above {bound}"

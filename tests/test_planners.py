@@ -1,6 +1,7 @@
 """Planners are pure functions, so any machine can test the plans for any other."""
 
 import dataclasses
+import functools
 import itertools
 import math
 
@@ -9,7 +10,7 @@ from helpers import CARDS, H100, hard_cases
 
 from convprim.cli import benchdnn
 from convprim.cli.cases import random_cases, workloads
-from convprim.conf import bands, cpu_direct, cpu_gemm, cuda_simt, cuda_sm80, cuda_sm90
+from convprim.conf import bands, cpu_direct, cpu_gemm, cuda_quant, cuda_simt, cuda_sm80, cuda_sm90
 from convprim.conf.balance import Balance, balance
 from convprim.conf.machine import Cpu
 from convprim.conf.plan import Declined
@@ -19,7 +20,7 @@ from convprim.conf.scratchpad import WORKING_BYTES
 
 def problem(text, pass_="forward", dtype="float32", layout="NXC"):
     case = benchdnn.parse(text) if isinstance(text, str) else text
-    return case.describe(pass_, dtype, layout, bias=True, impl="cpu:reference")._problem
+    return case.describe(pass_, dtype, layout, bias=dtype != "int8", impl="cpu:reference")._problem
 
 
 @pytest.mark.parametrize(
@@ -149,3 +150,19 @@ def test_bands_link_each_output_to_exactly_its_window(backward):
                 for links in (found, wanted)
             ]
             assert inside[0] == inside[1]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+def test_sm90_keeps_padded_copies_within_the_default_bound(dtype):
+    with pytest.raises(Declined, match="default bound"):
+        cuda_sm90.plan(problem("mb1024ic1ih224oc256kh1", dtype=dtype), H100, None)
+
+
+def test_quant_tables_get_a_leaner_plan_and_cost_other_calls_nothing():
+    one = problem("mb8ic64ih14oc64kh3", dtype="int8")
+    plan = functools.partial(cuda_simt.plan, one, H100)
+    free = cuda_quant.plan_with_quant_tables(plan, one, None).scratch
+    assert free.nbytes > free.unpacked_bytes == plan(None).scratch.nbytes
+    tight = cuda_quant.plan_with_quant_tables(plan, one, free.unpacked_bytes).scratch
+    assert tight.unpacked_bytes < tight.nbytes <= free.unpacked_bytes
+    assert cuda_quant.plan_with_quant_tables(plan, one, 0).scratch.nbytes == 0

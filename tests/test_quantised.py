@@ -131,6 +131,26 @@ def test_rounding_saturation_and_nan(impl):
         assert result.tolist() == [[expected]]
 
 
+@pytest.mark.parametrize(
+    ("scales", "expected"),
+    [((3e38, 0, 1), 7), ((3e38, -1, 1), 0), ((2.0**-70, 2.0**-70, 2.0**-140), 12), ((2.0**100, 2.0**24, 2.0**127), 8)],
+)
+def test_scales_at_the_ends_of_float32(impl, scales, expected):
+    quant = Quant(src_scale=scales[0], weights_scale=scales[1], dst_scale=scales[2], dst_zero_point=7)
+    assert (
+        convprim.conv(np.int8([[[5]]]), np.int8([[[1]]]), quant=quant, dst_dtype="uint8", impl=impl).item() == expected
+    )
+
+
+def test_a_tie_is_exact_where_the_inverse_of_the_scale_is_not(impl):
+    src, quant = (
+        np.arange(-127, 128, 2).astype(np.int8)[None, None],
+        Quant(src_scale=24.5, dst_scale=49, dst_zero_point=3),
+    )
+    result = convprim.conv(src, np.int8([[[1]]]), quant=quant, dst_dtype="int8", impl=impl)
+    assert (result == np.rint(src / 2 + 3)).all()
+
+
 def test_a_large_zero_point_does_not_make_a_tie(impl):
     quant = Quant(src_scale=0.25000003, dst_zero_point=128)
     assert convprim.conv(np.uint8([[[2]]]), np.int8([[[1]]]), quant=quant, dst_dtype="uint8", impl=impl).item() == 129

@@ -112,8 +112,9 @@ __device__ inline auto finish(Sum (&sums)[kCount], const typename Chain::Params&
       if constexpr (sizeof(Out) > 1) {
         return wide;
       } else {
-        if (quant.dst_boost != 1) {
-          UNROLL for (float& value : wide.at) value *= quant.dst_boost;
+        // Without a chain, only a product that overflowed and then met a scale of 0 is NaN.
+        if (quant.dst_boost != 1 || fabsf(quant.src_scale) > 0x1p96f) {
+          UNROLL for (float& value : wide.at) value = is_nan(value) ? 0 : value * quant.dst_boost;
         }
         const auto level = [&](int i) { return level_of<Out, (Chain::kLength > 0)>(wide.at[i], quant); };
         Pack<Out, kCount> levels;

@@ -86,15 +86,16 @@ __device__ inline void correct(const PlainParams& p, const Position<Coordinate>&
   }
 }
 
-// Backward-weights at one filter (`tap.lead`), tap and channel of the group. It stops early at NaN.
+// Backward-weights at one filter (`tap.lead`), tap and channel of the group. It goes round the samples from
+// `first_sample`, and stops early at NaN.
 template <class Sum>
-__device__ inline Sum plain_weight_sum(const PlainParams& p, const Position<int>& tap, i64 channel) {
+__device__ inline Sum plain_weight_sum(const PlainParams& p, const Position<int>& tap, i64 channel, i64 first_sample) {
   const A* x =
       reinterpret_cast<const A*>(p.x.data) + (tap.lead / p.y_channels * p.x_channels + channel) * p.x.stride[1];
   const B* y = reinterpret_cast<const B*>(p.y.data) + tap.lead * p.y.stride[1];
   Sum total = 0;
-  for (i64 sample = 0; sample < p.batch; ++sample) {
-    Position<i64> place{sample}, pixel = place;
+  for (i64 turn = 0; turn < p.batch; ++turn) {
+    Position<i64> place{(first_sample + turn) % p.batch}, pixel = place;
     for (place.at[0] = 0; place.at[0] < p.axes[0].y_size; ++place.at[0]) {
       for (place.at[1] = 0; place.at[1] < p.axes[1].y_size; ++place.at[1]) {
         bool line_is_inside = true;

@@ -38,7 +38,12 @@ extern "C" __global__ void __launch_bounds__(kReduceThreads) weights_reduce(cons
     i64 index = first_cell + own;
     const i64 channel = peel(index, p.channels);
     const auto tap = Position<int>::of_pixel(index, p.taps[0], p.taps[1], p.taps[2]);
-    if (kCorrects && is_doubtful(sum)) sum = plain_weight_sum<double>(p.plain, tap, channel);
+    if (kCorrects && is_doubtful(sum)) {
+      // Where the parts follow the samples, the first doubtful one is close to a NaN that ends the loop.
+      int part = 0;
+      while (part < p.parts - 1 && !is_doubtful(p.partials[part * p.part_pitch + first_cell + own])) ++part;
+      sum = plain_weight_sum<double>(p.plain, tap, channel, part * p.plain.batch / p.parts);
+    }
     const DeviceTensor& gradients = p.plain.weights;
     store_gradient(gradients, p.accumulates, tap.offset_in(gradients) + channel * gradients.stride[1], sum);
   }
