@@ -51,6 +51,7 @@ TILES = (
     Tile(3, 1, 128),
     Tile(2, 2, 32, slides=True),
     Tile(2, 2, 64, slides=True),
+    Tile(3, 1, 64, slides=True),
     Tile(3, 3, 64, slides=True),
 )
 # A consumer of limbs holds two sets of sums.
