@@ -78,7 +78,9 @@ class _Walk:
             pairs = [(size, size) for size in vectors if self.g.groups % size == 0 and size <= widest]
         else:
             pairs = [(i, o) for i in vectors if self.inputs % i == 0 for o in VECTORS if self.outputs % o == 0]
-        for run in {run * (self.stride if self.backward and run % self.stride else 1) for run in RUNS}:
+        # The longest run leaves no registers for vectors, which the weights of a depthwise layer need more.
+        runs = RUNS if self.for_weights or self.g.groups == 1 else RUNS[:-1]
+        for run in {run * (self.stride if self.backward and run % self.stride else 1) for run in runs}:
             for block in (Block(run, *pair, lanewise) for pair in pairs):
                 if (
                     self.registers(block) <= MAX_REGISTERS
