@@ -1,4 +1,4 @@
-"""How long a descriptor and its primitive take to make on a GPU, over every row and pass of the workloads."""
+"""How long a descriptor and its primitive take to make on a GPU."""
 
 import dataclasses
 import os
@@ -26,11 +26,11 @@ def report(label: str, seconds: list[float]) -> None:
 
 
 def main() -> None:
-    # The first and last rows of each set reach every kind of kernel, and keep the compiles few.
-    cases = [case for rows in workloads("cuda").values() for case in (rows[0], rows[-1])]
+    # One row of each set, in alternating types, reaches every kind of kernel and keeps the compiles few.
     jobs = [
-        (case, pass_, ("bfloat16", "float32")[index % 2])
-        for index, (case, pass_) in enumerate((case, pass_) for case in cases for pass_ in PASSES)
+        (rows[0], pass_, ("bfloat16", "float32")[(index + turn) % 2])
+        for index, rows in enumerate(workloads("cuda").values())
+        for turn, pass_ in enumerate(PASSES)
     ]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CONVPRIM_CACHE_DIR"] = folder
