@@ -39,8 +39,8 @@ def main() -> None:
             device._modules.clear()
             report(label, [seconds for seconds, loaded in (create(*job) for job in jobs) if loaded])
         resized = [
-            (dataclasses.replace(case, src=(case.src[0] + 1, *case.src[1:-1], case.src[-1] + 1)), *rest)
-            for case, *rest in jobs
+            (dataclasses.replace(case, src=(case.src[0] + 1, *case.src[1:-1], case.src[-1] + 1)), pass_, dtype)
+            for case, pass_, dtype in jobs
         ]
         report(
             "a new shape, kernel loaded",

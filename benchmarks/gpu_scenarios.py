@@ -43,7 +43,7 @@ class Scenarios:
         """The one-call forms against PyTorch, both eager, with new results."""
         src, weights, dst = _tensors(case, dtype, torch.contiguous_format)
         stride, padding = _stride_and_padding(case)
-        options = {"stride": stride, "padding": padding}
+        options: dict[str, Any] = {"stride": stride, "padding": padding}
         wanted = [pass_ == "backward_data", pass_ == "backward_weights", False]
         settings = (None, stride, padding, [1, 1], False, [0, 0], 1, wanted)
         if pass_ == "forward":
@@ -66,7 +66,7 @@ class Scenarios:
         stride, padding = _stride_and_padding(case)
         bias = torch.randn(len(weights), dtype=src.dtype, device="cuda")
         x, w, s = (tensor.permute(0, 2, 3, 1) for tensor in (src, weights, skip))
-        options = {"stride": stride, "padding": padding, "layout": "NXC", "weights_layout": "OXI"}
+        options: dict[str, Any] = {"stride": stride, "padding": padding, "layout": "NXC", "weights_layout": "OXI"}
         ops = [post.add("skip"), post.relu()]
         return self._eager(
             case,

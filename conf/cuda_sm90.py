@@ -81,7 +81,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
         most_splits > 0 or limit is not None or not operands.splits_b,
         "its partial sums would pass the default bound on scratch",
     )
-    moved_bytes = nbytes(problem.src) + nbytes(problem.dst)
+    moved_bytes = _moved_bytes(problem)
 
     def partial_bytes(schedule: Schedule) -> int:
         return schedule.splits * split_bytes * (schedule.splits > 1 or operands.needs_reducing(schedule.tile))
@@ -143,6 +143,13 @@ def _operands(problem: Problem) -> Operands:
     channels = problem.gemm_channels[0]
     halves = channels <= full // 2 or (problem.groups > 1 and channels % full > 0)
     return Operands(itemsize, 0, full // 2 if halves else full, False)
+
+
+def _moved_bytes(problem: Problem) -> int:
+    """A stride longer than the filter leaves part of x unread."""
+    g = problem.geometry
+    touched = math.prod(map(min, g.taps, g.stride)) / math.prod(g.stride)
+    return int(nbytes(problem.x) * (1 if problem.kernel_pass == "backward_data" else touched)) + nbytes(problem.y)
 
 
 def _slide(problem: Problem) -> int:
@@ -215,4 +222,5 @@ def _store(problem: Problem, slides: bool, limit: int | None) -> Store:
 def _useful_splits(gemm: Gemm, tile: Tile, gpu: Gpu, most: int) -> set[int]:
     """Those that come closest to a whole number of waves."""
     most = min(most, gemm.steps // 4)
-    return {max(1, min(most, waves * gpu.multiprocessors // max(gemm.tiles(tile), 1))) for waves in range(5)}
+    counts = (0, 1, 2, 3, 4, 6, 8) if gemm.tiles(tile) > gpu.multiprocessors else range(5)
+    return {max(1, min(most, waves * gpu.multiprocessors // max(gemm.tiles(tile), 1))) for waves in counts}
