@@ -222,5 +222,4 @@ def _store(problem: Problem, slides: bool, limit: int | None) -> Store:
 def _useful_splits(gemm: Gemm, tile: Tile, gpu: Gpu, most: int) -> set[int]:
     """Those that come closest to a whole number of waves."""
     most = min(most, gemm.steps // 4)
-    counts = (0, 1, 2, 3, 4, 6, 8) if gemm.tiles(tile) > gpu.multiprocessors else range(5)
-    return {max(1, min(most, waves * gpu.multiprocessors // max(gemm.tiles(tile), 1))) for waves in counts}
+    return {max(1, min(most, waves * gpu.multiprocessors // max(gemm.tiles(tile), 1))) for waves in range(5)}
