@@ -61,7 +61,7 @@ class _Walk:
         self.problem, self.g = problem, problem.geometry
         g = self.g
         self.backward, self.for_weights = problem.kernel_pass == "backward_data", problem.pass_ == "backward_weights"
-        self.inputs, self.outputs = (g.y_channels, g.x_channels) if self.backward else (g.x_channels, g.y_channels)
+        self.inputs, self.outputs = problem.gemm_channels
         self.size = g.x_size if self.backward else g.y_size
         # Runs go down the columns, which leaves the rows to a warp's lanes.
         self.axis = 1 if self.size[1] > 1 else 2

@@ -174,8 +174,7 @@ def _packed_layout(problem: Problem) -> tuple[str, tuple[int, ...]]:
 
 def _loads(problem: Problem, gemm: Gemm) -> tuple[Loads, Loads]:
     """Lanes follow the declared layout. Any other strides are read correctly, only more slowly."""
-    g = problem.geometry
-    channels = g.y_channels if problem.kernel_pass == "backward_data" else g.x_channels
+    channels, _ = problem.gemm_channels
     taps_are_rows = problem.kernel_pass == "backward_weights"
     along_channels = problem.channels_last and channels > 1
     vector = VECTOR if problem.wide.itemsize <= 8 else 1
