@@ -8,9 +8,8 @@ from convprim.conf import sm80_costs
 from convprim.conf.bands import Band
 from convprim.conf.cuda_bias import plan_bias_gradient
 from convprim.conf.cuda_simt import LAUNCH_SECONDS, MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
-from convprim.conf.cuda_weights import plain_strides, with_derived
+from convprim.conf.cuda_weights import part_bytes, plain_strides, with_derived
 from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
-from convprim.conf.geometry import round_up
 from convprim.conf.limbs import limb_count, limb_products
 from convprim.conf.machine import Gpu
 from convprim.conf.patches import Box, Gather, Patch
@@ -167,10 +166,9 @@ def _plan_weights(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf
     product = WeightsProduct(problem, gpu)
     room = (WORKING_BYTES if limit is None else limit) - 512
     bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
-    part_bytes = round_up(problem.geometry.weight_count, 4) * 4
     choices = []
     for layout, resident in _fitting(product):
-        split_bytes = layout.warps.depths * part_bytes
+        split_bytes = layout.warps.depths * part_bytes(problem.geometry)
         most = min(layout.tiling.boxes, (room - bias_bytes) // split_bytes)
         for splits in {
             max(1, min(most, blocks * gpu.multiprocessors // product.tiles(layout))) for blocks in (1, resident)
@@ -180,7 +178,7 @@ def _plan_weights(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf
                 (_seconds(product, layout, product.cycles(layout, resident, splits)) + reducing, layout, splits)
             )
     seconds, layout, splits = min(choices)
-    partial_bytes = splits * layout.warps.depths * part_bytes
+    partial_bytes = splits * layout.warps.depths * part_bytes(problem.geometry)
     require(
         limit is not None or partial_bytes <= WORKING_BYTES, "its partial sums would pass the default bound on scratch"
     )

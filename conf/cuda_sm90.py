@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from convprim.conf import sm90_tiles
 from convprim.conf.cuda_bias import plan_bias_gradient
+from convprim.conf.cuda_weights import part_bytes
 from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
 from convprim.conf.geometry import ceil_div, round_up
 from convprim.conf.limbs import limb_count
@@ -75,7 +76,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     require(is_bounded or operands.itemsize == 2, "would pad its copies past the default bound on scratch")
     room = (WORKING_BYTES - min(padding_bytes, WORKING_BYTES // 2) if limit is None else limit - bare.nbytes) - 512
     bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
-    split_bytes = round_up(problem.geometry.weight_count, 4) * 4
+    split_bytes = part_bytes(problem.geometry)
     most_splits = (room - bias_bytes) // split_bytes if operands.across_lines else 1
     require(
         most_splits > 0 or limit is not None or not operands.splits_b,

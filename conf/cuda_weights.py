@@ -1,12 +1,18 @@
-"""Weights that a CUDA kernel derives from the given ones."""
+"""Weights that a CUDA kernel derives from the given ones, and the partial sums of their gradients."""
 
-from convprim.conf.geometry import round_up
+from convprim.conf.geometry import Geometry, round_up
 from convprim.conf.plan import PackedFormat, require
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import WORKING_BYTES
 from convprim.conf.spec import nbytes
 
 DERIVED_ALIGNMENT = 256
+REDUCE_VECTOR = 4
+
+
+def part_bytes(g: Geometry) -> int:
+    """Of one part of the sums that `weights_reduce` adds up."""
+    return round_up(g.weight_count, REDUCE_VECTOR) * 4
 
 
 def plain_strides(problem: Problem) -> tuple[int, ...]:

@@ -7,7 +7,18 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from convprim._environment import BACKENDS, Settings
-from convprim.conf import arguments, blocked, cpu_direct, cpu_gemm, cuda_direct, cuda_simt, cuda_sm80, cuda_sm90
+from convprim.conf import (
+    arguments,
+    blocked,
+    cpu_direct,
+    cpu_gemm,
+    cuda_depthwise,
+    cuda_direct,
+    cuda_narrow,
+    cuda_simt,
+    cuda_sm80,
+    cuda_sm90,
+)
 from convprim.conf.backend import Device, Kernel
 from convprim.conf.cuda_quant import plan_with_quant_tables
 from convprim.conf.dtypes import BYTES
@@ -45,6 +56,8 @@ IMPLEMENTATIONS = (
     Implementation("cpu:direct", cpu_direct.plan, cpu.direct),
     Implementation("cpu:gemm", cpu_gemm.plan, cpu.gemm),
     Implementation("cpu:reference", reference.plan, reference.ReferenceKernel, only_by_name=True),
+    Implementation("cuda:depthwise", cuda_depthwise.plan, cuda.depthwise, runs_on=cuda_sm90.CAPABILITY.__eq__),
+    Implementation("cuda:narrow", cuda_narrow.plan, cuda.narrow, runs_on=cuda_sm90.CAPABILITY.__eq__),
     Implementation("cuda:sm90", cuda_sm90.plan, cuda.sm90, runs_on=cuda_sm90.CAPABILITY.__eq__),
     Implementation(
         "cuda:sm80",

@@ -17,7 +17,7 @@ typedef struct {
   void *by_unit[4], *write_words;
 } cp_reorder_kernels;
 
-typedef enum { CP_SIMT, CP_SM80, CP_SM90, CP_CUDA_DIRECT } cp_cuda_impl;
+typedef enum { CP_SIMT, CP_SM80, CP_SM90, CP_CUDA_DIRECT, CP_CUDA_DEPTHWISE, CP_NARROW } cp_cuda_impl;
 
 // See ConvSimtConf in conf/cuda_simt.py.
 typedef struct {
@@ -74,6 +74,24 @@ typedef struct {
   cp_region partials;
 } cp_cuda_direct_conf;
 
+// See conf/tma_boxes.py.
+typedef struct {
+  int rows, step, first, reach;
+} cp_window;
+
+typedef struct {
+  int slice_channels, line_channels, strips, extents[3], strip_bytes;
+} cp_box_load;
+
+typedef struct {
+  void *sums, *reduce;
+  cp_window windows[3];
+  cp_box_load image_load, y_load;
+  int box[4], job[3], slices, depth_taps, splits, teams, stages, stage_bytes, threads, shared_bytes;
+  int out_vector, bundle_outputs, bundle_columns;
+  cp_region x, y, partials;
+} cp_boxes_conf;
+
 // See conf/cuda_bias.py.
 typedef struct {
   void *partials, *total;
@@ -97,6 +115,7 @@ typedef struct {
   cp_sm80_conf sm80;
   cp_sm90_conf sm90;
   cp_cuda_direct_conf cuda_direct;
+  cp_boxes_conf boxes;
 } cp_cuda_plan;
 
 // Why this thread's last call failed.

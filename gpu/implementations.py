@@ -6,7 +6,9 @@ from numpy.typing import NDArray
 
 from convprim.conf import abi
 from convprim.conf.backend import Kernel
+from convprim.conf.cuda_depthwise import ConvDepthwiseConf
 from convprim.conf.cuda_direct import ConvCudaDirectConf
+from convprim.conf.cuda_narrow import ConvNarrowConf
 from convprim.conf.cuda_simt import ConvSimtConf
 from convprim.conf.cuda_sm80 import ConvSm80Conf
 from convprim.conf.cuda_sm90 import ConvSm90Conf
@@ -17,6 +19,7 @@ from convprim.conf.native import NativeKernel
 from convprim.conf.plan import Conf
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import ALIGNMENT, Block
+from convprim.conf.tma_boxes import ConvBoxesConf
 from convprim.conf.view import View
 from convprim.gpu import sources
 from convprim.gpu.device import CudaDevice
@@ -28,7 +31,7 @@ class CudaKernel(NativeKernel):
         self,
         problem: Problem,
         impl: str,
-        conf: ConvSimtConf | ConvSm80Conf | ConvSm90Conf | ConvCudaDirectConf,
+        conf: ConvSimtConf | ConvSm80Conf | ConvSm90Conf | ConvCudaDirectConf | ConvBoxesConf,
         device: CudaDevice,
         own: dict[str, Any],
         derived: dict[str, Any] | None = None,
@@ -41,7 +44,7 @@ class CudaKernel(NativeKernel):
             "packed_stride": conf.packed_strides[1:],
             **abi.regions(conf.scratch, ["weights", "derived"]),
             **(derived or {}),
-            impl: own,
+            "boxes" if isinstance(conf, ConvBoxesConf) else impl: own,
         }
         if conf.bias_parts is not None:
             kernels = {
@@ -131,6 +134,31 @@ def sm90(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
         **abi.regions(conf.scratch, ("x", "y", "partials")),
     }
     return CudaKernel(problem, "sm90", conf, device, own, _derived(source, conf.derived_offset, device))
+
+
+def depthwise(problem: Problem, conf: ConvDepthwiseConf, device: CudaDevice) -> Kernel:
+    own = _over_boxes(sources.depthwise(problem, conf), conf, device)
+    return CudaKernel(problem, "cuda_depthwise", conf, device, own)
+
+
+def narrow(problem: Problem, conf: ConvNarrowConf, device: CudaDevice) -> Kernel:
+    source = sources.narrow(problem, conf)
+    own = _over_boxes(source, conf, device) | {
+        "bundle_outputs": conf.bundles.outputs,
+        "bundle_columns": conf.bundles.columns,
+    }
+    return CudaKernel(problem, "narrow", conf, device, own, _derived(source, conf.derived_offset, device))
+
+
+def _over_boxes(source: str, conf: ConvBoxesConf, device: CudaDevice) -> dict[str, Any]:
+    return {
+        # Plans that differ in shared memory share the kernel, so it is allowed the most.
+        "sums": device.function(source, "box_sums", device.facts.shared_bytes),
+        "reduce": device.function(source, "weights_reduce") if conf.y_load else abi.ffi.NULL,
+        **_given(conf, "windows image_load y_load box job slices depth_taps splits teams stages stage_bytes"),
+        **_given(conf, "threads shared_bytes out_vector"),
+        **abi.regions(conf.scratch, ("x", "y", "partials")),
+    }
 
 
 def _given(conf: Conf, names: str) -> dict[str, Any]:

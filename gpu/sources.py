@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 
+from convprim.conf.cuda_depthwise import ConvDepthwiseConf
 from convprim.conf.cuda_direct import ConvCudaDirectConf
+from convprim.conf.cuda_narrow import ConvNarrowConf
 from convprim.conf.cuda_simt import ConvSimtConf
 from convprim.conf.cuda_sm80 import ConvSm80Conf
 from convprim.conf.cuda_sm90 import ConvSm90Conf
 from convprim.conf.dtypes import BFLOAT16, FLOAT16, INT32
 from convprim.conf.problem import Problem, Slot
+from convprim.conf.tma_boxes import ConvBoxesConf
 from convprim.gpu import wgmma
 
 REORDER = '#include "reorder.cu"\n'
@@ -91,11 +94,9 @@ def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
 
 
 def direct(problem: Problem, conf: ConvCudaDirectConf) -> str:
-    g, for_weights = problem.geometry, problem.pass_ == "backward_weights"
+    for_weights = problem.pass_ == "backward_weights"
     constants = {
-        "kTaps": g.taps,
-        "kStride": g.stride,
-        "kDilation": g.dilation,
+        **_filter(problem),
         "kRunAxis": conf.run_axis,
         "kRun": conf.block.run,
         "kInVector": conf.block.in_vector,
@@ -105,6 +106,58 @@ def direct(problem: Problem, conf: ConvCudaDirectConf) -> str:
     }
     file = "direct_weights.cu" if for_weights else "direct_image.cu"
     return _convolution(file, problem, {"Wide": problem.wide.name}, constants)
+
+
+def depthwise(problem: Problem, conf: ConvDepthwiseConf) -> str:
+    g, backward = problem.geometry, problem.kernel_pass == "backward_data"
+    leads = (pad - window.first * stride for pad, window, stride in zip(g.pad, conf.windows, g.stride, strict=True))
+    constants = {
+        **_filter(problem),
+        "kLead": tuple(lead * backward for lead in leads),
+        "kVector": conf.out_vector,
+        "kResidentThreads": conf.resident_threads,
+    }
+    return _over_boxes("depthwise", problem, conf, constants)
+
+
+def narrow(problem: Problem, conf: ConvNarrowConf) -> str:
+    g, bundles = problem.geometry, conf.bundles
+    constants: dict[str, object] = {"kBundles": bundles.in_slice, "kBundleSteps": bundles.steps}
+    if problem.pass_ != "backward_weights":
+        constants |= {"kBundleColumns": bundles.columns, "kOutVector": conf.out_vector}
+        dtype = problem.src.dtype
+        instruction = wgmma.wrapper(dtype, dtype, bundles.columns, limbs=False, transposed=False)
+        return _over_boxes("narrow", problem, conf, constants, instruction)
+    constants |= {
+        **_filter(problem),
+        "kGroupInputs": g.x_channels,
+        "kGroupOutputs": g.y_channels,
+        "kBundleGroups": bundles.groups,
+        "kColumnTiles": conf.column_tiles,
+        "kColumnWarps": conf.column_warps,
+        "kResidentThreads": conf.resident_threads,
+    }
+    return _over_boxes("narrow", problem, conf, constants)
+
+
+def _filter(problem: Problem) -> dict[str, object]:
+    g = problem.geometry
+    return {"kTaps": g.taps, "kStride": g.stride, "kDilation": g.dilation}
+
+
+def _over_boxes(
+    name: str, problem: Problem, conf: ConvBoxesConf, constants: Mapping[str, object], functions: str = ""
+) -> str:
+    itemsize = problem.src.dtype.itemsize
+    shared = {
+        "kJob": conf.job,
+        "kLineBytes": conf.image_load.line_channels * itemsize,
+        "kYLineBytes": conf.y_load.line_channels * itemsize if conf.y_load else 0,
+        "kLimbs": 0,
+        "kCorrects": False,
+    }
+    file = f"{name}_{'weights' if conf.y_load else 'image'}.cu"
+    return _convolution(file, problem, {}, {**shared, **constants}, functions)
 
 
 def _convolution(

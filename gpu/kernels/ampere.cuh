@@ -24,6 +24,21 @@ __device__ inline void wait() {
 
 }  // namespace async
 
+// Behind an `if`, the compiler would also move the work that makes the value, and branch around it.
+template <class T>
+__device__ inline void store_if(bool wanted, void* target, const T& value) {
+#define STORE_IF(form, ...)                                                                                       \
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global" form "; }" ::"r"(int(wanted)), \
+               "l"(target), __VA_ARGS__)
+  const u32* words = reinterpret_cast<const u32*>(&value);
+  if constexpr (sizeof(T) == 2) STORE_IF(".b16 [%1], %2", "h"(reinterpret_cast<const unsigned short&>(value)));
+  if constexpr (sizeof(T) == 4) STORE_IF(".b32 [%1], %2", "r"(words[0]));
+  if constexpr (sizeof(T) == 8) STORE_IF(".v2.b32 [%1], {%2, %3}", "r"(words[0]), "r"(words[1]));
+  if constexpr (sizeof(T) == 16)
+    STORE_IF(".v4.b32 [%1], {%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+#undef STORE_IF
+}
+
 // A warp reads 8 x 8 matrices of 16-bit values; each lane gives one row.
 __device__ inline void load_matrices(u32 (&words)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

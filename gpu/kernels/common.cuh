@@ -136,6 +136,7 @@ __device__ inline int peel(int& index, const SmallDivisor& by) {
   return remainder;
 }
 
+constexpr float kLargestFloat = 3.4028235e38f;
 constexpr i64 kNoOffset = 1ll << 62;  // of a pixel that the tensor lacks
 
 // A pixel (n, d, h, w), or a channel and a tap.

@@ -5,6 +5,7 @@
 // kInVector and kOutVector; and kLanewise, under which output channel i of a block hears only from input channel i.
 #pragma once
 
+#include "channels.cuh"
 #include "epilogue.cuh"
 
 namespace convprim {
@@ -23,38 +24,6 @@ __device__ inline int tap_number(int depth_tap, int cross_tap, int run_tap) {
   const int h = kRunAxis == 1 ? run_tap : cross_tap, w = kRunAxis == 1 ? cross_tap : run_tap;
   return (depth_tap * kTapsOn<1> + h) * kTapsOn<2> + w;
 }
-
-// Adjacent channels in registers.
-template <class T, int kCount, bool kIsHalf = sizeof(T) == 2>
-struct Channels {
-  Pack<T, kCount> values;
-
-  __device__ void load(const char* from) { values = *reinterpret_cast<const Pack<T, kCount>*>(from); }
-  __device__ void load_one(int i, const char* from) { values.at[i] = *reinterpret_cast<const T*>(from); }
-  __device__ Wide operator[](int i) const { return values.at[i]; }
-};
-
-// Halves stay in whole words until they are used. Held singly, each would be unpacked, and so awaited, as it is loaded.
-template <class T, int kCount>
-struct Channels<T, kCount, true> {
-  Pack<u32, (kCount + 1) / 2> words;
-
-  __device__ void load(const char* from) {
-    if (kCount == 1) return load_one(0, from);
-    words = *reinterpret_cast<const decltype(words)*>(from);
-  }
-  __device__ void load_one(int i, const char* from) {
-    const u32 bits = *reinterpret_cast<const unsigned short*>(from);
-    words.at[i / 2] = i % 2 ? words.at[i / 2] | bits << 16 : bits;
-  }
-  __device__ float operator[](int i) const {
-    const u32 word = words.at[i / 2];
-    if constexpr (kSame<T, bfloat16>) return __uint_as_float(i % 2 ? word & 0xffff0000 : word << 16);
-    T half;
-    half.bits = i % 2 ? word >> 16 : word;
-    return half;
-  }
-};
 
 // Loads kLength pixels from `first` along the run's axis, with zeros beyond `size`.
 template <class T, int kLength, int kVector>

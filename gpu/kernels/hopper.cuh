@@ -5,10 +5,18 @@
 
 namespace convprim {
 
+constexpr int kWarpgroup = 128;
+
 // A tile in shared memory has lines of 64 or 128 bytes, whose pieces are permuted by which 128 bytes they lie in.
 template <int kLineBytes>
 __device__ inline u32 swizzled(u32 tile, int line, int piece) {
   return tile + line * kLineBytes + (piece ^ line * kLineBytes / 128 % (kLineBytes / 16)) * 16;
+}
+
+// The same for any address in tiles that start on 1,024 bytes.
+template <int kLineBytes>
+__device__ inline u32 with_swizzle(u32 address) {
+  return address ^ (address >> 3 & kLineBytes - 16);
 }
 
 struct Barrier {
@@ -59,6 +67,23 @@ __device__ inline void load(u32 tile, const TensorMap& map, Barrier done, int in
       : "memory");
 }
 
+__device__ inline void load_box(u32 box, const TensorMap& map, Barrier done, int channel, const Position<int>& corner) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], "
+      "[%2];"
+      :
+      : "r"(box), "l"(&map), "r"(done.address), "r"(channel), "r"(corner.at[2]), "r"(corner.at[1]), "r"(corner.at[0]),
+        "r"(int(corner.lead))
+      : "memory");
+}
+
+__device__ inline void load_bytes(u32 target, const void* source, int bytes, Barrier done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(target), "l"(source), "r"(bytes), "r"(done.address)
+               : "memory");
+}
+
 // Loads one tap of consecutive pixels. `corner` is the first pixel's window and `tap` the offset in it, as (d, h, w).
 template <int kSpatialAxes>
 __device__ inline void load_im2col(u32 tile, const TensorMap& map, Barrier done, int channel, int sample,
@@ -97,10 +122,9 @@ namespace wgmma {
 // Describes a swizzled tile. If its lines run across the depth, the next 64 rows or columns start `box_bytes` further
 // on.
 template <int kLineBytes>
-__device__ inline u64 descriptor(u32 address, u32 box_bytes) {
-  constexpr u64 kStrideOfEightLines = u64(8 * kLineBytes / 16) << 32;
+__device__ inline u64 descriptor(u32 address, u32 box_bytes, u32 eight_lines_pitch = 8 * kLineBytes) {
   constexpr u64 kSwizzle = (kLineBytes == 128 ? 1ull : 2ull) << 62;
-  return (address & 0x3ffff) / 16 | u64(box_bytes / 16) << 16 | kStrideOfEightLines | kSwizzle;
+  return (address & 0x3ffff) / 16 | u64(box_bytes / 16) << 16 | u64(eight_lines_pitch / 16) << 32 | kSwizzle;
 }
 
 __device__ inline void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

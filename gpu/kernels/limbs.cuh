@@ -17,7 +17,7 @@ constexpr float kLift = 65536;
 __device__ inline float without_lift(float sum) { return kLimbs ? sum * (1 / (kLift * kLift)) : sum; }
 
 // Whether the sum must be done again by a plain loop.
-__device__ inline bool is_doubtful(float sum) { return kLimbs ? !(fabsf(sum) <= 3.4028235e38f) : is_nan(sum); }
+__device__ inline bool is_doubtful(float sum) { return kLimbs ? !(fabsf(sum) <= kLargestFloat) : is_nan(sum); }
 
 // Each limb of two values, as one word.
 struct Limbs {

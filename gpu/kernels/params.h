@@ -234,4 +234,38 @@ struct Sm90Params {
   float* partials;
 };
 
+// See conf/tma_boxes.py. Places and pitches count bytes of a stage.
+struct BoxLoad {
+  int slice_channels, place, sample_pitch, row_pitch[3];
+};
+
+struct BoxParams {
+  PlainParams plain;
+  BoxLoad image;
+  Divisor slices, depth_taps, boxes[3];
+  SmallDivisor jobs[3];
+  int box[4], batch, rows[3], step[3], first[3], depth_dilation, out_channels;
+  int box_count, job_count, splits, teams, stages, stage_bytes, loaded_bytes, strips, strip_bytes, line_pitch;
+  // Forward and backward-data only.
+  DeviceTensor out;
+  i64 out_pitch[2];  // in bytes, along h and w
+  int out_size[3], bundle_outputs;
+  Divisor group_outputs;
+  void* weights;
+  // Backward-weights only.
+  BoxLoad y;
+  i64 part_pitch;
+  float* partials;
+};
+
+constexpr int kMostTaps = 64, kMostPhases = 32;
+
+// The taps of cuda:narrow, phase after phase.
+struct TapTable {
+  SmallDivisor phases[3];
+  int count, phase_count, phase_starts[kMostPhases + 1];
+  u32 places[kMostTaps];  // in the patch
+  unsigned char filter_taps[kMostTaps][3];
+};
+
 }  // namespace convprim

@@ -12,7 +12,6 @@
 
 namespace convprim {
 
-constexpr int kWarpgroup = 128;
 constexpr int kSlabRows = 64;  // of one wgmma; a consumer has kSlabs of them
 constexpr int kTileSlabs = kConsumers * kSlabs, kTileRows = kTileSlabs * kSlabRows;
 // A line of a tile is always one pixel's channels. Backward-weights sums over pixels, so its depth runs across them.

@@ -12,8 +12,11 @@ void run_simt(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_sm80(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_sm90(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_direct(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
+void run_depthwise(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
+void run_narrow(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_bias_gradient(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 
+void derive_narrow_weights(const cp_cuda_plan& plan, const Tensor& weights, void* target, cp_stream stream);
 void derive_sm80_weights(const cp_cuda_plan& plan, const Tensor& weights, void* target, cp_stream stream);
 void derive_sm90_weights(const cp_cuda_plan& plan, const Tensor& weights, void* target, cp_stream stream);
 

@@ -112,7 +112,10 @@ Tensor weights_for(const cp_cuda_plan& plan, const Call& call, cp_stream stream)
 }
 
 void derive_weights(const cp_cuda_plan& plan, const Tensor& weights, void* target, cp_stream stream) {
-  (plan.impl == CP_SM80 ? derive_sm80_weights : derive_sm90_weights)(plan, weights, target, stream);
+  const auto derive = plan.impl == CP_SM80   ? derive_sm80_weights
+                      : plan.impl == CP_SM90 ? derive_sm90_weights
+                                             : derive_narrow_weights;
+  derive(plan, weights, target, stream);
 }
 
 void* derived_weights_for(const cp_cuda_plan& plan, const Call& call, const Tensor& weights, cp_stream stream) {

@@ -1,39 +1,11 @@
 // Launches cuda:sm90.
 #include "gpu/src/launch.h"
-#include "gpu/src/reorder.h"
-#include "gpu/src/tensor_map.h"
+#include "gpu/src/tma_image.h"
 
 namespace convprim {
 namespace {
 
 constexpr int kWarpRows = 16, kMostSlide = 8, kLineBytes = 128, kLimbBytes = 2, kDeriveThreads = 256;
-
-// x or y.
-struct Image {
-  const cp_cuda_plan& plan;
-  Tensor tensor;
-  int64_t group_channels;
-  const int64_t* size;
-  cp_region spare;
-
-  int64_t channels() const { return plan.problem.geometry.groups * group_channels; }
-  int64_t bytes() const { return size_of(tensor.dtype); }
-  MapAxes axes(const Tensor& where) const {
-    return {where, channels(), size, plan.sm90.spatial_axes, plan.problem.geometry.batch};
-  }
-  Tensor in_scratch(const Call& call) const {
-    return channels_last(call.region<void>(spare), tensor.dtype, round_up(channels(), kMapAlignment / bytes()), size);
-  }
-  void copy(const Tensor& source, const Tensor& target, cp_stream stream) const {
-    copy_tensor(plan, {plan.problem.geometry.batch, channels(), size[0], size[1], size[2]}, source, target, stream);
-  }
-  // Copies it to channels last in scratch unless TMA can read it where it is.
-  MapAxes for_reading(const Call& call, cp_stream stream) const {
-    if (const MapAxes own = axes(tensor); own.suits_tma) return own;
-    copy(tensor, in_scratch(call), stream);
-    return axes(in_scratch(call));
-  }
-};
 
 Sm90Params make_params(const cp_cuda_plan& plan, int chunk_channels) {
   const cp_geometry& g = plan.problem.geometry;
@@ -150,8 +122,8 @@ void derive_sm90_weights(const cp_cuda_plan& plan, const Tensor& weights, void* 
 
 void run_sm90(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   const cp_geometry& g = plan.problem.geometry;
-  const Image x{plan, call.x(), g.x_channels, g.x_size, plan.sm90.x},
-      y{plan, call.y(), g.y_channels, g.y_size, plan.sm90.y};
+  const Image x{plan, call.x(), g.x_channels, g.x_size, plan.sm90.spatial_axes, plan.sm90.x},
+      y{plan, call.y(), g.y_channels, g.y_size, plan.sm90.spatial_axes, plan.sm90.y};
   if (plan.problem.pass == CP_FORWARD) run_image_pass(plan, call, x, y, stream);
   if (plan.problem.pass == CP_BACKWARD_DATA) run_image_pass(plan, call, y, x, stream);
   if (plan.problem.pass == CP_BACKWARD_WEIGHTS) run_weights_pass(plan, call, x, y, stream);

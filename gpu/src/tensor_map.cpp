@@ -5,7 +5,7 @@ namespace {
 
 constexpr int64_t kMaxStrideBytes = 1ll << 40;
 // The driver's enums.
-constexpr int kUint8 = 0, kUint16 = 1, kUint32 = 2, kTf32 = 11, kSwizzle64 = 2, kSwizzle128 = 3;
+constexpr int kUint8 = 0, kUint16 = 1, kUint32 = 2, kTf32 = 11, kNoSwizzle = 0, kSwizzle64 = 2, kSwizzle128 = 3;
 constexpr int kNotInterleaved = 0, kPromote128 = 2, kFillWithZeros = 0;
 
 // Unless it rounds them, TMA only moves the elements, so any type of their size serves.
@@ -42,6 +42,17 @@ TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[
   TensorMap map;
   driver().encode_tiled(&map, type_of(box), 3, data, size, stride_bytes, extent, steps, kNotInterleaved,
                         swizzle_of(box), kPromote128, kFillWithZeros);
+  return map;
+}
+
+TensorMap box_map(const MapAxes& image, const Box& lines, const int (&extents)[4], int w_step, bool swizzles) {
+  const u32 spans[] = {u32(lines.channels), u32(extents[0] * w_step), u32(extents[1]), u32(extents[2]),
+                       u32(extents[3])};
+  const u32 steps[] = {1, u32(w_step), 1, 1, 1};
+  TensorMap map;
+  driver().encode_tiled(&map, type_of(lines), 5, image.data, image.size, image.stride_bytes, spans, steps,
+                        kNotInterleaved, swizzles ? swizzle_of(lines) : kNoSwizzle,
+                        getenv("PROMO") ? atoi(getenv("PROMO")) : kPromote128, kFillWithZeros);
   return map;
 }
 

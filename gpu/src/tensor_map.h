@@ -1,4 +1,4 @@
-// TMA's descriptions of tensors, in swizzled boxes whose lines are 64 or 128 bytes of channels.
+// TMA's descriptions of tensors, in boxes whose lines are a pixel's channels. Swizzled lines have 64 or 128 bytes.
 #pragma once
 
 #include "gpu/src/driver.h"
@@ -24,6 +24,9 @@ struct MapAxes {
 };
 
 TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], const Box& box);
+
+// For boxes of five axes, in the map's order. It takes every `w_step`-th pixel, which `extents` counts alone.
+TensorMap box_map(const MapAxes& image, const Box& lines, const int (&extents)[4], int w_step, bool swizzles);
 
 // On each of `axes`, the windows start at first_corner, and are pixel_step apart.
 TensorMap im2col_map(const MapAxes& image, const Sm90Axis (&axes)[3], const Box& box);

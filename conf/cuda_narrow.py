@@ -1,0 +1,210 @@
+"""Plans `cuda:narrow`, for 16-bit layers with up to 64 channels in a group."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from convprim.conf.cuda_weights import plain_strides, with_derived
+from convprim.conf.dtypes import HALVES
+from convprim.conf.geometry import ceil_div, even_block, round_up
+from convprim.conf.machine import Gpu
+from convprim.conf.plan import Declined, PackedFormat, require
+from convprim.conf.problem import Problem
+from convprim.conf.spec import nbytes
+from convprim.conf.tma_boxes import HEADER_BYTES, Boxes, ConvBoxesConf, Layout, stage_bytes
+
+SLICE_CHANNELS = 64
+STEP_CHANNELS = 16  # of one instruction
+MAX_TAPS, MAX_PHASES = 64, 32  # in the kernel's table
+MAX_STAGES = 6
+IMAGE_JOB = (1, 8, 8)
+WEIGHTS_JOBS = ((1, 4, 8), (1, 8, 8))
+MAX_WARP_SUMS = 144  # for each lane
+MMA_CYCLES = 1.7
+
+
+class Bundles(NamedTuple):
+    """Narrow groups join in a bundle, with zeros between them."""
+
+    groups: int
+    inputs: int
+    outputs: int
+    in_slice: int
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.inputs, STEP_CHANNELS)
+
+    @property
+    def columns(self) -> int:
+        return round_up(self.outputs, 8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvNarrowConf(ConvBoxesConf):
+    bundles: Bundles
+    # Forward and backward-data only.
+    derived_offset: int | None = None
+    # Backward-weights only.
+    column_tiles: int | None = None
+    column_warps: int | None = None
+    resident_threads: int | None = None
+
+
+def _line_channels(channels: int) -> int:
+    return SLICE_CHANNELS if 2 * channels > SLICE_CHANNELS else SLICE_CHANNELS // 2
+
+
+def _bundles(problem: Problem) -> Bundles:
+    groups, (inputs, outputs) = problem.groups, problem.gemm_channels
+    # TMA starts a slice on a multiple of eight channels.
+    aligned = math.gcd(inputs, outputs) if problem.pass_ == "backward_weights" else inputs
+    count = STEP_CHANNELS // inputs if STEP_CHANNELS % inputs == 0 else 1
+    count = min(groups, math.lcm(count, 8 // math.gcd(8, aligned)))
+    widest = count * max(inputs, outputs)
+    require(widest <= SLICE_CHANNELS, f"is for groups that fit, in whole eights of channels, into {SLICE_CHANNELS}")
+    most = SLICE_CHANNELS // round_up(widest, STEP_CHANNELS) if count * inputs % STEP_CHANNELS == 0 else 1
+    return Bundles(count, count * inputs, count * outputs, even_block(ceil_div(groups, count), most))
+
+
+class ImageBoxes(Boxes):
+    def __init__(self, problem: Problem, gpu: Gpu, limit: int | None, bundles: Bundles) -> None:
+        super().__init__(problem, gpu, limit)
+        g, self.bundles = self.g, bundles
+        self.phases = math.prod(g.stride) if problem.kernel_pass == "backward_data" else 1
+        require(
+            g.tap_count <= MAX_TAPS and self.phases <= MAX_PHASES,
+            f"takes up to {MAX_TAPS} taps and {MAX_PHASES} phases",
+        )
+        self.line_channels = _line_channels(bundles.in_slice * bundles.inputs)
+        self.weight_bytes = g.tap_count * bundles.columns * self.line_channels * 2
+        # wgmma reads both of its operands from shared memory.
+        self.job_cycles = g.tap_count * bundles.in_slice * bundles.steps * (16 + bundles.columns / 4)
+
+    def layouts(self) -> Iterator[Layout]:
+        cuts = {
+            self.cut(IMAGE_JOB, jobs, self.job_cycles * 16 / self.line_channels, trims=True)
+            for jobs in (1, 2, 3, 4, 6, 8)
+        }
+        for cut in filter(None, cuts):
+            load = self.image_load(
+                cut.box, self.bundles.in_slice * self.bundles.inputs, self.line_channels, self.windows[2].step
+            )
+            layout = Layout(IMAGE_JOB, cut, load, None, 0, 0, 0, 1)
+            room = (self.gpu.shared_bytes - self.shared_bytes(layout)) // layout.stage_bytes
+            for teams in range(max(1, min(room, 2)), min(room, 4) + 1):
+                yield layout._replace(threads=128 * teams, teams=teams, stages=min(MAX_STAGES, room // teams))
+
+    def shared_bytes(self, layout: Layout) -> int:
+        """A job at the edge of a box reads on beyond its stage, into what must still be shared memory."""
+        width = layout.image_load.extents[2]
+        beyond = (-layout.cut.box[2] % 8 * self.windows[1].step * width + 8) * self.line_channels * 2
+        return HEADER_BYTES + layout.teams * layout.stages * layout.stage_bytes + max(self.weight_bytes, beyond)
+
+    def weigh(self, layout: Layout) -> float:
+        finishing = self.phases * (120 + 2 * self.bundles.in_slice * self.bundles.columns)
+        busy = layout.cut.jobs * math.hypot(self.job_cycles, finishing) + layout.stage_bytes / 128
+        return self.seconds(layout, busy, layout.cut.jobs * (self.job_cycles + 4 * finishing))
+
+    def conf(self, layout: Layout) -> ConvNarrowConf:
+        problem, bundles = self.problem, self.bundles
+        written = next(slot for slot in problem.slots if slot.written)
+        outputs = self.g.groups * problem.gemm_channels[1]
+        out_vector = math.gcd(16 // written.spec.dtype.itemsize, bundles.outputs, outputs, bundles.columns // 4)
+        derived_bytes = self.slices(layout) * self.weight_bytes
+        phase_order = (
+            [pad % stride for pad, stride in zip(self.g.pad, self.g.stride, strict=True)],
+            problem.stride,
+            problem.dilation,
+        )
+        name = f"{problem.kernel_pass} bundles {bundles, out_vector, phase_order if self.phases > 1 else None}"
+        copy = PackedFormat("cuda:plain", nbytes(problem.weights))
+        packed_format, derived_offset = with_derived(problem, copy, name, derived_bytes)
+        return ConvNarrowConf(
+            seconds=self.weigh(layout),
+            scratch=self.scratch(layout, {"derived": derived_bytes}),
+            packed_format=packed_format,
+            shared_bytes=self.shared_bytes(layout),
+            out_vector=out_vector,
+            packed_strides=plain_strides(problem),
+            bundles=bundles,
+            derived_offset=derived_offset,
+            **self.fields(layout),
+        )
+
+
+class WeightsBoxes(Boxes):
+    def __init__(self, problem: Problem, gpu: Gpu, limit: int | None, bundles: Bundles) -> None:
+        super().__init__(problem, gpu, limit)
+        self.bundles, self.taps = bundles, self.g.taps[1] * self.g.taps[2]
+        tiles = bundles.columns // 8
+        self.column_tiles = even_block(tiles, min(4, MAX_WARP_SUMS // (4 * self.taps)))
+        self.column_warps = ceil_div(tiles, self.column_tiles)
+        self.sharer_warps = bundles.in_slice * bundles.steps * self.column_warps
+        sums = 4 * self.taps * self.column_tiles
+        self.resident_threads = 512 if sums <= 72 else 384 if sums <= 112 else 256
+        require(
+            sums <= MAX_WARP_SUMS and 32 * self.sharer_warps <= self.resident_threads,
+            "the sums for its filters are too many for the registers",
+        )
+        mmas, reads = self.taps * self.column_tiles, 4 * self.taps + 2 * self.column_tiles
+        self.step_cycles = self.sharer_warps * math.hypot(mmas * MMA_CYCLES, reads)
+
+    def layouts(self) -> Iterator[Layout]:
+        inputs, outputs = (self.bundles.in_slice * count for count in (self.bundles.inputs, self.bundles.outputs))
+        threads = self.resident_threads // (32 * self.sharer_warps) * 32 * self.sharer_warps
+        sharers = threads // (32 * self.sharer_warps)
+        cuts = {
+            (job, self.cut(job, turns * sharers, self.step_cycles * job[1] / 8, trims=True))
+            for job in WEIGHTS_JOBS
+            for turns in (1, 2, 4)
+        }
+        for job, cut in cuts:
+            if cut is None:
+                continue
+            image_load = self.image_load(cut.box, inputs, _line_channels(inputs), self.windows[2].step)
+            y_load = self.y_load(cut.box, outputs, _line_channels(outputs))
+            room = (self.gpu.shared_bytes - 2 * HEADER_BYTES) // stage_bytes(image_load, y_load)
+            layout = Layout(job, cut, image_load, y_load, threads, 1, min(MAX_STAGES, room), 1)
+            if room and self.shared_bytes(layout) <= self.gpu.shared_bytes:
+                yield layout
+
+    def sharers(self, layout: Layout) -> int:
+        return layout.threads // (32 * self.sharer_warps)
+
+    def shared_bytes(self, layout: Layout) -> int:
+        """The last columns of a bundle may read on into the next line, so there is one to spare."""
+        filters = self.sharers(layout) * self.bundles.in_slice * self.bundles.outputs
+        sums = filters * (self.taps * self.g.x_channels + 4) * 4
+        return HEADER_BYTES + max(layout.stages * layout.stage_bytes + 2 * SLICE_CHANNELS, sums)
+
+    def weigh(self, layout: Layout) -> float:
+        steps = ceil_div(min(layout.job[1], layout.cut.box[2]), 2) + 0.3
+        busy = round_up(layout.cut.jobs, self.sharers(layout)) * steps * self.step_cycles + 300
+        return self.seconds(layout, busy, busy)
+
+    def conf(self, layout: Layout) -> ConvNarrowConf:
+        return ConvNarrowConf(
+            seconds=self.weigh(layout),
+            scratch=self.scratch(layout, {}),
+            packed_format=None,
+            shared_bytes=self.shared_bytes(layout),
+            out_vector=1,
+            packed_strides=plain_strides(self.problem),
+            bundles=self.bundles,
+            column_tiles=self.column_tiles,
+            column_warps=self.column_warps,
+            resident_threads=self.resident_threads,
+            **self.fields(layout),
+        )
+
+
+def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvNarrowConf:
+    require(problem.src.dtype in HALVES, f"takes 16-bit floats, not {problem.src.dtype}")
+    kind = WeightsBoxes if problem.pass_ == "backward_weights" else ImageBoxes
+    boxes = kind(problem, gpu, limit, _bundles(problem))
+    layout = min(boxes.layouts(), key=boxes.weigh, default=None)
+    if layout is None:
+        raise Declined("the filter's patch is too large for shared memory")
+    return boxes.conf(layout)

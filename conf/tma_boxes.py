@@ -1,0 +1,224 @@
+"""What `cuda:depthwise` and `cuda:narrow` share: boxes of rows, whose patches TMA loads whole.
+
+A row is a pixel of y. For backward-data it is one pixel of x for each phase of the stride. A box is cut into jobs.
+A patch lies in shared memory as [strip][sample][d][h][w][channel]. Tensor cores want neighbouring rows to start at
+neighbouring entries, so for them a stride along w deals the pixels out among that many strips.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from convprim.conf.cuda_bias import plan_bias_gradient
+from convprim.conf.cuda_simt import MAX_NARROW_COORDINATE, coordinate_bound
+from convprim.conf.cuda_sm90 import CAPABILITY
+from convprim.conf.cuda_weights import part_bytes
+from convprim.conf.geometry import ceil_div, even_block, round_up
+from convprim.conf.machine import Gpu
+from convprim.conf.patches import Box
+from convprim.conf.plan import Conf, require
+from convprim.conf.problem import Problem
+from convprim.conf.scratchpad import WORKING_BYTES, Scratch, book
+from convprim.conf.sm90_memory import image_bytes
+from convprim.conf.sm90_tiles import LINE_ALIGNMENT
+from convprim.conf.spec import nbytes
+
+MAX_SPAN = 256  # of a TMA box, on any axis
+MAX_STEP = 8
+STAGE_ALIGNMENT = 1024
+HEADER_BYTES = 1536  # barriers, a line of zeros, and room to align the stages
+RESERVED_BYTES = 1024  # that the system takes for each block
+
+LAUNCH_SECONDS = 4e-6
+REDUCE_SECONDS = 3e-6
+MEMORY_SLOWDOWN = 1.15
+LOAD_BYTES_PER_CYCLE = 32
+LOAD_LATENCY_CYCLES = 1500
+
+
+class Window(NamedTuple):
+    """Along one axis, row i reads from pixel i * step + first to `reach` beyond."""
+
+    rows: int
+    step: int
+    first: int
+    reach: int
+
+
+class Load(NamedTuple):
+    slice_channels: int
+    line_channels: int  # which may go beyond the slice
+    strips: int
+    extents: tuple[int, ...]  # of one strip of one sample
+    strip_bytes: int
+
+
+class Cut(NamedTuple):
+    box: Box
+    boxes: int
+    jobs: int  # in one box
+
+
+class Layout(NamedTuple):
+    job: tuple[int, ...]
+    cut: Cut
+    image_load: Load
+    y_load: Load | None
+    threads: int
+    teams: int  # in a block
+    stages: int  # of each team
+    resident: int  # blocks on a multiprocessor
+
+    @property
+    def stage_bytes(self) -> int:
+        return stage_bytes(self.image_load, self.y_load)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvBoxesConf(Conf):
+    box: Box
+    job: tuple[int, ...]
+    slices: int
+    splits: int
+    threads: int
+    teams: int
+    stages: int
+    shared_bytes: int
+    out_vector: int
+    bias_parts: int | None
+    depth_taps: int = field(repr=False)
+    windows: tuple[Window, ...] = field(repr=False)
+    image_load: Load = field(repr=False)
+    y_load: Load | None = field(repr=False)
+    stage_bytes: int = field(repr=False)
+    packed_strides: tuple[int, ...] = field(repr=False)
+
+
+def stage_bytes(image_load: Load, y_load: Load | None) -> int:
+    return image_load.strips * image_load.strip_bytes + (y_load.strip_bytes if y_load else 0)
+
+
+class Boxes:
+    """The ways to cut one problem into boxes."""
+
+    def __init__(self, problem: Problem, gpu: Gpu, limit: int | None) -> None:
+        self.problem, self.gpu = problem, gpu
+        self.g = g = problem.geometry
+        self.itemsize, self.for_weights = problem.src.dtype.itemsize, problem.pass_ == "backward_weights"
+        require(gpu.capability == CAPABILITY, f"needs a Hopper GPU, which {gpu.name} is not")
+        require(problem.channels_last, "needs the channels last")
+        require(g.padding_mode == "zeros", "pads only with zeros")
+        require(g.batch > 0, "TMA can't describe an empty batch")
+        require(max(g.stride) <= MAX_STEP, f"TMA takes strides up to {MAX_STEP}")
+        inputs, outputs = problem.gemm_channels
+        whole = LINE_ALIGNMENT // self.itemsize
+        require(
+            g.groups * inputs % whole == g.groups * outputs * self.for_weights % whole == 0,
+            f"TMA needs a multiple of {whole} channels",
+        )
+        counts = (
+            coordinate_bound(g),
+            g.x_pixels,
+            g.y_pixels,
+            g.weight_count,
+            nbytes(problem.x) >> 11,
+            nbytes(problem.y) >> 11,
+        )
+        require(max(counts) < MAX_NARROW_COORDINATE, "indexes with 32 bits")
+        self.windows = tuple(map(self._window, range(3)))
+        self.depth_taps = g.taps[0] if self.for_weights else 1
+        room = (WORKING_BYTES if limit is None else limit) - 512
+        self.bias_parts, self.bias_bytes = plan_bias_gradient(problem, gpu, room)
+        self.part_bytes = part_bytes(g) * self.for_weights
+        self.most_splits = (room - self.bias_bytes) // self.part_bytes if self.for_weights else MAX_NARROW_COORDINATE
+        require(self.most_splits > 0 or limit is not None, "its partial sums would pass the default bound on scratch")
+        self._moving = (nbytes(problem.x) + nbytes(problem.y)) / gpu.bytes_per_second * MEMORY_SLOWDOWN
+
+    def _window(self, axis: int) -> Window:
+        g = self.g
+        stride, pad, reach = g.stride[axis], g.pad[axis], (g.taps[axis] - 1) * g.dilation[axis]
+        if self.problem.kernel_pass == "backward_data":
+            first = ceil_div(pad - reach, stride)
+            return Window(ceil_div(g.x_size[axis], stride), 1, first, ceil_div(pad, stride) - first)
+        # Each tap along the depth of backward-weights has blocks of its own.
+        return Window(g.y_size[axis], stride, -pad, 0 if self.for_weights and axis == 0 else reach)
+
+    def cut(self, job: tuple[int, ...], most_jobs: int, job_pixels: float, *, trims: bool) -> Cut | None:
+        """The cheapest, where a job costs as much as loading `job_pixels`. With `trims`, a box may end inside a job."""
+        depth, down, across = self.windows
+        best, least = None, math.inf
+        for w, w_jobs, w_boxes, w_extent in _sides(across, job[2], most_jobs, trims, every=True):
+            for d, d_jobs, d_boxes, d_extent in _sides(depth, 1, most_jobs // w_jobs, trims, every=depth.reach > 0):
+                for h, h_jobs, h_boxes, h_extent in _sides(down, job[1], most_jobs // (w_jobs * d_jobs), trims):
+                    jobs = w_jobs * h_jobs * d_jobs
+                    samples = even_block(self.g.batch, min(most_jobs // jobs, MAX_SPAN))
+                    boxes = ceil_div(self.g.batch, samples) * d_boxes * h_boxes * w_boxes
+                    cost = boxes * (
+                        job_pixels * (samples * jobs + most_jobs) / 2 + samples * d_extent * h_extent * w_extent
+                    )
+                    if cost < least:
+                        best, least = Cut((samples, d, h, w), boxes, samples * jobs), cost
+        return best
+
+    def image_load(self, box: Box, slice_channels: int, line_channels: int, strips: int) -> Load:
+        d, h, w = ((side - 1) * own.step + own.reach for side, own in zip(box[1:], self.windows, strict=True))
+        return self._load(box, slice_channels, line_channels, strips, (d + 1, h + 1, w // strips + 1))
+
+    def y_load(self, box: Box, slice_channels: int, line_channels: int) -> Load | None:
+        return self._load(box, slice_channels, line_channels, 1, box[1:]) if self.for_weights else None
+
+    def _load(self, box: Box, slice_channels: int, line_channels: int, strips: int, extents: tuple[int, ...]) -> Load:
+        size = box[0] * math.prod(extents) * line_channels * self.itemsize
+        return Load(slice_channels, line_channels, strips, extents, round_up(size, STAGE_ALIGNMENT))
+
+    def slices(self, layout: Layout) -> int:
+        return ceil_div(self.g.groups * self.problem.gemm_channels[0], layout.image_load.slice_channels)
+
+    def splits(self, layout: Layout) -> int:
+        """How many blocks share out the boxes of a slice."""
+        room = layout.resident * self.gpu.multiprocessors // (self.slices(layout) * self.depth_taps)
+        return max(1, min(room, layout.cut.boxes, self.most_splits))
+
+    def seconds(self, layout: Layout, busy_cycles: float, own_cycles: float) -> float:
+        """For each box, a multiprocessor is busy for `busy_cycles`, and a team that has it alone for `own_cycles`."""
+        splits = self.splits(layout)
+        blocks = ceil_div(splits * self.slices(layout) * self.depth_taps, self.gpu.multiprocessors)
+        boxes, loading = ceil_div(layout.cut.boxes, splits), layout.stage_bytes / LOAD_BYTES_PER_CYCLE
+        turns = ceil_div(blocks, layout.resident) * ceil_div(boxes, layout.teams)
+        waiting = turns * max(own_cycles, (own_cycles + loading + LOAD_LATENCY_CYCLES) / layout.stages)
+        cycles = (blocks * boxes * busy_cycles, blocks * boxes * loading, waiting, self._moving * self.gpu.clock_hz)
+        overlapped = math.sqrt(math.sqrt(sum(own**4 for own in cycles)))
+        reducing = self.for_weights * (REDUCE_SECONDS + 2 * splits * self.part_bytes / self.gpu.bytes_per_second)
+        return LAUNCH_SECONDS + (overlapped + own_cycles) / self.gpu.clock_hz + reducing
+
+    def scratch(self, layout: Layout, unpacked: dict[str, int]) -> Scratch:
+        always = {"partials": self.splits(layout) * self.part_bytes, "bias_sums": self.bias_bytes}
+        return book(always, unpacked=unpacked, strided=image_bytes(self.problem))
+
+    def fields(self, layout: Layout) -> dict[str, Any]:
+        return {
+            **{name: getattr(layout, name) for name in ("job", "image_load", "y_load", "threads", "teams", "stages")},
+            "box": layout.cut.box,
+            "stage_bytes": layout.stage_bytes,
+            "slices": self.slices(layout),
+            "splits": self.splits(layout),
+            "depth_taps": self.depth_taps,
+            "windows": self.windows,
+            "bias_parts": self.bias_parts,
+        }
+
+
+def _sides(
+    window: Window, job: int, most_jobs: int, trims: bool, *, every: bool = False
+) -> list[tuple[int, int, int, int]]:
+    """Sides that cut the axis evenly, each with its jobs, the boxes along the axis and the patch's extent."""
+    all_jobs = ceil_div(window.rows, job)
+    most_jobs = min(most_jobs, all_jobs, (MAX_SPAN - window.reach - window.step + 1) // (job * window.step))
+    found = []
+    while most_jobs > 0:
+        boxes = ceil_div(all_jobs, most_jobs)
+        jobs = ceil_div(all_jobs, boxes)
+        side = ceil_div(window.rows, boxes) if trims else jobs * job
+        found.append((side, jobs, boxes, (side - 1) * window.step + window.reach + 1))
+        most_jobs = jobs * 2 // 3 * every
+    return found

@@ -1,0 +1,33 @@
+// The end of backward-weights over boxes. The block's sharers leave their sums in shared memory, where the stages were,
+// and together they make the block's part for weights_reduce.
+#pragma once
+
+#include "box_ring.cuh"
+#include "weights_reduce.cuh"
+
+namespace convprim {
+
+// A slice has kFilters filters, of which the block sums kCells weights each: those of one depth tap.
+template <int kFilters, int kCells, int kFilterPitch>
+struct BlockSums {
+  __device__ static u32 at(int sharer, int filter, int cell) {
+    return first_stage() + ((sharer * kFilters + filter) * kFilterPitch + cell) * sizeof(float);
+  }
+
+  __device__ static void add_up(const BoxParams& p, const Slice& slice, int sharers) {
+    __syncthreads();
+    const int first_filter = slice.index * kFilters, filters = lesser(kFilters, p.out_channels - first_filter);
+    const int depth_taps = p.depth_taps.divisor;
+    float* part = p.partials + slice.split * p.part_pitch + (i64(first_filter) * depth_taps + slice.depth_tap) * kCells;
+#pragma unroll 4
+    for (int index = threadIdx.x; index < filters * kCells; index += blockDim.x) {
+      const int filter = index / kCells, cell = index % kCells;
+      float sum = 0;
+#pragma unroll 1
+      for (int sharer = 0; sharer < sharers; ++sharer) sum += load_shared<float>(at(sharer, filter, cell));
+      part[filter * depth_taps * kCells + cell] = sum;
+    }
+  }
+};
+
+}  // namespace convprim

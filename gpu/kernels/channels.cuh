@@ -1,0 +1,39 @@
+// Adjacent channels in registers.
+#pragma once
+
+#include "common.cuh"
+
+namespace convprim {
+
+template <class T, int kCount, bool kIsHalf = sizeof(T) == 2>
+struct Channels {
+  Pack<T, kCount> values;
+
+  __device__ void load(const char* from) { values = *reinterpret_cast<const Pack<T, kCount>*>(from); }
+  __device__ void load_one(int i, const char* from) { values.at[i] = *reinterpret_cast<const T*>(from); }
+  __device__ T operator[](int i) const { return values.at[i]; }
+};
+
+// Halves stay in whole words until they are used. Held singly, each would be unpacked, and so awaited, as it is loaded.
+template <class T, int kCount>
+struct Channels<T, kCount, true> {
+  Pack<u32, (kCount + 1) / 2> words;
+
+  __device__ void load(const char* from) {
+    if (kCount == 1) return load_one(0, from);
+    words = *reinterpret_cast<const decltype(words)*>(from);
+  }
+  __device__ void load_one(int i, const char* from) {
+    const u32 bits = *reinterpret_cast<const unsigned short*>(from);
+    words.at[i / 2] = i % 2 ? words.at[i / 2] | bits << 16 : bits;
+  }
+  __device__ float operator[](int i) const {
+    const u32 word = words.at[i / 2];
+    if constexpr (kSame<T, bfloat16>) return __uint_as_float(i % 2 ? word & 0xffff0000 : word << 16);
+    T half;
+    half.bits = i % 2 ? word >> 16 : word;
+    return half;
+  }
+};
+
+}  // namespace convprim

@@ -1,0 +1,36 @@
+// x or y as TMA sees it, with room in scratch for a view that TMA can't reach.
+#pragma once
+
+#include "gpu/src/reorder.h"
+#include "gpu/src/tensor_map.h"
+
+namespace convprim {
+
+struct Image {
+  const cp_cuda_plan& plan;
+  Tensor tensor;
+  int64_t group_channels;
+  const int64_t* size;
+  int spatial_axes;
+  cp_region spare;
+
+  int64_t channels() const { return plan.problem.geometry.groups * group_channels; }
+  int64_t bytes() const { return size_of(tensor.dtype); }
+  MapAxes axes(const Tensor& where) const {
+    return {where, channels(), size, spatial_axes, plan.problem.geometry.batch};
+  }
+  Tensor in_scratch(const Call& call) const {
+    return channels_last(call.region<void>(spare), tensor.dtype, round_up(channels(), kMapAlignment / bytes()), size);
+  }
+  void copy(const Tensor& source, const Tensor& target, cp_stream stream) const {
+    copy_tensor(plan, {plan.problem.geometry.batch, channels(), size[0], size[1], size[2]}, source, target, stream);
+  }
+  // Copies it to channels last in scratch unless TMA can read it where it is.
+  MapAxes for_reading(const Call& call, cp_stream stream) const {
+    if (const MapAxes own = axes(tensor); own.suits_tma) return own;
+    copy(tensor, in_scratch(call), stream);
+    return axes(in_scratch(call));
+  }
+};
+
+}  // namespace convprim
