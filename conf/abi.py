@@ -1,7 +1,9 @@
 """Fills the C structs of abi.h."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -34,11 +36,13 @@ declare(Path(__file__).parent / "abi.h")
 OK, NEEDS_CHECKS, FAILED, OUT_OF_MEMORY = range(4)
 
 
+@functools.cache
 def constant(enum: str, name: str) -> int:
     value: int = ffi.typeof(enum).relements[f"CP_{name.upper()}"]
     return value
 
 
+@functools.cache
 def dtype_code(dtype: DType) -> int:
     return constant("cp_dtype", dtype.name)
 
@@ -70,7 +74,7 @@ def problem_struct(problem: Problem) -> dict[str, Any]:
         for op, slot in problem.epilogue
     ]
     return {
-        "geometry": vars(problem.geometry)
+        "geometry": {own.name: getattr(problem.geometry, own.name) for own in fields(problem.geometry)}
         | {"padding_mode": constant("cp_padding_mode", problem.geometry.padding_mode)},
         "pass": constant("cp_pass", problem.kernel_pass),
         "transposed": problem.transposed,

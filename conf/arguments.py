@@ -13,6 +13,8 @@ from convprim.conf.errors import ArgumentError
 
 
 def is_sequence(value: object) -> bool:
+    if type(value) in (tuple, int):
+        return type(value) is tuple
     if isinstance(value, np.ndarray):
         return value.ndim > 0
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
@@ -59,6 +61,8 @@ def choice(name: str, value: object, options: Sequence[str]) -> str:
 
 def integers(name: str, value: Any, minimum: int) -> int | tuple[int, ...]:
     """One integer for every axis, or one per axis."""
+    if type(value) is tuple and all(type(item) is int and item >= minimum for item in value):
+        return value
     if is_sequence(value):
         return tuple(integer(name, item, minimum) for item in value)
     return integer(name, value, minimum)

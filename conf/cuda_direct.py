@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.cuda_simt import LAUNCH_SECONDS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim.conf.cuda_simt import MAX_NARROW_COORDINATE, coordinate_bound
 from convprim.conf.dtypes import FLOATS
 from convprim.conf.geometry import ceil_div
-from convprim.conf.machine import Gpu
+from convprim.conf.machine import LAUNCH_SECONDS, Gpu
 from convprim.conf.plan import Conf, PackedFormat, require
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import WORKING_BYTES, book
@@ -170,13 +170,8 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
     filters = g.groups * walk.outputs
     tap = filters * walk.inputs
     channel_strides = (filters, 1) if walk.backward else (1, filters)
-    moving = (nbytes(problem.src) + nbytes(problem.dst)) / gpu.bytes_per_second
-    # A warp shares the weights of a single filter. Narrow loads of x, once for each line of taps, waste bandwidth.
-    slowdown = PASS_SLOWDOWNS[problem.kernel_pass] * (1.25 if not block.lanewise else 0.82 if g.groups == 1 else 1)
-    moving *= MEMORY_SLOWDOWN * (1.15 if walk.for_weights and problem.src.dtype.itemsize == 2 else 1)
     return ConvCudaDirectConf(
-        # It needs a second launch, to pack the weights or to reduce, and leased scratch for either.
-        seconds=(4 if walk.for_weights else 2.5) * LAUNCH_SECONDS + math.hypot(seconds * slowdown, moving),
+        seconds=_seconds(problem, gpu, seconds),
         scratch=scratch,
         packed_format=packed_format,
         block=block,
@@ -189,6 +184,25 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
         packed_strides=(walk.outputs, *channel_strides, g.taps[1] * g.taps[2] * tap, g.taps[2] * tap, tap),
         bias_parts=bias_parts,
     )
+
+
+def least_seconds(problem: Problem, gpu: Gpu) -> float:
+    """No plan beats this, which is much quicker to find."""
+    g = problem.geometry
+    multiplying = g.flops / 2 / (INSTRUCTIONS_PER_CYCLE * gpu.multiprocessors * gpu.clock_hz)
+    return _seconds(problem, gpu, multiplying * (0.5 if problem.has_phases else 1))
+
+
+def _seconds(problem: Problem, gpu: Gpu, computing: float) -> float:
+    g, for_weights = problem.geometry, problem.pass_ == "backward_weights"
+    # A warp shares the weights of a single filter. Narrow loads of x, once for each line of taps, waste bandwidth.
+    computing *= PASS_SLOWDOWNS[problem.kernel_pass] * (
+        1.25 if g.x_channels * g.y_channels > 1 else 0.82 if g.groups == 1 else 1
+    )
+    moving = problem.image_bytes / gpu.bytes_per_second * MEMORY_SLOWDOWN
+    moving *= 1.15 if for_weights and problem.src.dtype.itemsize == 2 else 1
+    # It needs a second launch, to pack the weights or to reduce, and leased scratch for either.
+    return (4 if for_weights else 2.5) * LAUNCH_SECONDS + math.hypot(computing, moving)
 
 
 def _near_blocks(out_blocks: int, block: Block) -> int:

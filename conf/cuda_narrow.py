@@ -12,16 +12,16 @@ from convprim.conf.machine import Gpu
 from convprim.conf.plan import Declined, PackedFormat, require
 from convprim.conf.problem import Problem
 from convprim.conf.spec import nbytes
-from convprim.conf.tma_boxes import HEADER_BYTES, Boxes, ConvBoxesConf, Layout, stage_bytes
+from convprim.conf.tma_boxes import HEADER_BYTES, STAGES, START_SECONDS, Boxes, ConvBoxesConf, Layout, stage_bytes
 
 SLICE_CHANNELS = 64
 STEP_CHANNELS = 16  # of one instruction
 MAX_TAPS, MAX_PHASES = 64, 32  # in the kernel's table
-MAX_STAGES = 6
-IMAGE_JOB = (1, 8, 8)
-WEIGHTS_JOBS = ((1, 4, 8), (1, 8, 8))
+MAX_TEAMS = 4
+JOB = (1, 8, 8)
 MAX_WARP_SUMS = 144  # for each lane
-MMA_CYCLES = 1.7
+MMA_CYCLES = 1.6
+BOX_CYCLES = 300
 
 
 class Bundles(NamedTuple):
@@ -56,7 +56,14 @@ def _line_channels(channels: int) -> int:
     return SLICE_CHANNELS if 2 * channels > SLICE_CHANNELS else SLICE_CHANNELS // 2
 
 
+def _wgmma_cycles(columns: int) -> float:
+    """It reads both of its operands from shared memory."""
+    return 19 + 0.38 * columns
+
+
 def _bundles(problem: Problem) -> Bundles:
+    import os
+
     groups, (inputs, outputs) = problem.groups, problem.gemm_channels
     # TMA starts a slice on a multiple of eight channels.
     aligned = math.gcd(inputs, outputs) if problem.pass_ == "backward_weights" else inputs
@@ -65,6 +72,7 @@ def _bundles(problem: Problem) -> Bundles:
     widest = count * max(inputs, outputs)
     require(widest <= SLICE_CHANNELS, f"is for groups that fit, in whole eights of channels, into {SLICE_CHANNELS}")
     most = SLICE_CHANNELS // round_up(widest, STEP_CHANNELS) if count * inputs % STEP_CHANNELS == 0 else 1
+    most = max(1, most // int(os.environ.get("HALF", 1)))
     return Bundles(count, count * inputs, count * outputs, even_block(ceil_div(groups, count), most))
 
 
@@ -72,29 +80,24 @@ class ImageBoxes(Boxes):
     def __init__(self, problem: Problem, gpu: Gpu, limit: int | None, bundles: Bundles) -> None:
         super().__init__(problem, gpu, limit)
         g, self.bundles = self.g, bundles
-        self.phases = math.prod(g.stride) if problem.kernel_pass == "backward_data" else 1
         require(
             g.tap_count <= MAX_TAPS and self.phases <= MAX_PHASES,
             f"takes up to {MAX_TAPS} taps and {MAX_PHASES} phases",
         )
         self.line_channels = _line_channels(bundles.in_slice * bundles.inputs)
         self.weight_bytes = g.tap_count * bundles.columns * self.line_channels * 2
-        # wgmma reads both of its operands from shared memory.
-        self.job_cycles = g.tap_count * bundles.in_slice * bundles.steps * (16 + bundles.columns / 4)
+        self.job_cycles = g.tap_count * bundles.in_slice * bundles.steps * _wgmma_cycles(bundles.columns)
 
     def layouts(self) -> Iterator[Layout]:
-        cuts = {
-            self.cut(IMAGE_JOB, jobs, self.job_cycles * 16 / self.line_channels, trims=True)
-            for jobs in (1, 2, 3, 4, 6, 8)
-        }
+        cuts = {self.cut(JOB, jobs, self.job_cycles * 16 / self.line_channels, trims=True) for jobs in (1, 2, 4)}
         for cut in filter(None, cuts):
             load = self.image_load(
                 cut.box, self.bundles.in_slice * self.bundles.inputs, self.line_channels, self.windows[2].step
             )
-            layout = Layout(IMAGE_JOB, cut, load, None, 0, 0, 0, 1)
+            layout = Layout(JOB, cut, load, None, 0, 0, 0, 1)
             room = (self.gpu.shared_bytes - self.shared_bytes(layout)) // layout.stage_bytes
-            for teams in range(max(1, min(room, 2)), min(room, 4) + 1):
-                yield layout._replace(threads=128 * teams, teams=teams, stages=min(MAX_STAGES, room // teams))
+            if (teams := min(room, MAX_TEAMS)) > 0:
+                yield layout._replace(threads=128 * teams, teams=teams, stages=min(STAGES, room // teams))
 
     def shared_bytes(self, layout: Layout) -> int:
         """A job at the edge of a box reads on beyond its stage, into what must still be shared memory."""
@@ -104,7 +107,7 @@ class ImageBoxes(Boxes):
 
     def weigh(self, layout: Layout) -> float:
         finishing = self.phases * (120 + 2 * self.bundles.in_slice * self.bundles.columns)
-        busy = layout.cut.jobs * math.hypot(self.job_cycles, finishing) + layout.stage_bytes / 128
+        busy = layout.cut.jobs * math.hypot(self.job_cycles, finishing) + layout.stage_bytes / 128 + BOX_CYCLES
         return self.seconds(layout, busy, layout.cut.jobs * (self.job_cycles + 4 * finishing))
 
     def conf(self, layout: Layout) -> ConvNarrowConf:
@@ -155,18 +158,11 @@ class WeightsBoxes(Boxes):
         inputs, outputs = (self.bundles.in_slice * count for count in (self.bundles.inputs, self.bundles.outputs))
         threads = self.resident_threads // (32 * self.sharer_warps) * 32 * self.sharer_warps
         sharers = threads // (32 * self.sharer_warps)
-        cuts = {
-            (job, self.cut(job, turns * sharers, self.step_cycles * job[1] / 8, trims=True))
-            for job in WEIGHTS_JOBS
-            for turns in (1, 2, 4)
-        }
-        for job, cut in cuts:
-            if cut is None:
-                continue
+        for cut in filter(None, {self.cut(JOB, turns * sharers, self.step_cycles, trims=True) for turns in (1, 2, 4)}):
             image_load = self.image_load(cut.box, inputs, _line_channels(inputs), self.windows[2].step)
             y_load = self.y_load(cut.box, outputs, _line_channels(outputs))
             room = (self.gpu.shared_bytes - 2 * HEADER_BYTES) // stage_bytes(image_load, y_load)
-            layout = Layout(job, cut, image_load, y_load, threads, 1, min(MAX_STAGES, room), 1)
+            layout = Layout(JOB, cut, image_load, y_load, threads, 1, min(STAGES, room), 1)
             if room and self.shared_bytes(layout) <= self.gpu.shared_bytes:
                 yield layout
 
@@ -181,7 +177,7 @@ class WeightsBoxes(Boxes):
 
     def weigh(self, layout: Layout) -> float:
         steps = ceil_div(min(layout.job[1], layout.cut.box[2]), 2) + 0.3
-        busy = round_up(layout.cut.jobs, self.sharers(layout)) * steps * self.step_cycles + 300
+        busy = round_up(layout.cut.jobs, self.sharers(layout)) * steps * self.step_cycles + BOX_CYCLES
         return self.seconds(layout, busy, busy)
 
     def conf(self, layout: Layout) -> ConvNarrowConf:
@@ -198,6 +194,16 @@ class WeightsBoxes(Boxes):
             resident_threads=self.resident_threads,
             **self.fields(layout),
         )
+
+
+def least_seconds(problem: Problem, gpu: Gpu) -> float:
+    """No plan beats this, which is much quicker to find. It is 0 where the planner may have a reason to give."""
+    g, (inputs, outputs) = problem.geometry, problem.gemm_channels
+    if problem.src.dtype not in HALVES or max(inputs, outputs) > SLICE_CHANNELS:
+        return 0.0
+    steps = g.y_pixels * g.tap_count * max(1, g.groups * inputs // STEP_CHANNELS)
+    cycles = steps / 16 * 4 if problem.pass_ == "backward_weights" else steps / 64 * _wgmma_cycles(outputs)
+    return START_SECONDS + cycles / (gpu.multiprocessors * gpu.clock_hz)
 
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvNarrowConf:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from convprim.conf.cuda_bias import plan_bias_gradient
 from convprim.conf.geometry import Geometry, ceil_div, round_up
-from convprim.conf.machine import Gpu
+from convprim.conf.machine import LAUNCH_SECONDS, Gpu
 from convprim.conf.plan import Conf, PackedFormat, require
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, book
@@ -15,8 +15,7 @@ VECTOR = 4
 MAX_BLOCKS = 2**31 - 1
 MAX_SPLIT_DEPTH = 2**30
 MAX_NARROW_COORDINATE = 2**29
-LAUNCH_SECONDS = 3e-6
-FLOPS_PER_CYCLE = 256
+LEAST_ROW_CYCLES, LEAST_PRODUCT_CYCLES = 0.7, 1 / 128  # for one step of the depth
 FEW_WEIGHT_READS = 1 << 15
 
 
@@ -114,8 +113,9 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
 
 
 def least_seconds(problem: Problem, gpu: Gpu) -> float:
-    """Of any kernel without tensor cores."""
-    return LAUNCH_SECONDS + problem.geometry.flops / (FLOPS_PER_CYCLE * gpu.multiprocessors * gpu.clock_hz)
+    """No plan beats this, which is much quicker to find."""
+    cycles = problem.geometry.flops / 2 * max(LEAST_ROW_CYCLES / as_gemm(problem).columns, LEAST_PRODUCT_CYCLES)
+    return LAUNCH_SECONDS + cycles / (gpu.multiprocessors * gpu.clock_hz)
 
 
 def as_gemm(problem: Problem) -> Gemm:

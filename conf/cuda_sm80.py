@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from convprim.conf import sm80_costs
-from convprim.conf.bands import Band
+from convprim.conf.bands import PIECE_VALUES, Band, bundle_groups
 from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.cuda_simt import LAUNCH_SECONDS, MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim.conf.cuda_simt import MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
 from convprim.conf.cuda_weights import part_bytes, plain_strides, with_derived
 from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
 from convprim.conf.limbs import limb_count, limb_products
-from convprim.conf.machine import Gpu
+from convprim.conf.machine import LAUNCH_SECONDS, Gpu
 from convprim.conf.patches import Box, Gather, Patch
 from convprim.conf.plan import Conf, PackedFormat, require
 from convprim.conf.problem import Problem
@@ -81,9 +81,16 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
 
 def least_seconds(problem: Problem, gpu: Gpu) -> float:
     """No plan beats this, which is much quicker to find."""
-    mmas = problem.geometry.flops / MMA_FLOPS * limb_products(limb_count(problem))
-    moved = nbytes(problem.src) + nbytes(problem.dst)
-    return sm80_costs.seconds(gpu, mmas * sm80_costs.MMA_CYCLES / gpu.multiprocessors, moved, math.inf)
+    g, bundled = problem.geometry, bundle_groups(problem.geometry)
+    inputs, outputs = (bundled * count for count in problem.gemm_channels)
+    # Narrow bundles are spared the reckoning of their folds.
+    is_plain = inputs >= PIECE_VALUES <= outputs and not problem.has_phases
+    limbs = limb_count(problem)
+    mmas = g.flops / MMA_FLOPS * (bundled if is_plain else 1)
+    reads = is_plain * mmas * max(1, limbs) * 4 / min(4, outputs / 4 if outputs > 8 else 1)
+    cycles = math.hypot(mmas * limb_products(limbs) * sm80_costs.MMA_CYCLES, reads * sm80_costs.SHARED_CYCLES)
+    reducing = LAUNCH_SECONDS * (problem.pass_ == "backward_weights")
+    return sm80_costs.seconds(gpu, cycles / gpu.multiprocessors, problem.image_bytes, math.inf) + reducing
 
 
 def _fitting(product: Product) -> list[tuple[Layout, int]]:
@@ -94,8 +101,7 @@ def _fitting(product: Product) -> list[tuple[Layout, int]]:
 
 
 def _seconds(product: Product, layout: Layout, cycles: float) -> float:
-    moved = nbytes(product.problem.src) + nbytes(product.problem.dst)
-    return sm80_costs.seconds(product.gpu, cycles, moved, product.run_bytes(layout))
+    return sm80_costs.seconds(product.gpu, cycles, product.problem.image_bytes, product.run_bytes(layout))
 
 
 def _shared_fields(product: Product, layout: Layout) -> dict[str, Any]:

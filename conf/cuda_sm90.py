@@ -3,30 +3,31 @@
 import contextlib
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from convprim.conf import sm90_tiles
 from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.cuda_weights import part_bytes
+from convprim.conf.cuda_weights import REDUCE_VECTOR, part_bytes
 from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
 from convprim.conf.geometry import ceil_div, round_up
-from convprim.conf.limbs import limb_count
-from convprim.conf.machine import Gpu
+from convprim.conf.limbs import limb_count, limb_products
+from convprim.conf.machine import LAUNCH_SECONDS, Gpu
 from convprim.conf.plan import Conf, Declined, require
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import WORKING_BYTES
 from convprim.conf.sm90_memory import book_scratch, image_bytes, weights_format
+from convprim.conf.sm90_schedules import Scheduler
 from convprim.conf.sm90_tiles import (
-    LAUNCH_SECONDS,
     LIMB_TILES,
     LINE_ALIGNMENT,
     LINE_BYTES,
     MOST_SLIDE,
     SLAB_ROWS,
     SLIDING_TAPS,
+    SPLITTING_SLOWDOWN,
+    TENSOR_FLOPS_PER_CYCLE,
     TILES,
     Gemm,
     Operands,
-    Schedule,
     Store,
     Tile,
 )
@@ -42,6 +43,7 @@ MAX_INDEX = 2**31 - 2**10
 class ConvSm90Conf(Conf):
     tile: Tile
     limbs: int
+    splits_ahead: bool
     stage_depth: int
     stages: int
     tiles: int
@@ -51,6 +53,8 @@ class ConvSm90Conf(Conf):
     shared_bytes: int
     store: Store
     splits: int
+    tail_row_tiles: int
+    tail_splits: int
     slide: int
     reduces: bool
     windows: tuple[Axis, ...] = field(repr=False)
@@ -59,78 +63,112 @@ class ConvSm90Conf(Conf):
     bias_parts: int | None
 
 
+class Walk(NamedTuple):
+    """The problem as a tile sees it, which depends on whether its taps slide."""
+
+    windows: tuple[Axis, ...]
+    gemm: Gemm
+    store: Store
+
+
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     require(gpu.capability == CAPABILITY, f"needs a Hopper GPU, which {gpu.name} is not")
     require(problem.src.dtype in (FLOAT32, *HALVES, *BYTES), f"has no tensor-core form of {problem.src.dtype}")
     require(problem.src.dtype not in BYTES or not problem.transposed, "takes 8-bit inputs only if not transposed")
-    operands, stores = _operands(problem), {slides: _store(problem, slides, limit) for slides in (False, True)}
-    axes = _windows(problem)
-    gemms = {slides: _as_gemm(problem, operands, own, slides) for slides, own in axes.items()}
-    _require_addressable(problem, operands, gemms[max(gemms)])
+    g, operands = problem.geometry, _operands(problem)
+    plain, sliding = _walk(problem, operands, limit, slides=False), _sliding_walk(problem, operands, limit)
+    _require_addressable(problem, operands, (sliding or plain).gemm)
     weights = weights_format(problem, operands)
 
-    bare, copies = book_scratch(problem, stores[False], weights, {})
-    padding_bytes = sum(padded - plain for padded, plain in copies)
+    bare, copies = book_scratch(problem, plain.store, weights, {})
+    padding_bytes = sum(padded - size for padded, size in copies)
     # For compatibility, 16-bit problems may pass the default bound, but only as a last resort.
     is_bounded = limit is not None or padding_bytes <= WORKING_BYTES // 2
     require(is_bounded or operands.itemsize == 2, "would pad its copies past the default bound on scratch")
     room = (WORKING_BYTES - min(padding_bytes, WORKING_BYTES // 2) if limit is None else limit - bare.nbytes) - 512
     bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
-    split_bytes = part_bytes(problem.geometry)
-    most_splits = (room - bias_bytes) // split_bytes if operands.across_lines else 1
+    limb_bytes, splitting_seconds = _splitting_ahead(problem, operands, gpu, room - bias_bytes)
+    operands = operands._replace(splits_ahead=limb_bytes > 0)
+    most_parts = (room - bias_bytes - limb_bytes) // part_bytes(g) if operands.across_lines else 1
     require(
-        most_splits > 0 or limit is not None or not operands.splits_b,
+        most_parts > 0 or limit is not None or not operands.splits_b,
         "its partial sums would pass the default bound on scratch",
     )
-    moved_bytes = _moved_bytes(problem)
 
-    def partial_bytes(schedule: Schedule) -> int:
-        return schedule.splits * split_bytes * (schedule.splits > 1 or operands.needs_reducing(schedule.tile))
-
-    def seconds(schedule: Schedule) -> float:
-        slides = schedule.tile.slides
-        cycles = sm90_tiles.cycles(gemms[slides], operands, schedule, stores[slides], gpu)
-        return sm90_tiles.seconds(gpu, cycles, moved_bytes, partial_bytes(schedule))
-
-    schedules = [
-        Schedule(tile, splits, tiles_per_turn)
+    takes_tails = g.groups == 1 and g.x_channels % REDUCE_VECTOR == 0
+    scheduler = Scheduler(operands, gpu, _moved_bytes(problem), part_bytes(g), most_parts, takes_tails)
+    choices = [
+        (schedule, walk)
         for tile in (LIMB_TILES if operands.limbs else TILES)
-        if operands.suits(tile) and (not tile.slides or (True in gemms and most_splits > 0))
-        for splits in _useful_splits(gemms[tile.slides], tile, gpu, most_splits)
-        for tiles_per_turn in {1, gemms[False].phases}
+        if operands.suits(tile) and (walk := (most_parts > 0 and sliding) if tile.slides else plain)
+        for schedule in scheduler.schedules(walk.gemm, tile, walk.store)
     ]
-    require(bool(schedules), "has no tile for this problem")
-    tile, splits, tiles_per_turn = schedule = min(schedules, key=seconds)
-    store, tiles = stores[tile.slides], gemms[tile.slides].tiles(tile) * splits
-    scratch, _ = book_scratch(problem, store, weights, {"partials": partial_bytes(schedule), "bias_sums": bias_bytes})
+    require(bool(choices), "has no tile for this problem")
+    schedule, walk = min(choices, key=lambda choice: choice[0].seconds)
+    tile, reduces = schedule.tile, schedule.parts > 1 or operands.needs_reducing(schedule.tile)
+    always = {"partials": reduces * schedule.parts * part_bytes(g), "y_limbs": limb_bytes, "bias_sums": bias_bytes}
 
     # Room to align the stages, three barriers for each, and two outgoing slabs for each consumer.
-    fixed_bytes = 1024 + 24 * MAX_STAGES + (store != "by_element") * tile.consumers * 2 * SLAB_ROWS * LINE_BYTES
+    fixed_bytes = 1024 + 24 * MAX_STAGES + (walk.store != "by_element") * tile.consumers * 2 * SLAB_ROWS * LINE_BYTES
     stages = min(MAX_STAGES, (gpu.shared_bytes - fixed_bytes) // operands.stage_bytes(tile))
     return ConvSm90Conf(
-        seconds=seconds(schedule) * (1 if is_bounded else 100)
+        seconds=schedule.seconds * (1 if is_bounded else 100)
+        + splitting_seconds
         + LAUNCH_SECONDS * (weights.derived_bytes > 0)
         + sum(LAUNCH_SECONDS + 2.6 * size / gpu.bytes_per_second for size, _ in copies),
-        scratch=scratch,
+        scratch=book_scratch(problem, walk.store, weights, always)[0]
+        if walk is sliding or any(always.values())
+        else bare,
         packed_format=weights.packed_format,
         tile=tile,
         limbs=operands.limbs,
+        splits_ahead=operands.splits_ahead,
         stage_depth=operands.depth,
         stages=stages,
-        tiles=tiles,
-        tiles_per_turn=tiles_per_turn,
-        blocks=min(gpu.multiprocessors, tiles // tiles_per_turn),
+        tiles=schedule.tiles,
+        tiles_per_turn=schedule.tiles_per_turn,
+        blocks=min(gpu.multiprocessors, schedule.tiles // schedule.tiles_per_turn),
         threads=(1 + operands.splits_b + tile.consumers) * 128,
         shared_bytes=fixed_bytes + stages * operands.stage_bytes(tile),
-        store=store,
-        splits=splits,
+        store=walk.store,
+        splits=schedule.splits,
+        tail_row_tiles=schedule.tail_row_tiles,
+        tail_splits=schedule.tail_splits,
         slide=_slide(problem) * tile.slides,
-        reduces=partial_bytes(schedule) > 0,
-        windows=axes[tile.slides],
+        reduces=reduces,
+        windows=walk.windows,
         packed_strides=weights.strides,
         derived_offset=weights.derived_offset,
         bias_parts=bias_parts,
     )
+
+
+def least_seconds(problem: Problem, gpu: Gpu) -> float:
+    """No plan beats this, which is much quicker to find."""
+    g, (channels, columns) = problem.geometry, problem.gemm_channels
+    if problem.src.dtype not in (FLOAT32, *HALVES) or g.groups > 1:
+        return 0.0
+    padding = (
+        round_up(channels, LINE_BYTES // 2 // problem.src.dtype.itemsize) / channels * round_up(columns, 32) / columns
+    )
+    return LAUNCH_SECONDS + _multiplying_seconds(problem, gpu, 0) * padding
+
+
+def _multiplying_seconds(problem: Problem, gpu: Gpu, limbs: int) -> float:
+    rate = TENSOR_FLOPS_PER_CYCLE * gpu.multiprocessors * gpu.clock_hz
+    return problem.geometry.flops * limb_products(limbs) / rate
+
+
+def _splitting_ahead(problem: Problem, operands: Operands, gpu: Gpu, room: int) -> tuple[int, float]:
+    """The bytes of y's limbs and the seconds to make them, where that beats splitting y anew for each tile."""
+    g = problem.geometry
+    if not (operands.splits_b and problem.channels_last and g.y_channels % 64 == 0):
+        return 0, 0.0
+    size = nbytes(problem.y) * operands.limbs // 2
+    seconds = LAUNCH_SECONDS + 1.2 * (nbytes(problem.y) + size) / gpu.bytes_per_second
+    multiplying = _multiplying_seconds(problem, gpu, operands.limbs)
+    pays = seconds < multiplying * (SPLITTING_SLOWDOWN - 1) and size + part_bytes(g) <= room * 2 // 3
+    return (size, seconds) if pays else (0, 0.0)
 
 
 def _operands(problem: Problem) -> Operands:
@@ -157,14 +195,19 @@ def _slide(problem: Problem) -> int:
     return (SLIDING_TAPS - 1) * problem.dilation[-1]
 
 
-def _windows(problem: Problem) -> dict[bool, tuple[Axis, ...]]:
-    """Without sliding taps, and with them if the problem has three that are close together."""
-    g, backward = problem.geometry, problem.kernel_pass == "backward_data"
-    found = {False: windows(g, problem.rank, backward)}
-    if g.taps[2] == SLIDING_TAPS and g.stride[2] == 1 and not problem.has_phases and _slide(problem) <= MOST_SLIDE:
+def _walk(problem: Problem, operands: Operands, limit: int | None, *, slides: bool) -> Walk:
+    axes = windows(problem.geometry, problem.rank, problem.kernel_pass == "backward_data", slides * _slide(problem))
+    return Walk(axes, _as_gemm(problem, operands, axes, slides), _store(problem, slides, limit))
+
+
+def _sliding_walk(problem: Problem, operands: Operands, limit: int | None) -> Walk | None:
+    """If the problem has three taps that are close together."""
+    g = problem.geometry
+    suits = g.taps[2] == SLIDING_TAPS and g.stride[2] == 1 and _slide(problem) <= MOST_SLIDE
+    if suits and not problem.has_phases and not operands.limbs:
         with contextlib.suppress(Declined):
-            found[True] = windows(g, problem.rank, backward, _slide(problem))
-    return found
+            return _walk(problem, operands, limit, slides=True)
+    return None
 
 
 def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...], slides: bool) -> Gemm:
@@ -218,9 +261,3 @@ def _store(problem: Problem, slides: bool, limit: int | None) -> Store:
         return "by_element" if not fills_pieces else "by_lines" if problem.has_phases or slides else "by_tma"
     # A phase would write every other element of a plane, so it goes by way of a channels-last copy.
     return "by_lines" if problem.has_phases and fills_pieces and limit is None else "by_planes"
-
-
-def _useful_splits(gemm: Gemm, tile: Tile, gpu: Gpu, most: int) -> set[int]:
-    """Those that come closest to a whole number of waves."""
-    most = min(most, gemm.steps // 4)
-    return {max(1, min(most, waves * gpu.multiprocessors // max(gemm.tiles(tile), 1))) for waves in range(5)}

@@ -8,6 +8,8 @@
 import math
 from dataclasses import dataclass
 
+from convprim.conf.lazy import lazy
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -26,32 +28,32 @@ class Geometry:
     kept_first: tuple[int, ...]
     kept_size: tuple[int, ...]
 
-    @property
+    @lazy
     def tap_count(self) -> int:
         return math.prod(self.taps)
 
-    @property
+    @lazy
     def columns(self) -> int:
         """The width of one group's im2col matrix."""
         return self.tap_count * self.x_channels
 
-    @property
+    @lazy
     def x_pixels(self) -> int:
         return self.batch * math.prod(self.x_size)
 
-    @property
+    @lazy
     def y_pixels(self) -> int:
         return self.batch * math.prod(self.y_size)
 
-    @property
+    @lazy
     def weight_count(self) -> int:
         return self.groups * self.y_channels * self.columns
 
-    @property
+    @lazy
     def flops(self) -> int:
         return 2 * self.y_pixels * self.weight_count
 
-    @property
+    @lazy
     def is_pointwise(self) -> bool:
         """Whether x is its own im2col matrix."""
         return self.taps == self.stride == (1, 1, 1) and self.pad == (0, 0, 0) and self.x_size == self.y_size

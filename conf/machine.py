@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 ISAS = ("generic", "avx2", "avx512")
+LAUNCH_SECONDS = 3e-6  # of a CUDA kernel
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from convprim.conf.lazy import lazy
 from convprim.conf.padding import Pair
 from convprim.conf.post_ops import PostOp
 from convprim.conf.quant import Quant
-from convprim.conf.spec import Spec
+from convprim.conf.spec import Spec, nbytes
 
 Pass: TypeAlias = Literal["forward", "backward_data", "backward_weights"]
 PASSES: tuple[Pass, ...] = ("forward", "backward_data", "backward_weights")
@@ -104,7 +104,7 @@ class Problem:
             return self
         return replace(self, src=without_blocks(self.src), dst=without_blocks(self.dst), layout="NXC")
 
-    @property
+    @lazy
     def kernel_pass(self) -> Pass:
         """The pass over `geometry`: transposing swaps forward and backward-data."""
         if not self.transposed or self.pass_ == "backward_weights":
@@ -133,6 +133,10 @@ class Problem:
     @property
     def y(self) -> Spec:
         return self.src if self.transposed else self.dst
+
+    @lazy
+    def image_bytes(self) -> int:
+        return nbytes(self.src) + nbytes(self.dst)
 
     @lazy
     def geometry(self) -> Geometry:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from convprim.conf.machine import Gpu
 
-LAUNCH_SECONDS = 5e-6
+START_SECONDS = 5e-6  # to launch, and to fill a block's tables
 MMA_CYCLES = 1.6
 SHARED_CYCLES = 1  # for 128 bytes
 INSTRUCTION_CYCLES = 0.32
@@ -54,4 +54,4 @@ def seconds(gpu: Gpu, cycles: float, nbytes: int, run_bytes: float) -> float:
         / gpu.bytes_per_second
         * (MEMORY_SLOWDOWN + SHORT_RUN_BYTES * max(0, 1 / run_bytes - 1 / CACHE_LINE_BYTES))
     )
-    return LAUNCH_SECONDS + math.cbrt(moving**3 + (cycles / gpu.clock_hz) ** 3)
+    return START_SECONDS + math.cbrt(moving**3 + (cycles / gpu.clock_hz) ** 3)

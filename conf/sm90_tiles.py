@@ -1,27 +1,24 @@
 """The tiles of `cuda:sm90`, and what each is expected to cost. The rates are fitted to an H100."""
 
-import math
 from typing import Literal, NamedTuple
 
 from convprim.conf.geometry import ceil_div
 from convprim.conf.limbs import limb_products
-from convprim.conf.machine import Gpu
 
 SLAB_ROWS = 64
 LINE_BYTES = 128
 LINE_ALIGNMENT = 16  # TMA wants each pixel's channels to start on this many bytes
 SLIDING_TAPS, MOST_SLIDE = 3, 8
 
-LAUNCH_SECONDS = 3e-6
 TENSOR_FLOPS_PER_CYCLE = 3900  # with 16-bit operands
 L2_BYTES_PER_CYCLE = 62
 IMAGE_BYTES_PER_CYCLE = 30  # where no other block wants the same ones
 SHARED_BYTES_PER_CYCLE = 128
 CYCLES_PER_LINE = 2
 SPLITTING_CYCLES_PER_ROW = 3
+SPLITTING_SLOWDOWN = 1.15  # where the kernel also splits B
 QUANTISING_CYCLES_PER_SUM = 0.5
 SHORT_LINE_SLOWDOWN = 2.7  # where TMA must fill each line up with zeros
-PARTIAL_PASSES = 2.5  # over memory, by each partial sum
 
 Store = Literal["by_tma", "by_lines", "by_planes", "by_element"]
 CYCLES_PER_STORED_SUM = {"by_tma": 0.05, "by_lines": 0.12, "by_planes": 0.15, "by_element": 0.3}
@@ -80,6 +77,7 @@ class Operands(NamedTuple):
     limbs: int  # 0 if the tensor cores take the values as they are
     depth: int
     across_lines: bool  # the depth counts pixels
+    splits_ahead: bool = False  # another kernel has split y into limbs
 
     @property
     def chunk_channels(self) -> int:
@@ -87,11 +85,11 @@ class Operands(NamedTuple):
 
     @property
     def splits_b(self) -> bool:
-        return self.across_lines and self.limbs > 0
+        return self.across_lines and self.limbs > 0 and not self.splits_ahead
 
     def needs_reducing(self, tile: Tile) -> bool:
         """Even without a split, since the reduction is what corrects doubtful sums."""
-        return self.splits_b or (self.across_lines and tile.slides)
+        return self.across_lines and (self.limbs > 0 or tile.slides)
 
     def suits(self, tile: Tile) -> bool:
         if tile.slides and self.across_lines != (tile.slabs == SLIDING_TAPS):
@@ -107,12 +105,16 @@ class Operands(NamedTuple):
         return self.depth * tile.rows * self.itemsize
 
     def b_bytes(self, tile: Tile) -> int:
+        if self.splits_ahead:
+            return self.limb_bytes(tile)
         value_bytes = 2 * self.limbs if self.limbs and not self.across_lines else self.itemsize
         return self.taps_per_step(tile) * self.depth * tile.columns * value_bytes
 
+    def limb_bytes(self, tile: Tile) -> int:
+        return self.limbs * max(64, tile.columns) * self.depth * 2
+
     def stage_bytes(self, tile: Tile) -> int:
-        split_bytes = self.splits_b * self.limbs * max(64, tile.columns) * self.depth * 2
-        return self.a_bytes(tile) + self.b_bytes(tile) + split_bytes
+        return self.a_bytes(tile) + self.b_bytes(tile) + self.splits_b * self.limb_bytes(tile)
 
     def step_cycles(self, tile: Tile, gemm: Gemm) -> float:
         a_bytes, b_bytes, taps = self.a_bytes(tile), self.b_bytes(tile), self.taps_per_step(tile)
@@ -123,7 +125,9 @@ class Operands(NamedTuple):
             # One consumer splits and adds while the other multiplies.
             exposure = 1.4 if tile.consumers == 1 else 1.04 if tile.slabs == 1 else 1
             multiplying = (
-                (multiplying + tile.rows * SPLITTING_CYCLES_PER_ROW) * exposure * (1.15 if self.splits_b else 1)
+                (multiplying + tile.rows * SPLITTING_CYCLES_PER_ROW)
+                * exposure
+                * (SPLITTING_SLOWDOWN if self.splits_b else 1)
             )
             return max(multiplying, loading)
         b_reads = tile.consumers * (1 if tile.slides and self.across_lines else tile.slabs)
@@ -132,24 +136,3 @@ class Operands(NamedTuple):
         ) / SHARED_BYTES_PER_CYCLE
         unshared = a_bytes / IMAGE_BYTES_PER_CYCLE if gemm.columns <= tile.columns else 0
         return max(multiplying, loading, reading, unshared, tile.rows * CYCLES_PER_LINE)
-
-
-class Schedule(NamedTuple):
-    tile: Tile
-    splits: int
-    tiles_per_turn: int
-
-
-def cycles(gemm: Gemm, operands: Operands, schedule: Schedule, store: Store, gpu: Gpu) -> float:
-    tile, splits, tiles_per_turn = schedule
-    quantising = QUANTISING_CYCLES_PER_SUM / (1 + tile.consumers) if operands.itemsize == 1 else 0
-    finishing = 300 + tile.rows * tile.columns * (CYCLES_PER_STORED_SUM[store] + quantising)
-    steps = (gemm.steps if tiles_per_turn > 1 else gemm.longest_steps) / splits
-    turns = ceil_div(gemm.tiles(tile) * splits // tiles_per_turn, gpu.multiprocessors)
-    return turns * (steps * operands.step_cycles(tile, gemm) + tiles_per_turn * finishing)
-
-
-def seconds(gpu: Gpu, cycles: float, moved_bytes: int, partial_bytes: int) -> float:
-    reducing = partial_bytes and LAUNCH_SECONDS + PARTIAL_PASSES * partial_bytes / gpu.bytes_per_second
-    overlapped = math.hypot((cycles / gpu.clock_hz) ** 2, (moved_bytes / gpu.bytes_per_second) ** 2) ** 0.5
-    return LAUNCH_SECONDS + float(overlapped) + reducing

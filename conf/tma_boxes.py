@@ -14,7 +14,7 @@ from convprim.conf.cuda_simt import MAX_NARROW_COORDINATE, coordinate_bound
 from convprim.conf.cuda_sm90 import CAPABILITY
 from convprim.conf.cuda_weights import part_bytes
 from convprim.conf.geometry import ceil_div, even_block, round_up
-from convprim.conf.machine import Gpu
+from convprim.conf.machine import LAUNCH_SECONDS, Gpu
 from convprim.conf.patches import Box
 from convprim.conf.plan import Conf, require
 from convprim.conf.problem import Problem
@@ -25,13 +25,15 @@ from convprim.conf.spec import nbytes
 
 MAX_SPAN = 256  # of a TMA box, on any axis
 MAX_STEP = 8
+STAGES = 2  # more let the blocks drift apart, and so share less in L2
 STAGE_ALIGNMENT = 1024
 HEADER_BYTES = 1536  # barriers, a line of zeros, and room to align the stages
 RESERVED_BYTES = 1024  # that the system takes for each block
 
-LAUNCH_SECONDS = 4e-6
-REDUCE_SECONDS = 3e-6
+START_SECONDS = 4e-6  # to launch, and for the first patch to arrive
 MEMORY_SLOWDOWN = 1.15
+CACHE_LINE_BYTES = 128
+SHARED_LINE_SLOWDOWN = 1.18  # where a cache line lies in two slices
 LOAD_BYTES_PER_CYCLE = 32
 LOAD_LATENCY_CYCLES = 1500
 
@@ -126,13 +128,15 @@ class Boxes:
         )
         require(max(counts) < MAX_NARROW_COORDINATE, "indexes with 32 bits")
         self.windows = tuple(map(self._window, range(3)))
+        self.phases = math.prod(g.stride) if problem.kernel_pass == "backward_data" else 1
+        self._pixel_bytes = g.groups * inputs * self.itemsize
         self.depth_taps = g.taps[0] if self.for_weights else 1
         room = (WORKING_BYTES if limit is None else limit) - 512
         self.bias_parts, self.bias_bytes = plan_bias_gradient(problem, gpu, room)
         self.part_bytes = part_bytes(g) * self.for_weights
         self.most_splits = (room - self.bias_bytes) // self.part_bytes if self.for_weights else MAX_NARROW_COORDINATE
         require(self.most_splits > 0 or limit is not None, "its partial sums would pass the default bound on scratch")
-        self._moving = (nbytes(problem.x) + nbytes(problem.y)) / gpu.bytes_per_second * MEMORY_SLOWDOWN
+        self._moving = problem.image_bytes / gpu.bytes_per_second * MEMORY_SLOWDOWN
 
     def _window(self, axis: int) -> Window:
         g = self.g
@@ -186,10 +190,13 @@ class Boxes:
         boxes, loading = ceil_div(layout.cut.boxes, splits), layout.stage_bytes / LOAD_BYTES_PER_CYCLE
         turns = ceil_div(blocks, layout.resident) * ceil_div(boxes, layout.teams)
         waiting = turns * max(own_cycles, (own_cycles + loading + LOAD_LATENCY_CYCLES) / layout.stages)
-        cycles = (blocks * boxes * busy_cycles, blocks * boxes * loading, waiting, self._moving * self.gpu.clock_hz)
+        slice_bytes = layout.image_load.slice_channels * self.itemsize
+        shares_lines = slice_bytes < self._pixel_bytes and (slice_bytes | self._pixel_bytes) % CACHE_LINE_BYTES
+        moving = self._moving * self.gpu.clock_hz * (SHARED_LINE_SLOWDOWN if shares_lines else 1)
+        cycles = (blocks * boxes * busy_cycles, blocks * boxes * loading, waiting, moving)
         overlapped = math.sqrt(math.sqrt(sum(own**4 for own in cycles)))
-        reducing = self.for_weights * (REDUCE_SECONDS + 2 * splits * self.part_bytes / self.gpu.bytes_per_second)
-        return LAUNCH_SECONDS + (overlapped + own_cycles) / self.gpu.clock_hz + reducing
+        reducing = self.for_weights * (LAUNCH_SECONDS + 2 * splits * self.part_bytes / self.gpu.bytes_per_second)
+        return START_SECONDS + (overlapped + own_cycles) / self.gpu.clock_hz + reducing
 
     def scratch(self, layout: Layout, unpacked: dict[str, int]) -> Scratch:
         always = {"partials": self.splits(layout) * self.part_bytes, "bias_sums": self.bias_bytes}

@@ -37,12 +37,16 @@ class Settings:
 
     @property
     def cache_folder(self) -> Path | None:
-        """None if there is no home to keep kernels in."""
-        try:
-            default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "convprim")
-            return Path(self.cache_dir or default).expanduser()
-        except RuntimeError:
-            return None
+        return _cache_folder(self.cache_dir, os.environ.get("XDG_CACHE_HOME"), os.environ.get("HOME"))
+
+
+@functools.lru_cache(maxsize=8)
+def _cache_folder(chosen: str | None, caches: str | None, _home: str | None) -> Path | None:
+    """None if there is no home to keep kernels in."""
+    try:
+        return Path(chosen or Path(caches or "~/.cache", "convprim")).expanduser()
+    except RuntimeError:
+        return None
 
 
 def raw() -> tuple[str | None, ...]:

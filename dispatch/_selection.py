@@ -1,6 +1,7 @@
 """The list of implementations, and the choice among them."""
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -36,38 +37,34 @@ from convprim.gpu import implementations as cuda
 
 TRANSFER_SECONDS = 40e-6  # for each array, to or from pageable memory
 TRANSFER_BYTES_PER_SECOND = 10e9
+ESTIMATE_ERROR = 1.1  # a gain below this, at the very best, is not worth a plan
 
 
 class Implementation(NamedTuple):
     name: str
     plan: Callable[[Problem, Any, int | None], Conf]
     build: Callable[[Problem, Any, Any], Kernel]
-    only_by_name: bool = False
-    runs_on: Callable[[tuple[int, int]], bool] = lambda capability: True
-    # Spares the planning where an earlier entry is already faster.
+    # Spares the planning where another is already faster.
     least_seconds: Callable[[Problem, Any], float] = lambda problem, facts: 0.0
+    runs_on: Callable[[tuple[int, int]], bool] = lambda capability: True
+    only_by_name: bool = False
 
     @property
     def backend(self) -> str:
         return backend_of(self.name)
 
 
+_is_hopper = cuda_sm90.CAPABILITY.__eq__
 IMPLEMENTATIONS = (
     Implementation("cpu:direct", cpu_direct.plan, cpu.direct),
     Implementation("cpu:gemm", cpu_gemm.plan, cpu.gemm),
     Implementation("cpu:reference", reference.plan, reference.ReferenceKernel, only_by_name=True),
-    Implementation("cuda:depthwise", cuda_depthwise.plan, cuda.depthwise, runs_on=cuda_sm90.CAPABILITY.__eq__),
-    Implementation("cuda:narrow", cuda_narrow.plan, cuda.narrow, runs_on=cuda_sm90.CAPABILITY.__eq__),
-    Implementation("cuda:sm90", cuda_sm90.plan, cuda.sm90, runs_on=cuda_sm90.CAPABILITY.__eq__),
-    Implementation(
-        "cuda:sm80",
-        cuda_sm80.plan,
-        cuda.sm80,
-        runs_on=cuda_sm80.LEAST_CAPABILITY.__le__,
-        least_seconds=cuda_sm80.least_seconds,
-    ),
-    Implementation("cuda:direct", cuda_direct.plan, cuda.direct, least_seconds=cuda_simt.least_seconds),
-    Implementation("cuda:simt", cuda_simt.plan, cuda.simt, least_seconds=cuda_simt.least_seconds),
+    Implementation("cuda:sm90", cuda_sm90.plan, cuda.sm90, cuda_sm90.least_seconds, _is_hopper),
+    Implementation("cuda:depthwise", cuda_depthwise.plan, cuda.depthwise, runs_on=_is_hopper),
+    Implementation("cuda:narrow", cuda_narrow.plan, cuda.narrow, cuda_narrow.least_seconds, _is_hopper),
+    Implementation("cuda:sm80", cuda_sm80.plan, cuda.sm80, cuda_sm80.least_seconds, cuda_sm80.LEAST_CAPABILITY.__le__),
+    Implementation("cuda:direct", cuda_direct.plan, cuda.direct, cuda_direct.least_seconds),
+    Implementation("cuda:simt", cuda_simt.plan, cuda.simt, cuda_simt.least_seconds),
 )
 
 # Those of one entry of `impl` are equally welcome; the entries are in order of preference.
@@ -132,6 +129,7 @@ def parse_impl(value: Any) -> str | None:
     return (value and value.strip().lower()) or None
 
 
+@functools.lru_cache(maxsize=32)
 def _preferences(name: str, impl: str) -> Preferences:
     preferences = []
     for pattern in filter(None, (entry.strip() for entry in impl.lower().split(","))):
@@ -225,10 +223,10 @@ def _best_on(
     books_tables = isinstance(facts, Gpu) and problem.src.dtype in BYTES
     for entry in entries:
         candidates: list[Candidate] = []
-        for one in entry:
-            least_seconds = one.least_seconds(problem.unblocked, facts) + copy_seconds
-            if any(candidate.seconds < least_seconds for candidate in candidates):
-                verdicts[one.name] = f"is expected to be slower, at {duration(least_seconds)} or more"
+        bounds = [(one.least_seconds(problem.unblocked, facts) + copy_seconds, one) for one in entry]
+        for least_seconds, one in sorted(bounds, key=operator.itemgetter(0)):
+            if any(candidate.seconds < least_seconds * ESTIMATE_ERROR for candidate in candidates):
+                verdicts[one.name] = f"is not expected to be faster, at {duration(least_seconds)} or more"
                 continue
             try:
                 plan = functools.partial(one.plan, problem.unblocked, facts)

@@ -57,13 +57,13 @@ typedef enum { CP_BY_TMA, CP_BY_LINES, CP_BY_PLANES, CP_BY_ELEMENT } cp_sm90_sto
 
 // See ConvSm90Conf in conf/cuda_sm90.py.
 typedef struct {
-  void *gemm, *reduce;
+  void *gemm, *reduce, *split_ahead;
   cp_sm90_axis axes[3];
   cp_sm90_store store;
   int limbs, rounds_to_tf32, stage_depth, spatial_axes, tile_rows, tile_columns, tiles, tiles_per_turn, threads, blocks,
-      shared_bytes, splits;
+      shared_bytes, splits, tail_row_tiles, tail_splits;
   int slide;  // how far the taps along w reach into one load, or 0
-  cp_region x, y, partials;
+  cp_region x, y, y_limbs, partials;
 } cp_sm90_conf;
 
 // See ConvCudaDirectConf in conf/cuda_direct.py.

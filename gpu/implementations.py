@@ -124,6 +124,7 @@ def sm90(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
     own = {
         "gemm": device.function(source, "sm90_gemm", conf.shared_bytes),
         "reduce": device.function(source, "weights_reduce") if conf.reduces else abi.ffi.NULL,
+        "split_ahead": device.function(source, "split_ahead") if conf.splits_ahead else abi.ffi.NULL,
         "axes": conf.windows,
         "store": abi.constant("cp_sm90_store", conf.store),
         "rounds_to_tf32": problem.src.dtype == FLOAT32 and not conf.limbs,
@@ -131,7 +132,8 @@ def sm90(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
         "tile_rows": conf.tile.rows,
         "tile_columns": conf.tile.columns,
         **_given(conf, "limbs stage_depth tiles tiles_per_turn threads blocks shared_bytes splits slide"),
-        **abi.regions(conf.scratch, ("x", "y", "partials")),
+        **_given(conf, "tail_row_tiles tail_splits"),
+        **abi.regions(conf.scratch, ("x", "y", "y_limbs", "partials")),
     }
     return CudaKernel(problem, "sm90", conf, device, own, _derived(source, conf.derived_offset, device))
 

@@ -81,6 +81,7 @@ def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
         "kStages": conf.stages,
         "kStore": f"Store::{conf.store}",
         "kSlides": conf.tile.slides,
+        "kSplitsB": for_weights and conf.limbs > 0 and not conf.splits_ahead,
         **(
             {"kIsSplit": conf.reduces, "kCorrects": conf.limbs > 0 or conf.tile.slides}
             if for_weights

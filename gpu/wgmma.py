@@ -1,10 +1,13 @@
 """Writes the wrapper of one `wgmma` instruction, since PTX names each of its accumulator registers."""
 
+import functools
+
 from convprim.conf.dtypes import DType
 
 _KINDS = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "int8": "s8", "uint8": "u8"}
 
 
+@functools.cache
 def wrapper(a: DType, b: DType, width: int, *, limbs: bool, transposed: bool) -> str:
     """`multiply_add(sums, a, b, keep)`. B is a descriptor, and so is A, unless it is a limb in registers."""
     count = width // 2

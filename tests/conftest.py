@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from helpers import TENSOR_CORES
+from helpers import SPECIALISTS, TENSOR_CORES
 
 import convprim
 from convprim.conf.machine import ISAS
@@ -11,7 +11,7 @@ VARIANTS = [
     *(pytest.param((impl, isa), id=f"{impl}-{isa}") for impl in ("cpu:gemm", "cpu:direct") for isa in ISAS),
     *(
         pytest.param((impl, None), id=impl, marks=pytest.mark.gpu)
-        for impl in ("cuda:simt", *TENSOR_CORES, "cuda:direct")
+        for impl in ("cuda:simt", *TENSOR_CORES, *SPECIALISTS)
     ),
 ]
 
@@ -41,14 +41,13 @@ def impl(request, monkeypatch):
         monkeypatch.setenv("CONVPRIM_MAX_CPU_ISA", isa)
     elif name not in convprim.implementations("cuda"):
         pytest.skip(f"this GPU can't run {name}")
-    # cuda:direct is for few channels only. test_cuda_direct.py names it alone.
-    return "cuda:direct,cuda:simt" if name == "cuda:direct" else name
+    return f"{name},cuda:simt" if name in SPECIALISTS else name
 
 
 @pytest.fixture
 def dtype(impl):
     """A type that `impl` takes."""
-    return "bfloat16" if impl in TENSOR_CORES else "float32"
+    return "bfloat16" if impl.startswith((*TENSOR_CORES, "cuda:narrow")) else "float32"
 
 
 @pytest.fixture

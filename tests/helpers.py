@@ -26,6 +26,8 @@ UNARY_POST_OPS = [
     *(post.leaky_relu(0.125), post.clip(-1, 2), post.linear(0.5, 3), post.gelu("tanh"), post.elu(1.5), post.pow(2.5)),
 ]
 TENSOR_CORES = ("cuda:sm80", "cuda:sm90")
+# These take only some layers. Their own test files name them alone.
+SPECIALISTS = ("cuda:direct", "cuda:depthwise", "cuda:narrow")
 RAGGED = Case("ragged", False, (5, 136, 19, 23), (264, 136, 3, 2), {"padding": ((1, 2), (0, 1)), "stride": (1, 2)})
 H100 = Gpu("H100", (9, 0), 132, 232448, 1.98e9, 3.35e12)
 CARDS = [

@@ -18,6 +18,7 @@ CASES = [
     Case("depthwise", False, (2, 24, 9, 11), (24, 1, 5, 3), {"padding": 2, "stride": 2, "groups": 24}),
     Case("stem", False, (2, 3, 13, 15), (16, 3, 5, 5), {"padding": 2, "stride": 2}),
     Case("sliding", False, (2, 64, 11, 13), (64, 64, 2, 3), {"padding": 1}),
+    Case("groups", False, (2, 80, 9, 11), (40, 8, 3, 3), {"padding": 1, "groups": 10}),
     Case("split", False, (2, 64, 40, 41), (8, 64, 1, 1)),
 ]
 QUANT = convprim.Quant(src_zero_point=3, weights_zero_point=-2)
@@ -32,6 +33,8 @@ FORMS = {
     "gathered-limbs": ("float32", "NCX", {"impl": "cuda:sm80,cuda:simt"}),
     "direct": ("bfloat16", "NXC", {"impl": "cuda:direct,cuda:simt"}),
     "direct-planes": ("float32", "NCX", {"impl": "cuda:direct,cuda:simt"}),
+    "depthwise": ("float16", "NXC", {"impl": "cuda:depthwise,cuda:simt"}),
+    "narrow": ("bfloat16", "NXC", {"impl": "cuda:narrow,cuda:simt"}),
     "reflected": ("complex64", "NXC", {"padding_mode": "reflect"}),
     **{
         f"quantised-{name}": ("int8", "NXC", {"quant": QUANT, "impl": f"cuda:{name},cuda:simt"})

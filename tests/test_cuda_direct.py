@@ -41,6 +41,6 @@ def test_inf_stays_in_its_windows(pass_):
     assert_results_close(result, testing.reference(desc, *arrays, **keywords))
 
 
-def test_it_is_the_default_for_depthwise_layers_and_filters():
-    for case in (CASES[0], CASES[2], CASES[5]):
+def test_it_is_the_default_for_large_depthwise_filters_and_single_channels():
+    for case in (CASES[2], CASES[5]):
         assert {case.describe(pass_, "float32", "NXC", device="cuda").impl for pass_ in PASSES} == {"cuda:direct"}

@@ -1,11 +1,14 @@
 """`cuda:sm90` by name: every tile and kind of operand, and the limits of TMA."""
 
+import dataclasses
+import functools
+
 import numpy as np
 import pytest
-from helpers import RAGGED, assert_results_close, check_against_reference
+from helpers import H100, RAGGED, assert_results_close, check_against_reference
 
 import convprim
-from convprim import Quant, Spec, post, testing
+from convprim import Quant, Spec, _selection, post, testing
 from convprim.cli.cases import Case
 from convprim.cli.check import random_inputs
 from convprim.conf import cuda_sm90
@@ -79,6 +82,33 @@ def test_zero_points_on_every_tile(tile, monkeypatch):
     options = {"padding": ((4, 1), (1, 2)), "stride": (2, 1), "dilation": (1, 2), "layout": "NXC", "quant": quant}
     desc = convprim.ConvDesc(src, weights, dst_dtype="int32", impl="cuda:sm90", **options)
     testing.assert_close(convprim.Primitive(desc).execute(src, weights), testing.reference(desc, src, weights), ulps=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fpmath", "splits_ahead"),
+    [("bfloat16", "strict", False), ("float32", "strict", True), ("float32", "tf32", True)],
+)
+def test_a_split_tail_and_limbs_made_ahead(dtype, fpmath, splits_ahead, monkeypatch):
+    """On a small card, and with a splitter so slow that small problems take these ways."""
+    plan, card = cuda_sm90.plan, dataclasses.replace(H100, multiprocessors=8)
+    monkeypatch.setattr(cuda_sm90, "SPLITTING_SLOWDOWN", 1e3)
+    monkeypatch.setattr(cuda_sm90, "TILES", (cuda_sm90.Tile(2, 1, 128),))
+    monkeypatch.setattr(cuda_sm90, "LIMB_TILES", (cuda_sm90.Tile(2, 1, 128),))
+    sm90 = _selection.IMPLEMENTATIONS[[one.name for one in _selection.IMPLEMENTATIONS].index("cuda:sm90")]
+    small = sm90._replace(plan=lambda problem, gpu, limit: plan(problem, card, limit))
+    monkeypatch.setattr(_selection, "_preferences", lambda name, impl: [[small]])
+    case = Case("tail", False, (9, 120, 19, 23), (128, 120, 3, 3), {"padding": 1})
+    desc = case.describe("backward_weights", dtype, "NXC", bias=True, fpmath=fpmath, impl="cuda:sm90")
+    assert desc.conf.tail_splits > 1 and desc.conf.splits_ahead == splits_ahead
+    arrays, keywords = random_inputs(desc)
+    (gradients, _), (expected, _) = (
+        run(*arrays, **keywords)
+        for run in (convprim.Primitive(desc).execute, functools.partial(testing.reference, desc))
+    )
+    assert (
+        testing.relative_error(gradients, expected)
+        < {"bfloat16": 3e-3, "float32": 3e-7 if fpmath == "strict" else 5e-4}[dtype]
+    )
 
 
 @pytest.mark.parametrize("pass_", PASSES)

@@ -11,7 +11,7 @@ from helpers import BINARY_POST_OPS, CARDS, FLOATS, H100, UNARY_POST_OPS
 import convprim
 from convprim import post
 from convprim.cli import benchdnn
-from convprim.conf import cuda_direct, cuda_simt, cuda_sm80, cuda_sm90
+from convprim.conf import cuda_depthwise, cuda_direct, cuda_narrow, cuda_simt, cuda_sm80, cuda_sm90
 from convprim.conf.problem import PASSES
 from convprim.gpu import kernel_cache, nvrtc, sources
 
@@ -88,6 +88,17 @@ def test_sm90_limbs(tile, pass_, monkeypatch):
     monkeypatch.setattr(cuda_sm90, "LIMB_TILES", (tile,))
     one = problem("ic64ih90oc64kh3sh2", pass_)
     assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_gemm")
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize(
+    ("name", "groups", "dtype"), [("depthwise", 64, "float32"), ("depthwise", 64, "float16"), ("narrow", 8, "bfloat16")]
+)
+def test_over_boxes(name, groups, dtype, pass_):
+    ops = EVERY_POST_OP if (pass_, groups) == ("forward", 8) else []
+    one = problem(f"g{groups}ic64ih30oc64kh3sh2ph1", pass_, dtype, post_ops=ops)
+    conf = {"depthwise": cuda_depthwise, "narrow": cuda_narrow}[name].plan(one, H100, None)
+    assert_compiles(getattr(sources, name)(one, conf), "box_sums")
 
 
 @pytest.mark.parametrize("fpmath", ["tf32", "bf16"])

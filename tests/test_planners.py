@@ -1,5 +1,6 @@
 """Planners are pure functions, so any machine can test the plans for any other."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -8,9 +9,20 @@ import math
 import pytest
 from helpers import CARDS, H100, hard_cases
 
+from convprim._selection import IMPLEMENTATIONS
 from convprim.cli import benchdnn
 from convprim.cli.cases import random_cases, workloads
-from convprim.conf import bands, cpu_direct, cpu_gemm, cuda_quant, cuda_simt, cuda_sm80, cuda_sm90
+from convprim.conf import (
+    bands,
+    cpu_direct,
+    cpu_gemm,
+    cuda_depthwise,
+    cuda_narrow,
+    cuda_quant,
+    cuda_simt,
+    cuda_sm80,
+    cuda_sm90,
+)
 from convprim.conf.balance import Balance, balance
 from convprim.conf.machine import Cpu
 from convprim.conf.plan import Declined
@@ -125,7 +137,35 @@ def test_sm80_fits_resnet_into_each_card(card):
         one = case.describe(pass_, dtype, "NXC", impl="cpu:reference")._problem
         conf = cuda_sm80.plan(one, card, None)
         assert conf.shared_bytes + conf.static_bytes <= card.shared_bytes
-        assert conf.seconds >= cuda_sm80.least_seconds(one, card)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_no_plan_beats_its_least_seconds(dtype):
+    cases = [*itertools.chain(*workloads("cuda").values()), *random_cases(seed=5, count=40)]
+    for case, pass_ in itertools.product(cases, PASSES):
+        one = case.describe(pass_, dtype, "NXC", impl="cpu:reference")._problem
+        for implementation in (own for own in IMPLEMENTATIONS if own.backend == "cuda"):
+            with contextlib.suppress(Declined):
+                conf = implementation.plan(one, H100, None)
+                assert conf.seconds >= implementation.least_seconds(one, H100)
+                assert getattr(conf, "shared_bytes", 0) <= H100.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("planner", "text", "dtype", "reason"),
+    [
+        (cuda_depthwise, "g12ic12ih8oc12kh3", "float16", "multiple of 8 channels"),
+        (cuda_depthwise, "g8ic8ih8oc16kh3", "float16", "one channel in each group"),
+        (cuda_depthwise, "g8ic8ih40oc8kh31", "float32", "up to 81 taps"),
+        (cuda_depthwise, "g8ic8iw900oc8kw3dw200", "float32", "too large"),
+        (cuda_narrow, "ic128ih8oc64kh3", "float16", "into 64"),
+        (cuda_narrow, "ic32ih8oc32kh3", "float32", "16-bit"),
+        (cuda_narrow, "ic64id8oc64kd3", "float16", "too large for shared memory"),
+    ],
+)
+def test_boxes_decline_with_a_reason(planner, text, dtype, reason):
+    with pytest.raises(Declined, match=reason):
+        planner.plan(problem(text, dtype=dtype), H100, None)
 
 
 @pytest.mark.parametrize("backward", [False, True])

@@ -11,13 +11,13 @@
 
 namespace convprim {
 
-constexpr int kMostBarriers = 32, kLineOfZerosBytes = 128, kStageAlignment = 1024;
+constexpr int kMostBarriers = 16, kLineOfZerosBytes = 128, kStageAlignment = 1024;
 
 __device__ inline Barrier barrier(int index) { return {shared_start() + 8 * index}; }
-__device__ inline u32 line_of_zeros() { return barrier(kMostBarriers).address; }
 __device__ inline u32 first_stage() {
-  return (line_of_zeros() + kLineOfZerosBytes + kStageAlignment - 1) / kStageAlignment * kStageAlignment;
+  return (barrier(kMostBarriers).address + kLineOfZerosBytes + kStageAlignment - 1) / kStageAlignment * kStageAlignment;
 }
+__device__ inline u32 line_of_zeros() { return first_stage() - kLineOfZerosBytes; }
 
 struct Slice {
   int split, depth_tap, index;

@@ -19,13 +19,18 @@ struct BlockSums {
     const int first_filter = slice.index * kFilters, filters = lesser(kFilters, p.out_channels - first_filter);
     const int depth_taps = p.depth_taps.divisor;
     float* part = p.partials + slice.split * p.part_pitch + (i64(first_filter) * depth_taps + slice.depth_tap) * kCells;
-#pragma unroll 4
-    for (int index = threadIdx.x; index < filters * kCells; index += blockDim.x) {
-      const int filter = index / kCells, cell = index % kCells;
-      float sum = 0;
+    constexpr int kWidth = kCells % 4 || kFilterPitch % 4 ? 1 : 4;
+    using Vector = Pack<float, kWidth>;
 #pragma unroll 1
-      for (int sharer = 0; sharer < sharers; ++sharer) sum += load_shared<float>(at(sharer, filter, cell));
-      part[filter * depth_taps * kCells + cell] = sum;
+    for (int index = threadIdx.x * kWidth; index < filters * kCells; index += blockDim.x * kWidth) {
+      const int filter = index / kCells, cell = index % kCells;
+      Vector sum{};
+#pragma unroll 4
+      for (int sharer = 0; sharer < sharers; ++sharer) {
+        const Vector more = load_shared<Vector>(at(sharer, filter, cell));
+        UNROLL for (int i = 0; i < kWidth; ++i) sum.at[i] += more.at[i];
+      }
+      *reinterpret_cast<Vector*>(part + filter * depth_taps * kCells + cell) = sum;
     }
   }
 };

@@ -26,21 +26,27 @@ struct Warp {
 };
 
 // A lane points ldmatrix at one pixel of the two lines. Beyond the box or y's edge it reads zeros instead, since that
-// pixel's window may hold an Inf.
-__device__ inline void add_products(const BoxParams& p, u32 in_x, bool has_x, u32 in_y, bool has_y, Sums& sums) {
+// pixel's window may hold an Inf. It keeps to the same banks, which no other lane has.
+template <int kBytes>
+struct Pixel {
+  u32 address, kept_bits, zeros;
+
+  __device__ Pixel(u32 address, bool exists)
+      : address(address), kept_bits(exists ? ~0u : kLineOfZerosBytes - 1), zeros(exists ? 0 : line_of_zeros()) {
+    wgmma::pin(kept_bits);  // or the compiler would make a choice for every address
+  }
+  __device__ u32 at(u32 offset) const { return with_swizzle<kBytes>(address + offset) & kept_bits | zeros; }
+};
+
+__device__ inline void add_products(const BoxParams& p, const Pixel<kLineBytes>& x, const Pixel<kYLineBytes>& y,
+                                    Sums& sums) {
   constexpr int kGapDown = kDilation.at[1], kGapAcross = kDilation.at[2], kStrips = kStride.at[2];
   u32 b[kColumnTiles][2];
-  UNROLL for (int i = 0; i < kColumnTiles; ++i) {
-    load_transposed(b[i], with_swizzle<kYLineBytes>((has_y ? in_y : line_of_zeros()) + i * sizeof(Piece)));
-  }
-  const u32 first = has_x ? in_x : line_of_zeros();
-  u32 moves = has_x;
-  wgmma::pin(moves);  // a product is cheaper than the choice that the compiler would make of it
+  UNROLL for (int i = 0; i < kColumnTiles; ++i) load_transposed(b[i], y.at(i * sizeof(Piece)));
   UNROLL for (int tap = 0; tap < kTapCount; ++tap) {
     const int down = tap / kTapsAcross * kGapDown, across = tap % kTapsAcross * kGapAcross;
-    const u32 offset = down * p.line_pitch + across % kStrips * p.strip_bytes + across / kStrips * kLineBytes;
     u32 a[4];
-    load_transposed(a, with_swizzle<kLineBytes>(first + moves * offset));
+    load_transposed(a, x.at(down * p.line_pitch + across % kStrips * p.strip_bytes + across / kStrips * kLineBytes));
     UNROLL for (int i = 0; i < kColumnTiles; ++i) mma(A{}, sums[tap][i], a, b[i]);
   }
 }
@@ -72,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(kResidentThreads, 1)
 #pragma unroll 1
       for (int line = 0; line < lines;
            line += 2, x_pixel += 2 * p.image.row_pitch[1], y_pixel += 2 * p.y.row_pitch[1]) {
-        add_products(p, x_pixel, line + x_down < own_lines, y_pixel, line + y_down < own_lines, sums);
+        add_products(p, {x_pixel, line + x_down < own_lines}, {y_pixel, line + y_down < own_lines}, sums);
       }
     }
   });

@@ -148,8 +148,9 @@ struct ReduceParams {
   PlainParams plain;
   const float* partials;
   i64 cells, part_pitch;
-  Divisor channels, taps[3];
-  int parts, lanes_log2;
+  Divisor channels, taps[3], filter_size;
+  i64 first_tail_cell;  // of each filter; from there on there are `tail_parts`
+  int parts, tail_parts, lanes_log2;
   bool accumulates;
 };
 
@@ -227,8 +228,9 @@ struct Sm90Params {
   int tap_count, tile_pixels;
   void* derived_weights;
   // Backward-weights only.
-  Divisor row_tiles;
-  int splits;
+  Divisor row_tiles, tail_tiles, y_octets;
+  int splits, first_tail_tile, tail_splits;
+  void* y_limbs;
   i64 part_pitch;
   bool accumulates;
   float* partials;

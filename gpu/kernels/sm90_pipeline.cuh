@@ -3,7 +3,8 @@
 // limbs, the consumers split A in their registers, and B's limbs wait in the stage.
 //
 // Given by gpu/sources.py: kPass; the types A, B, Out and Sum; kSpatialAxes; kConsumers, kSlabs, kTileColumns,
-// kStageDepth and kStages; kStore; kSlides; and multiply_add(), the wgmma of this type and width.
+// kStageDepth and kStages; kStore; kSlides; kSplitsB, under which one more warpgroup splits B; and multiply_add(), the
+// wgmma of this type and width.
 #pragma once
 
 #include "epilogue.cuh"
@@ -29,8 +30,6 @@ constexpr int kSlabBytes = kSlabRows * kStageDepth * sizeof(A);
 constexpr int kConsumerBytes = kSlabsSlide ? kBoxBytes + kMostSlide * 128 : kSlabs * kSlabBytes;
 constexpr int kABytes = kConsumers * kConsumerBytes, kBPlanes = kDepthAcrossLines ? kPlanes : kPlanes * kSlidingTaps;
 constexpr int kPlaneBytes = (kDepthAcrossLines && kTileColumns < 64 ? 64 : kTileColumns) * kStageDepth * kOperandBytes;
-// Backward-weights has no packed operand, so one more warpgroup splits B.
-constexpr bool kSplitsB = kDepthAcrossLines && kLimbs > 0;
 constexpr int kUnsplitBytes = kSplitsB ? kTileColumns * kStageDepth * 4 : 0;
 constexpr int kStageBytes = kABytes + kBPlanes * kPlaneBytes + kUnsplitBytes;
 constexpr int kOutboxBytes = kSlabRows * 128;

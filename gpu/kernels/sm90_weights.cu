@@ -11,12 +11,17 @@ constexpr int kColumnBoxes = kTileColumns / kBoxChannels;
 constexpr int kColumnSlabs = (kColumnBoxes + kSlabBoxes - 1) / kSlabBoxes;
 constexpr int kLoadedSlabs = kTileSlabs / kSlidingTaps, kXBoxBytes = kSlides ? kConsumerBytes : kBoxBytes;
 constexpr int kProducers = kLoadedSlabs > kColumnSlabs ? kLoadedSlabs : kColumnSlabs;
+constexpr bool kLoadsLimbs = kLimbs > 0 && !kSplitsB;  // which split_ahead has made of y
 static_assert(kProducers <= kWarpgroup / 32);
 
 struct Tile {
   int first_box, first_column, group, split, first_step, steps;
 
   __device__ Tile(const Sm90Params& p, i64 index) {
+    // The tiles that would leave most of the last wave idle are split further.
+    i64 piece = index - p.first_tail_tile;
+    const bool is_tail = piece >= 0;
+    if (is_tail) index = p.first_tail_tile + peel(piece, p.tail_tiles);
     // Neighbouring blocks share more of their loads if the shorter side runs fastest.
     const bool by_column = p.column_tiles.divisor <= p.row_tiles.divisor;
     const int near = peel(index, by_column ? p.column_tiles : p.row_tiles);
@@ -25,10 +30,15 @@ struct Tile {
     first_box = (by_column ? far : near) * kLoadedSlabs * kSlabBoxes;
     group = peel(index, p.groups);
     split = index;
-    const u32 all_steps = (p.pixels + kStageDepth - 1) / kStageDepth, even = all_steps / p.splits,
-              longer = all_steps % p.splits;
-    first_step = split * even + lesser<int>(split, longer);
-    steps = even + (split < longer);
+    first_step = 0, steps = (p.pixels + kStageDepth - 1) / kStageDepth;
+    take_share(split, p.splits);
+    if (is_tail) take_share(piece, p.tail_splits), split += piece;
+  }
+
+  __device__ void take_share(u32 own, u32 shares) {
+    const u32 even = steps / shares, longer = steps % shares;
+    first_step += own * even + lesser(own, longer);
+    steps = even + (own < longer);
   }
 };
 
@@ -53,19 +63,53 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
       const Position<int> pixel = pixel_at(p, step * kStageDepth);
       int corner[3];
       UNROLL for (int i = 0; i < 3; ++i) corner[i] = pixel.at[i] * p.axes[i].pixel_step + p.axes[i].first_corner;
-      const Barrier filled = ring.claim(x_boxes * kXBoxBytes + y_boxes * kBoxBytes);
+      const Barrier filled =
+          ring.claim(x_boxes * kXBoxBytes + (kLoadsLimbs && y_boxes ? kPlanes : y_boxes) * kBoxBytes);
       const u32 a = ring.shared.a(ring.stage),
                 b = kSplitsB ? ring.shared.unsplit_b(ring.stage) : ring.shared.b(ring.stage);
       UNROLL for (int box = 0; box < kSlabBoxes; ++box) {
         if (box < x_boxes)
           tma::load_im2col<kSpatialAxes>(a + (first_box + box) * kXBoxBytes, x, filled, x_channels[box], pixel.lead,
                                          corner, offsets[box]);
-        if (box < y_boxes) {
+        if (box < y_boxes && !kLoadsLimbs) {
           tma::load_im2col<kSpatialAxes>(b + (first_box + box) * kBoxBytes, y, filled, y_channel + box * kBoxChannels,
                                          pixel.lead, pixel.at, {0, 0, 0});
         }
       }
+      UNROLL for (int plane = 0; kLoadsLimbs && y_boxes && plane < kPlanes; ++plane) {
+        tma::load(ring.shared.b(ring.stage, plane) + producer * kBoxBytes, y, filled, y_channel, plane,
+                  step * kStageDepth);
+      }
     }
+  }
+}
+
+__device__ inline void split_octet(const Pack<float, 4> (&values)[2], Piece (&planes)[kPlanes]) {
+  UNROLL for (int pair = 0; pair < 4; ++pair) {
+    const float* two = values[pair / 2].at + pair % 2 * 2;
+    const Limbs limbs = split_pair(two[0], two[1]);
+    UNROLL for (int plane = 0; plane < kPlanes; ++plane) planes[plane].at[pair] = limbs.at[plane];
+  }
+}
+
+// Writes [pixel][limb][channel], eight channels to each thread. It pays where many tiles read the same y.
+extern "C" __global__ void split_ahead(const __grid_constant__ Sm90Params p) {
+  i64 pixel = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const int octet = peel(pixel, p.y_octets);
+  if (!kLoadsLimbs || pixel >= p.pixels) return;
+  const DeviceTensor& y = p.plain.y;
+  const float* first =
+      reinterpret_cast<const float*>(y.data) + pixel_at(p, pixel).offset_in(y) + 8 * octet * y.stride[1];
+  Pack<float, 4> values[2];
+  if (y.takes_vectors) {
+    UNROLL for (int i = 0; i < 2; ++i) values[i] = reinterpret_cast<const Pack<float, 4>*>(first)[i];
+  } else {
+    UNROLL for (int i = 0; i < 8; ++i) values[i / 4].at[i % 4] = first[i * y.stride[1]];
+  }
+  Piece planes[kPlanes];
+  split_octet(values, planes);
+  UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+    static_cast<Piece*>(p.y_limbs)[(pixel * kPlanes + plane) * p.y_octets.divisor + octet] = planes[plane];
   }
 }
 
@@ -83,11 +127,7 @@ __device__ inline void split_y(const Sm90Params& p, Ring& ring) {
       }
       UNROLL for (int box = 0; box < kColumnBoxes; ++box) {
         Piece planes[kPlanes];
-        UNROLL for (int pair = 0; pair < 4; ++pair) {
-          const float* two = values[box][pair / 2].at + pair % 2 * 2;
-          const Limbs limbs = split_pair(two[0], two[1]);
-          UNROLL for (int plane = 0; plane < kPlanes; ++plane) planes[plane].at[pair] = limbs.at[plane];
-        }
+        split_octet(values[box], planes);
         UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
           store_shared(swizzled<128>(ring.shared.b(ring.stage, plane) + box / 2 * kBoxBytes, line, box % 2 * 4 + octet),
                        planes[plane]);

@@ -13,6 +13,10 @@ __device__ inline void store_gradient(const DeviceTensor& gradients, bool accumu
   out = Out(accumulates ? sum + float(out) : sum);
 }
 
+__device__ inline int parts_of(const ReduceParams& p, i64 cell) {
+  return p.tail_parts == p.parts || peel(cell, p.filter_size) < p.first_tail_cell ? p.parts : p.tail_parts;
+}
+
 extern "C" __global__ void __launch_bounds__(kReduceThreads) weights_reduce(const __grid_constant__ ReduceParams p) {
   using Vector = Pack<float, kReduceVector>;
   __shared__ Vector shares[kReduceThreads];
@@ -20,8 +24,9 @@ extern "C" __global__ void __launch_bounds__(kReduceThreads) weights_reduce(cons
   const i64 first_cell = i64(blockIdx.x) * lanes * kReduceVector;
   Vector share{};
   if (const i64 cell = first_cell + lane * kReduceVector; cell < p.cells) {
+    const int parts = parts_of(p, cell);
 #pragma unroll 8
-    for (int part = threadIdx.x >> p.lanes_log2; part < p.parts; part += sharers) {
+    for (int part = threadIdx.x >> p.lanes_log2; part < parts; part += sharers) {
       const Vector more = *reinterpret_cast<const Vector*>(p.partials + part * p.part_pitch + cell);
       UNROLL for (int i = 0; i < kReduceVector; ++i) share.at[i] += more.at[i];
     }

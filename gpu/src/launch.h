@@ -22,7 +22,9 @@ void derive_sm90_weights(const cp_cuda_plan& plan, const Tensor& weights, void* 
 
 // Between the parts that weights_reduce adds up.
 int64_t part_pitch(const cp_geometry& g);
-void run_weights_reduce(void* kernel, const Call& call, const float* partials, int parts, cp_stream stream);
+// From `first_tail_cell` on, each filter has `extra_parts` more.
+void run_weights_reduce(void* kernel, const Call& call, const float* partials, int parts, cp_stream stream,
+                        int64_t first_tail_cell = 0, int extra_parts = 0);
 
 template <class... Params>
 void launch(void* kernel, int64_t blocks, int threads, int shared_bytes, cp_stream stream, Params&... params) {

@@ -86,6 +86,17 @@ void run_image_pass(const cp_cuda_plan& plan, const Call& call, const Image& in,
   if (staged) out.copy(target, out.tensor, stream);
 }
 
+// Splits y into limbs in scratch, and returns their map.
+TensorMap split_ahead(const cp_sm90_conf& conf, const Call& call, const Image& y, Sm90Params& p, cp_stream stream) {
+  p.plain.y = on_device(y.tensor, 4);
+  p.y_octets = divisor(y.channels() / 8);
+  p.y_limbs = call.region<void>(conf.y_limbs);
+  launch(conf.split_ahead, ceil_div(p.pixels * p.y_octets.divisor, kDeriveThreads), kDeriveThreads, 0, stream, p);
+  const u64 plane_bytes = y.channels() * kLimbBytes;
+  return tiled_map(p.y_limbs, {u64(y.channels()), u64(conf.limbs), u64(p.pixels)},
+                   {plane_bytes, plane_bytes * conf.limbs}, {kLimbBytes, kLineBytes / kLimbBytes, conf.stage_depth});
+}
+
 void run_weights_pass(const cp_cuda_plan& plan, const Call& call, const Image& x, const Image& y, cp_stream stream) {
   const cp_geometry& g = plan.problem.geometry;
   const cp_sm90_conf& conf = plan.sm90;
@@ -99,12 +110,22 @@ void run_weights_pass(const cp_cuda_plan& plan, const Call& call, const Image& x
   p.accumulates = plan.problem.accumulate;
   p.partials = call.region<float>(conf.partials);
 
+  const int tail_tiles = int(conf.tail_row_tiles * p.column_tiles.divisor);
+  p.tail_tiles = divisor(tail_tiles);
+  p.tail_splits = conf.tail_splits;
+  p.first_tail_tile = conf.tiles - tail_tiles * conf.tail_splits;
+  const int64_t tail_box = (p.row_tiles.divisor - conf.tail_row_tiles) * (conf.tile_rows / box.channels);
+  const int64_t tail_cell =
+      tail_box / p.channel_chunks.divisor * g.x_channels + tail_box % p.channel_chunks.divisor * box.channels;
+
   Sm90Axis each_pixel[3] = {p.axes[0], p.axes[1], p.axes[2]};
   for (Sm90Axis& axis : each_pixel) axis.pixel_step = 1, axis.first_corner = 0;
   TensorMap x_map = im2col_map(x.for_reading(call, stream), p.axes, x_box);
-  TensorMap y_map = im2col_map(y.for_reading(call, stream), each_pixel, box);
+  TensorMap y_map = conf.split_ahead ? split_ahead(conf, call, y, p, stream)
+                                     : im2col_map(y.for_reading(call, stream), each_pixel, box);
   launch(conf.gemm, conf.blocks, conf.threads, conf.shared_bytes, stream, x_map, y_map, p);
-  if (p.partials) run_weights_reduce(conf.reduce, call, p.partials, conf.splits, stream);
+  if (p.partials)
+    run_weights_reduce(conf.reduce, call, p.partials, conf.splits, stream, tail_cell, conf.tail_splits - 1);
 }
 
 }  // namespace

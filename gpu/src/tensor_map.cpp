@@ -51,8 +51,7 @@ TensorMap box_map(const MapAxes& image, const Box& lines, const int (&extents)[4
   const u32 steps[] = {1, u32(w_step), 1, 1, 1};
   TensorMap map;
   driver().encode_tiled(&map, type_of(lines), 5, image.data, image.size, image.stride_bytes, spans, steps,
-                        kNotInterleaved, swizzles ? swizzle_of(lines) : kNoSwizzle,
-                        getenv("PROMO") ? atoi(getenv("PROMO")) : kPromote128, kFillWithZeros);
+                        kNotInterleaved, swizzles ? swizzle_of(lines) : kNoSwizzle, kPromote128, kFillWithZeros);
   return map;
 }
 

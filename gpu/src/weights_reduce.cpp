@@ -9,7 +9,8 @@ int64_t weight_count(const cp_geometry& g) { return g.groups * g.y_channels * vo
 
 int64_t part_pitch(const cp_geometry& g) { return round_up(weight_count(g), kReduceVector); }
 
-void run_weights_reduce(void* kernel, const Call& call, const float* partials, int parts, cp_stream stream) {
+void run_weights_reduce(void* kernel, const Call& call, const float* partials, int parts, cp_stream stream,
+                        int64_t first_tail_cell, int extra_parts) {
   const cp_geometry& g = call.problem.geometry;
   ReduceParams p{plain_params(g, call.x(), call.y(), call.tensor(CP_WEIGHTS)),
                  partials,
@@ -17,7 +18,10 @@ void run_weights_reduce(void* kernel, const Call& call, const float* partials, i
                  part_pitch(g),
                  divisor(g.x_channels),
                  {divisor(g.taps[0]), divisor(g.taps[1]), divisor(g.taps[2])},
+                 divisor(volume(g.taps) * g.x_channels),
+                 first_tail_cell,
                  parts,
+                 parts + extra_parts,
                  __builtin_ctz(kReduceThreads),
                  call.problem.accumulate != 0};
   // One round of loads should fetch all of a thread's parts, as long as the lanes still fill a cache line.
