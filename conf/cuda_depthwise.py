@@ -12,7 +12,16 @@ from convprim.conf.machine import Gpu
 from convprim.conf.plan import Declined, PackedFormat, require
 from convprim.conf.problem import Problem
 from convprim.conf.spec import nbytes
-from convprim.conf.tma_boxes import CACHE_LINE_BYTES, HEADER_BYTES, RESERVED_BYTES, STAGES, Boxes, ConvBoxesConf, Layout
+from convprim.conf.tma_boxes import (
+    CACHE_LINE_BYTES,
+    HEADER_BYTES,
+    MAX_SPAN,
+    RESERVED_BYTES,
+    STAGES,
+    Boxes,
+    ConvBoxesConf,
+    Layout,
+)
 
 MAX_TAPS = 81
 MOST_PAIRED_TAPS = 25
@@ -21,7 +30,6 @@ FEW_TAPS = 9  # that a thread fetches quickly enough from unpacked weights
 JOBS = ((1, 7, 4), (1, 7, 2), (1, 4, 4), (1, 2, 4), (1, 1, 2))
 LINE_JOBS = ((1, 1, 15), (1, 1, 7), (1, 1, 2))
 MAX_JOB_BYTES = 256  # of a stage, for each thread. Few taps wait on memory, and do better with half.
-MAX_SLICE_BYTES = 384
 SPARE_REGISTERS = 36
 RESIDENT_THREADS = {80: 768, 128: 512, 168: 384, 248: 256}  # by a thread's registers
 INSTRUCTION_CYCLES = 0.32  # for a warp, on a busy multiprocessor
@@ -71,7 +79,7 @@ class DepthwiseBoxes(Boxes):
     def layouts(self, work: Work) -> Iterator[Layout]:
         """Slices are whole pixels, whole cache lines, or a warp wide."""
         widths = {min(self.g.groups, count) for count in (CACHE_LINE_BYTES // self.itemsize, 32 * work.vector)}
-        widths |= {self.g.groups} if self.g.groups * self.itemsize <= MAX_SLICE_BYTES else set()
+        widths |= {self.g.groups} if self.g.groups <= MAX_SPAN else set()
         job_pixels = work.instructions * INSTRUCTION_CYCLES / (work.vector * self.itemsize)
         for channels, most_threads in itertools.product(sorted(widths), (128, 256)):
             lanes = channels // work.vector

@@ -62,7 +62,6 @@ def _wgmma_cycles(columns: int) -> float:
 
 
 def _bundles(problem: Problem) -> Bundles:
-    import os
 
     groups, (inputs, outputs) = problem.groups, problem.gemm_channels
     # TMA starts a slice on a multiple of eight channels.
@@ -72,7 +71,6 @@ def _bundles(problem: Problem) -> Bundles:
     widest = count * max(inputs, outputs)
     require(widest <= SLICE_CHANNELS, f"is for groups that fit, in whole eights of channels, into {SLICE_CHANNELS}")
     most = SLICE_CHANNELS // round_up(widest, STEP_CHANNELS) if count * inputs % STEP_CHANNELS == 0 else 1
-    most = max(1, most // int(os.environ.get("HALF", 1)))
     return Bundles(count, count * inputs, count * outputs, even_block(ceil_div(groups, count), most))
 
 

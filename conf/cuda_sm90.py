@@ -36,6 +36,7 @@ from convprim.conf.tma_windows import Axis, windows
 
 CAPABILITY = (9, 0)
 MAX_STAGES = 8
+SPLITTING_AHEAD_SECONDS = 40e-6  # a kernel that loads limbs takes longer to reach its pace
 MAX_INDEX = 2**31 - 2**10
 
 
@@ -162,10 +163,10 @@ def _multiplying_seconds(problem: Problem, gpu: Gpu, limbs: int) -> float:
 def _splitting_ahead(problem: Problem, operands: Operands, gpu: Gpu, room: int) -> tuple[int, float]:
     """The bytes of y's limbs and the seconds to make them, where that beats splitting y anew for each tile."""
     g = problem.geometry
-    if not (operands.splits_b and problem.channels_last and g.y_channels % 64 == 0):
+    if not (operands.splits_b and operands.limbs == 3 and problem.channels_last and g.y_channels % 64 == 0):
         return 0, 0.0
     size = nbytes(problem.y) * operands.limbs // 2
-    seconds = LAUNCH_SECONDS + 1.2 * (nbytes(problem.y) + size) / gpu.bytes_per_second
+    seconds = SPLITTING_AHEAD_SECONDS + 1.2 * (nbytes(problem.y) + size) / gpu.bytes_per_second
     multiplying = _multiplying_seconds(problem, gpu, operands.limbs)
     pays = seconds < multiplying * (SPLITTING_SLOWDOWN - 1) and size + part_bytes(g) <= room * 2 // 3
     return (size, seconds) if pays else (0, 0.0)

@@ -18,6 +18,7 @@ CYCLES_PER_LINE = 2
 SPLITTING_CYCLES_PER_ROW = 3
 SPLITTING_SLOWDOWN = 1.15  # where the kernel also splits B
 QUANTISING_CYCLES_PER_SUM = 0.5
+NARROW_LOAD_SLOWDOWN = 1.15  # where a load takes a small share of a wide pixel, or half a line
 SHORT_LINE_SLOWDOWN = 2.7  # where TMA must fill each line up with zeros
 
 Store = Literal["by_tma", "by_lines", "by_planes", "by_element"]
@@ -135,4 +136,7 @@ class Operands(NamedTuple):
             taps * self.depth * tile.rows * self.itemsize + a_bytes + (1 + b_reads) * b_bytes
         ) / SHARED_BYTES_PER_CYCLE
         unshared = a_bytes / IMAGE_BYTES_PER_CYCLE if gemm.columns <= tile.columns else 0
-        return max(multiplying, loading, reading, unshared, tile.rows * CYCLES_PER_LINE)
+        has_half_lines = self.itemsize == 2 and self.chunk_channels * 2 < LINE_BYTES
+        is_narrow = tile.slides and self.across_lines and gemm.columns > 2 * tile.columns
+        slowdown = NARROW_LOAD_SLOWDOWN if has_half_lines or is_narrow else 1
+        return max(multiplying, loading, reading, unshared, tile.rows * CYCLES_PER_LINE) * slowdown

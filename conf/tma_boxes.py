@@ -31,9 +31,9 @@ HEADER_BYTES = 1536  # barriers, a line of zeros, and room to align the stages
 RESERVED_BYTES = 1024  # that the system takes for each block
 
 START_SECONDS = 4e-6  # to launch, and for the first patch to arrive
-MEMORY_SLOWDOWN = 1.15
+MEMORY_SLOWDOWN = 1.12
 CACHE_LINE_BYTES = 128
-SHARED_LINE_SLOWDOWN = 1.18  # where a cache line lies in two slices
+SHARED_LINE_SLOWDOWN = 1.3  # where a cache line lies in two slices
 LOAD_BYTES_PER_CYCLE = 32
 LOAD_LATENCY_CYCLES = 1500
 

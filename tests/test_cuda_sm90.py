@@ -86,7 +86,7 @@ def test_zero_points_on_every_tile(tile, monkeypatch):
 
 @pytest.mark.parametrize(
     ("dtype", "fpmath", "splits_ahead"),
-    [("bfloat16", "strict", False), ("float32", "strict", True), ("float32", "tf32", True)],
+    [("bfloat16", "strict", False), ("float32", "strict", True), ("float32", "tf32", False)],
 )
 def test_a_split_tail_and_limbs_made_ahead(dtype, fpmath, splits_ahead, monkeypatch):
     """On a small card, and with a splitter so slow that small problems take these ways."""

@@ -24,6 +24,8 @@ void run_weights_reduce(void* kernel, const Call& call, const float* partials, i
                  parts + extra_parts,
                  __builtin_ctz(kReduceThreads),
                  call.problem.accumulate != 0};
+  p.plain.weights = on_device(call.tensor(CP_WEIGHTS), kReduceVector);
+  p.plain.weights.takes_vectors &= g.x_channels % kReduceVector == 0;
   // One round of loads should fetch all of a thread's parts, as long as the lanes still fill a cache line.
   constexpr int kPartsInFlight = 8, kFewestLanesLog2 = 3;
   while (p.lanes_log2 > kFewestLanesLog2 && parts > kPartsInFlight * (kReduceThreads >> p.lanes_log2)) --p.lanes_log2;
