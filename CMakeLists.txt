@@ -34,10 +34,11 @@ add_backend_library(convprim_cuda gpu gpu/src/library.cpp gpu/src/driver.cpp gpu
 
 # The CPU kernels are built once per instruction set, each time in a namespace of that name.
 function(add_cpu_kernels isa)
-  add_library(kernels_${isa} OBJECT cpu/src/kernels/entry.cpp cpu/src/kernels/direct.cpp cpu/src/kernels/epilogue.cpp
-              cpu/src/kernels/gemm_forward.cpp cpu/src/kernels/gemm_backward_data.cpp
-              cpu/src/kernels/gemm_backward_weights.cpp cpu/src/kernels/gemm_weights.cpp cpu/src/kernels/im2col.cpp
-              cpu/src/kernels/matrix.cpp cpu/src/kernels/post_ops.cpp)
+  set(files entry bias_gradient epilogue post_ops results
+      gemm_forward gemm_backward_data gemm_backward_weights gemm_weights im2col matrix
+      direct_image direct_weights panels patch rows spans tiles weight_sums winograd_image winograd_weights)
+  list(TRANSFORM files REPLACE ".+" "cpu/src/kernels/\\0.cpp")
+  add_library(kernels_${isa} OBJECT ${files})
   target_compile_definitions(kernels_${isa} PRIVATE CP_ISA=${isa})
   target_compile_options(kernels_${isa} PRIVATE -fno-math-errno ${ARGN})
   target_link_libraries(convprim_cpu PRIVATE kernels_${isa})

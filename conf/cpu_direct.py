@@ -1,112 +1,236 @@
-"""Plans `cpu:direct`: a register-tiled microkernel over pointers to src's channel rows."""
+"""Plans `cpu:direct` and `cpu:depthwise`, which run the microkernel straight over the pixels."""
 
-from dataclasses import dataclass
+import math
 
-from convprim.conf.dtypes import COMPLEX
-from convprim.conf.geometry import ceil_div, even_block, round_up
+from convprim.conf.cpu_boxes import Buffers, ConvBoxedConf, Cut, Method
+from convprim.conf.cpu_tiles import (
+    CLASS_BYTES,
+    DOT_VECTORS,
+    L1_BYTES,
+    LINE_BYTES,
+    ROW_BYTES,
+    TILE_CYCLES,
+    TILE_ROWS,
+    Form,
+    step_cycles,
+)
+from convprim.conf.dtypes import BYTES, COMPLEX, INT8, UINT8
+from convprim.conf.geometry import ceil_div, round_up
 from convprim.conf.machine import Cpu
-from convprim.conf.plan import Conf, PackedFormat, require, require_within
+from convprim.conf.plan import PackedFormat, require
 from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
+from convprim.conf.scratchpad import WORKING_BYTES
+from convprim.conf.spec import nbytes
 
-# The register tile, as in cpu/src/kernels/microkernel.h.
-TILE_PIXELS = 6
-TILE_VECTORS = {"generic": 2, "avx2": 2, "avx512": 4}
-
-POINTER_BYTES = 8
-TASKS_PER_THREAD = 8
-SECONDS_PER_POINTER = 1.2e-9
-SECONDS_PER_TILE = 25e-9
-SECONDS_PER_TRANSPOSED_ELEMENT = 0.8e-9
+MAX_SPREAD_INPUTS = 8  # of a group, for cpu:depthwise
+MAX_INNER_PANELS = 64
+STAGED_CHANNELS = 64
+SMALL_FILTER_TAPS = 9  # that don't repay an aligned copy
+LEAST_SKIPPING_INPUTS = 12
+T = dict(p=1.0, inner=0, w=1.0)
 
 
-@dataclass(frozen=True)
-class ConvDirectConf(Conf):
-    isa: str
-    threads: int
-    panel_channels: int  # the register tile's width
-    pixel_block: int  # a task is this many pixels by this many panels
-    panel_block: int
-    reorders_src: bool
+class Direct(Method):
+    def __init__(self, problem: Problem, cpu: Cpu, form: Form) -> None:
+        super().__init__(problem, cpu)
+        self.form = form
+        self.spreads = form == "lanewise" and self.inputs * self.outputs > 1
+        if form == "lanewise":
+            self.groups, self.outputs = 1, self.groups * self.outputs
+        self.vector_outputs = 1 if form == "dot" else self.lanes
+        self.width = DOT_VECTORS[cpu.isa] if form == "dot" else self.width
+
+    def product_cycles(self, steps: int) -> float:
+        """With this many steps for each tap."""
+        whole, rest = divmod(ceil_div(self.outputs, self.vector_outputs), self.width // self.vector_outputs)
+        row = whole * step_cycles(self.form, self.width // self.vector_outputs) + (rest > 0) * step_cycles(
+            self.form, rest
+        )
+        return self.g.y_pixels * self.g.tap_count * self.groups * steps * row
+
+    def spread_cycles(self) -> float:
+        pixels = nbytes(self.image) // (self.image.dtype.itemsize * self.g.groups * self.inputs)
+        by_vector = self.cpu.isa != "generic" and self.itemsize == 4 and self.inputs <= self.problem.gemm_channels[1]
+        return self.spreads * pixels * self.inputs * self.outputs * (3 / self.lanes if by_vector else 1.5)
+
+    def spread_inputs(self, outputs: int) -> int:
+        """The most that so many lanes read."""
+        in_group = self.problem.gemm_channels[1]
+        return min(self.g.groups, ceil_div(outputs, in_group) + (self.width % in_group > 0)) * self.inputs
 
 
-def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvDirectConf:
-    require(problem.kernel_pass == "forward", "runs only the forward pass of a convolution")
-    require(problem.wide not in COMPLEX, "takes no complex numbers")
-    geometry = problem.geometry
-    itemsize = problem.wide.itemsize
-    lanes = cpu.vector_bytes // itemsize
-    panel_channels = TILE_VECTORS[cpu.isa] * lanes
-    panels = ceil_div(geometry.y_channels, panel_channels)
-    weight_bytes = geometry.groups * round_up(geometry.y_channels, lanes) * geometry.columns * itemsize
-    require(
-        weight_bytes <= geometry.weight_count * itemsize + WORKING_BYTES // 2,
-        "padding these narrow groups to whole vectors would take too much memory",
-    )
-    has_rows = problem.channels_last or geometry.groups * geometry.x_channels == 1
-    reorders_src = not has_rows or problem.x.dtype != problem.wide
-    src_copy = {"src": geometry.x_pixels * geometry.groups * geometry.x_channels * itemsize}
+class DirectImage(Direct):
+    def __init__(self, problem: Problem, cpu: Cpu, form: Form) -> None:
+        super().__init__(problem, cpu, form)
+        g = self.g
+        self.word_values = _word_values(problem, cpu) if form == "broadcast" else 1
+        self.step_inputs = self.lanes if form == "dot" else self.word_values
+        self.tap_steps = ceil_div(self.inputs, self.step_inputs)
+        self.joins_groups = self.inputs % self.step_inputs == 0
+        self.unit = self.phases
+        self._choose_copy()
 
-    def scratch_with(row_pointers: int) -> Scratch:
-        always = {"zero_row": geometry.x_channels * itemsize, "row_pointers": row_pointers}
-        return book(
-            always | (src_copy if reorders_src else {}),
-            unpacked={"weights": weight_bytes},
-            strided={} if reorders_src else src_copy,
+        vectors = self.groups * ceil_div(self.outputs, self.vector_outputs)
+        weight_bytes = vectors * cpu.vector_bytes * g.tap_count * self.tap_steps
+        require(
+            weight_bytes <= g.weight_count * self.itemsize + WORKING_BYTES // 2,
+            "padding these narrow groups to whole vectors would take too much memory",
+        )
+        sum_bytes = (self.word_values == 4) * g.groups * self.outputs * 4
+        name = f"cpu:{problem.kernel_pass} {form} {cpu.isa} panels of {self.word_values}{problem.weights_adjustment}"
+        self.packed_format = PackedFormat(name, weight_bytes + sum_bytes, holds_zero_point=self.word_values < 4)
+        self._choose_task(weight_bytes)
+
+        tiles = self.all_pixels * self.groups * ceil_div(self.outputs, self.width) / TILE_ROWS
+        self.cycles = self.product_cycles(self.tap_steps) + self.spread_cycles() + self.memory_cycles()
+        self.cycles += tiles * TILE_CYCLES + (form == "dot") * self.all_pixels * self.groups * self.outputs * 4
+        if self.copy != "in_place":
+            self.cycles += self.copy_cycles(nbytes(self.image), g.groups * self.inputs)
+        if not problem.channels_last or self.out.dtype != problem.wide or self.outputs % self.lanes:
+            self.cycles += self.copy_cycles(nbytes(self.out), self.groups * self.outputs) + self.all_pixels * 3
+
+    def _choose_copy(self) -> None:
+        g, problem = self.g, self.problem
+        has_rows = problem.channels_last or g.groups * self.inputs == 1
+        is_readable = self.image.dtype == (UINT8 if self.word_values == 4 else problem.wide) and self.word_values != 2
+        has_padding = any(max(pad) > 0 for pad in problem.padding)
+        wants_lines = self.form == "lanewise" and (
+            self.spreads or self.outputs % self.lanes or g.tap_count > SMALL_FILTER_TAPS
+        )
+        if g.padding_mode != "zeros" or (self.word_values == 4 and has_padding):
+            self.copy = "padded"
+        elif has_rows and is_readable and self.joins_groups and not wants_lines:
+            self.copy = "in_place"
+        else:
+            # A large filter would cut the border into many small classes. A stride may leave most pixels unread.
+            is_large = max(g.taps) > TILE_ROWS + 1 and self.form == "lanewise" and max(self.phases) == 1
+            skips = not self.backward and any(step > taps for step, taps in zip(self.steps, g.taps, strict=True))
+            self.copy = "padded" if is_large or skips else "clipped"
+
+    def _choose_task(self, weight_bytes: int) -> None:
+        g, cache = self.g, self.cpu.l2_bytes
+        read = min(g.tap_count, 2 * math.prod(self.steps)) / math.prod(self.phases)
+        self.columns = self.groups * self.outputs
+        if self.form == "lanewise":
+            if self.copy != "in_place":
+                self.columns = max(self.width, 512 // self.itemsize // self.inputs // ceil_div(max(g.taps), 8))
+            self.columns = min(self.columns, MAX_INNER_PANELS * self.width)
+            pixel_bytes = min(self.columns, self.outputs) * self.inputs * self.itemsize * read
+            self.pixels = int(cache * (2 if self.copy == "in_place" else 0.75) / pixel_bytes * T["p"])
+        else:
+            # A box's pixels stay in L2 while the panels pass over them. Weights that don't fit there want large boxes.
+            self.columns = min(self.columns, max(self.outputs, 4 * STAGED_CHANNELS))
+            channels = self.tap_steps * (self.lanes if self.form == "dot" else 1) * (self.columns // self.outputs)
+            pixel_bytes = channels * self.itemsize * read + 2 * ROW_BYTES + min(self.columns, STAGED_CHANNELS)
+            self.pixels = int(cache / (4 if weight_bytes <= cache // 2 else 1.5) / pixel_bytes * T["p"])
+        self.pixels = max(self.pixels, 16 * TILE_ROWS * math.prod(self.phases))
+        self.pixel_cost = TILE_ROWS * math.prod(self.phases)
+        self.column_cost = (16 if self.copy == "in_place" else 48) / g.tap_count
+        is_thin = self.form == "lanewise" and self.copy == "in_place"
+        self.inner_panels = (
+            MAX_INNER_PANELS
+            if is_thin or (T["inner"] and weight_bytes <= T["inner"] and self.word_values < 4 and self.form != "dot")
+            else 1
         )
 
-    # Only the lists of row pointers can shrink: first to one tile for each thread, then to fewer threads.
-    tile_bytes = round_up(TILE_PIXELS * geometry.tap_count * POINTER_BYTES, ALIGNMENT)
-    require(tile_bytes <= WORKING_BYTES // 4, "the filter has too many taps")
-    require_within(scratch_with(tile_bytes), limit)
-    room = WORKING_BYTES // 4 if limit is None else limit - scratch_with(0).nbytes
-    seconds = _serial_seconds(problem, cpu, lanes, panels, reorders_src)
-    threads = min(cpu.useful_threads(seconds), room // tile_bytes)
-    tiles, panel_block = _blocks(problem, cpu, threads, panels)
-    tiles = min(tiles, room // tile_bytes // threads)
-    return ConvDirectConf(
-        seconds=seconds / threads,
-        scratch=scratch_with(threads * tiles * tile_bytes),
-        packed_format=PackedFormat(
-            f"cpu:panels:{cpu.isa}{problem.weights_adjustment}", weight_bytes, holds_zero_point=True
-        ),
-        isa=cpu.isa,
-        threads=threads,
-        panel_channels=panel_channels,
-        pixel_block=tiles * TILE_PIXELS,
-        panel_block=panel_block,
-        reorders_src=reorders_src,
-    )
+    def buffers(self, cut: Cut) -> Buffers:
+        pixels, columns, patch_pixels = math.prod(cut.box), cut.groups * cut.outputs, self.patch_pixels(cut.box)
+        panels = cut.groups * ceil_div(cut.outputs, self.width)
+        inner_panels = min(self.inner_panels, panels)
+        staged_panels = min(panels, round_up(ceil_div(STAGED_CHANNELS, self.width), inner_panels))
+        staged_pitch = min(
+            staged_panels * self.width, columns + (self.groups > 1) * (-self.outputs % self.vector_outputs)
+        )
+        staged_pitch = round_up(staged_pitch, self.vector_outputs)
+        classes = math.prod(
+            min(side, phases * (2 * taps + 1))
+            for side, phases, taps in zip(cut.box[1:], self.phases, self.g.taps, strict=True)
+        )
+        always = {
+            "classes": classes * CLASS_BYTES,
+            "rows": pixels * ROW_BYTES,
+            "staged": pixels * staged_pitch * self.itemsize,
+        }
+        if self.spreads:
+            pitch = self.spread_inputs(columns)
+            always["spread"] = patch_pixels * self.inputs * round_up(columns, self.lanes) * self.itemsize
+        elif self.form == "lanewise":
+            pitch = round_up(columns, self.lanes)
+        else:
+            pitch = cut.groups * self.tap_steps * (self.lanes if self.form == "dot" else 1)
+        patch = {"patch": (patch_pixels * pitch + self.spreads * self.lanes) * self.itemsize}
+        fields = {
+            "patch_pitch": pitch,
+            "staged_pitch": staged_pitch,
+            "staged_panels": staged_panels,
+            "inner_panels": inner_panels,
+        }
+        return Buffers(always, patch, fields) if self.copy == "in_place" else Buffers(always | patch, {}, fields)
 
 
-def _blocks(problem: Problem, cpu: Cpu, threads: int, panels: int) -> tuple[int, int]:
-    """How many tiles of pixels, and how many panels, make one task."""
-    geometry, itemsize = problem.geometry, problem.wide.itemsize
-    # A block's src stays in L2 while the panels pass over it. Weights that don't fit there want fewer, larger blocks.
-    weights_fit = geometry.y_channels * geometry.columns * itemsize <= cpu.l2_bytes // 2
-    pixel_bytes = geometry.x_channels * itemsize * min(geometry.tap_count, 2) + geometry.tap_count * POINTER_BYTES
-    all_tiles = ceil_div(max(geometry.y_pixels, 1), TILE_PIXELS)
-    tiles = even_block(all_tiles, min(cpu.l2_bytes // (8 if weights_fit else 2) // (TILE_PIXELS * pixel_bytes), 64))
+class DirectWeights(Direct):
+    def __init__(self, problem: Problem, cpu: Cpu, form: Form) -> None:
+        super().__init__(problem, cpu, form)
+        g = self.g
+        self.width = min(self.width, round_up(self.outputs, self.lanes))
+        self.joins_groups = self.outputs % self.width == 0
+        # With "clipped" the patch is padded all the same, but each tap skips the padding.
+        skips = form == "broadcast" and g.padding_mode == "zeros" and self.inputs >= LEAST_SKIPPING_INPUTS
+        self.copy = "clipped" if skips else "padded"
+        # A box's panel of y and slab of x stay in L1.
+        self.slab_width = self.width if form == "lanewise" else LINE_BYTES // self.itemsize
+        pixel_bytes = (
+            self.width + min(self.slab_width, self.inputs * self.width) * min(g.tap_count, 1.5 * math.prod(self.steps))
+        ) * self.itemsize
+        self.pixels = int(L1_BYTES / pixel_bytes * T["w"] * (4 if form == "lanewise" or not skips else 1))
+        if form == "lanewise":
+            self.columns = max(self.width, 256 // self.itemsize // self.inputs)
+        else:
+            self.most_inputs = self.columns = 256
+            self.column_cost = self.input_cost = 16 / g.tap_count
+        self.pixel_cost = 40
 
-    blocks = geometry.groups * ceil_div(all_tiles, tiles)
-    wanted = 1 if threads == 1 else threads * TASKS_PER_THREAD
-    panel_block = even_block(panels, panels // ceil_div(wanted, blocks))
-    return ceil_div(tiles, ceil_div(wanted, blocks * ceil_div(panels, panel_block))), panel_block
+        self.cycles = (
+            self.product_cycles(self.inputs) + self.spread_cycles() + self.memory_cycles() + g.weight_count * 2
+        )
+        self.cycles += self.copy_cycles(nbytes(self.image), g.groups * self.inputs) + g.x_pixels * 3
+        self.cycles += self.copy_cycles(nbytes(self.out), self.groups * self.outputs) + g.y_pixels * 3
+
+    def buffers(self, cut: Cut) -> Buffers:
+        patch_pixels, columns = self.patch_pixels(cut.box), cut.groups * cut.outputs
+        inputs = columns if self.form == "lanewise" else cut.groups * cut.inputs
+        pitch = self.slab_width if self.form == "lanewise" else min(self.slab_width, inputs)
+        values = {"y_patch": self.slab_values(math.prod(cut.box), columns, self.width)}
+        if self.spreads:
+            inputs = pitch = self.spread_inputs(columns)
+            values["spread"] = self.inputs * self.slab_values(patch_pixels, columns, self.width)
+        values["patch"] = self.slab_values(patch_pixels, inputs, pitch) + self.spreads * self.lanes
+        always = {name: count * self.itemsize for name, count in values.items()}
+        return Buffers(always, {}, {"patch_pitch": pitch, "staged_pitch": self.width})
 
 
-def _serial_seconds(problem: Problem, cpu: Cpu, lanes: int, panels: int, reorders_src: bool) -> float:
-    geometry = problem.geometry
-    pixels = round_up(geometry.y_pixels, TILE_PIXELS) * geometry.groups
-    # One vector's worth of sums can't hide the FMA latency.
-    channels = max(round_up(geometry.y_channels, lanes), 1.4 * lanes)
-    seconds = 2 * pixels * channels * geometry.columns / (0.9 * cpu.core_flops(problem.wide.itemsize))
-    seconds += pixels * geometry.tap_count * (1 + panels / 4) * SECONDS_PER_POINTER
-    seconds += pixels / TILE_PIXELS * panels * SECONDS_PER_TILE
-    if reorders_src:
-        elements = geometry.x_pixels * geometry.groups * geometry.x_channels
-        seconds += elements * SECONDS_PER_TRANSPOSED_ELEMENT
-        # A huge copy is worth avoiding even at some cost in time.
-        seconds *= 1 if elements * problem.wide.itemsize <= 4 * WORKING_BYTES else 4
-    if not problem.channels_last:
-        seconds += pixels * geometry.y_channels * SECONDS_PER_TRANSPOSED_ELEMENT
-    return seconds
+def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
+    require(problem.wide not in COMPLEX, "takes no complex numbers")
+    if problem.pass_ == "backward_weights":
+        return DirectWeights(problem, cpu, "broadcast").plan(limit)
+    inputs, outputs = problem.gemm_channels
+    lanes = cpu.vector_bytes // problem.wide.itemsize
+    # Few outputs leave most lanes idle, unless the lanes take the inputs.
+    dots = ceil_div(inputs, lanes) * outputs * 1.3 < inputs * max(ceil_div(outputs, lanes), 1.5)
+    return DirectImage(
+        problem, cpu, "dot" if dots and outputs < lanes and problem.src.dtype not in BYTES else "broadcast"
+    ).plan(limit)
+
+
+def plan_depthwise(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
+    require(problem.wide not in COMPLEX, "takes no complex numbers")
+    require(problem.gemm_channels[0] <= MAX_SPREAD_INPUTS, f"sums up to {MAX_SPREAD_INPUTS} channels of a group")
+    return (DirectWeights if problem.pass_ == "backward_weights" else DirectImage)(problem, cpu, "lanewise").plan(limit)
+
+
+def _word_values(problem: Problem, cpu: Cpu) -> int:
+    """8-bit values are multiplied four at a time by VNNI, or else widened and multiplied in pairs, which is exact."""
+    if problem.src.dtype not in BYTES or cpu.isa == "generic":
+        return 1
+    has_plain_weights = problem.weights.dtype == INT8 and not problem.weights_adjustment
+    return 4 if cpu.has_vnni and has_plain_weights and not problem.transposed else 2

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from convprim.conf.balance import Balance, balance
+from convprim.conf.cpu_bias import plan_bias_gradient
 from convprim.conf.geometry import Geometry, ceil_div, even_block, round_up
 from convprim.conf.machine import Cpu
 from convprim.conf.plan import Conf, PackedFormat, require_within
@@ -13,7 +14,6 @@ from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
 
 BLOCK_ELEMENTS = 1 << 18  # in one buffer: enough for BLAS to reach its speed, and still close to the core
 MIN_PIXELS = 96  # below this, BLAS spends much of its time repacking the weights
-BIAS_PARTS = 64
 SECONDS_PER_COPIED_ELEMENT = 0.35e-9
 SECONDS_PER_RUN = 6e-9
 SECONDS_PER_GEMM = 0.4e-6
@@ -85,12 +85,12 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
     gathered = problem.y if problem.kernel_pass == "backward_data" else problem.x
     # A conjugate must be copied to be taken.
     in_place = geometry.is_pointwise and gathered.dtype == problem.wide and not problem.slots[SRC].conjugated
-    bias_parts = min(BIAS_PARTS, threads) if problem.has_bias_gradient else None
+    bias_parts, bias_bytes = plan_bias_gradient(problem, threads)
     # Neighbouring groups share cache lines when channels come last; otherwise keep one group's weights warm.
     pixels_first = problem.channels_last and geometry.weight_count * problem.wide.itemsize < cpu.l2_bytes
     return ConvGemmConf(
         seconds=_serial_seconds(problem, cpu) / threads,
-        scratch=_book(problem, blocks, 1 if inner else threads, in_place, copy_weights, grid, bias_parts),
+        scratch=_book(problem, blocks, 1 if inner else threads, in_place, copy_weights, grid, bias_bytes),
         packed_format=None
         if problem.pass_ == "backward_weights"
         else PackedFormat(
@@ -176,7 +176,7 @@ def _book(
     in_place: bool,
     copy_weights: bool,
     grid: Balance | None,
-    bias_parts: int | None,
+    bias_bytes: int,
 ) -> Scratch:
     geometry = problem.geometry
     itemsize = problem.wide.itemsize
@@ -191,8 +191,7 @@ def _book(
     if grid is not None:
         group_share = ceil_div(geometry.groups, grid.group_threads)
         always["accumulator"] = each_thread(group_share * geometry.y_channels * blocks.columns)
-        if bias_parts is not None and problem.bias is not None:
-            always["bias_sums"] = bias_parts * problem.bias.shape[0] * 16  # as complex128 at most
+        always["bias_sums"] = bias_bytes
     else:
         always["accumulator"] = each_thread(math.prod(blocks.x_box) * blocks.x_channels)
         if copy_weights:

@@ -116,11 +116,14 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvDepthwiseConf:
         raise Declined("the filter's window is too large for the registers or for shared memory")
     seconds, layout = min(choices)
     packed_format = None if boxes.for_weights else PackedFormat("cuda:XIO", nbytes(problem.weights))
+    scratch = boxes.scratch(
+        layout, {"weights": nbytes(problem.weights) * (not boxes.for_weights and g.tap_count > FEW_TAPS)}
+    )
+    if limit is not None and scratch.nbytes > limit:
+        scratch = boxes.scratch(layout, {})
     return ConvDepthwiseConf(
         seconds=seconds,
-        scratch=boxes.scratch(
-            layout, {"weights": packed_format.nbytes} if packed_format and g.tap_count > FEW_TAPS else {}
-        ),
+        scratch=scratch,
         packed_format=packed_format,
         shared_bytes=boxes.shared_bytes(layout),
         out_vector=work.vector,

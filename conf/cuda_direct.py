@@ -188,8 +188,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
 
 def least_seconds(problem: Problem, gpu: Gpu) -> float:
     """No plan beats this, which is much quicker to find."""
-    g = problem.geometry
-    multiplying = g.flops / 2 / (INSTRUCTIONS_PER_CYCLE * gpu.multiprocessors * gpu.clock_hz)
+    multiplying = problem.least_flops / 2 / (INSTRUCTIONS_PER_CYCLE * gpu.multiprocessors * gpu.clock_hz)
     return _seconds(problem, gpu, multiplying * (0.5 if problem.has_phases else 1))
 
 

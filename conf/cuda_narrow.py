@@ -199,7 +199,7 @@ def least_seconds(problem: Problem, gpu: Gpu) -> float:
     g, (inputs, outputs) = problem.geometry, problem.gemm_channels
     if problem.src.dtype not in HALVES or max(inputs, outputs) > SLICE_CHANNELS:
         return 0.0
-    steps = g.y_pixels * g.tap_count * max(1, g.groups * inputs // STEP_CHANNELS)
+    steps = problem.least_flops / (2 * g.groups * inputs * outputs) * max(1, g.groups * inputs // STEP_CHANNELS)
     cycles = steps / 16 * 4 if problem.pass_ == "backward_weights" else steps / 64 * _wgmma_cycles(outputs)
     return START_SECONDS + cycles / (gpu.multiprocessors * gpu.clock_hz)
 

@@ -114,7 +114,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
 
 def least_seconds(problem: Problem, gpu: Gpu) -> float:
     """No plan beats this, which is much quicker to find."""
-    cycles = problem.geometry.flops / 2 * max(LEAST_ROW_CYCLES / as_gemm(problem).columns, LEAST_PRODUCT_CYCLES)
+    cycles = problem.least_flops / 2 * max(LEAST_ROW_CYCLES / as_gemm(problem).columns, LEAST_PRODUCT_CYCLES)
     return LAUNCH_SECONDS + cycles / (gpu.multiprocessors * gpu.clock_hz)
 
 

@@ -81,12 +81,12 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
 
 def least_seconds(problem: Problem, gpu: Gpu) -> float:
     """No plan beats this, which is much quicker to find."""
-    g, bundled = problem.geometry, bundle_groups(problem.geometry)
+    bundled = bundle_groups(problem.geometry)
     inputs, outputs = (bundled * count for count in problem.gemm_channels)
     # Narrow bundles are spared the reckoning of their folds.
     is_plain = inputs >= PIECE_VALUES <= outputs and not problem.has_phases
     limbs = limb_count(problem)
-    mmas = g.flops / MMA_FLOPS * (bundled if is_plain else 1)
+    mmas = problem.least_flops / MMA_FLOPS * (bundled if is_plain else 1)
     reads = is_plain * mmas * max(1, limbs) * 4 / min(4, outputs / 4 if outputs > 8 else 1)
     cycles = math.hypot(mmas * limb_products(limbs) * sm80_costs.MMA_CYCLES, reads * sm80_costs.SHARED_CYCLES)
     reducing = LAUNCH_SECONDS * (problem.pass_ == "backward_weights")

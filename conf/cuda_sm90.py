@@ -157,7 +157,7 @@ def least_seconds(problem: Problem, gpu: Gpu) -> float:
 
 def _multiplying_seconds(problem: Problem, gpu: Gpu, limbs: int) -> float:
     rate = TENSOR_FLOPS_PER_CYCLE * gpu.multiprocessors * gpu.clock_hz
-    return problem.geometry.flops * limb_products(limbs) / rate
+    return problem.least_flops * limb_products(limbs) / rate
 
 
 def _splitting_ahead(problem: Problem, operands: Operands, gpu: Gpu, room: int) -> tuple[int, float]:

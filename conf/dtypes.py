@@ -17,7 +17,9 @@ INT32: DType = np.dtype(np.int32)
 HALVES = (FLOAT16, BFLOAT16)
 FLOATS = (FLOAT32, FLOAT64, *HALVES)
 COMPLEX: tuple[DType, ...] = (np.dtype(np.complex64), np.dtype(np.complex128))
-BYTES: tuple[DType, ...] = (np.dtype(np.int8), np.dtype(np.uint8))
+INT8: DType = np.dtype(np.int8)
+UINT8: DType = np.dtype(np.uint8)
+BYTES = (INT8, UINT8)
 INPUTS = (*FLOATS, *COMPLEX, *BYTES)
 SIGNIFICANT_BITS = {FLOAT64: 53, FLOAT32: 24, FLOAT16: 11, BFLOAT16: 8, COMPLEX[0]: 24, COMPLEX[1]: 53}
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 ISAS = ("generic", "avx2", "avx512")
+CPU_CLOCK_HZ = 2.8e9  # a typical one
 LAUNCH_SECONDS = 3e-6  # of a CUDA kernel
 
 
@@ -11,14 +12,15 @@ class Cpu:
     isa: str
     threads: int
     l2_bytes: int
+    has_vnni: bool = False
 
     @property
     def vector_bytes(self) -> int:
         return {"generic": 16, "avx2": 32, "avx512": 64}[self.isa]
 
     def core_flops(self, itemsize: int) -> float:
-        """A typical core's peak: two vector units at 2.8 GHz, fused except on the generic path."""
-        return 2.8e9 * self.vector_bytes / itemsize * (2 if self.isa == "generic" else 4)
+        """A typical core's peak: two vector units, fused except on the generic path."""
+        return CPU_CLOCK_HZ * self.vector_bytes / itemsize * (2 if self.isa == "generic" else 4)
 
     def useful_threads(self, seconds: float) -> int:
         """How many threads `seconds` of one core's work can repay for waking."""

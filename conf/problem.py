@@ -1,5 +1,6 @@
 """A validated convolution pass, and the arrays that it reads and writes."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -80,6 +81,7 @@ class Problem:
     quant: Quant | None
     accumulate: bool
     fpmath: str
+    algorithm: str
 
     @property
     def rank(self) -> int:
@@ -133,6 +135,13 @@ class Problem:
     @property
     def y(self) -> Spec:
         return self.src if self.transposed else self.dst
+
+    @lazy
+    def least_flops(self) -> float:
+        """That a kernel does. Backward-data walks x, and so skips the pixels of y that only padding makes."""
+        g = self.geometry
+        walked = g.x_pixels / math.prod(g.stride) if self.kernel_pass == "backward_data" else g.y_pixels
+        return 2 * g.weight_count * min(walked, g.y_pixels)
 
     @lazy
     def image_bytes(self) -> int:

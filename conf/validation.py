@@ -74,6 +74,7 @@ def build_problem(
         quant=opts.quant,
         accumulate=purpose.accumulate,
         fpmath=opts.fpmath,
+        algorithm=opts.algorithm,
     )
     _check_operands(problem)
     _check_limits(problem)

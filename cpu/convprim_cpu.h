@@ -5,29 +5,39 @@
 extern "C" {
 
 typedef enum { CP_GENERIC, CP_AVX2, CP_AVX512 } cp_isa;
-typedef enum { CP_GEMM, CP_DIRECT } cp_cpu_impl;
+typedef enum { CP_GEMM, CP_DIRECT, CP_WINOGRAD, CP_ROWS } cp_cpu_impl;
 
 // See ConvGemmConf in conf/cpu_gemm.py.
 typedef struct {
   int is_pointwise, inner_threading, pixels_first, blocks_span_samples;
   int64_t pixel_block, y_channel_block, column_block, x_box[4], x_channel_block;
-  int64_t group_threads, batch_threads, space_threads, bias_parts;
-  cp_region columns, y_block, accumulator, bias_sums, weights, weights_block;
+  int64_t group_threads, batch_threads, space_threads;
+  cp_region columns, y_block, accumulator, weights, weights_block;
 } cp_gemm_conf;
 
-// See ConvDirectConf in conf/cpu_direct.py.
+// See cpu/src/kernels/microkernel.h.
+typedef enum { CP_BROADCAST, CP_LANEWISE, CP_DOT } cp_form;
+typedef enum { CP_IN_PLACE, CP_CLIPPED, CP_PADDED } cp_copy;
+
+// See ConvBoxedConf in conf/cpu_boxes.py.
 typedef struct {
-  int64_t pixel_block, panel_block;
-  cp_region zero_row, row_pointers, src, weights;
-} cp_direct_conf;
+  cp_form form;
+  cp_copy copy;
+  int has_strips[3], word_values;
+  int64_t box[4], group_block, input_block, output_block, parts;
+  int64_t patch_pitch, staged_pitch, staged_panels, inner_panels;
+  cp_region classes, rows, patch, spread, y_patch, products, staged, sums, weights;
+} cp_boxed_conf;
 
 typedef struct {
   cp_problem problem;
   cp_cpu_impl impl;
   cp_isa isa;
   int threads;
+  int64_t bias_parts;  // 0 if there is no bias gradient
+  cp_region bias_sums;
   cp_gemm_conf gemm;
-  cp_direct_conf direct;
+  cp_boxed_conf boxed;
 } cp_cpu_plan;
 
 // A CBLAS. With null functions, the library multiplies with its own microkernel.
@@ -39,6 +49,7 @@ typedef struct {
 } cp_blas;
 
 CP_EXPORT cp_isa cp_cpu_best_isa(void);
+CP_EXPORT int cp_cpu_has_vnni(void);
 CP_EXPORT int64_t cp_cpu_l2_bytes(void);
 CP_EXPORT int cp_cpu_get_threads(void);
 CP_EXPORT void cp_cpu_set_threads(int count);

@@ -1,11 +1,11 @@
-"""`cpu:gemm` and `cpu:direct`: their confs as C structs, and the calls into the library."""
+"""The CPU implementations: their confs as C structs, and the calls into the library."""
 
 from typing import Any
 
 from convprim.conf import abi
 from convprim.conf.backend import Kernel
 from convprim.conf.balance import Balance
-from convprim.conf.cpu_direct import ConvDirectConf
+from convprim.conf.cpu_boxes import ConvBoxedConf
 from convprim.conf.cpu_gemm import ConvGemmConf
 from convprim.conf.native import NativeKernel
 from convprim.conf.problem import Problem
@@ -17,12 +17,14 @@ from convprim.cpu.library import lib
 
 
 class CpuKernel(NativeKernel):
-    def __init__(self, problem: Problem, impl: str, conf: ConvGemmConf | ConvDirectConf, own: dict[str, Any]) -> None:
+    def __init__(self, problem: Problem, impl: str, conf: ConvGemmConf | ConvBoxedConf, own: dict[str, Any]) -> None:
         plan = {
             "impl": abi.constant("cp_cpu_impl", impl),
             "isa": abi.constant("cp_isa", conf.isa),
             "threads": conf.threads,
-            impl: own,
+            "bias_parts": conf.bias_parts or 0,
+            **abi.regions(conf.scratch, ["bias_sums"]),
+            **own,
         }
         super().__init__(problem, HOST, "cp_cpu_plan", plan, lib.cp_cpu_execute)
 
@@ -32,7 +34,7 @@ class CpuKernel(NativeKernel):
 
 def gemm(problem: Problem, conf: ConvGemmConf, device: object) -> Kernel:
     blas.connect()
-    regions = ("columns", "y_block", "accumulator", "bias_sums", "weights", "weights_block")
+    regions = ("columns", "y_block", "accumulator", "weights", "weights_block")
     own = {
         "is_pointwise": problem.geometry.is_pointwise,
         "inner_threading": conf.threading == "inner",
@@ -43,17 +45,32 @@ def gemm(problem: Problem, conf: ConvGemmConf, device: object) -> Kernel:
         "column_block": conf.blocks.columns,
         "x_box": conf.blocks.x_box,
         "x_channel_block": conf.blocks.x_channels,
-        "bias_parts": conf.bias_parts or 0,
         **vars(conf.balance or Balance(1, 1, 1)),
         **abi.regions(conf.scratch, regions),
     }
-    return CpuKernel(problem, "gemm", conf, own)
+    return CpuKernel(problem, "gemm", conf, {"gemm": own})
 
 
-def direct(problem: Problem, conf: ConvDirectConf, device: object) -> Kernel:
+def direct(problem: Problem, conf: ConvBoxedConf, device: object) -> Kernel:
+    return _boxed(problem, "direct", conf)
+
+
+def winograd(problem: Problem, conf: ConvBoxedConf, device: object) -> Kernel:
+    return _boxed(problem, "winograd", conf)
+
+
+def rows(problem: Problem, conf: ConvBoxedConf, device: object) -> Kernel:
+    return _boxed(problem, "rows", conf)
+
+
+def _boxed(problem: Problem, impl: str, conf: ConvBoxedConf) -> Kernel:
+    tasks = ("box", "group_block", "input_block", "output_block", "parts", "has_strips", "word_values")
+    buffers = ("patch_pitch", "staged_pitch", "staged_panels", "inner_panels")
+    regions = ("classes", "rows", "patch", "spread", "y_patch", "products", "staged", "sums", "weights")
     own = {
-        "pixel_block": conf.pixel_block,
-        "panel_block": conf.panel_block,
-        **abi.regions(conf.scratch, ("zero_row", "row_pointers", "src", "weights")),
+        "form": abi.constant("cp_form", conf.form),
+        "copy": abi.constant("cp_copy", conf.copy),
+        **{name: getattr(conf, name) for name in tasks + buffers},
+        **abi.regions(conf.scratch, regions),
     }
-    return CpuKernel(problem, "direct", conf, own)
+    return CpuKernel(problem, impl, conf, {"boxed": own})

@@ -12,6 +12,7 @@ MAX_THREADS = 4096
 
 lib = abi.open_library("convprim.cpu.libconvprim_cpu", Path(__file__).parent / "convprim_cpu.h")
 BEST_ISA = ISAS[lib.cp_cpu_best_isa()]
+HAS_VNNI = bool(lib.cp_cpu_has_vnni())
 L2_BYTES: int = lib.cp_cpu_l2_bytes()
 
 
@@ -25,7 +26,8 @@ def set_threads(count: int) -> None:
 
 
 def facts(max_isa: str | None) -> Cpu:
-    return Cpu(min(BEST_ISA, max_isa or BEST_ISA, key=ISAS.index), get_threads(), L2_BYTES)
+    isa = min(BEST_ISA, max_isa or BEST_ISA, key=ISAS.index)
+    return Cpu(isa, get_threads(), L2_BYTES, HAS_VNNI and isa == "avx512")
 
 
 class _Controller(threadpoolctl.LibController):  # type: ignore[misc]

@@ -13,6 +13,8 @@ from convprim.conf import (
     blocked,
     cpu_direct,
     cpu_gemm,
+    cpu_rows,
+    cpu_winograd,
     cuda_depthwise,
     cuda_direct,
     cuda_narrow,
@@ -57,6 +59,9 @@ class Implementation(NamedTuple):
 _is_hopper = cuda_sm90.CAPABILITY.__eq__
 IMPLEMENTATIONS = (
     Implementation("cpu:direct", cpu_direct.plan, cpu.direct),
+    Implementation("cpu:depthwise", cpu_direct.plan_depthwise, cpu.direct),
+    Implementation("cpu:winograd", cpu_winograd.plan, cpu.winograd),
+    Implementation("cpu:rows", cpu_rows.plan, cpu.rows),
     Implementation("cpu:gemm", cpu_gemm.plan, cpu.gemm),
     Implementation("cpu:reference", reference.plan, reference.ReferenceKernel, only_by_name=True),
     Implementation("cuda:sm90", cuda_sm90.plan, cuda.sm90, cuda_sm90.least_seconds, _is_hopper),

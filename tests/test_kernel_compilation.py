@@ -101,6 +101,11 @@ def test_over_boxes(name, groups, dtype, pass_):
     assert_compiles(getattr(sources, name)(one, conf), "box_sums")
 
 
+def test_the_tallest_depthwise_window():
+    one = problem("mb1g4ic4ih300iw1oc4kh3kw1dh124dw0")
+    assert_compiles(sources.depthwise(one, cuda_depthwise.plan(one, H100, None)), "box_sums")
+
+
 @pytest.mark.parametrize("fpmath", ["tf32", "bf16"])
 @pytest.mark.parametrize("pass_", PASSES[::2])
 def test_rounded_float32(fpmath, pass_):

@@ -141,7 +141,11 @@ def test_sm80_fits_resnet_into_each_card(card):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_no_plan_beats_its_least_seconds(dtype):
-    cases = [*itertools.chain(*workloads("cuda").values()), *random_cases(seed=5, count=40)]
+    cases = [
+        *itertools.chain(*workloads("cuda").values()),
+        *random_cases(seed=5, count=40),
+        benchdnn.parse("mb8ic64id4oc32kd7pd6"),
+    ]
     for case, pass_ in itertools.product(cases, PASSES):
         one = case.describe(pass_, dtype, "NXC", impl="cpu:reference")._problem
         for implementation in (own for own in IMPLEMENTATIONS if own.backend == "cuda"):

@@ -33,6 +33,14 @@ cp_isa cp_cpu_best_isa() {
   return CP_GENERIC;
 }
 
+int cp_cpu_has_vnni() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512vnni") != 0;
+#else
+  return 0;
+#endif
+}
+
 int64_t cp_cpu_l2_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
   if (const long bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;

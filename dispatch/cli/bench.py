@@ -39,6 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="may be repeated (default: all)",
     )
     parser.add_argument("--skip", action="append", default=[], metavar="ROW", help="leave out a row of a set")
+    parser.add_argument(
+        "--algorithm", type=str.lower, choices=("direct", "auto"), default="direct", help="auto permits Winograd"
+    )
     parser.add_argument("--vs", type=str.lower, choices=("torch",), help="time a peer too, taking turns")
     options.add_problem_flags(parser, "NXC", ("cpu", "cuda"))
 
@@ -69,6 +72,7 @@ def run(args: argparse.Namespace, peer: Peer | None = None) -> Report:
         "machine": machine,
         "dtype": args.dtype,
         "layout": args.layout,
+        "algorithm": args.algorithm,
         "peer": peer and peer.name,
         "rows": rows,
         "summary": _summarise(rows),
@@ -96,7 +100,7 @@ def _cases(args: argparse.Namespace, backend: str) -> list[Case]:
 
 
 def _measure(case: Case, pass_: Pass, args: argparse.Namespace, stopwatch: Stopwatch, peer: Peer | None) -> Report:
-    trial = Trial(case, pass_, args.dtype, args.layout, stopwatch, impl=args.impl)
+    trial = Trial(case, pass_, args.dtype, args.layout, stopwatch, impl=args.impl, algorithm=args.algorithm)
     rivals = peer.contenders(trial) if peer else []
     ours = trial.ours()
     seconds, *rival_seconds = race(stopwatch, [contender.run for contender in (ours, *rivals)])

@@ -13,11 +13,14 @@ struct Index {
 };
 
 // Unlike an unrolled loop, this lets `if constexpr` spare the compiler the cases that don't occur.
-template <int kCount, class Body>
+// It halves the range, since the compiler's recursion has a limit.
+template <int kCount, int kFirst = 0, class Body>
 __device__ inline void for_each_index(const Body& body) {
-  if constexpr (kCount > 0) {
-    for_each_index<kCount - 1>(body);
-    body(Index<kCount - 1>{});
+  if constexpr (kCount == 1) {
+    body(Index<kFirst>{});
+  } else {
+    for_each_index<kCount / 2, kFirst>(body);
+    for_each_index<kCount - kCount / 2, kFirst + kCount / 2>(body);
   }
 }
 

@@ -106,6 +106,13 @@ CP_INLINE void read_run([[maybe_unused]] const Tensor& tensor, const From* from,
   }
 }
 
+// Copies sums to an output, after adding its old values to them if it accumulates.
+template <class T, class Out>
+CP_INLINE void write_run(bool accumulates, T* sums, Out* out, int64_t step, int64_t count) {
+  for (int64_t i = 0; accumulates && i < count; ++i) sums[i] += T(out[i * step]);
+  copy_run(sums, 1, out, step, count);
+}
+
 CP_INLINE Integer weights_zero_point(const cp_quant& quant, int64_t out_channel) {
   const auto* table = static_cast<const int32_t*>(quant.weights_zero_points);
   return table ? table[out_channel] : quant.weights_zero_point;

@@ -1,8 +1,10 @@
 #include "cpu/src/kernels/entry.h"
 
 #include "cpu/src/blas.h"
-#include "cpu/src/kernels/direct.h"
+#include "cpu/src/kernels/bias_gradient.h"
+#include "cpu/src/kernels/boxed.h"
 #include "cpu/src/kernels/gemm.h"
+#include "cpu/src/kernels/panels.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -18,25 +20,51 @@ void with_wide_type(const cp_problem& problem, const Body& body) {
 void pack(const cp_cpu_plan& plan, const Tensor& weights, void* packed) {
   with_wide_type(plan.problem, [&](auto wide) {
     using T = decltype(wide);
+    T* target = static_cast<T*>(packed);
     if constexpr (!kIsComplex<T>) {
-      if (plan.impl == CP_DIRECT) return pack_panels(plan, weights, static_cast<T*>(packed));
+      if (plan.impl == CP_DIRECT) return pack_panels(plan, weights, target);
+      if constexpr (!kIsInteger<T>) {
+        if (plan.impl == CP_WINOGRAD) return pack_winograd(plan, weights, target);
+        if (plan.impl == CP_ROWS) return pack_rows(plan, weights, target);
+      }
     }
-    pack_matrix(plan, weights, static_cast<T*>(packed));
+    pack_matrix(plan, weights, target);
   });
+}
+
+template <class T>
+void run_image_pass(const cp_cpu_plan& plan, const Call& call) {
+  if constexpr (!kIsComplex<T>) {
+    if (plan.impl == CP_DIRECT) return direct_image<T>(plan, call);
+    if constexpr (!kIsInteger<T>) {
+      if (plan.impl == CP_WINOGRAD) return winograd_image<T>(plan, call);
+      if (plan.impl == CP_ROWS) return rows_image<T>(plan, call);
+    }
+  }
+  const blas::SingleThreaded hold;
+  if (plan.problem.pass == CP_BACKWARD_DATA && !plan.gemm.is_pointwise) return gemm_backward_data<T>(plan, call);
+  gemm_forward<T>(plan, call);
+}
+
+template <class T>
+void run_weights_pass(const cp_cpu_plan& plan, const Call& call) {
+  if (plan.bias_parts) bias_gradient<T>(plan, call);
+  if constexpr (!kIsComplex<T>) {
+    if (plan.impl == CP_DIRECT) return direct_weights<T>(plan, call);
+    if (plan.impl == CP_WINOGRAD) return winograd_weights<T>(plan, call);
+    if (plan.impl == CP_ROWS) return rows_weights<T>(plan, call);
+  }
+  const blas::SingleThreaded hold;
+  gemm_backward_weights<T>(plan, call);
 }
 
 void execute(const cp_cpu_plan& plan, const Call& call) {
   with_wide_type(plan.problem, [&](auto wide) {
     using T = decltype(wide);
-    if constexpr (!kIsComplex<T>) {
-      if (plan.impl == CP_DIRECT) return direct_forward<T>(plan, call);
-    }
-    const blas::SingleThreaded hold;
     if constexpr (!kIsInteger<T>) {
-      if (plan.problem.pass == CP_BACKWARD_WEIGHTS) return gemm_backward_weights<T>(plan, call);
+      if (plan.problem.pass == CP_BACKWARD_WEIGHTS) return run_weights_pass<T>(plan, call);
     }
-    if (plan.problem.pass == CP_BACKWARD_DATA && !plan.gemm.is_pointwise) return gemm_backward_data<T>(plan, call);
-    gemm_forward<T>(plan, call);
+    run_image_pass<T>(plan, call);
   });
 }
 

@@ -79,7 +79,8 @@ void Epilogue::finish(Tile<T>& tile) const {
 
 template <class T>
 void Epilogue::finish(const Matrix<T>& sums, Range pixels, Range channels, const int64_t* size) const {
-  const bool along_channels = sums.column_stride == 1 && sums.columns > 1;
+  const bool along_channels =
+      sums.columns > 1 && sums.column_stride == 1 && (out_.stride[kWidth] != 1 || size[2] < kLanes<float>);
   const Axis row_axis = along_channels ? kWidth : kChannel;
   Tile<T> tile{};
   tile.lane_axis = along_channels ? kChannel : kWidth;

@@ -7,12 +7,6 @@
 namespace convprim::CP_ISA {
 namespace {
 
-template <class T, class Out>
-void write_run(const cp_problem& problem, T* sums, Out* out, int64_t step, int64_t count) {
-  for (int64_t i = 0; problem.accumulate && i < count; ++i) sums[i] += T(out[i * step]);
-  copy_run(sums, 1, out, step, count);
-}
-
 template <class T>
 class BackwardWeights {
  public:
@@ -84,7 +78,7 @@ class BackwardWeights {
         }
         auto* filter = data + (groups.first * geometry_.y_channels + row) * weights.stride[0];
         for_each_tap(columns, geometry_.x_channels, geometry_.taps, [&](const Site& tap, Range piece) {
-          write_run(call_.problem, total + (piece.first - columns.first), filter + tap.offset_in(weights),
+          write_run(call_.problem.accumulate, total + (piece.first - columns.first), filter + tap.offset_in(weights),
                     weights.stride[kChannel], piece.count);
         });
       }
@@ -98,62 +92,11 @@ class BackwardWeights {
   const int64_t reducers_;
 };
 
-template <class T, class Sum>
-void add_column_sums(const Matrix<T>& block, Sum* __restrict sums) {
-  if (block.column_stride == 1) {
-    for (int64_t row = 0; row < block.rows; ++row) {
-      for (int64_t column = 0; column < block.columns; ++column) sums[column] += block.at(row, 0)[column];
-    }
-  } else {
-    for (int64_t column = 0; column < block.columns; ++column) {
-      Sum sum = 0;
-      for (int64_t row = 0; row < block.rows; ++row) sum += *block.at(row, column);
-      sums[column] += sum;
-    }
-  }
-}
-
-[[maybe_unused]] double widest(double value) { return value; }
-template <class Real>
-Complex<double> widest(Complex<Real> value) {
-  return value;
-}
-
-template <class T>
-void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
-  constexpr int kBlock = kIsComplex<T> ? 32 : 64;
-  using Sum = decltype(widest(T{}));
-  const cp_geometry& geometry = plan.problem.geometry;
-  const bool transposed = plan.problem.transposed;
-  const int64_t channels = geometry.groups * (transposed ? geometry.x_channels : geometry.y_channels);
-  const Window window = pixel_window(channels, transposed ? geometry.x_size : geometry.y_size);
-  const Tensor grad_dst = call.tensor(CP_DST), grad_bias = call.tensor(CP_BIAS);
-  const int64_t parts = plan.gemm.bias_parts;
-  Sum* sums = call.region<Sum>(plan.gemm.bias_sums);
-
-  parallel_for(plan.threads, parts, [&](int64_t part, int) {
-    Sum* own = sums + part * channels;
-    for (int64_t channel = 0; channel < channels; ++channel) own[channel] = 0;
-    T buffer[kBlock * kBlock];
-    for_each_block(Range{0, geometry.batch * volume(window.grid)}.part(part, parts), kBlock, [&](Range pixels) {
-      for_each_block({0, channels}, kBlock, [&](Range columns) {
-        add_column_sums(gather(grad_dst, window, pixels, columns, buffer), own + columns.first);
-      });
-    });
-  });
-  for (int64_t part = 1; part < parts; ++part) {
-    for (int64_t channel = 0; channel < channels; ++channel) sums[channel] += sums[part * channels + channel];
-  }
-  with_typed_data<T>(grad_bias,
-                     [&](auto* data) { write_run(plan.problem, sums, data, grad_bias.stride[kChannel], channels); });
-}
-
 }  // namespace
 
 template <class T>
 void gemm_backward_weights(const cp_cpu_plan& plan, const Call& call) {
   BackwardWeights<T>(plan, call).run();
-  if (plan.gemm.bias_parts) bias_gradient<T>(plan, call);
 }
 
 #define INSTANTIATE(T) template void gemm_backward_weights<T>(const cp_cpu_plan&, const Call&);

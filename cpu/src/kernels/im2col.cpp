@@ -7,7 +7,7 @@ namespace convprim::CP_ISA {
 namespace {
 
 // One tap of one row of the grid: a rectangle of the block.
-struct Patch {
+struct Rectangle {
   Range rows, columns;
   Range inside;         // the rows whose tap falls in the image
   int64_t row_offset;   // in the image, of the start of the row that the tap falls in
@@ -19,8 +19,8 @@ struct Patch {
 };
 
 template <class Body>
-CP_INLINE void for_each_patch(const Tensor& image, const Window& window, Range pixels, Range columns,
-                              const Body& body) {
+CP_INLINE void for_each_rectangle(const Tensor& image, const Window& window, Range pixels, Range columns,
+                                  const Body& body) {
   for_each_row(pixels, window.grid, [&](const Site& pixel, Range row) {
     for_each_tap(columns, window.channels, window.taps, [&](const Site& tap, Range piece) {
       Site source{{pixel.at[kSample], tap.at[kChannel]}};
@@ -36,30 +36,31 @@ CP_INLINE void for_each_patch(const Tensor& image, const Window& window, Range p
       const Range inside =
           row_exists ? reaching({0, row.count}, window.stride[2], first_place - kept.first, kept.count) : Range{0, 0};
       source.at[kWidth] = 0;
-      body(Patch{{first_row, row.count},
-                 {piece.first - columns.first, piece.count},
-                 {first_row + inside.first, inside.count},
-                 source.offset_in(image),
-                 first_place});
+      body(Rectangle{{first_row, row.count},
+                     {piece.first - columns.first, piece.count},
+                     {first_row + inside.first, inside.count},
+                     source.offset_in(image),
+                     first_place});
     });
   });
 }
 
-// Calls body(image offset, image step, cells, count) for each run of adjacent cells in the patch's inside.
+// Calls body(image offset, image step, cells, count) for each run of adjacent cells in the rectangle's inside.
 template <class T, class Body>
-CP_INLINE void for_each_run(const Patch& patch, const Matrix<T>& block, const Tensor& image, const Window& window,
-                            const Body& body) {
-  if (patch.inside.count == 0) return;
+CP_INLINE void for_each_run(const Rectangle& rectangle, const Matrix<T>& block, const Tensor& image,
+                            const Window& window, const Body& body) {
+  if (rectangle.inside.count == 0) return;
   const int64_t pixel_step = window.stride[2] * image.stride[kWidth], channel_step = image.stride[kChannel];
-  const int64_t offset = patch.row_offset + patch.place_of(patch.inside.first, window) * image.stride[kWidth];
-  T* cells = block.at(patch.inside.first, patch.columns.first);
+  const int64_t offset =
+      rectangle.row_offset + rectangle.place_of(rectangle.inside.first, window) * image.stride[kWidth];
+  T* cells = block.at(rectangle.inside.first, rectangle.columns.first);
   if (block.column_stride == 1 && block.columns > 1) {
-    for (int64_t i = 0; i < patch.inside.count; ++i) {
-      body(offset + i * pixel_step, channel_step, cells + i * block.row_stride, patch.columns.count);
+    for (int64_t i = 0; i < rectangle.inside.count; ++i) {
+      body(offset + i * pixel_step, channel_step, cells + i * block.row_stride, rectangle.columns.count);
     }
   } else {
-    for (int64_t i = 0; i < patch.columns.count; ++i) {
-      body(offset + i * channel_step, pixel_step, cells + i * block.column_stride, patch.inside.count);
+    for (int64_t i = 0; i < rectangle.columns.count; ++i) {
+      body(offset + i * channel_step, pixel_step, cells + i * block.column_stride, rectangle.inside.count);
     }
   }
 }
@@ -130,19 +131,19 @@ Matrix<T> in_place(const Tensor& image, const Window& window, Range pixels, Rang
 template <class T>
 void im2col(const Tensor& image, const Window& window, Range pixels, Range columns, const Matrix<T>& block) {
   with_typed_data<T>(image, [&](const auto* data) {
-    for_each_patch(image, window, pixels, columns, [&](const Patch& patch) {
-      const Matrix<T> strip = block.take_columns(patch.columns.first, patch.columns.count);
+    for_each_rectangle(image, window, pixels, columns, [&](const Rectangle& rectangle) {
+      const Matrix<T> strip = block.take_columns(rectangle.columns.first, rectangle.columns.count);
       const auto fill_padding = [&](int64_t first, int64_t end) {
         if (window.padding_mode == CP_ZEROS) return clear(strip.take_rows(first, end - first));
         for (int64_t row = first; row < end; ++row) {
-          const int64_t pixel = pixel_for(patch.place_of(row, window), window.padding_mode, window.kept[2]);
-          read_run(image, data + patch.row_offset + pixel * image.stride[kWidth], image.stride[kChannel],
+          const int64_t pixel = pixel_for(rectangle.place_of(row, window), window.padding_mode, window.kept[2]);
+          read_run(image, data + rectangle.row_offset + pixel * image.stride[kWidth], image.stride[kChannel],
                    strip.at(row, 0), strip.column_stride, strip.columns);
         }
       };
-      fill_padding(patch.rows.first, patch.inside.first);
-      fill_padding(patch.inside.end(), patch.rows.end());
-      for_each_run(patch, block, image, window, [&](int64_t offset, int64_t step, T* cells, int64_t count) {
+      fill_padding(rectangle.rows.first, rectangle.inside.first);
+      fill_padding(rectangle.inside.end(), rectangle.rows.end());
+      for_each_run(rectangle, block, image, window, [&](int64_t offset, int64_t step, T* cells, int64_t count) {
         read_run(image, data + offset, step, cells, 1, count);
       });
     });
@@ -151,8 +152,8 @@ void im2col(const Tensor& image, const Window& window, Range pixels, Range colum
 
 template <class T>
 void col2im(const Matrix<T>& block, const Window& window, Range pixels, Range columns, const Tensor& image) {
-  for_each_patch(image, window, pixels, columns, [&](const Patch& patch) {
-    for_each_run(patch, block, image, window,
+  for_each_rectangle(image, window, pixels, columns, [&](const Rectangle& rectangle) {
+    for_each_run(rectangle, block, image, window,
                  [&](int64_t offset, int64_t step, const T* __restrict cells, int64_t count) {
                    T* __restrict sums = reinterpret_cast<T*>(image.data) + offset;
                    if (step == 1) {

@@ -34,7 +34,8 @@ void multiply_without_blas(const Matrix<T>& a, const Matrix<T>& b, const Matrix<
           row[r] = copied_rows[r];
         }
         Vector<T> sums[kTileRows][kTileVectors] = {};
-        accumulate(sums, row, panel[0], depth.count);
+        Ahead ahead{reinterpret_cast<const char*>(panel), 0};
+        accumulate<CP_BROADCAST, 1>(sums, row, 0, panel[0], {depth.count, 1, kPanelWidth<T>}, ahead);
         alignas(64) T tile[kTileRows][kPanelWidth<T>];
         __builtin_memcpy(tile, sums, sizeof tile);
         const bool keep = add || depth.first > 0;

@@ -37,7 +37,8 @@ template <class T>
 constexpr bool kIsInteger = kDtype<T> == CP_INT32;
 
 // For explicit instantiations.
-#define CP_FOR_REAL_TYPES(MACRO) MACRO(float) MACRO(double) MACRO(Integer)
+#define CP_FOR_FLOAT_TYPES(MACRO) MACRO(float) MACRO(double)
+#define CP_FOR_REAL_TYPES(MACRO) CP_FOR_FLOAT_TYPES(MACRO) MACRO(Integer)
 #define CP_FOR_INEXACT_TYPES(MACRO) MACRO(float) MACRO(double) MACRO(Complex<float>) MACRO(Complex<double>)
 #define CP_FOR_WIDE_TYPES(MACRO) CP_FOR_INEXACT_TYPES(MACRO) MACRO(Integer)
 

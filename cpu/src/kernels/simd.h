@@ -56,4 +56,48 @@ CP_INLINE V multiply_add(V a, V b, V c) {
   return a * b + c;
 }
 
+// Keeps the compiler from loading a vector again for each use.
+template <class V>
+CP_INLINE V in_register(V value) {
+#if defined(__AVX2__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
+// A lane is a word of one value, of two 16-bit ones, or of four bytes, which are unsigned in `a` and signed in `b`.
+template <int kValues, class V>
+CP_INLINE V multiply_add_words(V a, V b, V c) {
+  if constexpr (kValues == 1) return multiply_add(a, b, c);
+#if defined(__AVX2__)
+  // In assembly, since the compiler would reorder integer sums until they spill, and VNNI is checked for at run time.
+  [[maybe_unused]] V product;
+  if constexpr (kValues == 2) asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(c), "=&v"(product) : "v"(a), "v"(b));
+  if constexpr (kValues == 4) asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+#endif
+  return c;
+}
+
+template <class T, int kBytes = kVectorBytes, class V>
+CP_INLINE T add_lanes(V lanes) {
+  if constexpr (kBytes == 2 * sizeof(T)) {
+    return lanes[0] + lanes[1];
+  } else {
+    typedef T Half __attribute__((vector_size(kBytes / 2)));
+    Half halves[2];
+    __builtin_memcpy(halves, &lanes, kBytes);
+    return add_lanes<T, kBytes / 2>(halves[0] + halves[1]);
+  }
+}
+
+#if defined(__AVX512F__)
+CP_INLINE __m512 permute(__m512 lanes, Vector<int32_t> order) {
+  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(order), lanes);
+}
+#elif defined(__AVX2__)
+CP_INLINE __m256 permute(__m256 lanes, Vector<int32_t> order) {
+  return _mm256_permutevar8x32_ps(lanes, __m256i(order));
+}
+#endif
+
 }  // namespace convprim::CP_ISA

@@ -56,7 +56,7 @@ struct Math {
     const V normal = is_small ? x * T(0x1p60) : x;
     // normal = fraction * 2^power, with the fraction within a factor of sqrt(2) of 1.
     const Bits power = ((Bits)abs(normal) - (Bits)all(T(0.70710678118654752))) >> kFractionBits;
-    const V fraction = (V)((Bits)abs(normal) - power * (Bits{} + 1 << kFractionBits));
+    const V fraction = (V)((Bits)abs(normal) - power * ((Bits{} + 1) << kFractionBits));
     const V exponent = to_float(power - (is_small & 60));
     // log(fraction) = 2 atanh(s).
     const V s = (fraction - 1) / (fraction + 1), square = s * s;

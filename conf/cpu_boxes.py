@@ -1,0 +1,302 @@
+"""What the CPU's tuned implementations share: tasks that each take a box of pixels and a block of channels."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from convprim.conf.cpu_bias import plan_bias_gradient
+from convprim.conf.cpu_tiles import (
+    COPY_CYCLES_PER_BYTE,
+    LINE_BYTES,
+    MEMORY_CYCLES_PER_BYTE,
+    STRIDED_CYCLES_PER_VALUE,
+    TILE_VECTORS,
+    TRANSPOSE_CYCLES_PER_VALUE,
+    Form,
+)
+from convprim.conf.geometry import ceil_div, even_block, round_up
+from convprim.conf.machine import CPU_CLOCK_HZ, Cpu
+from convprim.conf.plan import Conf, OverLimit, PackedFormat, require
+from convprim.conf.problem import Problem
+from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
+from convprim.conf.spec import nbytes
+
+# Whether a task reads the image where it is, or copies what it needs without or with the padding.
+Copy: TypeAlias = Literal["in_place", "clipped", "padded"]
+Box: TypeAlias = tuple[int, int, int, int]  # samples, d, h, w
+
+MAX_SEARCH_STEPS = 16
+GOOD_BALANCE = 1.025
+LATE_THREAD_COST = 0.04  # of one task: more tasks let the other threads make up for a late one
+LEAST_WIDTH = 24  # of a box that gives up width for a smaller halo
+LEAN_LEVELS_WITH_PARTS = 3
+
+
+class Cut(NamedTuple):
+    """One task's share. Backward-weights takes 1 / `parts` of the boxes, and other passes take one."""
+
+    box: Box
+    groups: int
+    inputs: int  # of a group, like `outputs`
+    outputs: int
+    parts: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvBoxedConf(Conf):
+    isa: str
+    threads: int
+    form: Form
+    copy: Copy
+    box: Box
+    group_block: int
+    input_block: int
+    output_block: int
+    parts: int
+    tasks: int
+    imbalance: float  # the busiest thread's work over the mean, at worst
+    word_values: int = field(repr=False)
+    has_strips: tuple[bool, ...] = field(repr=False)
+    bias_parts: int | None = field(repr=False)
+    patch_pitch: int = field(default=0, repr=False)
+    staged_pitch: int = field(default=0, repr=False)  # or for backward-weights the panel's width
+    staged_panels: int = field(default=0, repr=False)  # that are finished together
+    inner_panels: int = field(default=0, repr=False)  # that take turns on one tile of pixels
+
+
+class Buffers(NamedTuple):
+    """Each thread's, in bytes."""
+
+    always: dict[str, int]
+    strided: dict[str, int]
+    fields: dict[str, Any]
+
+
+class Method(ABC):
+    """One way to run a pass. Subclasses say what size of task suits them, and what it needs and costs."""
+
+    form: Form = "broadcast"
+    copy: Copy = "padded"
+    word_values = 1
+    unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these
+    joins_samples = joins_groups = takes_strips = True
+    packed_format: PackedFormat | None = None
+    # The largest task that is wanted. `columns` counts outputs through the groups.
+    pixels = columns = most_inputs = 1
+    # What a task does just once costs as much as this many of its pixels, columns or inputs.
+    pixel_cost = column_cost = input_cost = 0.0
+    cycles = 0.0  # for one thread
+
+    def __init__(self, problem: Problem, cpu: Cpu) -> None:
+        self.problem, self.cpu = problem, cpu
+        self.g = g = problem.geometry
+        self.backward, self.for_weights = problem.kernel_pass == "backward_data", problem.pass_ == "backward_weights"
+        require(not self.backward or g.padding_mode == "zeros", "takes backward-data only with zero padding")
+        self.itemsize = problem.wide.itemsize
+        self.lanes = cpu.vector_bytes // self.itemsize
+        self.width = TILE_VECTORS[cpu.isa] * self.lanes  # of a panel
+        self.groups, (self.inputs, self.outputs) = g.groups, problem.gemm_channels
+        self.image, self.out = (problem.y, problem.x) if self.backward else (problem.x, problem.y)
+        self.size, self.image_size = (g.x_size, g.y_size) if self.backward else (g.y_size, g.x_size)
+        self.steps: tuple[int, ...] = (1, 1, 1) if self.backward else g.stride
+        self.phases: tuple[int, ...] = g.stride if self.backward else (1, 1, 1)
+        self.reach = tuple((taps - 1) * gap for taps, gap in zip(g.taps, g.dilation, strict=True))
+        self.all_pixels = g.batch * math.prod(self.size)
+        self.most_inputs = self.inputs
+
+    @abstractmethod
+    def buffers(self, cut: Cut) -> Buffers: ...
+
+    def has_strips(self, box: Box) -> tuple[bool, ...]:
+        """Whether a strip for each tap makes a shorter patch."""
+        if not self.takes_strips or (self.copy != "padded" and not self.for_weights):
+            return (False, False, False)
+        axes = zip(box[1:], self.g.taps, self.steps, self.phases, self.reach, strict=True)
+        return tuple(
+            phases == 1 and side * taps <= (side - 1) * step + reach for side, taps, step, phases, reach in axes
+        )
+
+    def patch_pixels(self, box: Box) -> int:
+        pixels = box[0]
+        for axis, has_strips in enumerate(self.has_strips(box)):
+            side = box[1 + axis]
+            extent = ((side - 1) * self.steps[axis] + self.reach[axis]) // self.phases[axis] + 1
+            clips = self.copy != "padded" and not self.for_weights
+            pixels *= (
+                side * self.g.taps[axis] if has_strips else min(extent, self.image_size[axis]) if clips else extent
+            )
+        return pixels
+
+    def slab_values(self, pixels: int, channels: int, width: int) -> int:
+        """See Slabs in cpu/src/kernels/patch.h."""
+        line = LINE_BYTES // self.itemsize
+        return ceil_div(channels, width) * (ceil_div(pixels * width, line) | 1) * line
+
+    def copy_cycles(self, spec_bytes: int, channels: int) -> float:
+        """To copy an image of this size to or from channels last."""
+        values = spec_bytes / self.image.dtype.itemsize
+        if self.problem.channels_last or channels == 1:
+            return values * self.itemsize * COPY_CYCLES_PER_BYTE
+        return values * (TRANSPOSE_CYCLES_PER_VALUE if channels >= 8 else STRIDED_CYCLES_PER_VALUE)
+
+    def memory_cycles(self) -> float:
+        return (self.problem.image_bytes + nbytes(self.problem.weights)) * MEMORY_CYCLES_PER_BYTE
+
+    def plan(self, limit: int | None) -> ConvBoxedConf:
+        """Shrinks the tasks, and then sheds threads, until the scratch fits."""
+        usual = WORKING_BYTES + (self.packed_format.nbytes if self.packed_format else 0)
+        threads, lean = self.cpu.useful_threads(self.cycles / CPU_CLOCK_HZ), 0
+        while True:
+            conf = self._conf(threads, lean)
+            fits_by_default = conf.scratch.strided_bytes <= usual + nbytes(self.image)
+            if fits_by_default and conf.scratch.nbytes <= (usual if limit is None else limit):
+                return conf
+            if (
+                max(
+                    self.pixels >> 2 * lean,
+                    self.columns >> lean,
+                    self.most_inputs >> lean,
+                    lean <= LEAN_LEVELS_WITH_PARTS and 2,
+                )
+                > 1
+            ):
+                lean += 1
+            elif threads > 1:
+                threads //= 2
+            elif limit is not None and conf.scratch.nbytes <= limit:
+                return conf
+            else:
+                raise OverLimit(conf.scratch.nbytes)
+
+    def _conf(self, threads: int, lean: int) -> ConvBoxedConf:
+        cut, tasks, imbalance, slowdown = self._search(threads, lean)
+        threads, buffers = max(1, min(threads, tasks)), self.buffers(cut)
+        bias_parts, bias_bytes = plan_bias_gradient(self.problem, threads)
+        return ConvBoxedConf(
+            seconds=self.cycles / CPU_CLOCK_HZ * slowdown / threads,
+            scratch=self._book(cut, buffers, threads, tasks, bias_bytes),
+            packed_format=self.packed_format,
+            isa=self.cpu.isa,
+            threads=threads,
+            form=self.form,
+            copy=self.copy,
+            box=cut.box,
+            group_block=cut.groups,
+            input_block=cut.inputs,
+            output_block=cut.outputs,
+            parts=cut.parts,
+            tasks=tasks,
+            imbalance=round(imbalance, 3),
+            word_values=self.word_values,
+            has_strips=self.has_strips(cut.box),
+            bias_parts=bias_parts,
+            **buffers.fields,
+        )
+
+    def _book(self, cut: Cut, buffers: Buffers, threads: int, tasks: int, bias_bytes: int) -> Scratch:
+        always, strided = (
+            {name: threads * round_up(size, ALIGNMENT) for name, size in tier.items()} for tier in buffers[:2]
+        )
+        if self.for_weights:
+            sums = cut.groups * round_up(cut.outputs, self.width) * self.g.tap_count * cut.inputs * self.itemsize
+            always |= {
+                "sums": (tasks if cut.parts > 1 else threads) * round_up(sums, ALIGNMENT),
+                "bias_sums": bias_bytes,
+            }
+        return book(
+            always, unpacked={"weights": self.packed_format.nbytes if self.packed_format else 0}, strided=strided
+        )
+
+    def _search(self, threads: int, lean: int) -> tuple[Cut, int, float, float]:
+        """Makes the tasks smaller, where that costs least, for as long as the threads are uneven."""
+        box_pixels = max(1, self.pixels >> 2 * lean)
+        pixels = max(1, self.all_pixels if self.for_weights else min(box_pixels, self.all_pixels))
+        columns = max(1, min(self.columns >> lean, self.groups * self.outputs))
+        inputs = (
+            max(1, min(self.most_inputs >> lean, self.inputs))
+            if self.for_weights and self.form != "lanewise"
+            else self.inputs
+        )
+        splits_pixels = not self.for_weights or lean <= LEAN_LEVELS_WITH_PARTS
+        found = []
+        for _ in range(MAX_SEARCH_STEPS):
+            cut = self._cut(pixels, box_pixels, columns, inputs, threads)
+            tasks, imbalance, task_pixels = self._balance(cut, threads)
+            columns, inputs = cut.groups * cut.outputs, cut.inputs
+            costs = [self.pixel_cost / task_pixels, self.column_cost / columns, self.input_cost / inputs]
+            lateness = (threads > 1) * LATE_THREAD_COST * threads / max(tasks, 1)
+            found.append(((imbalance + lateness) * (1 + sum(costs)), cut, tasks, imbalance))
+            can_shrink = (
+                splits_pixels and pixels > 1,
+                cut.groups > 1 or columns > self.width,
+                self.for_weights and self.form != "lanewise" and inputs > 8,
+            )
+            if imbalance + lateness <= GOOD_BALANCE or not any(can_shrink):
+                break
+            side = min((cost, index) for index, cost in enumerate(costs) if can_shrink[index])[1]
+            if side == 0:
+                pixels = ceil_div(pixels, 2) if tasks < threads or self.for_weights else pixels * 2 // 3 or 1
+            elif side == 1:
+                columns = ceil_div(columns, 2)
+            else:
+                inputs = ceil_div(inputs, 2)
+        slowdown, cut, tasks, imbalance = min(found)
+        return cut, tasks, imbalance, slowdown
+
+    def _cut(self, pixels: int, box_pixels: int, columns: int, inputs: int, threads: int) -> Cut:
+        inputs = even_block(self.inputs, inputs, LINE_BYTES // self.itemsize if inputs > 8 else 1)
+        joins = self.joins_groups and inputs == self.inputs
+        groups = even_block(self.groups, columns // self.outputs) if joins else 1
+        outputs = round_up(even_block(self.outputs, columns), self.width) if columns < self.outputs else self.outputs
+        outputs = min(outputs, self.outputs)
+        if not self.for_weights:
+            return Cut(self._box(pixels), groups, inputs, outputs, 1)
+        parts = ceil_div(self.all_pixels, pixels)
+        if parts <= 1:
+            return Cut(self._box(box_pixels), groups, inputs, outputs, 1)
+        blocks = self._blocks(groups, inputs, outputs)
+        parts = round_up(parts * blocks, threads) // blocks
+        box = self._box(min(box_pixels, ceil_div(self.all_pixels, parts)))
+        if (boxes := self._boxes(box)) % parts and boxes < 5 * parts:
+            box = self._box(min(box_pixels, ceil_div(self.all_pixels, 5 * parts)))
+        return Cut(box, groups, inputs, outputs, min(parts, self._boxes(box)))
+
+    def _box(self, pixels: int) -> Box:
+        """Takes whole rows and planes, unless a copy's halo would then be most of it."""
+        wanted = [1, 1]
+        if self.copy != "in_place":
+            wanted = [
+                min(self.size[i], max(self.unit[i], 2 * min(self.reach[i], 2 * self.g.taps[i]) // self.steps[i]))
+                for i in (0, 1)
+            ]
+        sides = [1, 1, 1]
+        for axis, outer, least in ((2, wanted[0] * wanted[1], LEAST_WIDTH), (1, wanted[0], wanted[1]), (0, 1, 1)):
+            size, unit = self.size[axis], self.unit[axis]
+            most = max(pixels // outer, min(pixels, least))
+            sides[axis] = min(size, unit * even_block(ceil_div(size, unit), most // unit))
+            pixels //= round_up(sides[axis], unit)
+        is_whole = self.joins_samples and tuple(sides) == self.size
+        return even_block(self.g.batch, pixels) if is_whole else 1, sides[0], sides[1], sides[2]
+
+    def _boxes(self, box: Box) -> int:
+        return math.prod(map(ceil_div, (self.g.batch, *self.size), box))
+
+    def _blocks(self, groups: int, inputs: int, outputs: int) -> int:
+        return ceil_div(self.groups, groups) * ceil_div(self.inputs, inputs) * ceil_div(self.outputs, outputs)
+
+    def _balance(self, cut: Cut, threads: int) -> tuple[int, float, int]:
+        """The tasks, the imbalance when each thread takes the next that is left, and the largest task's pixels."""
+        boxes, blocks = self._boxes(cut.box), self._blocks(*cut[1:4])
+        tasks = blocks * (cut.parts if self.for_weights else boxes)
+        pixels = max(
+            1, min(self.all_pixels, math.prod(cut.box) * (ceil_div(boxes, cut.parts) if self.for_weights else 1))
+        )
+        share = (
+            pixels
+            * cut.groups
+            * cut.inputs
+            * cut.outputs
+            / (max(self.all_pixels, 1) * self.groups * self.inputs * self.outputs)
+        )
+        return tasks, max(1.0, min(ceil_div(tasks, threads) * threads * share, 1 + (threads - 1) * share)), pixels

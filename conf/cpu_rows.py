@@ -1,0 +1,66 @@
+"""Plans `cpu:rows`, whose vectors run along the rows of single channels."""
+
+import math
+
+from convprim.conf.cpu_boxes import Buffers, ConvBoxedConf, Cut, Method
+from convprim.conf.cpu_tiles import COPY_CYCLES_PER_BYTE, L1_BYTES, STRIDED_CYCLES_PER_VALUE
+from convprim.conf.dtypes import FLOATS
+from convprim.conf.geometry import round_up
+from convprim.conf.machine import Cpu
+from convprim.conf.plan import PackedFormat, require
+from convprim.conf.problem import Problem
+
+MAX_CHANNELS = 8  # in a group, on the side that has fewer
+SHORT_RUN_VECTORS = 2  # as in cpu/src/kernels/rows.cpp
+ROW_CYCLES = 40  # to copy or to start one
+T = dict(p=1.0, w=1.0)
+
+
+class Rows(Method):
+    joins_samples = joins_groups = False
+
+    def __init__(self, problem: Problem, cpu: Cpu) -> None:
+        super().__init__(problem, cpu)
+        g, run = self.g, SHORT_RUN_VECTORS * self.lanes
+        self.unit = (1, 1 if self.for_weights else 2, run)
+        if self.for_weights:
+            self.width, self.columns, self.pixel_cost, self.column_cost, self.input_cost = 1, self.outputs, 2000, 1, 1
+            self.pixels = int(T["w"] * 2 * L1_BYTES // self.itemsize)
+            vector_cycles = 1.1 if cpu.isa == "avx512" else 0.85
+        else:
+            self.width = self.columns = self.outputs
+            self.pixels, self.pixel_cost = int(T["p"] * cpu.l2_bytes // (4 * self.itemsize * self.inputs)), 500
+            self.packed_format = PackedFormat(f"cpu:{problem.kernel_pass} rows", g.weight_count * self.itemsize)
+            vector_cycles = 0.62 if self.size[1] > 1 and self.steps[1] == g.dilation[1] else 0.9
+        rows, vectors = self.all_pixels // self.size[2], round_up(self.size[2], run) // self.lanes
+        # A short row leaves too few sums to keep the multipliers busy.
+        products = g.weight_count * rows * max(vectors * vector_cycles, 2.5)
+        is_strided = problem.channels_last and g.groups * max(self.inputs, self.outputs) > 1
+        copying = problem.image_bytes * (
+            STRIDED_CYCLES_PER_VALUE / self.image.dtype.itemsize if is_strided else COPY_CYCLES_PER_BYTE
+        )
+        self.cycles = (
+            products + copying + self.memory_cycles() + rows * g.groups * (self.inputs + self.outputs) * ROW_CYCLES
+        )
+
+    def has_strips(self, box: tuple[int, int, int, int]) -> tuple[bool, ...]:
+        return super().has_strips(self._widened(box))
+
+    def _widened(self, box: tuple[int, int, int, int]) -> tuple[int, int, int, int]:
+        return *box[:3], round_up(box[3], self.unit[2])
+
+    def buffers(self, cut: Cut) -> Buffers:
+        box = self._widened(cut.box)
+        values = {"patch": self.slab_values(self.patch_pixels(box), cut.inputs, 1)}
+        values |= {"y_patch": math.prod(box)} if self.for_weights else {"staged": 2 * box[3]}
+        return Buffers({name: count * self.itemsize for name, count in values.items()}, {}, {})
+
+
+def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
+    g = problem.geometry
+    require(problem.src.dtype in FLOATS, f"takes real floats, not {problem.src.dtype}")
+    require(
+        min(g.x_channels, g.y_channels) <= MAX_CHANNELS, f"is for groups with up to {MAX_CHANNELS} channels on a side"
+    )
+    require(g.stride[2] == 1 and not problem.has_phases, "takes no stride along the rows, nor any in backward-data")
+    return Rows(problem, cpu).plan(limit)

@@ -1,0 +1,24 @@
+"""The CPU's register tile, as in cpu/src/kernels/microkernel.h, and what the work around it costs."""
+
+from typing import Literal, TypeAlias
+
+Form: TypeAlias = Literal["broadcast", "lanewise", "dot"]
+
+TILE_ROWS = 6
+TILE_VECTORS = {"generic": 2, "avx2": 2, "avx512": 4}
+DOT_VECTORS = {"generic": 3, "avx2": 3, "avx512": 4}
+LINE_BYTES = 64
+L1_BYTES = 32 << 10
+ROW_BYTES, CLASS_BYTES = 16, 120  # in a task's lists
+
+TILE_CYCLES = 30  # to start one and to store it
+COPY_CYCLES_PER_BYTE = 0.06
+TRANSPOSE_CYCLES_PER_VALUE = 0.6
+STRIDED_CYCLES_PER_VALUE = 1.2
+MEMORY_CYCLES_PER_BYTE = 0.12
+
+
+def step_cycles(form: Form, vectors: int) -> float:
+    """For one row. A core starts two products or loads a cycle, and a sum is ready for the next after four."""
+    loads = (vectors if form == "lanewise" else 1) + vectors / TILE_ROWS
+    return max(vectors / 2, loads / 2, 4.5 / TILE_ROWS) * 1.08

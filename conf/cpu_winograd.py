@@ -1,0 +1,127 @@
+"""Plans `cpu:winograd`: F(4 x 4, 3 x 3), as in cpu/src/kernels/winograd.h."""
+
+import math
+
+from convprim.conf.cpu_boxes import Buffers, ConvBoxedConf, Cut, Method
+from convprim.conf.cpu_tiles import LINE_BYTES, MEMORY_CYCLES_PER_BYTE, ROW_BYTES, TILE_CYCLES, TILE_ROWS, step_cycles
+from convprim.conf.dtypes import FLOATS
+from convprim.conf.geometry import ceil_div, round_up
+from convprim.conf.machine import Cpu
+from convprim.conf.plan import PackedFormat, require
+from convprim.conf.problem import Problem
+from convprim.conf.scratchpad import WORKING_BYTES
+from convprim.conf.spec import nbytes
+
+TILE_SIDE, PRODUCTS = 4, 36
+STAGED_CHANNELS = 64
+TRANSFORM_CYCLES = 170  # for one vector of one tile, with its trip through the cache
+T = dict(t=1.0, b=128, w=64)
+
+
+class Winograd(Method):
+    unit = (1, TILE_SIDE, TILE_SIDE)
+    joins_groups = takes_strips = False
+
+    def __init__(self, problem: Problem, cpu: Cpu) -> None:
+        super().__init__(problem, cpu)
+        g = self.g
+        self.depth_taps = g.taps[0]
+        self.all_tiles = g.batch * self.size[0] * ceil_div(self.size[1], TILE_SIDE) * ceil_div(self.size[2], TILE_SIDE)
+        in_vectors, out_vectors = ceil_div(self.inputs, self.lanes), ceil_div(self.outputs, self.lanes)
+        self.filter_vectors = g.groups * self.depth_taps * self.inputs * out_vectors
+        row = step_cycles("broadcast", min(out_vectors, self.width // self.lanes)) / min(
+            out_vectors, self.width // self.lanes
+        )
+        self.cycles = self.all_tiles * PRODUCTS * self.filter_vectors * row + self.memory_cycles()
+        self.cycles += (
+            self.all_tiles
+            * g.groups
+            * (in_vectors * (1.5 if self.depth_taps > 1 else 1) + out_vectors)
+            * TRANSFORM_CYCLES
+        )
+        self.cycles += self.copy_cycles(nbytes(self.image), g.groups * self.inputs) * 1.5
+
+    def tiles(self, cut: Cut) -> tuple[int, int, int]:
+        """A box's, its patch's, and the pixels in one plane of the patch."""
+        samples, depth, height, width = cut.box
+        down, across = ceil_div(height, TILE_SIDE), ceil_div(width, TILE_SIDE)
+        plane = (down * TILE_SIDE + 2) * (across * TILE_SIDE + 2)
+        return samples * depth * down * across, samples * (depth + self.depth_taps - 1) * down * across, plane
+
+    def transformed_values(self, tiles: int, channels: int, width: int) -> int:
+        return PRODUCTS * (ceil_div(channels, width) | 1) * self.slab_values(tiles, width, width)
+
+
+class WinogradImage(Winograd):
+    def __init__(self, problem: Problem, cpu: Cpu) -> None:
+        super().__init__(problem, cpu)
+        weight_bytes = self.filter_vectors * PRODUCTS * cpu.vector_bytes
+        require(
+            weight_bytes <= nbytes(problem.weights) + WORKING_BYTES // 2,
+            "the transformed weights would take too much memory",
+        )
+        self.packed_format = PackedFormat(f"cpu:{problem.kernel_pass} winograd panels of {cpu.isa}", weight_bytes)
+        # Every task reads all of its weights, so those that outgrow the cache want more tiles.
+        tiles = 24 if weight_bytes <= 2 * cpu.l2_bytes else 48 if weight_bytes <= 16 * cpu.l2_bytes else 108
+        self.pixels = int(tiles * T["t"] * (2 if self.depth_taps > 1 else 1)) * TILE_SIDE**2
+        self.columns = self.outputs
+        self.pixel_cost, self.column_cost = TILE_ROWS * TILE_SIDE**2, 16 / self.depth_taps
+        self.cycles += (
+            self.all_tiles * PRODUCTS * self.groups * ceil_div(self.outputs, self.width) * TILE_CYCLES / TILE_ROWS
+        )
+        # Half of the transform of the weights is counted, since the caller may or may not pack them ahead.
+        self.cycles += weight_bytes * MEMORY_CYCLES_PER_BYTE + self.filter_vectors * TRANSFORM_CYCLES / 2
+
+    def buffers(self, cut: Cut) -> Buffers:
+        (tiles, patch_tiles, plane), pitch = self.tiles(cut), round_up(self.inputs, self.lanes)
+        staged_panels = ceil_div(min(STAGED_CHANNELS, cut.outputs), self.width)
+        values = {
+            "patch": plane * pitch,
+            "spread": self.transformed_values(patch_tiles, pitch, pitch),
+            "products": self.transformed_values(tiles, self.width, self.width),
+            "staged": math.prod(cut.box) * staged_panels * self.width,
+        }
+        always = {name: count * self.itemsize for name, count in values.items()} | {"rows": tiles * ROW_BYTES}
+        return Buffers(
+            always,
+            {},
+            {"patch_pitch": pitch, "staged_pitch": staged_panels * self.width, "staged_panels": staged_panels},
+        )
+
+
+class WinogradWeights(Winograd):
+    def __init__(self, problem: Problem, cpu: Cpu) -> None:
+        super().__init__(problem, cpu)
+        self.width = min(self.width, round_up(self.outputs, self.lanes))
+        self.pixels = T["w"] * TILE_SIDE**2
+        self.most_inputs = self.columns = T["b"]
+        self.pixel_cost, self.column_cost, self.input_cost = (
+            16 * TILE_SIDE**2,
+            12 / self.depth_taps,
+            12 / self.depth_taps,
+        )
+        self.cycles += self.filter_vectors * TRANSFORM_CYCLES + self.g.weight_count * 2
+        self.cycles += self.copy_cycles(nbytes(self.out), self.groups * self.outputs)
+
+    def buffers(self, cut: Cut) -> Buffers:
+        tiles, patch_tiles, plane = self.tiles(cut)
+        panel = self.depth_taps * cut.inputs * self.width
+        values = {
+            "patch": plane * round_up(max(cut.inputs, cut.outputs), self.lanes),
+            "spread": self.transformed_values(patch_tiles, cut.inputs, LINE_BYTES // self.itemsize),
+            "y_patch": self.transformed_values(tiles, cut.outputs, self.width),
+            "products": self.transformed_values(ceil_div(cut.outputs, self.width), panel, panel),
+        }
+        always = {name: count * self.itemsize for name, count in values.items()}
+        return Buffers(always | {"rows": self.depth_taps * cut.inputs * ROW_BYTES}, {}, {"staged_pitch": self.width})
+
+
+def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
+    g = problem.geometry
+    require(problem.algorithm == "auto", 'needs algorithm="auto"')
+    require(problem.src.dtype in FLOATS, f"takes real floats, not {problem.src.dtype}")
+    require(
+        g.taps[1:] == (3, 3) and g.taps[0] <= 3 and g.stride == g.dilation == (1, 1, 1),
+        "takes 3 x 3 and 3 x 3 x 3 filters, without stride or dilation",
+    )
+    return (WinogradWeights if problem.pass_ == "backward_weights" else WinogradImage)(problem, cpu).plan(limit)

@@ -1,0 +1,66 @@
+#include "cpu/src/kernels/bias_gradient.h"
+
+#include "cpu/src/kernels/convert.h"
+#include "cpu/src/kernels/im2col.h"
+#include "cpu/src/thread_pool.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+template <class T, class Sum>
+void add_column_sums(const Matrix<T>& block, Sum* __restrict sums) {
+  if (block.column_stride == 1) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      for (int64_t column = 0; column < block.columns; ++column) sums[column] += block.at(row, 0)[column];
+    }
+  } else {
+    for (int64_t column = 0; column < block.columns; ++column) {
+      Sum sum = 0;
+      for (int64_t row = 0; row < block.rows; ++row) sum += *block.at(row, column);
+      sums[column] += sum;
+    }
+  }
+}
+
+[[maybe_unused]] double widest(double value) { return value; }
+template <class Real>
+Complex<double> widest(Complex<Real> value) {
+  return value;
+}
+
+}  // namespace
+
+template <class T>
+void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
+  constexpr int kBlock = kIsComplex<T> ? 32 : 64;
+  using Sum = decltype(widest(T{}));
+  const cp_geometry& geometry = plan.problem.geometry;
+  const bool transposed = plan.problem.transposed;
+  const int64_t channels = geometry.groups * (transposed ? geometry.x_channels : geometry.y_channels);
+  const Window window = pixel_window(channels, transposed ? geometry.x_size : geometry.y_size);
+  const Tensor grad_dst = call.tensor(CP_DST), grad_bias = call.tensor(CP_BIAS);
+  const int64_t parts = plan.bias_parts;
+  Sum* sums = call.region<Sum>(plan.bias_sums);
+
+  parallel_for(plan.threads, parts, [&](int64_t part, int) {
+    Sum* own = sums + part * channels;
+    for (int64_t channel = 0; channel < channels; ++channel) own[channel] = 0;
+    T buffer[kBlock * kBlock];
+    for_each_block(Range{0, geometry.batch * volume(window.grid)}.part(part, parts), kBlock, [&](Range pixels) {
+      for_each_block({0, channels}, kBlock, [&](Range columns) {
+        add_column_sums(gather(grad_dst, window, pixels, columns, buffer), own + columns.first);
+      });
+    });
+  });
+  for (int64_t part = 1; part < parts; ++part) {
+    for (int64_t channel = 0; channel < channels; ++channel) sums[channel] += sums[part * channels + channel];
+  }
+  with_typed_data<T>(grad_bias, [&](auto* data) {
+    write_run(plan.problem.accumulate, sums, data, grad_bias.stride[kChannel], channels);
+  });
+}
+
+#define INSTANTIATE(T) template void bias_gradient<T>(const cp_cpu_plan&, const Call&);
+CP_FOR_INEXACT_TYPES(INSTANTIATE)
+
+}  // namespace convprim::CP_ISA

@@ -1,0 +1,90 @@
+// Boxes of pixels, and the window that an image pass slides over them.
+#pragma once
+
+#include "cpu/convprim_cpu.h"
+#include "cpu/src/kernels/index.h"
+
+namespace convprim::CP_ISA {
+
+struct Box {
+  Range samples, at[3];
+
+  int64_t pixels() const { return samples.count * at[0].count * at[1].count * at[2].count; }
+  Site corner(int64_t channel) const { return {{samples.first, channel, at[0].first, at[1].first, at[2].first}}; }
+};
+
+// An image of `size`, cut into boxes of `sides`, which start with the samples.
+struct BoxGrid {
+  int64_t batch;
+  const int64_t *size, *sides;
+
+  int64_t along(int axis) const { return ceil_div(size[axis], sides[1 + axis]); }
+  int64_t count() const { return ceil_div(batch, sides[0]) * along(0) * along(1) * along(2); }
+  Box operator[](int64_t index) const {
+    Box box;
+    for (int i = 2; i >= 0; index /= along(i), --i) box.at[i] = Range{0, size[i]}.block(index % along(i), sides[1 + i]);
+    box.samples = Range{0, batch}.block(index, sides[0]);
+    return box;
+  }
+};
+
+// How far apart a buffer's pixels are.
+struct Pitches {
+  int64_t sample, at[3];
+
+  static Pitches of(const Tensor& tensor) {
+    return {tensor.stride[kSample], {tensor.stride[kDepth], tensor.stride[kHeight], tensor.stride[kWidth]}};
+  }
+  static Pitches dense(int64_t depth, int64_t height, int64_t width, int64_t pixel) {
+    return {depth * height * width * pixel, {height * width * pixel, width * pixel, pixel}};
+  }
+  static Pitches dense(const Box& box, int64_t pixel) {
+    return dense(box.at[0].count, box.at[1].count, box.at[2].count, pixel);
+  }
+};
+
+// Tap t of result r reads pixel (r * step - pad + t * gap) / phases, if that is a whole number.
+struct WindowAxis {
+  int64_t step, phases, pad, gap, taps;
+  Range kept;  // the part of the image that is not cropped
+};
+
+// Forward, or backward-data with its filters reversed. Backward-weights slides over x as forward does.
+struct Sweep {
+  bool backward;
+  int64_t batch, groups, inputs, outputs, tap_count;
+  const int64_t *out_size, *taps;
+  cp_padding_mode padding_mode;
+  WindowAxis axes[3];
+
+  explicit Sweep(const cp_problem& problem) : backward(problem.pass == CP_BACKWARD_DATA) {
+    const cp_geometry& g = problem.geometry;
+    batch = g.batch, groups = g.groups, taps = g.taps, tap_count = volume(taps), padding_mode = g.padding_mode;
+    inputs = backward ? g.y_channels : g.x_channels;
+    outputs = backward ? g.x_channels : g.y_channels;
+    out_size = backward ? g.x_size : g.y_size;
+    for (int i = 0; i < 3; ++i) {
+      const int64_t reach = (taps[i] - 1) * g.dilation[i];
+      axes[i] = backward
+                    ? WindowAxis{1, g.stride[i], reach - g.pad[i], g.dilation[i], taps[i], {0, g.y_size[i]}}
+                    : WindowAxis{g.stride[i], 1, g.pad[i], g.dilation[i], taps[i], {g.kept_first[i], g.kept_size[i]}};
+    }
+  }
+
+  Tensor image(const Call& call) const { return backward ? call.y() : call.x(); }
+  Tensor out(const Call& call) const { return backward ? call.x() : call.y(); }
+
+  // One group's weights, with the outputs on axis 0 and the inputs on axis 1.
+  Tensor filters(const Tensor& weights, int64_t group) const {
+    Tensor own = from_index(weights, kSample, group * (backward ? inputs : outputs));
+    if (!backward) return own;
+    own.stride[0] = weights.stride[1], own.stride[1] = weights.stride[0];
+    for (int i = 0; i < 3; ++i) {
+      own = from_index(own, Axis(kDepth + i), taps[i] - 1);
+      own.stride[kDepth + i] *= -1;
+    }
+    return own;
+  }
+};
+
+}  // namespace convprim::CP_ISA

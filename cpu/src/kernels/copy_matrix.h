@@ -1,0 +1,74 @@
+// Copies between matrices of any types and strides.
+#pragma once
+
+#include "cpu/src/kernels/convert.h"
+#include "cpu/src/kernels/index.h"
+#include "cpu/src/kernels/matrix.h"
+
+namespace convprim::CP_ISA {
+
+constexpr int kTransposedSide = 8;
+
+template <class From, class To>
+CP_INLINE void transpose_block(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
+  for (int i = 0; i < kTransposedSide; ++i) {
+    for (int j = 0; j < kTransposedSide; ++j) to[i * to_pitch + j] = To(from[j * from_pitch + i]);
+  }
+}
+
+#if defined(__AVX2__)
+CP_INLINE void transpose_block(const float* from, int64_t from_pitch, float* to, int64_t to_pitch) {
+  // The loads swap the halves, which leaves two 4 x 4 blocks side by side.
+  CP_UNROLL for (int half = 0; half < 2; ++half, from += 4, to += 4 * to_pitch) {
+    __m256 lines[4];
+    CP_UNROLL for (int i = 0; i < 4; ++i) lines[i] =
+        _mm256_loadu2_m128(from + (4 + i) * from_pitch, from + i * from_pitch);
+    const __m256 low[] = {_mm256_unpacklo_ps(lines[0], lines[1]), _mm256_unpacklo_ps(lines[2], lines[3])};
+    const __m256 high[] = {_mm256_unpackhi_ps(lines[0], lines[1]), _mm256_unpackhi_ps(lines[2], lines[3])};
+    _mm256_storeu_ps(to, _mm256_shuffle_ps(low[0], low[1], 0x44));
+    _mm256_storeu_ps(to + to_pitch, _mm256_shuffle_ps(low[0], low[1], 0xee));
+    _mm256_storeu_ps(to + 2 * to_pitch, _mm256_shuffle_ps(high[0], high[1], 0x44));
+    _mm256_storeu_ps(to + 3 * to_pitch, _mm256_shuffle_ps(high[0], high[1], 0xee));
+  }
+}
+#endif
+
+// Both sides must be at least a block. The last blocks overlap the ones before.
+template <class From, class To>
+CP_INLINE void transpose(const Matrix<From>& from, const Matrix<To>& to) {
+  constexpr int64_t kSide = kTransposedSide, kRunBlocks = 8;
+  for_each_block({0, to.rows}, kSide * kRunBlocks, [&](Range rows) {
+    for (int64_t next_column = 0; next_column < to.columns; next_column += kSide) {
+      for (int64_t next_row = rows.first; next_row < rows.end(); next_row += kSide) {
+        const int64_t row = lesser(next_row, to.rows - kSide), column = lesser(next_column, to.columns - kSide);
+        transpose_block(static_cast<const From*>(from.at(row, column)), from.column_stride, to.at(row, column),
+                        to.row_stride);
+      }
+    }
+  });
+}
+
+template <class From, class To>
+__attribute__((noinline)) void copy_matrix(Matrix<From> from, Matrix<To> to) {
+  if (to.columns == 1 || (to.column_stride != 1 && to.row_stride == 1 && to.rows > 1)) {
+    from = from.transposed(), to = to.transposed();
+  }
+  if (from.column_stride == 1 && to.column_stride == 1) {
+    if (from.row_stride == to.columns && to.row_stride == to.columns) to.columns *= to.rows, to.rows = 1;
+    for (int64_t row = 0; row < to.rows; ++row) copy_run(from.at(row, 0), 1, to.at(row, 0), 1, to.columns);
+  } else if (from.row_stride == 1 && to.column_stride == 1 && lesser(to.rows, to.columns) >= kTransposedSide) {
+    transpose(from, to);
+  } else {
+    if (to.columns < lesser<int64_t>(to.rows, kTransposedSide)) from = from.transposed(), to = to.transposed();
+    for (int64_t row = 0; row < to.rows; ++row) {
+      copy_run(from.at(row, 0), from.column_stride, to.at(row, 0), to.column_stride, to.columns);
+    }
+  }
+}
+
+template <class T>
+CP_INLINE Matrix<T> matrix_at(T* data, int64_t rows, int64_t columns, int64_t row_stride, int64_t column_stride) {
+  return {data, rows, columns, row_stride, column_stride};
+}
+
+}  // namespace convprim::CP_ISA

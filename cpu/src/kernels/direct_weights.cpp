@@ -1,0 +1,163 @@
+// Backward-weights of cpu:direct and cpu:depthwise. A row of the microkernel is a channel of x at one tap, its panel is
+// y, and its steps are the pixels of a box.
+#include "cpu/src/kernels/boxed.h"
+#include "cpu/src/kernels/patch.h"
+#include "cpu/src/kernels/tiles.h"
+#include "cpu/src/kernels/weight_sums.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+template <class T>
+class BoxProducts {
+ public:
+  BoxProducts(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, const Box& box, int worker)
+      : conf_(plan.boxed),
+        sweep_(plan.problem),
+        block_(block),
+        box_(box),
+        patch_(sweep_, box, CP_PADDED, conf_.has_strips) {
+    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
+    const auto through_groups = [&](Range own, int64_t size) {
+      return Range{block.groups.first * size + own.first, (block.groups.count - 1) * size + own.count};
+    };
+    const Range outputs = through_groups(block.outputs, sweep_.outputs);
+    const Range inputs =
+        conf_.form == CP_LANEWISE ? inputs_for(sweep_, outputs) : through_groups(block.inputs, sweep_.inputs);
+    x_ = Slabs<T>::of(buffer(conf_.patch), patch_.pixels(), conf_.patch_pitch);
+    gather(call.x(), patch_, inputs, x_);
+    if (conf_.spread.offset >= 0) {
+      const Slabs<T> plain = x_;
+      x_ = Slabs<T>::of(buffer(conf_.spread), patch_.pixels(), block.width);
+      input_pitch_ = block.panels() * x_.pitch;
+      spread(sweep_, outputs, patch_.pixels(), plain, x_, input_pitch_);
+    }
+    y_ = Slabs<T>::of(buffer(conf_.y_patch), box.pixels(), block.width);
+    gather(call.y(), Patch(box, sweep_.out_size), outputs, y_);
+
+    const Pitches entries = patch_.pitches(x_.width);
+    y_pitches_ = Pitches::dense(box, y_.width);
+    x_pitches_.sample = entries.sample;
+    for (int i = 0; i < 3; ++i) {
+      x_pitches_.at[i] = entries.at[i] * (conf_.has_strips[i] ? 1 : sweep_.axes[i].step);
+      tap_pitches_[i] = entries.at[i] * (conf_.has_strips[i] ? box.at[i].count : sweep_.axes[i].gap);
+    }
+  }
+
+  void add(bool is_first) const {
+    for (int64_t group = 0; group < block_.groups.count; ++group) {
+      for (int64_t panel = 0; panel < block_.panels(); ++panel) {
+        const Range outputs = Range{group * sweep_.outputs, block_.outputs.count}.block(panel, block_.width);
+        const Tiles<T> tiles(conf_.form, int(ceil_div(outputs.count, kLanes<T>)));
+        T* sums = block_.panel(group, panel);
+        const Column column{tiles, y_.data + y_.offset(outputs.first), {sums, nullptr, is_first ? nullptr : sums}};
+        if (conf_.form == CP_LANEWISE) {
+          add_all_taps(column, [&](int64_t input) { return panel * x_.pitch + input * input_pitch_; });
+        } else {
+          const auto offset_of = [&](int64_t input) { return x_.offset(group * sweep_.inputs + input); };
+          conf_.copy == CP_CLIPPED ? add_by_tap(column, offset_of) : add_all_taps(column, offset_of);
+        }
+      }
+    }
+  }
+
+ private:
+  struct Column {
+    const Tiles<T>& tiles;
+    const T* y;
+    Target<T> target;
+  };
+
+  int64_t offset_of_tap(const Site& tap) const {
+    return tap.at[kDepth] * tap_pitches_[0] + tap.at[kHeight] * tap_pitches_[1] + tap.at[kWidth] * tap_pitches_[2];
+  }
+  Loops loops_over(const Range (&pixels)[3]) const {
+    Loops loops{{{box_.samples.count, x_pitches_.sample, y_pitches_.sample}}};
+    for (int i = 0; i < 3; ++i) loops.at[1 + i] = {pixels[i].count, x_pitches_.at[i], y_pitches_.at[i]};
+    return loops.simplified();
+  }
+
+  // A tile mixes taps, so all of them sum over the padding too.
+  template <class OffsetOf>
+  void add_all_taps(const Column& column, const OffsetOf& offset_of) const {
+    const Loops loops = loops_over(box_.at);
+    const int64_t count = block_.taps * block_.inputs.count;
+    Ahead ahead = fetching(column.y, 0, 1);
+    Site tap{};
+    for (int64_t first = 0, input = 0, taken; first < count; first += taken) {
+      Row rows[kTileRows];
+      taken = column.tiles.next_rows(count - first);
+      for (int r = 0; r < taken; ++r) {
+        rows[r] = {offset_of(input) + offset_of_tap(tap), (first + r) * block_.width};
+        if (++input == block_.inputs.count) input = 0, tap.advance(1, sweep_.taps);
+      }
+      column.tiles.run(x_.data, rows, int(taken), column.y, loops, column.target, ahead);
+    }
+  }
+
+  // Each tap skips the pixels at which it lies in the padding.
+  template <class OffsetOf>
+  void add_by_tap(const Column& column, const OffsetOf& offset_of) const {
+    struct Tap {
+      Loops loops;
+      int64_t in_x, in_y;
+    };
+    constexpr int64_t kTapsAtOnce = 9;
+    Site site{};
+    Ahead ahead = fetching(column.y, 0, 1);
+    for_each_block({0, block_.taps}, kTapsAtOnce, [&](Range numbers) {
+      Tap taps[kTapsAtOnce];
+      for (int64_t t = 0; t < numbers.count; ++t, site.advance(1, sweep_.taps)) {
+        Range pixels[3];
+        taps[t].in_x = offset_of_tap(site), taps[t].in_y = 0;
+        for (int i = 0; i < 3; ++i) {
+          const WindowAxis& axis = sweep_.axes[i];
+          pixels[i] = reaching(box_.at[i], axis.step, site.at[kDepth + i] * axis.gap - axis.pad - axis.kept.first,
+                               axis.kept.count);
+          taps[t].in_x += (pixels[i].first - box_.at[i].first) * x_pitches_.at[i];
+          taps[t].in_y += (pixels[i].first - box_.at[i].first) * y_pitches_.at[i];
+        }
+        taps[t].loops = loops_over(pixels);
+      }
+      for (int64_t first = 0, taken; first < block_.inputs.count; first += taken) {
+        Row rows[kTileRows];
+        taken = column.tiles.next_rows(block_.inputs.count - first);
+        for (int r = 0; r < taken; ++r)
+          rows[r] = {offset_of(first + r), (numbers.first * block_.inputs.count + first + r) * block_.width};
+        for (int64_t t = 0; t < numbers.count; ++t) {
+          column.tiles.run(x_.data + taps[t].in_x, rows, int(taken), column.y + taps[t].in_y, taps[t].loops,
+                           column.target, ahead);
+          for (int r = 0; r < taken; ++r) rows[r].out += block_.inputs.count * block_.width;
+        }
+      }
+    });
+  }
+
+  const cp_boxed_conf& conf_;
+  const Sweep sweep_;
+  const WeightBlock<T>& block_;
+  const Box box_;
+  const Patch patch_;
+  Slabs<T> x_, y_;
+  Pitches x_pitches_, y_pitches_;  // from one pixel of the box to the next
+  int64_t tap_pitches_[3], input_pitch_ = 0;
+};
+
+template <class T>
+void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, int worker) {
+  const BoxGrid grid{plan.problem.geometry.batch, plan.problem.geometry.y_size, plan.boxed.box};
+  for (int64_t i = boxes.first; i < boxes.end(); ++i)
+    BoxProducts<T>(plan, call, block, grid[i], worker).add(i == boxes.first);
+}
+
+}  // namespace
+
+template <class T>
+void direct_weights(const cp_cpu_plan& plan, const Call& call) {
+  sum_weights<T>(plan, call, plan.boxed.staged_pitch, sum_block<T>);
+}
+
+#define INSTANTIATE(T) template void direct_weights<T>(const cp_cpu_plan&, const Call&);
+CP_FOR_FLOAT_TYPES(INSTANTIATE)
+
+}  // namespace convprim::CP_ISA

@@ -1,0 +1,104 @@
+#include "cpu/src/kernels/panels.h"
+
+#include "cpu/src/kernels/copy_matrix.h"
+#include "cpu/src/thread_pool.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+// Calls body(tap, input, output in the panel, weight). It serves the forms that have few weights, or narrow ones.
+template <class T, class Body>
+void for_each_weight(const Sweep& sweep, const Tensor& weights, Range channels, const Body& body) {
+  for (int64_t output = 0; output < channels.count; ++output) {
+    const int64_t channel = channels.first + output;
+    const Tensor filter = from_index(sweep.filters(weights, channel / sweep.outputs), kSample, channel % sweep.outputs);
+    with_typed_data<T>(filter, [&](const auto* data) {
+      Site tap{};
+      for (int64_t t = 0; t < sweep.tap_count; ++t, tap.advance(1, sweep.taps)) {
+        const auto* line = data + tap.offset_in(filter);
+        for (int64_t input = 0; input < sweep.inputs; ++input)
+          body(t, input, output, T(line[input * filter.stride[kChannel]]));
+      }
+    });
+  }
+}
+
+template <class Value>
+void pack_words(const cp_cpu_plan& plan, const Sweep& sweep, const Tensor& weights, const Panels<Integer>& panels,
+                const Panels<Integer>::Panel& panel, Integer* packed) {
+  constexpr int kValues = sizeof(Integer) / sizeof(Value);
+  const int64_t width = panel.vectors * kLanes<Integer>;
+  Integer sums[kPanelWidth<Integer>] = {};
+  for_each_weight<Integer>(
+      sweep, weights, panel.channels, [&](int64_t tap, int64_t input, int64_t output, Integer weight) {
+        if (kValues < 4) weight -= weights_zero_point(plan.problem.quant, panel.channels.first + output);
+        Integer& word = packed[panel.offset + (tap * panels.steps + input / kValues) * width + output];
+        word |= Integer(Value(weight)) << input % kValues * 8 * sizeof(Value);
+        sums[output] += weight;
+      });
+  if (kValues == 4) copy_run(sums, 1, packed + panels.values() + panel.channels.first, 1, panel.channels.count);
+}
+
+}  // namespace
+
+template <class T>
+void copy_filters(const Sweep& sweep, const Tensor& filters, Range outputs, Range inputs, T* cells, int64_t tap_pitch,
+                  int64_t input_pitch) {
+  with_typed_data<T>(filters, [&](const auto* data) {
+    data += outputs.first * filters.stride[0];
+    const auto copy = [&](int64_t offset, int64_t rows, int64_t step, T* to, int64_t pitch) {
+      copy_matrix(matrix_at(data + offset, rows, outputs.count, step, filters.stride[0]),
+                  matrix_at(to, rows, outputs.count, pitch, 1));
+    };
+    // Where a filter's taps are adjacent, those are the runs to transpose. A reversed filter's run backwards.
+    const int64_t direction = sweep.backward ? -1 : 1, last = sweep.backward ? sweep.tap_count - 1 : 0;
+    if (sweep.tap_count > 1 && has_adjacent_taps(filters, sweep.taps, direction)) {
+      for (int64_t i = 0; i < inputs.count; ++i) {
+        copy((inputs.first + i) * filters.stride[kChannel] - last, sweep.tap_count, 1,
+             cells + i * input_pitch + last * tap_pitch, direction * tap_pitch);
+      }
+      return;
+    }
+    Site tap{{0, inputs.first}};
+    for (int64_t t = 0; t < sweep.tap_count; ++t, tap.advance(1, sweep.taps)) {
+      copy(tap.offset_in(filters), inputs.count, filters.stride[kChannel], cells + t * tap_pitch, input_pitch);
+    }
+  });
+}
+
+template <class T>
+void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
+  const cp_boxed_conf& conf = plan.boxed;
+  const Sweep sweep(plan.problem);
+  const Panels<T> panels(sweep, conf, sweep.tap_count);
+  parallel_for(plan.threads, panels.groups * panels.per_group(), [&](int64_t task, int) {
+    const auto panel = panels.at(task / panels.per_group(), task % panels.per_group());
+    const int64_t width = panel.vectors * kLanes<T>, tap_pitch = panels.steps * width;
+    T* cells = packed + panel.offset;
+    if (kIsInteger<T> || conf.form != CP_BROADCAST || panel.channels.count < width)
+      __builtin_memset(cells, 0, panel.size * sizeof(T));
+    if constexpr (kIsInteger<T>) {
+      const auto pack = conf.word_values == 4   ? pack_words<uint8_t>
+                        : conf.word_values == 2 ? pack_words<uint16_t>
+                                                : pack_words<Integer>;
+      pack(plan, sweep, weights, panels, panel, packed);
+    } else if (conf.form == CP_BROADCAST) {
+      const Range outputs{panel.channels.first - panel.group * sweep.outputs, panel.channels.count};
+      copy_filters(sweep, sweep.filters(weights, panel.group), outputs, {0, sweep.inputs}, cells, tap_pitch, width);
+    } else {
+      for_each_weight<T>(sweep, weights, panel.channels, [&](int64_t tap, int64_t input, int64_t output, T weight) {
+        const int64_t in_tap = conf.form == CP_DOT ? input / kLanes<T> * width + output * kLanes<T> + input % kLanes<T>
+                                                   : input * width + output;
+        cells[tap * tap_pitch + in_tap] = weight;
+      });
+    }
+  });
+}
+
+#define INSTANTIATE(T) template void pack_panels(const cp_cpu_plan&, const Tensor&, T*);
+CP_FOR_REAL_TYPES(INSTANTIATE)
+#define INSTANTIATE_FLOATS(T) \
+  template void copy_filters(const Sweep&, const Tensor&, Range, Range, T*, int64_t, int64_t);
+CP_FOR_FLOAT_TYPES(INSTANTIATE_FLOATS)
+
+}  // namespace convprim::CP_ISA

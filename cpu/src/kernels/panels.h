@@ -1,0 +1,63 @@
+// Weights as the microkernel reads them: panels of [tap][step][vector].
+#pragma once
+
+#include "cpu/src/kernels/box.h"
+#include "cpu/src/kernels/microkernel.h"
+
+namespace convprim::CP_ISA {
+
+// With CP_BROADCAST, a step is an input, or a word of them, and a lane is an output. CP_LANEWISE treats the outputs of
+// all groups as one group. With CP_DOT, a lane is an input and a vector is an output. A group's last panel has only the
+// vectors that it needs, and spare lanes hold zeros.
+template <class T>
+struct Panels {
+  int64_t groups, outputs, vector_outputs, width, steps, taps;
+
+  Panels(const Sweep& sweep, const cp_boxed_conf& conf, int64_t taps)
+      : groups(conf.form == CP_LANEWISE ? 1 : sweep.groups),
+        outputs(sweep.groups * sweep.outputs / groups),
+        vector_outputs(conf.form == CP_DOT ? 1 : kLanes<T>),
+        width(conf.form == CP_DOT ? kDotVectors : kPanelWidth<T>),
+        steps(ceil_div(sweep.inputs, conf.form == CP_DOT ? kLanes<T> : conf.word_values)),
+        taps(taps) {}
+
+  int64_t per_group() const { return ceil_div(outputs, width); }
+  bool fills_vectors() const { return vector_outputs > 1 && outputs % vector_outputs == 0; }
+  int64_t values() const { return offset_of(groups, 0); }
+
+  struct Panel {
+    int64_t group, offset, size;
+    Range channels;  // counted through all groups
+    int vectors;
+  };
+  Panel at(int64_t group, int64_t index) const {
+    const Range channels = Range{group * outputs, outputs}.block(index, width);
+    const int vectors = int(ceil_div(channels.count, vector_outputs));
+    return {group, offset_of(group, index), vectors * kLanes<T> * steps * taps, channels, vectors};
+  }
+
+ private:
+  int64_t offset_of(int64_t group, int64_t index) const {
+    return (group * round_up(outputs, vector_outputs) + index * width) / vector_outputs * kLanes<T> * steps * taps;
+  }
+};
+
+// Words of four bytes keep their zero point, and each output's sum follows the last panel.
+template <class T>
+void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed);
+
+// The call's packed weights, or its plain ones packed into scratch.
+template <class T>
+const T* packed_weights(const cp_cpu_plan& plan, const Call& call,
+                        void (*pack)(const cp_cpu_plan&, const Tensor&, T*)) {
+  if (call.packed) return static_cast<const T*>(call.data[CP_WEIGHTS]);
+  pack(plan, call.tensor(CP_WEIGHTS), call.region<T>(plan.boxed.weights));
+  return call.region<T>(plan.boxed.weights);
+}
+
+// Copies some of one group's filters to [tap][input][output]. `outputs` and `inputs` count within the group.
+template <class T>
+void copy_filters(const Sweep& sweep, const Tensor& filters, Range outputs, Range inputs, T* cells, int64_t tap_pitch,
+                  int64_t input_pitch);
+
+}  // namespace convprim::CP_ISA

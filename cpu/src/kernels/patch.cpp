@@ -1,0 +1,196 @@
+#include "cpu/src/kernels/patch.h"
+
+#include "cpu/src/kernels/copy_matrix.h"
+#include "cpu/src/kernels/padding.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+template <class T, class From>
+class Gatherer {
+ public:
+  Gatherer(const Tensor& image, const From* data, const Patch& patch, Range channels, const Slabs<T>& buffer, T fill)
+      : image_(image),
+        patch_(patch),
+        data_(data + channels.first * image.stride[kChannel]),
+        channels_(channels.count),
+        buffer_(buffer),
+        fill_(fill) {}
+
+  void run() const {
+    const PatchAxis &down = patch_.axes[1], &across = patch_.axes[2];
+    const bool joins_rows = is_inside(1) && is_inside(2) &&
+                            down.step * image_.stride[kHeight] == across.length * across.step * image_.stride[kWidth];
+    int64_t entry = 0;
+    for (int64_t sample = patch_.samples.first; sample < patch_.samples.end(); ++sample) {
+      for_each_pixel(0, [&](int64_t depth) {
+        const From* plane = data_ + sample * image_.stride[kSample] + depth * image_.stride[kDepth];
+        if (joins_rows && depth >= 0) {
+          copy(plane + down.first * image_.stride[kHeight], across.first, entry, down.length * across.length);
+          entry += down.length * across.length;
+          return;
+        }
+        for_each_pixel(1, [&](int64_t height) {
+          for (int64_t strip = 0; strip < across.strips; ++strip, entry += across.length) {
+            if (depth < 0 || height < 0) {
+              pad(entry, across.length);
+            } else {
+              copy_row(plane + height * image_.stride[kHeight], across.first + strip * across.strip_gap, entry);
+            }
+          }
+        });
+      });
+    }
+  }
+
+ private:
+  bool is_inside(int axis) const {
+    const PatchAxis& own = patch_.axes[axis];
+    return own.strips == 1 && own.first >= patch_.kept[axis].first &&
+           own.first + (own.length - 1) * own.step < patch_.kept[axis].end();
+  }
+
+  // Calls body(pixel or -1) for each entry.
+  template <class Body>
+  void for_each_pixel(int axis, const Body& body) const {
+    const PatchAxis& own = patch_.axes[axis];
+    for (int64_t strip = 0; strip < own.strips; ++strip) {
+      for (int64_t i = 0; i < own.length; ++i) {
+        body(pixel_for(own.first + i * own.step + strip * own.strip_gap, patch_.padding_mode, patch_.kept[axis]));
+      }
+    }
+  }
+
+  void copy_row(const From* row, int64_t first, int64_t entry) const {
+    const PatchAxis& across = patch_.axes[2];
+    const Range kept = patch_.kept[2],
+                inside = reaching({0, across.length}, across.step, first - kept.first, kept.count);
+    const auto beyond = [&](int64_t begin, int64_t end) {
+      if (patch_.padding_mode == CP_ZEROS) return pad(entry + begin, end - begin);
+      for (int64_t i = begin; i < end; ++i)
+        copy(row, pixel_for(first + i * across.step, patch_.padding_mode, kept), entry + i, 1);
+    };
+    beyond(0, inside.first);
+    copy(row, first + inside.first * across.step, entry + inside.first, inside.count);
+    beyond(inside.end(), across.length);
+  }
+
+  void pad(int64_t entry, int64_t count, int64_t first_channel = 0) const {
+    for (int64_t slab = first_channel / buffer_.width; count && slab * buffer_.width < channels_; ++slab) {
+      T* cells = buffer_.data + slab * buffer_.pitch + entry * buffer_.width;
+      for (int64_t i = 0; i < count * buffer_.width; ++i) cells[i] = fill_;
+    }
+  }
+
+  void copy(const From* row, int64_t pixel, int64_t entry, int64_t count) const {
+    const int64_t step = patch_.axes[2].step * image_.stride[kWidth], channel_step = image_.stride[kChannel];
+    const From* from = row + pixel * image_.stride[kWidth];
+    T* to = buffer_.data + entry * buffer_.width;
+    if (channels_ % buffer_.width) pad(entry, count, channels_ - 1);
+    // A few pixels at a time, so that memory is read in order.
+    constexpr int64_t kPixelsInOrder = 8;
+    for_each_block(
+        {0, count}, channel_step == 1 && channels_ > buffer_.width ? kPixelsInOrder : greater<int64_t>(count, 1),
+        [&](Range pixels) {
+          T* slab = to + pixels.first * buffer_.width;
+          for (int64_t first = 0; first < channels_; first += buffer_.width, slab += buffer_.pitch) {
+            const int64_t columns = lesser(buffer_.width, channels_ - first);
+            copy_matrix(
+                matrix_at(from + pixels.first * step + first * channel_step, pixels.count, columns, step, channel_step),
+                matrix_at(slab, pixels.count, columns, buffer_.width, 1));
+          }
+        });
+  }
+
+  const Tensor& image_;
+  const Patch& patch_;
+  const From* const data_;
+  const int64_t channels_;
+  const Slabs<T> buffer_;
+  const T fill_;
+};
+
+template <class T>
+CP_INLINE void pick_lanes(const T* from, int64_t from_pitch, const int32_t* picks, T* to, int64_t to_pitch,
+                          int64_t pixels) {
+#if defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) {
+    if (picks[kLanes<T> - 1] < kLanes<T>) {
+      const Vector<int32_t> order = load(picks);
+      for (int64_t i = 0; i < pixels; ++i) {
+        store(to + i * to_pitch, Vector<T>(permute(Vector<float>(load(from + i * from_pitch)), order)));
+      }
+      return;
+    }
+  }
+#endif
+  for (int64_t i = 0; i < pixels; ++i) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) to[i * to_pitch + lane] = from[i * from_pitch + picks[lane]];
+  }
+}
+
+}  // namespace
+
+Patch::Patch(const Box& box, const int64_t* size) : samples(box.samples) {
+  for (int i = 0; i < 3; ++i) axes[i] = {box.at[i].first, box.at[i].count}, kept[i] = {0, size[i]};
+}
+
+Patch::Patch(const Sweep& sweep, const Box& box, cp_copy copy, const int (&has_strips)[3])
+    : samples(box.samples), padding_mode(sweep.padding_mode) {
+  for (int i = 0; i < 3; ++i) {
+    const WindowAxis& axis = sweep.axes[i];
+    const int64_t start = box.at[i].first * axis.step - axis.pad;
+    int64_t first = -floor_div(-start, axis.phases);
+    int64_t end = floor_div(start + (box.at[i].count - 1) * axis.step + (axis.taps - 1) * axis.gap, axis.phases) + 1;
+    kept[i] = axis.kept;
+    if (copy != CP_PADDED) first = greater(first, kept[i].first), end = lesser(end, kept[i].end());
+    axes[i] = has_strips[i] ? PatchAxis{start, box.at[i].count, axis.step, axis.taps, axis.gap}
+                            : PatchAxis{first, greater<int64_t>(end - first, 0)};
+  }
+}
+
+template <class T>
+void gather(const Tensor& image, const Patch& patch, Range channels, const Slabs<T>& buffer, T fill) {
+  if (patch.pixels() == 0) return;
+  const auto run = [&](const auto* data) { Gatherer(image, data, patch, channels, buffer, fill).run(); };
+  if constexpr (T(0.5) != 0) {
+    with_typed_data<T>(image, run);
+  } else {
+    image.dtype == CP_INT8 ? run(reinterpret_cast<int8_t*>(image.data)) : run(reinterpret_cast<uint8_t*>(image.data));
+  }
+}
+
+Range inputs_for(const Sweep& sweep, Range outputs) {
+  const int64_t first_group = outputs.first / sweep.outputs;
+  return {first_group * sweep.inputs, (ceil_div(outputs.end(), sweep.outputs) - first_group) * sweep.inputs};
+}
+
+template <class T>
+void spread(const Sweep& sweep, Range outputs, int64_t pixels, const Slabs<T>& plain, const Slabs<T>& lanes,
+            int64_t input_pitch) {
+  constexpr int64_t kPixelBlock = 64;
+  for_each_block({0, pixels}, kPixelBlock, [&](Range block) {
+    for_each_block(outputs, kLanes<T>, [&](Range own) {
+      int32_t picks[kLanes<T>];
+      for (int64_t lane = 0, in_group = own.first % sweep.outputs, pick = 0; lane < kLanes<T>; ++lane) {
+        picks[lane] = int32_t(pick);
+        if (lane + 1 < own.count && ++in_group == sweep.outputs) in_group = 0, pick += sweep.inputs;
+      }
+      const T* from =
+          plain.data + block.first * plain.width + inputs_for(sweep, own).first - inputs_for(sweep, outputs).first;
+      T* to = lanes.data + lanes.offset(own.first - outputs.first) + block.first * lanes.width;
+      for (int64_t input = 0; input < sweep.inputs; ++input) {
+        pick_lanes(from + input, plain.width, picks, to + input * input_pitch, lanes.width, block.count);
+      }
+    });
+  });
+}
+
+#define INSTANTIATE_GATHER(T) template void gather(const Tensor&, const Patch&, Range, const Slabs<T>&, T);
+#define INSTANTIATE(T) \
+  INSTANTIATE_GATHER(T) template void spread(const Sweep&, Range, int64_t, const Slabs<T>&, const Slabs<T>&, int64_t);
+CP_FOR_REAL_TYPES(INSTANTIATE)
+INSTANTIATE_GATHER(int16_t)
+INSTANTIATE_GATHER(uint8_t)
+
+}  // namespace convprim::CP_ISA

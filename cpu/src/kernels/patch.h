@@ -1,0 +1,60 @@
+// The part of an image that a box of windows reads, copied to channels last in the type that the sums take.
+#pragma once
+
+#include "cpu/src/kernels/box.h"
+#include "cpu/src/kernels/numbers.h"
+
+namespace convprim::CP_ISA {
+
+// Entry i of strip s is the pixel first + i * step + s * strip_gap. Taps that are far apart get a strip each.
+struct PatchAxis {
+  int64_t first, length, step = 1, strips = 1, strip_gap = 0;
+
+  int64_t entries() const { return strips * length; }
+};
+
+struct Patch {
+  Range samples;
+  PatchAxis axes[3];
+  Range kept[3];
+  cp_padding_mode padding_mode = CP_ZEROS;
+
+  // Just the box's own pixels, of an image of `size`.
+  Patch(const Box& box, const int64_t* size);
+  // With CP_PADDED it holds the padding too, and may have strips.
+  Patch(const Sweep& sweep, const Box& box, cp_copy copy, const int (&has_strips)[3]);
+
+  int64_t pixels() const { return samples.count * axes[0].entries() * axes[1].entries() * axes[2].entries(); }
+  Pitches pitches(int64_t pixel) const {
+    return Pitches::dense(axes[0].entries(), axes[1].entries(), axes[2].entries(), pixel);
+  }
+};
+
+// A buffer of [slab][pixel][channel of the slab].
+template <class T>
+struct Slabs {
+  T* data;
+  int64_t width, pitch;
+
+  // An odd number of cache lines keeps the slabs in different sets.
+  static Slabs of(T* data, int64_t pixels, int64_t width) {
+    constexpr int64_t kLine = 64 / sizeof(T);
+    return {data, width, (ceil_div(pixels * width, kLine) | 1) * kLine};
+  }
+  int64_t offset(int64_t channel) const { return channel / width * pitch + channel % width; }
+};
+
+// Padding, and what is left of the last slab, get `fill`.
+template <class T>
+void gather(const Tensor& image, const Patch& patch, Range channels, const Slabs<T>& buffer, T fill = 0);
+
+// The channels that groups of `sweep` read for these outputs, which are counted through all groups.
+Range inputs_for(const Sweep& sweep, Range outputs);
+
+// Gives each of these outputs a lane of its own. `plain` holds inputs_for() them in one slab, with a vector to spare at
+// its end, and each input of a group gets its own slabs in `lanes`, `input_pitch` after the last.
+template <class T>
+void spread(const Sweep& sweep, Range outputs, int64_t pixels, const Slabs<T>& plain, const Slabs<T>& lanes,
+            int64_t input_pitch);
+
+}  // namespace convprim::CP_ISA

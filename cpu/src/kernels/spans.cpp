@@ -1,0 +1,100 @@
+#include "cpu/src/kernels/spans.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+// Evenly spaced results along one axis that meet the same taps. Places count entries of the source and of the box.
+struct Span {
+  int64_t count, first_in, in_step, first_out, out_step;
+  int64_t taps, first_tap, tap_step, in_gap;
+};
+
+int64_t common_divisor(int64_t a, int64_t b) { return b ? common_divisor(b, a % b) : a; }
+
+template <class Body>
+CP_INLINE void for_each_span(const WindowAxis& axis, Range results, const Source& source, int index, const Body& body) {
+  if (source.has_strips[index]) return body(Span{results.count, 0, 1, 0, 1, axis.taps, 0, 1, results.count});
+  const Range available = source.available[index];
+  const int64_t period = axis.phases / common_divisor(axis.phases, axis.gap), gap = period * axis.gap / axis.phases;
+  for (int64_t phase = 0; phase < lesser(axis.phases, results.count); ++phase) {
+    const int64_t shift = (results.first + phase) * axis.step - axis.pad, last_try = lesser(period, axis.taps);
+    int64_t tap = 0;
+    while (tap < last_try && (shift + tap * axis.gap) % axis.phases) ++tap;
+    const int64_t all = tap < last_try ? ceil_div(axis.taps - tap, period) : 0,
+                  place = (shift + tap * axis.gap) / axis.phases;
+    const int64_t count = ceil_div(results.count - phase, axis.phases);
+    const auto taps_of = [&](int64_t i) {
+      const Range own = reaching({0, all}, gap, place + i * axis.step - available.first, available.count);
+      return own.count ? own : Range{0, 0};
+    };
+    for (int64_t i = 0, end; i < count; i = end) {
+      const Range taps = taps_of(i);
+      end = i + 1;
+      if (taps.count == all)
+        end = all ? lesser(count, (available.end() - 1 - place - (all - 1) * gap) / axis.step + 1) : count;
+      while (end < count && taps_of(end).first == taps.first && taps_of(end).count == taps.count) ++end;
+      body(Span{end - i, place + i * axis.step + taps.first * gap - source.first[index], axis.step,
+                phase + i * axis.phases, axis.phases, taps.count, tap + taps.first * period, period, gap});
+    }
+  }
+}
+
+Row* list_rows(const Box& box, const Source& source, const Pitches& out, const Span (&spans)[3], Row* rows) {
+  Row first{(box.samples.first - source.first_sample) * source.pitches.sample, 0}, step[3];
+  for (int i = 0; i < 3; ++i) {
+    first.in += spans[i].first_in * source.pitches.at[i], first.out += spans[i].first_out * out.at[i];
+    step[i] = {spans[i].in_step * source.pitches.at[i], spans[i].out_step * out.at[i]};
+  }
+  const int64_t width = spans[2].count;
+  for (int64_t n = 0; n < box.samples.count; ++n) {
+    for (int64_t d = 0; d < spans[0].count; ++d) {
+      for (int64_t h = 0; h < spans[1].count; ++h) {
+        Row row{first.in + n * source.pitches.sample + d * step[0].in + h * step[1].in,
+                first.out + n * out.sample + d * step[0].out + h * step[1].out};
+        for (int64_t w = 0; w < width; ++w, row.in += step[2].in, row.out += step[2].out) *rows++ = row;
+      }
+    }
+  }
+  return rows;
+}
+
+}  // namespace
+
+Source::Source(const Sweep& sweep, const Tensor& image)
+    : pitches(Pitches::of(image)),
+      first_sample(0),
+      first{},
+      available{sweep.axes[0].kept, sweep.axes[1].kept, sweep.axes[2].kept},
+      has_strips{} {}
+
+Source::Source(const Patch& patch, int64_t pixel_pitch, const int (&strips)[3])
+    : pitches(patch.pitches(pixel_pitch)), first_sample(patch.samples.first) {
+  for (int i = 0; i < 3; ++i)
+    first[i] = patch.axes[i].first, available[i] = {first[i], patch.axes[i].length}, has_strips[i] = strips[i];
+}
+
+int64_t list_classes(const Sweep& sweep, const Box& box, const Source& source, const Pitches& out, const Loop& channels,
+                     PixelClass* classes, Row* rows) {
+  const Pitches steps = Pitches::dense(sweep.taps[0], sweep.taps[1], sweep.taps[2], channels.count);
+  int64_t count = 0;
+  Row* next = rows;
+  for_each_span(sweep.axes[0], box.at[0], source, 0, [&](const Span& depth) {
+    for_each_span(sweep.axes[1], box.at[1], source, 1, [&](const Span& down) {
+      for_each_span(sweep.axes[2], box.at[2], source, 2, [&](const Span& across) {
+        const Span spans[] = {depth, down, across};
+        PixelClass& own = classes[count++] = {{}, 0, next - rows, 0};
+        for (int i = 0; i < 3; ++i) {
+          own.loops.at[i] = {spans[i].taps, spans[i].in_gap * source.pitches.at[i], spans[i].tap_step * steps.at[i]};
+          own.first_step += spans[i].first_tap * steps.at[i];
+        }
+        own.loops.at[3] = channels;
+        own.loops = own.loops.simplified();
+        next = list_rows(box, source, out, spans, next);
+        own.rows = next - rows - own.first_row;
+      });
+    });
+  });
+  return count;
+}
+
+}  // namespace convprim::CP_ISA

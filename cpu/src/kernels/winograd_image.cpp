@@ -1,0 +1,166 @@
+// Forward and backward-data of cpu:winograd. A task transforms the tiles of a box, and then takes one panel at a time
+// through the products and back.
+#include "cpu/src/kernels/boxed.h"
+#include "cpu/src/kernels/panels.h"
+#include "cpu/src/kernels/results.h"
+#include "cpu/src/kernels/winograd.h"
+#include "cpu/src/thread_pool.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+// The filters that are transformed at a time.
+constexpr int64_t kInputs = 8, kMostTaps = 27;
+template <class T>
+constexpr int64_t kTapPitch = kInputs * kPanelWidth<T>;
+
+// A panel's taps are [product][depth].
+template <class T>
+Panels<T> panels_for(const Sweep& sweep, const cp_boxed_conf& conf) {
+  return {sweep, conf, kProducts * sweep.taps[0]};
+}
+
+template <class T>
+void store_tiles(const Box& box, const Slabs<T>& products, int vectors, const Pitches& pitches,
+                 const Target<T> target) {
+  const TileGrid grid(box);
+  const T* tile = products.data;
+  for (int64_t plane = 0; plane < box.samples.count * box.at[0].count; ++plane) {
+    const int64_t start = plane / box.at[0].count * pitches.sample + plane % box.at[0].count * pitches.at[0];
+    for (int64_t h = 0; h < box.at[1].count; h += kTileSide) {
+      for (int64_t w = 0; w < box.at[2].count; w += kTileSide, tile += products.width) {
+        const int64_t first = start + h * pitches.at[1] + w * pitches.at[2], height = box.at[1].count - h,
+                      width = box.at[2].count - w;
+        for (int64_t column = 0; column < vectors * kLanes<T>; column += kLanes<T>) {
+          transform_tile<T, kPoints, kTileSide, Winograd<T>::to_results>(
+              [&](int down, int across) { return load(tile + (down * kPoints + across) * products.pitch + column); },
+              [&](int down, int across, Vector<T> sums) {
+                if (down < height && across < width)
+                  target.put(first + down * pitches.at[1] + across * pitches.at[2], column, sums);
+              });
+        }
+      }
+    }
+  }
+}
+
+template <class T, bool kOfResults>
+CP_INLINE void transform_vector(const T* from, int64_t line, int64_t pitch, T* to, int64_t product_pitch) {
+  const auto read = [&](int down, int across) { return load(from + down * line + across * pitch); };
+  const auto write = [&](int down, int across, Vector<T> value) { store(to + (down * kPoints + across) * product_pitch, value); };
+  if (kOfResults) return transform_tile<T, kTileSide, kPoints, Winograd<T>::of_results>(read, write);
+  transform_tile<T, kPoints, kPoints, Winograd<T>::of_image>(read, write);
+}
+
+}  // namespace
+
+template <class T, bool kOfResults>
+void transform_patch(const Tensor& image, const Patch& patch, const TileGrid& grid, Range channels, T* buffer,
+                     int64_t pitch, const Transformed<T>& target) {
+  const int64_t line = patch.axes[2].length * pitch, product_pitch = target.product_pitch;
+  const Slabs<T> slabs = target.slabs;
+  T* tile = slabs.data;
+  Patch plane = patch;
+  plane.samples.count = plane.axes[0].length = 1;
+  for (int64_t i = 0; i < patch.samples.count * patch.axes[0].length; ++i) {
+    plane.samples.first = patch.samples.first + i / patch.axes[0].length;
+    plane.axes[0].first = patch.axes[0].first + i % patch.axes[0].length;
+    gather(image, plane, channels, Slabs<T>{buffer, pitch, 0});
+    for (int64_t index = 0; index < grid.plane(); ++index, tile += slabs.width) {
+      const T* from = buffer + (index / grid.across * line + index % grid.across * pitch) * kTileSide;
+      T* to = tile;
+      for (int64_t channel = 0, in_slab = 0; channel < channels.count; channel += kLanes<T>, from += kLanes<T>) {
+        transform_vector<T, kOfResults>(from, line, pitch, to + in_slab, product_pitch);
+        if ((in_slab += kLanes<T>) == slabs.width) in_slab = 0, to += slabs.pitch;
+      }
+    }
+  }
+}
+
+template <class T>
+void pack_winograd(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
+  const Sweep sweep(plan.problem);
+  const Panels<T> panels = panels_for<T>(sweep, plan.boxed);
+  parallel_for(plan.threads, panels.groups * panels.per_group(), [&](int64_t task, int) {
+    const auto panel = panels.at(task / panels.per_group(), task % panels.per_group());
+    const Range outputs{panel.channels.first - panel.group * sweep.outputs, panel.channels.count};
+    const int64_t width = panel.vectors * kLanes<T>, product_pitch = panel.size / kProducts;
+    T filters[kMostTaps * kTapPitch<T>] = {};
+    for_each_block({0, sweep.inputs}, kInputs, [&](Range inputs) {
+      copy_filters(sweep, sweep.filters(weights, panel.group), outputs, inputs, filters, kTapPitch<T>, width);
+      for (int64_t depth = 0; depth < sweep.taps[0]; ++depth) {
+        T* cells = packed + panel.offset + (depth * sweep.inputs + inputs.first) * width;
+        for (int64_t i = 0; i < inputs.count * width; i += kLanes<T>) {
+          transform_tile<T, kFilterSide, kPoints, Winograd<T>::of_filter>(
+              [&](int down, int across) {
+                return load(filters + ((depth * kFilterSide + down) * kFilterSide + across) * kTapPitch<T> + i);
+              },
+              [&](int down, int across, Vector<T> value) {
+                store(cells + (down * kPoints + across) * product_pitch + i, value);
+              });
+        }
+      }
+    });
+  });
+}
+
+template <class T>
+void winograd_image(const cp_cpu_plan& plan, const Call& call) {
+  const cp_boxed_conf& conf = plan.boxed;
+  const Sweep sweep(plan.problem);
+  const Panels<T> panels = panels_for<T>(sweep, conf);
+  const T* weights = packed_weights<T>(plan, call, pack_winograd<T>);
+  const Results<T> results(call, sweep, panels.fills_vectors(), conf.staged_pitch);
+  const BoxGrid boxes{sweep.batch, sweep.out_size, conf.box};
+  const Range all_panels{0, panels.per_group()};
+  const int64_t panel_block = ceil_div(conf.output_block, panels.width), blocks = all_panels.blocks(panel_block);
+
+  parallel_for(plan.threads, boxes.count() * sweep.groups * blocks, [&](int64_t task, int worker) {
+    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
+    const Box box = boxes[task / blocks / sweep.groups];
+    const int64_t group = task / blocks % sweep.groups, pitch = conf.patch_pitch;
+    const TileGrid grid(box);
+    const Patch patch(sweep, grid.whole(box), CP_PADDED, conf.has_strips);
+    const int64_t sample_tiles = box.at[0].count * grid.plane(), tiles = box.samples.count * sample_tiles;
+    const int64_t patch_tiles = patch.axes[0].length * grid.plane();
+    const Transformed<T> image(buffer(conf.spread), box.samples.count * patch_tiles, pitch, pitch);
+    transform_patch<T, false>(sweep.image(call), patch, grid, {group * sweep.inputs, sweep.inputs}, buffer(conf.patch),
+                              pitch, image);
+
+    Row* rows = call.region<Row>(conf.rows, worker, plan.threads);
+    for (int64_t i = 0; i < tiles; ++i)
+      rows[i] = {(i / sample_tiles * patch_tiles + i % sample_tiles) * pitch, i * panels.width};
+    const Slabs<T> products = Slabs<T>::of(buffer(conf.products), tiles, panels.width);
+    T* staged = buffer(conf.staged);
+    for_each_block(all_panels.block(task % blocks, panel_block), conf.staged_panels, [&](Range own) {
+      const int64_t first_channel = panels.at(group, own.first).channels.first;
+      for (int64_t index = own.first; index < own.end(); ++index) {
+        const auto panel = panels.at(group, index);
+        const int64_t width = panel.vectors * kLanes<T>, size = panel.size / kProducts;
+        const Tiles<T> kernel(CP_BROADCAST, panel.vectors);
+        const Loops loops{
+            {{}, {}, {sweep.taps[0], grid.plane() * pitch, sweep.inputs * width}, {sweep.inputs, 1, width}}};
+        for (int64_t i = 0; i < kProducts; ++i) {
+          const T* filters = weights + panel.offset + i * size;
+          Ahead ahead = fetching(filters + size, size * sizeof(T), ceil_div(tiles, kTileRows) * loops.steps());
+          kernel.run_all(image.product(i), rows, tiles, filters, loops, {products.data + i * products.pitch}, ahead);
+        }
+        const int64_t channel = panel.channels.first;
+        store_tiles(box, products, panel.vectors, results.pitches(box),
+                    results.target(box, channel, staged + channel - first_channel));
+      }
+      results.flush(box, {first_channel, panels.at(group, own.end() - 1).channels.end() - first_channel}, staged);
+    });
+  });
+}
+
+#define INSTANTIATE(T)                                                                                      \
+  template void winograd_image<T>(const cp_cpu_plan&, const Call&);                                         \
+  template void pack_winograd(const cp_cpu_plan&, const Tensor&, T*);                                       \
+  template void transform_patch<T, false>(const Tensor&, const Patch&, const TileGrid&, Range, T*, int64_t, \
+                                          const Transformed<T>&);                                           \
+  template void transform_patch<T, true>(const Tensor&, const Patch&, const TileGrid&, Range, T*, int64_t,  \
+                                         const Transformed<T>&);
+CP_FOR_FLOAT_TYPES(INSTANTIATE)
+
+}  // namespace convprim::CP_ISA

@@ -1,0 +1,82 @@
+// Backward-weights of cpu:winograd. The products of x's and y's tiles are summed over a task's boxes, and transformed
+// back once.
+#include "cpu/src/kernels/boxed.h"
+#include "cpu/src/kernels/tiles.h"
+#include "cpu/src/kernels/weight_sums.h"
+#include "cpu/src/kernels/winograd.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+template <class T>
+void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, int worker) {
+  constexpr int64_t kLineValues = 64 / sizeof(T);
+  const cp_boxed_conf& conf = plan.boxed;
+  const Sweep sweep(plan.problem);
+  const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
+  const int64_t group = block.groups.first, depth_taps = sweep.taps[0], inputs = block.inputs.count,
+                width = block.width;
+  const auto vectors_of = [&](int64_t panel) {
+    return int(ceil_div(block.outputs.block(panel, width).count, kLanes<T>));
+  };
+  // [product][panel][depth][input][output]
+  const int64_t panel_pitch = depth_taps * inputs * width;
+  const Slabs<T> products = Slabs<T>::of(buffer(conf.products), block.panels(), panel_pitch);
+
+  for (int64_t index = boxes.first; index < boxes.end(); ++index) {
+    const Box box = BoxGrid{sweep.batch, sweep.out_size, conf.box}[index];
+    const TileGrid grid(box);
+    const Patch patch(sweep, grid.whole(box), CP_PADDED, conf.has_strips);
+    const int64_t x_tiles = patch.axes[0].length * grid.plane(), y_tiles = box.at[0].count * grid.plane();
+    const Transformed<T> x(buffer(conf.spread), box.samples.count * x_tiles, inputs, kLineValues);
+    const Transformed<T> y(buffer(conf.y_patch), box.samples.count * y_tiles, block.outputs.count, width);
+    transform_patch<T, false>(call.x(), patch, grid, {group * sweep.inputs + block.inputs.first, inputs},
+                              buffer(conf.patch), round_up(inputs, kLanes<T>), x);
+    transform_patch<T, true>(call.y(), Patch(grid.whole(box), sweep.out_size), grid,
+                             {group * sweep.outputs + block.outputs.first, block.outputs.count}, buffer(conf.patch),
+                             round_up(block.outputs.count, kLanes<T>), y);
+
+    Row* rows = call.region<Row>(conf.rows, worker, plan.threads);
+    for (int64_t i = 0; i < depth_taps * inputs; ++i)
+      rows[i] = {x.slabs.offset(i % inputs) + i / inputs * grid.plane() * kLineValues, i * width};
+    const Loops loops =
+        Loops{{{}, {}, {box.samples.count, x_tiles * kLineValues, y_tiles * width}, {y_tiles, kLineValues, width}}}
+            .simplified();
+    const int64_t steps = block.panels() * (depth_taps * inputs / kTileRows) * loops.steps();
+    for (int64_t product = 0; product < kProducts; ++product) {
+      Ahead ahead = fetching(x.product(product + 1), x.product_pitch * sizeof(T), steps);
+      for (int64_t panel = 0; panel < block.panels(); ++panel) {
+        T* sums = products.data + product * products.pitch + panel * panel_pitch;
+        Tiles<T>(CP_BROADCAST, vectors_of(panel))
+            .run_all(x.product(product), rows, depth_taps * inputs, y.product(product) + panel * y.slabs.pitch, loops,
+                     {sums, nullptr, index == boxes.first ? nullptr : sums}, ahead);
+      }
+    }
+  }
+
+  for (int64_t panel = 0; panel < block.panels(); ++panel) {
+    for (int64_t row = 0; row < depth_taps * inputs; ++row) {
+      const T* from = products.data + panel * panel_pitch + row * width;
+      T* to = block.panel(0, panel) + (row / inputs * kFilterSide * kFilterSide * inputs + row % inputs) * width;
+      for (int64_t column = 0; column < vectors_of(panel) * kLanes<T>; column += kLanes<T>) {
+        transform_tile<T, kPoints, kFilterSide, Winograd<T>::to_filter>(
+            [&](int down, int across) { return load(from + (down * kPoints + across) * products.pitch + column); },
+            [&](int down, int across, Vector<T> sums) {
+              store(to + (down * kFilterSide + across) * inputs * width + column, sums);
+            });
+      }
+    }
+  }
+}
+
+}  // namespace
+
+template <class T>
+void winograd_weights(const cp_cpu_plan& plan, const Call& call) {
+  sum_weights<T>(plan, call, plan.boxed.staged_pitch, sum_block<T>);
+}
+
+#define INSTANTIATE(T) template void winograd_weights<T>(const cp_cpu_plan&, const Call&);
+CP_FOR_FLOAT_TYPES(INSTANTIATE)
+
+}  // namespace convprim::CP_ISA
