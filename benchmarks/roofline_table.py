@@ -1,4 +1,4 @@
-"""Prints the manual's table from the output of `convprim bench all --backend cuda --vs torch --json` on an H100."""
+"""Prints the manual's table from the JSON of `convprim bench` on an H100, or of vs_onednn.py."""
 
 import argparse
 import json
@@ -17,7 +17,11 @@ PLAIN_FLOPS = 60e12
 PLAIN_SETS = ("depthwise", "filters")  # which have no sum over channels
 
 
-def roofline_seconds(row: dict[str, Any], dtype: str) -> float:
+def roofline_seconds(row: dict[str, Any], report: dict[str, Any]) -> float:
+    """On the CPU, only the multiplying counts."""
+    if "peak_gflops" in report:
+        return float(row["seconds"] * row["gflops"] / report["peak_gflops"])
+    dtype = report["dtype"]
     case = next(case for case in workloads("cuda")[row["set"]] if case.name == row["problem"])
     problem = case.describe("forward", dtype, "NXC", impl="cpu:reference")._problem
     flops = PLAIN_FLOPS if row["set"] in PLAIN_SETS else TENSOR_FLOPS / (6 if dtype == "float32" else 1)
@@ -35,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", type=Path)
     report = json.loads(parser.parse_args().report.read_text())
-    rows = [row | {"roofline_seconds": roofline_seconds(row, report["dtype"])} for row in report["rows"]]
+    rows = [row | {"roofline_seconds": roofline_seconds(row, report)} for row in report["rows"]]
     print(f"| {report['dtype']} | Forward | Backward-data | Backward-weights | All | Worst row and pass |")
     print("|---" * 6 + "|")
     for name in dict.fromkeys(row["set"] for row in rows):

@@ -62,6 +62,8 @@ class ConvBoxedConf(Conf):
     patch_pitch: int = field(default=0, repr=False)
     staged_pitch: int = field(default=0, repr=False)  # or for backward-weights the panel's width
     staged_panels: int = field(default=0, repr=False)  # that are finished together
+    streams: int = 0
+    slides: bool = False
     inner_panels: int = field(default=0, repr=False)  # that take turns on one tile of pixels
 
 

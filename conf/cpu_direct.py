@@ -9,6 +9,7 @@ from convprim.conf.cpu_tiles import (
     L1_BYTES,
     LINE_BYTES,
     ROW_BYTES,
+    SHORT_RUN,
     TILE_CYCLES,
     TILE_ROWS,
     Form,
@@ -27,7 +28,7 @@ MAX_INNER_PANELS = 64
 STAGED_CHANNELS = 64
 SMALL_FILTER_TAPS = 9  # that don't repay an aligned copy
 LEAST_SKIPPING_INPUTS = 12
-T = dict(p=1.0, inner=0, w=1.0)
+T = dict(p=1.0, inner=2e6, w=2.0, s=3, sc=512, sp=1.0, sl=10, al=512, lw=1, lc=2048, a=1)
 
 
 class Direct(Method):
@@ -48,6 +49,22 @@ class Direct(Method):
         )
         return self.g.y_pixels * self.g.tap_count * self.groups * steps * row
 
+    def panels_format(self, tap_steps: int) -> PackedFormat:
+        g, problem = self.g, self.problem
+        size = self.groups * ceil_div(self.outputs, self.vector_outputs) * self.cpu.vector_bytes * g.tap_count * tap_steps
+        require(
+            size <= g.weight_count * self.itemsize + WORKING_BYTES // 2,
+            "padding these narrow groups to whole vectors would take too much memory",
+        )
+        sum_bytes = (self.word_values == 4) * g.groups * self.outputs * 4
+        name = f"cpu:{problem.kernel_pass} {self.form} {self.cpu.isa} panels of {self.word_values}"
+        return PackedFormat(name + problem.weights_adjustment, size + sum_bytes, holds_zero_point=self.word_values < 4)
+
+    def staging_cycles(self) -> float:
+        if self.problem.channels_last and self.out.dtype == self.problem.wide and self.outputs % self.lanes == 0:
+            return 0
+        return self.copy_cycles(nbytes(self.out), self.groups * self.outputs) + self.all_pixels * 3
+
     def spread_cycles(self) -> float:
         pixels = nbytes(self.image) // (self.image.dtype.itemsize * self.g.groups * self.inputs)
         by_vector = self.cpu.isa != "generic" and self.itemsize == 4 and self.inputs <= self.problem.gemm_channels[1]
@@ -56,7 +73,7 @@ class Direct(Method):
     def spread_inputs(self, outputs: int) -> int:
         """The most that so many lanes read."""
         in_group = self.problem.gemm_channels[1]
-        return min(self.g.groups, ceil_div(outputs, in_group) + (self.width % in_group > 0)) * self.inputs
+        return min(self.g.groups, ceil_div(outputs, in_group) + (self.lanes % in_group > 0)) * self.inputs
 
 
 class DirectImage(Direct):
@@ -70,24 +87,15 @@ class DirectImage(Direct):
         self.unit = self.phases
         self._choose_copy()
 
-        vectors = self.groups * ceil_div(self.outputs, self.vector_outputs)
-        weight_bytes = vectors * cpu.vector_bytes * g.tap_count * self.tap_steps
-        require(
-            weight_bytes <= g.weight_count * self.itemsize + WORKING_BYTES // 2,
-            "padding these narrow groups to whole vectors would take too much memory",
-        )
-        sum_bytes = (self.word_values == 4) * g.groups * self.outputs * 4
-        name = f"cpu:{problem.kernel_pass} {form} {cpu.isa} panels of {self.word_values}{problem.weights_adjustment}"
-        self.packed_format = PackedFormat(name, weight_bytes + sum_bytes, holds_zero_point=self.word_values < 4)
-        self._choose_task(weight_bytes)
+        self.packed_format = self.panels_format(self.tap_steps)
+        self._choose_task(self.packed_format.nbytes)
 
         tiles = self.all_pixels * self.groups * ceil_div(self.outputs, self.width) / TILE_ROWS
         self.cycles = self.product_cycles(self.tap_steps) + self.spread_cycles() + self.memory_cycles()
         self.cycles += tiles * TILE_CYCLES + (form == "dot") * self.all_pixels * self.groups * self.outputs * 4
         if self.copy != "in_place":
             self.cycles += self.copy_cycles(nbytes(self.image), g.groups * self.inputs)
-        if not problem.channels_last or self.out.dtype != problem.wide or self.outputs % self.lanes:
-            self.cycles += self.copy_cycles(nbytes(self.out), self.groups * self.outputs) + self.all_pixels * 3
+        self.cycles += self.staging_cycles()
 
     def _choose_copy(self) -> None:
         g, problem = self.g, self.problem
@@ -95,7 +103,7 @@ class DirectImage(Direct):
         is_readable = self.image.dtype == (UINT8 if self.word_values == 4 else problem.wide) and self.word_values != 2
         has_padding = any(max(pad) > 0 for pad in problem.padding)
         wants_lines = self.form == "lanewise" and (
-            self.spreads or self.outputs % self.lanes or g.tap_count > SMALL_FILTER_TAPS
+            self.spreads or self.outputs % self.lanes > 0 or g.tap_count > SMALL_FILTER_TAPS
         )
         if g.padding_mode != "zeros" or (self.word_values == 4 and has_padding):
             self.copy = "padded"
@@ -115,8 +123,8 @@ class DirectImage(Direct):
             if self.copy != "in_place":
                 self.columns = max(self.width, 512 // self.itemsize // self.inputs // ceil_div(max(g.taps), 8))
             self.columns = min(self.columns, MAX_INNER_PANELS * self.width)
-            pixel_bytes = min(self.columns, self.outputs) * self.inputs * self.itemsize * read
-            self.pixels = int(cache * (2 if self.copy == "in_place" else 0.75) / pixel_bytes * T["p"])
+            pixel_bytes = min(self.columns, self.outputs) * self.itemsize * (self.inputs * read + 1)
+            self.pixels = int(cache / pixel_bytes * T["p"])
         else:
             # A box's pixels stay in L2 while the panels pass over them. Weights that don't fit there want large boxes.
             self.columns = min(self.columns, max(self.outputs, 4 * STAGED_CHANNELS))
@@ -125,7 +133,7 @@ class DirectImage(Direct):
             self.pixels = int(cache / (4 if weight_bytes <= cache // 2 else 1.5) / pixel_bytes * T["p"])
         self.pixels = max(self.pixels, 16 * TILE_ROWS * math.prod(self.phases))
         self.pixel_cost = TILE_ROWS * math.prod(self.phases)
-        self.column_cost = (16 if self.copy == "in_place" else 48) / g.tap_count
+        self.column_cost = (300 if self.form == "lanewise" else 16 if self.copy == "in_place" else 48) / g.tap_count
         is_thin = self.form == "lanewise" and self.copy == "in_place"
         self.inner_panels = (
             MAX_INNER_PANELS
@@ -163,7 +171,7 @@ class DirectImage(Direct):
             "patch_pitch": pitch,
             "staged_pitch": staged_pitch,
             "staged_panels": staged_panels,
-            "inner_panels": inner_panels,
+            "inner_panels": inner_panels, "streams": T["s"] * (inner_panels == panels and self.inner_panels > 1),
         }
         return Buffers(always, patch, fields) if self.copy == "in_place" else Buffers(always | patch, {}, fields)
 
@@ -184,7 +192,9 @@ class DirectWeights(Direct):
         ) * self.itemsize
         self.pixels = int(L1_BYTES / pixel_bytes * T["w"] * (4 if form == "lanewise" or not skips else 1))
         if form == "lanewise":
-            self.columns = max(self.width, 256 // self.itemsize // self.inputs)
+            self.columns = max(self.width, T["lc"] // self.itemsize // self.inputs // ceil_div(max(g.taps), 8) ** 2)
+            self.pixels = max(96, int(T["lw"] * cpu.l2_bytes / 2 / (min(self.columns, self.outputs) * self.itemsize * (1 + self.inputs * math.prod(self.steps)))))
+            self.column_cost = 300 / g.tap_count
         else:
             self.most_inputs = self.columns = 256
             self.column_cost = self.input_cost = 16 / g.tap_count
@@ -206,7 +216,43 @@ class DirectWeights(Direct):
             values["spread"] = self.inputs * self.slab_values(patch_pixels, columns, self.width)
         values["patch"] = self.slab_values(patch_pixels, inputs, pitch) + self.spreads * self.lanes
         always = {name: count * self.itemsize for name, count in values.items()}
-        return Buffers(always, {}, {"patch_pitch": pitch, "staged_pitch": self.width})
+        return Buffers(always, {}, {"patch_pitch": pitch, "staged_pitch": self.width, "streams": T["a"]})
+
+
+class SlidingImage(Direct):
+    """See cpu/src/kernels/sliding_image.cpp."""
+
+    takes_strips = False
+
+    def __init__(self, problem: Problem, cpu: Cpu) -> None:
+        super().__init__(problem, cpu, "lanewise")
+        g = self.g
+        self.slab_width = min(LINE_BYTES // self.itemsize, self.width)
+        self.packed_format = self.panels_format(self.inputs)
+        self.unit = (1, 2, SHORT_RUN)
+        self.columns = max(self.width, T["sc"] // self.itemsize)
+        # One slab of the patch stays in L1, and all of them in L2.
+        halo = 1 + self.reach[1] / 8
+        self.pixels = int(max(T["sp"] * L1_BYTES / (LINE_BYTES * self.inputs), 128 * halo))
+        self.pixel_cost, self.column_cost = 4 * self.reach[1] * 28 / g.tap_count + 2, 300 / g.tap_count
+        runs = self.all_pixels / self.size[2] * round_up(self.size[2], self.unit[2])
+        self.cycles = runs * ceil_div(self.outputs, self.lanes) * (g.tap_count * self.inputs * 0.62 + 3)
+        self.cycles += self.spread_cycles() + self.memory_cycles() + self.staging_cycles()
+        self.cycles += 1.5 * self.copy_cycles(nbytes(self.image), g.groups * self.inputs)
+
+    def buffers(self, cut: Cut) -> Buffers:
+        patch_pixels, spare = self.patch_pixels(cut.box), SHORT_RUN * self.slab_width
+        inputs = self.spread_inputs(cut.outputs) if self.spreads else cut.outputs
+        # Slabs keep the source of each spread together, where no group straddles two.
+        is_aligned = self.inputs == self.problem.gemm_channels[1] and self.lanes % self.inputs == 0
+        pitch, staged_pitch = self.slab_width if is_aligned else inputs, round_up(cut.outputs, self.lanes)
+        values = {
+            "patch": self.slab_values(patch_pixels, inputs, pitch) + spare,
+            "spread": self.spreads * (self.inputs * self.slab_values(patch_pixels, 1, self.slab_width) + spare),
+            "staged": math.prod(cut.box) * staged_pitch,
+        }
+        always = {name: count * self.itemsize for name, count in values.items()}
+        return Buffers(always, {}, {"patch_pitch": pitch, "staged_pitch": staged_pitch, "slides": True})
 
 
 def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
@@ -225,7 +271,14 @@ def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
 def plan_depthwise(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
     require(problem.wide not in COMPLEX, "takes no complex numbers")
     require(problem.gemm_channels[0] <= MAX_SPREAD_INPUTS, f"sums up to {MAX_SPREAD_INPUTS} channels of a group")
-    return (DirectWeights if problem.pass_ == "backward_weights" else DirectImage)(problem, cpu, "lanewise").plan(limit)
+    if problem.pass_ == "backward_weights":
+        return DirectWeights(problem, cpu, "lanewise").plan(limit)
+    g = problem.geometry
+    has_adjacent_taps = g.stride[2] == 1 and not problem.has_phases
+    is_compact = all(gap <= 4 for gap in g.dilation) and problem.src.dtype not in BYTES
+    if has_adjacent_taps and is_compact and g.tap_count * problem.gemm_channels[0] >= T["sl"]:
+        return SlidingImage(problem, cpu).plan(limit)
+    return DirectImage(problem, cpu, "lanewise").plan(limit)
 
 
 def _word_values(problem: Problem, cpu: Cpu) -> int:

@@ -3,7 +3,7 @@
 import math
 
 from convprim.conf.cpu_boxes import Buffers, ConvBoxedConf, Cut, Method
-from convprim.conf.cpu_tiles import COPY_CYCLES_PER_BYTE, L1_BYTES, STRIDED_CYCLES_PER_VALUE
+from convprim.conf.cpu_tiles import COPY_CYCLES_PER_BYTE, L1_BYTES, SHORT_RUN, STRIDED_CYCLES_PER_VALUE
 from convprim.conf.dtypes import FLOATS
 from convprim.conf.geometry import round_up
 from convprim.conf.machine import Cpu
@@ -11,7 +11,6 @@ from convprim.conf.plan import PackedFormat, require
 from convprim.conf.problem import Problem
 
 MAX_CHANNELS = 8  # in a group, on the side that has fewer
-SHORT_RUN_VECTORS = 2  # as in cpu/src/kernels/rows.cpp
 ROW_CYCLES = 40  # to copy or to start one
 T = dict(p=1.0, w=1.0)
 
@@ -21,7 +20,7 @@ class Rows(Method):
 
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         super().__init__(problem, cpu)
-        g, run = self.g, SHORT_RUN_VECTORS * self.lanes
+        g, run = self.g, SHORT_RUN * self.lanes
         self.unit = (1, 1 if self.for_weights else 2, run)
         if self.for_weights:
             self.width, self.columns, self.pixel_cost, self.column_cost, self.input_cost = 1, self.outputs, 2000, 1, 1

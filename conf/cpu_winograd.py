@@ -15,7 +15,7 @@ from convprim.conf.spec import nbytes
 TILE_SIDE, PRODUCTS = 4, 36
 STAGED_CHANNELS = 64
 TRANSFORM_CYCLES = 170  # for one vector of one tile, with its trip through the cache
-T = dict(t=1.0, b=128, w=64)
+T = dict(t=1.0, s=1, b=128, w=64)
 
 
 class Winograd(Method):
@@ -85,7 +85,7 @@ class WinogradImage(Winograd):
         return Buffers(
             always,
             {},
-            {"patch_pitch": pitch, "staged_pitch": staged_panels * self.width, "staged_panels": staged_panels},
+            {"patch_pitch": pitch, "staged_pitch": staged_panels * self.width, "staged_panels": staged_panels, "streams": T["s"]},
         )
 
 

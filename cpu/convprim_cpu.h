@@ -5,7 +5,7 @@
 extern "C" {
 
 typedef enum { CP_GENERIC, CP_AVX2, CP_AVX512 } cp_isa;
-typedef enum { CP_GEMM, CP_DIRECT, CP_WINOGRAD, CP_ROWS } cp_cpu_impl;
+typedef enum { CP_GEMM, CP_DIRECT, CP_SLIDING, CP_WINOGRAD, CP_ROWS } cp_cpu_impl;
 
 // See ConvGemmConf in conf/cpu_gemm.py.
 typedef struct {
@@ -23,7 +23,7 @@ typedef enum { CP_IN_PLACE, CP_CLIPPED, CP_PADDED } cp_copy;
 typedef struct {
   cp_form form;
   cp_copy copy;
-  int has_strips[3], word_values;
+  int has_strips[3], word_values, streams;
   int64_t box[4], group_block, input_block, output_block, parts;
   int64_t patch_pitch, staged_pitch, staged_panels, inner_panels;
   cp_region classes, rows, patch, spread, y_patch, products, staged, sums, weights;

@@ -52,7 +52,7 @@ def gemm(problem: Problem, conf: ConvGemmConf, device: object) -> Kernel:
 
 
 def direct(problem: Problem, conf: ConvBoxedConf, device: object) -> Kernel:
-    return _boxed(problem, "direct", conf)
+    return _boxed(problem, "sliding" if conf.slides else "direct", conf)
 
 
 def winograd(problem: Problem, conf: ConvBoxedConf, device: object) -> Kernel:
@@ -65,7 +65,7 @@ def rows(problem: Problem, conf: ConvBoxedConf, device: object) -> Kernel:
 
 def _boxed(problem: Problem, impl: str, conf: ConvBoxedConf) -> Kernel:
     tasks = ("box", "group_block", "input_block", "output_block", "parts", "has_strips", "word_values")
-    buffers = ("patch_pitch", "staged_pitch", "staged_panels", "inner_panels")
+    buffers = ("patch_pitch", "staged_pitch", "staged_panels", "inner_panels", "streams")
     regions = ("classes", "rows", "patch", "spread", "y_patch", "products", "staged", "sums", "weights")
     own = {
         "form": abi.constant("cp_form", conf.form),

@@ -5,9 +5,11 @@
 
 namespace convprim::CP_ISA {
 
-// Forward and backward-data. The first serves cpu:depthwise too.
+// Forward and backward-data. The first two serve cpu:depthwise.
 template <class T>
 void direct_image(const cp_cpu_plan& plan, const Call& call);
+template <class T>
+void sliding_image(const cp_cpu_plan& plan, const Call& call);
 template <class T>
 void winograd_image(const cp_cpu_plan& plan, const Call& call);
 template <class T>

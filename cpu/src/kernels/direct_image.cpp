@@ -48,6 +48,7 @@ class Task {
     const Source source = pass.reads_in_place() ? in_place() : copied();
     class_count_ = list_classes(sweep_, box, source, pass.results.pitches(box), {pass.panels.steps, input_step_, 1},
                                 classes_, rows_);
+    if (conf_.streams) plan_streams(source);
     for (int64_t i = 0; i < class_count_; ++i) steps_ += classes_[i].rows / kTileRows * classes_[i].loops.steps();
   }
 
@@ -136,7 +137,7 @@ class Task {
                     pass_.results.target(box_, own.channels.first, staged_ + own.channels.first - first_staged)};
     }
     const Panel last = panel(panels.end() - 1);
-    Ahead ahead = fetching(pass_.weights + last.offset + last.size, last.size * sizeof(T), steps_);
+    Ahead ahead = fetching(pass_.weights + last.offset + last.size, (panels.count == 1) * last.size * sizeof(T), steps_);
     if constexpr (kIsInteger<T>) {
       if (conf_.word_values == 4) return multiply_bytes(last, columns[0], ahead);
     }
@@ -150,15 +151,51 @@ class Task {
       const Row* rows = rows_ + own->first_row;
       for (int64_t left = own->rows, taken; left > 0; left -= taken, rows += taken) {
         taken = columns->tiles.next_rows(left);
+        Stream streams[kMostStreams];
+        const int stream_count = conf_.streams && left >= 3 * kTileRows ? streams_for(rows + 2 * kTileRows, *columns, count, streams) : 0;
         for (const Column* column = columns; column < columns + count; ++column) {
           if (column->width * panel_steps != width) {
             width = column->width * panel_steps, loops = own->loops;
             for (Loop& loop : loops.at) loop.panel_step *= width;
           }
-          column->tiles.run(column->source, rows, int(taken), column->weights + own->first_step * width, loops,
-                            column->target, ahead);
+          for (int i = 0; i < stream_count; ++i) streams[i].fetch();
+          column->tiles.run(column->source, rows, int(taken), column->weights + own->first_step * width, loops, column->target, ahead);
         }
       }
+    }
+  }
+
+  // A tile's panels take turns, which reads memory in too odd an order for the processor to follow. So each of them asks
+  // for a share of what a later tile will be the first to touch.
+  struct Stream {
+    const char* next;
+    int64_t lines;
+
+    void fetch() {
+      for (int64_t i = 0; i < lines; ++i, next += 64) __builtin_prefetch(next, 0, 2);
+    }
+  };
+  static constexpr int kMostStreams = 3;
+
+  int streams_for(const Row* later, const Column& first, int64_t shares, Stream (&streams)[kMostStreams]) const {
+    int count = 0;
+    if (out_lines_) streams[count++] = {reinterpret_cast<const char*>(first.target.data + later->out), out_lines_};
+    for (int64_t i = 0; i < fresh_rows_; ++i) streams[count++] = {reinterpret_cast<const char*>(first.source + later->in + fresh_offsets_[i]), in_lines_};
+    (void)shares;
+    return count;
+  }
+
+  void plan_streams(const Source& source) {
+    const int64_t shares = groups_.count * panels_.count;
+    const auto lines = [&](int64_t pitch) { return lesser<int64_t>(ceil_div(kTileRows * pitch * sizeof(T), 64 * shares), 64); };
+    const WindowAxis *axes = sweep_.axes;
+    if (!pass_.results.are_staged() && (conf_.streams & 2)) out_lines_ = lines(pass_.results.pitches(box_).at[2] * axes[2].phases);
+    if (!pass_.reads_in_place() || !(conf_.streams & 1)) return;
+    in_lines_ = lines(source.pitches.at[2] * axes[2].step);
+    fresh_rows_ = lesser<int64_t>(lesser(axes[1].step, axes[1].taps), kMostStreams - 1);
+    for (int64_t i = 0; i < fresh_rows_; ++i) {
+      fresh_offsets_[i] = 0;
+      for (int axis = 0; axis < 3; ++axis) fresh_offsets_[i] += (axes[axis].taps - 1 - (axis == 1) * i) * axes[axis].gap / axes[axis].phases * source.pitches.at[axis];
     }
   }
 
@@ -193,6 +230,7 @@ class Task {
   Row* const rows_ = buffer<Row>(conf_.rows);
   T* const staged_ = buffer<T>(conf_.staged);
   const T* source_;
+  int64_t out_lines_ = 0, in_lines_ = 0, fresh_rows_ = 0, fresh_offsets_[2];
   int64_t input_step_ = conf_.form == CP_DOT ? kLanes<T> : 1, class_count_, steps_ = 0;
 };
 

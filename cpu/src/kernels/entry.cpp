@@ -22,7 +22,7 @@ void pack(const cp_cpu_plan& plan, const Tensor& weights, void* packed) {
     using T = decltype(wide);
     T* target = static_cast<T*>(packed);
     if constexpr (!kIsComplex<T>) {
-      if (plan.impl == CP_DIRECT) return pack_panels(plan, weights, target);
+      if (plan.impl == CP_DIRECT || plan.impl == CP_SLIDING) return pack_panels(plan, weights, target);
       if constexpr (!kIsInteger<T>) {
         if (plan.impl == CP_WINOGRAD) return pack_winograd(plan, weights, target);
         if (plan.impl == CP_ROWS) return pack_rows(plan, weights, target);
@@ -37,6 +37,7 @@ void run_image_pass(const cp_cpu_plan& plan, const Call& call) {
   if constexpr (!kIsComplex<T>) {
     if (plan.impl == CP_DIRECT) return direct_image<T>(plan, call);
     if constexpr (!kIsInteger<T>) {
+      if (plan.impl == CP_SLIDING) return sliding_image<T>(plan, call);
       if (plan.impl == CP_WINOGRAD) return winograd_image<T>(plan, call);
       if (plan.impl == CP_ROWS) return rows_image<T>(plan, call);
     }

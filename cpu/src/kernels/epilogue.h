@@ -28,6 +28,7 @@ class Epilogue {
   Epilogue(const Call& call, const Tensor& out);
 
   const Tensor& out() const { return out_; }
+  const Tensor& integer_bias() const { return integer_bias_; }
   const Tensor& operand(int step) const { return operands_[step]; }
   bool only_stores() const { return problem_.step_count == 0 && !problem_.quant.has_integer_bias; }
 

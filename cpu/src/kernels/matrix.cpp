@@ -35,7 +35,8 @@ void multiply_without_blas(const Matrix<T>& a, const Matrix<T>& b, const Matrix<
         }
         Vector<T> sums[kTileRows][kTileVectors] = {};
         Ahead ahead{reinterpret_cast<const char*>(panel), 0};
-        accumulate<CP_BROADCAST, 1>(sums, row, 0, panel[0], {depth.count, 1, kPanelWidth<T>}, ahead);
+        const Loop steps{depth.count, 1, kPanelWidth<T>};
+        accumulate<CP_BROADCAST, 1>(sums, row, Walk<T>{steps, 0, panel[0]}, ahead);
         alignas(64) T tile[kTileRows][kPanelWidth<T>];
         __builtin_memcpy(tile, sums, sizeof tile);
         const bool keep = add || depth.first > 0;

@@ -24,29 +24,66 @@ struct Ahead {
   int64_t step;
 };
 
-// A step adds row r times vector v of the panel to sums[r][v]. Of a row it takes one value for all lanes
-// (CP_BROADCAST), a vector for each of the panel's (CP_LANEWISE), or one vector for all of them (CP_DOT).
-// An integer is a word of kWordValues values, whose products are all added.
+// Hides how a value changes, or the compiler would keep a pointer for each row and loop, and run out of registers.
+template <class T>
+CP_INLINE void hide(T& value) {
+  asm("" : "+r"(value));
+}
+
+// Where a loop has got to. The kernels use this and no lambdas, which can keep the sums out of the registers.
+template <class T>
+struct Walk {
+  const Loop& loop;
+  int64_t at;  // the rows' offset
+  const T* panel;
+  int64_t left = loop.count;
+
+  CP_INLINE bool goes_on() {
+    hide(at), hide(panel);
+    return left != 0;
+  }
+  CP_INLINE void step() { --left, at += loop.row_step, panel += loop.panel_step; }
+  CP_INLINE Walk inside(const Loop& inner) const { return {inner, at, panel}; }
+};
+
+// Adds row r times vector v of the panel to sums[r][v]. Of a row it takes one value for all lanes (CP_BROADCAST), a
+// vector for each of the panel's (CP_LANEWISE), or one vector for all of them (CP_DOT). An integer is a word of
+// kWordValues values, whose products are all added.
 template <cp_form kForm, int kWordValues, class T, int kRows, int kVectors>
-CP_INLINE void accumulate(Vector<T> (&sums)[kRows][kVectors], const T* const (&rows)[kRows], int64_t at, const T* panel,
-                          const Loop& loop, Ahead& ahead) {
-  constexpr int kPrefetchBytes = 1024;
-#pragma GCC unroll 1
-  for (int64_t left = loop.count; left > 0; --left, at += loop.row_step, panel += loop.panel_step) {
-    Vector<T> columns[kVectors];
+CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&rows)[kRows], int64_t at, const T* panel) {
+  constexpr int kPrefetchValues = 1024 / sizeof(T);
+  Vector<T> columns[kVectors];
+  CP_UNROLL for (int v = 0; v < kVectors; ++v) {
+    columns[v] = load(panel + v * kLanes<T>);
+    if (kVectorBytes == 64 && kForm == CP_BROADCAST) __builtin_prefetch(panel + v * kLanes<T> + kPrefetchValues);
+  }
+  CP_UNROLL for (int r = 0; r < kRows; ++r) {
     CP_UNROLL for (int v = 0; v < kVectors; ++v) {
-      columns[v] = load(panel + v * kLanes<T>);
-      if (kVectorBytes == 64 && kForm == CP_BROADCAST)
-        __builtin_prefetch(panel + v * kLanes<T> + kPrefetchBytes / sizeof(T));
-    }
-    if (kForm == CP_BROADCAST && kVectors > 1) __builtin_prefetch(ahead.next += ahead.step, 0, 2);
-    CP_UNROLL for (int r = 0; r < kRows; ++r) {
-      CP_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Vector<T> row = kForm == CP_BROADCAST ? broadcast(rows[r][at])
-                                                    : load(rows[r] + at + (kForm == CP_LANEWISE ? v * kLanes<T> : 0));
-        sums[r][v] = multiply_add_words<kWordValues>(row, columns[v], sums[r][v]);
+      if constexpr (kForm == CP_LANEWISE) {
+        add_product<T>(sums[r][v], rows[r] + at + v * kLanes<T>, columns[v]);
+      } else {
+        add_product<kWordValues>(sums[r][v], kForm == CP_DOT ? load(rows[r] + at) : broadcast(rows[r][at]), columns[v]);
       }
     }
+  }
+}
+
+template <cp_form kForm, int kWordValues, class T, int kRows, int kVectors>
+CP_INLINE void accumulate(Vector<T> (&sums)[kRows][kVectors], const T* const (&rows)[kRows], Walk<T> walk, Ahead& ahead) {
+  constexpr int kUnrolled = 4, kWidth = kVectors * kLanes<T>;
+  constexpr bool kFetches = kForm == CP_BROADCAST && kVectors > 1;
+  if (kForm == CP_BROADCAST && kRows >= 4 && walk.loop.row_step == 1 && walk.loop.panel_step == kWidth) {
+    for (; walk.left >= kUnrolled; walk.left -= kUnrolled, walk.at += kUnrolled, walk.panel += kUnrolled * kWidth) {
+      hide(walk.at), hide(walk.panel), hide(walk.left);
+      CP_UNROLL for (int i = 0; i < kUnrolled; ++i) {
+        add_step<kForm, kWordValues>(sums, rows, walk.at + i, walk.panel + i * kWidth);
+        if (kFetches && i % 2) __builtin_prefetch(ahead.next += 2 * ahead.step, 0, 2);
+      }
+    }
+  }
+  for (; walk.goes_on(); walk.step()) {
+    add_step<kForm, kWordValues>(sums, rows, walk.at, walk.panel);
+    if (kFetches) __builtin_prefetch(ahead.next += ahead.step, 0, 2);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "cpu/src/kernels/patch.h"
 
 #include "cpu/src/kernels/copy_matrix.h"
+#include "cpu/src/kernels/microkernel.h"
 #include "cpu/src/kernels/padding.h"
 
 namespace convprim::CP_ISA {
@@ -75,10 +76,24 @@ class Gatherer {
     beyond(inside.end(), across.length);
   }
 
-  void pad(int64_t entry, int64_t count, int64_t first_channel = 0) const {
-    for (int64_t slab = first_channel / buffer_.width; count && slab * buffer_.width < channels_; ++slab) {
+  void pad(int64_t entry, int64_t count) const {
+    const T fill = fill_;
+    for (int64_t slab = 0; count && slab * buffer_.width < channels_; ++slab) {
       T* cells = buffer_.data + slab * buffer_.pitch + entry * buffer_.width;
-      for (int64_t i = 0; i < count * buffer_.width; ++i) cells[i] = fill_;
+      for (int64_t i = 0, cell_count = count * buffer_.width; i < cell_count; ++i) cells[i] = fill;
+    }
+  }
+
+  // Fills the last vector that holds any channel, before the channels are copied over it.
+  void pad_lanes(T* first, int64_t count) const {
+    const int64_t width = buffer_.width, used = channels_ % width, start = used / kLanes<T> * kLanes<T>;
+    if (used == start) return;
+    T* cells = first + channels_ / width * buffer_.pitch;
+    const T fill = fill_;
+    if (width % kLanes<T>) {
+      for (int64_t i = 0; i < count * width; ++i) cells[i] = fill;
+    } else {
+      for (int64_t i = 0; i < count; ++i) store(cells + i * width + start, broadcast(fill));
     }
   }
 
@@ -86,20 +101,32 @@ class Gatherer {
     const int64_t step = patch_.axes[2].step * image_.stride[kWidth], channel_step = image_.stride[kChannel];
     const From* from = row + pixel * image_.stride[kWidth];
     T* to = buffer_.data + entry * buffer_.width;
-    if (channels_ % buffer_.width) pad(entry, count, channels_ - 1);
-    // A few pixels at a time, so that memory is read in order.
-    constexpr int64_t kPixelsInOrder = 8;
-    for_each_block(
-        {0, count}, channel_step == 1 && channels_ > buffer_.width ? kPixelsInOrder : greater<int64_t>(count, 1),
-        [&](Range pixels) {
-          T* slab = to + pixels.first * buffer_.width;
-          for (int64_t first = 0; first < channels_; first += buffer_.width, slab += buffer_.pitch) {
-            const int64_t columns = lesser(buffer_.width, channels_ - first);
-            copy_matrix(
-                matrix_at(from + pixels.first * step + first * channel_step, pixels.count, columns, step, channel_step),
-                matrix_at(slab, pixels.count, columns, buffer_.width, 1));
+    if (count == 0) return;
+    pad_lanes(to, count);
+    const int64_t width = buffer_.width, pitch = buffer_.pitch;
+    int64_t first = 0;
+    if constexpr (__is_same(T, From) && sizeof(T) >= 4) {
+      // Pixel by pixel, so that memory is read in order.
+      if (channel_step == 1 && channels_ > width && width % kLanes<T> == 0) {
+        first = channels_ / width * width;
+        for (int64_t i = 0; i < count; ++i) {
+          T* slab = to + i * width;
+          for (const T *next = from + i * step, *end = next + first; next < end; next += width, slab += pitch) {
+            if (width == kLanes<T>) {
+ store(slab, load(next));
+ } else if (width == kPanelWidth<T>) {
+              CP_UNROLL for (int v = 0; v < kTileVectors; ++v) store(slab + v * kLanes<T>, load(next + v * kLanes<T>));
+            } else {
+              for (int64_t lane = 0; lane < width; lane += kLanes<T>) store(slab + lane, in_register(load(next + lane)));
+            }
           }
-        });
+        }
+      }
+    }
+    for (T* slab = to + first / width * pitch; first < channels_; first += width, slab += pitch) {
+      const int64_t columns = lesser(width, channels_ - first);
+      copy_matrix(matrix_at(from + first * channel_step, count, columns, step, channel_step), matrix_at(slab, count, columns, width, 1));
+    }
   }
 
   const Tensor& image_;
@@ -111,21 +138,24 @@ class Gatherer {
 };
 
 template <class T>
-CP_INLINE void pick_lanes(const T* from, int64_t from_pitch, const int32_t* picks, T* to, int64_t to_pitch,
-                          int64_t pixels) {
+CP_INLINE void pick_lanes(const T* from, int64_t from_pitch, const int32_t* picks, int64_t inputs, T* to, int64_t to_pitch, int64_t input_pitch, int64_t pixels) {
 #if defined(__AVX2__)
   if constexpr (sizeof(T) == 4) {
     if (picks[kLanes<T> - 1] < kLanes<T>) {
       const Vector<int32_t> order = load(picks);
-      for (int64_t i = 0; i < pixels; ++i) {
-        store(to + i * to_pitch, Vector<T>(permute(Vector<float>(load(from + i * from_pitch)), order)));
+      for (int64_t i = 0; i < pixels; ++i, from += from_pitch, to += to_pitch) {
+        // Each input's lanes are the next ones along.
+        for (int64_t input = 0; input < inputs; ++input) {
+          store(to + input * input_pitch, Vector<T>(permute(Vector<float>(load(from + input)), order)));
+        }
       }
       return;
     }
   }
 #endif
-  for (int64_t i = 0; i < pixels; ++i) {
-    for (int lane = 0; lane < kLanes<T>; ++lane) to[i * to_pitch + lane] = from[i * from_pitch + picks[lane]];
+  for (int64_t i = 0; i < pixels * inputs; ++i) {
+    const int64_t pixel = i / inputs, input = i % inputs;
+    for (int lane = 0; lane < kLanes<T>; ++lane) to[pixel * to_pitch + input * input_pitch + lane] = from[pixel * from_pitch + input + picks[lane]];
   }
 }
 
@@ -179,9 +209,7 @@ void spread(const Sweep& sweep, Range outputs, int64_t pixels, const Slabs<T>& p
       const T* from =
           plain.data + block.first * plain.width + inputs_for(sweep, own).first - inputs_for(sweep, outputs).first;
       T* to = lanes.data + lanes.offset(own.first - outputs.first) + block.first * lanes.width;
-      for (int64_t input = 0; input < sweep.inputs; ++input) {
-        pick_lanes(from + input, plain.width, picks, to + input * input_pitch, lanes.width, block.count);
-      }
+      pick_lanes(from, plain.width, picks, sweep.inputs, to, lanes.width, input_pitch, block.count);
     });
   });
 }

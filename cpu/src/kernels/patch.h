@@ -44,7 +44,7 @@ struct Slabs {
   int64_t offset(int64_t channel) const { return channel / width * pitch + channel % width; }
 };
 
-// Padding, and what is left of the last slab, get `fill`.
+// Padding, and the spare lanes of the last vector, get `fill`.
 template <class T>
 void gather(const Tensor& image, const Patch& patch, Range channels, const Slabs<T>& buffer, T fill = 0);
 

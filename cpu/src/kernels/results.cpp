@@ -1,12 +1,13 @@
 #include "cpu/src/kernels/results.h"
 
 #include "cpu/src/kernels/copy_matrix.h"
+#include "cpu/src/kernels/requantise.h"
 
 namespace convprim::CP_ISA {
 
 template <class T>
 Results<T>::Results(const Call& call, const Sweep& sweep, bool fills_vectors, int64_t staged_pitch)
-    : sweep_(sweep), epilogue_(call, sweep.out(call)), staged_pitch_(staged_pitch) {
+    : problem_(call.problem), sweep_(sweep), epilogue_(call, sweep.out(call)), staged_pitch_(staged_pitch) {
   const Tensor& out = epilogue_.out();
   const bool can_store = !kIsInteger<T> && fills_vectors && out.dtype == kDtype<T> && out.stride[kChannel] == 1;
   is_fused_ = !kIsInteger<T> && (epilogue_.only_stores() || (fills_vectors && fuse(call.problem, can_store)));
@@ -63,9 +64,12 @@ void Results<T>::flush(const Box& box, Range channels, const T* staged) const {
     for (int64_t d = box.at[0].first; d < box.at[0].end(); ++d) {
       for (int64_t h = box.at[1].first; h < box.at[1].end(); h += rows_at_once, staged += pixels * staged_pitch_) {
         const Matrix<T> sums{const_cast<T*>(staged), pixels, channels.count, staged_pitch_, 1};
-        if constexpr (!kIsInteger<T>) {
+        const Site first{{n, channels.first, d, h, box.at[2].first}};
+        if constexpr (kIsInteger<T>) {
+ if (requantise(problem_, epilogue_, sums, first)) continue;
+ } else {
           if (is_fused_) {
-            const int64_t offset = Site{{n, channels.first, d, h, box.at[2].first}}.offset_in(out);
+            const int64_t offset = first.offset_in(out);
             with_typed_data<T>(out, [&](auto* data) {
               copy_matrix(sums,
                           matrix_at(data + offset, pixels, channels.count, out.stride[kWidth], out.stride[kChannel]));

@@ -25,6 +25,7 @@ class Results {
   // Whether the microkernel can do all of the chain: a bias, an addend and a clamp, in that order.
   bool fuse(const cp_problem& problem, bool can_store);
 
+  const cp_problem& problem_;
   const Sweep& sweep_;
   const Epilogue epilogue_;
   const int64_t staged_pitch_;

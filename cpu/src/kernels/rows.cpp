@@ -5,15 +5,12 @@
 #include "cpu/src/kernels/epilogue.h"
 #include "cpu/src/kernels/panels.h"
 #include "cpu/src/kernels/patch.h"
-#include "cpu/src/kernels/tiles.h"
+#include "cpu/src/kernels/runs.h"
 #include "cpu/src/kernels/weight_sums.h"
 #include "cpu/src/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {
-
-// conf/cpu_rows.py plans with the same numbers.
-constexpr int kRunVectors = kVectorBytes == 64 ? 8 : 6, kShortRunVectors = 2;
 
 // The planes under a box of one sample, whose rows are made a whole number of short runs.
 template <class T>
@@ -22,7 +19,7 @@ struct Planes {
   int64_t row_pitches[2], tap_pitches[3];
 
   Planes(const Sweep& sweep, const cp_boxed_conf& conf, const Tensor& image, Box box, Range channels, T* buffer) {
-    box.at[2].count = round_up(box.at[2].count, kShortRunVectors * kLanes<T>);
+    box.at[2].count = round_up(box.at[2].count, kShortRun * kLanes<T>);
     const Patch patch(sweep, box, CP_PADDED, conf.has_strips);
     gather(image, patch, channels, slabs = Slabs<T>::of(buffer, patch.pixels(), 1));
     const Pitches entries = patch.pitches(1);
@@ -33,61 +30,12 @@ struct Planes {
   }
 };
 
-// Adds one line of the image, times a line of the filter, to the rows of sums from kFirst to kLast. Each row's line of
-// the filter is the one before the last row's.
-template <int kFirst, int kLast, class T, int kRows, int kVectors>
-CP_INLINE void add_line(Vector<T> (&sums)[kRows][kVectors], const T* line, const T* weights, int64_t taps,
-                        int64_t gap) {
-#pragma GCC unroll 1
-  for (const T* end = weights + taps; weights < end; ++weights, line += gap) {
-    Vector<T> factors[kRows];
-    CP_UNROLL for (int r = kFirst; r <= kLast; ++r) factors[r] = broadcast(weights[(kFirst - r) * taps]);
-    CP_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Vector<T> pixels = kFirst < kLast ? in_register(load(line + v * kLanes<T>)) : load(line + v * kLanes<T>);
-      CP_UNROLL for (int r = kFirst; r <= kLast; ++r) sums[r][v] = multiply_add(pixels, factors[r], sums[r][v]);
-    }
-  }
-}
-
-// Two rows share their loads, which needs the rows to be as far apart as the taps.
-template <class T, int kRows, int kVectors>
-__attribute__((noinline)) void convolve_run(const Sweep& sweep, const Planes<T>& planes, const T* window,
-                                            const T* weights, T* out, int64_t out_pitch) {
-  Vector<T> sums[kRows][kVectors];
-  CP_UNROLL for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Vector<T>{};
-  const int64_t lines = sweep.taps[1], taps = sweep.taps[2], pitch = planes.tap_pitches[1], gap = planes.tap_pitches[2];
-  for (int64_t input = 0; input < sweep.inputs; ++input) {
-    for (int64_t depth = 0; depth < sweep.taps[0]; ++depth, weights += lines * taps) {
-      const T* plane = window + input * planes.slabs.pitch + depth * planes.tap_pitches[0];
-      add_line<0, 0>(sums, plane, weights, taps, gap);
-      for (int64_t line = 1; line < lines; ++line)
-        add_line<0, kRows - 1>(sums, plane + line * pitch, weights + line * taps, taps, gap);
-      if constexpr (kRows == 2) add_line<1, 1>(sums, plane + lines * pitch, weights + (lines - 1) * taps, taps, gap);
-    }
-  }
-  CP_UNROLL for (int i = 0; i < kRows * kVectors; ++i)
-      store(out + i / kVectors * out_pitch + i % kVectors * kLanes<T>, sums[i / kVectors][i % kVectors]);
-}
-
-// `width` is a whole number of short runs.
-template <class T, int kRows>
-void convolve_rows(const Sweep& sweep, const Planes<T>& planes, const T* window, const T* weights, int64_t width,
-                   T* out, int64_t out_pitch) {
-  constexpr int64_t kRun = kRunVectors * kLanes<T>, kShortRun = kShortRunVectors * kLanes<T>;
-  int64_t w = 0;
-  for (; w + kRun <= width; w += kRun)
-    convolve_run<T, kRows, kRunVectors>(sweep, planes, window + w, weights, out + w, out_pitch);
-  for (; w + 2 * kShortRun <= width; w += 2 * kShortRun)
-    convolve_run<T, kRows, 2 * kShortRunVectors>(sweep, planes, window + w, weights, out + w, out_pitch);
-  if (w < width) convolve_run<T, kRows, kShortRunVectors>(sweep, planes, window + w, weights, out + w, out_pitch);
-}
-
 // The microkernel's rows are taps. Each lane has sums of its own, so those beyond y's edge can be left out at the end.
 template <class T>
 void add_products(const Sweep& sweep, const Box& box, const Planes<T>& planes, const T* x, const T* y, int64_t y_width,
                   T* sums, int64_t tap_pitch) {
-  constexpr int64_t kRun = kShortRunVectors * kLanes<T>;
-  const Tiles<T> tiles(CP_LANEWISE, kShortRunVectors);
+  constexpr int64_t kRun = kShortRun * kLanes<T>;
+  const Tiles<T> tiles(CP_LANEWISE, kShortRun);
   const int64_t whole = box.at[2].count / kRun, rest = box.at[2].count % kRun;
   Loops loops{{{},
                {box.at[0].count, planes.row_pitches[0], box.at[1].count * y_width},
@@ -127,7 +75,7 @@ void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
     const Planes<T> x(sweep, conf, call.x(), box, {group * sweep.inputs + block.inputs.first, inputs},
                       call.region<T>(conf.patch, worker, plan.threads));
     Patch pixels(box, sweep.out_size);
-    const int64_t width = pixels.axes[2].length = round_up(box.at[2].count, kShortRunVectors * kLanes<T>);
+    const int64_t width = pixels.axes[2].length = round_up(box.at[2].count, kShortRun * kLanes<T>);
     const Slabs<T> y{call.region<T>(conf.y_patch, worker, plan.threads), 1, 0};
     for (int64_t output = 0; output < block.outputs.count; ++output) {
       gather(call.y(), pixels, {group * sweep.outputs + block.outputs.first + output, 1}, y);
@@ -162,12 +110,15 @@ void rows_image(const cp_cpu_plan& plan, const Call& call) {
   const BoxGrid boxes{sweep.batch, size, conf.box};
   parallel_for(plan.threads, boxes.count() * sweep.groups, [&](int64_t task, int worker) {
     const Box box = boxes[task % boxes.count()];
-    const int64_t group = task / boxes.count(), width = round_up(box.at[2].count, kShortRunVectors * kLanes<T>);
+    const int64_t group = task / boxes.count(), width = round_up(box.at[2].count, kShortRun * kLanes<T>);
     const Planes<T> planes(sweep, conf, sweep.image(call), box, {group * sweep.inputs, sweep.inputs},
                            call.region<T>(conf.patch, worker, plan.threads));
     const bool is_staged =
         !epilogue.only_stores() || out.dtype != kDtype<T> || out.stride[kWidth] != 1 || width != box.at[2].count;
     const int64_t rows_at_once = planes.row_pitches[1] == planes.tap_pitches[1] ? 2 : 1;
+    const Pitches taps = Pitches::dense(sweep.taps[0], sweep.taps[1], sweep.taps[2], 1);
+    const auto along = [&](int i) { return Loop{sweep.taps[i], planes.tap_pitches[i], taps.at[i]}; };
+    const FilterLoops loops{{sweep.inputs, planes.slabs.pitch, taps.sample}, along(0), along(1), along(2)};
     T* staged = call.region<T>(conf.staged, worker, plan.threads);
     for (int64_t d = 0; d < box.at[0].count; ++d) {
       for_each_block({0, box.at[1].count}, rows_at_once, [&](Range rows) {
@@ -175,10 +126,9 @@ void rows_image(const cp_cpu_plan& plan, const Call& call) {
         for (int64_t channel = group * sweep.outputs; channel < (group + 1) * sweep.outputs; ++channel) {
           Site first = box.corner(channel);
           first.at[kDepth] += d, first.at[kHeight] += rows.first;
-          const auto convolve = rows.count == 2 ? convolve_rows<T, 2> : convolve_rows<T, 1>;
-          convolve(sweep, planes, window, weights + channel * sweep.inputs * sweep.tap_count, width,
-                   is_staged ? staged : reinterpret_cast<T*>(out.data) + first.offset_in(out),
-                   is_staged ? width : out.stride[kHeight]);
+          const Target<T> target{is_staged ? staged : reinterpret_cast<T*>(out.data) + first.offset_in(out)};
+          Runs<T, CP_BROADCAST, kLanes<T>>::convolve(rows.count, width / kLanes<T>, window, weights + channel * sweep.inputs * sweep.tap_count, loops,
+                                                     target, 0, is_staged ? width : out.stride[kHeight], kLanes<T>);
           const int64_t row = (first.at[kSample] * size[0] + first.at[kDepth]) * size[1] + first.at[kHeight];
           for (int64_t i = 0; is_staged && i < rows.count; ++i) {
             epilogue.finish(Matrix<T>{staged + i * width, box.at[2].count, 1, 1, 1},

@@ -56,6 +56,18 @@ CP_INLINE V multiply_add(V a, V b, V c) {
   return a * b + c;
 }
 
+// NaN passes through, since these instructions return their second operand for it.
+#if defined(__AVX512F__)
+CP_INLINE __m512 clamp(__m512 x, __m512 low, __m512 high) { return _mm512_maskz_min_ps(0xffff, high, _mm512_maskz_max_ps(0xffff, low, x)); }
+#elif defined(__AVX2__)
+CP_INLINE __m256 clamp(__m256 x, __m256 low, __m256 high) { return _mm256_min_ps(high, _mm256_max_ps(low, x)); }
+#endif
+template <class V>
+CP_INLINE V clamp(V x, V low, V high) {
+  const V raised = x < low ? low : x;
+  return raised > high ? high : raised;
+}
+
 // Keeps the compiler from loading a vector again for each use.
 template <class V>
 CP_INLINE V in_register(V value) {
@@ -65,17 +77,36 @@ CP_INLINE V in_register(V value) {
   return value;
 }
 
-// A lane is a word of one value, of two 16-bit ones, or of four bytes, which are unsigned in `a` and signed in `b`.
-template <int kValues, class V>
-CP_INLINE V multiply_add_words(V a, V b, V c) {
-  if constexpr (kValues == 1) return multiply_add(a, b, c);
+// sum += a * b. In assembly, since compilers that may move a sum between registers end up spilling some.
+// An integer lane is a word of one value, of two 16-bit ones, or of four bytes, which are unsigned in `a` and signed in
+// `b`.
+template <int kValues = 1, class V>
+CP_INLINE void add_product(V& sum, V a, V b) {
 #if defined(__AVX2__)
-  // In assembly, since the compiler would reorder integer sums until they spill, and VNNI is checked for at run time.
   [[maybe_unused]] V product;
-  if constexpr (kValues == 2) asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(c), "=&v"(product) : "v"(a), "v"(b));
-  if constexpr (kValues == 4) asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  if constexpr (kValues == 4) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else if constexpr (kValues == 2) {
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
+  } else if constexpr (__is_same(V, Vector<float>)) {
+    asm("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else if constexpr (__is_same(V, Vector<double>)) {
+    asm("vfmadd231pd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else
 #endif
-  return c;
+    sum = in_register(sum + a * b);
+}
+
+// The same with a vector from memory, which then takes no instruction of its own.
+template <class T>
+CP_INLINE void add_product(Vector<T>& sum, const T* a, Vector<T> b) {
+#if defined(__AVX2__)
+  if constexpr (__is_same(T, float)) {
+    asm("vfmadd231ps %1, %2, %0" : "+v"(sum) : "m"(*reinterpret_cast<const T(*)[kLanes<T>]>(a)), "v"(b));
+    return;
+  }
+#endif
+  add_product(sum, load(a), b);
 }
 
 template <class T, int kBytes = kVectorBytes, class V>

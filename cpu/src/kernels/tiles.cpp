@@ -6,7 +6,7 @@ namespace {
 template <class T, cp_form kForm, int kWordValues, int kVectors, int kRows>
 void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loops, const Target<T>& target,
               Ahead& ahead) {
-  const T* starts[kRows];
+  const T *starts[kRows], *addend = target.addend ? target.addend : target.data;
   Vector<T> sums[kRows][kVectors];
   CP_UNROLL for (int r = 0; r < kRows; ++r) {
     starts[r] = source + rows[r].in;
@@ -14,37 +14,30 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
       sums[r][v] = Vector<T>{};
       if (v * kVectorBytes % 64 || kForm != CP_BROADCAST) continue;
       __builtin_prefetch(target.data + rows[r].out + v * kLanes<T>, 1);
-      if (target.addend) __builtin_prefetch(target.addend + rows[r].out + v * kLanes<T>);
+      __builtin_prefetch(addend + rows[r].out + v * kLanes<T>);
     }
   }
-  const Loop &outer = loops.at[0], &middle = loops.at[1], &inner = loops.at[2], innermost = loops.at[3];
+  CP_UNROLL for (int r = 0; r < kRows; ++r) hide(starts[r]);
   Ahead own_ahead = ahead;
-  for (int64_t i = 0; i < outer.count; ++i) {
-    for (int64_t j = 0; j < middle.count; ++j) {
-      int64_t at = i * outer.row_step + j * middle.row_step;
-      const T* columns = panel + i * outer.panel_step + j * middle.panel_step;
-      for (int64_t left = inner.count; left > 0; --left, at += inner.row_step, columns += inner.panel_step) {
-        accumulate<kForm, kWordValues>(sums, starts, at, columns, innermost, own_ahead);
+  const Loop innermost = loops.at[3];
+  for (Walk<T> outer{loops.at[0], 0, panel}; outer.goes_on(); outer.step()) {
+    for (Walk<T> middle = outer.inside(loops.at[1]); middle.goes_on(); middle.step()) {
+      for (Walk<T> inner = middle.inside(loops.at[2]); inner.goes_on(); inner.step()) {
+        accumulate<kForm, kWordValues>(sums, starts, inner.inside(innermost), own_ahead);
       }
     }
   }
   ahead.next = own_ahead.next;
 
+  hide(rows);
   const Target<T> to = target;
-  const auto for_each_sum = [&](const auto& body) __attribute__((always_inline)) {
+  if (kForm == CP_DOT || to.only_stores()) {
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
-      const int64_t row = rows[r].out;
-      CP_UNROLL for (int v = 0; v < kVectors; ++v) body(row, v, sums[r][v]);
+      T* out = to.data + rows[r].out;
+      CP_UNROLL for (int v = 0; v < kVectors; ++v) kForm == CP_DOT ? void(out[v] = add_lanes<T>(sums[r][v])) : store(out + v * kLanes<T>, sums[r][v]);
     }
-  };
-  if constexpr (kForm == CP_DOT) {
-    for_each_sum([&](int64_t row, int v, Vector<T> sum) { to.data[row + v] = add_lanes<T>(sum); });
   } else {
-    if (to.bias) for_each_sum([&](int64_t, int v, Vector<T>& sum) { sum += load(to.bias + v * kLanes<T>); });
-    if (to.addend)
-      for_each_sum([&](int64_t row, int v, Vector<T>& sum) { sum += load(to.addend + row + v * kLanes<T>); });
-    if (!kIsInteger<T> && to.clamps) for_each_sum([&](int64_t, int, Vector<T>& sum) { sum = to.clamped(sum); });
-    for_each_sum([&](int64_t row, int v, Vector<T> sum) { store(to.data + row + v * kLanes<T>, sum); });
+    CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, sums[r]);
   }
 }
 

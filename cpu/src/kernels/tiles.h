@@ -26,15 +26,17 @@ struct Target {
   bool clamps = false;
   T lowest = 0, highest = 0;
 
-  // NaN passes through.
-  CP_INLINE Vector<T> clamped(Vector<T> sums) const {
-    const Vector<T> low = broadcast(lowest), high = broadcast(highest), raised = sums < low ? low : sums;
-    return raised > high ? high : raised;
+  bool only_stores() const { return !bias && !addend && !clamps; }
+  template <int kVectors>
+  CP_INLINE void put(int64_t row, int64_t column, Vector<T> (&sums)[kVectors]) const {
+    if (bias) CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load(bias + column + v * kLanes<T>);
+    if (addend) CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load(addend + row + column + v * kLanes<T>);
+    if (!kIsInteger<T> && clamps) CP_UNROLL for (auto& sum : sums) sum = clamp(sum, broadcast(lowest), broadcast(highest));
+    CP_UNROLL for (int v = 0; v < kVectors; ++v) store(data + row + column + v * kLanes<T>, sums[v]);
   }
-  CP_INLINE void put(int64_t row, int64_t column, Vector<T> sums) const {
-    if (bias) sums += load(bias + column);
-    if (addend) sums += load(addend + row + column);
-    store(data + row + column, clamps ? clamped(sums) : sums);
+  CP_INLINE void put(int64_t row, int64_t column, Vector<T> vector) const {
+    Vector<T> sums[] = {vector};
+    put(row, column, sums);
   }
 };
 
@@ -68,7 +70,7 @@ class Tiles {
 
 // Spreads the fetching of `bytes` over `steps`.
 CP_INLINE Ahead fetching(const void* start, int64_t bytes, int64_t steps) {
-  return {static_cast<const char*>(start), lesser<int64_t>(64, ceil_div(bytes, greater<int64_t>(steps, 1)))};
+  return {static_cast<const char*>(start), lesser<int64_t>(kVectorBytes, ceil_div(bytes, greater<int64_t>(steps, 1)))};
 }
 
 }  // namespace convprim::CP_ISA

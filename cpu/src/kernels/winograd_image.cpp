@@ -132,6 +132,7 @@ void winograd_image(const cp_cpu_plan& plan, const Call& call) {
       rows[i] = {(i / sample_tiles * patch_tiles + i % sample_tiles) * pitch, i * panels.width};
     const Slabs<T> products = Slabs<T>::of(buffer(conf.products), tiles, panels.width);
     T* staged = buffer(conf.staged);
+    const int64_t sides[] = {box.at[0].count, box.at[1].count, box.at[2].count};
     for_each_block(all_panels.block(task % blocks, panel_block), conf.staged_panels, [&](Range own) {
       const int64_t first_channel = panels.at(group, own.first).channels.first;
       for (int64_t index = own.first; index < own.end(); ++index) {
@@ -140,14 +141,20 @@ void winograd_image(const cp_cpu_plan& plan, const Call& call) {
         const Tiles<T> kernel(CP_BROADCAST, panel.vectors);
         const Loops loops{
             {{}, {}, {sweep.taps[0], grid.plane() * pitch, sweep.inputs * width}, {sweep.inputs, 1, width}}};
+        const int64_t channel = panel.channels.first;
+        const Target<T> target = results.target(box, channel, staged + channel - first_channel);
+        const Pitches pitches = results.pitches(box);
+        Site pixel{};
         for (int64_t i = 0; i < kProducts; ++i) {
+          for (int64_t left = ceil_div(box.pixels(), kProducts) * conf.streams; left > 0; --left, pixel.advance(1, sides)) {
+            const T* out = target.data + pixel.at[kSample] * pitches.sample + pixel.at[kDepth] * pitches.at[0] + pixel.at[kHeight] * pitches.at[1] + pixel.at[kWidth] * pitches.at[2];
+            for (int64_t lane = 0; lane < width; lane += 64 / sizeof(T)) __builtin_prefetch(out + lane, 0, 2);
+          }
           const T* filters = weights + panel.offset + i * size;
           Ahead ahead = fetching(filters + size, size * sizeof(T), ceil_div(tiles, kTileRows) * loops.steps());
           kernel.run_all(image.product(i), rows, tiles, filters, loops, {products.data + i * products.pitch}, ahead);
         }
-        const int64_t channel = panel.channels.first;
-        store_tiles(box, products, panel.vectors, results.pitches(box),
-                    results.target(box, channel, staged + channel - first_channel));
+        store_tiles(box, products, panel.vectors, pitches, target);
       }
       results.flush(box, {first_channel, panels.at(group, own.end() - 1).channels.end() - first_channel}, staged);
     });

@@ -1,0 +1,87 @@
+"""oneDNN itself as a peer: channels last, convolution_auto, weights packed ahead."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from cffi import FFI
+
+import convprim
+from convprim.cli import info
+from convprim.cli.cases import Case
+from convprim.cli.trial import Contender, Trial
+from convprim.conf.problem import PASSES, Pass
+
+DECLARATIONS = """
+typedef struct { void* data; int rank; int64_t shape[6], strides[6]; } Tensor;
+const char* peer_start(int threads);
+void* peer_create(int pass, int transposed, int form, const Tensor* tensors, const int64_t* window);
+void peer_run(void*);
+void peer_unpack(void*);
+double peer_peak_flops(int vector_bytes);
+void peer_destroy(void*);
+"""
+FORMS = ("plain", "fused", "int8")
+
+
+def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds --onednn. It may start the program again, with the C++ library that oneDNN needs."""
+    parser.add_argument("--onednn", type=Path, required=True, help="the folder that holds oneDNN's include and lib")
+    args = parser.parse_args()
+    if not (args.onednn / "include" / "dnnl.hpp").exists():
+        parser.error(f"{args.onednn} holds no include/dnnl.hpp")
+    # NumPy has loaded the system's C++ library by now, and conda's oneDNN may need its own, newer one.
+    runtime = args.onednn.resolve() / "lib" / "libstdc++.so.6"
+    if runtime.exists() and os.environ.get("LD_PRELOAD") != str(runtime):
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"LD_PRELOAD": str(runtime)})
+    return args
+
+
+class OneDnnPeer:
+    def __init__(self, prefix: Path) -> None:
+        ffi: Any = FFI()
+        self._ffi = ffi
+        self._ffi.cdef(DECLARATIONS)
+        with tempfile.TemporaryDirectory() as folder:
+            library, lib = Path(folder, "peer.so"), prefix.resolve() / "lib"
+            command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp"]
+            command += [str(Path(__file__).with_suffix(".cpp")), f"-I{prefix}/include", f"-L{lib}", "-ldnnl"]
+            subprocess.run([*command, f"-Wl,-rpath,{lib}", "-o", str(library)], check=True)
+            self._lib: Any = self._ffi.dlopen(str(library))
+        self.name: str = self._ffi.string(self._lib.peer_start(convprim.get_num_threads())).decode()
+
+    def peak_gflops(self) -> float:
+        vector_bytes = 64 if info.describe_cpu()["isa"] == "avx512" else 32
+        return float(max(self._lib.peer_peak_flops(vector_bytes) for _ in range(20))) / 1e9
+
+    def contenders(self, trial: Trial) -> list[Contender]:
+        arrays = [trial.src.copy(order="K"), trial.weights.copy(order="C"), trial.dst.copy(order="K")]
+        return [self.contender(trial.case, trial.pass_, trial.desc.padding, arrays)]
+
+    def contender(self, case: Case, pass_: Pass, padding: Any, arrays: list[Any], form: str = "plain") -> Contender:
+        """`arrays` have their channels first: src, dense weights, dst, and what the form needs."""
+        src, weights, dst, *extra = arrays
+        grouped = weights.reshape(case.groups, -1, *weights.shape[1:])
+        grouped = grouped.swapaxes(1, 2) if case.transposed else grouped
+        tensors = [self._tensor(array) for array in (src, grouped if case.groups > 1 else grouped[0], dst, *extra)]
+        before, after = zip(*padding, strict=True)
+        added = case.options.get("output_padding", [0] * len(after))
+        window = [*case.options["stride"], *(step - 1 for step in case.options["dilation"]), *before]
+        window += [side - more for side, more in zip(after, added, strict=True)]
+        index = PASSES.index(pass_)
+        runner = self._lib.peer_create(index, case.transposed, FORMS.index(form), tensors, window)
+        runner = self._ffi.gc(runner, self._lib.peer_destroy)
+
+        def result() -> Any:
+            self._lib.peer_unpack(runner)
+            return arrays[(2, 0, 1)[index]]
+
+        return Contender(lambda: self._lib.peer_run(runner), result)
+
+    def _tensor(self, array: Any) -> tuple[Any, ...]:
+        strides = [stride // array.itemsize for stride in array.strides]
+        return self._ffi.cast("void*", array.ctypes.data), array.ndim, array.shape, strides

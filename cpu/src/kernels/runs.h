@@ -1,0 +1,94 @@
+// The kernel for filters that share no inputs: runs of vectors along one row of the results, or along two. Two rows
+// share their loads, which needs the rows to be as far apart as the filter's lines.
+#pragma once
+
+#include "cpu/src/kernels/tiles.h"
+
+namespace convprim::CP_ISA {
+
+// conf/cpu_tiles.py plans with the same numbers.
+constexpr int kLongRun = kVectorBytes == 64 ? 8 : 6, kShortRun = 2;
+
+// A step of a loop moves the pixels and the weights.
+struct FilterLoops {
+  Loop inputs, depth, lines, taps;
+};
+
+// With CP_BROADCAST the lanes are adjacent pixels and share a weight. With CP_LANEWISE they are channels, and a run's
+// vectors are kSpacing values apart.
+template <class T, cp_form kForm, int kSpacing>
+struct Runs {
+  // `vectors` is rounded up to a short run for reading, but not for writing. The target's pitches are of a row and of a vector.
+  static void convolve(int64_t rows, int64_t vectors, const T* pixels, const T* weights, const FilterLoops& loops,
+                       const Target<T>& target, int64_t out, int64_t row_pitch, int64_t pitch) {
+    for (int64_t taken; vectors > 0; vectors -= taken, pixels += taken * kSpacing, out += taken * pitch) {
+      // The last two runs are evened out, since a short one can't keep the multipliers busy.
+      const int64_t even = round_up(vectors, kShortRun);
+      taken = even == kLongRun + kShortRun ? kLongRun - kShortRun : lesser<int64_t>(even, kLongRun);
+      (rows == 2 ? function_for<2>(taken) : function_for<1>(taken))(vectors, pixels, weights, loops, target, out, row_pitch, pitch);
+    }
+  }
+
+ private:
+  template <int kRows, int kVectors = kLongRun>
+  static auto function_for(int64_t vectors) {
+    if constexpr (kVectors > kShortRun) {
+      if (vectors < kVectors) return function_for<kRows, kVectors - kShortRun>(vectors);
+    }
+    return run<kRows, kVectors>;
+  }
+
+  // Adds one line of the image to the rows from kFirst to kLast. Each takes the filter's line before the last one's.
+  template <int kFirst, int kLast, int kRows, int kVectors>
+  static CP_INLINE void add_line(Vector<T> (&sums)[kRows][kVectors], const T* pixels, Walk<T> tap, int64_t line_pitch) {
+    for (; tap.goes_on(); tap.step()) {
+      Vector<T> factors[kRows];
+      CP_UNROLL for (int r = kFirst; r <= kLast; ++r) {
+        const T* own = tap.panel - (r - kFirst) * line_pitch;
+        factors[r] = kForm == CP_BROADCAST ? broadcast(*own) : load(own);
+      }
+      const T* first = pixels + tap.at;
+      hide(first);
+      CP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Vector<T> values = load(first + v * kSpacing);
+        CP_UNROLL for (int r = kFirst; r <= kLast; ++r) add_product(sums[r][v], values, factors[r]);
+      }
+    }
+  }
+
+  template <int kRows, int kVectors>
+  static void run(int64_t wanted, const T* pixels, const T* weights, const FilterLoops& loops, const Target<T>& target, int64_t out, int64_t row_pitch, int64_t pitch) {
+    Vector<T> sums[kRows][kVectors];
+    CP_UNROLL for (int r = 0; r < kRows; ++r) {
+      const T* below = target.data + out + (kRows + r) * row_pitch;
+      CP_UNROLL for (int v = 0; v < kVectors; ++v, below += pitch) {
+        sums[r][v] = Vector<T>{};
+        if (kForm == CP_LANEWISE) hide(below), __builtin_prefetch(below, 0, 2);
+      }
+    }
+    const Loop taps = loops.taps;
+    const int64_t line_pitch = loops.lines.panel_step;
+    for (Walk<T> input{loops.inputs, 0, weights}; input.goes_on(); input.step()) {
+      for (Walk<T> depth = input.inside(loops.depth); depth.goes_on(); depth.step()) {
+        Walk<T> line = depth.inside(loops.lines);
+        add_line<0, 0>(sums, pixels, line.inside(taps), line_pitch);
+        for (line.step(); line.goes_on(); line.step()) add_line<0, kRows - 1>(sums, pixels, line.inside(taps), line_pitch);
+        if constexpr (kRows == 2) add_line<1, 1>(sums, pixels, {taps, line.at, line.panel - line_pitch}, line_pitch);
+      }
+    }
+    const Target<T> to = target;
+    const bool only_stores = to.only_stores() && wanted >= kVectors;
+    CP_UNROLL for (int r = 0; r < kRows; ++r) {
+      int64_t at = out + r * row_pitch;
+      if (only_stores) {
+        CP_UNROLL for (int v = 0; v < kVectors; ++v, at += pitch) hide(at), store(to.data + at, sums[r][v]);
+      } else {
+        CP_UNROLL for (int v = 0; v < kVectors; ++v, at += pitch) {
+          if (hide(at); v < wanted) to.put(at, 0, sums[r][v]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace convprim::CP_ISA

@@ -1,0 +1,74 @@
+// cpu:depthwise's forward and backward-data for larger filters. A task copies its patch to slabs that each fit in L1.
+#include "cpu/src/kernels/boxed.h"
+#include "cpu/src/kernels/panels.h"
+#include "cpu/src/kernels/patch.h"
+#include "cpu/src/kernels/results.h"
+#include "cpu/src/kernels/runs.h"
+#include "cpu/src/thread_pool.h"
+
+namespace convprim::CP_ISA {
+
+template <class T>
+constexpr int64_t kSlabWidth = lesser<int64_t>(64 / sizeof(T), kPanelWidth<T>);
+
+template <class T>
+void sliding_image(const cp_cpu_plan& plan, const Call& call) {
+  constexpr int64_t kWidth = kSlabWidth<T>;
+  const cp_boxed_conf& conf = plan.boxed;
+  const Sweep sweep(plan.problem);
+  const Panels<T> panels(sweep, conf, sweep.tap_count);
+  const T* weights = packed_weights<T>(plan, call, pack_panels<T>);
+  const Results<T> results(call, sweep, panels.fills_vectors(), conf.staged_pitch);
+  const BoxGrid boxes{sweep.batch, sweep.out_size, conf.box};
+  const Range all{0, panels.outputs};
+  const int64_t rows = sweep.axes[1].step == sweep.axes[1].gap ? 2 : 1;
+  const bool spreads = conf.spread.offset >= 0;
+
+  parallel_for(plan.threads, boxes.count() * all.blocks(conf.output_block), [&](int64_t task, int worker) {
+    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
+    const Box box = boxes[task / all.blocks(conf.output_block)];
+    const Range outputs = all.block(task % all.blocks(conf.output_block), conf.output_block), inputs = inputs_for(sweep, outputs);
+    // A row's last run reads on into the next row, or into what is spare behind the buffer, and drops those results.
+    const Patch patch(sweep, box, CP_PADDED, conf.has_strips);
+    const Slabs<T> gathered = Slabs<T>::of(buffer(conf.patch), patch.pixels(), conf.patch_pitch);
+    const Slabs<T> lanes = Slabs<T>::of(buffer(conf.spread), patch.pixels(), kWidth);
+    gather(sweep.image(call), patch, inputs, gathered);
+    const Pitches in = patch.pitches(kWidth), out = results.pitches(box);
+    T* staged = buffer(conf.staged);
+
+    for_each_block(outputs, kWidth, [&](Range slab) {
+      if (spreads) {
+        const Slabs<T> plain{gathered.data + gathered.offset(inputs_for(sweep, slab).first - inputs.first), gathered.width, 0};
+        spread(sweep, slab, patch.pixels(), plain, lanes, lanes.pitch);
+      }
+      const T* pixels = spreads ? lanes.data : gathered.data + gathered.offset(slab.first - outputs.first);
+      const auto panel = panels.at(0, slab.first / panels.width);
+      const int64_t input_pitch = panel.vectors * kLanes<T>;
+      const Pitches taps = Pitches::dense(sweep.taps[0], sweep.taps[1], sweep.taps[2], sweep.inputs * input_pitch);
+      const auto along = [&](int i) { return Loop{sweep.taps[i], sweep.axes[i].gap * in.at[i], taps.at[i]}; };
+      const FilterLoops loops{{sweep.inputs, lanes.pitch, input_pitch}, along(0), along(1), along(2)};
+      Target<T> targets[kWidth / kLanes<T>];
+      for (int64_t lane = 0; lane < slab.count; lane += kLanes<T>) {
+        targets[lane / kLanes<T>] = results.target(box, slab.first + lane, staged + slab.first + lane - outputs.first);
+      }
+      for (int64_t n = 0; n < box.samples.count; ++n) {
+        for (int64_t d = 0; d < box.at[0].count; ++d) {
+          for (int64_t h = 0; h < box.at[1].count; h += rows) {
+            const T* row = pixels + n * in.sample + d * sweep.axes[0].step * in.at[0] + h * sweep.axes[1].step * in.at[1];
+            for (int64_t lane = 0; lane < slab.count; lane += kLanes<T>) {
+              Runs<T, CP_LANEWISE, kSlabWidth<T>>::convolve(lesser(rows, box.at[1].count - h), box.at[2].count, row + lane,
+                  weights + panel.offset + slab.first - panel.channels.first + lane, loops, targets[lane / kLanes<T>],
+                  n * out.sample + d * out.at[0] + h * out.at[1], out.at[1], out.at[2]);
+            }
+          }
+        }
+      }
+    });
+    results.flush(box, outputs, staged);
+  });
+}
+
+#define INSTANTIATE(T) template void sliding_image<T>(const cp_cpu_plan&, const Call&);
+CP_FOR_FLOAT_TYPES(INSTANTIATE)
+
+}  // namespace convprim::CP_ISA
