@@ -167,7 +167,9 @@ def main() -> None:
             totals += case.count * np.array(times)
             if args.by_layer:
                 print(f"  {case.name:20} {ours * 1e3:8.3f} /{theirs * 1e3:8.3f} ms {theirs / ours:5.2f}")
-        print(f"{name:17} {totals[0] * 1e3:8.2f} ms, peer {totals[1] * 1e3:8.2f} ms, speed-up {totals[1] / totals[0]:.2f}")
+        print(
+            f"{name:17} {totals[0] * 1e3:8.2f} ms, peer {totals[1] * 1e3:8.2f} ms, speed-up {totals[1] / totals[0]:.2f}"
+        )
 
 
 if __name__ == "__main__":

@@ -27,9 +27,11 @@ struct Window {
 
 template <class Forward, class BackwardData, class BackwardWeights>
 dnnl::primitive_desc describe(const dnnl::engine& engine, int pass, dnnl::algorithm algorithm, const memory::desc& src,
-                              const memory::desc& weights, const memory::desc& bias, const memory::desc& dst, const Window& w, const dnnl::primitive_attr& extras) {
+                              const memory::desc& weights, const memory::desc& bias, const memory::desc& dst,
+                              const Window& w, const dnnl::primitive_attr& extras) {
   const prop_kind kind = pass == kForward ? prop_kind::forward_inference : prop_kind::forward_training;
-  const typename Forward::primitive_desc forward(engine, kind, algorithm, src, weights, bias, dst, w.stride, w.dilation, w.before, w.after, extras);
+  const typename Forward::primitive_desc forward(engine, kind, algorithm, src, weights, bias, dst, w.stride, w.dilation,
+                                                 w.before, w.after, extras);
   if (pass == kForward) return forward;
   if (pass == kBackwardData) {
     return typename BackwardData::primitive_desc(engine, algorithm, src, weights, dst, w.stride, w.dilation, w.before,
@@ -39,18 +41,19 @@ dnnl::primitive_desc describe(const dnnl::engine& engine, int pass, dnnl::algori
                                                   w.after, forward);
 }
 
-#define DEFINE_PEAK(name, bytes, features)                                  \
-  __attribute__((target(features))) double name() {                         \
-    typedef float Vector __attribute__((vector_size(bytes)));               \
-    constexpr int64_t kSteps = 5'000'000, kSums = 12;                       \
-    const double start = omp_get_wtime();                                   \
-    _Pragma("omp parallel") {                                               \
-      Vector sums[kSums] = {}, factor = Vector{} + 0.001f;                  \
-      for (int64_t step = 0; step < kSteps; ++step) {                       \
-        _Pragma("GCC unroll 12") for (Vector & sum : sums) asm volatile("vfmadd231ps %1, %1, %0" : "+v"(sum) : "v"(factor)); \
-      }                                                                     \
-    }                                                                       \
-    return omp_get_max_threads() * kSteps * kSums * (bytes / 2) / (omp_get_wtime() - start); \
+#define DEFINE_PEAK(name, bytes, features)                                                                    \
+  __attribute__((target(features))) double name() {                                                           \
+    typedef float Vector __attribute__((vector_size(bytes)));                                                 \
+    constexpr int64_t kSteps = 5'000'000, kSums = 12;                                                         \
+    const double start = omp_get_wtime();                                                                     \
+    _Pragma("omp parallel") {                                                                                 \
+      Vector sums[kSums] = {}, factor = Vector{} + 0.001f;                                                    \
+      for (int64_t step = 0; step < kSteps; ++step) {                                                         \
+        _Pragma("GCC unroll 12") for (Vector& sum : sums) asm volatile("vfmadd231ps %1, %1, %0" : "+v"(sum) : \
+                                                                       "v"(factor));                          \
+      }                                                                                                       \
+    }                                                                                                         \
+    return omp_get_max_threads() * kSteps * kSums * (bytes / 2) / (omp_get_wtime() - start);                  \
   }
 DEFINE_PEAK(peak_flops_256, 32, "avx2,fma")
 DEFINE_PEAK(peak_flops_512, 64, "avx512f")
@@ -78,13 +81,15 @@ const char* peer_start(int threads) {
 void* peer_create(int pass, int transposed, int form, const Tensor* tensors, const int64_t* window) {
   auto* runner = new Runner;
   const auto wrap = [&](const Tensor& t, memory::data_type int8_type) {
-    const memory::desc desc({t.shape, t.shape + t.rank}, form == kInt8 ? int8_type : memory::data_type::f32, memory::dims(t.strides, t.strides + t.rank));
+    const memory::desc desc({t.shape, t.shape + t.rank}, form == kInt8 ? int8_type : memory::data_type::f32,
+                            memory::dims(t.strides, t.strides + t.rank));
     return memory(desc, runner->engine, t.data);
   };
   const memory src = wrap(tensors[0], memory::data_type::u8), dst = wrap(tensors[2], memory::data_type::u8);
   const memory extra = form == kPlain ? memory() : wrap(tensors[3], memory::data_type::f32);
   runner->plain_weights = wrap(tensors[1], memory::data_type::s8);
-  const memory::desc any(runner->plain_weights.get_desc().get_dims(), runner->plain_weights.get_desc().get_data_type(), memory::format_tag::any);
+  const memory::desc any(runner->plain_weights.get_desc().get_dims(), runner->plain_weights.get_desc().get_data_type(),
+                         memory::format_tag::any);
   const int rank = tensors[0].rank - 2;
   const auto part = [&](int i) { return memory::dims(window + i * rank, window + (i + 1) * rank); };
 
@@ -102,7 +107,8 @@ void* peer_create(int pass, int transposed, int form, const Tensor* tensors, con
                         : describe<convolution_forward, convolution_backward_data, convolution_backward_weights>;
   const primitive_desc desc =
       make(runner->engine, pass, transposed ? algorithm::deconvolution_direct : algorithm::convolution_auto,
-           src.get_desc(), any, form == kFused ? extra.get_desc() : memory::desc(), dst.get_desc(), {part(0), part(1), part(2), part(3)}, extras);
+           src.get_desc(), any, form == kFused ? extra.get_desc() : memory::desc(), dst.get_desc(),
+           {part(0), part(1), part(2), part(3)}, extras);
   runner->primitive = primitive(desc);
   runner->weights = memory(pass == kBackwardWeights ? desc.diff_weights_desc(0) : desc.weights_desc(0), runner->engine);
   reorder(runner->plain_weights, runner->weights).execute(runner->stream, runner->plain_weights, runner->weights);

@@ -55,15 +55,15 @@ class ConvBoxedConf(Conf):
     output_block: int
     parts: int
     tasks: int
-    imbalance: float  # the busiest thread's work over the mean, at worst
+    imbalance: float  # the busiest thread's work over the mean of all that were offered, at worst
     word_values: int = field(repr=False)
     has_strips: tuple[bool, ...] = field(repr=False)
     bias_parts: int | None = field(repr=False)
     patch_pitch: int = field(default=0, repr=False)
     staged_pitch: int = field(default=0, repr=False)  # or for backward-weights the panel's width
     staged_panels: int = field(default=0, repr=False)  # that are finished together
-    streams: int = 0
-    slides: bool = False
+    looks_ahead: bool = field(default=False, repr=False)
+    slides: bool = field(default=False, repr=False)
     inner_panels: int = field(default=0, repr=False)  # that take turns on one tile of pixels
 
 
@@ -82,7 +82,8 @@ class Method(ABC):
     copy: Copy = "padded"
     word_values = 1
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these
-    joins_samples = joins_groups = takes_strips = True
+    joins_samples = joins_groups = takes_strips = splits_inputs = True
+    table_bytes = 0  # that all threads share
     packed_format: PackedFormat | None = None
     # The largest task that is wanted. `columns` counts outputs through the groups.
     pixels = columns = most_inputs = 1
@@ -200,6 +201,7 @@ class Method(ABC):
         always, strided = (
             {name: threads * round_up(size, ALIGNMENT) for name, size in tier.items()} for tier in buffers[:2]
         )
+        always["tables"] = self.table_bytes
         if self.for_weights:
             sums = cut.groups * round_up(cut.outputs, self.width) * self.g.tap_count * cut.inputs * self.itemsize
             always |= {
@@ -217,10 +219,15 @@ class Method(ABC):
         columns = max(1, min(self.columns >> lean, self.groups * self.outputs))
         inputs = (
             max(1, min(self.most_inputs >> lean, self.inputs))
-            if self.for_weights and self.form != "lanewise"
+            if self.for_weights and self.splits_inputs
             else self.inputs
         )
         splits_pixels = not self.for_weights or lean <= LEAN_LEVELS_WITH_PARTS
+        unavoidable = (
+            self.pixel_cost / max(self.all_pixels, 1)
+            + self.column_cost / (self.groups * self.outputs)
+            + self.input_cost / self.inputs
+        )
         found = []
         for _ in range(MAX_SEARCH_STEPS):
             cut = self._cut(pixels, box_pixels, columns, inputs, threads)
@@ -228,11 +235,11 @@ class Method(ABC):
             columns, inputs = cut.groups * cut.outputs, cut.inputs
             costs = [self.pixel_cost / task_pixels, self.column_cost / columns, self.input_cost / inputs]
             lateness = (threads > 1) * LATE_THREAD_COST * threads / max(tasks, 1)
-            found.append(((imbalance + lateness) * (1 + sum(costs)), cut, tasks, imbalance))
+            found.append(((imbalance + lateness) * (1 + sum(costs) - unavoidable), cut, tasks, imbalance))
             can_shrink = (
                 splits_pixels and pixels > 1,
                 cut.groups > 1 or columns > self.width,
-                self.for_weights and self.form != "lanewise" and inputs > 8,
+                self.for_weights and self.splits_inputs and inputs > 8,
             )
             if imbalance + lateness <= GOOD_BALANCE or not any(can_shrink):
                 break
@@ -291,9 +298,11 @@ class Method(ABC):
         """The tasks, the imbalance when each thread takes the next that is left, and the largest task's pixels."""
         boxes, blocks = self._boxes(cut.box), self._blocks(*cut[1:4])
         tasks = blocks * (cut.parts if self.for_weights else boxes)
-        pixels = max(
-            1, min(self.all_pixels, math.prod(cut.box) * (ceil_div(boxes, cut.parts) if self.for_weights else 1))
-        )
+        pixels = max(1, min(self.all_pixels, math.prod(cut.box)))
+        if self.for_weights and boxes:
+            # A part's boxes are of all sizes, but it may begin and end with large ones.
+            count, mean = ceil_div(boxes, cut.parts), self.all_pixels / boxes
+            pixels = min(self.all_pixels, count * pixels, int(count * mean + 4 * (pixels - mean)))
         share = (
             pixels
             * cut.groups

@@ -14,7 +14,7 @@ from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
 
 BLOCK_ELEMENTS = 1 << 18  # in one buffer: enough for BLAS to reach its speed, and still close to the core
 MIN_PIXELS = 96  # below this, BLAS spends much of its time repacking the weights
-SECONDS_PER_COPIED_ELEMENT = 0.35e-9
+SECONDS_PER_COPIED_ELEMENT = 0.5e-9
 SECONDS_PER_RUN = 6e-9
 SECONDS_PER_GEMM = 0.4e-6
 
@@ -65,6 +65,10 @@ def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvGemmConf:
         else:
             require_within(conf.scratch, limit)
             return conf
+
+
+def least_seconds(problem: Problem, cpu: Cpu) -> float:
+    return _serial_seconds(problem, cpu) / cpu.threads
 
 
 def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_weights: bool) -> ConvGemmConf:
@@ -206,7 +210,7 @@ def _serial_seconds(problem: Problem, cpu: Cpu) -> float:
     cells = geometry.y_pixels * geometry.groups * geometry.columns
     outputs = geometry.y_pixels * geometry.groups * geometry.y_channels
     # BLAS packs both operands, and makes one more pass over the result.
-    seconds = geometry.flops / (0.85 * cpu.core_flops(problem.wide.itemsize)) + geometry.groups * SECONDS_PER_GEMM
+    seconds = geometry.flops / (0.6 * cpu.core_flops(problem.wide.itemsize)) + geometry.groups * SECONDS_PER_GEMM
     seconds += (cells + outputs + geometry.weight_count) * SECONDS_PER_COPIED_ELEMENT
     if not geometry.is_pointwise:
         by_channel = problem.channels_last and geometry.x_channels >= 8

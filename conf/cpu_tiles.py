@@ -2,9 +2,10 @@
 
 from typing import Literal, TypeAlias
 
-Form: TypeAlias = Literal["broadcast", "lanewise", "dot"]
+Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "crossed"]
 
 TILE_ROWS = 6
+CROSSED_GROUPS = {"generic": (), "avx2": (2, 4), "avx512": (2, 4, 8)}  # channels
 TILE_VECTORS = {"generic": 2, "avx2": 2, "avx512": 4}
 DOT_VECTORS = {"generic": 3, "avx2": 3, "avx512": 4}
 SHORT_RUN = 2  # vectors, as in cpu/src/kernels/runs.h

@@ -62,10 +62,11 @@ class WinogradImage(Winograd):
         )
         self.packed_format = PackedFormat(f"cpu:{problem.kernel_pass} winograd panels of {cpu.isa}", weight_bytes)
         # Every task reads all of its weights, so those that outgrow the cache want more tiles.
-        tiles = 24 if weight_bytes <= 2 * cpu.l2_bytes else 48 if weight_bytes <= 16 * cpu.l2_bytes else 108
+        tiles = 48 if weight_bytes <= 16 * cpu.l2_bytes else 108
         self.pixels = int(tiles * T["t"] * (2 if self.depth_taps > 1 else 1)) * TILE_SIDE**2
         self.columns = self.outputs
-        self.pixel_cost, self.column_cost = TILE_ROWS * TILE_SIDE**2, 16 / self.depth_taps
+        self.pixel_cost = (TILE_ROWS if weight_bytes <= 16 * cpu.l2_bytes else 16) * TILE_SIDE**2
+        self.column_cost = 16 / self.depth_taps
         self.cycles += (
             self.all_tiles * PRODUCTS * self.groups * ceil_div(self.outputs, self.width) * TILE_CYCLES / TILE_ROWS
         )
@@ -85,7 +86,11 @@ class WinogradImage(Winograd):
         return Buffers(
             always,
             {},
-            {"patch_pitch": pitch, "staged_pitch": staged_panels * self.width, "staged_panels": staged_panels, "streams": T["s"]},
+            {
+                "patch_pitch": pitch,
+                "staged_pitch": staged_panels * self.width,
+                "staged_panels": staged_panels,
+            },
         )
 
 
@@ -94,7 +99,7 @@ class WinogradWeights(Winograd):
         super().__init__(problem, cpu)
         self.width = min(self.width, round_up(self.outputs, self.lanes))
         self.pixels = T["w"] * TILE_SIDE**2
-        self.most_inputs = self.columns = T["b"]
+        self.most_inputs = self.columns = T["b"] // (2 if self.depth_taps > 1 else 1)
         self.pixel_cost, self.column_cost, self.input_cost = (
             16 * TILE_SIDE**2,
             12 / self.depth_taps,

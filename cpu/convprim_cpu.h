@@ -16,17 +16,17 @@ typedef struct {
 } cp_gemm_conf;
 
 // See cpu/src/kernels/microkernel.h.
-typedef enum { CP_BROADCAST, CP_LANEWISE, CP_DOT } cp_form;
+typedef enum { CP_BROADCAST, CP_LANEWISE, CP_DOT, CP_CROSSED, CP_CROSSED_WEIGHTS } cp_form;
 typedef enum { CP_IN_PLACE, CP_CLIPPED, CP_PADDED } cp_copy;
 
 // See ConvBoxedConf in conf/cpu_boxes.py.
 typedef struct {
   cp_form form;
   cp_copy copy;
-  int has_strips[3], word_values, streams;
+  int has_strips[3], word_values, looks_ahead;
   int64_t box[4], group_block, input_block, output_block, parts;
   int64_t patch_pitch, staged_pitch, staged_panels, inner_panels;
-  cp_region classes, rows, patch, spread, y_patch, products, staged, sums, weights;
+  cp_region classes, rows, patch, spread, y_patch, products, staged, sums, tables, weights;
 } cp_boxed_conf;
 
 typedef struct {

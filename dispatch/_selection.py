@@ -62,7 +62,7 @@ IMPLEMENTATIONS = (
     Implementation("cpu:depthwise", cpu_direct.plan_depthwise, cpu.direct),
     Implementation("cpu:winograd", cpu_winograd.plan, cpu.winograd),
     Implementation("cpu:rows", cpu_rows.plan, cpu.rows),
-    Implementation("cpu:gemm", cpu_gemm.plan, cpu.gemm),
+    Implementation("cpu:gemm", cpu_gemm.plan, cpu.gemm, cpu_gemm.least_seconds),
     Implementation("cpu:reference", reference.plan, reference.ReferenceKernel, only_by_name=True),
     Implementation("cuda:sm90", cuda_sm90.plan, cuda.sm90, cuda_sm90.least_seconds, _is_hopper),
     Implementation("cuda:depthwise", cuda_depthwise.plan, cuda.depthwise, runs_on=_is_hopper),

@@ -9,9 +9,10 @@ from convprim.cpu.library import BEST_ISA
 
 VARIANTS = [
     *(pytest.param((impl, isa), id=f"{impl}-{isa}") for impl in ("cpu:gemm", "cpu:direct") for isa in ISAS),
+    *(pytest.param((impl, BEST_ISA), id=impl) for impl in ("cpu:depthwise", "cpu:rows")),
     *(
         pytest.param((impl, None), id=impl, marks=pytest.mark.gpu)
-        for impl in ("cuda:simt", *TENSOR_CORES, *SPECIALISTS)
+        for impl in ("cuda:simt", *TENSOR_CORES, "cuda:direct", "cuda:depthwise", "cuda:narrow")
     ),
 ]
 
@@ -31,17 +32,26 @@ def default_settings(monkeypatch):
     convprim.set_num_threads(before)
 
 
+def cap_isa(isa, monkeypatch):
+    if ISAS.index(isa) > ISAS.index(BEST_ISA):
+        pytest.skip(f"this CPU lacks {isa}")
+    monkeypatch.setenv("CONVPRIM_MAX_CPU_ISA", isa)
+
+
+@pytest.fixture(params=ISAS)
+def isa(request, monkeypatch):
+    cap_isa(request.param, monkeypatch)
+
+
 @pytest.fixture(params=VARIANTS)
 def impl(request, monkeypatch):
     """Each implementation, on each instruction set."""
     name, isa = request.param
     if isa is not None:
-        if ISAS.index(isa) > ISAS.index(BEST_ISA):
-            pytest.skip(f"this CPU lacks {isa}")
-        monkeypatch.setenv("CONVPRIM_MAX_CPU_ISA", isa)
+        cap_isa(isa, monkeypatch)
     elif name not in convprim.implementations("cuda"):
         pytest.skip(f"this GPU can't run {name}")
-    return f"{name},cuda:simt" if name in SPECIALISTS else name
+    return f"{name},{'cpu:gemm' if isa else 'cuda:simt'}" if name in SPECIALISTS else name
 
 
 @pytest.fixture

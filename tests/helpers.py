@@ -12,7 +12,6 @@ from convprim import post, testing
 from convprim.cli.cases import Case, from_row
 from convprim.cli.check import random_inputs, results
 from convprim.conf.machine import Gpu
-from convprim.conf.problem import PASSES
 
 ROOT = Path(__file__).parent.parent
 FLOATS = ("float32", "float64", "float16", "bfloat16")
@@ -27,7 +26,7 @@ UNARY_POST_OPS = [
 ]
 TENSOR_CORES = ("cuda:sm80", "cuda:sm90")
 # These take only some layers. Their own test files name them alone.
-SPECIALISTS = ("cuda:direct", "cuda:depthwise", "cuda:narrow")
+SPECIALISTS = ("cpu:depthwise", "cpu:rows", "cuda:direct", "cuda:depthwise", "cuda:narrow")
 RAGGED = Case("ragged", False, (5, 136, 19, 23), (264, 136, 3, 2), {"padding": ((1, 2), (0, 1)), "stride": (1, 2)})
 H100 = Gpu("H100", (9, 0), 132, 232448, 1.98e9, 3.35e12)
 CARDS = [
@@ -48,18 +47,13 @@ def hard_cases(large=False):
     ]
 
 
-def passes_of(impl, case):
-    """cpu:direct runs a convolution's forward pass, which is also a transposed one's backward-data."""
-    if impl == "cpu:direct":
-        return ["backward_data" if case.transposed else "forward"]
-    return PASSES
-
-
 def describe(case, pass_, dtype, layout, impl, **keywords):
-    """None where TMA can't address the problem, or its patch does not fit. Every other refusal is a failure."""
+    """None where a specialist declines, TMA can't address the problem, or its patch does not fit."""
     try:
         return case.describe(pass_, dtype, layout, impl=impl, **keywords)
     except convprim.UnsupportedError as error:
+        if impl in (*SPECIALISTS, "cpu:winograd"):
+            return None
         if impl == "cuda:sm90" and ("TMA" in str(error) or "groups need" in str(error)):
             return None
         if impl == "cuda:sm80" and "too large for shared memory" in str(error):

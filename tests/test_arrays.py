@@ -6,13 +6,14 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import assert_results_close, passes_of, random
+from helpers import assert_results_close, random
 
 import convprim
 from convprim import ConvDesc, Primitive, post, testing
 from convprim._transfer import to_numpy
 from convprim.cli.cases import Case
 from convprim.cli.check import random_inputs
+from convprim.conf.problem import PASSES
 
 CASES = [
     Case("window", False, (2, 16, 7, 9), (24, 16, 3, 2), {"padding": 1, "stride": (2, 1)}),
@@ -52,7 +53,7 @@ def test_views_give_the_dense_result(impl, dtype, xp, layout, kind):
         return as_view(kind, value, xp)[0]
 
     for case in CASES:
-        for pass_ in passes_of(impl, case):
+        for pass_ in PASSES:
             ops = [post.add("skip")] if pass_ == "forward" else []
             desc = case.describe(pass_, dtype, layout, bias=True, post_ops=ops, impl=impl)
             arrays, keywords = random_inputs(desc)

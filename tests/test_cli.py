@@ -64,7 +64,7 @@ def test_benchdnn_syntax_transposed():
         (["explain", TINY, "--dtype", "float8"], "invalid choice"),
         (["bench", "resnet51"], "The sets are resnet50"),
         (["bench", "vgg16", "--skip", "typo"], "no row"),
-        (["bench", TINY, "--impl", "cpu:direct", "--pass", "backward-data"], "only the forward pass"),
+        (["bench", TINY, "--impl", "cpu:winograd"], "needs algorithm"),
         (["check", "--count", "0"], "at least 1"),
     ],
 )
@@ -92,7 +92,7 @@ def test_info(capsys):
 
 
 def test_explain(capsys):
-    assert run_json(capsys, "explain", TINY, "--pass", "backward-weights")["impl"] == "cpu:gemm"
+    assert run_json(capsys, "explain", TINY, "--pass", "backward-weights", "--impl", "*:g*")["impl"] == "cpu:gemm"
     assert "picked cpu:direct" in run(capsys, "explain", TINY, "--impl", "cpu:direct")[1]
 
 

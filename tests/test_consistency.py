@@ -11,7 +11,6 @@ from helpers import (
     check_against_reference,
     describe,
     hard_cases,
-    passes_of,
     random,
 )
 
@@ -34,7 +33,7 @@ def test_random_problems(impl, type_name, layout):
     checked = 0
     for index, case in enumerate(random_cases(seed, 24)):
         keywords = {"bias": index % 2 == 0, "weights_layout": WEIGHTS_LAYOUTS[case.transposed][index % 3]}
-        for pass_ in passes_of(impl, case):
+        for pass_ in PASSES:
             if desc := describe(case, pass_, type_name, layout, impl, **keywords):
                 check_against_reference(desc, index, packed=index % 4 >= 2)
                 checked += 1
@@ -48,7 +47,7 @@ def test_hard_cases(impl, part):
         if impl in TENSOR_CORES and type_name not in ("float16", "float32"):
             type_name = "bfloat16"
         is_float = type_name in FLOATS
-        for pass_ in passes_of(impl, case) if is_float else ["forward"]:
+        for pass_ in PASSES if is_float else ["forward"]:
             if desc := describe(case, pass_, type_name, layout, impl, bias=is_float):
                 check_against_reference(desc)
                 checked += 1
@@ -70,7 +69,7 @@ BLOCKED = [
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
 def test_problems_of_many_blocks(impl, dtype, layout):
     for case in BLOCKED:
-        for pass_ in passes_of(impl, case):
+        for pass_ in PASSES:
             check_against_reference(case.describe(pass_, dtype, layout, impl=impl, bias=True))
 
 
@@ -82,7 +81,7 @@ def test_float32_dst_and_bias_beside_16_bit_inputs(impl, type_name):
     )
     assert desc.dst.dtype == np.float32
     check_against_reference(desc)
-    if impl in ("cpu:gemm", "cuda:simt"):
+    if impl in ("cpu:gemm", "cpu:direct", "cuda:simt"):
         check_against_reference(desc.backward_data())
         check_against_reference(desc.backward_weights())
 
@@ -98,9 +97,8 @@ def test_implementations_give_the_same_bits_when_sums_are_exact(backend, type_na
         outcomes = [convprim.Primitive(desc).execute(*arrays, **keywords)]
         for name, isa in variants(backend):
             with capped_at(isa):
-                if pass_ in passes_of(name, case):
-                    other = describe(case, pass_, type_name, "NXC", name)
-                    outcomes += [convprim.Primitive(other).execute(*arrays, **keywords)] if other else []
+                other = describe(case, pass_, type_name, "NXC", name)
+                outcomes += [convprim.Primitive(other).execute(*arrays, **keywords)] if other else []
         assert len(outcomes) > 1
         for one, other in itertools.pairwise(outcomes):
             assert_results_close(one, other, desc.explain(), ulps=0)
@@ -165,7 +163,7 @@ def test_16_bit_sums_accumulate_in_float32(impl):
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
 def test_nan_and_inf_reach_exactly_their_windows(impl, dtype, layout, poison):
     case = Case("poisoned", False, (2, 45, 9, 11), (19, 45, 3, 3), {"padding": 1, "stride": (1, 2)})
-    for pass_ in passes_of(impl, case):
+    for pass_ in PASSES:
         desc = case.describe(pass_, dtype, layout, impl=impl)
         arrays, keywords = random_inputs(desc)
         data = keywords["src"] if pass_ == "backward_weights" else arrays[0]
@@ -191,5 +189,5 @@ def test_the_largest_steps(impl_name):
     step = 2**31 - 1
     case = Case("far", False, (2, 3, 5, 4), (4, 3, 2, 2), {"stride": step, "dilation": (step, 1)})
     case.options["padding"] = ((step, step), (step, 0))
-    for pass_ in passes_of(impl_name, case):
+    for pass_ in PASSES:
         check_against_reference(case.describe(pass_, "float32", "NCX", impl=impl_name, bias=True))

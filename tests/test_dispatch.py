@@ -17,9 +17,9 @@ def describe(**keywords):
 def test_the_default_is_a_tuned_kernel_and_explain_gives_every_reason():
     desc = describe()
     assert (desc.backend, desc.impl) == ("cpu", "cpu:direct")
-    text = desc.backward_data().explain()
+    text = describe(padding=1, padding_mode="edge").backward_data().explain()
     assert "picked cpu:gemm" in text
-    assert "not cpu:direct: runs only the forward pass" in text
+    assert "not cpu:direct: takes backward-data only with zero padding" in text
     assert "not cpu:reference: runs only when named" in text
 
 
@@ -34,18 +34,18 @@ def test_the_default_is_a_tuned_kernel_and_explain_gives_every_reason():
     ],
 )
 def test_impl_is_a_list_in_order_of_preference(impl, forward, backward):
-    desc = describe(impl=impl)
+    desc = describe(impl=impl, padding=1, padding_mode="edge")
     assert (desc.impl, desc.backward_data().impl) == (forward, backward)
 
 
 def test_there_is_no_silent_fallback():
-    with pytest.raises(convprim.UnsupportedError, match="cpu:direct: runs only the forward pass"):
-        describe(impl="cpu:direct").backward_weights()
+    with pytest.raises(convprim.UnsupportedError, match="cpu:direct: takes backward-data only with zero padding"):
+        describe(impl="cpu:direct", padding=1, padding_mode="edge").backward_data()
 
 
 @pytest.mark.parametrize("impl", ["gemm", "cpu:ref*", "cpu:gemm,cpu:nope", ","])
 def test_an_unknown_impl_lists_the_known(impl):
-    with pytest.raises(convprim.ArgumentError, match="cpu:direct, cpu:gemm"):
+    with pytest.raises(convprim.ArgumentError, match="cpu:direct, cpu:depthwise"):
         describe(impl=impl)
 
 
@@ -110,7 +110,8 @@ def test_without_a_gpu():
     script = """
         import convprim, pytest
         specs = convprim.Spec((64, 64, 56, 56), "float32"), convprim.Spec((64, 64, 3, 3), "float32")
-        assert convprim.implementations() == ["cpu:direct", "cpu:gemm", "cpu:reference"]
+        names = ("direct", "depthwise", "winograd", "rows", "gemm", "reference")
+        assert convprim.implementations() == [f"cpu:{name}" for name in names]
         assert convprim.ConvDesc(*specs, backend="fastest").backend == "cpu"
         for keywords in ({"backend": "cuda"}, {"impl": "cuda:*"}):
             with pytest.raises(convprim.BackendError):

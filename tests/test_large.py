@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from helpers import hard_cases, passes_of
+from helpers import hard_cases
 
 import convprim
 from convprim import Primitive, Spec, testing
@@ -51,7 +51,8 @@ def patches(case, dst_shape):
     "name",
     [
         "cpu:gemm",
-        "cpu:direct",
+        "cpu:*",
+        "cpu:direct,cpu:gemm",
         *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda:simt", "cuda:sm80,cuda:simt", "cuda:*")),
     ],
 )
@@ -59,9 +60,7 @@ def patches(case, dst_shape):
 def test_large(case, dtype, layout, name, request):
     xp = request.getfixturevalue("cupy") if name.startswith("cuda") else np
     keywords = {"device": name.partition(":")[0], "weights_layout": "OIX"}
-    if name == "cpu:direct":  # which widens a copy of src: fall back where that would not fit beside it
-        keywords |= {"scratchpad_limit": "9GiB"}
-    desc = case.describe("forward", dtype, layout, impl=name + ",cpu:gemm" * (name == "cpu:direct"), **keywords)
+    desc = case.describe("forward", dtype, layout, impl=name, **keywords)
     axes = np.argsort(arranged(tuple(range(len(case.src))), "NCX", layout)).tolist()
     src, weights = patterned(desc.src, xp), testing.fill(desc.weights)
     dst = Primitive(desc).execute(src, weights)
@@ -72,8 +71,6 @@ def test_large(case, dtype, layout, name, request):
     small = dataclasses.replace(case, src=parts[0].shape).describe("forward", dtype, "NCX", impl="cpu:reference")
     for part, (_, of_dst) in zip(parts, cuts, strict=True):
         testing.assert_close(y[of_dst], testing.reference(small, part, weights))
-    if len(passes_of(name, case)) == 1:
-        return
 
     # With a gradient that is zero outside the patches, the backward passes are sums over those alone.
     gradient = testing.fill(small.dst)

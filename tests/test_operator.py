@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import check_against_reference, describe, passes_of, random
+from helpers import check_against_reference, describe, random
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, post, testing
@@ -60,7 +60,7 @@ def test_blocked_layouts(impl, dtype, block):
     for transposed in (False, True):
         channels = (2 * block, 3 * block) if transposed else (3 * block, 2 * block)
         case = Case("blocked", transposed, (2, 2 * block, *(5, 4, 6)[:rank]), (*channels, *(2,) * rank), {"stride": 2})
-        for pass_ in passes_of(impl, case):
+        for pass_ in PASSES:
             ops = [post.add("skip"), post.mul("gain", per="channel")] if pass_ == "forward" else []
             plain = case.describe(pass_, dtype, "NCX", bias=True, post_ops=ops, impl=impl)
             desc = plain.replace(src=in_blocks(np.empty(case.src, dtype), block), layout=f"ncx{block}C")
@@ -105,7 +105,7 @@ def test_bad_blocks_are_named(src, weights, message):
 
 def test_accumulate(impl, dtype):
     for index, case in enumerate([POINTWISE, *random_cases(seed=43, count=12)]):
-        for pass_ in set(passes_of(impl, case)) - {"forward"}:
+        for pass_ in PASSES[1:]:
             if desc := describe(case, pass_, dtype, ("NCX", "NXC")[index % 2], impl, bias=True):
                 check_against_reference(getattr(desc, pass_)(accumulate=True))
 

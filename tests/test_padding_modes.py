@@ -3,11 +3,12 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from helpers import check_against_reference, passes_of, random
+from helpers import check_against_reference, random
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, testing
 from convprim.cli.cases import Case, random_cases
+from convprim.conf.problem import PASSES
 
 MODES = ("reflect", "symmetric", "edge", "wrap")
 CASES = [
@@ -47,7 +48,7 @@ def test_the_references_backward_passes_are_the_adjoints(mode):
 def test_every_pass(impl, mode, eager_threads):
     convprim.set_num_threads(3)
     for index, case in enumerate(CASES):
-        for pass_ in passes_of(impl, case):
+        for pass_ in [own for own in PASSES if (impl, own) != ("cpu:direct", "backward_data")]:
             dtype, layout = (
                 ("float32", "bfloat16")[impl == "cuda:*" or (impl == "cuda:sm80" and index % 3 > 0)],
                 ("NCX", "NXC")[index % 2],

@@ -29,7 +29,7 @@ TRANSPOSED = Case("transposed", True, (2, 128, 5, 6), (128, 8, 3, 2), {"stride":
 @pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
 def test_chains_match_the_reference(impl, dtype, layout, chain):
-    for case in (CONV, ODD, GROUPED, DEEP, *([TRANSPOSED] if impl != "cpu:direct" else [])):
+    for case in (CONV, ODD, GROUPED, DEEP, TRANSPOSED):
         check_against_reference(case.describe("forward", dtype, layout, bias=True, post_ops=CHAINS[chain], impl=impl))
 
 
@@ -171,7 +171,7 @@ def test_every_binary_post_op(impl, dtype, per):
     for case, layout in (
         (CONV, "NXC"),
         (ODD, "NCX"),
-        *([(TRANSPOSED, "NXC")] if impl != "cpu:direct" else []),
+        (TRANSPOSED, "NXC"),
     ):
         check_against_reference(case.describe("forward", dtype, layout, post_ops=ops, impl=impl))
 

@@ -9,12 +9,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import TENSOR_CORES, assert_results_close, hard_cases, passes_of, random, run_python
+from helpers import TENSOR_CORES, assert_results_close, hard_cases, random, run_python
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, post, testing
 from convprim.cli.cases import Case, random_cases
 from convprim.cli.check import random_inputs, results
+from convprim.conf.problem import PASSES
 from convprim.cpu.device import HOST
 
 HARD = {case.name: case for case, _, _ in hard_cases()}
@@ -35,11 +36,10 @@ def test_float32_error_is_within_twice_a_plain_loops(float32_impl, depth):
         plain += np.outer(rows[:, index], columns[:, index])
     keywords = {"layout": "NXC", "impl": float32_impl}
     outcomes = [convprim.conv(rows[None], columns[..., None], **keywords)[0]]
-    if float32_impl != "cpu:direct":
-        keywords |= {"src_shape": (1, 96, 64), "weights": columns.T[..., None]}
-        outcomes.append(convprim.conv_backward_data(rows[None], **keywords)[0])
-        keywords = {"src": columns[:, None].transpose(1, 2, 0), "weights_shape": (96, 64, 1), "layout": "NXC"}
-        outcomes.append(convprim.conv_backward_weights(rows.T[None], impl=float32_impl, **keywords)[0][..., 0])
+    keywords |= {"src_shape": (1, 96, 64), "weights": columns.T[..., None]}
+    outcomes.append(convprim.conv_backward_data(rows[None], **keywords)[0])
+    keywords = {"src": columns[:, None].transpose(1, 2, 0), "weights_shape": (96, 64, 1), "layout": "NXC"}
+    outcomes.append(convprim.conv_backward_weights(rows.T[None], impl=float32_impl, **keywords)[0][..., 0])
     for outcome in outcomes:
         assert testing.relative_error(outcome, exact) <= max(2 * testing.relative_error(plain, exact), 3e-7)
 
@@ -117,7 +117,7 @@ def test_a_depthwise_sum_of_2809_halves(float32_impl):
 
 def test_a_batch_past_65535(impl, dtype):
     case = Case("long-batch", False, (70001, 2, 3), (3, 2, 2))
-    for pass_ in passes_of(impl, case):
+    for pass_ in PASSES:
         desc = case.describe(pass_, dtype, "NCX", impl=impl)
         arrays, keywords = random_inputs(desc)
         assert_results_close(Primitive(desc).execute(*arrays, **keywords), testing.reference(desc, *arrays, **keywords))
@@ -144,7 +144,7 @@ def test_nothing_outside_an_array_is_touched(impl, at_end):
         return between_guard_pages(value, at_end)
 
     for index, case in enumerate(random_cases(seed=51, count=4 if impl.startswith("cuda") else 24)):
-        for pass_ in passes_of(impl, case):
+        for pass_ in PASSES:
             ops = [post.add("skip"), post.prelu("slope")] if pass_ == "forward" else []
             dtype, layout = ("float32", "float16", "float64")[index % 3], ("NCX", "NXC")[index % 2]
             desc = case.describe(

@@ -57,23 +57,21 @@ def check(desc, packed=False, **call):
 @pytest.mark.parametrize(("src_type", "weights_type"), list(itertools.product(BYTES, BYTES)))
 def test_int32_is_exact(impl, src_type, weights_type):
     for index, case in enumerate(random_cases(seed=21, count=12)):
-        if not (case.transposed and impl == "cpu:direct"):
-            layout, bias = ("NCX", "NXC")[index % 2], "int32" if index % 3 else None
-            desc = quantised(case, impl, src_type, weights_type, layout, bias, index % 4 > 0, dst_dtype="int32")
-            check(desc, packed=index % 4 > 1)
+        layout, bias = ("NCX", "NXC")[index % 2], "int32" if index % 3 else None
+        desc = quantised(case, impl, src_type, weights_type, layout, bias, index % 4 > 0, dst_dtype="int32")
+        check(desc, packed=index % 4 > 1)
 
 
 @pytest.mark.parametrize("dst", ["float32", "float16", "bfloat16", *BYTES])
 def test_every_dst_type(impl, dst):
     ops = [post.add("skip", scale=0.01, zero_point=2), post.leaky_relu(0.5), post.mul("gain", per="channel")]
     for index, case in enumerate(random_cases(seed=22, count=8)):
-        if not (case.transposed and impl == "cpu:direct"):
-            layout, bias = ("NCX", "NXC")[index % 2], (None, "int32", "float32")[index % 3]
-            check(
-                quantised(
-                    case, impl, "uint8", "int8", layout, bias, index > 2, dst_dtype=dst, post_ops=ops[: index % 2 * 3]
-                )
+        layout, bias = ("NCX", "NXC")[index % 2], (None, "int32", "float32")[index % 3]
+        check(
+            quantised(
+                case, impl, "uint8", "int8", layout, bias, index > 2, dst_dtype=dst, post_ops=ops[: index % 2 * 3]
             )
+        )
 
 
 @pytest.mark.parametrize("packed", [False, True])

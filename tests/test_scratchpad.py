@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import assert_results_close, check_against_reference, passes_of, random, run_python
+from helpers import assert_results_close, check_against_reference, random, run_python
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, testing
@@ -69,7 +69,7 @@ def test_interrupts_leave_no_lock_held():
 def test_a_dirty_buffer_of_exactly_that_size_is_enough(impl, dtype, xp, layout):
     guard = 4096
     for case in (LAYER, POINTWISE):
-        for pass_ in passes_of(impl, case):
+        for pass_ in PASSES:
             desc = case.describe(pass_, dtype, layout, device=impl.partition(":")[0], bias=True, impl=impl)
             arrays, keywords = random_inputs(desc)
             memory = xp.asarray(np.full(desc.scratchpad_bytes + 2 * guard + 1, 0xFF, np.uint8))

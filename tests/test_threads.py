@@ -3,12 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import threadpoolctl
-from helpers import assert_results_close, check_against_reference, passes_of, run_python
+from helpers import assert_results_close, check_against_reference, run_python
 
 import convprim
 from convprim import Primitive
 from convprim.cli.cases import Case, random_cases
 from convprim.cli.check import random_inputs
+from convprim.conf.problem import PASSES
 from convprim.cpu import cores
 
 CASES = [
@@ -22,12 +23,12 @@ CASES = [
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 7, 16])
-@pytest.mark.parametrize("name", ["cpu:gemm", "cpu:direct"])
+@pytest.mark.parametrize("name", ["cpu:gemm", "cpu:direct", "cpu:*"])
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
 def test_results_at_any_thread_count(threads, name, layout, eager_threads):
     convprim.set_num_threads(threads)
     for case in [*CASES, *random_cases(seed=threads, count=6)]:
-        for pass_ in passes_of(name, case):
+        for pass_ in PASSES:
             desc = case.describe(pass_, "float32", layout, bias=True, impl=name)
             assert desc.conf.threads <= threads
             assert case not in CASES[:3] or desc.conf.threads > threads // 2
@@ -37,9 +38,7 @@ def test_results_at_any_thread_count(threads, name, layout, eager_threads):
 def test_the_same_bits_from_any_number_of_workers_and_callers(impl, dtype, eager_threads):
     convprim.set_num_threads(7)
     descs = [
-        case.describe(pass_, dtype, "NXC", bias=True, impl=impl)
-        for case in (CASES[0], CASES[3])
-        for pass_ in passes_of(impl, case)
+        case.describe(pass_, dtype, "NXC", bias=True, impl=impl) for case in (CASES[0], CASES[3]) for pass_ in PASSES
     ]
     for desc in descs:
         primitive, (arrays, keywords) = Primitive(desc), random_inputs(desc)

@@ -35,14 +35,36 @@ bool spin_until(const Predicate& ready) {
   return false;
 }
 
+// A worker starts with its own run of the tasks, so that it follows memory and meets the same data in the next call.
+// It then helps with the other runs.
 struct Job {
+  static constexpr int kMostRuns = 64;
+  struct alignas(64) Run {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
   TaskFunction function;
   const void* context;
-  int64_t count;
-  std::atomic<int64_t> next{0};
+  int run_count;
+  Run runs[kMostRuns];
+
+  Job(TaskFunction function, const void* context, int64_t count, int workers)
+      : function(function), context(context), run_count(lesser(workers, kMostRuns)) {
+    for (int i = 0; i < run_count; ++i) {
+      runs[i].next.store(count * i / run_count, std::memory_order_relaxed);
+      runs[i].end = count * (i + 1) / run_count;
+    }
+  }
 
   void drain(int worker) {
-    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < count;) function(context, task, worker);
+    for (int i = 0; i < run_count; ++i) {
+      Run& run = runs[(worker + i) % run_count];
+      while (run.next.load(std::memory_order_relaxed) < run.end) {
+        if (const int64_t task = run.next.fetch_add(1, std::memory_order_relaxed); task < run.end)
+          function(context, task, worker);
+      }
+    }
   }
 };
 
@@ -138,8 +160,8 @@ int thread_limit() { return limit.load(std::memory_order_relaxed); }
 void set_thread_limit(int count) { limit = greater(count, 1); }
 
 void run_tasks(int threads, int64_t count, TaskFunction function, const void* context) {
-  Job job{function, context, count};
   const int wanted = int(lesser<int64_t>(lesser(threads, thread_limit()), count)) - 1;
+  Job job(function, context, count, greater(wanted + 1, 1));
   // A caller that finds the pool busy works alone: the cores are taken anyway.
   if (wanted <= 0 || !pool->in_use.try_lock()) return job.drain(0);
   const std::lock_guard<std::mutex> lock(pool->in_use, std::adopt_lock);

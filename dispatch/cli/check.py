@@ -11,7 +11,7 @@ import convprim
 from convprim import _environment, post, testing
 from convprim._descriptor import Descriptor
 from convprim.cli import options
-from convprim.cli.cases import random_cases
+from convprim.cli.cases import Case, random_cases
 from convprim.conf import arguments
 from convprim.conf.dtypes import FLOATS
 from convprim.conf.machine import ISAS
@@ -71,6 +71,7 @@ def run(args: argparse.Namespace) -> options.Report:
         {"impl": name, "isa": isa, "passed": 0, "declined": 0, "failures": []} for name, isa in checked
     ]
     cases = list(random_cases(args.seed, arguments.integer("--count", args.count, 1)))
+    cases[3::8] = map(_as_3x3, cases[3::8])
     forms = itertools.cycle(itertools.product(("NXC", "NCX"), FLOATS))
     for case, (layout, dtype) in zip(options.with_progress(cases, lambda case: case.name), forms, strict=False):
         for pass_ in PASSES:
@@ -83,10 +84,16 @@ def run(args: argparse.Namespace) -> options.Report:
     return {"ok": not any(tally["failures"] for tally in tallies), "implementations": tallies}
 
 
+def _as_3x3(case: Case) -> Case:
+    """Few random problems suit Winograd."""
+    src, weights = (*case.src[:2], 9, 14), (*case.weights[:2], 3, 3)
+    return Case(f"{case.name} as 3 x 3", case.transposed, src, weights, {"groups": case.groups, "padding": 1})
+
+
 def _check_one(tally: dict[str, Any], desc: Descriptor, arrays: list[Any], keywords: Any, expected: Any) -> None:
     try:
         with capped_at(tally["isa"]):
-            primitive = convprim.Primitive(desc.replace(impl=tally["impl"]))
+            primitive = convprim.Primitive(desc.replace(impl=tally["impl"], algorithm="auto"))
         for actual, wanted in zip(results(primitive.execute(*arrays, **keywords)), results(expected), strict=True):
             testing.assert_close(actual, wanted)
     except convprim.UnsupportedError as error:

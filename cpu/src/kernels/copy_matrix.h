@@ -36,16 +36,44 @@ CP_INLINE void transpose_block(const float* from, int64_t from_pitch, float* to,
 // Both sides must be at least a block. The last blocks overlap the ones before.
 template <class From, class To>
 CP_INLINE void transpose(const Matrix<From>& from, const Matrix<To>& to) {
-  constexpr int64_t kSide = kTransposedSide, kRunBlocks = 8;
-  for_each_block({0, to.rows}, kSide * kRunBlocks, [&](Range rows) {
-    for (int64_t next_column = 0; next_column < to.columns; next_column += kSide) {
-      for (int64_t next_row = rows.first; next_row < rows.end(); next_row += kSide) {
-        const int64_t row = lesser(next_row, to.rows - kSide), column = lesser(next_column, to.columns - kSide);
+  constexpr int64_t kSide = kTransposedSide;
+  // The side whose lines are farther apart is likely in memory, so those lines are followed to their ends.
+  const bool along_rows = from.column_stride > to.row_stride;
+  const int64_t outer = along_rows ? to.columns : to.rows, inner = along_rows ? to.rows : to.columns;
+  for (int64_t pair = 0; pair < outer; pair += 2 * kSide) {
+    for (int64_t next = 0; next < inner; next += kSide) {
+      for (int64_t line = pair; line < lesser(pair + 2 * kSide, outer); line += kSide) {
+        const int64_t across = lesser(line, outer - kSide), along = lesser(next, inner - kSide);
+        const int64_t row = along_rows ? along : across, column = along_rows ? across : along;
         transpose_block(static_cast<const From*>(from.at(row, column)), from.column_stride, to.at(row, column),
                         to.row_stride);
       }
     }
-  });
+  }
+}
+
+// By way of a small dense block, since only adjacent floats transpose quickly.
+template <class From>
+CP_INLINE void transpose_to_floats(const Matrix<From>& from, const Matrix<float>& to) {
+  constexpr int64_t kRows = 64, kColumns = 2 * kTransposedSide;
+  float block[kColumns][kRows];
+  for (int64_t next_column = 0; next_column < to.columns; next_column += kColumns) {
+    for (int64_t next_row = 0; next_row < to.rows; next_row += kRows) {
+      const int64_t row = lesser(next_row, to.rows - kTransposedSide), rows = lesser(kRows, to.rows - row);
+      const int64_t column = lesser(next_column, to.columns - kTransposedSide),
+                    columns = lesser(kColumns, to.columns - column);
+      for (int64_t i = 0; i < columns; ++i) {
+        const From* line = from.at(row, column + i);
+        if (from.row_stride == 2) {
+          for (int64_t j = 0; j < rows; ++j) block[i][j] = line[2 * j];
+        } else {
+          copy_run(line, from.row_stride, block[i], 1, rows);
+        }
+      }
+      transpose(Matrix<float>{block[0], rows, columns, 1, kRows},
+                to.take_rows(row, rows).take_columns(column, columns));
+    }
+  }
 }
 
 template <class From, class To>
@@ -56,7 +84,11 @@ __attribute__((noinline)) void copy_matrix(Matrix<From> from, Matrix<To> to) {
   if (from.column_stride == 1 && to.column_stride == 1) {
     if (from.row_stride == to.columns && to.row_stride == to.columns) to.columns *= to.rows, to.rows = 1;
     for (int64_t row = 0; row < to.rows; ++row) copy_run(from.at(row, 0), 1, to.at(row, 0), 1, to.columns);
-  } else if (from.row_stride == 1 && to.column_stride == 1 && lesser(to.rows, to.columns) >= kTransposedSide) {
+  } else if (from.row_stride <= 2 && from.row_stride > 0 && to.column_stride == 1 &&
+             lesser(to.rows, to.columns) >= kTransposedSide && (__is_same(To, float) || from.row_stride == 1)) {
+    if constexpr (__is_same(To, float)) {
+      if (sizeof(From) != sizeof(float) || from.row_stride != 1) return transpose_to_floats(from, to);
+    }
     transpose(from, to);
   } else {
     if (to.columns < lesser<int64_t>(to.rows, kTransposedSide)) from = from.transposed(), to = to.transposed();

@@ -1,6 +1,7 @@
 // Forward and backward-data of cpu:direct and cpu:depthwise. A task is a box of results and a block of their channels.
 #include "cpu/src/kernels/boxed.h"
 #include "cpu/src/kernels/convert.h"
+#include "cpu/src/kernels/lookahead.h"
 #include "cpu/src/kernels/panels.h"
 #include "cpu/src/kernels/results.h"
 #include "cpu/src/kernels/spans.h"
@@ -8,6 +9,15 @@
 
 namespace convprim::CP_ISA {
 namespace {
+
+int lowest_byte(const Tensor& image) { return image.dtype == CP_INT8 ? -128 : 0; }
+
+// Words of four bytes keep their zero points, and every tap is summed. The filters' sums make up for the image's.
+template <class T>
+struct ZeroPoints {
+  const T* corrections = nullptr;  // by output
+  bool of_weights = false;         // which only a call's own quantisation can bring here
+};
 
 // What all tasks share.
 template <class T>
@@ -19,7 +29,23 @@ struct Pass {
   const Tensor image = sweep.image(call);
   const Panels<T> panels{sweep, conf, sweep.tap_count};
   const T* const weights = packed_weights<T>(plan, call, pack_panels<T>);
-  const Results<T> results{call, sweep, panels.fills_vectors(), conf.staged_pitch};
+  const ZeroPoints<T> zero_points = zero_points_of_bytes();
+  const Results<T> results{call, sweep, conf, panels.fills_vectors() && !zero_points.of_weights};
+
+  ZeroPoints<T> zero_points_of_bytes() const {
+    if (conf.word_values != 4) return {};
+    const int64_t channels = sweep.groups * sweep.outputs;
+    T* corrections = call.region<T>(conf.tables) + 3 * channels;  // behind the requantiser's
+    const T of_image = T(image.zero_point - lowest_byte(image)), products = T(4 * panels.steps * sweep.tap_count);
+    const T* sums = weights + panels.values();
+    ZeroPoints<T> found{corrections};
+    for (int64_t i = 0; i < channels; ++i) {
+      const T of_weights = T(weights_zero_point(plan.problem.quant, i));
+      corrections[i] = of_image * (of_weights * products - sums[i]);
+      found.of_weights |= of_weights != 0;
+    }
+    return found;
+  }
 
   // The microkernel reads adjacent channels, or words of them.
   bool reads_in_place() const {
@@ -48,7 +74,7 @@ class Task {
     const Source source = pass.reads_in_place() ? in_place() : copied();
     class_count_ = list_classes(sweep_, box, source, pass.results.pitches(box), {pass.panels.steps, input_step_, 1},
                                 classes_, rows_);
-    if (conf_.streams) plan_streams(source);
+    in_pitches_ = source.pitches;
     for (int64_t i = 0; i < class_count_; ++i) steps_ += classes_[i].rows / kTileRows * classes_[i].loops.steps();
   }
 
@@ -82,7 +108,7 @@ class Task {
     return {first, panel(panels.end() - 1).channels.end() - first};
   }
   int64_t source_offset(const Panel& panel) const {
-    if (conf_.form == CP_LANEWISE) return panel.channels.first - channels_.first;
+    if (joins_groups(conf_.form)) return panel.channels.first - channels_.first;
     return (panel.group - groups_.first) * sweep_.inputs / conf_.word_values;
   }
 
@@ -120,11 +146,10 @@ class Task {
   void gather_integers(const Patch& patch, Range inputs) const {
     const Slabs<Value> values{buffer<Value>(conf_.patch), conf_.patch_pitch * conf_.word_values, 0};
     gather(pass_.image, patch, inputs, values, Value(pass_.image.zero_point));
-    const Value offset = Value(sizeof(Value) > 1 ? pass_.image.zero_point : byte_offset());
+    const Value offset = Value(sizeof(Value) > 1 ? pass_.image.zero_point : lowest_byte(pass_.image));
     Value* const data = values.data;
     for (int64_t i = 0, count = offset ? patch.pixels() * values.width : 0; i < count; ++i) data[i] -= offset;
   }
-  int byte_offset() const { return pass_.image.dtype == CP_INT8 ? -128 : 0; }
 
   void multiply(Range panels, int64_t first_staged) const {
     Column columns[kMostInnerPanels];
@@ -135,88 +160,65 @@ class Task {
                     pass_.weights + own.offset,
                     own.vectors * kLanes<T>,
                     pass_.results.target(box_, own.channels.first, staged_ + own.channels.first - first_staged)};
+      if (pass_.zero_points.corrections) columns[i].target.bias = pass_.zero_points.corrections + own.channels.first;
     }
     const Panel last = panel(panels.end() - 1);
-    Ahead ahead = fetching(pass_.weights + last.offset + last.size, (panels.count == 1) * last.size * sizeof(T), steps_);
-    if constexpr (kIsInteger<T>) {
-      if (conf_.word_values == 4) return multiply_bytes(last, columns[0], ahead);
-    }
-    multiply(columns, panels.count, ahead);
+    const Ahead next_panel =
+        fetching(pass_.weights + last.offset + last.size, (panels.count == 1) * last.size * sizeof(T), steps_);
+    multiply(columns, panels.count, next_panel, conf_.looks_ahead ? streams(*columns, panels.count) : NextTiles(), 1);
+    for (int64_t i = 0; pass_.zero_points.of_weights && i < panels.count; ++i)
+      subtract_zero_points(panel(panels.first + i), columns[i]);
   }
 
-  void multiply(const Column* columns, int64_t count, Ahead& ahead, int64_t panel_steps = 1) const {
+  void multiply(const Column* columns, int64_t count, Ahead ahead, NextTiles next, int64_t panel_steps) const {
     for (const PixelClass* own = classes_; own < classes_ + class_count_; ++own) {
       Loops loops;
       int64_t width = -1;
       const Row* rows = rows_ + own->first_row;
       for (int64_t left = own->rows, taken; left > 0; left -= taken, rows += taken) {
         taken = columns->tiles.next_rows(left);
-        Stream streams[kMostStreams];
-        const int stream_count = conf_.streams && left >= 3 * kTileRows ? streams_for(rows + 2 * kTileRows, *columns, count, streams) : 0;
+        const bool looks_ahead = left > NextTiles::kRowsAhead;
+        if (looks_ahead) next.aim_at(rows[NextTiles::kRowsAhead]);
         for (const Column* column = columns; column < columns + count; ++column) {
           if (column->width * panel_steps != width) {
             width = column->width * panel_steps, loops = own->loops;
             for (Loop& loop : loops.at) loop.panel_step *= width;
           }
-          for (int i = 0; i < stream_count; ++i) streams[i].fetch();
-          column->tiles.run(column->source, rows, int(taken), column->weights + own->first_step * width, loops, column->target, ahead);
+          if (looks_ahead) next.take_turn();
+          column->tiles.run(column->source, rows, int(taken), column->weights + own->first_step * width, loops,
+                            column->target, ahead);
         }
       }
     }
   }
 
-  // A tile's panels take turns, which reads memory in too odd an order for the processor to follow. So each of them asks
-  // for a share of what a later tile will be the first to touch.
-  struct Stream {
-    const char* next;
-    int64_t lines;
-
-    void fetch() {
-      for (int64_t i = 0; i < lines; ++i, next += 64) __builtin_prefetch(next, 0, 2);
+  // The output, and the rows of the image that only the last taps have reached so far.
+  NextTiles streams(const Column& first, int64_t turns) const {
+    NextTiles next;
+    const WindowAxis* axes = sweep_.axes;
+    const int64_t rows = first.tiles.next_rows(2 * kTileRows),
+                  out_values = rows * axes[2].phases * pass_.results.pitches(box_).at[2];
+    if (!pass_.results.are_staged())
+      next.add(first.target.data, &Row::out, first.target.value_bytes(), out_values, turns);
+    if (first.target.addend) next.add(first.target.addend, &Row::out, sizeof(T), out_values, turns);
+    const T* last_tap = first.source;
+    for (int i = 0; i < 3; ++i) last_tap += (axes[i].taps - 1) * axes[i].gap / axes[i].phases * in_pitches_.at[i];
+    for (int64_t i = 0; pass_.reads_in_place() && i < lesser<int64_t>(lesser(axes[1].step, axes[1].taps), 2); ++i) {
+      next.add(last_tap - i * axes[1].gap * in_pitches_.at[1], &Row::in, sizeof(T),
+               rows * axes[2].step * in_pitches_.at[2], turns);
     }
-  };
-  static constexpr int kMostStreams = 3;
-
-  int streams_for(const Row* later, const Column& first, int64_t shares, Stream (&streams)[kMostStreams]) const {
-    int count = 0;
-    if (out_lines_) streams[count++] = {reinterpret_cast<const char*>(first.target.data + later->out), out_lines_};
-    for (int64_t i = 0; i < fresh_rows_; ++i) streams[count++] = {reinterpret_cast<const char*>(first.source + later->in + fresh_offsets_[i]), in_lines_};
-    (void)shares;
-    return count;
+    return next;
   }
 
-  void plan_streams(const Source& source) {
-    const int64_t shares = groups_.count * panels_.count;
-    const auto lines = [&](int64_t pitch) { return lesser<int64_t>(ceil_div(kTileRows * pitch * sizeof(T), 64 * shares), 64); };
-    const WindowAxis *axes = sweep_.axes;
-    if (!pass_.results.are_staged() && (conf_.streams & 2)) out_lines_ = lines(pass_.results.pitches(box_).at[2] * axes[2].phases);
-    if (!pass_.reads_in_place() || !(conf_.streams & 1)) return;
-    in_lines_ = lines(source.pitches.at[2] * axes[2].step);
-    fresh_rows_ = lesser<int64_t>(lesser(axes[1].step, axes[1].taps), kMostStreams - 1);
-    for (int64_t i = 0; i < fresh_rows_; ++i) {
-      fresh_offsets_[i] = 0;
-      for (int axis = 0; axis < 3; ++axis) fresh_offsets_[i] += (axes[axis].taps - 1 - (axis == 1) * i) * axes[axis].gap / axes[axis].phases * source.pitches.at[axis];
-    }
-  }
-
-  // Bytes keep their zero points, and every tap is summed. The image's zero point is made up for by the filters' sums.
-  // That of the weights, which only a call's own quantisation can bring here, takes two more products.
-  void multiply_bytes(const Panel& panel, Column column, Ahead& ahead) const {
-    const Integer zero_point = pass_.image.zero_point - byte_offset(),
-                  products = 4 * pass_.panels.steps * sweep_.tap_count;
-    const Integer* sums = pass_.weights + pass_.panels.values() + panel.channels.first;
-    Integer corrections[kPanelWidth<T>] = {}, halves[2][kPanelWidth<T>] = {}, any = 0;
+  // Adds the window's sum times each half of the negated zero point, since the whole may not fit a byte.
+  void subtract_zero_points(const Panel& panel, Column column) const {
+    T halves[2][kPanelWidth<T>] = {};
     for (int64_t i = 0; i < panel.channels.count; ++i) {
-      const Integer own = weights_zero_point(pass_.plan.problem.quant, panel.channels.first + i),
-                    half = int32_t(own) / 2;
-      corrections[i] = zero_point * (own * products - sums[i]);
-      halves[0][i] = uint8_t(-half) * 0x01010101u, halves[1][i] = uint8_t(half - own) * 0x01010101u;
-      any |= own;
+      const int32_t whole = weights_zero_point(pass_.plan.problem.quant, panel.channels.first + i);
+      halves[0][i] = T(uint8_t(-whole / 2) * 0x01010101u), halves[1][i] = T(uint8_t(whole / 2 - whole) * 0x01010101u);
     }
-    column.target.bias = corrections;
-    multiply(&column, 1, ahead);
     column.target.bias = nullptr, column.target.addend = column.target.data;
-    for (int i = 0; any && i < 2; ++i) column.weights = halves[i], multiply(&column, 1, ahead, 0);
+    for (const T* half : halves) column.weights = half, multiply(&column, 1, fetching(half, 0, 1), {}, 0);
   }
 
   const Pass<T>& pass_;
@@ -230,7 +232,7 @@ class Task {
   Row* const rows_ = buffer<Row>(conf_.rows);
   T* const staged_ = buffer<T>(conf_.staged);
   const T* source_;
-  int64_t out_lines_ = 0, in_lines_ = 0, fresh_rows_ = 0, fresh_offsets_[2];
+  Pitches in_pitches_;
   int64_t input_step_ = conf_.form == CP_DOT ? kLanes<T> : 1, class_count_, steps_ = 0;
 };
 

@@ -1,8 +1,7 @@
 // Backward-weights of cpu:direct and cpu:depthwise. A row of the microkernel is a channel of x at one tap, its panel is
 // y, and its steps are the pixels of a box.
 #include "cpu/src/kernels/boxed.h"
-#include "cpu/src/kernels/patch.h"
-#include "cpu/src/kernels/tiles.h"
+#include "cpu/src/kernels/lookahead.h"
 #include "cpu/src/kernels/weight_sums.h"
 
 namespace convprim::CP_ISA {
@@ -21,9 +20,9 @@ class BoxProducts {
     const auto through_groups = [&](Range own, int64_t size) {
       return Range{block.groups.first * size + own.first, (block.groups.count - 1) * size + own.count};
     };
-    const Range outputs = through_groups(block.outputs, sweep_.outputs);
-    const Range inputs =
-        conf_.form == CP_LANEWISE ? inputs_for(sweep_, outputs) : through_groups(block.inputs, sweep_.inputs);
+    const Range outputs = outputs_ = through_groups(block.outputs, sweep_.outputs);
+    const Range inputs = inputs_ =
+        joins_groups(conf_.form) ? inputs_for(sweep_, outputs) : through_groups(block.inputs, sweep_.inputs);
     x_ = Slabs<T>::of(buffer(conf_.patch), patch_.pixels(), conf_.patch_pitch);
     gather(call.x(), patch_, inputs, x_);
     if (conf_.spread.offset >= 0) {
@@ -44,18 +43,30 @@ class BoxProducts {
     }
   }
 
-  void add(bool is_first) const {
+  void expect(const Call& call, const Box& next) {
+    next_.add(call.x(), Patch(sweep_, next, CP_CLIPPED, {}), inputs_);
+    next_.add(call.y(), Patch(next, sweep_.out_size), outputs_);
+  }
+
+  void add(bool is_first) {
+    const bool crosses = conf_.form == CP_CROSSED;
+    const int64_t tile_inputs = crosses ? kMostSums : kTileRows;
+    next_.spread_over(block_.groups.count * block_.panels() * ceil_div(block_.taps * block_.inputs.count, tile_inputs) *
+                      box_.pixels());
     for (int64_t group = 0; group < block_.groups.count; ++group) {
       for (int64_t panel = 0; panel < block_.panels(); ++panel) {
         const Range outputs = Range{group * sweep_.outputs, block_.outputs.count}.block(panel, block_.width);
-        const Tiles<T> tiles(conf_.form, int(ceil_div(outputs.count, kLanes<T>)));
+        const Tiles<T> tiles(crosses ? CP_CROSSED_WEIGHTS : conf_.form,
+                             int(crosses ? sweep_.inputs : ceil_div(outputs.count, kLanes<T>)));
         T* sums = block_.panel(group, panel);
         const Column column{tiles, y_.data + y_.offset(outputs.first), {sums, nullptr, is_first ? nullptr : sums}};
-        if (conf_.form == CP_LANEWISE) {
-          add_all_taps(column, [&](int64_t input) { return panel * x_.pitch + input * input_pitch_; });
+        if (joins_groups(conf_.form)) {
+          add_all_taps(column, crosses ? 1 : block_.inputs.count,
+                       [&](int64_t input) { return panel * x_.pitch + input * input_pitch_; });
         } else {
           const auto offset_of = [&](int64_t input) { return x_.offset(group * sweep_.inputs + input); };
-          conf_.copy == CP_CLIPPED ? add_by_tap(column, offset_of) : add_all_taps(column, offset_of);
+          conf_.copy == CP_CLIPPED ? add_by_tap(column, offset_of)
+                                   : add_all_taps(column, block_.inputs.count, offset_of);
         }
       }
     }
@@ -79,32 +90,31 @@ class BoxProducts {
 
   // A tile mixes taps, so all of them sum over the padding too.
   template <class OffsetOf>
-  void add_all_taps(const Column& column, const OffsetOf& offset_of) const {
+  void add_all_taps(const Column& column, int64_t tap_rows, const OffsetOf& offset_of) {
     const Loops loops = loops_over(box_.at);
-    const int64_t count = block_.taps * block_.inputs.count;
-    Ahead ahead = fetching(column.y, 0, 1);
+    const int64_t count = block_.taps * tap_rows, row_pitch = block_.inputs.count / tap_rows * block_.width;
     Site tap{};
     for (int64_t first = 0, input = 0, taken; first < count; first += taken) {
       Row rows[kTileRows];
       taken = column.tiles.next_rows(count - first);
       for (int r = 0; r < taken; ++r) {
-        rows[r] = {offset_of(input) + offset_of_tap(tap), (first + r) * block_.width};
-        if (++input == block_.inputs.count) input = 0, tap.advance(1, sweep_.taps);
+        rows[r] = {offset_of(input) + offset_of_tap(tap), (first + r) * row_pitch};
+        if (++input == tap_rows) input = 0, tap.advance(1, sweep_.taps);
       }
-      column.tiles.run(x_.data, rows, int(taken), column.y, loops, column.target, ahead);
+      column.tiles.run(x_.data, rows, int(taken), column.y, loops, column.target, next_.ahead);
+      next_.move_on();
     }
   }
 
   // Each tap skips the pixels at which it lies in the padding.
   template <class OffsetOf>
-  void add_by_tap(const Column& column, const OffsetOf& offset_of) const {
+  void add_by_tap(const Column& column, const OffsetOf& offset_of) {
     struct Tap {
       Loops loops;
       int64_t in_x, in_y;
     };
     constexpr int64_t kTapsAtOnce = 9;
     Site site{};
-    Ahead ahead = fetching(column.y, 0, 1);
     for_each_block({0, block_.taps}, kTapsAtOnce, [&](Range numbers) {
       Tap taps[kTapsAtOnce];
       for (int64_t t = 0; t < numbers.count; ++t, site.advance(1, sweep_.taps)) {
@@ -126,7 +136,8 @@ class BoxProducts {
           rows[r] = {offset_of(first + r), (numbers.first * block_.inputs.count + first + r) * block_.width};
         for (int64_t t = 0; t < numbers.count; ++t) {
           column.tiles.run(x_.data + taps[t].in_x, rows, int(taken), column.y + taps[t].in_y, taps[t].loops,
-                           column.target, ahead);
+                           column.target, next_.ahead);
+          next_.move_on();
           for (int r = 0; r < taken; ++r) rows[r].out += block_.inputs.count * block_.width;
         }
       }
@@ -138,16 +149,37 @@ class BoxProducts {
   const WeightBlock<T>& block_;
   const Box box_;
   const Patch patch_;
+  Range inputs_, outputs_;  // through the groups
+  NextPatches next_;
   Slabs<T> x_, y_;
   Pitches x_pitches_, y_pitches_;  // from one pixel of the box to the next
   int64_t tap_pitches_[3], input_pitch_ = 0;
 };
 
+// From CP_CROSSED_WEIGHTS's order to the usual one.
+template <class T>
+void uncross(const WeightBlock<T>& block) {
+  const int64_t inputs = block.inputs.count;
+  T* sums = block.sums;
+  for (int64_t left = block.panels() * block.taps; left > 0; --left, sums += inputs * kLanes<T>) {
+    T given[kMostSums * kLanes<T>];
+    __builtin_memcpy(given, sums, inputs * kVectorBytes);
+    for (int64_t i = 0; i < inputs * kLanes<T>; ++i) {
+      const int64_t output = i % kLanes<T>, crossing = (i / kLanes<T> ^ output) & (inputs - 1);
+      sums[i] = given[crossing * kLanes<T> + (output ^ crossing)];
+    }
+  }
+}
+
 template <class T>
 void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, int worker) {
   const BoxGrid grid{plan.problem.geometry.batch, plan.problem.geometry.y_size, plan.boxed.box};
-  for (int64_t i = boxes.first; i < boxes.end(); ++i)
-    BoxProducts<T>(plan, call, block, grid[i], worker).add(i == boxes.first);
+  for (int64_t i = boxes.first; i < boxes.end(); ++i) {
+    BoxProducts<T> products(plan, call, block, grid[i], worker);
+    if (i + 1 < boxes.end() && plan.boxed.looks_ahead) products.expect(call, grid[i + 1]);
+    products.add(i == boxes.first);
+  }
+  if (plan.boxed.form == CP_CROSSED) uncross(block);
 }
 
 }  // namespace

@@ -87,8 +87,11 @@ void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
       copy_filters(sweep, sweep.filters(weights, panel.group), outputs, {0, sweep.inputs}, cells, tap_pitch, width);
     } else {
       for_each_weight<T>(sweep, weights, panel.channels, [&](int64_t tap, int64_t input, int64_t output, T weight) {
-        const int64_t in_tap = conf.form == CP_DOT ? input / kLanes<T> * width + output * kLanes<T> + input % kLanes<T>
-                                                   : input * width + output;
+        const int64_t crossing = (input ^ output) % sweep.inputs;
+        const int64_t in_tap = conf.form == CP_CROSSED ? crossing * kLanes<T> + (output ^ crossing)
+                               : conf.form == CP_DOT
+                                   ? input / kLanes<T> * width + output * kLanes<T> + input % kLanes<T>
+                                   : input * width + output;
         cells[tap * tap_pitch + in_tap] = weight;
       });
     }

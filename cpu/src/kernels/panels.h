@@ -6,20 +6,21 @@
 
 namespace convprim::CP_ISA {
 
-// With CP_BROADCAST, a step is an input, or a word of them, and a lane is an output. CP_LANEWISE treats the outputs of
-// all groups as one group. With CP_DOT, a lane is an input and a vector is an output. A group's last panel has only the
-// vectors that it needs, and spare lanes hold zeros.
+// With CP_BROADCAST and CP_LANEWISE, a step is an input, or a word of them, and a lane is an output. With CP_DOT, a
+// lane is an input and a vector is an output. With CP_CROSSED, a panel has one vector of outputs and one step. A
+// group's last panel has only the vectors that it needs, and spare lanes hold zeros.
 template <class T>
 struct Panels {
-  int64_t groups, outputs, vector_outputs, width, steps, taps;
+  int64_t groups, outputs, vector_outputs = kLanes<T>, crossings = 1, width = kPanelWidth<T>, steps, taps;
 
   Panels(const Sweep& sweep, const cp_boxed_conf& conf, int64_t taps)
-      : groups(conf.form == CP_LANEWISE ? 1 : sweep.groups),
+      : groups(joins_groups(conf.form) ? 1 : sweep.groups),
         outputs(sweep.groups * sweep.outputs / groups),
-        vector_outputs(conf.form == CP_DOT ? 1 : kLanes<T>),
-        width(conf.form == CP_DOT ? kDotVectors : kPanelWidth<T>),
-        steps(ceil_div(sweep.inputs, conf.form == CP_DOT ? kLanes<T> : conf.word_values)),
-        taps(taps) {}
+        steps(ceil_div(sweep.inputs, conf.word_values)),
+        taps(taps) {
+    if (conf.form == CP_DOT) vector_outputs = 1, width = kDotVectors, steps = ceil_div(sweep.inputs, kLanes<T>);
+    if (conf.form == CP_CROSSED) crossings = sweep.inputs, width = kLanes<T>, steps = 1;
+  }
 
   int64_t per_group() const { return ceil_div(outputs, width); }
   bool fills_vectors() const { return vector_outputs > 1 && outputs % vector_outputs == 0; }
@@ -32,13 +33,14 @@ struct Panels {
   };
   Panel at(int64_t group, int64_t index) const {
     const Range channels = Range{group * outputs, outputs}.block(index, width);
-    const int vectors = int(ceil_div(channels.count, vector_outputs));
+    const int vectors = int(ceil_div(channels.count, vector_outputs) * crossings);
     return {group, offset_of(group, index), vectors * kLanes<T> * steps * taps, channels, vectors};
   }
 
  private:
   int64_t offset_of(int64_t group, int64_t index) const {
-    return (group * round_up(outputs, vector_outputs) + index * width) / vector_outputs * kLanes<T> * steps * taps;
+    const int64_t vectors = (group * round_up(outputs, vector_outputs) + index * width) / vector_outputs * crossings;
+    return vectors * kLanes<T> * steps * taps;
   }
 };
 

@@ -113,11 +113,12 @@ class Gatherer {
           T* slab = to + i * width;
           for (const T *next = from + i * step, *end = next + first; next < end; next += width, slab += pitch) {
             if (width == kLanes<T>) {
- store(slab, load(next));
- } else if (width == kPanelWidth<T>) {
+              store(slab, load(next));
+            } else if (width == kPanelWidth<T>) {
               CP_UNROLL for (int v = 0; v < kTileVectors; ++v) store(slab + v * kLanes<T>, load(next + v * kLanes<T>));
             } else {
-              for (int64_t lane = 0; lane < width; lane += kLanes<T>) store(slab + lane, in_register(load(next + lane)));
+              for (int64_t lane = 0; lane < width; lane += kLanes<T>)
+                store(slab + lane, in_register(load(next + lane)));
             }
           }
         }
@@ -125,7 +126,8 @@ class Gatherer {
     }
     for (T* slab = to + first / width * pitch; first < channels_; first += width, slab += pitch) {
       const int64_t columns = lesser(width, channels_ - first);
-      copy_matrix(matrix_at(from + first * channel_step, count, columns, step, channel_step), matrix_at(slab, count, columns, width, 1));
+      copy_matrix(matrix_at(from + first * channel_step, count, columns, step, channel_step),
+                  matrix_at(slab, count, columns, width, 1));
     }
   }
 
@@ -138,7 +140,8 @@ class Gatherer {
 };
 
 template <class T>
-CP_INLINE void pick_lanes(const T* from, int64_t from_pitch, const int32_t* picks, int64_t inputs, T* to, int64_t to_pitch, int64_t input_pitch, int64_t pixels) {
+CP_INLINE void pick_lanes(const T* from, int64_t from_pitch, const int32_t* picks, int64_t inputs, T* to,
+                          int64_t to_pitch, int64_t input_pitch, int64_t pixels) {
 #if defined(__AVX2__)
   if constexpr (sizeof(T) == 4) {
     if (picks[kLanes<T> - 1] < kLanes<T>) {
@@ -155,7 +158,8 @@ CP_INLINE void pick_lanes(const T* from, int64_t from_pitch, const int32_t* pick
 #endif
   for (int64_t i = 0; i < pixels * inputs; ++i) {
     const int64_t pixel = i / inputs, input = i % inputs;
-    for (int lane = 0; lane < kLanes<T>; ++lane) to[pixel * to_pitch + input * input_pitch + lane] = from[pixel * from_pitch + input + picks[lane]];
+    for (int lane = 0; lane < kLanes<T>; ++lane)
+      to[pixel * to_pitch + input * input_pitch + lane] = from[pixel * from_pitch + input + picks[lane]];
   }
 }
 

@@ -1,12 +1,33 @@
-// The usual end of an 8-bit layer in one pass over the sums: either bias, a clamp, and an 8-bit output.
+// The usual end of an 8-bit layer, done in the registers: either bias, a clamp, and an 8-bit output.
 #pragma once
 
 #include "cpu/src/kernels/epilogue.h"
+#include "cpu/src/kernels/simd.h"
 
 namespace convprim::CP_ISA {
 
-// Returns false, with nothing written, unless the chain is of that form and the output's channels are adjacent.
-// `first` is the site of the first row and column of `sums`, and its rows are the output's next pixels along w.
-bool requantise(const cp_problem& problem, const Epilogue& epilogue, const Matrix<Integer>& sums, const Site& first);
+class Requantiser {
+ public:
+  // Returns whether the chain is of that form. `tables` has room for three words for each channel.
+  bool prepare(const cp_problem& problem, const Epilogue& epilogue, int64_t channels, void* tables);
+
+  CP_INLINE void put(Vector<Integer> sums, int64_t channel, uint8_t* out) const {
+    using Floats = Vector<float>;
+    const Floats whole = __builtin_convertvector(Vector<int32_t>(sums + load(offsets_ + channel)), Floats);
+    const Floats value = clamp(multiply_add(whole, load(scales_ + channel), load(shifts_ + channel)),
+                               broadcast(lowest_), broadcast(highest_));
+    // Two terms make the inverse good enough to find exact ties, if the product is fused.
+    const Floats quotient =
+        kVectorBytes > 16 ? multiply_add(value, broadcast(inverse_[0]), value * inverse_[1]) : value / scale_;
+    store_low_bytes(out, Vector<int32_t>(quotient + anchor_));
+  }
+
+ private:
+  const Integer* offsets_;
+  const float *scales_, *shifts_;
+  float lowest_, highest_, scale_, inverse_[2];
+  // Beside it a float's last place is worth 1, so adding it rounds half to even and leaves the level in the low byte.
+  float anchor_;
+};
 
 }  // namespace convprim::CP_ISA

@@ -1,18 +1,24 @@
 #include "cpu/src/kernels/results.h"
 
 #include "cpu/src/kernels/copy_matrix.h"
-#include "cpu/src/kernels/requantise.h"
 
 namespace convprim::CP_ISA {
 
 template <class T>
-Results<T>::Results(const Call& call, const Sweep& sweep, bool fills_vectors, int64_t staged_pitch)
-    : problem_(call.problem), sweep_(sweep), epilogue_(call, sweep.out(call)), staged_pitch_(staged_pitch) {
+Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& conf, bool may_fuse)
+    : sweep_(sweep), epilogue_(call, sweep.out(call)), staged_pitch_(conf.staged_pitch) {
   const Tensor& out = epilogue_.out();
-  const bool can_store = !kIsInteger<T> && fills_vectors && out.dtype == kDtype<T> && out.stride[kChannel] == 1;
-  is_fused_ = !kIsInteger<T> && (epilogue_.only_stores() || (fills_vectors && fuse(call.problem, can_store)));
-  if (!is_fused_) fused_ = {};
-  are_staged_ = !is_fused_ || !can_store;
+  if constexpr (kIsInteger<T>) {
+    is_fused_ = may_fuse && requantiser_.prepare(call.problem, epilogue_, sweep.groups * sweep.outputs,
+                                                 call.region<void>(conf.tables));
+    if (is_fused_) fused_.requantiser = &requantiser_;
+    are_staged_ = !is_fused_;
+  } else {
+    const bool can_store = may_fuse && out.dtype == kDtype<T> && out.stride[kChannel] == 1;
+    is_fused_ = epilogue_.only_stores() || (may_fuse && fuse(call.problem, can_store));
+    if (!is_fused_) fused_ = {};
+    are_staged_ = !is_fused_ || !can_store;
+  }
 }
 
 template <class T>
@@ -46,7 +52,8 @@ template <class T>
 Target<T> Results<T>::target(const Box& box, int64_t channel, T* staged) const {
   const int64_t offset = box.corner(channel).offset_in(epilogue_.out());
   Target<T> own = fused_;
-  own.data = are_staged_ ? staged : reinterpret_cast<T*>(epilogue_.out().data) + offset;
+  own.data = are_staged_ ? staged : reinterpret_cast<T*>(epilogue_.out().data + offset * own.value_bytes());
+  own.channel = channel;
   if (own.bias) own.bias += channel;
   if (own.addend) own.addend += offset;
   return own;
@@ -65,9 +72,7 @@ void Results<T>::flush(const Box& box, Range channels, const T* staged) const {
       for (int64_t h = box.at[1].first; h < box.at[1].end(); h += rows_at_once, staged += pixels * staged_pitch_) {
         const Matrix<T> sums{const_cast<T*>(staged), pixels, channels.count, staged_pitch_, 1};
         const Site first{{n, channels.first, d, h, box.at[2].first}};
-        if constexpr (kIsInteger<T>) {
- if (requantise(problem_, epilogue_, sums, first)) continue;
- } else {
+        if constexpr (!kIsInteger<T>) {
           if (is_fused_) {
             const int64_t offset = first.offset_in(out);
             with_typed_data<T>(out, [&](auto* data) {

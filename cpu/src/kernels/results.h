@@ -10,8 +10,8 @@ namespace convprim::CP_ISA {
 template <class T>
 class Results {
  public:
-  // `fills_vectors` if no vector of sums has lanes to spare. A buffer has `staged_pitch` values for each pixel.
-  Results(const Call& call, const Sweep& sweep, bool fills_vectors, int64_t staged_pitch);
+  // `may_fuse` if the microkernel's sums are final, and none of their vectors has lanes to spare.
+  Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& conf, bool may_fuse);
 
   bool are_staged() const { return are_staged_; }
   Pitches pitches(const Box& box) const {
@@ -25,10 +25,10 @@ class Results {
   // Whether the microkernel can do all of the chain: a bias, an addend and a clamp, in that order.
   bool fuse(const cp_problem& problem, bool can_store);
 
-  const cp_problem& problem_;
   const Sweep& sweep_;
   const Epilogue epilogue_;
   const int64_t staged_pitch_;
+  Requantiser requantiser_;
   Target<T> fused_{};
   bool is_fused_, are_staged_;
 };

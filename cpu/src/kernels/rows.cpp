@@ -127,8 +127,9 @@ void rows_image(const cp_cpu_plan& plan, const Call& call) {
           Site first = box.corner(channel);
           first.at[kDepth] += d, first.at[kHeight] += rows.first;
           const Target<T> target{is_staged ? staged : reinterpret_cast<T*>(out.data) + first.offset_in(out)};
-          Runs<T, CP_BROADCAST, kLanes<T>>::convolve(rows.count, width / kLanes<T>, window, weights + channel * sweep.inputs * sweep.tap_count, loops,
-                                                     target, 0, is_staged ? width : out.stride[kHeight], kLanes<T>);
+          Runs<T, CP_BROADCAST, kLanes<T>>::convolve(rows.count, width / kLanes<T>, window,
+                                                     weights + channel * sweep.inputs * sweep.tap_count, loops, target,
+                                                     0, is_staged ? width : out.stride[kHeight], kLanes<T>);
           const int64_t row = (first.at[kSample] * size[0] + first.at[kDepth]) * size[1] + first.at[kHeight];
           for (int64_t i = 0; is_staged && i < rows.count; ++i) {
             epilogue.finish(Matrix<T>{staged + i * width, box.at[2].count, 1, 1, 1},

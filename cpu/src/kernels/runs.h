@@ -18,14 +18,16 @@ struct FilterLoops {
 // vectors are kSpacing values apart.
 template <class T, cp_form kForm, int kSpacing>
 struct Runs {
-  // `vectors` is rounded up to a short run for reading, but not for writing. The target's pitches are of a row and of a vector.
+  // `vectors` is rounded up to a short run for reading, but not for writing. The target's pitches are of a row and of a
+  // vector.
   static void convolve(int64_t rows, int64_t vectors, const T* pixels, const T* weights, const FilterLoops& loops,
                        const Target<T>& target, int64_t out, int64_t row_pitch, int64_t pitch) {
     for (int64_t taken; vectors > 0; vectors -= taken, pixels += taken * kSpacing, out += taken * pitch) {
       // The last two runs are evened out, since a short one can't keep the multipliers busy.
       const int64_t even = round_up(vectors, kShortRun);
       taken = even == kLongRun + kShortRun ? kLongRun - kShortRun : lesser<int64_t>(even, kLongRun);
-      (rows == 2 ? function_for<2>(taken) : function_for<1>(taken))(vectors, pixels, weights, loops, target, out, row_pitch, pitch);
+      (rows == 2 ? function_for<2>(taken) : function_for<1>(taken))(vectors, pixels, weights, loops, target, out,
+                                                                    row_pitch, pitch);
     }
   }
 
@@ -57,7 +59,8 @@ struct Runs {
   }
 
   template <int kRows, int kVectors>
-  static void run(int64_t wanted, const T* pixels, const T* weights, const FilterLoops& loops, const Target<T>& target, int64_t out, int64_t row_pitch, int64_t pitch) {
+  static void run(int64_t wanted, const T* pixels, const T* weights, const FilterLoops& loops, const Target<T>& target,
+                  int64_t out, int64_t row_pitch, int64_t pitch) {
     Vector<T> sums[kRows][kVectors];
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       const T* below = target.data + out + (kRows + r) * row_pitch;
@@ -72,7 +75,8 @@ struct Runs {
       for (Walk<T> depth = input.inside(loops.depth); depth.goes_on(); depth.step()) {
         Walk<T> line = depth.inside(loops.lines);
         add_line<0, 0>(sums, pixels, line.inside(taps), line_pitch);
-        for (line.step(); line.goes_on(); line.step()) add_line<0, kRows - 1>(sums, pixels, line.inside(taps), line_pitch);
+        for (line.step(); line.goes_on(); line.step())
+          add_line<0, kRows - 1>(sums, pixels, line.inside(taps), line_pitch);
         if constexpr (kRows == 2) add_line<1, 1>(sums, pixels, {taps, line.at, line.panel - line_pitch}, line_pitch);
       }
     }

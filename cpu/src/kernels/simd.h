@@ -58,7 +58,9 @@ CP_INLINE V multiply_add(V a, V b, V c) {
 
 // NaN passes through, since these instructions return their second operand for it.
 #if defined(__AVX512F__)
-CP_INLINE __m512 clamp(__m512 x, __m512 low, __m512 high) { return _mm512_maskz_min_ps(0xffff, high, _mm512_maskz_max_ps(0xffff, low, x)); }
+CP_INLINE __m512 clamp(__m512 x, __m512 low, __m512 high) {
+  return _mm512_maskz_min_ps(0xffff, high, _mm512_maskz_max_ps(0xffff, low, x));
+}
 #elif defined(__AVX2__)
 CP_INLINE __m256 clamp(__m256 x, __m256 low, __m256 high) { return _mm256_min_ps(high, _mm256_max_ps(low, x)); }
 #endif
@@ -119,6 +121,32 @@ CP_INLINE T add_lanes(V lanes) {
     __builtin_memcpy(halves, &lanes, kBytes);
     return add_lanes<T, kBytes / 2>(halves[0] + halves[1]);
   }
+}
+
+CP_INLINE void store_low_bytes(uint8_t* to, Vector<int32_t> words) {
+#if defined(__AVX512F__)
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(words)));
+#elif defined(__AVX2__)
+  const __m256i halves = _mm256_shuffle_epi8(__m256i(words), _mm256_set1_epi32(0x0c080400));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(to),
+                   _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+#else
+  for (int lane = 0; lane < kLanes<int32_t>; ++lane) to[lane] = uint8_t(words[lane]);
+#endif
+}
+
+// Lane l takes lane l ^ kBits.
+template <int kBits, class V>
+CP_INLINE V crossed(V lanes) {
+  [[maybe_unused]] constexpr int kInFours =
+      (0 ^ kBits % 4) | (1 ^ kBits % 4) << 2 | (2 ^ kBits % 4) << 4 | (3 ^ kBits % 4) << 6;
+#if defined(__AVX512F__)
+  if (kBits & 4) lanes = _mm512_maskz_shuffle_f32x4(0xffff, lanes, lanes, 0xb1);
+  if (kBits % 4) lanes = _mm512_maskz_permute_ps(0xffff, lanes, kInFours);
+#elif defined(__AVX2__)
+  if (kBits) lanes = _mm256_permute_ps(lanes, kInFours);
+#endif
+  return lanes;
 }
 
 #if defined(__AVX512F__)

@@ -18,7 +18,7 @@ void sliding_image(const cp_cpu_plan& plan, const Call& call) {
   const Sweep sweep(plan.problem);
   const Panels<T> panels(sweep, conf, sweep.tap_count);
   const T* weights = packed_weights<T>(plan, call, pack_panels<T>);
-  const Results<T> results(call, sweep, panels.fills_vectors(), conf.staged_pitch);
+  const Results<T> results(call, sweep, conf, panels.fills_vectors());
   const BoxGrid boxes{sweep.batch, sweep.out_size, conf.box};
   const Range all{0, panels.outputs};
   const int64_t rows = sweep.axes[1].step == sweep.axes[1].gap ? 2 : 1;
@@ -27,7 +27,8 @@ void sliding_image(const cp_cpu_plan& plan, const Call& call) {
   parallel_for(plan.threads, boxes.count() * all.blocks(conf.output_block), [&](int64_t task, int worker) {
     const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
     const Box box = boxes[task / all.blocks(conf.output_block)];
-    const Range outputs = all.block(task % all.blocks(conf.output_block), conf.output_block), inputs = inputs_for(sweep, outputs);
+    const Range outputs = all.block(task % all.blocks(conf.output_block), conf.output_block),
+                inputs = inputs_for(sweep, outputs);
     // A row's last run reads on into the next row, or into what is spare behind the buffer, and drops those results.
     const Patch patch(sweep, box, CP_PADDED, conf.has_strips);
     const Slabs<T> gathered = Slabs<T>::of(buffer(conf.patch), patch.pixels(), conf.patch_pitch);
@@ -38,7 +39,8 @@ void sliding_image(const cp_cpu_plan& plan, const Call& call) {
 
     for_each_block(outputs, kWidth, [&](Range slab) {
       if (spreads) {
-        const Slabs<T> plain{gathered.data + gathered.offset(inputs_for(sweep, slab).first - inputs.first), gathered.width, 0};
+        const Slabs<T> plain{gathered.data + gathered.offset(inputs_for(sweep, slab).first - inputs.first),
+                             gathered.width, 0};
         spread(sweep, slab, patch.pixels(), plain, lanes, lanes.pitch);
       }
       const T* pixels = spreads ? lanes.data : gathered.data + gathered.offset(slab.first - outputs.first);
@@ -54,9 +56,11 @@ void sliding_image(const cp_cpu_plan& plan, const Call& call) {
       for (int64_t n = 0; n < box.samples.count; ++n) {
         for (int64_t d = 0; d < box.at[0].count; ++d) {
           for (int64_t h = 0; h < box.at[1].count; h += rows) {
-            const T* row = pixels + n * in.sample + d * sweep.axes[0].step * in.at[0] + h * sweep.axes[1].step * in.at[1];
+            const T* row =
+                pixels + n * in.sample + d * sweep.axes[0].step * in.at[0] + h * sweep.axes[1].step * in.at[1];
             for (int64_t lane = 0; lane < slab.count; lane += kLanes<T>) {
-              Runs<T, CP_LANEWISE, kSlabWidth<T>>::convolve(lesser(rows, box.at[1].count - h), box.at[2].count, row + lane,
+              Runs<T, CP_LANEWISE, kSlabWidth<T>>::convolve(
+                  lesser(rows, box.at[1].count - h), box.at[2].count, row + lane,
                   weights + panel.offset + slab.first - panel.channels.first + lane, loops, targets[lane / kLanes<T>],
                   n * out.sample + d * out.at[0] + h * out.at[1], out.at[1], out.at[2]);
             }

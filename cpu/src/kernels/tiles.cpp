@@ -3,18 +3,31 @@
 namespace convprim::CP_ISA {
 namespace {
 
+// Adds up kCount vectors of CP_CROSSED's sums, each lane to its output.
+template <int kFirst, int kCount, class V, int kVectors>
+CP_INLINE V uncrossed(const V (&sums)[kVectors]) {
+  if constexpr (kCount == 1) {
+    return sums[kFirst];
+  } else {
+    return uncrossed<kFirst, kCount / 2>(sums) + crossed<kCount / 2>(uncrossed<kFirst + kCount / 2, kCount / 2>(sums));
+  }
+}
+
 template <class T, cp_form kForm, int kWordValues, int kVectors, int kRows>
 void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loops, const Target<T>& target,
               Ahead& ahead) {
-  const T *starts[kRows], *addend = target.addend ? target.addend : target.data;
+  const T* starts[kRows];
   Vector<T> sums[kRows][kVectors];
   CP_UNROLL for (int r = 0; r < kRows; ++r) {
     starts[r] = source + rows[r].in;
-    CP_UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = Vector<T>{};
-      if (v * kVectorBytes % 64 || kForm != CP_BROADCAST) continue;
-      __builtin_prefetch(target.data + rows[r].out + v * kLanes<T>, 1);
-      __builtin_prefetch(addend + rows[r].out + v * kLanes<T>);
+    CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Vector<T>{};
+  }
+  if (kForm == CP_BROADCAST) {
+    // An addend that is not the target itself waits longest, since a store does not hold the sums up.
+    const T* slowest = target.addend ? target.addend : target.data;
+    const int line_count = target.requantises() ? 0 : (kVectors * kVectorBytes + 63) / 64;
+    for (int line = 0; line < line_count; ++line) {
+      CP_UNROLL for (int r = 0; r < kRows; ++r) __builtin_prefetch(slowest + rows[r].out + line * 64 / sizeof(T));
     }
   }
   CP_UNROLL for (int r = 0; r < kRows; ++r) hide(starts[r]);
@@ -31,22 +44,29 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
 
   hide(rows);
   const Target<T> to = target;
-  if (kForm == CP_DOT || to.only_stores()) {
+  if constexpr (kForm == CP_CROSSED) {
+    CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, uncrossed<0, kVectors>(sums[r]));
+  } else if (kForm == CP_DOT || to.only_stores()) {
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       T* out = to.data + rows[r].out;
-      CP_UNROLL for (int v = 0; v < kVectors; ++v) kForm == CP_DOT ? void(out[v] = add_lanes<T>(sums[r][v])) : store(out + v * kLanes<T>, sums[r][v]);
+      CP_UNROLL for (int v = 0; v < kVectors; ++v) kForm == CP_DOT ? void(out[v] = add_lanes<T>(sums[r][v]))
+                                                                   : store(out + v * kLanes<T>, sums[r][v]);
     }
   } else {
     CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, sums[r]);
   }
 }
 
+constexpr bool crosses(cp_form form) { return form == CP_CROSSED || form == CP_CROSSED_WEIGHTS; }
+constexpr int most_vectors(cp_form form) {
+  return crosses(form) ? 2 * kTileVectors : form == CP_DOT ? kDotVectors : kTileVectors;
+}
 constexpr int rows_for(int vectors) { return lesser(kTileRows, kMostSums / vectors); }
 
-template <class T, cp_form kForm, int kWordValues, int kVectors = kForm == CP_DOT ? kDotVectors : kTileVectors>
+template <class T, cp_form kForm, int kWordValues, int kVectors = most_vectors(kForm)>
 const typename Tiles<T>::Function* functions_for(int vectors) {
-  if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return functions_for<T, kForm, kWordValues, kVectors - 1>(vectors);
+  if constexpr (constexpr int kFewer = crosses(kForm) ? kVectors / 2 : kVectors - 1; kFewer > int(crosses(kForm))) {
+    if (vectors < kVectors) return functions_for<T, kForm, kWordValues, kFewer>(vectors);
   }
 #define WITH_ROWS(count) run_tile<T, kForm, kWordValues, kVectors, lesser(count, rows_for(kVectors))>
   static constexpr typename Tiles<T>::Function kByRows[kTileRows] = {WITH_ROWS(1), WITH_ROWS(2), WITH_ROWS(3),
@@ -66,6 +86,10 @@ const typename Tiles<T>::Function* functions_for(cp_form form, int vectors, [[ma
     }
   } else {
     if (form == CP_DOT) return functions_for<T, CP_DOT, 1>(vectors);
+    if constexpr (kVectorBytes > 16 && sizeof(T) == 4) {
+      if (form == CP_CROSSED) return functions_for<T, CP_CROSSED, 1>(vectors);
+      if (form == CP_CROSSED_WEIGHTS) return functions_for<T, CP_CROSSED_WEIGHTS, 1>(vectors);
+    }
   }
   return form == CP_LANEWISE ? functions_for<T, CP_LANEWISE, 1>(vectors) : functions_for<T, CP_BROADCAST, 1>(vectors);
 }

@@ -1,7 +1,8 @@
-// The microkernel in every size, under up to four loops, with what can be done to the sums as they are stored.
+// The microkernel in every size, under up to four loops.
 #pragma once
 
 #include "cpu/src/kernels/microkernel.h"
+#include "cpu/src/kernels/target.h"
 
 namespace convprim::CP_ISA {
 
@@ -19,28 +20,6 @@ struct Row {
 };
 
 template <class T>
-struct Target {
-  T* data;
-  const T* bias = nullptr;    // by column
-  const T* addend = nullptr;  // laid out like `data`, which it may be
-  bool clamps = false;
-  T lowest = 0, highest = 0;
-
-  bool only_stores() const { return !bias && !addend && !clamps; }
-  template <int kVectors>
-  CP_INLINE void put(int64_t row, int64_t column, Vector<T> (&sums)[kVectors]) const {
-    if (bias) CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load(bias + column + v * kLanes<T>);
-    if (addend) CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load(addend + row + column + v * kLanes<T>);
-    if (!kIsInteger<T> && clamps) CP_UNROLL for (auto& sum : sums) sum = clamp(sum, broadcast(lowest), broadcast(highest));
-    CP_UNROLL for (int v = 0; v < kVectors; ++v) store(data + row + column + v * kLanes<T>, sums[v]);
-  }
-  CP_INLINE void put(int64_t row, int64_t column, Vector<T> vector) const {
-    Vector<T> sums[] = {vector};
-    put(row, column, sums);
-  }
-};
-
-template <class T>
 class Tiles {
  public:
   Tiles() = default;
@@ -50,7 +29,6 @@ class Tiles {
   int next_rows(int64_t left) const {
     return int(left >= 2 * most_rows_ ? most_rows_ : left > most_rows_ ? (left + 1) / 2 : left);
   }
-  // With CP_DOT, a vector of sums is added up into one column.
   void run(const T* source, const Row* rows, int count, const T* panel, const Loops& loops, const Target<T>& target,
            Ahead& ahead) const {
     by_rows_[count - 1](source, rows, panel, loops, target, ahead);

@@ -1,6 +1,7 @@
 #include "cpu/src/kernels/weight_sums.h"
 
 #include "cpu/src/kernels/copy_matrix.h"
+#include "cpu/src/kernels/microkernel.h"
 #include "cpu/src/thread_pool.h"
 
 namespace convprim::CP_ISA {
@@ -40,7 +41,7 @@ template <class T>
 void sum_weights(const cp_cpu_plan& plan, const Call& call, int64_t width, BlockFunction<T> sum_block) {
   const cp_geometry& g = plan.problem.geometry;
   const cp_boxed_conf& conf = plan.boxed;
-  const Range groups{0, conf.form == CP_LANEWISE ? 1 : g.groups}, inputs{0, g.x_channels};
+  const Range groups{0, joins_groups(conf.form) ? 1 : g.groups}, inputs{0, g.x_channels};
   const Range outputs{0, g.groups * g.y_channels / groups.count},
       boxes{0, BoxGrid{g.batch, g.y_size, conf.box}.count()};
   const int64_t input_blocks = inputs.blocks(conf.input_block), output_blocks = outputs.blocks(conf.output_block);

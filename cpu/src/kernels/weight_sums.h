@@ -6,7 +6,7 @@
 
 namespace convprim::CP_ISA {
 
-// The sums are [group][panel][tap][input][output of the panel]. With CP_LANEWISE, all outputs count as one group's.
+// The sums are [group][panel][tap][input][output of the panel]. See also joins_groups().
 template <class T>
 struct WeightBlock {
   Range groups, inputs, outputs;  // the last two within a group

@@ -47,7 +47,9 @@ void store_tiles(const Box& box, const Slabs<T>& products, int vectors, const Pi
 template <class T, bool kOfResults>
 CP_INLINE void transform_vector(const T* from, int64_t line, int64_t pitch, T* to, int64_t product_pitch) {
   const auto read = [&](int down, int across) { return load(from + down * line + across * pitch); };
-  const auto write = [&](int down, int across, Vector<T> value) { store(to + (down * kPoints + across) * product_pitch, value); };
+  const auto write = [&](int down, int across, Vector<T> value) {
+    store(to + (down * kPoints + across) * product_pitch, value);
+  };
   if (kOfResults) return transform_tile<T, kTileSide, kPoints, Winograd<T>::of_results>(read, write);
   transform_tile<T, kPoints, kPoints, Winograd<T>::of_image>(read, write);
 }
@@ -110,7 +112,7 @@ void winograd_image(const cp_cpu_plan& plan, const Call& call) {
   const Sweep sweep(plan.problem);
   const Panels<T> panels = panels_for<T>(sweep, conf);
   const T* weights = packed_weights<T>(plan, call, pack_winograd<T>);
-  const Results<T> results(call, sweep, panels.fills_vectors(), conf.staged_pitch);
+  const Results<T> results(call, sweep, conf, panels.fills_vectors());
   const BoxGrid boxes{sweep.batch, sweep.out_size, conf.box};
   const Range all_panels{0, panels.per_group()};
   const int64_t panel_block = ceil_div(conf.output_block, panels.width), blocks = all_panels.blocks(panel_block);
@@ -146,8 +148,9 @@ void winograd_image(const cp_cpu_plan& plan, const Call& call) {
         const Pitches pitches = results.pitches(box);
         Site pixel{};
         for (int64_t i = 0; i < kProducts; ++i) {
-          for (int64_t left = ceil_div(box.pixels(), kProducts) * conf.streams; left > 0; --left, pixel.advance(1, sides)) {
-            const T* out = target.data + pixel.at[kSample] * pitches.sample + pixel.at[kDepth] * pitches.at[0] + pixel.at[kHeight] * pitches.at[1] + pixel.at[kWidth] * pitches.at[2];
+          for (int64_t left = ceil_div(box.pixels(), kProducts); left > 0; --left, pixel.advance(1, sides)) {
+            const T* out = target.data + pixel.at[kSample] * pitches.sample + pixel.at[kDepth] * pitches.at[0] +
+                           pixel.at[kHeight] * pitches.at[1] + pixel.at[kWidth] * pitches.at[2];
             for (int64_t lane = 0; lane < width; lane += 64 / sizeof(T)) __builtin_prefetch(out + lane, 0, 2);
           }
           const T* filters = weights + panel.offset + i * size;

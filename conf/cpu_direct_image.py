@@ -1,0 +1,159 @@
+"""Forward and backward-data of `cpu:direct` and `cpu:depthwise`."""
+
+import math
+
+from convprim.conf.cpu_boxes import Buffers, Cut
+from convprim.conf.cpu_panels import THIN_COLUMN_COST, PanelMethod
+from convprim.conf.cpu_tiles import (
+    CLASS_BYTES,
+    L1_BYTES,
+    LINE_BYTES,
+    ROW_BYTES,
+    SHORT_RUN,
+    TILE_CYCLES,
+    TILE_ROWS,
+    Form,
+)
+from convprim.conf.dtypes import BYTES, INT8, UINT8
+from convprim.conf.geometry import ceil_div, round_up
+from convprim.conf.machine import Cpu
+from convprim.conf.problem import Problem
+from convprim.conf.spec import nbytes
+
+MAX_INNER_PANELS = 64
+STAGED_CHANNELS = 64
+SLICE_BYTES = 512  # of each pixel, that a task copies for thin groups
+# Up to this, all the weights pass over one tile of pixels after another. Wider vectors would outrun the cache sooner.
+TURN_TAKING_BYTES = {"generic": 1100 << 10, "avx2": 1100 << 10, "avx512": 300 << 10}
+T = dict(p=1.0, s=1, pc=24)
+
+
+class DirectImage(PanelMethod):
+    """See cpu/src/kernels/direct_image.cpp."""
+
+    def __init__(self, problem: Problem, cpu: Cpu, form: Form) -> None:
+        super().__init__(problem, cpu, form)
+        self.word_values = _word_values(problem, cpu) if form == "broadcast" else 1
+        self.step_words = self.lanes if form == "dot" else 1
+        self.tap_steps = ceil_div(self.inputs, self.step_words * self.word_values)
+        self.joins_groups = self.inputs % (self.step_words * self.word_values) == 0
+        self.unit = self.phases
+        self.packed_format = self.panels_format(self.tap_steps)
+        if problem.src.dtype in BYTES:
+            self.table_bytes = 4 * (4 * self.groups * self.outputs + self.width)
+        self._choose_copy()
+        self._choose_task(self.packed_format.nbytes)
+
+        tiles = self.all_pixels * self.groups * ceil_div(self.outputs, self.width) / TILE_ROWS
+        self.cycles = self.product_cycles(self.tap_steps) + self.spread_cycles() + self.memory_cycles()
+        self.cycles += tiles * TILE_CYCLES + (form == "dot") * self.all_pixels * self.groups * self.outputs * 4
+        self.cycles += self.staging_cycles()
+        if self.copy != "in_place":
+            self.cycles += self.copy_cycles(nbytes(self.image), self.g.groups * self.inputs)
+
+    def _choose_copy(self) -> None:
+        g, problem = self.g, self.problem
+        has_rows = problem.channels_last or g.groups * self.inputs == 1
+        is_readable = self.image.dtype == (UINT8 if self.word_values == 4 else problem.wide) and self.word_values != 2
+        fills_lanes = not self.is_thin or (not self.spreads and self.outputs % self.lanes == 0)
+        if g.padding_mode != "zeros" or (self.word_values == 4 and max(map(max, problem.padding)) > 0):
+            self.copy = "padded"
+        elif has_rows and is_readable and self.joins_groups and fills_lanes:
+            self.copy = "in_place"
+        else:
+            skips_pixels = any(step > taps for step, taps in zip(self.steps, g.taps, strict=True))
+            self.copy = "padded" if skips_pixels else "clipped"
+
+    def _choose_task(self, weight_bytes: int) -> None:
+        g, cache, phases = self.g, self.cpu.l2_bytes, math.prod(self.phases)
+        read = min(g.tap_count, 2 * math.prod(self.steps)) / phases
+        self.columns = self.groups * self.outputs
+        if self.is_thin:
+            if self.copy != "in_place":
+                self.columns = max(self.width, SLICE_BYTES // self.itemsize // (self.inputs if self.spreads else 1))
+            self.columns = min(self.columns, self.outputs, MAX_INNER_PANELS * self.width)
+            pixels = cache / (self.columns * self.itemsize * ((self.inputs if self.spreads else 1) * read + 1))
+            takes_turns = not self.spreads
+        else:
+            # A box's pixels stay in L2 while the panels pass over them. Weights that don't fit there want large boxes.
+            self.columns = min(self.columns, max(self.outputs, 4 * STAGED_CHANNELS))
+            words = self.tap_steps * self.step_words * (self.columns // self.outputs)
+            takes_turns = weight_bytes <= TURN_TAKING_BYTES[self.cpu.isa] and self.form != "dot"
+            staged = self.columns if takes_turns and self.staging_cycles() else STAGED_CHANNELS / 4
+            pixel_bytes = (words * read + staged) * self.itemsize + 2 * ROW_BYTES
+            pixels = cache / (3 if weight_bytes <= cache // 2 else 1.5) / pixel_bytes
+        self.pixels = max(int(pixels * T["p"]), 16 * TILE_ROWS * phases)
+        self.pixel_cost = (TILE_ROWS if weight_bytes <= cache else T["pc"]) * phases
+        self.column_cost = (THIN_COLUMN_COST if self.is_thin else 16 if self.copy == "in_place" else 48) / g.tap_count
+        self.inner_panels = MAX_INNER_PANELS if takes_turns else 1
+
+    def buffers(self, cut: Cut) -> Buffers:
+        pixels, columns, patch_pixels = math.prod(cut.box), cut.groups * cut.outputs, self.patch_pixels(cut.box)
+        panels = cut.groups * ceil_div(cut.outputs, self.width)
+        inner_panels = min(self.inner_panels, panels)
+        staged_panels = min(panels, round_up(ceil_div(STAGED_CHANNELS, self.width), inner_panels))
+        # The last vector's spare lanes are stored too.
+        spare = (self.groups > 1) * (-self.outputs % self.vector_outputs)
+        staged_pitch = round_up(min(staged_panels * self.width, columns + spare), self.vector_outputs)
+        sides = zip(cut.box[1:], self.phases, self.g.taps, strict=True)
+        always = {
+            "classes": math.prod(min(side, phases * (2 * taps + 1)) for side, phases, taps in sides) * CLASS_BYTES,
+            "rows": pixels * ROW_BYTES,
+            "staged": pixels * staged_pitch * self.itemsize,
+        }
+        if self.spreads:
+            pitch = self.spread_inputs(columns)
+            always["spread"] = patch_pixels * self.inputs * round_up(columns, self.lanes) * self.itemsize
+        else:
+            pitch = round_up(columns, self.lanes) if self.is_thin else cut.groups * self.tap_steps * self.step_words
+        patch = {"patch": (patch_pixels * pitch + self.spreads * self.lanes) * self.itemsize}
+        fields = {
+            "patch_pitch": pitch,
+            "staged_pitch": staged_pitch,
+            "staged_panels": staged_panels,
+            "inner_panels": inner_panels,
+            "looks_ahead": T["s"] and inner_panels == panels and self.inner_panels > 1,
+        }
+        return Buffers(always, patch, fields) if self.copy == "in_place" else Buffers(always | patch, {}, fields)
+
+
+class SlidingImage(PanelMethod):
+    """See cpu/src/kernels/sliding_image.cpp."""
+
+    takes_strips = False
+    unit = (1, 2, SHORT_RUN)
+
+    def __init__(self, problem: Problem, cpu: Cpu) -> None:
+        super().__init__(problem, cpu, "lanewise")
+        g = self.g
+        self.slab_width = min(LINE_BYTES // self.itemsize, self.width)
+        self.packed_format = self.panels_format(self.inputs)
+        # One slab of the patch stays in L1, and all of them in L2.
+        self.columns = max(self.width, SLICE_BYTES // self.itemsize)
+        self.pixels = max(int(T["p"] * L1_BYTES) // (LINE_BYTES * self.inputs), 16 * (8 + self.reach[1]))
+        self.pixel_cost, self.column_cost = 2 + 112 * self.reach[1] / g.tap_count, THIN_COLUMN_COST / g.tap_count
+        self.cycles = self.all_pixels * ceil_div(self.outputs, self.lanes) * (g.tap_count * self.inputs * 0.62 + 3)
+        self.cycles += self.spread_cycles() + self.memory_cycles() + self.staging_cycles()
+        self.cycles += 1.5 * self.copy_cycles(nbytes(self.image), g.groups * self.inputs)
+
+    def buffers(self, cut: Cut) -> Buffers:
+        patch_pixels, spare = self.patch_pixels(cut.box), SHORT_RUN * self.slab_width
+        inputs = self.spread_inputs(cut.outputs) if self.spreads else cut.outputs
+        # Slabs keep the source of each spread together, where no group straddles two.
+        is_aligned = self.inputs == self.problem.gemm_channels[1] and self.lanes % self.inputs == 0
+        pitch, staged_pitch = self.slab_width if is_aligned else inputs, round_up(cut.outputs, self.lanes)
+        values = {
+            "patch": self.slab_values(patch_pixels, inputs, pitch) + spare,
+            "spread": self.spreads * (self.inputs * self.slab_values(patch_pixels, 1, self.slab_width) + spare),
+            "staged": math.prod(cut.box) * staged_pitch,
+        }
+        always = {name: count * self.itemsize for name, count in values.items()}
+        return Buffers(always, {}, {"patch_pitch": pitch, "staged_pitch": staged_pitch, "slides": True})
+
+
+def _word_values(problem: Problem, cpu: Cpu) -> int:
+    """8-bit values are multiplied four at a time by VNNI, or else widened and multiplied in pairs, which is exact."""
+    if problem.src.dtype not in BYTES or cpu.isa == "generic":
+        return 1
+    has_plain_weights = problem.weights.dtype == INT8 and not problem.weights_adjustment
+    return 4 if cpu.has_vnni and has_plain_weights and not problem.transposed else 2

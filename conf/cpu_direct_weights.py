@@ -1,0 +1,61 @@
+"""Backward-weights of `cpu:direct` and `cpu:depthwise`, as in cpu/src/kernels/direct_weights.cpp."""
+
+import math
+
+from convprim.conf.cpu_boxes import Buffers, Cut
+from convprim.conf.cpu_panels import THIN_COLUMN_COST, PanelMethod
+from convprim.conf.cpu_tiles import L1_BYTES, LINE_BYTES, Form
+from convprim.conf.geometry import ceil_div, round_up
+from convprim.conf.machine import Cpu
+from convprim.conf.problem import Problem
+from convprim.conf.spec import nbytes
+
+LEAST_SKIPPING_INPUTS = 12  # with fewer, a tile must mix taps to fill its rows
+BLOCK_CHANNELS = 256
+THIN_SLICE_BYTES = 2048
+T = dict(w=2.0, a=1, lw=1, b=256)
+
+
+class DirectWeights(PanelMethod):
+    pixel_cost = 40
+
+    def __init__(self, problem: Problem, cpu: Cpu, form: Form) -> None:
+        super().__init__(problem, cpu, form)
+        g = self.g
+        self.width = min(self.width, round_up(self.outputs, self.lanes))
+        self.slab_width = self.width if self.is_thin else LINE_BYTES // self.itemsize
+        self.joins_groups = self.outputs % self.width == 0
+        # With "clipped" the patch is padded all the same, but each tap skips the padding.
+        skips = not self.is_thin and g.padding_mode == "zeros" and self.inputs >= LEAST_SKIPPING_INPUTS
+        self.copy = "clipped" if skips else "padded"
+        read = min(g.tap_count, math.prod(self.steps))
+        if self.is_thin:
+            copies = self.inputs if self.spreads else 1
+            self.columns = max(self.width, THIN_SLICE_BYTES // self.itemsize // copies // ceil_div(max(g.taps), 8) ** 2)
+            pixel_bytes = min(self.columns, self.outputs) * self.itemsize * (1 + copies * read)
+            self.pixels = max(96, int(T["lw"] * cpu.l2_bytes) // 2 // pixel_bytes)
+            self.column_cost = THIN_COLUMN_COST / g.tap_count
+        else:
+            # A box's panel of y and slab of x stay close to L1.
+            pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
+            self.pixels = int(T["w"] * L1_BYTES) * (1 if skips else 4) // pixel_bytes
+            self.most_inputs, self.columns = T["b"], T["b"] * (1 if self.inputs > 32 else 4)
+            self.column_cost = self.input_cost = 16 / g.tap_count + 12 * (g.groups > 1)
+
+        self.cycles = self.product_cycles(self.inputs) + self.spread_cycles() + self.memory_cycles()
+        self.cycles += self.copy_cycles(nbytes(self.image), g.groups * self.inputs) + 3 * g.x_pixels
+        self.cycles += (
+            self.copy_cycles(nbytes(self.out), self.groups * self.outputs) + 3 * g.y_pixels + 2 * g.weight_count
+        )
+
+    def buffers(self, cut: Cut) -> Buffers:
+        patch_pixels, columns = self.patch_pixels(cut.box), cut.groups * cut.outputs
+        inputs = columns if self.is_thin else cut.groups * cut.inputs
+        pitch = self.slab_width if self.is_thin else min(self.slab_width, inputs)
+        values = {"y_patch": self.slab_values(math.prod(cut.box), columns, self.width)}
+        if self.spreads:
+            inputs = pitch = self.spread_inputs(columns)
+            values["spread"] = self.inputs * self.slab_values(patch_pixels, columns, self.width)
+        values["patch"] = self.slab_values(patch_pixels, inputs, pitch) + self.spreads * self.lanes
+        always = {name: count * self.itemsize for name, count in values.items()}
+        return Buffers(always, {}, {"patch_pitch": pitch, "staged_pitch": self.width, "looks_ahead": bool(T["a"])})

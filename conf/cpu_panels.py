@@ -1,0 +1,68 @@
+"""How the microkernel's panels cover a problem's outputs, as in cpu/src/kernels/panels.h."""
+
+from convprim.conf.cpu_boxes import Method
+from convprim.conf.cpu_tiles import DOT_VECTORS, Form, step_cycles
+from convprim.conf.geometry import ceil_div
+from convprim.conf.machine import Cpu
+from convprim.conf.plan import PackedFormat, require
+from convprim.conf.problem import Problem
+from convprim.conf.scratchpad import WORKING_BYTES
+from convprim.conf.spec import nbytes
+
+CROSSED_CYCLES = 0.72  # for one product
+THIN_COLUMN_COST = 300  # a slice of each pixel is slow to fetch
+
+
+class PanelMethod(Method):
+    def __init__(self, problem: Problem, cpu: Cpu, form: Form) -> None:
+        super().__init__(problem, cpu)
+        self.form = form
+        # Whether each input of a group is copied out to the lanes of its outputs.
+        self.spreads = form == "lanewise" and self.inputs * self.outputs > 1
+        self.is_thin = form in ("lanewise", "crossed")
+        if self.is_thin:
+            self.groups, self.outputs, self.splits_inputs = 1, self.groups * self.outputs, False
+        self.vector_outputs = 1 if form == "dot" else self.lanes
+        self.width = {"dot": DOT_VECTORS[cpu.isa], "crossed": self.lanes}.get(form, self.width)
+
+    def panels_format(self, tap_steps: int) -> PackedFormat:
+        g, problem = self.g, self.problem
+        vectors = self.groups * ceil_div(self.outputs, self.vector_outputs) * g.tap_count * tap_steps
+        size = vectors * self.cpu.vector_bytes
+        require(
+            size <= g.weight_count * self.itemsize + WORKING_BYTES // 2,
+            "padding these narrow groups to whole vectors would take too much memory",
+        )
+        sum_bytes = (self.word_values == 4) * g.groups * self.outputs * 4
+        name = f"cpu:{problem.kernel_pass} {self.form} {self.cpu.isa} panels of {self.word_values}"
+        return PackedFormat(name + problem.weights_adjustment, size + sum_bytes, holds_zero_point=self.word_values < 4)
+
+    def spread_inputs(self, outputs: int) -> int:
+        """The most that so many lanes read."""
+        in_group = self.problem.gemm_channels[1]
+        return min(self.g.groups, ceil_div(outputs, in_group) + (self.lanes % in_group > 0)) * self.inputs
+
+    def product_cycles(self, tap_steps: int) -> float:
+        vectors, in_panel = ceil_div(self.outputs, self.vector_outputs), self.width // self.vector_outputs
+        whole, rest = divmod(vectors, in_panel)
+        row = whole * step_cycles(self.form, in_panel) + (rest > 0) * step_cycles(self.form, rest)
+        if self.form == "crossed":
+            row = vectors * CROSSED_CYCLES
+        return self.g.y_pixels * self.g.tap_count * self.groups * tap_steps * row
+
+    def staging_cycles(self) -> float:
+        if self.problem.channels_last and self.out.dtype == self.problem.wide and self.outputs % self.lanes == 0:
+            return 0
+        return self.copy_cycles(nbytes(self.out), self.groups * self.outputs) + self.all_pixels * 3
+
+    def spread_cycles(self) -> float:
+        pixels = nbytes(self.image) // (self.image.dtype.itemsize * self.g.groups * self.inputs)
+        by_vector = self.cpu.isa != "generic" and self.itemsize == 4 and self.inputs <= self.problem.gemm_channels[1]
+        return (
+            self.spreads
+            * pixels
+            * self.inputs
+            * self.outputs
+            * (6 / self.lanes if by_vector else 1.5)
+            * (1 + self.for_weights)
+        )

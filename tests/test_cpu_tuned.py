@@ -1,0 +1,159 @@
+"""The CPU's tuned implementations by name, on the layers that each of their kernels is for."""
+
+import numpy as np
+import pytest
+from helpers import assert_results_close, check_against_reference, random
+
+import convprim
+from convprim import Quant, Spec, post, testing
+from convprim.cli.cases import Case
+from convprim.cli.check import random_inputs, results
+from convprim.conf.problem import PASSES
+
+pytestmark = pytest.mark.usefixtures("isa", "eager_threads")
+
+SAME = {"padding": 1}
+DIRECT = [
+    Case("dense", False, (3, 70, 9, 11), (144, 70, 3, 3), {"padding": 1, "stride": (1, 2)}),
+    Case("stem", False, (2, 3, 23, 25), (32, 3, 7, 7), {"padding": 3, "stride": 2}),
+    Case("to-one", False, (1, 40, 5, 6, 13), (1, 40, 3, 3, 3), SAME),
+    Case("unread-pixels", False, (2, 24, 17, 19), (48, 24, 1, 1), {"stride": (2, 3)}),
+    *(Case(f"groups-of-{n}", False, (2, 6 * n, 9, 15), (6 * n, n, 3, 3), {"groups": 6, **SAME}) for n in (2, 4, 8, 16)),
+    Case("transposed", True, (2, 32, 7, 9), (32, 4, 4, 4), {"stride": 2, "groups": 8, **SAME}),
+]
+DEPTHWISE = [
+    Case("3x3", False, (2, 144, 12, 29), (144, 1, 3, 3), {"groups": 144, **SAME}),
+    Case("strided", False, (3, 38, 23, 20), (38, 1, 5, 4), {"groups": 38, "padding": (3, -1), "stride": (2, 3)}),
+    Case("31x31", False, (1, 20, 35, 33), (20, 1, 31, 31), {"groups": 20, "padding": 15, "flip": True}),
+    Case("multiplier", False, (2, 12, 5, 11, 9), (36, 1, 2, 3, 3), {"groups": 12, "dilation": (1, 2, 3), **SAME}),
+    Case("groups-of-3", False, (2, 33, 70), (55, 3, 5), {"groups": 11, "padding": "causal"}),
+]
+ROWS = [
+    Case("31x31", False, (2, 1, 41, 150), (1, 1, 31, 31), {"padding": 15, "flip": True}),
+    Case("whole-runs", False, (1, 1, 9, 320), (3, 1, 5, 5), {"padding": 2}),
+    Case("volume", False, (1, 4, 5, 8, 77), (6, 2, 2, 3, 4), {"groups": 2, "dilation": (2, 2, 3), **SAME}),
+    Case("1d", False, (3, 1, 5000), (1, 1, 9), {"dilation": 500}),
+]
+WINOGRAD = [
+    Case("dense", False, (3, 70, 13, 18), (150, 70, 3, 3), SAME),
+    Case("volume", False, (2, 32, 5, 9, 6), (64, 32, 3, 3, 3), {"padding": ((1, 0), (2, 1), (-1, 3))}),
+    Case("groups", False, (1, 40, 4, 27), (24, 20, 3, 3), {"groups": 2, "flip": True}),
+    Case("transposed", True, (2, 16, 7, 7), (16, 32, 3, 3), SAME),
+]
+EXACT = [
+    (f"cpu:{name}", case)
+    for name, cases in (("direct", DIRECT), ("depthwise", DEPTHWISE), ("rows", ROWS))
+    for case in cases
+]
+FORMS = [("float32", "NXC"), ("float32", "NCX"), ("float64", "NXC"), ("bfloat16", "NCX")]
+FUSED = [post.add("skip"), post.relu()]
+
+
+def named(value):
+    return getattr(value, "name", None)
+
+
+def winograd(case, pass_, dtype="float32", layout="NXC", **keywords):
+    return case.describe(pass_, dtype, layout, algorithm="auto", impl="cpu:winograd", **keywords)
+
+
+def errors(desc):
+    arrays, keywords = random_inputs(desc)
+    expected = testing.reference(desc, *arrays, **keywords)
+    actual = convprim.Primitive(desc).execute(*arrays, **keywords)
+    return [testing.relative_error(*pair) for pair in zip(results(actual), results(expected), strict=True)]
+
+
+@pytest.mark.parametrize(("impl_name", "case"), EXACT, ids=named)
+def test_every_pass(impl_name, case):
+    convprim.set_num_threads(3)
+    for index, (dtype, layout) in enumerate(FORMS):
+        for pass_ in PASSES:
+            ops = FUSED * (pass_ == "forward" and index != 1)
+            desc = case.describe(pass_, dtype, layout, bias=index != 1, post_ops=ops, impl=impl_name)
+            check_against_reference(desc, packed=index % 2 == 0)
+
+
+@pytest.mark.parametrize(("impl_name", "case"), EXACT, ids=named)
+def test_inf_and_nan_stay_in_their_windows(impl_name, case):
+    for pass_ in PASSES:
+        desc = case.describe(pass_, "float32", "NXC", impl=impl_name, padding=0)
+        arrays, keywords = random_inputs(desc)
+        data = (keywords["src"] if pass_ == "backward_weights" else arrays[0]).reshape(-1)
+        data[-1], data[len(data) // 3] = np.inf, np.nan
+        assert_results_close(
+            convprim.Primitive(desc).execute(*arrays, **keywords), testing.reference(desc, *arrays, **keywords)
+        )
+
+
+@pytest.mark.parametrize("case", WINOGRAD, ids=named)
+def test_winograd_keeps_to_its_error(case):
+    convprim.set_num_threads(3)
+    for pass_ in PASSES:
+        extras = {"bias": True, "post_ops": FUSED * (pass_ == "forward")}
+        assert max(errors(winograd(case, pass_, **extras)) + errors(winograd(case, pass_, layout="NCX"))) <= 1e-5
+        assert max(errors(winograd(case, pass_, "float64", scratchpad_limit="8MiB"))) <= 1e-13
+        halves = winograd(case, pass_, "float16")
+        assert errors(halves)[0] <= 2 * errors(halves.replace(impl="cpu:direct"))[0]
+
+
+def test_winograd_with_padding_modes_accumulation_and_an_empty_batch():
+    desc = winograd(WINOGRAD[0], "forward")
+    empty = desc.replace(src=Spec((0, *desc.src.shape[1:]), "float32")).backward_weights()
+    for own in (
+        desc.replace(padding_mode="reflect"),
+        desc.backward_data(accumulate=True),
+        desc.backward_weights(accumulate=True),
+    ):
+        assert max(errors(own)) <= 1e-5
+    check_against_reference(empty)
+
+
+def test_winograd_keeps_nan_inside_its_sample_and_group():
+    desc = winograd(WINOGRAD[2], "forward", src=Spec((3, 6, 9, 40), "float32"))
+    src = random(*desc.src.shape)
+    src[1, 2, 3, 25] = np.nan
+    is_nan = np.isnan(convprim.Primitive(desc).execute(src, testing.fill(desc.weights)))
+    assert is_nan[1, ..., 12:].any() and is_nan.sum() == is_nan[1, ..., 12:].sum()
+
+
+def test_winograd_runs_only_if_permitted_and_where_it_wins():
+    wide = Case("wide", False, (2, 128, 56, 56), (128, 128, 3, 3), SAME)
+    thin = Case("thin", False, (2, 1, 56, 56), (32, 1, 3, 3), SAME)
+    for pass_ in PASSES:
+        assert wide.describe(pass_, "float32", "NXC", algorithm="auto").impl == "cpu:winograd"
+        assert wide.describe(pass_, "float32", "NXC").impl == "cpu:direct"
+        assert thin.describe(pass_, "float32", "NXC", algorithm="auto").impl != "cpu:winograd"
+    with pytest.raises(convprim.UnsupportedError, match='algorithm="auto"'):
+        wide.describe("forward", "float32", "NXC", impl="cpu:winograd")
+
+
+@pytest.mark.parametrize("src_type", ["uint8", "int8"])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_bytes_at_their_extremes_and_with_a_calls_own_zero_points(src_type, padding):
+    src, weights = testing.fill(Spec((2, 7, 9, 36), src_type)), testing.fill(Spec((96, 36, 3, 3), "int8"), seed=1)
+    src[0], weights[:8] = np.iinfo(src_type).max, -128
+    options = {"layout": "NXC", "padding": padding, "impl": "cpu:direct"}
+    desc = convprim.ConvDesc(src, weights, dst_dtype="int32", quant=Quant(src_zero_point=5), **options)
+    primitive = convprim.Primitive(desc)
+    packed = primitive.pack_weights(weights)
+    for quant in (None, Quant(src_zero_point=100, weights_zero_point=np.linspace(-128, 127, 96).astype(int))):
+        expected = testing.reference(desc, src, weights, quant=quant)
+        testing.assert_close(primitive.execute(src, packed, quant=quant), expected, ulps=0)
+
+
+@pytest.mark.parametrize("ops", [[], [post.relu()], [post.clip(-30, 75)]], ids=str)
+@pytest.mark.parametrize("dst_type", ["uint8", "int8"])
+def test_requantising_in_registers_rounds_ties_to_even(dst_type, ops):
+    src, weights = (
+        np.arange(-128, 128, dtype=np.int8).reshape(1, 256, 1),
+        np.arange(-16, 16, dtype=np.int8).reshape(32, 1, 1),
+    )
+    quant = Quant(dst_scale=6, dst_zero_point=7)
+    for bias in (np.arange(32, dtype=np.int32), np.arange(32, dtype=np.float32)):
+        desc = convprim.ConvDesc(
+            src, weights, bias, layout="NXC", dst_dtype=dst_type, quant=quant, post_ops=ops, impl="cpu:direct"
+        )
+        testing.assert_close(
+            convprim.Primitive(desc).execute(src, weights, bias), testing.reference(desc, src, weights, bias), ulps=0
+        )
