@@ -28,6 +28,7 @@ Box: TypeAlias = tuple[int, int, int, int]  # samples, d, h, w
 
 MAX_SEARCH_STEPS = 16
 GOOD_BALANCE = 1.025
+WORST_BALANCE = 1.25  # unless no cut does better
 LATE_THREAD_COST = 0.04  # of one task: more tasks let the other threads make up for a late one
 LEAST_WIDTH = 24  # of a box that gives up width for a smaller halo
 LEAN_LEVELS_WITH_PARTS = 3
@@ -250,7 +251,7 @@ class Method(ABC):
                 columns = ceil_div(columns, 2)
             else:
                 inputs = ceil_div(inputs, 2)
-        slowdown, cut, tasks, imbalance = min(found)
+        slowdown, cut, tasks, imbalance = min(found, key=lambda one: (max(one[-1], WORST_BALANCE), one))
         return cut, tasks, imbalance, slowdown
 
     def _cut(self, pixels: int, box_pixels: int, columns: int, inputs: int, threads: int) -> Cut:

@@ -25,7 +25,7 @@ STAGED_CHANNELS = 64
 SLICE_BYTES = 512  # of each pixel, that a task copies for thin groups
 # Up to this, all the weights pass over one tile of pixels after another. Wider vectors would outrun the cache sooner.
 TURN_TAKING_BYTES = {"generic": 1100 << 10, "avx2": 1100 << 10, "avx512": 300 << 10}
-T = dict(p=1.0, s=1, pc=24)
+DISTANT_WEIGHTS_PIXELS = 24  # that take as long as one read of weights which outgrow the cache
 
 
 class DirectImage(PanelMethod):
@@ -82,8 +82,8 @@ class DirectImage(PanelMethod):
             staged = self.columns if takes_turns and self.staging_cycles() else STAGED_CHANNELS / 4
             pixel_bytes = (words * read + staged) * self.itemsize + 2 * ROW_BYTES
             pixels = cache / (3 if weight_bytes <= cache // 2 else 1.5) / pixel_bytes
-        self.pixels = max(int(pixels * T["p"]), 16 * TILE_ROWS * phases)
-        self.pixel_cost = (TILE_ROWS if weight_bytes <= cache else T["pc"]) * phases
+        self.pixels = max(int(pixels), 16 * TILE_ROWS * phases)
+        self.pixel_cost = (TILE_ROWS if weight_bytes <= cache else DISTANT_WEIGHTS_PIXELS) * phases
         self.column_cost = (THIN_COLUMN_COST if self.is_thin else 16 if self.copy == "in_place" else 48) / g.tap_count
         self.inner_panels = MAX_INNER_PANELS if takes_turns else 1
 
@@ -112,7 +112,7 @@ class DirectImage(PanelMethod):
             "staged_pitch": staged_pitch,
             "staged_panels": staged_panels,
             "inner_panels": inner_panels,
-            "looks_ahead": T["s"] and inner_panels == panels and self.inner_panels > 1,
+            "looks_ahead": inner_panels == panels and self.inner_panels > 1,
         }
         return Buffers(always, patch, fields) if self.copy == "in_place" else Buffers(always | patch, {}, fields)
 
@@ -130,7 +130,7 @@ class SlidingImage(PanelMethod):
         self.packed_format = self.panels_format(self.inputs)
         # One slab of the patch stays in L1, and all of them in L2.
         self.columns = max(self.width, SLICE_BYTES // self.itemsize)
-        self.pixels = max(int(T["p"] * L1_BYTES) // (LINE_BYTES * self.inputs), 16 * (8 + self.reach[1]))
+        self.pixels = max(L1_BYTES // (LINE_BYTES * self.inputs), 16 * (8 + self.reach[1]))
         self.pixel_cost, self.column_cost = 2 + 112 * self.reach[1] / g.tap_count, THIN_COLUMN_COST / g.tap_count
         self.cycles = self.all_pixels * ceil_div(self.outputs, self.lanes) * (g.tap_count * self.inputs * 0.62 + 3)
         self.cycles += self.spread_cycles() + self.memory_cycles() + self.staging_cycles()

@@ -13,7 +13,6 @@ from convprim.conf.spec import nbytes
 LEAST_SKIPPING_INPUTS = 12  # with fewer, a tile must mix taps to fill its rows
 BLOCK_CHANNELS = 256
 THIN_SLICE_BYTES = 2048
-T = dict(w=2.0, a=1, lw=1, b=256)
 
 
 class DirectWeights(PanelMethod):
@@ -33,13 +32,13 @@ class DirectWeights(PanelMethod):
             copies = self.inputs if self.spreads else 1
             self.columns = max(self.width, THIN_SLICE_BYTES // self.itemsize // copies // ceil_div(max(g.taps), 8) ** 2)
             pixel_bytes = min(self.columns, self.outputs) * self.itemsize * (1 + copies * read)
-            self.pixels = max(96, int(T["lw"] * cpu.l2_bytes) // 2 // pixel_bytes)
+            self.pixels = max(96, cpu.l2_bytes // 2 // pixel_bytes)
             self.column_cost = THIN_COLUMN_COST / g.tap_count
         else:
             # A box's panel of y and slab of x stay close to L1.
             pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
-            self.pixels = int(T["w"] * L1_BYTES) * (1 if skips else 4) // pixel_bytes
-            self.most_inputs, self.columns = T["b"], T["b"] * (1 if self.inputs > 32 else 4)
+            self.pixels = L1_BYTES * (2 if skips else 8) // pixel_bytes
+            self.most_inputs, self.columns = BLOCK_CHANNELS, BLOCK_CHANNELS * (1 if self.inputs > 32 else 4)
             self.column_cost = self.input_cost = 16 / g.tap_count + 12 * (g.groups > 1)
 
         self.cycles = self.product_cycles(self.inputs) + self.spread_cycles() + self.memory_cycles()
@@ -58,4 +57,4 @@ class DirectWeights(PanelMethod):
             values["spread"] = self.inputs * self.slab_values(patch_pixels, columns, self.width)
         values["patch"] = self.slab_values(patch_pixels, inputs, pitch) + self.spreads * self.lanes
         always = {name: count * self.itemsize for name, count in values.items()}
-        return Buffers(always, {}, {"patch_pitch": pitch, "staged_pitch": self.width, "looks_ahead": bool(T["a"])})
+        return Buffers(always, {}, {"patch_pitch": pitch, "staged_pitch": self.width, "looks_ahead": True})

@@ -12,7 +12,6 @@ from convprim.conf.problem import Problem
 
 MAX_CHANNELS = 8  # in a group, on the side that has fewer
 ROW_CYCLES = 40  # to copy or to start one
-T = dict(p=1.0, w=1.0)
 
 
 class Rows(Method):
@@ -24,11 +23,11 @@ class Rows(Method):
         self.unit = (1, 1 if self.for_weights else 2, run)
         if self.for_weights:
             self.width, self.columns, self.pixel_cost, self.column_cost, self.input_cost = 1, self.outputs, 2000, 1, 1
-            self.pixels = int(T["w"] * 2 * L1_BYTES // self.itemsize)
+            self.pixels = 2 * L1_BYTES // self.itemsize
             vector_cycles = 1.1 if cpu.isa == "avx512" else 0.85
         else:
             self.width = self.columns = self.outputs
-            self.pixels, self.pixel_cost = int(T["p"] * cpu.l2_bytes // (4 * self.itemsize * self.inputs)), 500
+            self.pixels, self.pixel_cost = cpu.l2_bytes // (4 * self.itemsize * self.inputs), 500
             self.packed_format = PackedFormat(f"cpu:{problem.kernel_pass} rows", g.weight_count * self.itemsize)
             vector_cycles = 0.62 if self.size[1] > 1 and self.steps[1] == g.dilation[1] else 0.9
         rows, vectors = self.all_pixels // self.size[2], round_up(self.size[2], run) // self.lanes

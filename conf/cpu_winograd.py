@@ -15,7 +15,8 @@ from convprim.conf.spec import nbytes
 TILE_SIDE, PRODUCTS = 4, 36
 STAGED_CHANNELS = 64
 TRANSFORM_CYCLES = 170  # for one vector of one tile, with its trip through the cache
-T = dict(t=1.0, s=1, b=128, w=64)
+WEIGHTS_TASK_TILES = 64
+WEIGHTS_TASK_CHANNELS = 128
 
 
 class Winograd(Method):
@@ -63,7 +64,7 @@ class WinogradImage(Winograd):
         self.packed_format = PackedFormat(f"cpu:{problem.kernel_pass} winograd panels of {cpu.isa}", weight_bytes)
         # Every task reads all of its weights, so those that outgrow the cache want more tiles.
         tiles = 48 if weight_bytes <= 16 * cpu.l2_bytes else 108
-        self.pixels = int(tiles * T["t"] * (2 if self.depth_taps > 1 else 1)) * TILE_SIDE**2
+        self.pixels = tiles * (2 if self.depth_taps > 1 else 1) * TILE_SIDE**2
         self.columns = self.outputs
         self.pixel_cost = (TILE_ROWS if weight_bytes <= 16 * cpu.l2_bytes else 16) * TILE_SIDE**2
         self.column_cost = 16 / self.depth_taps
@@ -98,8 +99,8 @@ class WinogradWeights(Winograd):
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         super().__init__(problem, cpu)
         self.width = min(self.width, round_up(self.outputs, self.lanes))
-        self.pixels = T["w"] * TILE_SIDE**2
-        self.most_inputs = self.columns = T["b"] // (2 if self.depth_taps > 1 else 1)
+        self.pixels = WEIGHTS_TASK_TILES * TILE_SIDE**2
+        self.most_inputs = self.columns = WEIGHTS_TASK_CHANNELS // (2 if self.depth_taps > 1 else 1)
         self.pixel_cost, self.column_cost, self.input_cost = (
             16 * TILE_SIDE**2,
             12 / self.depth_taps,

@@ -228,10 +228,12 @@ def _best_on(
     books_tables = isinstance(facts, Gpu) and problem.src.dtype in BYTES
     for entry in entries:
         candidates: list[Candidate] = []
-        bounds = [(one.least_seconds(problem.unblocked, facts) + copy_seconds, one) for one in entry]
+        bounds = [(one.least_seconds(problem.unblocked, facts), one) for one in entry]
         for least_seconds, one in sorted(bounds, key=operator.itemgetter(0)):
-            if any(candidate.seconds < least_seconds * ESTIMATE_ERROR for candidate in candidates):
-                verdicts[one.name] = f"is not expected to be faster, at {duration(least_seconds)} or more"
+            if any(candidate.conf.seconds < least_seconds * ESTIMATE_ERROR for candidate in candidates):
+                verdicts[one.name] = (
+                    f"is not expected to be faster, at {duration(least_seconds + copy_seconds)} or more"
+                )
                 continue
             try:
                 plan = functools.partial(one.plan, problem.unblocked, facts)
