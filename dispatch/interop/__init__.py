@@ -1,0 +1,12 @@
+"""Adapters for other libraries' interfaces. Each loads, with its library, on first use."""
+
+import importlib
+from types import ModuleType
+
+_ADAPTERS = ("dask", "ndimage", "torch")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _ADAPTERS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
