@@ -1,0 +1,110 @@
+"""The linear filters of scipy.ndimage, for NumPy and CuPy arrays of 1 to 3 dimensions. SciPy is not needed.
+
+The signatures are SciPy's. docs/from-scipy.md lists where the results differ, as they do around a NaN.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from convprim.interop import _ndimage_arguments as arguments
+from convprim.interop import _ndimage_arrays as arrays
+from convprim.interop import _ndimage_filter as filtering
+from convprim.interop import _ndimage_gaussian as gaussian
+from convprim.interop._ndimage_borders import Border
+
+__all__ = ["convolve", "convolve1d", "correlate", "correlate1d", "gaussian_filter"]
+
+
+def correlate(
+    input: Any,
+    weights: Any,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: complex = 0.0,
+    origin: int | Sequence[int] = 0,
+    *,
+    axes: int | Sequence[int] | None = None,
+) -> Any:
+    """Cross-correlates over `axes`, by default all. Complex weights are conjugated."""
+    return _filter(input, weights, output, mode, cval, origin, axes, flip=False)
+
+
+def convolve(
+    input: Any,
+    weights: Any,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: complex = 0.0,
+    origin: int | Sequence[int] = 0,
+    *,
+    axes: int | Sequence[int] | None = None,
+) -> Any:
+    """Convolves over `axes`, by default all."""
+    return _filter(input, weights, output, mode, cval, origin, axes, flip=True)
+
+
+def correlate1d(
+    input: Any,
+    weights: Any,
+    axis: int = -1,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: complex = 0.0,
+    origin: int = 0,
+) -> Any:
+    """Cross-correlates along one axis. Complex weights are conjugated."""
+    return _filter(input, weights, output, mode, cval, origin, arguments.integer("axis", axis), flip=False)
+
+
+def convolve1d(
+    input: Any,
+    weights: Any,
+    axis: int = -1,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: complex = 0.0,
+    origin: int = 0,
+) -> Any:
+    """Convolves along one axis."""
+    return _filter(input, weights, output, mode, cval, origin, arguments.integer("axis", axis), flip=True)
+
+
+def gaussian_filter(
+    input: Any,
+    sigma: float | Sequence[float],
+    order: int | Sequence[int] = 0,
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: complex = 0.0,
+    truncate: float = 4.0,
+    *,
+    radius: int | Sequence[int | None] | None = None,
+    axes: int | Sequence[int] | None = None,
+) -> Any:
+    """Convolves each of `axes` in turn with a Gaussian, or with its derivative of that `order`.
+
+    The filter reaches `radius` elements each way, or else `truncate` sigmas. Each pass rounds to the output's type.
+    """
+    image = arrays.as_image(input)
+    filtered = arguments.axes(axes, image.ndim)
+    passes = gaussian.plan(filtered, sigma, order, mode, arguments.cval(cval, image.dtype), truncate, radius)
+    with arrays.on_device_of(image):
+        result = arrays.as_output(output, image, is_complex=image.dtype.kind == "c")
+        if image.size:
+            gaussian.apply(image, passes, result)
+    return result
+
+
+def _filter(input: Any, weights: Any, output: Any, mode: Any, cval: Any, origin: Any, axes: Any, *, flip: bool) -> Any:
+    image = arrays.as_image(input)
+    filtered = arguments.axes(axes, image.ndim)
+    border = Border(arguments.mode(mode), arguments.cval(cval, image.dtype))
+    with arrays.on_device_of(image):
+        weights = arrays.as_weights(weights, image, filtered)
+        padding = arguments.padding(origin, filtered, weights.shape, flip)
+        result = arrays.as_output(output, image, is_complex="c" in (image.dtype.kind, weights.dtype.kind))
+        if weights.dtype.kind == "c" and not flip:
+            weights = weights.conj()
+        if image.size:
+            filtering.apply(image, filtering.Window(weights, padding, flip), border, result)
+    return result
