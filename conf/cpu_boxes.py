@@ -32,6 +32,7 @@ WORST_BALANCE = 1.25  # unless no cut does better
 LATE_THREAD_COST = 0.04  # of one task: more tasks let the other threads make up for a late one
 LEAST_WIDTH = 24  # of a box that gives up width for a smaller halo
 LEAN_LEVELS_WITH_PARTS = 3
+NO_STRIPS = (False, False, False)
 
 
 class Cut(NamedTuple):
@@ -64,6 +65,7 @@ class ConvBoxedConf(Conf):
     staged_pitch: int = field(default=0, repr=False)  # or for backward-weights the panel's width
     staged_panels: int = field(default=0, repr=False)  # that are finished together
     looks_ahead: bool = field(default=False, repr=False)
+    has_nine_taps: bool = field(default=False, repr=False)
     slides: bool = field(default=False, repr=False)
     inner_panels: int = field(default=0, repr=False)  # that take turns on one tile of pixels
 
@@ -113,24 +115,39 @@ class Method(ABC):
     def buffers(self, cut: Cut) -> Buffers: ...
 
     def has_strips(self, box: Box) -> tuple[bool, ...]:
-        """Whether a strip for each tap makes a shorter patch."""
-        if not self.takes_strips or (self.copy != "padded" and not self.for_weights):
-            return (False, False, False)
+        """Whether a strip for each tap makes a shorter patch. One with strips always holds its padding."""
+        if not self.takes_strips:
+            return NO_STRIPS
         axes = zip(box[1:], self.g.taps, self.steps, self.phases, self.reach, strict=True)
-        return tuple(
+        strips = tuple(
             phases == 1 and side * taps <= (side - 1) * step + reach for side, taps, step, phases, reach in axes
         )
+        if self._clips and any(strips) and 2 * self._patch_pixels(box, strips) > self._patch_pixels(box, NO_STRIPS):
+            return NO_STRIPS
+        return strips
 
     def patch_pixels(self, box: Box) -> int:
-        pixels = box[0]
-        for axis, has_strips in enumerate(self.has_strips(box)):
-            side = box[1 + axis]
+        return self._patch_pixels(box, self.has_strips(box))
+
+    @property
+    def _clips(self) -> bool:
+        return self.copy != "padded" and not self.for_weights
+
+    def _patch_pixels(self, box: Box, strips: tuple[bool, ...]) -> int:
+        pixels, clips = box[0], self._clips and not any(strips)
+        for axis, side in enumerate(box[1:]):
             extent = ((side - 1) * self.steps[axis] + self.reach[axis]) // self.phases[axis] + 1
-            clips = self.copy != "padded" and not self.for_weights
             pixels *= (
-                side * self.g.taps[axis] if has_strips else min(extent, self.image_size[axis]) if clips else extent
+                side * self.g.taps[axis] if strips[axis] else min(extent, self.image_size[axis]) if clips else extent
             )
         return pixels
+
+    def _halo_cycles(self, box: Box) -> float:
+        """For copies beyond the overlap of plain filters, which `cycles` allows for."""
+        if self.copy == "in_place" or max(self.g.dilation) == 1:
+            return 0
+        copies = self._boxes(box) * self.patch_pixels(box) / max(1, self.g.batch * math.prod(self.image_size))
+        return max(0, copies - 1) * self.copy_cycles(nbytes(self.image), self.g.groups * self.problem.gemm_channels[0])
 
     def slab_values(self, pixels: int, channels: int, width: int) -> int:
         """See Slabs in cpu/src/kernels/patch.h."""
@@ -156,15 +173,8 @@ class Method(ABC):
             fits_by_default = conf.scratch.strided_bytes <= usual + nbytes(self.image)
             if fits_by_default and conf.scratch.nbytes <= (usual if limit is None else limit):
                 return conf
-            if (
-                max(
-                    self.pixels >> 2 * lean,
-                    self.columns >> lean,
-                    self.most_inputs >> lean,
-                    lean <= LEAN_LEVELS_WITH_PARTS and 2,
-                )
-                > 1
-            ):
+            largest_side = max(self.pixels >> 2 * lean, self.columns >> lean, self.most_inputs >> lean)
+            if largest_side > 1 or lean <= LEAN_LEVELS_WITH_PARTS:
                 lean += 1
             elif threads > 1:
                 threads //= 2
@@ -178,7 +188,7 @@ class Method(ABC):
         threads, buffers = max(1, min(threads, tasks)), self.buffers(cut)
         bias_parts, bias_bytes = plan_bias_gradient(self.problem, threads)
         return ConvBoxedConf(
-            seconds=self.cycles / CPU_CLOCK_HZ * slowdown / threads,
+            seconds=(self.cycles + self._halo_cycles(cut.box)) / CPU_CLOCK_HZ * slowdown / threads,
             scratch=self._book(cut, buffers, threads, tasks, bias_bytes),
             packed_format=self.packed_format,
             isa=self.cpu.isa,

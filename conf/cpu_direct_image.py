@@ -10,6 +10,7 @@ from convprim.conf.cpu_tiles import (
     LINE_BYTES,
     ROW_BYTES,
     SHORT_RUN,
+    STAGED_CHANNELS,
     TILE_CYCLES,
     TILE_ROWS,
     Form,
@@ -21,7 +22,6 @@ from convprim.conf.problem import Problem
 from convprim.conf.spec import nbytes
 
 MAX_INNER_PANELS = 64
-STAGED_CHANNELS = 64
 SLICE_BYTES = 512  # of each pixel, that a task copies for thin groups
 # Up to this, all the weights pass over one tile of pixels after another. Wider vectors would outrun the cache sooner.
 TURN_TAKING_BYTES = {"generic": 1100 << 10, "avx2": 1100 << 10, "avx512": 300 << 10}
@@ -112,6 +112,7 @@ class DirectImage(PanelMethod):
             "staged_pitch": staged_pitch,
             "staged_panels": staged_panels,
             "inner_panels": inner_panels,
+            "has_nine_taps": self.has_nine_taps,
             "looks_ahead": inner_panels == panels and self.inner_panels > 1,
         }
         return Buffers(always, patch, fields) if self.copy == "in_place" else Buffers(always | patch, {}, fields)

@@ -57,4 +57,5 @@ class DirectWeights(PanelMethod):
             values["spread"] = self.inputs * self.slab_values(patch_pixels, columns, self.width)
         values["patch"] = self.slab_values(patch_pixels, inputs, pitch) + self.spreads * self.lanes
         always = {name: count * self.itemsize for name, count in values.items()}
-        return Buffers(always, {}, {"patch_pitch": pitch, "staged_pitch": self.width, "looks_ahead": True})
+        fields = {"patch_pitch": pitch, "staged_pitch": self.width, "has_nine_taps": self.has_nine_taps}
+        return Buffers(always, {}, fields)

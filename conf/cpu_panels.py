@@ -2,6 +2,7 @@
 
 from convprim.conf.cpu_boxes import Method
 from convprim.conf.cpu_tiles import DOT_VECTORS, Form, step_cycles
+from convprim.conf.dtypes import FLOATS
 from convprim.conf.geometry import ceil_div
 from convprim.conf.machine import Cpu
 from convprim.conf.plan import PackedFormat, require
@@ -20,6 +21,8 @@ class PanelMethod(Method):
         # Whether each input of a group is copied out to the lanes of its outputs.
         self.spreads = form == "lanewise" and self.inputs * self.outputs > 1
         self.is_thin = form in ("lanewise", "crossed")
+        self.has_nine_taps = form == "lanewise" and not self.spreads and _has_nine_taps(problem)
+        self.takes_strips &= not self.has_nine_taps
         if self.is_thin:
             self.groups, self.outputs, self.splits_inputs = 1, self.groups * self.outputs, False
         self.vector_outputs = 1 if form == "dot" else self.lanes
@@ -66,3 +69,10 @@ class PanelMethod(Method):
             * (6 / self.lanes if by_vector else 1.5)
             * (1 + self.for_weights)
         )
+
+
+def _has_nine_taps(problem: Problem) -> bool:
+    """Whether cpu/src/kernels/nine_taps.h takes this depthwise layer."""
+    g = problem.geometry
+    is_plain = len(problem.src.shape) == 4 and g.taps == (1, 3, 3) and g.dilation == (1, 1, 1)
+    return is_plain and g.stride[2] <= 2 and not problem.has_phases and problem.src.dtype in FLOATS

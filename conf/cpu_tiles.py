@@ -9,6 +9,7 @@ CROSSED_GROUPS = {"generic": (), "avx2": (2, 4), "avx512": (2, 4, 8)}  # channel
 TILE_VECTORS = {"generic": 2, "avx2": 2, "avx512": 4}
 DOT_VECTORS = {"generic": 3, "avx2": 3, "avx512": 4}
 SHORT_RUN = 2  # vectors, as in cpu/src/kernels/runs.h
+STAGED_CHANNELS = 64  # that go through the epilogue together
 LINE_BYTES = 64
 L1_BYTES = 32 << 10
 ROW_BYTES, CLASS_BYTES = 16, 120  # in a task's lists

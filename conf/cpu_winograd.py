@@ -3,7 +3,15 @@
 import math
 
 from convprim.conf.cpu_boxes import Buffers, ConvBoxedConf, Cut, Method
-from convprim.conf.cpu_tiles import LINE_BYTES, MEMORY_CYCLES_PER_BYTE, ROW_BYTES, TILE_CYCLES, TILE_ROWS, step_cycles
+from convprim.conf.cpu_tiles import (
+    LINE_BYTES,
+    MEMORY_CYCLES_PER_BYTE,
+    ROW_BYTES,
+    STAGED_CHANNELS,
+    TILE_CYCLES,
+    TILE_ROWS,
+    step_cycles,
+)
 from convprim.conf.dtypes import FLOATS
 from convprim.conf.geometry import ceil_div, round_up
 from convprim.conf.machine import Cpu
@@ -13,7 +21,6 @@ from convprim.conf.scratchpad import WORKING_BYTES
 from convprim.conf.spec import nbytes
 
 TILE_SIDE, PRODUCTS = 4, 36
-STAGED_CHANNELS = 64
 TRANSFORM_CYCLES = 170  # for one vector of one tile, with its trip through the cache
 WEIGHTS_TASK_TILES = 64
 WEIGHTS_TASK_CHANNELS = 128
@@ -126,8 +133,10 @@ def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
     g = problem.geometry
     require(problem.algorithm == "auto", 'needs algorithm="auto"')
     require(problem.src.dtype in FLOATS, f"takes real floats, not {problem.src.dtype}")
+    widens = any(slot.written and slot.spec.dtype != problem.src.dtype for slot in problem.slots[:3])
+    require(problem.src.dtype == problem.wide or not widens, "its error would show in a wider result")
     require(
         g.taps[1:] == (3, 3) and g.taps[0] <= 3 and g.stride == g.dilation == (1, 1, 1),
-        "takes 3 x 3 and 3 x 3 x 3 filters, without stride or dilation",
+        "takes 3 x 3 filters, up to 3 deep, without stride or dilation",
     )
     return (WinogradWeights if problem.pass_ == "backward_weights" else WinogradImage)(problem, cpu).plan(limit)

@@ -65,7 +65,7 @@ def rows(problem: Problem, conf: ConvBoxedConf, device: object) -> Kernel:
 
 def _boxed(problem: Problem, impl: str, conf: ConvBoxedConf) -> Kernel:
     tasks = ("box", "group_block", "input_block", "output_block", "parts", "has_strips", "word_values")
-    buffers = ("patch_pitch", "staged_pitch", "staged_panels", "inner_panels", "looks_ahead")
+    buffers = ("patch_pitch", "staged_pitch", "staged_panels", "inner_panels", "looks_ahead", "has_nine_taps")
     regions = ("classes", "rows", "patch", "spread", "y_patch", "products", "staged", "sums", "tables", "weights")
     own = {
         "form": abi.constant("cp_form", conf.form),

@@ -19,10 +19,16 @@ DIRECT = [
     Case("to-one", False, (1, 40, 5, 6, 13), (1, 40, 3, 3, 3), SAME),
     Case("unread-pixels", False, (2, 24, 17, 19), (48, 24, 1, 1), {"stride": (2, 3)}),
     *(Case(f"groups-of-{n}", False, (2, 6 * n, 9, 15), (6 * n, n, 3, 3), {"groups": 6, **SAME}) for n in (2, 4, 8, 16)),
+    Case("far-taps", False, (1, 8, 150, 160), (16, 8, 3, 3), {"dilation": 70, "padding": (70, 30)}),
     Case("transposed", True, (2, 32, 7, 9), (32, 4, 4, 4), {"stride": 2, "groups": 8, **SAME}),
 ]
 DEPTHWISE = [
     Case("3x3", False, (2, 144, 12, 29), (144, 1, 3, 3), {"groups": 144, **SAME}),
+    Case(
+        "3x3-ragged", False, (2, 21, 9, 71), (21, 1, 3, 3), {"groups": 21, "padding": ((4, 0), (-1, 5)), "flip": True}
+    ),
+    Case("3x3-strided", False, (3, 544, 8, 6), (544, 1, 3, 3), {"groups": 544, "stride": (3, 2), **SAME}),
+    Case("3x3-one-column", False, (1, 16, 5, 3), (16, 1, 3, 3), {"groups": 16}),
     Case("strided", False, (3, 38, 23, 20), (38, 1, 5, 4), {"groups": 38, "padding": (3, -1), "stride": (2, 3)}),
     Case("31x31", False, (1, 20, 35, 33), (20, 1, 31, 31), {"groups": 20, "padding": 15, "flip": True}),
     Case("multiplier", False, (2, 12, 5, 11, 9), (36, 1, 2, 3, 3), {"groups": 12, "dilation": (1, 2, 3), **SAME}),
@@ -109,6 +115,25 @@ def test_winograd_with_padding_modes_accumulation_and_an_empty_batch():
     check_against_reference(empty)
 
 
+def test_winograd_keeps_to_its_error_over_many_small_boxes():
+    convprim.set_num_threads(1)
+    case = Case("long", False, (16, 16, 112, 112), (16, 16, 3, 3), SAME)
+    # Summed in one chain, these 200,000 pixels would reach twice this.
+    assert errors(winograd(case, "backward_weights", scratchpad_limit="128KiB"))[0] <= 2e-6
+
+
+def test_winograd_declines_a_wider_result():
+    desc = winograd(WINOGRAD[0], "forward", "float16")
+    for widen in (lambda: desc.replace(dst_dtype="float32"), lambda: desc.backward_weights(dtype="float32")):
+        with pytest.raises(convprim.UnsupportedError, match="wider result"):
+            widen()
+
+
+def test_far_taps_need_little_scratch():
+    src, weights = Spec((1, 64, 2048, 2048), "float32"), Spec((64, 64, 3, 3), "float32")
+    assert convprim.ConvDesc(src, weights, dilation=600, padding="same", impl="cpu:direct").scratchpad_bytes < 16 << 20
+
+
 def test_winograd_keeps_nan_inside_its_sample_and_group():
     desc = winograd(WINOGRAD[2], "forward", src=Spec((3, 6, 9, 40), "float32"))
     src = random(*desc.src.shape)
@@ -157,3 +182,24 @@ def test_requantising_in_registers_rounds_ties_to_even(dst_type, ops):
         testing.assert_close(
             convprim.Primitive(desc).execute(src, weights, bias), testing.reference(desc, src, weights, bias), ulps=0
         )
+
+
+@pytest.mark.parametrize("offset", [1, 2, 3])
+def test_bytes_at_any_address_keep_to_their_scratch(offset):
+    src = testing.fill(Spec((offset + 28 * 28 * 64,), "uint8"))[offset:].reshape(1, 28, 28, 64)
+    weights = testing.fill(Spec((32, 64, 1, 1), "int8"))
+    desc = convprim.ConvDesc(src, weights, layout="NXC", dst_dtype="int32", impl="cpu:direct")
+    memory = np.full(desc.scratchpad_bytes + (1 << 20), 0xA5, np.uint8)
+    result = convprim.Primitive(desc).execute(src, weights, scratchpad=memory[: desc.scratchpad_bytes])
+    testing.assert_close(result, testing.reference(desc, src, weights), ulps=0)
+    assert (memory[desc.scratchpad_bytes :] == 0xA5).all()
+
+
+@pytest.mark.parametrize("bias", [None, random(64)], ids=["plain", "bias"])
+def test_levels_do_not_depend_on_the_strides_of_out(bias):
+    src, weights = testing.fill(Spec((4, 56, 56, 16), "uint8")), testing.fill(Spec((64, 16, 1, 1), "int8"))
+    quant = Quant(src_scale=0.02, weights_scale=0.01, dst_scale=0.05)
+    options = {"layout": "NXC", "dst_dtype": "uint8", "quant": quant}
+    dense = convprim.conv(src, weights, bias, impl="cpu:direct", **options)
+    fortran = convprim.conv(src, weights, bias, impl="cpu:direct", out=np.empty_like(dense, order="F"), **options)
+    assert (dense == fortran).all() and (dense == convprim.conv(src, weights, bias, impl="cpu:gemm", **options)).all()

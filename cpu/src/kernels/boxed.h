@@ -5,7 +5,7 @@
 
 namespace convprim::CP_ISA {
 
-// Forward and backward-data. The first two serve cpu:depthwise.
+// Forward and backward-data. cpu:depthwise runs on either of the first two.
 template <class T>
 void direct_image(const cp_cpu_plan& plan, const Call& call);
 template <class T>

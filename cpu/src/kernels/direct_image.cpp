@@ -2,6 +2,7 @@
 #include "cpu/src/kernels/boxed.h"
 #include "cpu/src/kernels/convert.h"
 #include "cpu/src/kernels/lookahead.h"
+#include "cpu/src/kernels/nine_taps.h"
 #include "cpu/src/kernels/panels.h"
 #include "cpu/src/kernels/results.h"
 #include "cpu/src/kernels/spans.h"
@@ -47,12 +48,12 @@ struct Pass {
     return found;
   }
 
-  // The microkernel reads adjacent channels, or words of them.
+  // The microkernel reads adjacent channels, or words of them. A dense image must pass, as it has no patch booked.
   bool reads_in_place() const {
     if (conf.copy != CP_IN_PLACE || (image.stride[kChannel] != 1 && sweep.groups * sweep.inputs > 1)) return false;
-    bool has_whole_words = reinterpret_cast<uintptr_t>(image.data) % sizeof(T) == 0;
-    for (int axis = 0; axis < 5; ++axis)
-      has_whole_words &= axis == kChannel || image.stride[axis] % conf.word_values == 0;
+    bool has_whole_words = sweep.batch == 1 || image.stride[kSample] % conf.word_values == 0;
+    for (int i = 0; i < 3; ++i)
+      has_whole_words &= plan.problem.geometry.x_size[i] == 1 || image.stride[kDepth + i] % conf.word_values == 0;
     return has_whole_words;
   }
 };
@@ -70,18 +71,22 @@ class Task {
         groups_(groups),
         panels_(panels),
         worker_(worker),
-        channels_(channels_of({0, groups.count * panels.count})) {
-    const Source source = pass.reads_in_place() ? in_place() : copied();
-    class_count_ = list_classes(sweep_, box, source, pass.results.pitches(box), {pass.panels.steps, input_step_, 1},
+        channels_(channels_of({0, groups.count * panels.count})),
+        pixels_(pass.reads_in_place() ? in_place() : copied()) {
+    if (conf_.has_nine_taps) return;
+    class_count_ = list_classes(sweep_, box, pixels_, pass.results.pitches(box), {pass.panels.steps, input_step_, 1},
                                 classes_, rows_);
-    in_pitches_ = source.pitches;
     for (int64_t i = 0; i < class_count_; ++i) steps_ += classes_[i].rows / kTileRows * classes_[i].loops.steps();
   }
 
   void run() const {
     for_each_block({0, groups_.count * panels_.count}, conf_.staged_panels, [&](Range staged) {
       const Range channels = channels_of(staged);
-      for_each_block(staged, conf_.inner_panels, [&](Range inner) { multiply(inner, channels.first); });
+      if (conf_.has_nine_taps) {
+        for_each_block(channels, kMostWalks * kLanes<T>, [&](Range inner) { walk_rows(inner, channels.first); });
+      } else {
+        for_each_block(staged, conf_.inner_panels, [&](Range inner) { multiply(inner, channels.first); });
+      }
       pass_.results.flush(box_, channels, staged_);
     });
   }
@@ -94,7 +99,7 @@ class Task {
     int64_t width;
     Target<T> target;
   };
-  static constexpr int kMostInnerPanels = 64;
+  static constexpr int kMostInnerPanels = 64;  // as in conf/cpu_direct_image.py
 
   template <class U>
   U* buffer(cp_region region) const {
@@ -121,7 +126,8 @@ class Task {
   }
 
   Source copied() {
-    const Patch patch(sweep_, box_, conf_.copy, conf_.has_strips);
+    const int* strips = conf_.has_strips;
+    const Patch patch(sweep_, box_, strips[0] || strips[1] || strips[2] ? CP_PADDED : conf_.copy, conf_.has_strips);
     const Range inputs = inputs_for(sweep_, channels_);
     const Slabs<T> plain{buffer<T>(conf_.patch), conf_.patch_pitch, 0};
     if constexpr (kIsInteger<T>) {
@@ -149,6 +155,19 @@ class Task {
     const Value offset = Value(sizeof(Value) > 1 ? pass_.image.zero_point : lowest_byte(pass_.image));
     Value* const data = values.data;
     for (int64_t i = 0, count = offset ? patch.pixels() * values.width : 0; i < count; ++i) data[i] -= offset;
+  }
+
+  void walk_rows([[maybe_unused]] Range channels, [[maybe_unused]] int64_t first_staged) const {
+    if constexpr (!kIsInteger<T>) {
+      FilterLanes<T> lanes[kMostWalks];
+      int64_t count = 0;
+      for (int64_t first = channels.first; first < channels.end(); first += kLanes<T>) {
+        const Panel own = pass_.panels.at(0, first / kPanelWidth<T>);
+        lanes[count++] = {source_ + first - channels_.first, pass_.weights + own.offset + first - own.channels.first,
+                          own.vectors * kLanes<T>, pass_.results.target(box_, first, staged_ + first - first_staged)};
+      }
+      convolve_nine_taps(sweep_, box_, pixels_, pass_.results.pitches(box_), lanes, count);
+    }
   }
 
   void multiply(Range panels, int64_t first_staged) const {
@@ -202,10 +221,10 @@ class Task {
       next.add(first.target.data, &Row::out, first.target.value_bytes(), out_values, turns);
     if (first.target.addend) next.add(first.target.addend, &Row::out, sizeof(T), out_values, turns);
     const T* last_tap = first.source;
-    for (int i = 0; i < 3; ++i) last_tap += (axes[i].taps - 1) * axes[i].gap / axes[i].phases * in_pitches_.at[i];
+    for (int i = 0; i < 3; ++i) last_tap += (axes[i].taps - 1) * axes[i].gap / axes[i].phases * pixels_.pitches.at[i];
     for (int64_t i = 0; pass_.reads_in_place() && i < lesser<int64_t>(lesser(axes[1].step, axes[1].taps), 2); ++i) {
-      next.add(last_tap - i * axes[1].gap * in_pitches_.at[1], &Row::in, sizeof(T),
-               rows * axes[2].step * in_pitches_.at[2], turns);
+      next.add(last_tap - i * axes[1].gap * pixels_.pitches.at[1], &Row::in, sizeof(T),
+               rows * axes[2].step * pixels_.pitches.at[2], turns);
     }
     return next;
   }
@@ -232,8 +251,8 @@ class Task {
   Row* const rows_ = buffer<Row>(conf_.rows);
   T* const staged_ = buffer<T>(conf_.staged);
   const T* source_;
-  Pitches in_pitches_;
-  int64_t input_step_ = conf_.form == CP_DOT ? kLanes<T> : 1, class_count_, steps_ = 0;
+  int64_t input_step_ = conf_.form == CP_DOT ? kLanes<T> : 1, class_count_ = 0, steps_ = 0;
+  const Source pixels_;  // comes last, as making it sets `source_` and `input_step_`
 };
 
 }  // namespace

@@ -92,8 +92,8 @@ CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&row
         if constexpr (kForm == CP_LANEWISE) {
           add_product<T>(sums[r][v], rows[r] + at + v * kLanes<T>, columns[v]);
         } else {
-          add_product<kWordValues>(sums[r][v], kForm == CP_BROADCAST ? broadcast(rows[r][at]) : load(rows[r] + at),
-                                   columns[v]);
+          add_product<kWordValues>(
+              sums[r][v], kForm == CP_BROADCAST ? broadcast(load_word(rows[r] + at)) : load(rows[r] + at), columns[v]);
         }
       }
     }

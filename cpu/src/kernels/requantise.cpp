@@ -18,7 +18,7 @@ bool Requantiser::prepare(const cp_problem& problem, const Epilogue& epilogue, i
   const Tensor& out = epilogue.out();
   if (size_of(out.dtype) != 1 || out.stride[kChannel] != 1) return false;
   if (!is_moderate(quant.src_scale) || !is_moderate(quant.dst_scale)) return false;
-  scale_ = quant.dst_scale;
+  src_scale_ = quant.src_scale, scale_ = quant.dst_scale;
   inverse_[0] = float(1 / double(scale_)), inverse_[1] = float(1 / double(scale_) - inverse_[0]);
   anchor_ = float(3 << 22) + quant.dst_zero_point;
   const float lowest_level = (out.dtype == CP_INT8 ? -128.f : 0.f) - quant.dst_zero_point;
@@ -40,7 +40,7 @@ bool Requantiser::prepare(const cp_problem& problem, const Epilogue& epilogue, i
   const auto* weights_scales = static_cast<const float*>(quant.weights_scales);
   bool is_sound = true;
   for (int64_t i = 0; i < channels; ++i) {
-    scales[i] = quant.src_scale * (weights_scales ? weights_scales[i] : quant.weights_scale);
+    scales[i] = weights_scales ? weights_scales[i] : quant.weights_scale;
     shifts[i] = bias ? value_at<float>(*bias, i) : 0;
     offsets[i] = quant.has_integer_bias ? value_at<Integer>(epilogue.integer_bias(), i) : 0;
     is_sound &= is_moderate(scales[i]) && shifts[i] == shifts[i];

@@ -14,8 +14,9 @@ class Requantiser {
   CP_INLINE void put(Vector<Integer> sums, int64_t channel, uint8_t* out) const {
     using Floats = Vector<float>;
     const Floats whole = __builtin_convertvector(Vector<int32_t>(sums + load(offsets_ + channel)), Floats);
-    const Floats value = clamp(multiply_add(whole, load(scales_ + channel), load(shifts_ + channel)),
-                               broadcast(lowest_), broadcast(highest_));
+    // Rounded step by step like the epilogue, so that both give the same levels.
+    const Floats real = in_register(whole * src_scale_ * load(scales_ + channel));
+    const Floats value = clamp(real + load(shifts_ + channel), broadcast(lowest_), broadcast(highest_));
     // Two terms make the inverse good enough to find exact ties, if the product is fused.
     const Floats quotient =
         kVectorBytes > 16 ? multiply_add(value, broadcast(inverse_[0]), value * inverse_[1]) : value / scale_;
@@ -25,7 +26,7 @@ class Requantiser {
  private:
   const Integer* offsets_;
   const float *scales_, *shifts_;
-  float lowest_, highest_, scale_, inverse_[2];
+  float src_scale_, lowest_, highest_, scale_, inverse_[2];
   // Beside it a float's last place is worth 1, so adding it rounds half to even and leaves the level in the low byte.
   float anchor_;
 };

@@ -38,6 +38,12 @@ template <class T>
 CP_INLINE void store(T* to, Vector<T> value) {
   *reinterpret_cast<typename VectorOf<T>::unaligned*>(to) = value;
 }
+// A word of bytes may lie at any address.
+template <class T>
+CP_INLINE T load_word(const T* from) {
+  typedef T Unaligned __attribute__((aligned(1), may_alias));
+  return *reinterpret_cast<const Unaligned*>(from);
+}
 template <class T>
 CP_INLINE Vector<T> broadcast(T value) {
   return value - Vector<T>{};

@@ -22,6 +22,8 @@ struct PixelClass {
   int64_t first_step, first_row, rows;
 };
 
+static_assert(sizeof(PixelClass) == 120 && sizeof(Row) == 16, "conf/cpu_tiles.py books these sizes");
+
 // `channels` is the loop within a tap. Returns how many classes there are.
 int64_t list_classes(const Sweep& sweep, const Box& box, const Source& source, const Pitches& out, const Loop& channels,
                      PixelClass* classes, Row* rows);

@@ -1,5 +1,5 @@
-// Backward-weights of cpu:winograd. The products of x's and y's tiles are summed over a task's boxes, and transformed
-// back once.
+// Backward-weights of cpu:winograd. The products of x's and y's tiles are summed over many boxes before they are
+// transformed back.
 #include "cpu/src/kernels/boxed.h"
 #include "cpu/src/kernels/tiles.h"
 #include "cpu/src/kernels/weight_sums.h"
@@ -8,8 +8,11 @@
 namespace convprim::CP_ISA {
 namespace {
 
+constexpr int64_t kMostBoxes = 64;  // of one sum, since the transform magnifies its rounding
+
 template <class T>
-void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, int worker) {
+void add_boxes(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, bool is_first,
+               int worker) {
   constexpr int64_t kLineValues = 64 / sizeof(T);
   const cp_boxed_conf& conf = plan.boxed;
   const Sweep sweep(plan.problem);
@@ -62,11 +65,18 @@ void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
         transform_tile<T, kPoints, kFilterSide, Winograd<T>::to_filter>(
             [&](int down, int across) { return load(from + (down * kPoints + across) * products.pitch + column); },
             [&](int down, int across, Vector<T> sums) {
-              store(to + (down * kFilterSide + across) * inputs * width + column, sums);
+              T* total = to + (down * kFilterSide + across) * inputs * width + column;
+              store(total, is_first ? sums : sums + load(total));
             });
       }
     }
   }
+}
+
+template <class T>
+void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, int worker) {
+  for_each_block(boxes, kMostBoxes,
+                 [&](Range own) { add_boxes(plan, call, block, own, own.first == boxes.first, worker); });
 }
 
 }  // namespace
