@@ -2,12 +2,13 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
 import convprim
 from convprim import cli
-from convprim.cli import benchdnn
+from convprim.cli import benchdnn, plot
 from convprim.cli.cases import Case, workloads
 from convprim.cpu.implementations import CpuKernel
 
@@ -153,3 +154,29 @@ def test_bench_sums_a_network_by_layer_count(capsys, monkeypatch, quick):
 def test_the_workloads():
     sets = workloads("cuda")
     assert (len(sets), sum(map(len, sets.values())), sets["resnet50"][0].src) == (8, 58, (128, 3, 224, 224))
+
+
+def test_bench_plots_each_pass_against_pytorch(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report = run_json(capsys, "bench", TINY, "--plot")
+    words = [element.text for element in ElementTree.parse(report["plot"]).iter() if element.tag.endswith("text")]
+    assert report["plot"] == "speedup.svg" and report["peer"] in words[0]
+    assert words[-4:] == [TINY, *(f"{row['speedup']:.2f}" for row in report["rows"])]
+
+
+def test_a_loss_is_drawn_left_of_a_gain():
+    summary = [{"set": "a<b", "pass": name, "speedup": value} for name, value in (("forward", 0.5), ("all", 9))]
+    summary.append({"set": "c", "pass": "forward", "speedup": 4})
+    report = {"machine": {"name": "A & B"}, "dtype": "float32", "peer": "other", "rows": [], "summary": summary}
+    _, loss, gain = (
+        (float(element.get("x")), float(element.get("width")))
+        for element in ElementTree.fromstring(plot.draw(report))
+        if element.get("fill") == plot.COLOURS["forward"]
+    )
+    assert (sum(loss), 2 * loss[1]) == pytest.approx(gain, abs=0.2)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("resnet50", "must end in .svg"), ("missing/a.svg", "can't write")])
+def test_a_bad_plot_file_is_refused_before_timing(capsys, tmp_path, name, cause):
+    status, out, error = run(capsys, "bench", "--plot", str(tmp_path / name))
+    assert (status, out, list(tmp_path.iterdir())) == (2, "", []) and cause in error

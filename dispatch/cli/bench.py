@@ -3,13 +3,14 @@
 import argparse
 import math
 import statistics
+import sys
 
 from rich.console import Console
 from rich.table import Table
 
 import convprim
 from convprim import _environment, _selection
-from convprim.cli import benchdnn, info, options
+from convprim.cli import benchdnn, info, options, plot
 from convprim.cli.cases import Case, workloads
 from convprim.cli.options import Report
 from convprim.cli.stopwatch import CudaStopwatch, HostStopwatch, Stopwatch, race
@@ -43,6 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--algorithm", type=str.lower, choices=("direct", "auto"), default="direct", help="auto permits Winograd"
     )
     parser.add_argument("--vs", type=str.lower, choices=("torch",), help="time a peer too, taking turns")
+    parser.add_argument(
+        "--plot",
+        nargs="?",
+        const="speedup.svg",
+        type=plot.target,
+        metavar="FILE.svg",
+        help="draw the speed-up by set, by default in speedup.svg; implies --vs torch",
+    )
     options.add_problem_flags(parser, "NXC", ("cpu", "cuda"))
 
 
@@ -52,7 +61,7 @@ def run(args: argparse.Namespace, peer: Peer | None = None) -> Report:
     cases = _cases(args, backend)
     machine = info.describe_cpu() if backend == "cpu" else {"name": gpus.open_device(gpus.current_name()).facts.name}
     stopwatch = HostStopwatch() if backend == "cpu" else CudaStopwatch()
-    if args.vs:
+    if args.vs or (args.plot and not peer):
         peer = TorchPeer(backend)
 
     passes = [name for name in PASSES if not args.passes or name in args.passes or "all" in args.passes]
@@ -65,7 +74,7 @@ def run(args: argparse.Namespace, peer: Peer | None = None) -> Report:
             declined.append({"set": case.set_name, "problem": case.name, "pass": pass_, "reason": str(error)})
     if not rows:
         raise convprim.UnsupportedError(declined[0]["reason"])
-    return {
+    report: Report = {
         "ok": all(row["ok"] for row in rows),
         "convprim": convprim.__version__,
         "backend": backend,
@@ -78,6 +87,15 @@ def run(args: argparse.Namespace, peer: Peer | None = None) -> Report:
         "summary": _summarise(rows),
         "declined": declined,
     }
+    if args.plot and report["ok"]:
+        try:
+            args.plot.write_text(plot.draw(report), "utf-8")
+        except OSError as error:  # the figures are still worth showing
+            print(f"convprim: could not write the plot: {error}", file=sys.stderr)
+            report["plot"] = None
+        else:
+            report["plot"] = str(args.plot)
+    return report
 
 
 def _cases(args: argparse.Namespace, backend: str) -> list[Case]:
@@ -172,4 +190,6 @@ def render(report: Report) -> None:
     Console(width=200, markup=False).print(table)
     if report["declined"]:
         print(f"Left out, as no permitted implementation runs them: {len(report['declined'])} rows. --json says why.")
+    if report.get("plot"):
+        print(f"The picture is in {report['plot']}.")
     print("Every result was checked." if report["ok"] else "FAILED: some results are wrong.")
