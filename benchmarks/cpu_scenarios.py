@@ -77,7 +77,7 @@ def channels_first(case: Case) -> Times:
     torch.set_num_threads(convprim.get_num_threads())
     src, weights = (testing.fill(Spec(shape, "float32")) for shape in (case.src, case.weights))
     options: dict[str, Any] = {"stride": case.options["stride"], "padding": [pad[0] for pad in case.options["padding"]]}
-    works = [
+    works: list[Callable[[], Any]] = [
         lambda: convprim.conv(src, weights, **options),
         lambda: torch.nn.functional.conv2d(torch.from_numpy(src), torch.from_numpy(weights), **options).numpy(),
     ]

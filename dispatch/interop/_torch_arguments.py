@@ -1,0 +1,106 @@
+"""Turns torch.nn.functional's arguments into the operator's. torch.compile traces through this file."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convprim import ArgumentError
+from convprim.interop._torch_ops import convolution
+
+
+def convolve(
+    axes: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    transposed: bool = False,
+    output_padding: Any = 0,
+    border: tuple[list[int], str] | None = None,
+) -> Tensor:
+    """`border` holds the widths and the mode of a torch.nn.functional.pad to apply first."""
+    _check_tensors(axes, input, weight, bias)
+    stride, dilation = _per_axis("stride", stride, axes), _per_axis("dilation", dilation, axes)
+    if isinstance(padding, str) and not transposed:
+        padding = _named_padding(padding, weight, stride, dilation)
+    else:
+        padding = _per_axis("padding", padding, axes) * 2
+    output_padding = _per_axis("output_padding", output_padding, axes) if transposed else ()
+    try:
+        groups = operator.index(groups)
+    except TypeError:
+        raise ArgumentError(f"groups must be an integer, not {groups!r}") from None
+
+    is_batched = input.dim() == axes + 2
+    if not is_batched:
+        input = input.unsqueeze(0)
+    # An argument, since a compiler may change the strides of one-element axes, and the result's must not follow.
+    channels_last = axes > 1 and _wants_channels_last(input, weight)
+    if border is not None:
+        input = torch.nn.functional.pad(input, border[0], mode=border[1])
+    settings = (stride, padding, dilation, transposed, output_padding, groups, channels_last)
+    output = convolution(input, weight, bias, settings)
+    return output if is_batched else output.squeeze(0)
+
+
+def _check_tensors(axes: int, input: Any, weight: Any, bias: Any) -> None:
+    for name, tensor in (("input", input), ("weight", weight), ("bias", weight if bias is None else bias)):
+        if not isinstance(tensor, Tensor):
+            raise ArgumentError(f"{name} must be a torch.Tensor, not a {type(tensor).__name__}")
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise ArgumentError(f"{name} must be a dense tensor, not a sparse, nested or MKL-DNN one")
+    if input.dim() not in (axes + 1, axes + 2):
+        raise ArgumentError(
+            f"input has shape {tuple(input.shape)} but a {axes}D convolution takes {axes + 2} axes, "
+            f"or {axes + 1} without a batch"
+        )
+    if weight.dim() != axes + 2:
+        raise ArgumentError(f"weight has shape {tuple(weight.shape)} but a {axes}D convolution takes {axes + 2} axes")
+
+
+def _per_axis(name: str, value: Any, axes: int) -> tuple[int, ...]:
+    try:
+        values = tuple(map(operator.index, value)) if isinstance(value, (tuple, list)) else (operator.index(value),)
+    except TypeError:
+        values = ()
+    if len(values) == axes:
+        return values
+    if len(values) == 1:
+        return values * axes
+    raise ArgumentError(f"{name} must be an integer, or a tuple or list of {axes}, not {value!r}")
+
+
+def _named_padding(name: str, weight: Tensor, stride: tuple[int, ...], dilation: tuple[int, ...]) -> tuple[int, ...]:
+    if name == "valid":
+        return (0, 0) * len(stride)
+    if name != "same":
+        raise ArgumentError(f'padding is {name!r} but must be "valid", "same" or numbers')
+    if any(step != 1 for step in stride):
+        raise ArgumentError(f'padding="same" needs a stride of 1, as in PyTorch, not {stride}')
+    totals = [(taps - 1) * spacing for taps, spacing in zip(weight.shape[2:], dilation, strict=True)]
+    return (*[total // 2 for total in totals], *[total - total // 2 for total in totals])
+
+
+def _wants_channels_last(input: Tensor, weight: Tensor) -> bool:
+    if _has_channels_last(input):
+        return True
+    # With one channel or one pixel, the input is in both formats. The weight then tells which the model uses.
+    shape = input.shape
+    if shape[1] == 1 or all(size == 1 for size in shape[2:]):
+        return _has_channels_last(weight)
+    return False
+
+
+def _has_channels_last(tensor: Tensor) -> bool:
+    """By the order of the strides, so that slices and crops count too."""
+    strides = tensor.stride()
+    channel = strides[1]
+    if channel > strides[-1]:
+        return False
+    pixels = strides[2:]
+    return channel > 0 and all(channel <= step for step in pixels) and any(channel < step for step in pixels)

@@ -1,0 +1,131 @@
+"""Swaps the class of a model's convolutions, which leaves their parameters, hooks and names as they are."""
+
+import copyreg
+import types
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from convprim import ArgumentError, UnsupportedError
+from convprim.interop._torch_arguments import convolve
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+torch.fx.wrap("convolve")  # it branches on shapes, so symbolic tracing must record it whole
+
+
+class _Converted:
+    def _get_name(self) -> str:
+        return f"convprim.{type(self).__name__}"
+
+    def __prepare_scriptable__(self) -> None:
+        raise UnsupportedError("torch.jit.script can't compile a converted model; script the original, or use export")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle finds a class by its name, and those that are made at run time have none of their own."""
+        recipe: Any = super().__reduce_ex__(max(protocol, 2))
+        rebuild, arguments, *rest = recipe
+        if rebuild is vars(copyreg)["__newobj__"] and "_unconverted" in vars(type(self)):
+            return _new_converted, (vars(type(self))["_unconverted"], *arguments[1:]), *rest
+        return recipe
+
+
+class _Conv(_Converted):
+    def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        padding, border = self.padding, None
+        if self.padding_mode != "zeros":
+            # The quickest CUDA kernels take only zero padding, so the other modes are applied beforehand.
+            padding, border = 0, (self._reversed_padding_repeated_twice, self.padding_mode)
+        return convolve(
+            self._axes, input, weight, bias, self.stride, padding, self.dilation, self.groups, border=border
+        )
+
+
+class _ConvTranspose(_Converted):
+    def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if self.padding_mode != "zeros":
+            raise ArgumentError(f'padding_mode is {self.padding_mode!r}, but a transposed convolution needs "zeros"')
+        stride, padding, dilation = self.stride, self.padding, self.dilation
+        extra = self._output_padding(input, output_size, stride, padding, self.kernel_size, self._axes, dilation)
+        return convolve(self._axes, input, self.weight, self.bias, stride, padding, dilation, self.groups, True, extra)
+
+
+class Conv1d(_Conv, nn.Conv1d):  # type: ignore[misc]
+    _axes = 1
+
+
+class Conv2d(_Conv, nn.Conv2d):  # type: ignore[misc]
+    _axes = 2
+
+
+class Conv3d(_Conv, nn.Conv3d):  # type: ignore[misc]
+    _axes = 3
+
+
+class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):  # type: ignore[misc]
+    _axes = 1
+
+
+class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):  # type: ignore[misc]
+    _axes = 2
+
+
+class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):  # type: ignore[misc]
+    _axes = 3
+
+
+_REPLACEMENTS: dict[type, type] = {
+    nn.Conv1d: Conv1d,
+    nn.Conv2d: Conv2d,
+    nn.Conv3d: Conv3d,
+    nn.ConvTranspose1d: ConvTranspose1d,
+    nn.ConvTranspose2d: ConvTranspose2d,
+    nn.ConvTranspose3d: ConvTranspose3d,
+}
+_converted_classes = dict(_REPLACEMENTS)
+
+
+def convert(model: _Model) -> _Model:
+    """Makes the model's convolutions run on convprim, in place, and returns it.
+
+    Parameters, buffers, hooks and state_dict keys stay as they are. To keep the original, convert a copy.deepcopy.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"convert takes a torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ArgumentError("a TorchScript module's convolutions can't be swapped; convert the model it was made from")
+    for module in model.modules():
+        kind = type(module)
+        if not _is_convertible(kind):
+            continue
+        if parametrize.is_parametrized(module):
+            # This class holds one module's properties, and remove_parametrizations goes back to its first base.
+            module.__class__ = type(kind.__name__, (_converted_class(kind.__bases__[0]),), dict(vars(kind)))
+        else:
+            module.__class__ = _converted_class(kind)
+    return model
+
+
+def _is_convertible(kind: type) -> bool:
+    return issubclass(kind, tuple(_REPLACEMENTS)) and not issubclass(kind, _Converted)
+
+
+def _converted_class(kind: type) -> type:
+    """A subclass keeps its own methods: the replacement comes between it and PyTorch's class."""
+    if kind not in _converted_classes:
+        replacement = next(ours for theirs, ours in _REPLACEMENTS.items() if issubclass(kind, theirs))
+        members = {"_unconverted": kind, "__module__": __name__}
+        once_initialised = getattr(kind, "cls_to_become", None)  # of a lazy module
+        if once_initialised is not None and _is_convertible(once_initialised):
+            members["cls_to_become"] = _converted_class(once_initialised)
+        made = types.new_class(kind.__name__, (kind, replacement), exec_body=lambda body: body.update(members))
+        _converted_classes.setdefault(kind, made)
+    return _converted_classes[kind]
+
+
+def _new_converted(kind: type, *arguments: Any) -> Any:
+    """Pickles name this function and the six classes above, so none of them may move."""
+    converted: Any = _converted_class(kind)
+    return converted.__new__(converted, *arguments)

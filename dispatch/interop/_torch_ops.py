@@ -1,0 +1,273 @@
+"""The torch.library operators, and their rules for fake tensors, autocast and autograd.
+
+The three passes are the partial derivatives of one trilinear form, so each one's derivatives are the other two.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+from convprim.interop import _torch_kernels
+from convprim.interop._torch_formats import new_image, new_weight_gradient
+from convprim.interop._torch_problem import Settings, check_operands, output_shape
+from convprim.interop._torch_shortcut import may_skip_dispatcher
+
+_SETTINGS = (
+    "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups, bool channels_last"
+)
+_library = torch.library.Library("convprim", "DEF")
+_kernels: dict[Any, Callable[..., Any]] = {}
+_below_autograd = torch._C._AutoDispatchBelowAutograd
+_in_func_transform = torch._C._are_functorch_transforms_active
+
+
+def _define(name: str, arguments: str, results: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    _library.define(f"{name}({arguments}, {_SETTINGS}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.convprim, name).default
+    _kernels[op] = torch.compiler.disable(kernel)
+    for key in ("CPU", "CUDA"):
+        _register(op, key, _without_grad(kernel))
+    torch.library.register_fake(op, fake, lib=_library)
+    return op
+
+
+def _register(op: Any, key: str, kernel: Callable[..., Any]) -> None:
+    # After a graph break, torch.compile would trace any Python that the dispatcher calls.
+    _library.impl(op, torch.compiler.disable(kernel), key)
+
+
+def _without_grad(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Primitives refuse tensors that require grad in grad mode, which may still be on below autograd."""
+
+    def run(*arguments: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return kernel(*arguments)
+        with torch.no_grad():
+            return kernel(*arguments)
+
+    return run
+
+
+def _fake_forward(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    check_operands(input, weight, bias)
+    shape = output_shape(input.shape, weight.shape, None if bias is None else bias.shape, Settings(*settings))
+    return new_image(input, shape, Settings(*settings).channels_last)
+
+
+def _fake_backward_data(grad_output: Tensor, weight: Tensor, input_shape: Sequence[int], *settings: Any) -> Tensor:
+    return new_image(grad_output, input_shape, Settings(*settings).channels_last)
+
+
+def _fake_backward_weights(
+    grad_output: Tensor, input: Tensor, weight: Tensor, has_bias: bool, *settings: Any
+) -> tuple[Tensor, Tensor]:
+    return new_weight_gradient(weight), weight.new_empty(grad_output.shape[1] if has_bias else 0)
+
+
+CONVOLUTION = _define(
+    "convolution", "Tensor input, Tensor weight, Tensor? bias", "Tensor", _torch_kernels.forward, _fake_forward
+)
+BACKWARD_DATA = _define(
+    "convolution_backward_data",
+    "Tensor grad_output, Tensor weight, SymInt[] input_shape",
+    "Tensor",
+    _torch_kernels.backward_data,
+    _fake_backward_data,
+)
+# Only the shape and strides of `weight` are used. Without a bias, the second result is empty.
+BACKWARD_WEIGHTS = _define(
+    "convolution_backward_weights",
+    "Tensor grad_output, Tensor input, Tensor weight, bool has_bias",
+    "(Tensor, Tensor)",
+    _torch_kernels.backward_weights,
+    _fake_backward_weights,
+)
+
+
+def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
+    """CONVOLUTION, by a shorter way to the same rules where there is one."""
+    if not may_skip_dispatcher((input, weight) if bias is None else (input, weight, bias)):
+        return CONVOLUTION(input, weight, bias, *settings)
+    device_type = "cuda" if input.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        input, weight, bias = _cast(input, dtype), _cast(weight, dtype), _cast(bias, dtype)
+    if torch.is_grad_enabled():
+        return Convolution.apply(input, weight, bias, settings, _kernels[CONVOLUTION])
+    return _kernels[CONVOLUTION](input, weight, bias, *settings)
+
+
+def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if tensor is None or tensor.dtype is dtype or tensor.dtype is torch.float64 or not tensor.is_floating_point():
+        return tensor
+    return tensor.to(dtype)
+
+
+def _register_autocast(device_type: str, key: str) -> None:
+    """torch.library.register_autocast casts to one fixed type, rather than to the region's."""
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+
+    def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+        dtype = torch.get_autocast_dtype(device_type)
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return CONVOLUTION(_cast(input, dtype), _cast(weight, dtype), _cast(bias, dtype), *settings)
+
+    _register(CONVOLUTION, key, kernel)
+
+
+def _register_autograd(op: Any, function: Any, operands: int) -> None:
+    """torch.library.register_autograd has no forward mode, and drops tangents without a word."""
+
+    def run(*arguments: Any) -> Any:
+        with _below_autograd():
+            return op(*arguments)
+
+    def kernel(*arguments: Any) -> Any:
+        if not _in_func_transform():
+            return function.apply(*arguments[:operands], arguments[operands:], run)
+        backward_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+        def run_for_outer_transforms(*arguments: Any) -> Any:
+            with torch.set_grad_enabled(backward_mode), forward_ad._set_fwd_grad_enabled(forward_mode):
+                return run(*arguments)
+
+        # The dispatcher already deals with one transform at a time, which Function.apply would try to do again.
+        apply = super(torch.autograd.Function, function).apply
+        with enable_single_level_autograd_function():
+            return apply(*arguments[:operands], arguments[operands:], run_for_outer_transforms)
+
+    _register(op, "Autograd", kernel)
+
+
+def _gradient(op: Any, operands: tuple[Tensor, ...], *arguments: Any) -> Any:
+    if not torch.is_grad_enabled() and may_skip_dispatcher(operands):
+        return _kernels[op](*operands, *arguments)
+    return op(*operands, *arguments)
+
+
+def _total(*terms: Tensor | None) -> Tensor | None:
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], present[0]) if present else None
+
+
+def _sum_by_channel(image: Tensor) -> Tensor:
+    return image.sum((0, *range(2, image.dim())))
+
+
+def _spread_by_channel(values: Tensor, shape: Sequence[int]) -> Tensor:
+    return values.reshape(-1, *[1] * (len(shape) - 2)).expand(shape)
+
+
+class Convolution(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, settings: Any, run: Any) -> Tensor:
+        output = run(input, weight, bias, *settings)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
+        ctx.save_for_forward(input, weight)
+        ctx.settings, ctx.input_shape, ctx.output_shape = settings, input.shape, output.shape
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad_input = grad_weight = grad_bias = None
+        if grad_output is not None:
+            input, weight = ctx.saved_tensors
+            for_input, for_weight, for_bias, *_ = ctx.needs_input_grad
+            if for_input:
+                grad_input = _gradient(BACKWARD_DATA, (grad_output, weight), ctx.input_shape, *ctx.settings)
+            if for_weight:
+                grad_weight, grad_bias = _gradient(
+                    BACKWARD_WEIGHTS, (grad_output, input, weight), for_bias, *ctx.settings
+                )
+            elif for_bias:
+                grad_bias = _sum_by_channel(grad_output)
+            grad_bias = grad_bias if for_bias else None
+        return grad_input, grad_weight, grad_bias, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, d_input: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None, *_: None) -> Tensor:
+        input, weight = ctx.saved_tensors
+        return _total(
+            None if d_input is None else CONVOLUTION(d_input.to(input.dtype), weight, None, *ctx.settings),
+            None if d_weight is None else CONVOLUTION(input, d_weight.to(weight.dtype), None, *ctx.settings),
+            None if d_bias is None else _spread_by_channel(d_bias, ctx.output_shape).clone(),
+        )
+
+
+class BackwardData(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        ctx: Any, grad_output: Tensor, weight: Tensor, input_shape: Sequence[int], settings: Any, run: Any
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(grad_output, weight)
+        ctx.save_for_forward(grad_output, weight)
+        ctx.settings, ctx.input_shape = settings, input_shape
+        return run(grad_output, weight, input_shape, *settings)
+
+    @staticmethod
+    def backward(ctx: Any, image: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad_output, weight = ctx.saved_tensors
+        to_grad_output = to_weight = None
+        if image is not None and ctx.needs_input_grad[0]:
+            to_grad_output = CONVOLUTION(image, weight, None, *ctx.settings)
+        if image is not None and ctx.needs_input_grad[1]:
+            to_weight, _ = BACKWARD_WEIGHTS(grad_output, image, weight, False, *ctx.settings)
+        return to_grad_output, to_weight, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, d_grad_output: Tensor | None, d_weight: Tensor | None, *_: None) -> Tensor:
+        grad_output, weight = ctx.saved_tensors
+        return _total(
+            None if d_grad_output is None else BACKWARD_DATA(d_grad_output, weight, ctx.input_shape, *ctx.settings),
+            None if d_weight is None else BACKWARD_DATA(grad_output, d_weight, ctx.input_shape, *ctx.settings),
+        )
+
+
+class BackwardWeights(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        ctx: Any, grad_output: Tensor, input: Tensor, weight: Tensor, has_bias: bool, settings: Any, run: Any
+    ) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(grad_output, input)
+        ctx.save_for_forward(grad_output, input, weight)
+        ctx.settings, ctx.has_bias = settings, has_bias
+        gradients: tuple[Tensor, Tensor] = run(grad_output, input, weight, has_bias, *settings)
+        return gradients
+
+    @staticmethod
+    def backward(ctx: Any, filters: Tensor | None, offsets: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad_output, input = ctx.saved_tensors
+        offsets = offsets if ctx.has_bias else None
+        to_grad_output = to_input = None
+        if filters is not None and ctx.needs_input_grad[0]:
+            to_grad_output = CONVOLUTION(input, filters, offsets, *ctx.settings)
+        elif offsets is not None and ctx.needs_input_grad[0]:
+            to_grad_output = _spread_by_channel(offsets, grad_output.shape)
+        if filters is not None and ctx.needs_input_grad[1]:
+            to_input = BACKWARD_DATA(grad_output, filters, input.shape, *ctx.settings)
+        return to_grad_output, to_input, None, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, d_grad_output: Tensor | None, d_input: Tensor | None, *_: Tensor | None) -> tuple[Tensor, Tensor]:
+        grad_output, input, weight = ctx.saved_tensors
+        if d_grad_output is None:
+            d_weight, d_bias = torch.zeros_like(weight), weight.new_zeros(grad_output.shape[1] if ctx.has_bias else 0)
+        else:
+            d_weight, d_bias = BACKWARD_WEIGHTS(d_grad_output, input, weight, ctx.has_bias, *ctx.settings)
+        if d_input is not None:
+            d_weight = d_weight + BACKWARD_WEIGHTS(grad_output, d_input, weight, False, *ctx.settings)[0]
+        return d_weight, d_bias
+
+
+_register_autocast("cpu", "AutocastCPU")
+_register_autocast("cuda", "AutocastCUDA")
+_register_autograd(CONVOLUTION, Convolution, operands=3)
+_register_autograd(BACKWARD_DATA, BackwardData, operands=3)
+_register_autograd(BACKWARD_WEIGHTS, BackwardWeights, operands=4)

@@ -1,0 +1,90 @@
+"""Checks a convolution in PyTorch's terms, and gives its output's shape. Sizes may be symbolic."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from convprim import ArgumentError
+
+DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
+
+
+class Settings(NamedTuple):
+    """The arguments that end every operator's schema."""
+
+    stride: Sequence[int]
+    padding: Sequence[int]  # before each axis, then after each
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]  # empty unless transposed
+    groups: int
+    channels_last: bool  # the format of the images that are returned
+
+    @property
+    def padding_pairs(self) -> list[tuple[int, int]]:
+        axes = len(self.stride)
+        return list(zip(self.padding[:axes], self.padding[axes:], strict=True))
+
+
+def check_operands(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if input.dtype not in DTYPES:
+        raise ArgumentError(f"input is {input.dtype} but must be one of {', '.join(map(str, DTYPES))}; cast it")
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.dtype != input.dtype:
+            raise ArgumentError(f"input is {input.dtype} but {name} is {tensor.dtype}; cast one, or use torch.autocast")
+        if tensor is not None and tensor.device != input.device:
+            raise ArgumentError(f"input is on {input.device} but {name} is on {tensor.device}; move one")
+
+
+def output_shape(
+    input: Sequence[int], weight: Sequence[int], bias: Sequence[int] | None, settings: Settings
+) -> tuple[int, ...]:
+    _check_settings(settings)
+    if any(size == 0 for size in (*input[1:], *weight)):
+        raise ArgumentError(f"input has shape {tuple(input)} and weight {tuple(weight)}; only the batch may be empty")
+    channels = _output_channels(input, weight, settings)
+    if bias is not None and (len(bias) != 1 or bias[0] != channels):
+        raise ArgumentError(f"bias has shape {tuple(bias)} but the output has {channels} channels")
+
+    sizes = []
+    for axis, (before, after) in enumerate(settings.padding_pairs):
+        size, stride = input[2 + axis], settings.stride[axis]
+        extent = (weight[2 + axis] - 1) * settings.dilation[axis] + 1
+        if settings.transposed:
+            whole = (size - 1) * stride + extent + settings.output_padding[axis]
+            if whole <= before + after:
+                raise ArgumentError(f"padding crops {before + after} from spatial axis {axis}, which has only {whole}")
+            sizes.append(whole - before - after)
+        else:
+            padded = size + before + after
+            if padded < extent:
+                raise ArgumentError(
+                    f"the kernel spans {extent} on spatial axis {axis}, but the padded input has only {padded}"
+                )
+            sizes.append((padded - extent) // stride + 1)
+    return (input[0], channels, *sizes)
+
+
+def _check_settings(settings: Settings) -> None:
+    for name, least in (("stride", 1), ("dilation", 1), ("padding", 0), ("output_padding", 0)):
+        if (found := min(getattr(settings, name), default=least)) < least:
+            raise ArgumentError(f"{name} has {found} but must be {least} or more")
+    if settings.groups < 1:
+        raise ArgumentError(f"groups is {settings.groups} but must be 1 or more")
+    for extra, stride, dilation in zip(settings.output_padding, settings.stride, settings.dilation, strict=False):
+        if extra >= max(stride, dilation):
+            raise ArgumentError(
+                f"output_padding has {extra} but must be below the stride, {stride}, or the dilation, {dilation}"
+            )
+
+
+def _output_channels(input: Sequence[int], weight: Sequence[int], settings: Settings) -> int:
+    groups = settings.groups
+    if weight[0] % groups != 0:
+        raise ArgumentError(f"groups={groups} must divide the first axis of weight {tuple(weight)}")
+    needed, produced = (weight[0], weight[1] * groups) if settings.transposed else (weight[1] * groups, weight[0])
+    if input[1] != needed:
+        raise ArgumentError(f"input has {input[1]} channels but weight {tuple(weight)} with {groups=} needs {needed}")
+    return produced

@@ -1,0 +1,32 @@
+"""Says when a call may go around PyTorch's dispatcher, whose trips into Python take longer than a small convolution."""
+
+import functools
+import operator
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+# Modes, transforms, tracers, wrapper tensors and other devices each add a key that is not among these.
+_ORDINARY_KEYS = (
+    *("CPU", "AutogradCPU", "AutocastCPU", "CUDA", "AutogradCUDA", "AutocastCUDA"),
+    *("ADInplaceOrView", "BackendSelect"),
+)
+_OTHER_KEYS = ~functools.reduce(
+    operator.or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr() for key in _ORDINARY_KEYS)
+)
+
+
+def may_skip_dispatcher(tensors: tuple[Tensor, ...]) -> bool:
+    """Whether it would only autocast, record the backward pass and run the kernel, with nobody watching."""
+    if (
+        torch.compiler.is_compiling()
+        or torch.overrides.has_torch_function(tensors)
+        or forward_ad._current_level >= 0
+        or torch.autograd._profiler_enabled()
+    ):
+        return False
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for tensor in tensors:
+        keys |= torch._C._dispatch_keys(tensor).raw_repr()
+    return not keys & _OTHER_KEYS
