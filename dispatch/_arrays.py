@@ -149,21 +149,20 @@ class Torch(Library):
         # The public way builds a Stream object, which takes longer than all the rest of a call.
         self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
         self._is_tracing, self._forward_ad = torch._C._is_tracing, torch.autograd.forward_ad
-        self.mark_written = (
-            torch.autograd.graph.increment_version
-        )  # so that autograd notices if it had saved the tensor
+        self._in_forward_mode = torch._C._is_fwd_grad_enabled
+        # So that autograd notices if it had saved the tensor.
+        self.mark_written = torch.autograd.graph.increment_version
 
     def view(self, name: str, array: Any, stream: int | None = None) -> View:
         spec = self.spec(name, array)
         if self._is_tracing():
             raise ArgumentError("torch.jit.trace can't see into a primitive, and would record an empty result")
-        if self._forward_ad.unpack_dual(array).tangent is not None or (
-            array.requires_grad and self._torch.is_grad_enabled()
-        ):
+        # unpack_dual fails below autograd, where forward mode is off.
+        has_tangent = self._in_forward_mode() and self._forward_ad.unpack_dual(array).tangent is not None
+        if has_tangent or (array.requires_grad and self._torch.is_grad_enabled()):
             raise ArgumentError(
                 f"{name} requires grad or has a tangent, but primitives are invisible to autograd; "
-                "pass its .detach(), or run under torch.no_grad(). Autograd is the job of convprim.interop.torch, "
-                "which this release does not have yet"
+                "pass its .detach(), or run under torch.no_grad(). For gradients, use convprim.interop.torch"
             )
         is_lazy = array.is_neg() or array.is_conj()
         if is_lazy:

@@ -15,6 +15,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import zarr
 from dask.utils import format_bytes, parse_bytes
 from distributed import Client, LocalCluster
 from numpy.typing import NDArray
@@ -27,14 +28,20 @@ WEIGHTS = np.einsum("i,j,k->ijk", BINOMIAL, BINOMIAL, BINOMIAL)[None, None]
 RADIUS = len(BINOMIAL) // 2
 
 
+def store(volume: Any, path: Path) -> None:
+    """Uncompressed, since noise doesn't compress."""
+    volume.to_zarr(
+        zarr.create_array(path, shape=volume.shape, chunks=volume.chunksize, dtype=volume.dtype, compressors=None)
+    )
+
+
 def write_noise(path: Path, shape: tuple[int, ...], chunk: int) -> None:
-    noise = da.random.default_rng(0).random(shape, dtype=np.float32, chunks=chunk)
-    noise.to_zarr(path, compressors=None)  # noise doesn't compress
+    store(da.random.default_rng(0).random(shape, dtype=np.float32, chunks=chunk), path)
 
 
 def smooth(source: Path, target: Path) -> None:
     volume = da.from_zarr(source)[None, None]  # one sample, one channel
-    conv(volume, WEIGHTS, padding="same", padding_mode="reflect")[0, 0].to_zarr(target, compressors=None)
+    store(conv(volume, WEIGHTS, padding="same", padding_mode="reflect")[0, 0], target)
 
 
 def check_around(point: NDArray[Any], volume: Any, smoothed: Any) -> None:

@@ -20,6 +20,11 @@ def test_a_pages_samples_run_in_order(page):
     assert done.returncode == 0, done.stderr
 
 
+def test_the_filters_need_no_scipy():
+    done = run_python("import sys; sys.modules['scipy'] = None\n" + samples(ROOT / "docs/from-scipy.md"))
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):

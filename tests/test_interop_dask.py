@@ -324,10 +324,3 @@ def test_the_zarr_example(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "in 18 chunks" in done.stdout and "match the reference" in done.stdout
     assert not list(tmp_path.rglob("*.zarr"))
-
-
-def test_the_sample_in_the_docs():
-    (sample,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "dask.md").read_text(), re.DOTALL)
-    scope = {}
-    exec(sample, scope)
-    assert scope["result"].shape == (1, 4, 48, 48, 48)

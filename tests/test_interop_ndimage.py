@@ -1,12 +1,10 @@
 """convprim.interop.ndimage against scipy.ndimage."""
 
 import inspect
-import re
 import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import ROOT, run_python
 
 import convprim
 from convprim.interop import _ndimage_filter, ndimage
@@ -399,10 +397,3 @@ def test_work_follows_the_current_stream(cupy):
     with cupy.cuda.Stream(non_blocking=True):
         image = random_array(np.random.default_rng(0), (1000, 1000), "float32")
         assert_within_rounding(*both(cupy, "gaussian_filter", image, 2), np.abs(image).max())
-
-
-def test_the_documented_samples_run_without_scipy():
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/from-scipy.md").read_text(), re.DOTALL)
-    on_host = [sample for sample in samples if "cupy" not in sample]
-    done = run_python("\n".join(["import sys; sys.modules['scipy'] = None", *on_host]))
-    assert on_host and done.returncode == 0, done.stderr

@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 import re
 from collections import namedtuple
@@ -241,6 +242,27 @@ def test_an_input_in_both_formats_follows_the_weight(layer, last):
     assert output.is_contiguous() != last
 
 
+@each_format
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda ones: ones(8, 6, 3).permute(2, 0, 1)[None],
+        lambda ones: ones(8, 6, 3).permute(2, 0, 1),
+        lambda ones: ones(1, 8, 6, 3).permute(0, 3, 1, 2),
+        lambda ones: ones(2, 8, 6, 3).permute(0, 3, 1, 2)[:, :, 1:, ::2],
+    ],
+    ids=["photo with a new axis", "photo", "batch of one", "crop"],
+)
+def test_photos_give_pytorchs_format(arrange, last):
+    input, weight = arrange(torch.ones), formatted(torch.ones(4, 3, 2, 2), last)
+    assert ours.conv2d(input, weight).is_contiguous() == F.conv2d(input, weight).is_contiguous()
+
+
+@pytest.mark.parametrize("input", [torch.ones(2, 8, 6, 3).permute(0, 3, 2, 1), torch.ones(2, 8, 3).mT.unsqueeze(3)])
+def test_other_orders_of_the_axes_give_a_contiguous_output_as_in_pytorch(input):
+    assert all(library.conv2d(input, torch.ones(4, 3, 2, 1)).is_contiguous() for library in (ours, F))
+
+
 def test_a_transposed_sequence_gives_a_contiguous_output_as_in_pytorch():
     input, weight, bias = operands(LAYERS[0])
     output, *_ = assert_equals_pytorch(LAYERS[0], [input.mT.contiguous().mT, weight, bias])
@@ -351,6 +373,38 @@ def test_function_transforms(layer):
         )
 
     assert_close(transformed(bound(ours, layer)), transformed(bound(F, layer)))
+
+
+@each_direction
+@pytest.mark.filterwarnings("error:There is a performance drop")
+def test_nested_forward_mode(layer):
+    tensors, one = [one.detach() for one in operands(layer)], torch.ones((), dtype=torch.float64)
+
+    def transformed(function):
+        def loss(scale):
+            return function(*(tensor * scale for tensor in tensors)).square().sum()
+
+        twice = torch.func.jacfwd(torch.func.jacfwd(loss))
+        thrice = torch.func.jacfwd(torch.func.jacfwd(torch.func.grad(loss)))
+        return twice(one), thrice(one), torch.func.linearize(function, *tensors)[1](*tensors)
+
+    assert_close(transformed(bound(ours, layer)), transformed(bound(F, layer)))
+
+
+@each_direction
+@pytest.mark.parametrize("count", [0, 3])
+def test_vmap_over_any_axis_of_any_operand(layer, count):
+    input, weight, bias = (one.detach() for one in operands(layer))
+    inputs, weights = whole_numbers((*input.shape, count)), whole_numbers((count, *weight.shape))
+    found = torch.vmap(bound(ours, layer), (-1, 0, None))(inputs, weights, bias)
+    assert found.shape == (count, *bound(F, layer)(input, weight).shape)
+    for index in range(count):
+        assert torch.equal(found[index], bound(F, layer)(inputs[..., index], weights[index], bias))
+
+
+def test_the_functions_can_be_traced_symbolically():
+    traced = torch.fx.symbolic_trace(lambda input, weight, bias: bound(ours, PLAIN)(input, weight, bias))
+    assert_equals_pytorch(PLAIN, operands(PLAIN), traced)
 
 
 @each_direction
@@ -571,13 +625,50 @@ def test_convert_refuses_what_it_cannot_swap():
         ours.convert(torch.jit.trace(small_model(), images()))
 
 
+def test_a_class_that_cannot_be_subclassed_leaves_the_model_unconverted():
+    class Sealed(nn.Conv2d):
+        def __init_subclass__(cls, *, key):
+            pass
+
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), Sealed(1, 1, 1))
+    with pytest.raises(convprim.UnsupportedError, match="Sealed can't be subclassed"):
+        ours.convert(model)
+    assert type(model[0]) is nn.Conv2d
+
+
+def test_a_stored_model_opens(calls):
+    """The file holds what the first release wrote for `ours.convert(stored_model())`."""
+    loaded, original = torch.load(ROOT / "tests/converted_model_v1.pt", weights_only=False), stored_model()
+    for converted, layer in zip(loaded, original, strict=True):
+        input = whole_numbers((1, 1, *[3] * len(layer.kernel_size)), torch.float32)
+        assert torch.equal(converted(input), layer(input))
+    assert len(calls) == len(original)
+
+
+def stored_model():
+    kinds = [getattr(nn, f"Conv{kind}{axes}d") for kind in ("", "Transpose") for axes in (1, 2, 3)]
+    layers = nn.ModuleList([*(kind(1, 2, 2) for kind in kinds), nn.modules.conv.LazyConv2d(2, 2)])
+    layers[-1].cls_to_become = None  # so that it stays a subclass
+    layers[-1](torch.ones(1, 1, 3, 3))
+    for parameter in layers.parameters():
+        parameter.data = torch.arange(float(parameter.numel())).reshape(parameter.shape)
+    return layers
+
+
 def test_scripting_a_converted_model_says_why_it_fails():
     with pytest.raises(convprim.UnsupportedError, match="script the original"):
         torch.jit.script(ours.convert(small_model()))
 
 
-def train_one_rank(rank, store, device):
+def run_one_rank(rank, store, device):
     torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    train_one_rank(rank, device)
+    # A wrapper that outlives the group joins Gloo's threads while it holds the GIL, which one of them may want.
+    gc.collect()
+    torch.distributed.destroy_process_group()
+
+
+def train_one_rank(rank, device):
     torch.manual_seed(0)
     original = small_model().append(nn.Conv2d(2, 3, 1).double()).to(device, memory_format=torch.channels_last)
     parallel = nn.parallel.DistributedDataParallel(ours.convert(copy.deepcopy(original)))
@@ -591,25 +682,18 @@ def train_one_rank(rank, store, device):
             model(input).square().mean().backward()
             optimizer.step()
     assert_close(parallel.module.state_dict(), original.state_dict())
-    torch.distributed.destroy_process_group()
 
 
 def test_two_processes_train_as_one(device, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(train_one_rank, (tmp_path / "store", device), nprocs=2)
+    ranks = torch.multiprocessing.spawn(run_one_rank, (tmp_path / "store", device), nprocs=2, join=False, daemon=True)
+    assert any(ranks.join(timeout=120) for _ in ranks.processes), "a process hangs"
     assert "strides do not match" not in capfd.readouterr().err
-
-
-def test_the_samples_in_the_guide_run():
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/from-pytorch.md").read_text(), re.DOTALL)
-    assert samples
-    for sample in samples:
-        exec(sample, {})
 
 
 # CUDA
 
-WIDE = Layer("conv2d", (4, 64, 12, 12), (64, 64, 3, 3), {"padding": 1})
+WIDE = Layer("conv2d", (16, 128, 28, 28), (128, 128, 3, 3), {"padding": 1})  # enough for the tensor cores
 
 
 @pytest.mark.gpu

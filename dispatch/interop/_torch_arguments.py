@@ -89,18 +89,20 @@ def _named_padding(name: str, weight: Tensor, stride: tuple[int, ...], dilation:
 def _wants_channels_last(input: Tensor, weight: Tensor) -> bool:
     if _has_channels_last(input):
         return True
-    # With one channel or one pixel, the input is in both formats. The weight then tells which the model uses.
+    # With one channel, one pixel or one sample, the input may be in both formats. The weight then tells the model's.
     shape = input.shape
-    if shape[1] == 1 or all(size == 1 for size in shape[2:]):
-        return _has_channels_last(weight)
-    return False
+    is_either = (
+        shape[1] == 1 or all(size == 1 for size in shape[2:]) or (shape[0] == 1 and input.stride(1) < input.stride(-1))
+    )
+    return is_either and _has_channels_last(weight)
 
 
 def _has_channels_last(tensor: Tensor) -> bool:
-    """By the order of the strides, so that slices and crops count too."""
-    strides = tensor.stride()
-    channel = strides[1]
-    if channel > strides[-1]:
-        return False
-    pixels = strides[2:]
-    return channel > 0 and all(channel <= step for step in pixels) and any(channel < step for step in pixels)
+    """As PyTorch decides it: by the order of the strides, so that slices and crops count too."""
+    shape, strides = tensor.shape, tensor.stride()
+    span = strides[1] * shape[1]
+    for axis in range(len(shape) - 1, 1, -1):
+        if strides[axis] < span:
+            return False
+        span = strides[axis] * shape[axis]
+    return bool(strides[0] >= span > strides[1] > 0)

@@ -38,42 +38,41 @@ class _Conv(_Converted):
         if self.padding_mode != "zeros":
             # The quickest CUDA kernels take only zero padding, so the other modes are applied beforehand.
             padding, border = 0, (self._reversed_padding_repeated_twice, self.padding_mode)
-        return convolve(
-            self._axes, input, weight, bias, self.stride, padding, self.dilation, self.groups, border=border
-        )
+        axes = len(self.kernel_size)
+        return convolve(axes, input, weight, bias, self.stride, padding, self.dilation, self.groups, border=border)
 
 
 class _ConvTranspose(_Converted):
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         if self.padding_mode != "zeros":
             raise ArgumentError(f'padding_mode is {self.padding_mode!r}, but a transposed convolution needs "zeros"')
-        stride, padding, dilation = self.stride, self.padding, self.dilation
-        extra = self._output_padding(input, output_size, stride, padding, self.kernel_size, self._axes, dilation)
-        return convolve(self._axes, input, self.weight, self.bias, stride, padding, dilation, self.groups, True, extra)
+        axes, stride, padding, dilation = len(self.kernel_size), self.stride, self.padding, self.dilation
+        extra = self._output_padding(input, output_size, stride, padding, self.kernel_size, axes, dilation)
+        return convolve(axes, input, self.weight, self.bias, stride, padding, dilation, self.groups, True, extra)
 
 
 class Conv1d(_Conv, nn.Conv1d):  # type: ignore[misc]
-    _axes = 1
+    pass
 
 
 class Conv2d(_Conv, nn.Conv2d):  # type: ignore[misc]
-    _axes = 2
+    pass
 
 
 class Conv3d(_Conv, nn.Conv3d):  # type: ignore[misc]
-    _axes = 3
+    pass
 
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):  # type: ignore[misc]
-    _axes = 1
+    pass
 
 
 class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):  # type: ignore[misc]
-    _axes = 2
+    pass
 
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):  # type: ignore[misc]
-    _axes = 3
+    pass
 
 
 _REPLACEMENTS: dict[type, type] = {
@@ -96,16 +95,21 @@ def convert(model: _Model) -> _Model:
         raise ArgumentError(f"convert takes a torch.nn.Module, not a {type(model).__name__}")
     if isinstance(model, torch.jit.ScriptModule):
         raise ArgumentError("a TorchScript module's convolutions can't be swapped; convert the model it was made from")
-    for module in model.modules():
-        kind = type(module)
-        if not _is_convertible(kind):
-            continue
+    swaps = [(module, _class_for(module)) for module in model.modules() if _is_convertible(type(module))]
+    for module, kind in swaps:
+        module.__class__ = kind
+    return model
+
+
+def _class_for(module: nn.Module) -> type:
+    kind = type(module)
+    try:
         if parametrize.is_parametrized(module):
             # This class holds one module's properties, and remove_parametrizations goes back to its first base.
-            module.__class__ = type(kind.__name__, (_converted_class(kind.__bases__[0]),), dict(vars(kind)))
-        else:
-            module.__class__ = _converted_class(kind)
-    return model
+            return type(kind.__name__, (_converted_class(kind.__bases__[0]),), dict(vars(kind)))
+        return _converted_class(kind)
+    except TypeError as error:
+        raise UnsupportedError(f"{kind.__name__} can't be subclassed, so nothing was converted: {error}") from error
 
 
 def _is_convertible(kind: type) -> bool:

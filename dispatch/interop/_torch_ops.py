@@ -1,8 +1,9 @@
-"""The torch.library operators, and their rules for fake tensors, autocast and autograd.
+"""The torch.library operators, and their rules for fake tensors, autocast, vmap and autograd.
 
 The three passes are the partial derivatives of one trilinear form, so each one's derivatives are the other two.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ def _define(name: str, arguments: str, results: str, kernel: Callable[..., Any],
     for key in ("CPU", "CUDA"):
         _register(op, key, _without_grad(kernel))
     torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_vmap(op, functools.partial(_one_by_one, op), lib=_library)
     return op
 
 
@@ -50,6 +52,21 @@ def _without_grad(kernel: Callable[..., Any]) -> Callable[..., Any]:
             return kernel(*arguments)
 
     return run
+
+
+def _one_by_one(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, int]:
+    """vmap's rule. An empty axis is summed away for one call, which gives the shapes."""
+
+    def item(argument: Any, axis: Any, index: int) -> Any:
+        if not isinstance(axis, int):
+            return argument
+        return argument.select(axis, index) if info.batch_size else argument.sum(axis)
+
+    def joined(parts: Sequence[Tensor]) -> Tensor:
+        return torch.stack(parts)[: info.batch_size]
+
+    results = [op(*map(item, arguments, axes, [index] * len(axes))) for index in range(max(info.batch_size, 1))]
+    return joined(results) if isinstance(results[0], Tensor) else tuple(map(joined, zip(*results, strict=True))), 0
 
 
 def _fake_forward(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
@@ -94,17 +111,18 @@ def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, settings: tu
         return CONVOLUTION(input, weight, bias, *settings)
     device_type = "cuda" if input.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-        input, weight, bias = _cast(input, dtype), _cast(weight, dtype), _cast(bias, dtype)
+        input, weight, bias = _autocast(device_type, input, weight, bias)
     if torch.is_grad_enabled():
         return Convolution.apply(input, weight, bias, settings, _kernels[CONVOLUTION])
     return _kernels[CONVOLUTION](input, weight, bias, *settings)
 
 
-def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if tensor is None or tensor.dtype is dtype or tensor.dtype is torch.float64 or not tensor.is_floating_point():
-        return tensor
-    return tensor.to(dtype)
+def _autocast(device_type: str, *tensors: Tensor | None) -> list[Any]:
+    dtype = torch.get_autocast_dtype(device_type)
+    kept = (dtype, torch.float64)
+    return [
+        one if one is None or one.dtype in kept or not one.is_floating_point() else one.to(dtype) for one in tensors
+    ]
 
 
 def _register_autocast(device_type: str, key: str) -> None:
@@ -112,9 +130,8 @@ def _register_autocast(device_type: str, key: str) -> None:
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
 
     def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-        dtype = torch.get_autocast_dtype(device_type)
         with torch._C._ExcludeDispatchKeyGuard(keys):
-            return CONVOLUTION(_cast(input, dtype), _cast(weight, dtype), _cast(bias, dtype), *settings)
+            return CONVOLUTION(*_autocast(device_type, input, weight, bias), *settings)
 
     _register(CONVOLUTION, key, kernel)
 
@@ -162,6 +179,17 @@ def _spread_by_channel(values: Tensor, shape: Sequence[int]) -> Tensor:
     return values.reshape(-1, *[1] * (len(shape) - 2)).expand(shape)
 
 
+def _nestable(jvp: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch turns forward mode off in a jvp, which would drop the tangents of an outer one."""
+
+    def run(ctx: Any, *tangents: Tensor | None) -> Any:
+        primals = [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+        with forward_ad._set_fwd_grad_enabled(True):
+            return jvp(ctx, primals, *tangents)
+
+    return run
+
+
 class Convolution(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, settings: Any, run: Any) -> Tensor:
@@ -190,8 +218,16 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
         return grad_input, grad_weight, grad_bias, None, None
 
     @staticmethod
-    def jvp(ctx: Any, d_input: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None, *_: None) -> Tensor:
-        input, weight = ctx.saved_tensors
+    @_nestable
+    def jvp(
+        ctx: Any,
+        primals: list[Tensor],
+        d_input: Tensor | None,
+        d_weight: Tensor | None,
+        d_bias: Tensor | None,
+        *_: None,
+    ) -> Tensor:
+        input, weight = primals
         return _total(
             None if d_input is None else CONVOLUTION(d_input.to(input.dtype), weight, None, *ctx.settings),
             None if d_weight is None else CONVOLUTION(input, d_weight.to(weight.dtype), None, *ctx.settings),
@@ -221,8 +257,9 @@ class BackwardData(torch.autograd.Function):  # type: ignore[misc]
         return to_grad_output, to_weight, None, None, None
 
     @staticmethod
-    def jvp(ctx: Any, d_grad_output: Tensor | None, d_weight: Tensor | None, *_: None) -> Tensor:
-        grad_output, weight = ctx.saved_tensors
+    @_nestable
+    def jvp(ctx: Any, primals: list[Tensor], d_grad_output: Tensor | None, d_weight: Tensor | None, *_: None) -> Tensor:
+        grad_output, weight = primals
         return _total(
             None if d_grad_output is None else BACKWARD_DATA(d_grad_output, weight, ctx.input_shape, *ctx.settings),
             None if d_weight is None else BACKWARD_DATA(grad_output, d_weight, ctx.input_shape, *ctx.settings),
@@ -255,8 +292,11 @@ class BackwardWeights(torch.autograd.Function):  # type: ignore[misc]
         return to_grad_output, to_input, None, None, None, None
 
     @staticmethod
-    def jvp(ctx: Any, d_grad_output: Tensor | None, d_input: Tensor | None, *_: Tensor | None) -> tuple[Tensor, Tensor]:
-        grad_output, input, weight = ctx.saved_tensors
+    @_nestable
+    def jvp(
+        ctx: Any, primals: list[Tensor], d_grad_output: Tensor | None, d_input: Tensor | None, *_: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        grad_output, input, weight = primals
         if d_grad_output is None:
             d_weight, d_bias = torch.zeros_like(weight), weight.new_zeros(grad_output.shape[1] if ctx.has_bias else 0)
         else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from convprim.interop._torch_arguments import convolve
 from convprim.interop._torch_modules import convert
@@ -10,6 +10,8 @@ from convprim.interop._torch_modules import convert
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convert"]
 
 _PerAxis = int | Sequence[int]
+
+fx.wrap("convolve")  # holds only for calls from this file
 
 
 def conv1d(
