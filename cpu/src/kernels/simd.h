@@ -41,8 +41,9 @@ CP_INLINE void store(T* to, Vector<T> value) {
 // A word of bytes may lie at any address.
 template <class T>
 CP_INLINE T load_word(const T* from) {
-  typedef T Unaligned __attribute__((aligned(1), may_alias));
-  return *reinterpret_cast<const Unaligned*>(from);
+  T word;
+  __builtin_memcpy(&word, static_cast<const void*>(from), sizeof(T));
+  return word;
 }
 template <class T>
 CP_INLINE Vector<T> broadcast(T value) {
