@@ -68,6 +68,7 @@ class ConvBoxedConf(Conf):
     has_nine_taps: bool = field(default=False, repr=False)
     slides: bool = field(default=False, repr=False)
     inner_panels: int = field(default=0, repr=False)  # that take turns on one tile of pixels
+    sections: int = field(default=1, repr=False)  # of the inputs, that pass over a box one after the other
 
 
 class Buffers(NamedTuple):
@@ -84,6 +85,7 @@ class Method(ABC):
     form: Form = "broadcast"
     copy: Copy = "padded"
     word_values = 1
+    input_unit = 1  # a task's inputs are a multiple of this
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these
     joins_samples = joins_groups = takes_strips = splits_inputs = True
     table_bytes = 0  # that all threads share
@@ -265,7 +267,7 @@ class Method(ABC):
         return cut, tasks, imbalance, slowdown
 
     def _cut(self, pixels: int, box_pixels: int, columns: int, inputs: int, threads: int) -> Cut:
-        inputs = even_block(self.inputs, inputs, LINE_BYTES // self.itemsize if inputs > 8 else 1)
+        inputs = even_block(self.inputs, inputs, LINE_BYTES // self.itemsize if inputs > 8 else self.input_unit)
         joins = self.joins_groups and inputs == self.inputs
         groups = even_block(self.groups, columns // self.outputs) if joins else 1
         outputs = round_up(even_block(self.outputs, columns), self.width) if columns < self.outputs else self.outputs

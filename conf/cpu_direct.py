@@ -3,7 +3,7 @@
 from convprim.conf.cpu_boxes import ConvBoxedConf
 from convprim.conf.cpu_direct_image import DirectImage, SlidingImage
 from convprim.conf.cpu_direct_weights import DirectWeights
-from convprim.conf.cpu_tiles import CROSSED_GROUPS, Form
+from convprim.conf.cpu_tiles import CROSSED_GROUPS, TILE_VECTORS, Form
 from convprim.conf.dtypes import BYTES, COMPLEX, FLOAT32
 from convprim.conf.geometry import ceil_div
 from convprim.conf.machine import Cpu
@@ -35,12 +35,16 @@ def plan_depthwise(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedCo
 
 
 def _form(problem: Problem, cpu: Cpu) -> Form:
-    """Few outputs in a group leave most lanes idle, unless the lanes take several groups, or the inputs."""
+    """Few outputs in a group leave lanes or registers idle, unless these take several groups, or several inputs."""
     inputs, outputs = problem.gemm_channels
     lanes = cpu.vector_bytes // problem.wide.itemsize
     if problem.groups > 1 and inputs == outputs in CROSSED_GROUPS[cpu.isa] and problem.wide == FLOAT32:
         return "crossed"
+    for_weights = problem.pass_ == "backward_weights"
     is_quicker = outputs < lanes and ceil_div(inputs, lanes) * (outputs + 2) < inputs
-    return (
-        "dot" if is_quicker and problem.pass_ != "backward_weights" and problem.src.dtype not in BYTES else "broadcast"
-    )
+    if is_quicker and not for_weights and problem.src.dtype not in BYTES:
+        return "dot"
+    vectors = ceil_div(outputs, lanes)
+    crossings = TILE_VECTORS[cpu.isa] // vectors
+    can_repeat = CROSSED_GROUPS[cpu.isa] and problem.wide == FLOAT32 and crossings > 1 and inputs % crossings == 0
+    return "repeated" if can_repeat and (vectors == 1 or for_weights) else "broadcast"

@@ -22,9 +22,11 @@ from convprim.conf.problem import Problem
 from convprim.conf.spec import nbytes
 
 MAX_INNER_PANELS = 64
+SECTION_SHARE = 0.6  # of L2
+NEAR_IMAGE_CACHES = 5  # times L2. Smaller images arrive sooner than it takes to ask for them.
 SLICE_BYTES = 512  # of each pixel, that a task copies for thin groups
 # Up to this, all the weights pass over one tile of pixels after another. Wider vectors would outrun the cache sooner.
-TURN_TAKING_BYTES = {"generic": 1100 << 10, "avx2": 1100 << 10, "avx512": 300 << 10}
+TURN_TAKING_BYTES = {"generic": 1100 << 10, "avx2": 1100 << 10, "avx512": 512 << 10}
 DISTANT_WEIGHTS_PIXELS = 24  # that take as long as one read of weights which outgrow the cache
 
 
@@ -38,7 +40,8 @@ class DirectImage(PanelMethod):
         self.tap_steps = ceil_div(self.inputs, self.step_words * self.word_values)
         self.joins_groups = self.inputs % (self.step_words * self.word_values) == 0
         self.unit = self.phases
-        self.packed_format = self.panels_format(self.tap_steps)
+        self.sections = self._count_sections()
+        self.packed_format = self.panels_format(self.tap_steps, self.sections)
         if problem.src.dtype in BYTES:
             self.table_bytes = 4 * (4 * self.groups * self.outputs + self.width)
         self._choose_copy()
@@ -50,6 +53,14 @@ class DirectImage(PanelMethod):
         self.cycles += self.staging_cycles()
         if self.copy != "in_place":
             self.cycles += self.copy_cycles(nbytes(self.image), self.g.groups * self.inputs)
+
+    def _count_sections(self) -> int:
+        """A panel that outgrows L2 would be fetched again for each tile of pixels, so its inputs are divided."""
+        if self.form != "broadcast" or self.problem.src.dtype in BYTES:
+            return 1
+        panel_bytes = self.g.tap_count * self.inputs * min(self.width, self.outputs) * self.itemsize
+        wanted = ceil_div(panel_bytes, int(self.cpu.l2_bytes * SECTION_SHARE))
+        return next((count for count in range(wanted, 2 * wanted) if self.inputs % count == 0), 1)
 
     def _choose_copy(self) -> None:
         g, problem = self.g, self.problem
@@ -81,7 +92,11 @@ class DirectImage(PanelMethod):
             takes_turns = weight_bytes <= TURN_TAKING_BYTES[self.cpu.isa] and self.form != "dot"
             staged = self.columns if takes_turns and self.staging_cycles() else STAGED_CHANNELS / 4
             pixel_bytes = (words * read + staged) * self.itemsize + 2 * ROW_BYTES
-            pixels = cache / (3 if weight_bytes <= cache // 2 else 1.5) / pixel_bytes
+            pixels = (
+                cache
+                * (1 / 3 if weight_bytes <= cache // 2 else 2 / 3 if weight_bytes <= cache else 8 / 3)
+                / pixel_bytes
+            )
         self.pixels = max(int(pixels), 16 * TILE_ROWS * phases)
         self.pixel_cost = (TILE_ROWS if weight_bytes <= cache else DISTANT_WEIGHTS_PIXELS) * phases
         self.column_cost = (THIN_COLUMN_COST if self.is_thin else 16 if self.copy == "in_place" else 48) / g.tap_count
@@ -107,13 +122,15 @@ class DirectImage(PanelMethod):
         else:
             pitch = round_up(columns, self.lanes) if self.is_thin else cut.groups * self.tap_steps * self.step_words
         patch = {"patch": (patch_pixels * pitch + self.spreads * self.lanes) * self.itemsize}
+        is_distant = self.problem.image_bytes > NEAR_IMAGE_CACHES * self.cpu.l2_bytes
         fields = {
             "patch_pitch": pitch,
             "staged_pitch": staged_pitch,
             "staged_panels": staged_panels,
             "inner_panels": inner_panels,
+            "sections": self.sections,
             "has_nine_taps": self.has_nine_taps,
-            "looks_ahead": inner_panels == panels and self.inner_panels > 1,
+            "looks_ahead": inner_panels == panels and self.inner_panels > 1 and is_distant,
         }
         return Buffers(always, patch, fields) if self.copy == "in_place" else Buffers(always | patch, {}, fields)
 

@@ -35,9 +35,10 @@ class DirectWeights(PanelMethod):
             self.pixels = max(96, cpu.l2_bytes // 2 // pixel_bytes)
             self.column_cost = THIN_COLUMN_COST / g.tap_count
         else:
-            # A box's panel of y and slab of x stay close to L1.
+            # A box's panel of y and slab of x stay close to L1, but a filter's halo wants a larger box.
             pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
-            self.pixels = L1_BYTES * (2 if skips else 8) // pixel_bytes
+            box_bytes = max(L1_BYTES * (2 if skips else 8), (g.tap_count > 1) * cpu.l2_bytes // 8)
+            self.pixels = box_bytes // pixel_bytes
             self.most_inputs, self.columns = BLOCK_CHANNELS, BLOCK_CHANNELS * (1 if self.inputs > 32 else 4)
             self.column_cost = self.input_cost = 16 / g.tap_count + 12 * (g.groups > 1)
 

@@ -3,7 +3,7 @@
 from convprim.conf.cpu_boxes import Method
 from convprim.conf.cpu_tiles import DOT_VECTORS, Form, step_cycles
 from convprim.conf.dtypes import FLOATS
-from convprim.conf.geometry import ceil_div
+from convprim.conf.geometry import ceil_div, round_up
 from convprim.conf.machine import Cpu
 from convprim.conf.plan import PackedFormat, require
 from convprim.conf.problem import Problem
@@ -27,8 +27,11 @@ class PanelMethod(Method):
             self.groups, self.outputs, self.splits_inputs = 1, self.groups * self.outputs, False
         self.vector_outputs = 1 if form == "dot" else self.lanes
         self.width = {"dot": DOT_VECTORS[cpu.isa], "crossed": self.lanes}.get(form, self.width)
+        if form == "repeated":
+            self.input_unit = self.width // round_up(self.outputs, self.lanes)
+            self.width //= self.input_unit
 
-    def panels_format(self, tap_steps: int) -> PackedFormat:
+    def panels_format(self, tap_steps: int, sections: int = 1) -> PackedFormat:
         g, problem = self.g, self.problem
         vectors = self.groups * ceil_div(self.outputs, self.vector_outputs) * g.tap_count * tap_steps
         size = vectors * self.cpu.vector_bytes
@@ -38,6 +41,8 @@ class PanelMethod(Method):
         )
         sum_bytes = (self.word_values == 4) * g.groups * self.outputs * 4
         name = f"cpu:{problem.kernel_pass} {self.form} {self.cpu.isa} panels of {self.word_values}"
+        if sections > 1:
+            name += f" in {sections} sections"
         return PackedFormat(name + problem.weights_adjustment, size + sum_bytes, holds_zero_point=self.word_values < 4)
 
     def spread_inputs(self, outputs: int) -> int:
@@ -51,6 +56,8 @@ class PanelMethod(Method):
         row = whole * step_cycles(self.form, in_panel) + (rest > 0) * step_cycles(self.form, rest)
         if self.form == "crossed":
             row = vectors * CROSSED_CYCLES
+        if self.form == "repeated":
+            row = step_cycles(self.form, vectors * self.input_unit) / self.input_unit
         return self.g.y_pixels * self.g.tap_count * self.groups * tap_steps * row
 
     def staging_cycles(self) -> float:

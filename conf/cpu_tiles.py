@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "crossed"]
+Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "crossed", "repeated"]
 
 TILE_ROWS = 6
 CROSSED_GROUPS = {"generic": (), "avx2": (2, 4), "avx512": (2, 4, 8)}  # channels

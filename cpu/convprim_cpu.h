@@ -16,7 +16,15 @@ typedef struct {
 } cp_gemm_conf;
 
 // See cpu/src/kernels/microkernel.h.
-typedef enum { CP_BROADCAST, CP_LANEWISE, CP_DOT, CP_CROSSED, CP_CROSSED_WEIGHTS } cp_form;
+typedef enum {
+  CP_BROADCAST,
+  CP_LANEWISE,
+  CP_DOT,
+  CP_CROSSED,
+  CP_CROSSED_WEIGHTS,
+  CP_REPEATED,
+  CP_REPEATED_WEIGHTS
+} cp_form;
 typedef enum { CP_IN_PLACE, CP_CLIPPED, CP_PADDED } cp_copy;
 
 // See ConvBoxedConf in conf/cpu_boxes.py.
@@ -25,7 +33,7 @@ typedef struct {
   cp_copy copy;
   int has_strips[3], word_values, looks_ahead, has_nine_taps;
   int64_t box[4], group_block, input_block, output_block, parts;
-  int64_t patch_pitch, staged_pitch, staged_panels, inner_panels;
+  int64_t patch_pitch, staged_pitch, staged_panels, inner_panels, sections;
   cp_region classes, rows, patch, spread, y_patch, products, staged, sums, tables, weights;
 } cp_boxed_conf;
 

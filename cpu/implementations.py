@@ -65,12 +65,13 @@ def rows(problem: Problem, conf: ConvBoxedConf, device: object) -> Kernel:
 
 def _boxed(problem: Problem, impl: str, conf: ConvBoxedConf) -> Kernel:
     tasks = ("box", "group_block", "input_block", "output_block", "parts", "has_strips", "word_values")
-    buffers = ("patch_pitch", "staged_pitch", "staged_panels", "inner_panels", "looks_ahead", "has_nine_taps")
+    buffers = ("patch_pitch", "staged_pitch", "staged_panels", "inner_panels", "sections")
+    flags = ("looks_ahead", "has_nine_taps")
     regions = ("classes", "rows", "patch", "spread", "y_patch", "products", "staged", "sums", "tables", "weights")
     own = {
         "form": abi.constant("cp_form", conf.form),
         "copy": abi.constant("cp_copy", conf.copy),
-        **{name: getattr(conf, name) for name in tasks + buffers},
+        **{name: getattr(conf, name) for name in tasks + buffers + flags},
         **abi.regions(conf.scratch, regions),
     }
     return CpuKernel(problem, impl, conf, {"boxed": own})

@@ -19,6 +19,10 @@ DIRECT = [
     Case("to-one", False, (1, 40, 5, 6, 13), (1, 40, 3, 3, 3), SAME),
     Case("unread-pixels", False, (2, 24, 17, 19), (48, 24, 1, 1), {"stride": (2, 3)}),
     *(Case(f"groups-of-{n}", False, (2, 6 * n, 9, 15), (6 * n, n, 3, 3), {"groups": 6, **SAME}) for n in (2, 4, 8, 16)),
+    *(
+        Case(f"{n}-outputs", False, (2, 72, 7, 13), (2 * n, 36, 3, 3), {"groups": 2, "stride": (2, 1), **SAME})
+        for n in (7, 8, 15, 27, 32)
+    ),
     Case("far-taps", False, (1, 8, 150, 160), (16, 8, 3, 3), {"dilation": 70, "padding": (70, 30)}),
     Case("transposed", True, (2, 32, 7, 9), (32, 4, 4, 4), {"stride": 2, "groups": 8, **SAME}),
 ]
@@ -92,6 +96,27 @@ def test_inf_and_nan_stay_in_their_windows(impl_name, case):
         )
 
 
+def test_weights_in_sections_get_each_post_op_once():
+    deep = Case("deep", False, (1, 6144, 3, 3), (64, 6144, 3, 3), SAME)
+    for dtype, layout, ops in (("float32", "NXC", FUSED), ("float32", "NCX", FUSED[1:]), ("bfloat16", "NXC", FUSED)):
+        desc = deep.describe("forward", dtype, layout, bias=True, post_ops=ops, impl="cpu:direct")
+        assert desc.conf.sections > 1
+        check_against_reference(desc)
+
+    desc = deep.describe("forward", "float32", "NXC", bias=True, post_ops=FUSED, impl="cpu:direct")
+    arrays, keywords = random_inputs(desc)
+    expected = testing.reference(desc, *arrays, **keywords)
+    in_place = convprim.Primitive(desc).execute(*arrays, **keywords, out=keywords["operands"]["skip"])
+    assert_results_close(in_place, expected)
+
+
+def test_large_images_are_right_when_fetched_ahead():
+    case = Case("large", False, (6, 16, 96, 96), (64, 16, 1, 1), {})
+    desc = case.describe("forward", "float32", "NXC", post_ops=FUSED, impl="cpu:direct")
+    assert desc.conf.looks_ahead
+    check_against_reference(desc)
+
+
 @pytest.mark.parametrize("case", WINOGRAD, ids=named)
 def test_winograd_keeps_to_its_error(case):
     convprim.set_num_threads(3)
@@ -155,8 +180,10 @@ def test_winograd_runs_only_if_permitted_and_where_it_wins():
 
 @pytest.mark.parametrize("src_type", ["uint8", "int8"])
 @pytest.mark.parametrize("padding", [0, 1])
-def test_bytes_at_their_extremes_and_with_a_calls_own_zero_points(src_type, padding):
-    src, weights = testing.fill(Spec((2, 7, 9, 36), src_type)), testing.fill(Spec((96, 36, 3, 3), "int8"), seed=1)
+@pytest.mark.parametrize("inputs", [3, 36])
+def test_bytes_at_their_extremes_and_with_a_calls_own_zero_points(src_type, padding, inputs):
+    src = testing.fill(Spec((2, 7, 9, inputs), src_type))
+    weights = testing.fill(Spec((96, inputs, 3, 3), "int8"), seed=1)
     src[0], weights[:8] = np.iinfo(src_type).max, -128
     options = {"layout": "NXC", "padding": padding, "impl": "cpu:direct"}
     desc = convprim.ConvDesc(src, weights, dst_dtype="int32", quant=Quant(src_zero_point=5), **options)
@@ -172,10 +199,10 @@ def test_bytes_at_their_extremes_and_with_a_calls_own_zero_points(src_type, padd
 def test_requantising_in_registers_rounds_ties_to_even(dst_type, ops):
     src, weights = (
         np.arange(-128, 128, dtype=np.int8).reshape(1, 256, 1),
-        np.arange(-16, 16, dtype=np.int8).reshape(32, 1, 1),
+        np.arange(-48, 48, dtype=np.int8).reshape(96, 1, 1),
     )
     quant = Quant(dst_scale=6, dst_zero_point=7)
-    for bias in (np.arange(32, dtype=np.int32), np.arange(32, dtype=np.float32)):
+    for bias in (np.arange(96, dtype=np.int32), np.arange(96, dtype=np.float32)):
         desc = convprim.ConvDesc(
             src, weights, bias, layout="NXC", dst_dtype=dst_type, quant=quant, post_ops=ops, impl="cpu:direct"
         )

@@ -76,7 +76,8 @@ class Task {
     if (conf_.has_nine_taps) return;
     class_count_ = list_classes(sweep_, box, pixels_, pass.results.pitches(box), {pass.panels.steps, input_step_, 1},
                                 classes_, rows_);
-    for (int64_t i = 0; i < class_count_; ++i) steps_ += classes_[i].rows / kTileRows * classes_[i].loops.steps();
+    for (int64_t i = 0; i < class_count_; ++i)
+      steps_ += ceil_div(classes_[i].rows, kTileRows) * classes_[i].loops.steps();
   }
 
   void run() const {
@@ -85,7 +86,9 @@ class Task {
       if (conf_.has_nine_taps) {
         for_each_block(channels, kMostWalks * kLanes<T>, [&](Range inner) { walk_rows(inner, channels.first); });
       } else {
-        for_each_block(staged, conf_.inner_panels, [&](Range inner) { multiply(inner, channels.first); });
+        for_each_block(staged, conf_.inner_panels, [&](Range inner) {
+          for (int64_t section = 0; section < conf_.sections; ++section) multiply(inner, section, channels.first);
+        });
       }
       pass_.results.flush(box_, channels, staged_);
     });
@@ -170,21 +173,21 @@ class Task {
     }
   }
 
-  void multiply(Range panels, int64_t first_staged) const {
+  void multiply(Range panels, int64_t section, int64_t first_staged) const {
     Column columns[kMostInnerPanels];
     for (int64_t i = 0; i < panels.count; ++i) {
       const Panel own = panel(panels.first + i);
       columns[i] = {{conf_.form, own.vectors, conf_.word_values},
-                    source_ + source_offset(own),
-                    pass_.weights + own.offset,
+                    source_ + source_offset(own) + section * pass_.panels.steps,
+                    pass_.weights + own.offset + section * own.size / conf_.sections,
                     own.vectors * kLanes<T>,
                     pass_.results.target(box_, own.channels.first, staged_ + own.channels.first - first_staged)};
+      columns[i].target.narrow_to(section, conf_.sections);
       if (pass_.zero_points.corrections) columns[i].target.bias = pass_.zero_points.corrections + own.channels.first;
     }
-    const Panel last = panel(panels.end() - 1);
-    const Ahead next_panel =
-        fetching(pass_.weights + last.offset + last.size, (panels.count == 1) * last.size * sizeof(T), steps_);
-    multiply(columns, panels.count, next_panel, conf_.looks_ahead ? streams(*columns, panels.count) : NextTiles(), 1);
+    const int64_t size = panels.count == 1 ? panel(panels.first).size / conf_.sections : 0;
+    const Ahead next_weights = fetching(columns->weights + size, size * sizeof(T), steps_);
+    multiply(columns, panels.count, next_weights, conf_.looks_ahead ? streams(*columns, panels.count) : NextTiles(), 1);
     for (int64_t i = 0; pass_.zero_points.of_weights && i < panels.count; ++i)
       subtract_zero_points(panel(panels.first + i), columns[i]);
   }
@@ -251,7 +254,7 @@ class Task {
   Row* const rows_ = buffer<Row>(conf_.rows);
   T* const staged_ = buffer<T>(conf_.staged);
   const T* source_;
-  int64_t input_step_ = conf_.form == CP_DOT ? kLanes<T> : 1, class_count_ = 0, steps_ = 0;
+  int64_t input_step_ = conf_.form == CP_DOT ? kLanes<T> : pass_.panels.crossings, class_count_ = 0, steps_ = 0;
   const Source pixels_;  // comes last, as making it sets `source_` and `input_step_`
 };
 

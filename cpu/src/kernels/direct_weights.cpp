@@ -8,6 +8,16 @@
 namespace convprim::CP_ISA {
 namespace {
 
+constexpr cp_form for_weights(cp_form form) {
+  return form == CP_CROSSED ? CP_CROSSED_WEIGHTS : form == CP_REPEATED ? CP_REPEATED_WEIGHTS : form;
+}
+
+// How many inputs one row of the microkernel takes.
+template <class T>
+int crossings_of(cp_form form, const WeightBlock<T>& block) {
+  return int(form == CP_CROSSED ? block.inputs.count : form == CP_REPEATED ? kPanelWidth<T> / block.width : 1);
+}
+
 template <class T>
 class BoxProducts {
  public:
@@ -50,24 +60,20 @@ class BoxProducts {
   }
 
   void add(bool is_first) {
-    const bool crosses = conf_.form == CP_CROSSED;
-    const int64_t tile_inputs = crosses ? kMostSums : kTileRows;
+    const int64_t tile_inputs = lesser(kMostSums, kTileRows * crossings_);
     next_.spread_over(block_.groups.count * block_.panels() * ceil_div(block_.taps * block_.inputs.count, tile_inputs) *
                       box_.pixels());
     for (int64_t group = 0; group < block_.groups.count; ++group) {
       for (int64_t panel = 0; panel < block_.panels(); ++panel) {
         const Range outputs = Range{group * sweep_.outputs, block_.outputs.count}.block(panel, block_.width);
-        const Tiles<T> tiles(crosses ? CP_CROSSED_WEIGHTS : conf_.form,
-                             int(crosses ? sweep_.inputs : ceil_div(outputs.count, kLanes<T>)));
+        const Tiles<T> tiles(for_weights(conf_.form), crossings_ * int(ceil_div(outputs.count, kLanes<T>)), crossings_);
         T* sums = block_.panel(group, panel);
         const Column column{tiles, y_.data + y_.offset(outputs.first), {sums, nullptr, is_first ? nullptr : sums}};
         if (joins_groups(conf_.form)) {
-          add_all_taps(column, crosses ? 1 : block_.inputs.count,
-                       [&](int64_t input) { return panel * x_.pitch + input * input_pitch_; });
+          add_all_taps(column, [&](int64_t row) { return panel * x_.pitch + row * input_pitch_; });
         } else {
-          const auto offset_of = [&](int64_t input) { return x_.offset(group * sweep_.inputs + input); };
-          conf_.copy == CP_CLIPPED ? add_by_tap(column, offset_of)
-                                   : add_all_taps(column, block_.inputs.count, offset_of);
+          const auto offset_of = [&](int64_t row) { return x_.offset(group * sweep_.inputs + row * crossings_); };
+          conf_.copy == CP_CLIPPED ? add_by_tap(column, offset_of) : add_all_taps(column, offset_of);
         }
       }
     }
@@ -91,16 +97,16 @@ class BoxProducts {
 
   // A tile mixes taps, so all of them sum over the padding too.
   template <class OffsetOf>
-  void add_all_taps(const Column& column, int64_t tap_rows, const OffsetOf& offset_of) {
+  void add_all_taps(const Column& column, const OffsetOf& offset_of) {
     const Loops loops = loops_over(box_.at);
-    const int64_t count = block_.taps * tap_rows, row_pitch = block_.inputs.count / tap_rows * block_.width;
+    const int64_t count = block_.taps * tap_rows_;
     Site tap{};
-    for (int64_t first = 0, input = 0, taken; first < count; first += taken) {
+    for (int64_t first = 0, in_tap = 0, taken; first < count; first += taken) {
       Row rows[kTileRows];
       taken = column.tiles.next_rows(count - first);
       for (int r = 0; r < taken; ++r) {
-        rows[r] = {offset_of(input) + offset_of_tap(tap), (first + r) * row_pitch};
-        if (++input == tap_rows) input = 0, tap.advance(1, sweep_.taps);
+        rows[r] = {offset_of(in_tap) + offset_of_tap(tap), (first + r) * row_pitch_};
+        if (++in_tap == tap_rows_) in_tap = 0, tap.advance(1, sweep_.taps);
       }
       column.tiles.run(x_.data, rows, int(taken), column.y, loops, column.target, next_.ahead);
       next_.move_on();
@@ -130,16 +136,16 @@ class BoxProducts {
         }
         taps[t].loops = loops_over(pixels);
       }
-      for (int64_t first = 0, taken; first < block_.inputs.count; first += taken) {
+      for (int64_t first = 0, taken; first < tap_rows_; first += taken) {
         Row rows[kTileRows];
-        taken = column.tiles.next_rows(block_.inputs.count - first);
+        taken = column.tiles.next_rows(tap_rows_ - first);
         for (int r = 0; r < taken; ++r)
-          rows[r] = {offset_of(first + r), (numbers.first * block_.inputs.count + first + r) * block_.width};
+          rows[r] = {offset_of(first + r), (numbers.first * tap_rows_ + first + r) * row_pitch_};
         for (int64_t t = 0; t < numbers.count; ++t) {
           column.tiles.run(x_.data + taps[t].in_x, rows, int(taken), column.y + taps[t].in_y, taps[t].loops,
                            column.target, next_.ahead);
           next_.move_on();
-          for (int r = 0; r < taken; ++r) rows[r].out += block_.inputs.count * block_.width;
+          for (int r = 0; r < taken; ++r) rows[r].out += tap_rows_ * row_pitch_;
         }
       }
     });
@@ -150,27 +156,14 @@ class BoxProducts {
   const WeightBlock<T>& block_;
   const Box box_;
   const Patch patch_;
+  const int crossings_ = crossings_of(conf_.form, block_);
+  const int64_t tap_rows_ = block_.inputs.count / crossings_, row_pitch_ = crossings_ * block_.width;
   Range inputs_, outputs_;  // through the groups
   NextPatches next_;
   Slabs<T> x_, y_;
   Pitches x_pitches_, y_pitches_;  // from one pixel of the box to the next
   int64_t tap_pitches_[3], input_pitch_ = 0;
 };
-
-// From CP_CROSSED_WEIGHTS's order to the usual one.
-template <class T>
-void uncross(const WeightBlock<T>& block) {
-  const int64_t inputs = block.inputs.count;
-  T* sums = block.sums;
-  for (int64_t left = block.panels() * block.taps; left > 0; --left, sums += inputs * kLanes<T>) {
-    T given[kMostSums * kLanes<T>];
-    __builtin_memcpy(given, sums, inputs * kVectorBytes);
-    for (int64_t i = 0; i < inputs * kLanes<T>; ++i) {
-      const int64_t output = i % kLanes<T>, crossing = (i / kLanes<T> ^ output) & (inputs - 1);
-      sums[i] = given[crossing * kLanes<T> + (output ^ crossing)];
-    }
-  }
-}
 
 template <class T>
 void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, int worker) {
@@ -180,7 +173,8 @@ void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
     if (i + 1 < boxes.end()) products.expect(call, grid[i + 1]);
     products.add(i == boxes.first);
   }
-  if (plan.boxed.form == CP_CROSSED) uncross(block);
+  if (const int crossings = crossings_of(plan.boxed.form, block); crossings > 1)
+    rearrange(Order::kUsual, block.sums, block.panel(block.groups.count, 0) - block.sums, block.width, crossings);
 }
 
 template <class T>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/convprim_cpu.h"
-#include "cpu/src/kernels/simd.h"
+#include "cpu/src/kernels/crossing.h"
 
 namespace convprim::CP_ISA {
 
@@ -15,6 +15,7 @@ constexpr int kPanelWidth = kTileVectors * kLanes<T>;
 
 // Whether the outputs of all groups lie along the lanes, as if they were one group's.
 constexpr bool joins_groups(cp_form form) { return form == CP_LANEWISE || form == CP_CROSSED; }
+constexpr bool repeats(cp_form form) { return form == CP_REPEATED || form == CP_REPEATED_WEIGHTS; }
 
 // Every row moves on by the same step, and so does the panel.
 struct Loop {
@@ -49,20 +50,23 @@ struct Walk {
   CP_INLINE Walk inside(const Loop& inner) const { return {inner, at, panel}; }
 };
 
-template <cp_form kForm, int kVector, class T>
-CP_INLINE Vector<T> column_of(const T* panel) {
-  if constexpr (kForm == CP_CROSSED_WEIGHTS) {
-    return crossed<kVector>(load(panel));
+template <cp_form kForm, int kWordValues, class T>
+CP_INLINE Vector<T> row_of(const T* row) {
+  if constexpr (kForm == CP_BROADCAST || repeats(kForm)) {
+    return repeat<repeats(kForm) ? kWordValues : 1>(row);
   } else {
-    return load(panel + kVector * kLanes<T>);
+    return load(row);
   }
 }
 
-template <cp_form kForm, int kVector = 0, class T, int kRows, int kVectors>
-CP_INLINE void add_columns(Vector<T> (&sums)[kRows][kVectors], const Vector<T> (&rows)[kRows], const T* panel) {
-  const Vector<T> column = column_of<kForm, kVector>(panel);
-  CP_UNROLL for (int r = 0; r < kRows; ++r) add_product(sums[r][kVector], rows[r], column);
-  if constexpr (kVector + 1 < kVectors) add_columns<kForm, kVector + 1>(sums, rows, panel);
+template <cp_form kForm, int kWordValues, class T>
+CP_INLINE Vector<T> column_of(const T* panel, int vector) {
+  if constexpr (kForm == CP_CROSSED_WEIGHTS || kForm == CP_REPEATED_WEIGHTS) {
+    constexpr int kStored = repeats(kForm) ? kTileVectors / kWordValues : 1;
+    return crossed(load(panel + vector % kStored * kLanes<T>), vector / kStored);
+  } else {
+    return load(panel + vector * kLanes<T>);
+  }
 }
 
 // Adds row r times vector v of the panel to sums[r][v]. An integer is a word of kWordValues values, whose products are
@@ -70,21 +74,24 @@ CP_INLINE void add_columns(Vector<T> (&sums)[kRows][kVectors], const Vector<T> (
 // - CP_BROADCAST: one value, for all lanes.
 // - CP_LANEWISE: a vector for each of the panel's.
 // - CP_DOT: one vector for all of them. Each vector of sums is one output.
-// - CP_CROSSED: the same, for groups of kVectors channels. Lane l of vector v of the sums is for output l ^ v.
-// - CP_CROSSED_WEIGHTS: the same for backward-weights, where the panel is one vector of y.
+// - CP_CROSSED: the same, for groups of kVectors channels. The panel and the sums are crossed, as in crossing.h.
+// - CP_REPEATED: kWordValues floats, repeated along the lanes, and crossed too. It gives a narrow panel a full tile.
+// - CP_CROSSED_WEIGHTS and CP_REPEATED_WEIGHTS: the same for backward-weights, where the panel is y as it comes.
 template <cp_form kForm, int kWordValues, class T, int kRows, int kVectors>
 CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&rows)[kRows], int64_t at, const T* panel) {
   constexpr int kPrefetchValues = 1024 / sizeof(T);
   if constexpr (kForm >= CP_DOT && kRows <= kVectors + kVectorBytes / 32) {
     // The registers can hold the shorter side.
     Vector<T> vectors[kRows];
-    CP_UNROLL for (int r = 0; r < kRows; ++r) vectors[r] = load(rows[r] + at);
-    add_columns<kForm>(sums, vectors, panel);
+    CP_UNROLL for (int r = 0; r < kRows; ++r) vectors[r] = row_of<kForm, kWordValues>(rows[r] + at);
+    CP_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Vector<T> column = column_of<kForm, kWordValues>(panel, v);
+      CP_UNROLL for (int r = 0; r < kRows; ++r) add_product(sums[r][v], vectors[r], column);
+    }
   } else {
-    static_assert(kForm != CP_CROSSED_WEIGHTS || kVectors == 2);
     Vector<T> columns[kVectors];
     CP_UNROLL for (int v = 0; v < kVectors; ++v) {
-      columns[v] = v && kForm == CP_CROSSED_WEIGHTS ? column_of<kForm, 1>(panel) : load(panel + v * kLanes<T>);
+      columns[v] = column_of<kForm, kWordValues>(panel, v);
       if (kVectorBytes == 64 && kForm == CP_BROADCAST) __builtin_prefetch(panel + v * kLanes<T> + kPrefetchValues);
     }
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -92,8 +99,8 @@ CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&row
         if constexpr (kForm == CP_LANEWISE) {
           add_product<T>(sums[r][v], rows[r] + at + v * kLanes<T>, columns[v]);
         } else {
-          add_product<kWordValues>(
-              sums[r][v], kForm == CP_BROADCAST ? broadcast(load_word(rows[r] + at)) : load(rows[r] + at), columns[v]);
+          add_product<kIsInteger<T> ? kWordValues : 1>(sums[r][v], row_of<kForm, kWordValues>(rows[r] + at),
+                                                       columns[v]);
         }
       }
     }

@@ -75,26 +75,30 @@ void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
     const auto panel = panels.at(task / panels.per_group(), task % panels.per_group());
     const int64_t width = panel.vectors * kLanes<T>, tap_pitch = panels.steps * width;
     T* cells = packed + panel.offset;
-    if (kIsInteger<T> || conf.form != CP_BROADCAST || panel.channels.count < width)
+    const int64_t input_pitch = width / panels.crossings;
+    const bool has_one_group = conf.form == CP_BROADCAST || conf.form == CP_REPEATED;
+    if (kIsInteger<T> || !has_one_group || panel.channels.count < input_pitch)
       __builtin_memset(cells, 0, panel.size * sizeof(T));
     if constexpr (kIsInteger<T>) {
       const auto pack = conf.word_values == 4   ? pack_words<uint8_t>
                         : conf.word_values == 2 ? pack_words<uint16_t>
                                                 : pack_words<Integer>;
       pack(plan, sweep, weights, panels, panel, packed);
-    } else if (conf.form == CP_BROADCAST) {
+    } else if (has_one_group) {
       const Range outputs{panel.channels.first - panel.group * sweep.outputs, panel.channels.count};
-      copy_filters(sweep, sweep.filters(weights, panel.group), outputs, {0, sweep.inputs}, cells, tap_pitch, width);
+      for (int64_t section = 0; section < panels.sections; ++section) {
+        copy_filters(sweep, sweep.filters(weights, panel.group), outputs,
+                     Range{0, sweep.inputs}.part(section, panels.sections), cells + section * panels.taps * tap_pitch,
+                     tap_pitch, input_pitch);
+      }
     } else {
       for_each_weight<T>(sweep, weights, panel.channels, [&](int64_t tap, int64_t input, int64_t output, T weight) {
-        const int64_t crossing = (input ^ output) % sweep.inputs;
-        const int64_t in_tap = conf.form == CP_CROSSED ? crossing * kLanes<T> + (output ^ crossing)
-                               : conf.form == CP_DOT
-                                   ? input / kLanes<T> * width + output * kLanes<T> + input % kLanes<T>
-                                   : input * width + output;
+        const int64_t in_tap = conf.form == CP_DOT ? input / kLanes<T> * width + output * kLanes<T> + input % kLanes<T>
+                                                   : input * input_pitch + output;
         cells[tap * tap_pitch + in_tap] = weight;
       });
     }
+    if (panels.crossings > 1) rearrange(Order::kCrossed, cells, panel.size, input_pitch, int(panels.crossings));
   });
 }
 

@@ -1,4 +1,4 @@
-// Weights as the microkernel reads them: panels of [tap][step][vector].
+// Weights as the microkernel reads them: panels of [section][tap][step][vector].
 #pragma once
 
 #include "cpu/src/kernels/box.h"
@@ -7,19 +7,22 @@
 namespace convprim::CP_ISA {
 
 // With CP_BROADCAST and CP_LANEWISE, a step is an input, or a word of them, and a lane is an output. With CP_DOT, a
-// lane is an input and a vector is an output. With CP_CROSSED, a panel has one vector of outputs and one step. A
-// group's last panel has only the vectors that it needs, and spare lanes hold zeros.
+// lane is an input and a vector is an output. With CP_CROSSED and CP_REPEATED, a panel has one vector of outputs, and a
+// step is `crossings` inputs. A section is a share of the inputs whose weights stay in the cache. A group's last panel
+// has only the vectors that it needs, and spare lanes hold zeros.
 template <class T>
 struct Panels {
-  int64_t groups, outputs, vector_outputs = kLanes<T>, crossings = 1, width = kPanelWidth<T>, steps, taps;
+  int64_t groups, outputs, vector_outputs = kLanes<T>, crossings = 1, width = kPanelWidth<T>, steps, taps, sections;
 
   Panels(const Sweep& sweep, const cp_boxed_conf& conf, int64_t taps)
       : groups(joins_groups(conf.form) ? 1 : sweep.groups),
         outputs(sweep.groups * sweep.outputs / groups),
-        steps(ceil_div(sweep.inputs, conf.word_values)),
-        taps(taps) {
+        steps(ceil_div(sweep.inputs, conf.word_values) / conf.sections),
+        taps(taps),
+        sections(conf.sections) {
     if (conf.form == CP_DOT) vector_outputs = 1, width = kDotVectors, steps = ceil_div(sweep.inputs, kLanes<T>);
-    if (conf.form == CP_CROSSED) crossings = sweep.inputs, width = kLanes<T>, steps = 1;
+    if (conf.form == CP_CROSSED || conf.form == CP_REPEATED)
+      crossings = conf.form == CP_CROSSED ? sweep.inputs : kTileVectors, width = kLanes<T>, steps /= crossings;
   }
 
   int64_t per_group() const { return ceil_div(outputs, width); }
@@ -34,13 +37,13 @@ struct Panels {
   Panel at(int64_t group, int64_t index) const {
     const Range channels = Range{group * outputs, outputs}.block(index, width);
     const int vectors = int(ceil_div(channels.count, vector_outputs) * crossings);
-    return {group, offset_of(group, index), vectors * kLanes<T> * steps * taps, channels, vectors};
+    return {group, offset_of(group, index), vectors * kLanes<T> * steps * taps * sections, channels, vectors};
   }
 
  private:
   int64_t offset_of(int64_t group, int64_t index) const {
     const int64_t vectors = (group * round_up(outputs, vector_outputs) + index * width) / vector_outputs * crossings;
-    return vectors * kLanes<T> * steps * taps;
+    return vectors * kLanes<T> * steps * taps * sections;
   }
 };
 

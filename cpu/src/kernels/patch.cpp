@@ -97,10 +97,25 @@ class Gatherer {
     }
   }
 
+  // A word for each pixel of a colour image. It reads one byte of the pixel after.
+  void widen_triples(const From* from, T* to, int64_t count) const {
+    const uint32_t fourth = uint32_t(fill_) << 24;
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t word = (load_word(reinterpret_cast<const uint32_t*>(from + 3 * i)) & 0xffffff) | fourth;
+      __builtin_memcpy(to + 4 * i, &word, 4);
+    }
+  }
+
   void copy(const From* row, int64_t pixel, int64_t entry, int64_t count) const {
     const int64_t step = patch_.axes[2].step * image_.stride[kWidth], channel_step = image_.stride[kChannel];
     const From* from = row + pixel * image_.stride[kWidth];
     T* to = buffer_.data + entry * buffer_.width;
+    if constexpr (sizeof(T) == 1) {
+      if (buffer_.width == 4 && channels_ == 3 && step == 3 && channel_step == 1 && count > 1) {
+        widen_triples(from, to, count - 1);
+        from += (count - 1) * 3, to += (count - 1) * 4, count = 1;
+      }
+    }
     if (count == 0) return;
     pad_lanes(to, count);
     const int64_t width = buffer_.width, pitch = buffer_.pitch;

@@ -11,16 +11,19 @@ class Requantiser {
   // Returns whether the chain is of that form. `tables` has room for three words for each channel.
   bool prepare(const cp_problem& problem, const Epilogue& epilogue, int64_t channels, void* tables);
 
-  CP_INLINE void put(Vector<Integer> sums, int64_t channel, uint8_t* out) const {
+  CP_INLINE Vector<Integer> integer_bias(int64_t channel) const { return load(offsets_ + channel); }
+
+  // For sums that include `integer_bias`. Each lane's level is its low byte.
+  CP_INLINE Vector<Integer> levels(Vector<Integer> sums, int64_t channel) const {
     using Floats = Vector<float>;
-    const Floats whole = __builtin_convertvector(Vector<int32_t>(sums + load(offsets_ + channel)), Floats);
+    const Floats whole = __builtin_convertvector(Vector<int32_t>(sums), Floats);
     // Rounded step by step like the epilogue, so that both give the same levels.
     const Floats real = in_register(whole * src_scale_ * load(scales_ + channel));
     const Floats value = clamp(real + load(shifts_ + channel), broadcast(lowest_), broadcast(highest_));
     // Two terms make the inverse good enough to find exact ties, if the product is fused.
     const Floats quotient =
         kVectorBytes > 16 ? multiply_add(value, broadcast(inverse_[0]), value * inverse_[1]) : value / scale_;
-    store_low_bytes(out, Vector<int32_t>(quotient + anchor_));
+    return Vector<Integer>(quotient + anchor_);
   }
 
  private:

@@ -130,7 +130,7 @@ CP_INLINE T add_lanes(V lanes) {
   }
 }
 
-CP_INLINE void store_low_bytes(uint8_t* to, Vector<int32_t> words) {
+CP_INLINE void store_low_bytes(uint8_t* to, Vector<uint32_t> words) {
 #if defined(__AVX512F__)
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(words)));
 #elif defined(__AVX2__)
@@ -142,18 +142,30 @@ CP_INLINE void store_low_bytes(uint8_t* to, Vector<int32_t> words) {
 #endif
 }
 
-// Lane l takes lane l ^ kBits.
-template <int kBits, class V>
-CP_INLINE V crossed(V lanes) {
-  [[maybe_unused]] constexpr int kInFours =
-      (0 ^ kBits % 4) | (1 ^ kBits % 4) << 2 | (2 ^ kBits % 4) << 4 | (3 ^ kBits % 4) << 6;
+template <int kVectors>
+CP_INLINE void store_low_bytes(uint8_t* to, const Vector<uint32_t> (&words)[kVectors]) {
 #if defined(__AVX512F__)
-  if (kBits & 4) lanes = _mm512_maskz_shuffle_f32x4(0xffff, lanes, lanes, 0xb1);
-  if (kBits % 4) lanes = _mm512_maskz_permute_ps(0xffff, lanes, kInFours);
-#elif defined(__AVX2__)
-  if (kBits) lanes = _mm256_permute_ps(lanes, kInFours);
+  if constexpr (kVectors == 4) {
+    // Each quarter takes a word of four bytes from each vector.
+    const __m512i low_bytes = _mm512_set1_epi32(0x0c080400);
+    __m512i quarters = _mm512_shuffle_epi8(__m512i(words[0]), low_bytes);
+    CP_UNROLL for (int v = 1; v < 4; ++v) quarters =
+        _mm512_mask_shuffle_epi8(quarters, 0x000f000f000f000full << 4 * v, __m512i(words[v]), low_bytes);
+    const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    return _mm512_storeu_si512(to, _mm512_maskz_permutexvar_epi32(0xffff, order, quarters));
+  }
 #endif
-  return lanes;
+  CP_UNROLL for (int v = 0; v < kVectors; ++v) store_low_bytes(to + v * kLanes<uint32_t>, words[v]);
+}
+
+// Fills a vector with kCount adjacent values, over and over.
+template <int kCount, class T>
+CP_INLINE Vector<T> repeat(const T* from) {
+#if defined(__AVX512F__)
+  if constexpr (kCount == 4) return _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(from));
+#endif
+  if constexpr (kCount == 2) return Vector<T>(broadcast(load_word(reinterpret_cast<const uint64_t*>(from))));
+  if constexpr (kCount == 1) return broadcast(load_word(from));
 }
 
 #if defined(__AVX512F__)

@@ -5,6 +5,11 @@
 
 namespace convprim::CP_ISA {
 
+// A row's offsets in the source and in the target.
+struct Row {
+  int64_t in, out;
+};
+
 template <class T>
 struct Target {
   T* data;
@@ -17,29 +22,40 @@ struct Target {
   int64_t channel = 0;
 
   bool requantises() const { return kIsInteger<T> && requantiser; }
-  bool only_stores() const { return !bias && !addend && !clamps && !requantises(); }
+  bool only_stores() const { return !bias && !addend && !clamps; }
   int64_t value_bytes() const { return requantises() ? 1 : sizeof(T); }
-  uint8_t* address(int64_t offset) const { return reinterpret_cast<uint8_t*>(data) + offset * value_bytes(); }
+
+  // For one of several shares of the sum, which add up in `data`.
+  void narrow_to(int64_t share, int64_t shares) {
+    if (share > 0) bias = nullptr, addend = data;
+    if (share + 1 < shares) clamps = false;
+  }
 
   template <int kVectors>
   CP_INLINE void put(int64_t row, int64_t column, Vector<T> (&sums)[kVectors]) const {
     if (bias) CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load(bias + column + v * kLanes<T>);
     if (addend) CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load(addend + row + column + v * kLanes<T>);
-    if constexpr (kIsInteger<T>) {
-      if (requantiser) {
-        const Requantiser own = *requantiser;
-        CP_UNROLL for (int v = 0; v < kVectors; ++v)
-            own.put(sums[v], channel + column + v * kLanes<T>, address(row + column) + v * kLanes<T>);
-        return;
-      }
-    } else if (clamps) {
-      CP_UNROLL for (auto& sum : sums) sum = clamp(sum, broadcast(lowest), broadcast(highest));
+    if constexpr (!kIsInteger<T>) {
+      if (clamps) CP_UNROLL for (auto& sum : sums) sum = clamp(sum, broadcast(lowest), broadcast(highest));
     }
     CP_UNROLL for (int v = 0; v < kVectors; ++v) store(data + row + column + v * kLanes<T>, sums[v]);
   }
   CP_INLINE void put(int64_t row, int64_t column, Vector<T> vector) const {
     Vector<T> sums[] = {vector};
     put(row, column, sums);
+  }
+
+  // In place of `put`, with a requantiser. The stores come last, as one of bytes makes the compiler load all again.
+  template <int kRows, int kVectors>
+  CP_INLINE void requantise(const Row* rows, Vector<T> (&sums)[kRows][kVectors]) const {
+    CP_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const int64_t first = channel + v * kLanes<T>;
+      Vector<T> offset = requantiser->integer_bias(first);
+      if (bias) offset += load(bias + v * kLanes<T>);
+      CP_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] =
+          in_register(requantiser->levels(sums[r][v] + offset, first));
+    }
+    CP_UNROLL for (int r = 0; r < kRows; ++r) store_low_bytes(reinterpret_cast<uint8_t*>(data) + rows[r].out, sums[r]);
   }
 };
 

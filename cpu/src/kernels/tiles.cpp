@@ -3,16 +3,6 @@
 namespace convprim::CP_ISA {
 namespace {
 
-// Adds up kCount vectors of CP_CROSSED's sums, each lane to its output.
-template <int kFirst, int kCount, class V, int kVectors>
-CP_INLINE V uncrossed(const V (&sums)[kVectors]) {
-  if constexpr (kCount == 1) {
-    return sums[kFirst];
-  } else {
-    return uncrossed<kFirst, kCount / 2>(sums) + crossed<kCount / 2>(uncrossed<kFirst + kCount / 2, kCount / 2>(sums));
-  }
-}
-
 template <class T, cp_form kForm, int kWordValues, int kVectors, int kRows>
 void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loops, const Target<T>& target,
               Ahead& ahead) {
@@ -44,8 +34,11 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
 
   hide(rows);
   const Target<T> to = target;
-  if constexpr (kForm == CP_CROSSED) {
-    CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, uncrossed<0, kVectors>(sums[r]));
+  if constexpr (kIsInteger<T>) {
+    if (to.requantises()) return to.requantise(rows, sums);
+  }
+  if constexpr (kForm == CP_CROSSED || kForm == CP_REPEATED) {
+    CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, add_crossed<kVectors>(sums[r]));
   } else if (kForm == CP_DOT || to.only_stores()) {
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       T* out = to.data + rows[r].out;
@@ -65,7 +58,8 @@ constexpr int rows_for(int vectors) { return lesser(kTileRows, kMostSums / vecto
 
 template <class T, cp_form kForm, int kWordValues, int kVectors = most_vectors(kForm)>
 const typename Tiles<T>::Function* functions_for(int vectors) {
-  if constexpr (constexpr int kFewer = crosses(kForm) ? kVectors / 2 : kVectors - 1; kFewer > int(crosses(kForm))) {
+  constexpr int kFewer = crosses(kForm) ? kVectors / 2 : kVectors - 1;
+  if constexpr (kFewer > int(crosses(kForm)) && !repeats(kForm)) {
     if (vectors < kVectors) return functions_for<T, kForm, kWordValues, kFewer>(vectors);
   }
 #define WITH_ROWS(count) run_tile<T, kForm, kWordValues, kVectors, lesser(count, rows_for(kVectors))>
@@ -89,6 +83,11 @@ const typename Tiles<T>::Function* functions_for(cp_form form, int vectors, [[ma
     if constexpr (kVectorBytes > 16 && sizeof(T) == 4) {
       if (form == CP_CROSSED) return functions_for<T, CP_CROSSED, 1>(vectors);
       if (form == CP_CROSSED_WEIGHTS) return functions_for<T, CP_CROSSED_WEIGHTS, 1>(vectors);
+      if (form == CP_REPEATED) return functions_for<T, CP_REPEATED, kTileVectors>(vectors);
+      if (form == CP_REPEATED_WEIGHTS) {
+        return word_values == 2 ? functions_for<T, CP_REPEATED_WEIGHTS, 2>(vectors)
+                                : functions_for<T, CP_REPEATED_WEIGHTS, kTileVectors>(vectors);
+      }
     }
   }
   return form == CP_LANEWISE ? functions_for<T, CP_LANEWISE, 1>(vectors) : functions_for<T, CP_BROADCAST, 1>(vectors);

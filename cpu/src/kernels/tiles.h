@@ -14,11 +14,6 @@ struct Loops {
   int64_t steps() const { return at[0].count * at[1].count * at[2].count * at[3].count; }
 };
 
-// A row's offsets in the source and in the target.
-struct Row {
-  int64_t in, out;
-};
-
 template <class T>
 class Tiles {
  public:

@@ -1,0 +1,66 @@
+// The crossed forms of the microkernel give each lane its own input. Where the usual order has vector i hold input i
+// of all outputs, lane l of crossed vector v holds input l % crossings of output l ^ v.
+#pragma once
+
+#include "cpu/src/kernels/simd.h"
+
+namespace convprim::CP_ISA {
+
+// Lane l takes lane l ^ bits. It is quick where `bits` is a constant.
+template <class V>
+CP_INLINE V crossed(V lanes, [[maybe_unused]] int bits) {
+#if defined(__AVX512F__)
+  if (bits & 4) lanes = _mm512_maskz_shuffle_f32x4(0xffff, lanes, lanes, 0xb1);
+  if (bits % 4 == 1) return _mm512_maskz_permute_ps(0xffff, lanes, 0xb1);
+  if (bits % 4 == 2) return _mm512_maskz_permute_ps(0xffff, lanes, 0x4e);
+  if (bits % 4 == 3) return _mm512_maskz_permute_ps(0xffff, lanes, 0x1b);
+#elif defined(__AVX2__)
+  if (bits == 1) return _mm256_permute_ps(lanes, 0xb1);
+  if (bits == 2) return _mm256_permute_ps(lanes, 0x4e);
+  if (bits == 3) return _mm256_permute_ps(lanes, 0x1b);
+#endif
+  return lanes;
+}
+
+// Adds up kCount crossed vectors of sums, each lane to its output.
+template <int kCount, int kFirst = 0, class V, int kVectors>
+CP_INLINE V add_crossed(const V (&sums)[kVectors]) {
+  if constexpr (kCount == 1) {
+    return sums[kFirst];
+  } else {
+    constexpr int kHalf = kCount / 2;
+    return add_crossed<kHalf, kFirst>(sums) + crossed(add_crossed<kHalf, kFirst + kHalf>(sums), kHalf);
+  }
+}
+
+enum class Order { kUsual, kCrossed };
+
+// Brings `count` values of [input][output] from the other order to this one. An input has `width` outputs.
+template <class T>
+void rearrange([[maybe_unused]] Order order, [[maybe_unused]] T* values, [[maybe_unused]] int64_t count,
+               [[maybe_unused]] int64_t width, [[maybe_unused]] int crossings) {
+  if constexpr (__is_same(T, float)) {
+    Vector<int32_t> numbers;
+    for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
+    const auto rearrange_set = [&](T* set) {
+      const auto cross_lanes = [&] {
+        for (int v = 1; v < crossings; ++v) store(set + v * width, crossed(load(set + v * width), v));
+      };
+      if (order == Order::kUsual) cross_lanes();
+      // Lane l of vector v trades places with that of vector v ^ l, one bit at a time.
+      for (int bit = 1; bit < crossings; bit *= 2) {
+        for (int v = bit; v < crossings; v = (v + 1) | bit) {
+          const Vector<T> low = load(set + (v - bit) * width), high = load(set + v * width);
+          store(set + (v - bit) * width, numbers & bit ? high : low),
+              store(set + v * width, numbers & bit ? low : high);
+        }
+      }
+      if (order == Order::kCrossed) cross_lanes();
+    };
+    for (int64_t first = 0; first < count; first += crossings * width) {
+      for (int64_t output = 0; output < width; output += kLanes<T>) rearrange_set(values + first + output);
+    }
+  }
+}
+
+}  // namespace convprim::CP_ISA
