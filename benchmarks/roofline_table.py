@@ -38,7 +38,11 @@ def over_ours(rows: list[dict[str, Any]], key: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", type=Path)
-    report = json.loads(parser.parse_args().report.read_text())
+    parser.add_argument("--peak-gflops", type=float, help="of the CPU, in place of the one that the report measured")
+    args = parser.parse_args()
+    report = json.loads(args.report.read_text())
+    if args.peak_gflops:
+        report["peak_gflops"] = args.peak_gflops
     rows = [row | {"roofline_seconds": roofline_seconds(row, report)} for row in report["rows"]]
     print(f"| {report['dtype']} | Forward | Backward-data | Backward-weights | All | Worst row and pass |")
     print("|---" * 6 + "|")

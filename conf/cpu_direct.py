@@ -46,5 +46,5 @@ def _form(problem: Problem, cpu: Cpu) -> Form:
         return "dot"
     vectors = ceil_div(outputs, lanes)
     crossings = TILE_VECTORS[cpu.isa] // vectors
-    can_repeat = CROSSED_GROUPS[cpu.isa] and problem.wide == FLOAT32 and crossings > 1 and inputs % crossings == 0
+    can_repeat = cpu.isa != "generic" and problem.wide == FLOAT32 and crossings > 1 and inputs % crossings == 0
     return "repeated" if can_repeat and (vectors == 1 or for_weights) else "broadcast"

@@ -90,6 +90,8 @@ class DirectImage(PanelMethod):
             self.columns = min(self.columns, max(self.outputs, 4 * STAGED_CHANNELS))
             words = self.tap_steps * self.step_words * (self.columns // self.outputs)
             takes_turns = weight_bytes <= TURN_TAKING_BYTES[self.cpu.isa] and self.form != "dot"
+            # A panel's spare lanes lie over the next group, so its last section must end before that group begins.
+            takes_turns &= self.sections == 1
             staged = self.columns if takes_turns and self.staging_cycles() else STAGED_CHANNELS / 4
             pixel_bytes = (words * read + staged) * self.itemsize + 2 * ROW_BYTES
             pixels = (

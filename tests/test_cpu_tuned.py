@@ -110,6 +110,19 @@ def test_weights_in_sections_get_each_post_op_once():
     assert_results_close(in_place, expected)
 
 
+@pytest.mark.parametrize("l2_kib", [256, 512])
+def test_sections_keep_inf_inside_its_group(monkeypatch, l2_kib):
+    monkeypatch.setattr("convprim.cpu.library.L2_BYTES", l2_kib << 10)
+    convprim.set_num_threads(1)
+    for inputs, outputs in ((576, 20), (160, 70)):
+        case = Case("ragged", False, (1, 2 * inputs, 3, 3), (2 * outputs, inputs, 3, 3), {"groups": 2, **SAME})
+        desc = case.describe("forward", "float32", "NXC", impl="cpu:direct")
+        (src, *others), keywords = random_inputs(desc)
+        src[0, 1, 1, inputs - 1] = np.inf
+        result = convprim.Primitive(desc).execute(src, *others, **keywords)
+        assert np.isinf(result[..., :outputs]).all() and np.isfinite(result[..., outputs:]).all()
+
+
 def test_large_images_are_right_when_fetched_ahead():
     case = Case("large", False, (6, 16, 96, 96), (64, 16, 1, 1), {})
     desc = case.describe("forward", "float32", "NXC", post_ops=FUSED, impl="cpu:direct")

@@ -161,6 +161,7 @@ CP_INLINE void store_low_bytes(uint8_t* to, const Vector<uint32_t> (&words)[kVec
 // Fills a vector with kCount adjacent values, over and over.
 template <int kCount, class T>
 CP_INLINE Vector<T> repeat(const T* from) {
+  static_assert(kCount == 1 || (sizeof(T) == 4 && (kCount == 2 || (kCount == 4 && kVectorBytes == 64))));
 #if defined(__AVX512F__)
   if constexpr (kCount == 4) return _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(from));
 #endif

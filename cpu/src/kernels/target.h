@@ -22,7 +22,7 @@ struct Target {
   int64_t channel = 0;
 
   bool requantises() const { return kIsInteger<T> && requantiser; }
-  bool only_stores() const { return !bias && !addend && !clamps; }
+  bool only_stores() const { return !bias && !addend && !clamps && !requantises(); }
   int64_t value_bytes() const { return requantises() ? 1 : sizeof(T); }
 
   // For one of several shares of the sum, which add up in `data`.

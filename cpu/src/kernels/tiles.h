@@ -18,6 +18,7 @@ template <class T>
 class Tiles {
  public:
   Tiles() = default;
+  // `word_values` is how many values a step takes from a row, for integers and for CP_REPEATED_WEIGHTS.
   Tiles(cp_form form, int vectors, int word_values = 1);
 
   // Of `left`, such that the last tile is not tiny.
