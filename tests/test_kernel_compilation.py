@@ -12,6 +12,7 @@ import convprim
 from convprim import post
 from convprim.cli import benchdnn
 from convprim.conf import cuda_depthwise, cuda_direct, cuda_narrow, cuda_simt, cuda_sm80, cuda_sm90
+from convprim.conf.plan import Declined
 from convprim.conf.problem import PASSES
 from convprim.gpu import kernel_cache, nvrtc, sources
 
@@ -102,8 +103,10 @@ def test_over_boxes(name, groups, dtype, pass_):
 
 
 def test_the_tallest_depthwise_window():
-    one = problem("mb1g4ic4ih300iw1oc4kh3kw1dh124dw0")
+    one = problem("mb1g4ic4ih300iw1oc4kh3kw1dh123dw0")
     assert_compiles(sources.depthwise(one, cuda_depthwise.plan(one, H100, None)), "box_sums")
+    with pytest.raises(Declined, match="too large"):  # a job's 257 rows are more than TMA loads
+        cuda_depthwise.plan(problem("mb1g4ic4ih300iw1oc4kh3kw1dh124dw0"), H100, None)
 
 
 @pytest.mark.parametrize("fpmath", ["tf32", "bf16"])

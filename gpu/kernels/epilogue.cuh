@@ -168,8 +168,11 @@ __device__ inline void store_vector(Out* first, const Pack<T, kCount>& results) 
 
 template <class Out, class T, int kCount>
 __device__ inline void store_channels(const DeviceTensor& out, Out* first, const Pack<T, kCount>& results) {
-  if (kCount == 1 || out.takes_vectors) return store_vector(first, results);
-  UNROLL for (int i = 0; i < kCount; ++i) first[i * out.stride[1]] = Out(results.at[i]);
+  if (kCount == 1 || out.takes_vectors) {
+    store_vector(first, results);
+  } else {
+    UNROLL for (int i = 0; i < kCount; ++i) first[i * out.stride[1]] = Out(results.at[i]);
+  }
 }
 
 }  // namespace convprim
