@@ -94,11 +94,8 @@ class DirectImage(PanelMethod):
             takes_turns &= self.sections == 1
             staged = self.columns if takes_turns and self.staging_cycles() else STAGED_CHANNELS / 4
             pixel_bytes = (words * read + staged) * self.itemsize + 2 * ROW_BYTES
-            pixels = (
-                cache
-                * (1 / 3 if weight_bytes <= cache // 2 else 2 / 3 if weight_bytes <= cache else 8 / 3)
-                / pixel_bytes
-            )
+            box_share = 1 / 3 if weight_bytes <= cache // 2 else 2 / 3 if weight_bytes <= cache else 8 / 3
+            pixels = cache * box_share / pixel_bytes
         self.pixels = max(int(pixels), 16 * TILE_ROWS * phases)
         self.pixel_cost = (TILE_ROWS if weight_bytes <= cache else DISTANT_WEIGHTS_PIXELS) * phases
         self.column_cost = (THIN_COLUMN_COST if self.is_thin else 16 if self.copy == "in_place" else 48) / g.tap_count

@@ -1,0 +1,70 @@
+import pytest
+import torch
+from torch.testing import assert_close
+from torch_helpers import Layer, assert_equals_pytorch, bound, each_format, formatted, operands
+
+import convprim
+from convprim.interop import _torch_kernels
+from convprim.interop import torch as ours
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:`torch.jit.:DeprecationWarning")
+
+
+WIDE = Layer("conv2d", (16, 128, 28, 28), (128, 128, 3, 3), {"padding": 1})  # enough for the tensor cores
+
+
+@pytest.mark.gpu
+@each_format
+def test_tf32_off_keeps_every_bit(last, cuda):
+    input = formatted(torch.randn(4, 64, 12, 12, device=cuda), last)
+    assert torch.equal(ours.conv2d(input, torch.eye(64, device=cuda)[..., None, None]), input)
+
+
+@pytest.mark.gpu
+def test_work_goes_on_the_current_stream(cuda):
+    tensors = operands(WIDE, torch.float32, cuda, last=True)
+    assert_equals_pytorch(WIDE, tensors)
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+
+    def late(input, *parameters):
+        torch.cuda._sleep(200_000_000)  # work on another stream would read the input before it is written
+        return bound(ours, WIDE)(input * 1, *parameters)
+
+    with torch.cuda.stream(stream):
+        assert_equals_pytorch(WIDE, operands(WIDE, torch.float32, cuda, last=True), late)
+
+
+@pytest.mark.gpu
+@each_format
+def test_a_cuda_graph_replays_a_step_after_the_cache_has_moved_on(last, cuda):
+    def step(*tensors):
+        output = bound(ours, WIDE)(*tensors)
+        return output.detach(), *torch.autograd.grad(output, tensors, torch.ones_like(output))
+
+    tensors, graph = operands(WIDE, torch.float32, cuda, last), torch.cuda.CUDAGraph()
+    step(*(one.detach().requires_grad_() for one in tensors))
+    with torch.cuda.graph(graph):
+        found = step(*tensors)
+    _torch_kernels._plan.cache_clear()
+    fresh = operands(WIDE, torch.float32, cuda, last)
+    for tensor, values in zip(tensors, fresh, strict=True):
+        tensor.detach().copy_(values.detach())
+    graph.replay()
+    assert_close(found, step(*fresh), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_capture_refuses_a_new_convolution(cuda):
+    input, weight = torch.ones(1, 3, 41, device=cuda), torch.ones(5, 3, 7, device=cuda)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(convprim.BackendError, match="once beforehand"):
+        ours.conv1d(input, weight)
+
+
+@pytest.mark.gpu
+def test_large_scratch_comes_from_pytorchs_allocator(cuda, calls, monkeypatch):
+    monkeypatch.setattr(_torch_kernels, "POOLED_SCRATCH_BYTES", 0)
+    assert_equals_pytorch(WIDE, operands(WIDE, torch.float32, cuda))
+    needy = [call for call in calls if call.desc.scratchpad_bytes]
+    assert needy and all(call.keywords["scratchpad"].nbytes == call.desc.scratchpad_bytes for call in needy)
