@@ -52,6 +52,11 @@ CP_INLINE Tensor channels_last(void* data, cp_dtype dtype, int64_t pitch, const 
   return {static_cast<char*>(data), dtype, {size[0] * plane, 1, plane, row, pitch}, 0, false, 0};
 }
 
+CP_INLINE Tensor channels_first(void* data, cp_dtype dtype, int64_t channels, const int64_t* size) {
+  const int64_t plane = volume(size);
+  return {static_cast<char*>(data), dtype, {channels * plane, plane, size[1] * size[2], size[2], 1}, 0, false, 0};
+}
+
 // Whether two tensors of `shape` have the same strides on the axes where strides matter.
 CP_INLINE bool same_strides(const Tensor& a, const Tensor& b, const int64_t (&shape)[5]) {
   for (int axis = 0; axis < 5; ++axis) {

@@ -140,7 +140,11 @@ class _Walk:
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
     g, walk = problem.geometry, _Walk(problem)
     require(problem.src.dtype in FLOATS, f"takes real floats, not {problem.src.dtype}")
-    require(g.padding_mode == "zeros", "pads only with zeros")
+    if g.padding_mode != "zeros":
+        require(not walk.backward, "pads only with zeros in backward-data")
+        kept = g.kept_size[-problem.rank :]
+        is_nearby = all(max(pads) < size for pads, size in zip(problem.padding, kept, strict=True))
+        require(is_nearby, "repeats pixels only where the padding is shorter than the image")
     require(
         min(g.x_channels, g.y_channels) <= FEW_CHANNELS, f"is for groups with up to {FEW_CHANNELS} channels on a side"
     )

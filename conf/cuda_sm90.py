@@ -57,6 +57,7 @@ class ConvSm90Conf(Conf):
     tail_row_tiles: int
     tail_splits: int
     slide: int
+    padded_plane: int  # 0 unless the images are read as planes
     reduces: bool
     windows: tuple[Axis, ...] = field(repr=False)
     packed_strides: tuple[int, ...]
@@ -76,12 +77,29 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     require(gpu.capability == CAPABILITY, f"needs a Hopper GPU, which {gpu.name} is not")
     require(problem.src.dtype in (FLOAT32, *HALVES, *BYTES), f"has no tensor-core form of {problem.src.dtype}")
     require(problem.src.dtype not in BYTES or not problem.transposed, "takes 8-bit inputs only if not transposed")
-    g, operands = problem.geometry, _operands(problem)
+    if not _has_planes(problem):
+        return _plan(problem, _operands(problem), gpu, limit)
+    confs = [_plan(problem, _operands(problem, planar=True), gpu, limit)]
+    with contextlib.suppress(Declined):
+        copying = _plan(problem, _operands(problem), gpu, limit)
+        confs += [copying] if limit is None or copying.scratch.nbytes <= limit else []
+    return min(confs, key=lambda conf: conf.seconds)
+
+
+def _has_planes(problem: Problem) -> bool:
+    """Whether TMA can read channels-first images where they are."""
+    g, dtype = problem.geometry, problem.src.dtype
+    is_aligned = math.prod(g.y_size) * dtype.itemsize % LINE_ALIGNMENT == 0
+    return not problem.channels_last and g.is_pointwise and g.groups == 1 and dtype not in BYTES and is_aligned
+
+
+def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
+    g = problem.geometry
     plain, sliding = _walk(problem, operands, limit, slides=False), _sliding_walk(problem, operands, limit)
     _require_addressable(problem, operands, (sliding or plain).gemm)
     weights = weights_format(problem, operands)
 
-    bare, copies = book_scratch(problem, plain.store, weights, {})
+    bare, copies = book_scratch(problem, operands, plain.store, weights, {})
     padding_bytes = sum(padded - size for padded, size in copies)
     # For compatibility, 16-bit problems may pass the default bound, but only as a last resort.
     is_bounded = limit is not None or padding_bytes <= WORKING_BYTES // 2
@@ -90,7 +108,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
     limb_bytes, splitting_seconds = _splitting_ahead(problem, operands, gpu, room - bias_bytes)
     operands = operands._replace(splits_ahead=limb_bytes > 0)
-    most_parts = (room - bias_bytes - limb_bytes) // part_bytes(g) if operands.across_lines else 1
+    most_parts = (room - bias_bytes - limb_bytes) // part_bytes(g) if operands.sums_pixels else 1
     require(
         most_parts > 0 or limit is not None or not operands.splits_b,
         "its partial sums would pass the default bound on scratch",
@@ -117,7 +135,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
         + splitting_seconds
         + LAUNCH_SECONDS * (weights.derived_bytes > 0)
         + sum(LAUNCH_SECONDS + 2.6 * size / gpu.bytes_per_second for size, _ in copies),
-        scratch=book_scratch(problem, walk.store, weights, always)[0]
+        scratch=book_scratch(problem, operands, walk.store, weights, always)[0]
         if walk is sliding or any(always.values())
         else bare,
         packed_format=weights.packed_format,
@@ -136,6 +154,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
         tail_row_tiles=schedule.tail_row_tiles,
         tail_splits=schedule.tail_splits,
         slide=_slide(problem) * tile.slides,
+        padded_plane=_padded_plane(problem, operands),
         reduces=reduces,
         windows=walk.windows,
         packed_strides=weights.strides,
@@ -172,17 +191,22 @@ def _splitting_ahead(problem: Problem, operands: Operands, gpu: Gpu, room: int) 
     return (size, seconds) if pays else (0, 0.0)
 
 
-def _operands(problem: Problem) -> Operands:
+def _operands(problem: Problem, *, planar: bool = False) -> Operands:
     itemsize, limbs = problem.src.dtype.itemsize, limb_count(problem)
     full = LINE_BYTES // itemsize
     if problem.pass_ == "backward_weights":
-        return Operands(itemsize, limbs, full, True)
-    if limbs == 3:
-        return Operands(itemsize, limbs, full, False)
+        return Operands(itemsize, limbs, full, True, planar)
+    if limbs == 3 or (limbs and planar):
+        return Operands(itemsize, limbs, full, False, planar)
     # float32 that may be rounded goes in as tf32, which wgmma takes only with the depth along the lines.
     channels = problem.gemm_channels[0]
     halves = channels <= full // 2 or (problem.groups > 1 and channels % full > 0)
-    return Operands(itemsize, 0, full // 2 if halves else full, False)
+    return Operands(itemsize, 0, full // 2 if halves else full, False, planar)
+
+
+def _padded_plane(problem: Problem, operands: Operands) -> int:
+    load_pixels = operands.depth if operands.sums_pixels else SLAB_ROWS
+    return round_up(math.prod(problem.geometry.y_size), load_pixels) if operands.planar else 0
 
 
 def _moved_bytes(problem: Problem) -> int:
@@ -214,20 +238,23 @@ def _sliding_walk(problem: Problem, operands: Operands, limit: int | None) -> Wa
 def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...], slides: bool) -> Gemm:
     g, width = problem.geometry, operands.chunk_channels
     channels, columns = problem.gemm_channels
-    pixels, phases = g.batch * math.prod(axis.pixels for axis in axes), math.prod(axis.phases for axis in axes)
+    pixels = g.batch * (_padded_plane(problem, operands) or math.prod(axis.pixels for axis in axes))
+    phases, has_short_lines = math.prod(axis.phases for axis in axes), False
+    if not operands.planar:
+        has_short_lines = (min(channels, columns) if operands.sums_pixels else channels) < width
     chunks = math.prod(sum(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, width)
-    if operands.across_lines:
+    if operands.sums_pixels:
         steps = ceil_div(pixels, operands.depth)
-        return Gemm(g.groups, 1, chunks * width, columns, steps, steps, 0, min(channels, columns) < width)
+        return Gemm(g.groups, 1, chunks * width, columns, steps, steps, 0, has_short_lines)
     longest = math.prod(max(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, width)
     taps, wasted_rows = (SLIDING_TAPS, _slide(problem)) if slides else (1, 0)
-    return Gemm(g.groups, phases, pixels, columns, chunks // taps, longest // taps, wasted_rows, channels < width)
+    return Gemm(g.groups, phases, pixels, columns, chunks // taps, longest // taps, wasted_rows, has_short_lines)
 
 
 def _require_addressable(problem: Problem, operands: Operands, gemm: Gemm) -> None:
     g = problem.geometry
     channels, columns = problem.gemm_channels
-    if operands.across_lines:
+    if operands.sums_pixels:
         require(g.batch > 0, "TMA can't describe an empty batch")
         step = LINE_ALIGNMENT // operands.itemsize
         require(

@@ -22,13 +22,14 @@ class Weights(NamedTuple):
 def weights_format(problem: Problem, operands: Operands) -> Weights:
     """TMA reads a line of the summed channels for each column and tap."""
     g = problem.geometry
-    if operands.across_lines:
+    if operands.sums_pixels:
         return Weights()
     channels, columns = problem.gemm_channels
     if operands.limbs:
         size = g.groups * columns * g.tap_count * round_up(channels, operands.depth) * 2 * operands.limbs
         plain = PackedFormat("cuda:plain", nbytes(problem.weights))
-        packed_format, offset = with_derived(problem, plain, f"{problem.kernel_pass} limbs", size)
+        name = f"{problem.kernel_pass} {operands.limbs} limbs{' for planes' * operands.planar}"
+        packed_format, offset = with_derived(problem, plain, name, size)
         return Weights(packed_format, plain_strides(problem), 0, size, offset)
 
     pitch = round_up(channels, LINE_ALIGNMENT // operands.itemsize)
@@ -60,7 +61,7 @@ def image_bytes(problem: Problem) -> dict[str, int]:
 
 
 def book_scratch(
-    problem: Problem, store: Store, weights: Weights, always: dict[str, int]
+    problem: Problem, operands: Operands, store: Store, weights: Weights, always: dict[str, int]
 ) -> tuple[Scratch, list[tuple[int, int]]]:
     """The scratch, and for each image that every call must copy, its size with and without padding."""
     written = {"forward": "y", "backward_data": "x"}.get(problem.kernel_pass)
@@ -68,7 +69,11 @@ def book_scratch(
     unpacked = {"derived": weights.derived_bytes}
     strided: dict[str, int] = {}
     for (name, size), pixel_bytes in zip(image_bytes(problem).items(), _pixel_bytes(problem).values(), strict=True):
-        if name != written or store in ("by_tma", "by_lines"):
+        if name == written and store not in ("by_tma", "by_lines"):
+            continue
+        if operands.planar:
+            strided[name] = nbytes(getattr(problem, name))
+        else:
             (strided if problem.channels_last and pixel_bytes % LINE_ALIGNMENT == 0 else copied)[name] = size
     as_packed = problem.kernel_pass == "forward" and problem.weights_layout in ("OXI", "IXO") and not problem.flip
     (strided if as_packed and weights.copy_bytes == nbytes(problem.weights) else unpacked)["weights"] = (

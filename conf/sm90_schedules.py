@@ -41,7 +41,7 @@ class Scheduler(NamedTuple):
         quantising = QUANTISING_CYCLES_PER_SUM / (1 + tile.consumers) if self.operands.itemsize == 1 else 0
         finishing = 300 + tile.rows * tile.columns * (CYCLES_PER_STORED_SUM[store] + quantising)
         step, tiles, width = self.operands.step_cycles(tile, gemm), gemm.tiles(tile), self.gpu.multiprocessors
-        if not self.operands.across_lines:
+        if not self.operands.sums_pixels:
             for in_turn in {1, gemm.phases}:
                 turn = (gemm.steps if in_turn > 1 else gemm.longest_steps) * step + in_turn * finishing
                 yield Schedule(self._seconds(ceil_div(tiles // in_turn, width) * turn, 0), tile, tiles, in_turn)

@@ -77,38 +77,39 @@ class Operands(NamedTuple):
     itemsize: int
     limbs: int  # 0 if the tensor cores take the values as they are
     depth: int
-    across_lines: bool  # the depth counts pixels
+    sums_pixels: bool
+    planar: bool = False  # a line is one channel's pixels, where it is otherwise one pixel's channels
     splits_ahead: bool = False  # another kernel has split y into limbs
 
     @property
     def chunk_channels(self) -> int:
-        return LINE_BYTES // self.itemsize if self.across_lines else self.depth
+        return LINE_BYTES // self.itemsize if self.sums_pixels else self.depth
 
     @property
     def splits_b(self) -> bool:
-        return self.across_lines and self.limbs > 0 and not self.splits_ahead
+        return self.sums_pixels and self.limbs > 0 and not self.splits_ahead
 
     def needs_reducing(self, tile: Tile) -> bool:
         """Even without a split, since the reduction is what corrects doubtful sums."""
-        return self.across_lines and (self.limbs > 0 or tile.slides)
+        return self.sums_pixels and (self.limbs > 0 or tile.slides)
 
     def suits(self, tile: Tile) -> bool:
-        if tile.slides and self.across_lines != (tile.slabs == SLIDING_TAPS):
+        if tile.slides and self.sums_pixels != (tile.slabs == SLIDING_TAPS):
             return False
-        return tile.columns % 64 == 0 or self.limbs > 0 or not (self.across_lines or self.itemsize == 1)
+        return tile.columns % 64 == 0 or self.limbs > 0 or not (self.sums_pixels or self.itemsize == 1)
 
     def taps_per_step(self, tile: Tile) -> int:
-        return SLIDING_TAPS if tile.slides and not self.across_lines else 1
+        return SLIDING_TAPS if tile.slides and not self.sums_pixels else 1
 
     def a_bytes(self, tile: Tile) -> int:
-        if tile.slides and self.across_lines:
+        if tile.slides and self.sums_pixels:
             return tile.consumers * (self.depth + MOST_SLIDE) * LINE_BYTES
         return self.depth * tile.rows * self.itemsize
 
     def b_bytes(self, tile: Tile) -> int:
         if self.splits_ahead:
             return self.limb_bytes(tile)
-        value_bytes = 2 * self.limbs if self.limbs and not self.across_lines else self.itemsize
+        value_bytes = 2 * self.limbs if self.limbs and not self.sums_pixels else self.itemsize
         return self.taps_per_step(tile) * self.depth * tile.columns * value_bytes
 
     def limb_bytes(self, tile: Tile) -> int:
@@ -131,12 +132,12 @@ class Operands(NamedTuple):
                 * (SPLITTING_SLOWDOWN if self.splits_b else 1)
             )
             return max(multiplying, loading)
-        b_reads = tile.consumers * (1 if tile.slides and self.across_lines else tile.slabs)
+        b_reads = tile.consumers * (1 if tile.slides and self.sums_pixels else tile.slabs)
         reading = (
             taps * self.depth * tile.rows * self.itemsize + a_bytes + (1 + b_reads) * b_bytes
         ) / SHARED_BYTES_PER_CYCLE
         unshared = a_bytes / IMAGE_BYTES_PER_CYCLE if gemm.columns <= tile.columns else 0
         has_half_lines = self.itemsize == 2 and self.chunk_channels * 2 < LINE_BYTES
-        is_narrow = tile.slides and self.across_lines and gemm.columns > 2 * tile.columns
+        is_narrow = tile.slides and self.sums_pixels and gemm.columns > 2 * tile.columns
         slowdown = NARROW_LOAD_SLOWDOWN if has_half_lines or is_narrow else 1
         return max(multiplying, loading, reading, unshared, tile.rows * CYCLES_PER_LINE) * slowdown

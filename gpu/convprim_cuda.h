@@ -62,7 +62,8 @@ typedef struct {
   cp_sm90_store store;
   int limbs, rounds_to_tf32, stage_depth, spatial_axes, tile_rows, tile_columns, tiles, tiles_per_turn, threads, blocks,
       shared_bytes, splits, tail_row_tiles, tail_splits;
-  int slide;  // how far the taps along w reach into one load, or 0
+  int slide;         // how far the taps along w reach into one load, or 0
+  int padded_plane;  // a sample's pixels in whole loads, or 0 unless the images are read as planes
   cp_region x, y, y_limbs, partials;
 } cp_sm90_conf;
 

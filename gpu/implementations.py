@@ -132,7 +132,7 @@ def sm90(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
         "tile_rows": conf.tile.rows,
         "tile_columns": conf.tile.columns,
         **_given(conf, "limbs stage_depth tiles tiles_per_turn threads blocks shared_bytes splits slide"),
-        **_given(conf, "tail_row_tiles tail_splits"),
+        **_given(conf, "tail_row_tiles tail_splits padded_plane"),
         **abi.regions(conf.scratch, ("x", "y", "y_limbs", "partials")),
     }
     return CudaKernel(problem, "sm90", conf, device, own, _derived(source, conf.derived_offset, device))

@@ -81,6 +81,7 @@ def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
         "kStages": conf.stages,
         "kStore": f"Store::{conf.store}",
         "kSlides": conf.tile.slides,
+        "kPlanar": conf.padded_plane > 0,
         "kSplitsB": for_weights and conf.limbs > 0 and not conf.splits_ahead,
         **(
             {"kIsSplit": conf.reduces, "kCorrects": conf.limbs > 0 or conf.tile.slides}
@@ -89,7 +90,8 @@ def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
         ),
     }
     width = conf.tile.columns * (conf.tile.slabs if conf.tile.slides and for_weights else 1)
-    instruction = wgmma.wrapper(a.spec.dtype, b.spec.dtype, width, limbs=conf.limbs > 0, transposed=for_weights)
+    transposed = (not for_weights, False) if conf.padded_plane else (for_weights, for_weights)
+    instruction = wgmma.wrapper(a.spec.dtype, b.spec.dtype, width, limbs=conf.limbs > 0, transposed=transposed)
     file = "sm90_weights.cu" if for_weights else "sm90_image.cu"
     return _convolution(file, problem, {"Sum": _sum_type(problem)}, constants, instruction)
 
@@ -127,7 +129,7 @@ def narrow(problem: Problem, conf: ConvNarrowConf) -> str:
     if problem.pass_ != "backward_weights":
         constants |= {"kBundleColumns": bundles.columns, "kOutVector": conf.out_vector}
         dtype = problem.src.dtype
-        instruction = wgmma.wrapper(dtype, dtype, bundles.columns, limbs=False, transposed=False)
+        instruction = wgmma.wrapper(dtype, dtype, bundles.columns, limbs=False)
         return _over_boxes("narrow", problem, conf, constants, instruction)
     constants |= {
         **_filter(problem),

@@ -8,7 +8,7 @@ _KINDS = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "int8": "s8",
 
 
 @functools.cache
-def wrapper(a: DType, b: DType, width: int, *, limbs: bool, transposed: bool) -> str:
+def wrapper(a: DType, b: DType, width: int, *, limbs: bool, transposed: tuple[bool, bool] = (False, False)) -> str:
     """`multiply_add(sums, a, b, keep)`. B is a descriptor, and so is A, unless it is a limb in registers."""
     count = width // 2
     itemsize, kinds = (2, "bf16.bf16") if limbs else (a.itemsize, f"{_KINDS[a.name]}.{_KINDS[b.name]}")
@@ -21,7 +21,7 @@ def wrapper(a: DType, b: DType, width: int, *, limbs: bool, transposed: bool) ->
     else:
         a_parameter, a_bindings, a_operand = "u64 a", '"l"(a)', f"%{count + 2}"
     # Floats take a sign for each operand, and 16-bit ones a transposition for each that is in shared memory.
-    options = ", 1, 1" * (itemsize > 1) + f", {transposed:d}" * (itemsize == 2) * (2 - limbs)
+    options = ", 1, 1" * (itemsize > 1) + "".join(f", {flag:d}" for flag in transposed[limbs:] if itemsize == 2)
     return f"""
 __device__ inline void multiply_add({sum_type} (&sums)[{count}], {a_parameter}, u64 b, bool keep) {{
   asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, %{count + 1}, 0;"

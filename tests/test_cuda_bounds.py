@@ -20,6 +20,7 @@ CASES = [
     Case("sliding", False, (2, 64, 11, 13), (64, 64, 2, 3), {"padding": 1}),
     Case("groups", False, (2, 80, 9, 11), (40, 8, 3, 3), {"padding": 1, "groups": 10}),
     Case("split", False, (2, 64, 40, 41), (8, 64, 1, 1)),
+    Case("planes", False, (3, 75, 10, 12), (70, 75, 1, 1)),
 ]
 QUANT = convprim.Quant(src_zero_point=3, weights_zero_point=-2)
 FORMS = {
@@ -27,12 +28,14 @@ FORMS = {
     "channels-first": ("float64", "NCX", {"impl": "cuda:simt"}),
     "tensor-cores": ("bfloat16", "NXC", {"impl": "cuda:sm90,cuda:simt"}),
     "tensor-cores-reordered": ("float16", "NCX", {"impl": "cuda:sm90,cuda:simt"}),
+    "limbs-channels-first": ("float32", "NCX", {"impl": "cuda:sm90,cuda:simt"}),
     "sliding": ("bfloat16", "NXC", {"impl": "cuda:sm90,cuda:simt"}),
     "limbs": ("float32", "NXC", {"impl": "cuda:sm90,cuda:simt"}),
     "patches": ("bfloat16", "NXC", {"impl": "cuda:sm80,cuda:simt"}),
     "gathered-limbs": ("float32", "NCX", {"impl": "cuda:sm80,cuda:simt"}),
     "direct": ("bfloat16", "NXC", {"impl": "cuda:direct,cuda:simt"}),
     "direct-planes": ("float32", "NCX", {"impl": "cuda:direct,cuda:simt"}),
+    "direct-mirrored": ("float32", "NCX", {"impl": "cuda:direct,cuda:simt", "padding_mode": "symmetric"}),
     "depthwise": ("float16", "NXC", {"impl": "cuda:depthwise,cuda:simt"}),
     "narrow": ("bfloat16", "NXC", {"impl": "cuda:narrow,cuda:simt"}),
     "reflected": ("complex64", "NXC", {"padding_mode": "reflect"}),

@@ -32,6 +32,22 @@ def test_every_pass(case, dtype, layout):
         check_against_reference(case.describe(pass_, dtype, layout, bias=True, post_ops=ops, impl="cuda:direct"))
 
 
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "edge", "wrap"])
+def test_padding_modes(mode):
+    widest = Case("widest", False, (2, 1, 4, 6, 5), (1, 1, 5, 9, 7), {"padding": ((3, 2), (5, 5), (-1, 3))})
+    cropped = Case("cropped", False, (2, 4, 61, 9), (4, 1, 4, 3), {"groups": 4, "padding": ((-3, 2), (2, -1))})
+    for case, dtype, layout in [
+        (widest, "float32", "NCX"),
+        (cropped, "bfloat16", "NXC"),
+        (CASES[4], "float64", "NXC"),
+        (CASES[5], "float32", "NCX"),
+    ]:
+        for pass_ in ("forward", "backward_weights"):
+            check_against_reference(case.describe(pass_, dtype, layout, padding_mode=mode, impl="cuda:direct"))
+    with pytest.raises(convprim.UnsupportedError, match="shorter than the image"):
+        widest.describe("forward", "float32", "NCX", padding=4, padding_mode=mode, impl="cuda:direct")
+
+
 @pytest.mark.parametrize("pass_", PASSES)
 def test_inf_stays_in_its_windows(pass_):
     desc = CASES[1].describe(pass_, "float32", "NXC", impl="cuda:direct", padding=(0, 1))

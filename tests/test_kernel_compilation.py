@@ -92,6 +92,15 @@ def test_sm90_limbs(tile, pass_, monkeypatch):
 
 
 @pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize(("dtype", "fpmath"), [("float16", "strict"), ("float32", "strict"), ("float32", "tf32")])
+def test_sm90_planes(dtype, fpmath, pass_):
+    one = problem("mb64ic256ih56oc64kh1", pass_, dtype, "NCX", fpmath=fpmath)
+    conf = cuda_sm90.plan(one, H100, None)
+    assert conf.padded_plane == 56 * 56 and conf.scratch.nbytes < 20 << 20  # no copy of an image
+    assert_compiles(sources.sm90(one, conf), "sm90_gemm")
+
+
+@pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize(
     ("name", "groups", "dtype"), [("depthwise", 64, "float32"), ("depthwise", 64, "float16"), ("narrow", 8, "bfloat16")]
 )
@@ -145,6 +154,14 @@ def test_sm80_for_each_card(index, pass_):
 def test_direct(text, dtype, pass_):
     one = problem(text, pass_, dtype)
     assert_compiles(sources.direct(one, cuda_direct.plan(one, H100, None)), "direct_sums", capability=(7, 5))
+
+
+@pytest.mark.parametrize(
+    ("pass_", "mode"), [("forward", "symmetric"), ("forward", "wrap"), ("backward_weights", "edge")]
+)
+def test_direct_under_a_padding_mode(pass_, mode):
+    one = problem("g4ic4ih30oc4kh5ph2", pass_, padding_mode=mode)
+    assert_compiles(sources.direct(one, cuda_direct.plan(one, H100, None)), "direct_sums")
 
 
 def test_reorder():

@@ -1,5 +1,6 @@
 """Runs one filter over an image as a single-channel convolution."""
 
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,7 +82,7 @@ def _sum_windows(image: Any, window: Window, border: Border, sums: Any) -> None:
     if _overlap(sums, weights):
         weights = weights.copy()
 
-    mode = _padding_mode(border, on_host=xp is np) if weights.size > 1 else "zeros"
+    mode = _padding_mode(image, padding, border) if weights.size > 1 else "zeros"
     if mode is None:
         image, padding, mode = extended(image, padding, border, sums.dtype), ((0, 0),) * image.ndim, "zeros"
     elif image.dtype != sums.dtype or _overlap(sums, image):
@@ -94,11 +95,12 @@ def _sum_windows(image: Any, window: Window, border: Border, sums: Any) -> None:
     convprim.conv(image, weights, out=sums, padding=padding, padding_mode=mode, flip=flip)
 
 
-def _padding_mode(border: Border, *, on_host: bool) -> str | None:
-    """None if the image needs a padded copy: the kernels have no cval, and the GPU's quickest pads only with zeros."""
+def _padding_mode(image: Any, padding: Padding, border: Border) -> str | None:
+    """None if the image needs a padded copy: the kernels have no cval, and the GPU's quickest repeats it only once."""
     if border.mode == "constant":
         return "zeros" if border.value == 0 else None
-    return border.mode if on_host else None
+    is_nearby = all(map(operator.lt, map(max, padding), image.shape))
+    return border.mode if is_nearby or library_of(image) is np else None
 
 
 def _overlap(a: Any, b: Any) -> bool:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# By the number of axes.
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_CHANNELS_TO_END = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of axes
 
 
 def dense(tensor: Tensor, channels_last: bool) -> Tensor:
     """C-contiguous, with axis 1 moved to the end if `channels_last`. Only a tensor in another format is copied."""
-    return (tensor.permute(_CHANNELS_TO_END[tensor.dim()]) if channels_last else tensor).contiguous()
+    if channels_last:
+        tensor = tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 else tensor.permute(0, 2, 3, 4, 1)
+    return tensor if tensor.is_contiguous() else tensor.contiguous()
 
 
 def dense_shape(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
@@ -20,7 +20,10 @@ def dense_shape(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
 
 
 def is_channels_last(weight: Tensor) -> bool:
-    memory_format = _CHANNELS_LAST.get(weight.dim())
+    """Not if it is in both formats, as a 1 x 1 filter is, since a contiguous weight needs no view."""
+    if weight.is_contiguous():
+        return False
+    memory_format = _CHANNELS_LAST.get(weight.ndim)
     return memory_format is not None and weight.is_contiguous(memory_format=memory_format)
 
 
@@ -32,5 +35,5 @@ def new_image(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor
 def new_weight_gradient(weight: Tensor) -> Tensor:
     """With the very strides of a dense weight, or autograd would copy it and DistributedDataParallel would warn."""
     if weight.is_contiguous() or is_channels_last(weight):
-        return weight.new_empty_strided(weight.shape, weight.stride())
+        return torch.empty_like(weight)
     return weight.new_empty(weight.shape)

@@ -21,7 +21,10 @@ _SETTINGS = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups, bool channels_last"
 )
 _library = torch.library.Library("convprim", "DEF")
-_kernels: dict[Any, Callable[..., Any]] = {}
+# Outside the dispatcher too, torch.compile would trace these after a graph break.
+_forward_kernel = torch.compiler.disable(_torch_kernels.forward)
+_backward_data_kernel = torch.compiler.disable(_torch_kernels.backward_data)
+_backward_weights_kernel = torch.compiler.disable(_torch_kernels.backward_weights)
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _in_func_transform = torch._C._are_functorch_transforms_active
 
@@ -29,7 +32,6 @@ _in_func_transform = torch._C._are_functorch_transforms_active
 def _define(name: str, arguments: str, results: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     _library.define(f"{name}({arguments}, {_SETTINGS}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.convprim, name).default
-    _kernels[op] = torch.compiler.disable(kernel)
     for key in ("CPU", "CUDA"):
         _register(op, key, _without_grad(kernel))
     torch.library.register_fake(op, fake, lib=_library)
@@ -113,8 +115,8 @@ def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, settings: tu
     if torch.is_autocast_enabled(device_type):
         input, weight, bias = _autocast(device_type, input, weight, bias)
     if torch.is_grad_enabled():
-        return Convolution.apply(input, weight, bias, settings, _kernels[CONVOLUTION])
-    return _kernels[CONVOLUTION](input, weight, bias, *settings)
+        return _record(input, weight, bias, settings, _forward_kernel)
+    return _forward_kernel(input, weight, bias, *settings)
 
 
 def _autocast(device_type: str, *tensors: Tensor | None) -> list[Any]:
@@ -160,12 +162,6 @@ def _register_autograd(op: Any, function: Any, operands: int) -> None:
     _register(op, "Autograd", kernel)
 
 
-def _gradient(op: Any, operands: tuple[Tensor, ...], *arguments: Any) -> Any:
-    if not torch.is_grad_enabled() and may_skip_dispatcher(operands):
-        return _kernels[op](*operands, *arguments)
-    return op(*operands, *arguments)
-
-
 def _total(*terms: Tensor | None) -> Tensor | None:
     present = [term for term in terms if term is not None]
     return sum(present[1:], present[0]) if present else None
@@ -206,12 +202,14 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
         if grad_output is not None:
             input, weight = ctx.saved_tensors
             for_input, for_weight, for_bias, *_ = ctx.needs_input_grad
+            to_input, to_weight = BACKWARD_DATA, BACKWARD_WEIGHTS
+            operands = (grad_output, weight, input) if for_weight else (grad_output, weight)
+            if not torch.is_grad_enabled() and may_skip_dispatcher(operands):
+                to_input, to_weight = _backward_data_kernel, _backward_weights_kernel
             if for_input:
-                grad_input = _gradient(BACKWARD_DATA, (grad_output, weight), ctx.input_shape, *ctx.settings)
+                grad_input = to_input(grad_output, weight, ctx.input_shape, *ctx.settings)
             if for_weight:
-                grad_weight, grad_bias = _gradient(
-                    BACKWARD_WEIGHTS, (grad_output, input, weight), for_bias, *ctx.settings
-                )
+                grad_weight, grad_bias = to_weight(grad_output, input, weight, for_bias, *ctx.settings)
             elif for_bias:
                 grad_bias = _sum_by_channel(grad_output)
             grad_bias = grad_bias if for_bias else None
@@ -305,6 +303,9 @@ class BackwardWeights(torch.autograd.Function):  # type: ignore[misc]
             d_weight = d_weight + BACKWARD_WEIGHTS(grad_output, d_input, weight, False, *ctx.settings)[0]
         return d_weight, d_bias
 
+
+# Function.apply, without its preparations for the function transforms that may_skip_dispatcher has ruled out.
+_record = super(torch.autograd.Function, Convolution).apply
 
 _register_autocast("cpu", "AutocastCPU")
 _register_autocast("cuda", "AutocastCUDA")

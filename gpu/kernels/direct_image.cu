@@ -23,8 +23,7 @@ __device__ inline void for_each_tap(const DirectParams& p, int pixel, const Body
   }
 #pragma unroll 1
   for (int tap = first; tap < kTapsOn<kAxis>; tap += period) {
-    const int source =
-        kBackward ? (pixel + p.pad[kAxis] - tap * kGap) / kStep : pixel * kStep - p.pad[kAxis] + tap * kGap;
+    const int source = kBackward ? (pixel + p.pad[kAxis] - tap * kGap) / kStep : source_of<kAxis>(p, pixel, tap);
     if (u32(source) < u32(p.a_size[kAxis])) body(tap, source);
   }
 }
@@ -45,7 +44,7 @@ __device__ inline void accumulate(const DirectParams& p, const Position<int>& ru
       window.at[kCrossAxis] = across;
 #pragma unroll 1
       for (int channel = 0; channel < channels; channel += kInVector) {
-        const Line<A, kWindow, kInVector> in(p.a, window, first_channel + channel, size);
+        const Line<A, kWindow, kInVector> in(p, p.a, window, first_channel + channel, size);
         UNROLL for (int tap = 0; tap < kRunTaps; ++tap) {
           UNROLL for (int i = 0; i < kInputsPerOutput; ++i) {
             Channels<B, kOutVector> weights;

@@ -8,12 +8,6 @@ namespace convprim {
 constexpr int kWindow = (kRun - 1) * kRunStride + kReach + 1;
 constexpr int kLanesPerPart = kWarpsShareTaps ? 32 : 1;
 
-template <int kAxis>
-__device__ inline int source_of(const DirectParams& p, int pixel, int tap) {
-  constexpr int kStep = kStride.at[kAxis], kGap = kDilation.at[kAxis];
-  return pixel * kStep - p.pad[kAxis] + tap * kGap;
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads) direct_sums(const __grid_constant__ DirectParams p) {
   i64 index = i64(blockIdx.x) * kThreads + threadIdx.x;
   if (index >= p.threads) return;
@@ -35,10 +29,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) direct_sums(const __grid_
     run.lead = sample;
     window.at[0] = source_of<0>(p, run.at[0], depth_tap);
     window.at[kCrossAxis] = source_of<kCrossAxis>(p, run.at[kCrossAxis], cross_tap);
-    window.at[kRunAxis] = source_of<kRunAxis>(p, run.at[kRunAxis], 0);
+    window.at[kRunAxis] = run.at[kRunAxis] * kRunStride - p.pad[kRunAxis];
     const bool exists = u32(window.at[0]) < u32(p.a_size[0]) && u32(window.at[kCrossAxis]) < u32(p.a_size[kCrossAxis]);
-    const Line<A, kWindow, kInVector> x(p.a, window, x_channel, exists ? p.a_size[kRunAxis] : 0);
-    const Line<B, kRun, kOutVector> y(p.b, run, block * kOutVector, p.out_size[kRunAxis]);
+    const Line<A, kWindow, kInVector> x(p, p.a, window, x_channel, exists ? p.a_size[kRunAxis] : 0);
+    const Line<B, kRun, kOutVector, false> y(p, p.b, run, block * kOutVector, p.out_size[kRunAxis]);
     // A pixel beyond y's edge is no zero to multiply by: x may hold an Inf there.
     const auto add_products = [&](int pixels) {
       UNROLL for (int pixel = 0; pixel < kRun; ++pixel) {

@@ -7,6 +7,7 @@
 
 #include "channels.cuh"
 #include "epilogue.cuh"
+#include "padding.cuh"
 
 namespace convprim {
 
@@ -25,26 +26,45 @@ __device__ inline int tap_number(int depth_tap, int cross_tap, int run_tap) {
   return (depth_tap * kTapsOn<1> + h) * kTapsOn<2> + w;
 }
 
-// Loads kLength pixels from `first` along the run's axis, with zeros beyond `size`.
-template <class T, int kLength, int kVector>
+constexpr bool kRepeatsPixels = kPaddingMode != PaddingMode::zeros;
+
+// The pixel of x that one tap of an output reads. Under zero padding it may lie outside.
+template <int kAxis>
+__device__ inline int source_of(const DirectParams& p, int pixel, int tap) {
+  constexpr int kStep = kStride.at[kAxis], kGap = kDilation.at[kAxis];
+  const int place = pixel * kStep - p.pad[kAxis] + tap * kGap;
+  return nearby_pixel_for(place, p.kept_first[kAxis], p.kept_size[kAxis]);
+}
+
+// Loads kLength pixels from `first` along the run's axis. Beyond `size` they are zeros, or what the mode repeats.
+template <class T, int kLength, int kVector, bool kRepeats = kRepeatsPixels>
 struct Line {
   Channels<T, kVector> pixels[kLength] = {};
 
-  __device__ Line(const DeviceTensor& tensor, const Position<int>& first, i64 channel, int size) {
+  __device__ Line(const DirectParams& p, const DeviceTensor& tensor, const Position<int>& first, i64 channel,
+                  int size) {
     const char* start = tensor.data + (first.offset_in(tensor) + channel * tensor.stride[1]) * i64(sizeof(T));
     const i64 step = tensor.stride[2 + kRunAxis] * i64(sizeof(T));
+    int along = first.at[kRunAxis];
+    const int kept_first = kRepeats ? p.kept_first[kRunAxis] : 0, kept_size = kRepeats ? p.kept_size[kRunAxis] : size;
     const auto for_each_inside = [&](const auto& body) {
+      // Or the compiler would keep the place of every pixel in registers, for the whole of the caller's loop.
+      if constexpr (kRepeats) asm volatile("" : "+r"(along));
       UNROLL for (int i = 0; i < kLength; ++i, start += step) {
-        if (u32(first.at[kRunAxis] + i) < u32(size)) body(pixels[i]);
+        if constexpr (kRepeats) {
+          body(pixels[i], start + (nearby_pixel_for(along + i, kept_first, kept_size) - (along + i)) * step);
+        } else if (u32(along + i) < u32(size)) {
+          body(pixels[i], start);
+        }
       }
     };
-    if ((kVector == 1 || tensor.takes_vectors) && first.at[kRunAxis] >= 0 && first.at[kRunAxis] + kLength <= size) {
+    if ((kVector == 1 || tensor.takes_vectors) && along >= kept_first && along + kLength <= kept_first + kept_size) {
       UNROLL for (int i = 0; i < kLength; ++i, start += step) pixels[i].load(start);
     } else if (kVector == 1 || tensor.takes_vectors) {
-      for_each_inside([&](auto& pixel) { pixel.load(start); });
+      for_each_inside([&](auto& pixel, const char* from) { pixel.load(from); });
     } else {
-      for_each_inside([&](auto& pixel) {
-        UNROLL for (int j = 0; j < kVector; ++j) pixel.load_one(j, start + j * tensor.stride[1] * i64(sizeof(T)));
+      for_each_inside([&](auto& pixel, const char* from) {
+        UNROLL for (int j = 0; j < kVector; ++j) pixel.load_one(j, from + j * tensor.stride[1] * i64(sizeof(T)));
       });
     }
   }

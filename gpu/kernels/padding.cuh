@@ -25,6 +25,19 @@ __device__ inline i64 pixel_for(i64 place, const WindowAxis& axis) {
   return axis.kept_first + (phase < size ? phase : mirrored(phase, size));
 }
 
+// The same in few instructions, for padding that is shorter than what it repeats. A place beyond gets some pixel.
+__device__ inline int nearby_pixel_for(int place, int kept_first, int kept_size) {
+  if (kPaddingMode == PaddingMode::zeros) return place;
+  constexpr int kEdgeRepeats = kPaddingMode == PaddingMode::symmetric;
+  int at = place - kept_first;
+  if constexpr (kPaddingMode == PaddingMode::wrap) {
+    at += at < 0 ? kept_size : at >= kept_size ? -kept_size : 0;
+  } else if constexpr (kPaddingMode != PaddingMode::edge) {
+    at = at < 0 ? -at - kEdgeRepeats : lesser(at, 2 * kept_size - 2 + kEdgeRepeats - at);
+  }
+  return kept_first + max(0, min(at, kept_size - 1));
+}
+
 // The first place from `from` on that stands for this pixel.
 __device__ inline i64 next_place_of(i64 pixel, i64 from, const WindowAxis& axis) {
   const i64 at = pixel - axis.kept_first, size = axis.kept_size;

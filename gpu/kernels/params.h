@@ -97,7 +97,7 @@ struct SimtParams {
 struct DirectParams {
   DeviceTensor a, b, out;
   const void* weights;
-  int a_size[3], out_size[3], pad[3];
+  int a_size[3], out_size[3], pad[3], kept_first[3], kept_size[3];
   int a_channels, out_blocks, run_shift;
   Divisor runs[3], group_blocks, near_blocks, far_blocks;
   i64 threads;
@@ -226,6 +226,9 @@ struct Sm90Params {
   int pixels, a_channels, columns, tiles;
   int tiles_per_turn;  // that a block takes in a row
   int tap_count, tile_pixels;
+  // With planar images, `pixels` counts each sample's plane as `padded_plane`, so that no load spans two samples.
+  Divisor padded_plane;
+  int plane_pixels;
   void* derived_weights;
   // Backward-weights only.
   Divisor row_tiles, tail_tiles, y_octets;

@@ -7,7 +7,37 @@
 
 namespace convprim {
 
-__device__ inline void produce(const Sm90Params& p, const TensorMap& image, const TensorMap& weights, Ring& ring) {
+__device__ inline void load_weights(const Sm90Params& p, const TensorMap& weights, const Ring& ring, Barrier filled,
+                                    int channel, int tap, int filter) {
+  UNROLL for (int plane = 0; plane < kBPlanes; ++plane) {
+    const int limb = plane % kPlanes, own_tap = tap + plane / kPlanes * p.axes[2].tap_step;
+    tma::load(ring.shared.b(ring.stage, plane), weights, filled, channel * kPlanes + limb * kStageDepth, own_tap,
+              filter);
+  }
+}
+
+constexpr int kLinePixels = 128 / sizeof(A), kSlabBoxes = kSlabRows / kLinePixels;  // under kPlanar
+
+__device__ inline void produce_planes(const Sm90Params& p, const TensorMap& image, const TensorMap& weights,
+                                      Ring& ring) {
+  for_each_tile(p, [&](const Tile& tile) {
+    PlanePlace slabs[kTileSlabs];
+    UNROLL for (int i = 0; i < kTileSlabs; ++i) slabs[i] = PlanePlace::of(p, tile.first_pixel + i * kSlabRows);
+#pragma unroll 1
+    for (int channel = 0; channel < p.a_channels; channel += kStageDepth, ring.advance()) {
+      const Barrier filled = ring.claim(kStageBytes);
+      UNROLL for (int box = 0; box < kTileSlabs * kSlabBoxes; ++box) {
+        const PlanePlace& slab = slabs[box / kSlabBoxes];
+        tma::load(ring.shared.a(ring.stage) + box * kBoxBytes, image, filled,
+                  slab.pixel + box % kSlabBoxes * kLinePixels, channel, slab.sample);
+      }
+      load_weights(p, weights, ring, filled, channel, 0, tile.first_channel);
+    }
+  });
+}
+
+__device__ inline void produce_windows(const Sm90Params& p, const TensorMap& image, const TensorMap& weights,
+                                       Ring& ring) {
   for_each_tile(p, [&](const Tile& tile) {
     const Position<int> pixel = pixel_at(p, tile.first_pixel);
     int corner[3];
@@ -32,11 +62,7 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& image, cons
             const Barrier filled = ring.claim(kStageBytes);
             tma::load_im2col<kSpatialAxes>(ring.shared.a(ring.stage), image, filled,
                                            tile.group * p.a_channels + channel, pixel.lead, corner, {d, h, w});
-            UNROLL for (int plane = 0; plane < kBPlanes; ++plane) {
-              const int limb = plane % kPlanes, own_tap = tap + plane / kPlanes * p.axes[2].tap_step;
-              tma::load(ring.shared.b(ring.stage, plane), weights, filled, channel * kPlanes + limb * kStageDepth,
-                        own_tap, filter);
-            }
+            load_weights(p, weights, ring, filled, channel, tap, filter);
           }
         });
       });
@@ -44,12 +70,22 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& image, cons
   });
 }
 
-// A thread reads eight adjacent channels of its rows, four for each instruction. split_weights orders B to match.
+// A thread reads eight adjacent channels of its rows, four for each instruction, and split_weights orders B to match.
+// Planes are read in wgmma's own order, which spreads a warp over all the banks.
 __device__ inline Pack<float, 8> read_pairs(u32 slab, int instruction) {
   Pack<float, 8> pairs;
   UNROLL for (int half = 0; half < 2; ++half) {
-    const auto four =
-        load_shared<Pack<float, 4>>(swizzled<128>(slab, row_in_slab() + 8 * half, column_in_block() + instruction));
+    const int row = row_in_slab() + 8 * half;
+    Pack<float, 4> four;
+    if constexpr (kPlanar) {
+      const u32 box = slab + row / kLinePixels * kBoxBytes + row % 4 * sizeof(float);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const int channel = instruction * kInstructionDepth + column_in_block() + i / 2 * 8 + i % 2;
+        four.at[i] = load_shared<float>(swizzled<128>(box, channel, row % kLinePixels / 4));
+      }
+    } else {
+      four = load_shared<Pack<float, 4>>(swizzled<128>(slab, row, column_in_block() + instruction));
+    }
     UNROLL for (int i = 0; i < 4; ++i) pairs.at[i / 2 * 4 + half * 2 + i % 2] = four.at[i];
   }
   return pairs;
@@ -63,7 +99,7 @@ __device__ inline void split_weights(const Sm90Params& p) {
   const i64 stage = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWords;
   const int word = threadIdx.x % kWords;
   i64 index = stage;
-  const int channel = peel(index, p.channel_chunks) * kStageDepth + word % 4 * 8 + word / 4 * 2;
+  const int channel = peel(index, p.channel_chunks) * kStageDepth + (kPlanar ? 2 * word : word % 4 * 8 + word / 4 * 2);
   const Position<int> tap = tap_at(p, index);
   if (tap.lead >= p.groups.divisor * p.columns) return;
   const int group = int(tap.lead) / p.columns, column = int(tap.lead) % p.columns;
@@ -151,8 +187,11 @@ SM90_KERNEL sm90_gemm(const __grid_constant__ TensorMap image, const __grid_cons
                       const __grid_constant__ TensorMap out, const __grid_constant__ Sm90Params p,
                       const __grid_constant__ Chain::Params chain) {
   if (kStore == Store::by_tma && threadIdx.x == 32) tma::prefetch(out);
+  const auto produce = [&](Ring& ring, int) {
+    kPlanar ? produce_planes(p, image, weights, ring) : produce_windows(p, image, weights, ring);
+  };
   run_pipeline<1>(
-      image, weights, [&](Ring& ring, int) { produce(p, image, weights, ring); }, [](Ring&) {},
+      image, weights, produce, [](Ring&) {},
       [&](Ring& ring, int consumer) { consume<Sum>(p, chain, out, ring, consumer); });
 }
 

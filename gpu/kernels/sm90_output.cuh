@@ -37,8 +37,14 @@ struct OutPixel : Position<int> {
   bool exists;
 
   __device__ OutPixel(const Sm90Params& p, const Tile& tile, int pixel)
-      : Position(pixel_at(p, lesser(pixel, p.pixels - 1))),
-        exists(pixel < p.pixels && (!kSlides || pixel - tile.first_pixel < p.tile_pixels)) {
+      : exists(pixel < p.pixels && (!kSlides || pixel - tile.first_pixel < p.tile_pixels)) {
+    pixel = lesser(pixel, p.pixels - 1);
+    if constexpr (kPlanar) {
+      const auto place = PlanePlace::of(p, pixel);
+      exists &= place.pixel < p.plane_pixels;
+      pixel = place.sample * p.plane_pixels + lesser(place.pixel, p.plane_pixels - 1);
+    }
+    static_cast<Position&>(*this) = pixel_at(p, pixel);
     UNROLL for (int i = kHasPhases ? 0 : kSlides ? 2 : 3; i < 3; ++i) {
       const int place = at[i] * p.axes[i].out_step + tile.phase[i];
       exists &= place < p.axes[i].out_size;

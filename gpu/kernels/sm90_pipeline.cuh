@@ -3,8 +3,8 @@
 // limbs, the consumers split A in their registers, and B's limbs wait in the stage.
 //
 // Given by gpu/sources.py: kPass; the types A, B, Out and Sum; kSpatialAxes; kConsumers, kSlabs, kTileColumns,
-// kStageDepth and kStages; kStore; kSlides; kSplitsB, under which one more warpgroup splits B; and multiply_add(), the
-// wgmma of this type and width.
+// kStageDepth and kStages; kStore; kSlides; kPlanar, under which a pointwise layer reads channels-first images in
+// place; kSplitsB, under which one more warpgroup splits B; and multiply_add(), the wgmma of this type and width.
 #pragma once
 
 #include "epilogue.cuh"
@@ -15,21 +15,22 @@ namespace convprim {
 
 constexpr int kSlabRows = 64;  // of one wgmma; a consumer has kSlabs of them
 constexpr int kTileSlabs = kConsumers * kSlabs, kTileRows = kTileSlabs * kSlabRows;
-// A line of a tile is always one pixel's channels. Backward-weights sums over pixels, so its depth runs across them.
-constexpr bool kDepthAcrossLines = kPass == Pass::backward_weights;
+// A line of an image's tile is one pixel's channels, or under kPlanar one channel's pixels.
+constexpr bool kSumsPixels = kPass == Pass::backward_weights;
+constexpr bool kADepthAcrossLines = kSumsPixels != kPlanar, kBDepthAcrossLines = kSumsPixels && !kPlanar;
 constexpr int kOperandBytes = kLimbs ? 2 : sizeof(A), kInstructionDepth = 32 / kOperandBytes;
 constexpr int kInstructions = kStageDepth / kInstructionDepth;
-constexpr int kALineBytes = kDepthAcrossLines ? 128 : kStageDepth * sizeof(A);
-constexpr int kBLineBytes = kDepthAcrossLines ? 128 : kStageDepth * kOperandBytes;
+constexpr int kALineBytes = kADepthAcrossLines ? 128 : kStageDepth * sizeof(A);
+constexpr int kBLineBytes = kBDepthAcrossLines ? 128 : kStageDepth * kOperandBytes;
 constexpr int kBoxBytes = kStageDepth * 128;  // where the depth runs across the lines
 // With few channels, L2 can't keep up with a load for each tap. Under kSlides, the three taps along w read one load at
 // three offsets. Each row of the image then has a few more pixels than the output, which are thrown away.
 constexpr int kSlidingTaps = kSlides ? 3 : 1, kMostSlide = 8;
-constexpr bool kSlabsSlide = kSlides && kDepthAcrossLines;  // a consumer's slabs are those three taps
+constexpr bool kSlabsSlide = kSlides && kSumsPixels;  // a consumer's slabs are those three taps
 constexpr int kSlabBytes = kSlabRows * kStageDepth * sizeof(A);
 constexpr int kConsumerBytes = kSlabsSlide ? kBoxBytes + kMostSlide * 128 : kSlabs * kSlabBytes;
-constexpr int kABytes = kConsumers * kConsumerBytes, kBPlanes = kDepthAcrossLines ? kPlanes : kPlanes * kSlidingTaps;
-constexpr int kPlaneBytes = (kDepthAcrossLines && kTileColumns < 64 ? 64 : kTileColumns) * kStageDepth * kOperandBytes;
+constexpr int kABytes = kConsumers * kConsumerBytes, kBPlanes = kSumsPixels ? kPlanes : kPlanes * kSlidingTaps;
+constexpr int kPlaneBytes = (kSumsPixels && kTileColumns < 64 ? 64 : kTileColumns) * kStageDepth * kOperandBytes;
 constexpr int kUnsplitBytes = kSplitsB ? kTileColumns * kStageDepth * 4 : 0;
 constexpr int kStageBytes = kABytes + kBPlanes * kPlaneBytes + kUnsplitBytes;
 constexpr int kOutboxBytes = kSlabRows * 128;
@@ -82,7 +83,8 @@ __device__ inline void pin(Sums& sums) {
 }
 
 // A descriptor counts in 16 bytes.
-constexpr int kInstructionStep = (kDepthAcrossLines ? kInstructionDepth * 128 : 32) / 16;
+constexpr int kAInstructionStep = (kADepthAcrossLines ? kInstructionDepth * 128 : 32) / 16;
+constexpr int kBInstructionStep = (kBDepthAcrossLines ? kInstructionDepth * 128 : 32) / 16;
 
 // Where a sliding tap starts in its load. The swizzle follows the address, so wgmma may start at any line.
 __device__ inline u32 slide_of(const Sm90Params& p, int tap) {
@@ -99,16 +101,16 @@ __device__ inline void multiply_tiles(const Sm90Params& p, Ring& ring, int consu
     const u32 slabs = ring.shared.a(ring.stage, consumer);
     wgmma::fence();
     UNROLL for (int i = 0; i < kBPlanes * kInstructions; ++i) {
-      const int tap = i / kInstructions, along = i % kInstructions * kInstructionStep;
+      const int tap = i / kInstructions, k = i % kInstructions;
       const u32 start = slabs + slide_of(p, tap);
-      const u64 a = wgmma::descriptor<kALineBytes>(start, kSlabsSlide ? slide_of(p, 1) : kBoxBytes);
-      const u64 b = wgmma::descriptor<kBLineBytes>(ring.shared.b(ring.stage, tap), kBoxBytes);
+      const u64 a =
+          wgmma::descriptor<kALineBytes>(start, kSlabsSlide ? slide_of(p, 1) : kBoxBytes) + k * kAInstructionStep;
+      const u64 b = wgmma::descriptor<kBLineBytes>(ring.shared.b(ring.stage, tap), kBoxBytes) + k * kBInstructionStep;
       if constexpr (kSlabsSlide) {
-        multiply_add(reinterpret_cast<float (&)[sizeof(Sums) / sizeof(float)]>(sums), b + along, a + along,
-                     step > 0 || i > 0);
+        multiply_add(reinterpret_cast<float (&)[sizeof(Sums) / sizeof(float)]>(sums), b, a, step > 0 || i > 0);
       } else {
         UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-          multiply_add(sums[slab], a + slab * kSlabBytes / 16 + along, b + along, step > 0 || i > 0);
+          multiply_add(sums[slab], a + slab * kSlabBytes / 16, b, step > 0 || i > 0);
         }
       }
     }
@@ -147,7 +149,7 @@ __device__ inline void multiply_limbs(Ring& ring, int consumer, int steps, Sums&
     for_each_limb_pair([&](int i, int j) {
       UNROLL for (int k = 0; k < kInstructions; ++k) {
         UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-          multiply_add(run[slab], a[slab][k][i], b + j * kPlaneBytes / 16 + k * kInstructionStep,
+          multiply_add(run[slab], a[slab][k][i], b + j * kPlaneBytes / 16 + k * kBInstructionStep,
                        k > 0 || j < kPlanes - 1);
         }
       }
@@ -165,6 +167,15 @@ __device__ inline void multiply_limbs(Ring& ring, int consumer, int steps, Sums&
 __device__ inline Position<int> pixel_at(const Sm90Params& p, int index) {
   return Position<int>::of_pixel(index, p.axes[0].pixels, p.axes[1].pixels, p.axes[2].pixels);
 }
+
+struct PlanePlace {
+  int sample, pixel;
+
+  __device__ static PlanePlace of(const Sm90Params& p, i64 padded_index) {
+    const int pixel = peel(padded_index, p.padded_plane);
+    return {int(padded_index), pixel};
+  }
+};
 
 __device__ inline Position<int> tap_at(const Sm90Params& p, i64 index) {
   return Position<int>::of_pixel(index, p.axes[0].filter_taps, p.axes[1].filter_taps, p.axes[2].filter_taps);

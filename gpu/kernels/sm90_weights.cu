@@ -1,4 +1,4 @@
-// cuda:sm90's backward-weights. Rows are boxes of 128 bytes of x's channels at one tap, columns are channels of y, and
+// cuda:sm90's backward-weights. Rows are boxes of x's channels at one tap, columns are channels of y, and
 // depth is pixels. Splits of the depth go to scratch for weights_reduce. Also given by gpu/sources.py: kIsSplit.
 #include "sm90_pipeline.cuh"
 #include "weights_reduce.cuh"
@@ -67,13 +67,19 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
           ring.claim(x_boxes * kXBoxBytes + (kLoadsLimbs && y_boxes ? kPlanes : y_boxes) * kBoxBytes);
       const u32 a = ring.shared.a(ring.stage),
                 b = kSplitsB ? ring.shared.unsplit_b(ring.stage) : ring.shared.b(ring.stage);
+      const auto load = [&](u32 box, const TensorMap& image, int channel, const int (&window)[3],
+                            const unsigned short (&tap)[3]) {
+        if constexpr (kPlanar) {
+          const auto place = PlanePlace::of(p, step * kStageDepth);
+          tma::load(box, image, filled, place.pixel, channel, place.sample);
+        } else {
+          tma::load_im2col<kSpatialAxes>(box, image, filled, channel, pixel.lead, window, tap);
+        }
+      };
       UNROLL for (int box = 0; box < kSlabBoxes; ++box) {
-        if (box < x_boxes)
-          tma::load_im2col<kSpatialAxes>(a + (first_box + box) * kXBoxBytes, x, filled, x_channels[box], pixel.lead,
-                                         corner, offsets[box]);
+        if (box < x_boxes) load(a + (first_box + box) * kXBoxBytes, x, x_channels[box], corner, offsets[box]);
         if (box < y_boxes && !kLoadsLimbs) {
-          tma::load_im2col<kSpatialAxes>(b + (first_box + box) * kBoxBytes, y, filled, y_channel + box * kBoxChannels,
-                                         pixel.lead, pixel.at, {0, 0, 0});
+          load(b + (first_box + box) * kBoxBytes, y, y_channel + box * kBoxChannels, pixel.at, {0, 0, 0});
         }
       }
       UNROLL for (int plane = 0; kLoadsLimbs && y_boxes && plane < kPlanes; ++plane) {
@@ -113,7 +119,7 @@ extern "C" __global__ void split_ahead(const __grid_constant__ Sm90Params p) {
   }
 }
 
-// A lane takes one pixel, and a warp eight channels of each box.
+// A lane takes one line of each box, and a warp eight values along it.
 __device__ inline void split_y(const Sm90Params& p, Ring& ring) {
   const int line = threadIdx.x % 32, octet = threadIdx.x % kWarpgroup / 32;
   for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
@@ -129,7 +135,9 @@ __device__ inline void split_y(const Sm90Params& p, Ring& ring) {
         Piece planes[kPlanes];
         split_octet(values[box], planes);
         UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-          store_shared(swizzled<128>(ring.shared.b(ring.stage, plane) + box / 2 * kBoxBytes, line, box % 2 * 4 + octet),
+          const u32 limbs = ring.shared.b(ring.stage, plane);
+          store_shared(kPlanar ? swizzled<kBLineBytes>(limbs, box * kBoxChannels + line, octet)
+                               : swizzled<kBLineBytes>(limbs + box / 2 * kBoxBytes, line, box % 2 * 4 + octet),
                        planes[plane]);
         }
       }
@@ -140,9 +148,20 @@ __device__ inline void split_y(const Sm90Params& p, Ring& ring) {
   }
 }
 
-// With limbs, a thread's two rows are adjacent channels, which it reads together.
+// With limbs, a thread's two rows are adjacent channels, which lets it read pairs without bank conflicts.
 constexpr int kRowGap = kLimbs ? 1 : 8;
 __device__ inline int first_row() { return kLimbs ? threadIdx.x % kWarpgroup / 4 * 2 : row_in_slab(); }
+
+__device__ inline Pack<float, 8> read_pairs_of_planes(u32 slab, int instruction) {
+  Pack<float, 8> pairs;
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const int pixel = instruction * kInstructionDepth + column_in_block() + i / 2 * 8;
+    const u32 piece = swizzled<128>(slab, first_row() + i % 2, pixel / 4);
+    const auto two = load_shared<Pack<float, 2>>(piece + pixel % 4 * sizeof(float));
+    UNROLL for (int j = 0; j < 2; ++j) pairs.at[2 * i + j] = two.at[j];
+  }
+  return pairs;
+}
 
 __device__ inline Pack<float, 8> read_pairs(u32 slab, int instruction) {
   const int channel = first_row() % kBoxChannels;
@@ -164,7 +183,8 @@ __device__ inline void consume(const Sm90Params& p, Ring& ring, int consumer) {
     const Tile tile(p, index);
     Sums sums;
     if constexpr (kLimbs > 0) {
-      multiply_limbs(ring, consumer, tile.steps, sums, [](u32 slab, int k) { return read_pairs(slab, k); });
+      multiply_limbs(ring, consumer, tile.steps, sums,
+                     [](u32 slab, int k) { return kPlanar ? read_pairs_of_planes(slab, k) : read_pairs(slab, k); });
     } else {
       multiply_tiles(p, ring, consumer, tile.steps, sums, [](u32) {});
     }

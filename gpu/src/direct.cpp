@@ -18,6 +18,8 @@ void run_direct(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
     p.a_size[i] = int(backward_data ? g.y_size[i] : g.x_size[i]);
     p.out_size[i] = int(backward_data ? g.x_size[i] : g.y_size[i]);
     p.pad[i] = int(g.pad[i]);
+    p.kept_first[i] = int(g.kept_first[i]);
+    p.kept_size[i] = int(g.kept_size[i]);
     p.runs[i] = divisor(conf.runs[i]);
   }
   p.a_channels = int(backward_data ? g.y_channels : g.x_channels);

@@ -34,7 +34,9 @@ Sm90Params make_params(const cp_cuda_plan& plan, int chunk_channels) {
   p.column_tiles = divisor(ceil_div(columns, plan.sm90.tile_columns));
   p.groups = divisor(g.groups);
   p.channel_chunks = divisor(ceil_div(a_channels, chunk_channels));
-  p.pixels = int(pixels);
+  p.pixels = int(plan.sm90.padded_plane ? g.batch * plan.sm90.padded_plane : pixels);
+  p.padded_plane = divisor(plan.sm90.padded_plane);
+  p.plane_pixels = int(volume(g.y_size));
   p.a_channels = int(a_channels);
   p.columns = int(columns);
   p.tiles = plan.sm90.tiles;
@@ -63,7 +65,10 @@ void run_image_pass(const cp_cuda_plan& plan, const Call& call, const Image& in,
   Sm90Params p = make_params(plan, conf.stage_depth);
   if (p.pixels == 0) return;
   const Box in_box{in.bytes(), conf.stage_depth, conf.tile_rows, conf.rounds_to_tf32 != 0};
-  TensorMap in_map = im2col_map(in.for_reading(call, stream), p.axes, in_box), out_map{};
+  const Box plane_box{in.bytes(), int(kLineBytes / in.bytes()), conf.stage_depth};
+  TensorMap in_map = conf.padded_plane ? in.planes_for_reading(call, plane_box, stream)
+                                       : im2col_map(in.for_reading(call, stream), p.axes, in_box);
+  TensorMap out_map{};
   const Tensor weights = weights_for(plan, call, stream);
   p.plain = plain_params(g, call.x(), call.y(), weights);
   if (conf.limbs || plan.problem.quant.src_zero_point)
@@ -120,9 +125,12 @@ void run_weights_pass(const cp_cuda_plan& plan, const Call& call, const Image& x
 
   Sm90Axis each_pixel[3] = {p.axes[0], p.axes[1], p.axes[2]};
   for (Sm90Axis& axis : each_pixel) axis.pixel_step = 1, axis.first_corner = 0;
-  TensorMap x_map = im2col_map(x.for_reading(call, stream), p.axes, x_box);
-  TensorMap y_map = conf.split_ahead ? split_ahead(conf, call, y, p, stream)
-                                     : im2col_map(y.for_reading(call, stream), each_pixel, box);
+  const auto map_of = [&](const Image& image, const Sm90Axis(&axes)[3], const Box& own) {
+    return conf.padded_plane ? image.planes_for_reading(call, own, stream)
+                             : im2col_map(image.for_reading(call, stream), axes, own);
+  };
+  TensorMap x_map = map_of(x, p.axes, x_box);
+  TensorMap y_map = conf.split_ahead ? split_ahead(conf, call, y, p, stream) : map_of(y, each_pixel, box);
   launch(conf.gemm, conf.blocks, conf.threads, conf.shared_bytes, stream, x_map, y_map, p);
   if (p.partials)
     run_weights_reduce(conf.reduce, call, p.partials, conf.splits, stream, tail_cell, conf.tail_splits - 1);

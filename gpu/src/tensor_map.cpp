@@ -1,12 +1,14 @@
 #include "gpu/src/tensor_map.h"
 
+#include <utility>
+
 namespace convprim {
 namespace {
 
 constexpr int64_t kMaxStrideBytes = 1ll << 40;
 // The driver's enums.
 constexpr int kUint8 = 0, kUint16 = 1, kUint32 = 2, kTf32 = 11, kNoSwizzle = 0, kSwizzle64 = 2, kSwizzle128 = 3;
-constexpr int kNotInterleaved = 0, kPromote128 = 2, kFillWithZeros = 0;
+constexpr int kNotInterleaved = 0, kPromote128 = 2, kPromote256 = 3, kFillWithZeros = 0;
 
 // Unless it rounds them, TMA only moves the elements, so any type of their size serves.
 int type_of(const Box& box) {
@@ -35,6 +37,31 @@ MapAxes::MapAxes(const Tensor& tensor, int64_t channels, const int64_t* image, i
     stride_bytes[rank - 1] = stride;
     span = stride * size[rank];
   }
+}
+
+bool has_whole_planes(const Tensor& image, int64_t batch, int64_t channels, const int64_t* size) {
+  const int64_t bytes = size_of(image.dtype);
+  int64_t span = volume(size);
+  for (const auto& [axis, count] : {std::pair{kChannel, channels}, {kSample, batch}}) {
+    const int64_t stride = count > 1 ? image.stride[axis] : span;
+    if (stride < span || stride * bytes % kMapAlignment || stride * bytes >= kMaxStrideBytes) return false;
+    span = stride * count;
+  }
+  return reinterpret_cast<uintptr_t>(image.data) % kMapAlignment == 0 &&
+         same_strides(image, channels_first(image.data, image.dtype, channels, size),
+                      {1, 1, size[0], size[1], size[2]});
+}
+
+TensorMap plane_map(const Tensor& image, int64_t batch, int64_t channels, int64_t pixels, const Box& box) {
+  const u64 plane_bytes = (channels > 1 ? image.stride[kChannel] : pixels) * box.element_bytes;
+  const u64 stride_bytes[] = {plane_bytes,
+                              batch > 1 ? image.stride[kSample] * box.element_bytes : plane_bytes * channels};
+  const u64 size[] = {u64(pixels), u64(channels), u64(batch)};
+  const u32 extent[] = {u32(box.channels), u32(box.lines), 1}, steps[] = {1, 1, 1};
+  TensorMap map;
+  driver().encode_tiled(&map, type_of(box), 3, image.data, size, stride_bytes, extent, steps, kNotInterleaved,
+                        swizzle_of(box), kPromote256, kFillWithZeros);
+  return map;
 }
 
 TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], const Box& box) {

@@ -23,7 +23,14 @@ struct MapAxes {
   MapAxes(const Tensor& tensor, int64_t channels, const int64_t* image, int spatial_axes, int64_t batch);
 };
 
+// Whether each channel's pixels are one aligned run.
+bool has_whole_planes(const Tensor& image, int64_t batch, int64_t channels, const int64_t* size);
+
 TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], const Box& box);
+
+// For a channels-first image that `has_whole_planes`. A line is then pixels of one channel, which `box.channels`
+// counts.
+TensorMap plane_map(const Tensor& image, int64_t batch, int64_t channels, int64_t pixels, const Box& box);
 
 // For boxes of five axes, in the map's order. It takes every `w_step`-th pixel, which `extents` counts alone.
 TensorMap box_map(const MapAxes& image, const Box& lines, const int (&extents)[4], int w_step, bool swizzles);

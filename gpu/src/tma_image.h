@@ -31,6 +31,16 @@ struct Image {
     copy(tensor, in_scratch(call), stream);
     return axes(in_scratch(call));
   }
+  // Likewise, but channels first.
+  TensorMap planes_for_reading(const Call& call, const Box& box, cp_stream stream) const {
+    const int64_t batch = plan.problem.geometry.batch;
+    Tensor planes = tensor;
+    if (!has_whole_planes(tensor, batch, channels(), size)) {
+      planes = channels_first(call.region<void>(spare), tensor.dtype, channels(), size);
+      copy(tensor, planes, stream);
+    }
+    return plane_map(planes, batch, channels(), volume(size), box);
+  }
 };
 
 }  // namespace convprim

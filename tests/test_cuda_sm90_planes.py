@@ -1,0 +1,107 @@
+"""`cuda:sm90` on pointwise layers with the channels first, whose planes TMA reads in place."""
+
+import numpy as np
+import pytest
+from helpers import assert_results_close, check_against_reference
+
+import convprim
+from convprim import post, testing
+from convprim.cli.cases import Case
+from convprim.cli.check import random_inputs, results
+from convprim.conf import cuda_sm90
+from convprim.conf.problem import PASSES
+
+pytestmark = pytest.mark.gpu
+
+RAGGED = Case("ragged", False, (5, 139, 15, 24), (267, 139, 1, 1))
+SHAPES = [
+    Case("many-tiles", False, (9, 72, 110, 112), (24, 72, 1, 1)),
+    Case("one-line", False, (1, 1, 8), (1, 1, 1)),
+    Case("volume", False, (3, 40, 5, 6, 12), (3, 40, 1, 1, 1)),
+    Case("transposed", True, (2, 3, 200), (3, 70, 1)),
+]
+
+
+@pytest.fixture(autouse=True)
+def only_planes(monkeypatch):
+    if "cuda:sm90" not in convprim.implementations("cuda"):
+        pytest.skip("needs a Hopper GPU")
+    operands = cuda_sm90._operands
+    monkeypatch.setattr(cuda_sm90, "_operands", lambda problem, planar=True: operands(problem, planar=True))
+
+
+def describe(case, pass_, dtype, **keywords):
+    desc = case.describe(pass_, dtype, "NCX", impl="cuda:sm90", **keywords)
+    assert desc.conf.padded_plane
+    return desc
+
+
+@pytest.mark.parametrize("pass_", PASSES[::2])
+@pytest.mark.parametrize(
+    ("table", "tile", "dtype"),
+    [
+        *(("TILES", tile, "bfloat16") for tile in cuda_sm90.TILES if not tile.slides),
+        *(("LIMB_TILES", tile, "float32") for tile in cuda_sm90.LIMB_TILES),
+    ],
+    ids=str,
+)
+def test_every_tile(table, tile, dtype, pass_, monkeypatch):
+    ops = [post.add("skip"), post.relu()] if pass_ == "forward" else []
+    desc = describe(RAGGED, pass_, dtype, bias=True, post_ops=ops)
+    if cuda_sm90._operands(desc._problem).suits(tile):
+        monkeypatch.setattr(cuda_sm90, table, (tile,))
+        check_against_reference(desc.replace())
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_shapes(dtype, pass_):
+    for index, case in enumerate(SHAPES):
+        check_against_reference(describe(case, pass_, dtype), packed=index % 2 and pass_ != "backward_weights")
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize(("fpmath", "most_error"), [("strict", 3e-7), ("tf32", 5e-4), ("bf16", 4e-3)])
+def test_float32_keeps_what_fpmath_asks(fpmath, most_error, pass_):
+    desc = describe(RAGGED, pass_, "float32", fpmath=fpmath)
+    arrays, keywords = random_inputs(desc)
+    found, expected = (
+        convprim.Primitive(desc).execute(*arrays, **keywords),
+        testing.reference(desc, *arrays, **keywords),
+    )
+    assert testing.relative_error(results(found)[0], results(expected)[0]) < most_error
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_inf_stays_in_its_sample(dtype, pass_):
+    desc = describe(RAGGED, pass_, dtype)
+    arrays, keywords = random_inputs(desc)
+    data = keywords["src"] if pass_ == "backward_weights" else arrays[0]
+    data[1, 0, 0, 0], data[2, -1, -1, -1] = np.inf, -np.inf
+    assert_results_close(
+        convprim.Primitive(desc).execute(*arrays, **keywords), testing.reference(desc, *arrays, **keywords)
+    )
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize(
+    "cut",
+    [np.s_[:5, 3:142, :15, :], np.s_[::2, :139, :15, :], np.s_[:5, :139, :0:-1, :], np.s_[4::-1, :139, 1:, :]],
+    ids=["channels", "samples", "rows-reversed", "samples-reversed"],
+)
+def test_views(cut, pass_, cupy):
+    desc = describe(Case("square", False, RAGGED.src, (139, 139, 1, 1)), pass_, "float16", device="cuda")
+
+    def viewed(array):
+        if array is None or array.shape != RAGGED.src:
+            return array
+        view = cupy.full((10, 150, 16, 24), np.nan, array.dtype)[cut]
+        view[...] = array
+        return view
+
+    arrays, keywords = random_inputs(desc)
+    found = convprim.Primitive(desc).execute(
+        *map(viewed, arrays), **{k: viewed(v) for k, v in keywords.items() if k != "operands"}
+    )
+    assert_results_close(found, testing.reference(desc, *arrays, **keywords))
