@@ -17,7 +17,7 @@ typedef struct {
   void *by_unit[4], *write_words;
 } cp_reorder_kernels;
 
-typedef enum { CP_SIMT, CP_SM80, CP_SM90, CP_CUDA_DIRECT, CP_CUDA_DEPTHWISE, CP_NARROW } cp_cuda_impl;
+typedef enum { CP_SIMT, CP_SM80, CP_SM90, CP_CUDA_DIRECT, CP_CUDA_DEPTHWISE, CP_NARROW, CP_FILTER } cp_cuda_impl;
 
 // See ConvSimtConf in conf/cuda_simt.py.
 typedef struct {
@@ -75,6 +75,12 @@ typedef struct {
   cp_region partials;
 } cp_cuda_direct_conf;
 
+// See ConvFilterConf in conf/cuda_filter.py.
+typedef struct {
+  void* sums;
+  int64_t tiles[3];
+} cp_filter_conf;
+
 // See conf/tma_boxes.py.
 typedef struct {
   int rows, step, first, reach;
@@ -116,6 +122,7 @@ typedef struct {
   cp_sm80_conf sm80;
   cp_sm90_conf sm90;
   cp_cuda_direct_conf cuda_direct;
+  cp_filter_conf filter;
   cp_boxes_conf boxes;
 } cp_cuda_plan;
 

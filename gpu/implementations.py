@@ -8,6 +8,7 @@ from convprim.conf import abi
 from convprim.conf.backend import Kernel
 from convprim.conf.cuda_depthwise import ConvDepthwiseConf
 from convprim.conf.cuda_direct import ConvCudaDirectConf
+from convprim.conf.cuda_filter import ConvFilterConf
 from convprim.conf.cuda_narrow import ConvNarrowConf
 from convprim.conf.cuda_simt import ConvSimtConf
 from convprim.conf.cuda_sm80 import ConvSm80Conf
@@ -31,7 +32,7 @@ class CudaKernel(NativeKernel):
         self,
         problem: Problem,
         impl: str,
-        conf: ConvSimtConf | ConvSm80Conf | ConvSm90Conf | ConvCudaDirectConf | ConvBoxesConf,
+        conf: ConvSimtConf | ConvSm80Conf | ConvSm90Conf | ConvCudaDirectConf | ConvFilterConf | ConvBoxesConf,
         device: CudaDevice,
         own: dict[str, Any],
         derived: dict[str, Any] | None = None,
@@ -96,6 +97,11 @@ def direct(problem: Problem, conf: ConvCudaDirectConf, device: CudaDevice) -> Ke
         **abi.regions(conf.scratch, ["partials"]),
     }
     return CudaKernel(problem, "cuda_direct", conf, device, own)
+
+
+def filter_planes(problem: Problem, conf: ConvFilterConf, device: CudaDevice) -> Kernel:
+    own = {"sums": device.function(sources.filter_planes(problem, conf), "filter_sums"), "tiles": conf.tiles}
+    return CudaKernel(problem, "filter", conf, device, own)
 
 
 def sm80(problem: Problem, conf: ConvSm80Conf, device: CudaDevice) -> Kernel:

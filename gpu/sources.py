@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from convprim.conf.cuda_depthwise import ConvDepthwiseConf
 from convprim.conf.cuda_direct import ConvCudaDirectConf
+from convprim.conf.cuda_filter import ConvFilterConf
 from convprim.conf.cuda_narrow import ConvNarrowConf
 from convprim.conf.cuda_simt import ConvSimtConf
 from convprim.conf.cuda_sm80 import ConvSm80Conf
@@ -109,6 +110,16 @@ def direct(problem: Problem, conf: ConvCudaDirectConf) -> str:
     }
     file = "direct_weights.cu" if for_weights else "direct_image.cu"
     return _convolution(file, problem, {"Wide": problem.wide.name}, constants)
+
+
+def filter_planes(problem: Problem, conf: ConvFilterConf) -> str:
+    constants = {
+        **_filter(problem),
+        "kRun": conf.tile.run,
+        "kColumnWarps": conf.tile.column_warps,
+        "kResidentBlocks": conf.resident_blocks,
+    }
+    return _convolution("filter.cu", problem, {"Wide": problem.wide.name}, constants)
 
 
 def depthwise(problem: Problem, conf: ConvDepthwiseConf) -> str:

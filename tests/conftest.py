@@ -12,7 +12,7 @@ VARIANTS = [
     *(pytest.param((impl, BEST_ISA), id=impl) for impl in ("cpu:depthwise", "cpu:rows")),
     *(
         pytest.param((impl, None), id=impl, marks=pytest.mark.gpu)
-        for impl in ("cuda:simt", *TENSOR_CORES, "cuda:direct", "cuda:depthwise", "cuda:narrow")
+        for impl in ("cuda:simt", *TENSOR_CORES, "cuda:direct", "cuda:filter", "cuda:depthwise", "cuda:narrow")
     ),
 ]
 

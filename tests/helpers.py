@@ -26,7 +26,7 @@ UNARY_POST_OPS = [
 ]
 TENSOR_CORES = ("cuda:sm80", "cuda:sm90")
 # These take only some layers. Their own test files name them alone.
-SPECIALISTS = ("cpu:depthwise", "cpu:rows", "cuda:direct", "cuda:depthwise", "cuda:narrow")
+SPECIALISTS = ("cpu:depthwise", "cpu:rows", "cuda:direct", "cuda:filter", "cuda:depthwise", "cuda:narrow")
 RAGGED = Case("ragged", False, (5, 136, 19, 23), (264, 136, 3, 2), {"padding": ((1, 2), (0, 1)), "stride": (1, 2)})
 H100 = Gpu("H100", (9, 0), 132, 232448, 1.98e9, 3.35e12)
 CARDS = [

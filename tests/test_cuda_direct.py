@@ -59,4 +59,5 @@ def test_inf_stays_in_its_windows(pass_):
 
 def test_it_is_the_default_for_large_depthwise_filters_and_single_channels():
     for case in (CASES[2], CASES[5]):
-        assert {case.describe(pass_, "float32", "NXC", device="cuda").impl for pass_ in PASSES} == {"cuda:direct"}
+        passes = PASSES[case.src[1] == 1 :]  # a single channel goes forward on cuda:filter
+        assert {case.describe(pass_, "float32", "NXC", device="cuda").impl for pass_ in passes} == {"cuda:direct"}

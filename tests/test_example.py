@@ -49,7 +49,7 @@ def expected(example):
 def test_logits_match_pytorch(example, expected, impl, dtype, xp):
     network = example.ResNet18(example.parameters, impl.partition(":")[0], dtype, impl)
     used = {layer.primitive.desc.impl for layer in network.layers}
-    assert used == set(impl.split(",")) - {"cpu:rows", "cuda:depthwise"}  # which take none of these layers
+    assert used == set(impl.split(",")) - {"cpu:rows", "cuda:filter", "cuda:depthwise"}  # which take no such layer
     logits = network(example.image)
     error = testing.relative_error(logits, expected)
     print(f"{impl} {dtype}: class {logits.argmax()}, relative error {error:.2g}")

@@ -11,7 +11,7 @@ from helpers import BINARY_POST_OPS, CARDS, FLOATS, H100, UNARY_POST_OPS
 import convprim
 from convprim import post
 from convprim.cli import benchdnn
-from convprim.conf import cuda_depthwise, cuda_direct, cuda_narrow, cuda_simt, cuda_sm80, cuda_sm90
+from convprim.conf import cuda_depthwise, cuda_direct, cuda_filter, cuda_narrow, cuda_simt, cuda_sm80, cuda_sm90
 from convprim.conf.plan import Declined
 from convprim.conf.problem import PASSES
 from convprim.gpu import kernel_cache, nvrtc, sources
@@ -162,6 +162,19 @@ def test_direct(text, dtype, pass_):
 def test_direct_under_a_padding_mode(pass_, mode):
     one = problem("g4ic4ih30oc4kh5ph2", pass_, padding_mode=mode)
     assert_compiles(sources.direct(one, cuda_direct.plan(one, H100, None)), "direct_sums")
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype", "mode"),
+    [
+        ("mb8ic1ih999oc1kh31ph15", "float64", "reflect"),
+        ("g4ic4id99oc4kd7pd3", "bfloat16", "zeros"),
+        ("ic1ih999iw999oc1kh3kw3dh29dw22ph1", "float32", "wrap"),  # nearly all of shared memory
+    ],
+)
+def test_filter(text, dtype, mode):
+    one = problem(text, dtype=dtype, layout="NCX", padding_mode=mode, post_ops=[post.add("skip"), post.relu()])
+    assert_compiles(sources.filter_planes(one, cuda_filter.plan(one, H100, None)), "filter_sums", capability=(7, 5))
 
 
 def test_reorder():

@@ -109,6 +109,13 @@ struct DirectParams {
   void* partials;
 };
 
+constexpr int kFilterThreads = 128;
+
+struct FilterParams {
+  PlainParams plain;
+  Divisor tiles[3], channels;
+};
+
 struct BiasGradientParams {
   DeviceTensor grad_dst, grad_bias;
   Divisor size[3];

@@ -14,6 +14,7 @@ void run_sm90(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_direct(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_depthwise(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_narrow(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
+void run_filter(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_bias_gradient(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 
 void derive_narrow_weights(const cp_cuda_plan& plan, const Tensor& weights, void* target, cp_stream stream);

@@ -145,7 +145,8 @@ cp_status cp_cuda_execute(const cp_cuda_plan* plan, const cp_access* access, voi
   const Call call(plan->problem, data, access, packed, scratch);
   if (!access && !call.dense_arrays_are_sound(16, scratch_bytes)) return CP_NEEDS_CHECKS;
   return guarded(plan->context, [&] {
-    constexpr decltype(&run_simt) kRunners[] = {run_simt, run_sm80, run_sm90, run_direct, run_depthwise, run_narrow};
+    constexpr decltype(&run_simt) kRunners[] = {run_simt,      run_sm80,   run_sm90,  run_direct,
+                                                run_depthwise, run_narrow, run_filter};
     kRunners[plan->impl](*plan, call, stream);
     if (plan->bias.parts) run_bias_gradient(*plan, call, stream);
   });

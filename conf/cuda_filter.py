@@ -1,0 +1,118 @@
+"""Plans `cuda:filter`, which runs one filter over each plane of an image: the tile that a block takes."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from convprim.conf.cuda_simt import MAX_NARROW_COORDINATE, coordinate_bound
+from convprim.conf.cuda_weights import plain_strides
+from convprim.conf.dtypes import FLOATS
+from convprim.conf.geometry import ceil_div, round_up
+from convprim.conf.machine import LAUNCH_SECONDS, Gpu
+from convprim.conf.plan import Conf, PackedFormat, require
+from convprim.conf.problem import Problem
+from convprim.conf.scratchpad import book
+from convprim.conf.spec import nbytes
+
+WARPS = 4
+MAX_BLOCKS = 2**31 - 1
+MAX_SHARED_BYTES = 48 << 10  # that a kernel may declare
+MAX_PATCH_COLUMNS = 256
+MAX_UNROLLED_PRODUCTS = 1100
+MAX_REGISTERS = 112  # for sums and weights; loads and addresses need the rest
+RESIDENT_BLOCKS = 4
+INSTRUCTIONS_PER_CYCLE = 100  # of 128 at best
+INSTRUCTIONS_PER_SHARED_WORD = 4  # which could issue while a warp reads one
+MEMORY_SLOWDOWN = 1.15
+
+
+class Tile(NamedTuple):
+    run: int  # the rows that a thread sums
+    column_warps: int
+
+    @property
+    def rows(self) -> int:
+        return WARPS // self.column_warps * self.run
+
+    @property
+    def columns(self) -> int:
+        return 32 * self.column_warps
+
+
+TILES = (Tile(32, 4), Tile(32, 2), Tile(16, 4), Tile(16, 2), Tile(8, 4), Tile(8, 2), Tile(8, 1))
+
+
+@dataclass(frozen=True)
+class ConvFilterConf(Conf):
+    tile: Tile
+    tiles: tuple[int, ...]  # along each axis of a plane's result
+    resident_blocks: int
+    packed_strides: tuple[int, ...]
+    bias_parts: None = None
+
+
+def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFilterConf:
+    g = problem.geometry
+    require(g.x_channels == g.y_channels == 1, "needs one channel in each group, on both sides")
+    require(g.groups == 1 or not problem.channels_last, "needs the channels first, unless there is only one")
+    require(problem.kernel_pass == "forward" and max(g.stride) == 1, "runs only forward, and without a stride")
+    require(problem.src.dtype in FLOATS, f"takes real floats, not {problem.src.dtype}")
+    choices = [(_seconds(problem, tile, gpu), tile) for tile in TILES if _fits(problem, tile)]
+    require(bool(choices), "the filter's window is too large for shared memory or the registers")
+    seconds, tile = min(choices)
+    require(
+        coordinate_bound(g) < MAX_NARROW_COORDINATE and _blocks(problem, tile) <= MAX_BLOCKS, "indexes with 32 bits"
+    )
+    return ConvFilterConf(
+        seconds=seconds,
+        scratch=book({}),
+        packed_format=PackedFormat("cuda:plain", nbytes(problem.weights)),
+        tile=tile,
+        tiles=_tiles(problem, tile),
+        resident_blocks=RESIDENT_BLOCKS if _registers(problem, tile) <= MAX_REGISTERS // 2 else RESIDENT_BLOCKS // 2,
+        packed_strides=plain_strides(problem),
+    )
+
+
+def _tiles(problem: Problem, tile: Tile) -> tuple[int, ...]:
+    return tuple(map(ceil_div, problem.geometry.y_size, (1, tile.rows, tile.columns)))
+
+
+def _blocks(problem: Problem, tile: Tile) -> int:
+    return problem.geometry.batch * problem.groups * math.prod(_tiles(problem, tile))
+
+
+def _reach(problem: Problem, axis: int) -> int:
+    return (problem.geometry.taps[axis] - 1) * problem.geometry.dilation[axis]
+
+
+def _patch(problem: Problem, tile: Tile) -> tuple[int, int]:
+    return round_up(tile.rows + _reach(problem, 1), WARPS), tile.columns + _reach(problem, 2)
+
+
+def _registers(problem: Problem, tile: Tile) -> int:
+    return (tile.run + problem.geometry.taps[1]) * problem.wide.itemsize // 4
+
+
+def _fits(problem: Problem, tile: Tile) -> bool:
+    (rows, columns), (_, down, across) = _patch(problem, tile), problem.geometry.taps
+    shared_bytes = (rows * columns + round_up(down, 4) * across) * problem.wide.itemsize + rows * 8
+    return (
+        shared_bytes <= MAX_SHARED_BYTES
+        and columns <= MAX_PATCH_COLUMNS
+        and tile.run * down <= MAX_UNROLLED_PRODUCTS
+        and _registers(problem, tile) <= MAX_REGISTERS
+    )
+
+
+def _seconds(problem: Problem, tile: Tile, gpu: Gpu) -> float:
+    (rows, columns), (depth, down, across) = _patch(problem, tile), problem.geometry.taps
+    words = problem.wide.itemsize // 4
+    reads = min(tile.run + _reach(problem, 1), tile.run * down) + ceil_div(down, 4)
+    multiplying = max(tile.run * down * words + reads + 6, reads * words * INSTRUCTIONS_PER_SHARED_WORD)
+    loading = rows // WARPS * (4 + 6 * ceil_div(columns, 32)) + 60
+    instructions = depth * (across * multiplying + loading) + 6 * tile.run + 250
+    # A multiprocessor needs several blocks to hide their loads.
+    turns = max(ceil_div(_blocks(problem, tile), gpu.multiprocessors), 2)
+    computing = turns * 32 * WARPS * instructions / (INSTRUCTIONS_PER_CYCLE * gpu.clock_hz)
+    return LAUNCH_SECONDS + math.hypot(computing, problem.image_bytes / gpu.bytes_per_second * MEMORY_SLOWDOWN)
