@@ -32,6 +32,14 @@ def new_image(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=memory_format)
 
 
+def image_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    """Those of `new_image`."""
+    strides, span = [0] * len(shape), 1
+    for axis in reversed(dense_shape(range(len(shape)), channels_last)):
+        strides[axis], span = span, span * shape[axis]
+    return tuple(strides)
+
+
 def new_weight_gradient(weight: Tensor) -> Tensor:
     """With the very strides of a dense weight, or autograd would copy it and DistributedDataParallel would warn."""
     if weight.is_contiguous() or is_channels_last(weight):

@@ -23,8 +23,7 @@ _SETTINGS = (
 _library = torch.library.Library("convprim", "DEF")
 # Outside the dispatcher too, torch.compile would trace these after a graph break.
 _forward_kernel = torch.compiler.disable(_torch_kernels.forward)
-_backward_data_kernel = torch.compiler.disable(_torch_kernels.backward_data)
-_backward_weights_kernel = torch.compiler.disable(_torch_kernels.backward_weights)
+_backward_kernel = torch.compiler.disable(_torch_kernels.backward)
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _in_func_transform = torch._C._are_functorch_transforms_active
 
@@ -162,6 +161,23 @@ def _register_autograd(op: Any, function: Any, operands: int) -> None:
     _register(op, "Autograd", kernel)
 
 
+def _backward_by_operators(
+    grad_output: Tensor,
+    input: Tensor | None,
+    weight: Tensor,
+    input_shape: Sequence[int],
+    for_input: bool,
+    for_bias: bool,
+    settings: tuple[Any, ...],
+) -> tuple[Tensor | None, ...]:
+    """As `_torch_kernels.backward`, where autograd, a tracer or a mode must see each pass."""
+    grad_input = BACKWARD_DATA(grad_output, weight, input_shape, *settings) if for_input else None
+    if input is None:
+        return grad_input, None, None
+    grad_weight, grad_bias = BACKWARD_WEIGHTS(grad_output, input, weight, for_bias, *settings)
+    return grad_input, grad_weight, grad_bias if for_bias else None
+
+
 def _total(*terms: Tensor | None) -> Tensor | None:
     present = [term for term in terms if term is not None]
     return sum(present[1:], present[0]) if present else None
@@ -198,21 +214,17 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad_input = grad_weight = grad_bias = None
-        if grad_output is not None:
-            input, weight = ctx.saved_tensors
-            for_input, for_weight, for_bias, *_ = ctx.needs_input_grad
-            to_input, to_weight = BACKWARD_DATA, BACKWARD_WEIGHTS
-            operands = (grad_output, weight, input) if for_weight else (grad_output, weight)
-            if not torch.is_grad_enabled() and may_skip_dispatcher(operands):
-                to_input, to_weight = _backward_data_kernel, _backward_weights_kernel
-            if for_input:
-                grad_input = to_input(grad_output, weight, ctx.input_shape, *ctx.settings)
-            if for_weight:
-                grad_weight, grad_bias = to_weight(grad_output, input, weight, for_bias, *ctx.settings)
-            elif for_bias:
-                grad_bias = _sum_by_channel(grad_output)
-            grad_bias = grad_bias if for_bias else None
+        if grad_output is None:
+            return (None,) * 5
+        input, weight = ctx.saved_tensors
+        for_input, for_weight, for_bias, _, _ = ctx.needs_input_grad
+        operands = (grad_output, weight, input) if for_weight else (grad_output, weight)
+        is_plain = not torch.is_grad_enabled() and may_skip_dispatcher(operands)
+        grad_input, grad_weight, grad_bias = (_backward_kernel if is_plain else _backward_by_operators)(
+            grad_output, input, weight, ctx.input_shape, for_input, for_bias, ctx.settings
+        )
+        if for_bias and not for_weight:
+            grad_bias = _sum_by_channel(grad_output)
         return grad_input, grad_weight, grad_bias, None, None
 
     @staticmethod

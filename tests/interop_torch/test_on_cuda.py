@@ -46,7 +46,7 @@ def test_a_cuda_graph_replays_a_step_after_the_cache_has_moved_on(last, cuda):
     step(*(one.detach().requires_grad_() for one in tensors))
     with torch.cuda.graph(graph):
         found = step(*tensors)
-    _torch_kernels._plan.cache_clear()
+    _torch_kernels._cached_layer.cache_clear()
     fresh = operands(WIDE, torch.float32, cuda, last)
     for tensor, values in zip(tensors, fresh, strict=True):
         tensor.detach().copy_(values.detach())
