@@ -18,6 +18,7 @@ _NAMES = tuple(
     f"CONVPRIM_{name}"
     for name in ("BACKEND", "IMPL", "MAX_CPU_ISA", "SCRATCHPAD_LIMIT", "VERBOSE", "CACHE_DIR", "CACHE_CAPACITY")
 )
+_ENCODED_NAMES = tuple(map(os.fsencode, _NAMES))
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
@@ -49,16 +50,18 @@ def _cache_folder(chosen: str | None, caches: str | None, _home: str | None) -> 
         return None
 
 
-def raw() -> tuple[str | None, ...]:
-    return tuple(map(os.environ.get, _NAMES))
+def fingerprint() -> tuple[object, ...]:
+    """Changes with the variables. os.environ.get raises inside for each one that is unset, which takes microseconds."""
+    encoded = getattr(os.environ, "_data", None)
+    return tuple(map(os.environ.get, _NAMES) if encoded is None else map(encoded.get, _ENCODED_NAMES))
 
 
 def read() -> Settings:
-    return parse(raw())
+    return _parse(tuple(map(os.environ.get, _NAMES)))
 
 
 @functools.lru_cache(maxsize=8)
-def parse(values: tuple[str | None, ...]) -> Settings:
+def _parse(values: tuple[str | None, ...]) -> Settings:
     backend, impl, isa, limit, verbose, cache_dir, capacity = ((value or "").strip() or None for value in values)
     kept = _count("CONVPRIM_CACHE_CAPACITY", capacity, 0)
     return Settings(

@@ -136,7 +136,7 @@ def _primitive(
     lead: Any,
     stream: Any,
 ) -> Primitive:
-    variables = _environment.raw()
+    variables = _environment.fingerprint()
     machine = (library.get_threads(), gpus.current_name() if gpus.open_devices() else None)
     signatures = tuple(map(signature_of, _ARRAY_NAMES, arrays))
     key: object = (kind, pass_, signatures, tuple(options), _frozen(tuple(options.values())), variables, machine)
@@ -153,15 +153,18 @@ def _primitive(
     _refuse_capture(desc, lead, stream)
     primitive = Primitive(desc)
     if key is not None:
-        _cache.add(key, primitive, _environment.parse(variables).cache_capacity)
+        _cache.add(key, primitive, _environment.read().cache_capacity)
     return primitive
 
 
 def _frozen(value: Any) -> object:
     """With the types, since 1, 1.0 and True are equal but not equally valid."""
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else (type(value), value)
+    kind = type(value)
+    if kind is int or kind is str:
+        return value
+    if kind is tuple or isinstance(value, (tuple, list)):
+        return tuple(map(_frozen, value))
+    return _frozen(value.tolist()) if isinstance(value, np.ndarray) else (kind, value)
 
 
 def _refuse_capture(desc: Descriptor, lead: Any, stream: Any) -> None:

@@ -19,11 +19,10 @@ FLOATS = ["float32", "float64"]
 COMPLEX = ["complex64", "complex128"]
 
 
-@pytest.fixture(params=["numpy", "numpy-padded-as-on-a-gpu", pytest.param("cupy", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["numpy", "numpy-padded-by-copying", pytest.param("cupy", marks=pytest.mark.gpu)])
 def xp(request, monkeypatch):
-    if request.param == "numpy-padded-as-on-a-gpu":
-        choose = _ndimage_filter._padding_mode
-        monkeypatch.setattr(_ndimage_filter, "_padding_mode", lambda border, on_host: choose(border, on_host=False))
+    if request.param == "numpy-padded-by-copying":  # as on a GPU, where the padding is longer than the image
+        monkeypatch.setattr(_ndimage_filter, "_padding_mode", lambda image, padding, border: None)
     return request.getfixturevalue("cupy") if request.param == "cupy" else np
 
 

@@ -74,6 +74,16 @@ def per_axis(name: str, value: Any, filtered: tuple[int, ...]) -> list[Any]:
     return values
 
 
+def taps(weights_shape: tuple[int, ...], filtered: tuple[int, ...], ndim: int) -> tuple[int, ...]:
+    """On each axis of the image. As in SciPy, the order of `filtered` doesn't transpose the weights."""
+    if len(weights_shape) != len(filtered):
+        raise ArgumentError(f"weights has shape {weights_shape} but needs a dimension for each of the axes {filtered}")
+    if 0 in weights_shape:
+        raise ArgumentError(f"weights has shape {weights_shape}, and so is empty")
+    counts = iter(weights_shape)
+    return tuple(next(counts) if axis in filtered else 1 for axis in range(ndim))
+
+
 def padding(origin: Any, filtered: tuple[int, ...], taps: tuple[int, ...], flip: bool) -> Padding:
     """How far the window reaches before and after its output, on every axis of the image."""
     # SciPy pairs origins with `axes` in the order given, unless all axes are named.

@@ -11,6 +11,7 @@ from convprim import ArgumentError, UnsupportedError
 
 MAX_DIMENSIONS = 3
 _FLOAT_CODES = "fdFD"
+_NO_SWITCH = contextlib.nullcontext()
 _TYPES = "bool, an integer type, float32, float64, complex64 or complex128"
 
 
@@ -21,7 +22,8 @@ def library_of(array: Any) -> Any:
 
 def on_device_of(array: Any) -> Any:
     """CuPy allocates and computes on the current device, wherever its operands are."""
-    return contextlib.nullcontext() if library_of(array) is np else array.device
+    xp = library_of(array)
+    return _NO_SWITCH if xp is np or array.data.device_id == xp.cuda.runtime.getDevice() else array.device
 
 
 def as_image(value: Any) -> Any:
@@ -33,19 +35,13 @@ def as_image(value: Any) -> Any:
     return image
 
 
-def as_weights(value: Any, image: Any, filtered: tuple[int, ...]) -> Any:
-    """With an axis for each of the image's. As in SciPy, the order of `filtered` doesn't transpose them."""
+def as_weights(value: Any, image: Any) -> Any:
     weights = _as_array("weights", value)
     if library_of(weights) is not np:
         _check_device("weights", weights, image)
     if not np.can_cast(weights.dtype, np.clongdouble):
         raise ArgumentError(f"weights must hold numbers, not {weights.dtype}")
-    if weights.ndim != len(filtered):
-        raise ArgumentError(f"weights has shape {weights.shape} but needs a dimension for each of the axes {filtered}")
-    if not weights.size:
-        raise ArgumentError(f"weights has shape {weights.shape}, and so is empty")
-    taps = iter(weights.shape)
-    return weights.reshape(tuple(next(taps) if axis in filtered else 1 for axis in range(image.ndim)))
+    return weights
 
 
 def as_output(output: Any, image: Any, *, is_complex: bool) -> Any:
@@ -106,6 +102,10 @@ def _check_output_type(dtype: np.dtype[Any], is_complex: bool) -> None:
 
 
 def _check_device(name: str, array: Any, image: Any) -> None:
-    own, wanted = ("cpu" if library_of(each) is np else f"cuda:{each.device.id}" for each in (array, image))
+    own, wanted = _device_of(array), _device_of(image)
     if own != wanted:
         raise ArgumentError(f"{name} is on {own} but input is on {wanted}; move one of them")
+
+
+def _device_of(array: Any) -> str:
+    return "cpu" if isinstance(array, np.ndarray) else f"cuda:{array.data.device_id}"

@@ -79,13 +79,13 @@ def _sum_windows(image: Any, window: Window, border: Border, sums: Any) -> None:
         image, weights, sums = (array.transpose(order) for array in (image, weights, sums))
         padding = tuple(padding[axis] for axis in order)
     weights = xp.asarray(weights, dtype=sums.dtype, order="C")
-    if _overlap(sums, weights):
+    if xp.may_share_memory(sums, weights):
         weights = weights.copy()
 
     mode = _padding_mode(image, padding, border) if weights.size > 1 else "zeros"
     if mode is None:
         image, padding, mode = extended(image, padding, border, sums.dtype), ((0, 0),) * image.ndim, "zeros"
-    elif image.dtype != sums.dtype or _overlap(sums, image):
+    elif image.dtype != sums.dtype or xp.may_share_memory(sums, image):
         image = image.astype(sums.dtype, order="C")
 
     if image.ndim == 3 and len(weights) == 1:  # a stack of images is a batch

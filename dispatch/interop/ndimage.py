@@ -3,6 +3,7 @@
 The signatures are SciPy's. docs/from-scipy.md lists where the results differ, as they do around a NaN.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ from convprim.interop import _ndimage_arguments as arguments
 from convprim.interop import _ndimage_arrays as arrays
 from convprim.interop import _ndimage_filter as filtering
 from convprim.interop import _ndimage_gaussian as gaussian
-from convprim.interop._ndimage_borders import Border
+from convprim.interop._ndimage_borders import Border, Padding
 
 __all__ = ["convolve", "convolve1d", "correlate", "correlate1d", "gaussian_filter"]
+
+_PLAIN_TYPES = {str, float, int, type(None)}
 
 
 def correlate(
@@ -97,14 +100,30 @@ def gaussian_filter(
 
 def _filter(input: Any, weights: Any, output: Any, mode: Any, cval: Any, origin: Any, axes: Any, *, flip: bool) -> Any:
     image = arrays.as_image(input)
-    filtered = arguments.axes(axes, image.ndim)
-    border = Border(arguments.mode(mode), arguments.cval(cval, image.dtype))
+    weights = arrays.as_weights(weights, image)
+    is_plain = _PLAIN_TYPES.issuperset((type(mode), type(cval), type(origin), type(axes)))
+    taps, padding, border = (_remembered_window if is_plain else _window)(
+        image.ndim, image.dtype, weights.shape, mode, cval, origin, axes, flip
+    )
     with arrays.on_device_of(image):
-        weights = arrays.as_weights(weights, image, filtered)
-        padding = arguments.padding(origin, filtered, weights.shape, flip)
+        if weights.shape != taps:
+            weights = weights.reshape(taps)
         result = arrays.as_output(output, image, is_complex="c" in (image.dtype.kind, weights.dtype.kind))
         if weights.dtype.kind == "c" and not flip:
             weights = weights.conj()
         if image.size:
             filtering.apply(image, filtering.Window(weights, padding, flip), border, result)
     return result
+
+
+def _window(
+    ndim: int, dtype: Any, weights_shape: tuple[int, ...], mode: Any, cval: Any, origin: Any, axes: Any, flip: bool
+) -> tuple[tuple[int, ...], Padding, Border]:
+    filtered = arguments.axes(axes, ndim)
+    border = Border(arguments.mode(mode), arguments.cval(cval, dtype))
+    taps = arguments.taps(weights_shape, filtered, ndim)
+    return taps, arguments.padding(origin, filtered, taps, flip), border
+
+
+# On a GPU, these checks would take longer than filtering a small volume.
+_remembered_window = functools.lru_cache(maxsize=64, typed=True)(_window)
