@@ -26,6 +26,7 @@ THREADS_PER_MULTIPROCESSOR = 1024  # that backward-weights starts
 INSTRUCTIONS_PER_CYCLE = 85  # of 128 at best
 PASS_SLOWDOWNS = {"forward": 0.75, "backward_data": 0.9, "backward_weights": 1.1}  # against that count, on an H100
 MEMORY_SLOWDOWN = 1.22
+REPEATING_SLOWDOWN = 1.4  # under a padding mode
 
 
 class Block(NamedTuple):
@@ -202,6 +203,7 @@ def _seconds(problem: Problem, gpu: Gpu, computing: float) -> float:
     computing *= PASS_SLOWDOWNS[problem.kernel_pass] * (
         1.25 if g.x_channels * g.y_channels > 1 else 0.82 if g.groups == 1 else 1
     )
+    computing *= 1 if g.padding_mode == "zeros" else REPEATING_SLOWDOWN
     moving = problem.image_bytes / gpu.bytes_per_second * MEMORY_SLOWDOWN
     moving *= 1.15 if for_weights and problem.src.dtype.itemsize == 2 else 1
     # It needs a second launch, to pack the weights or to reduce, and leased scratch for either.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from convprim.conf.cuda_simt import MAX_NARROW_COORDINATE, coordinate_bound
 from convprim.conf.cuda_weights import plain_strides
-from convprim.conf.dtypes import FLOATS
+from convprim.conf.dtypes import FLOAT32, FLOAT64
 from convprim.conf.geometry import ceil_div, round_up
 from convprim.conf.machine import LAUNCH_SECONDS, Gpu
 from convprim.conf.plan import Conf, PackedFormat, require
@@ -14,13 +14,17 @@ from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import book
 from convprim.conf.spec import nbytes
 
+LEAST_CAPABILITY = (8, 0)
 WARPS = 4
 MAX_BLOCKS = 2**31 - 1
 MAX_SHARED_BYTES = 48 << 10  # that a kernel may declare
 MAX_PATCH_COLUMNS = 256
 MAX_UNROLLED_PRODUCTS = 1100
-MAX_REGISTERS = 112  # for sums and weights; loads and addresses need the rest
-RESIDENT_BLOCKS = 4
+MAX_REGISTERS = 112  # for sums and weights
+THREAD_REGISTERS = 512  # shared among the resident blocks
+SPARE_REGISTERS = 32
+MAX_RESIDENT_BLOCKS = 8
+SOURCE_BYTES = 16
 INSTRUCTIONS_PER_CYCLE = 100  # of 128 at best
 INSTRUCTIONS_PER_SHARED_WORD = 4  # which could issue while a warp reads one
 MEMORY_SLOWDOWN = 1.15
@@ -53,10 +57,11 @@ class ConvFilterConf(Conf):
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFilterConf:
     g = problem.geometry
+    require(gpu.capability >= LEAST_CAPABILITY, f"needs compute capability 8.0, which {gpu.name} lacks")
     require(g.x_channels == g.y_channels == 1, "needs one channel in each group, on both sides")
     require(g.groups == 1 or not problem.channels_last, "needs the channels first, unless there is only one")
     require(problem.kernel_pass == "forward" and max(g.stride) == 1, "runs only forward, and without a stride")
-    require(problem.src.dtype in FLOATS, f"takes real floats, not {problem.src.dtype}")
+    require(problem.src.dtype in (FLOAT32, FLOAT64), f"takes float32 and float64, not {problem.src.dtype}")
     choices = [(_seconds(problem, tile, gpu), tile) for tile in TILES if _fits(problem, tile)]
     require(bool(choices), "the filter's window is too large for shared memory or the registers")
     seconds, tile = min(choices)
@@ -69,7 +74,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFilterConf:
         packed_format=PackedFormat("cuda:plain", nbytes(problem.weights)),
         tile=tile,
         tiles=_tiles(problem, tile),
-        resident_blocks=RESIDENT_BLOCKS if _registers(problem, tile) <= MAX_REGISTERS // 2 else RESIDENT_BLOCKS // 2,
+        resident_blocks=_resident_blocks(problem, tile, gpu),
         packed_strides=plain_strides(problem),
     )
 
@@ -94,13 +99,24 @@ def _registers(problem: Problem, tile: Tile) -> int:
     return (tile.run + problem.geometry.taps[1]) * problem.wide.itemsize // 4
 
 
+def _shared_bytes(problem: Problem, tile: Tile) -> int:
+    (rows, columns), (depth, down, across) = _patch(problem, tile), problem.geometry.taps
+    stage_bytes = (rows * columns + round_up(down, 4) * across) * problem.wide.itemsize
+    return min(depth, 2) * stage_bytes + (depth + rows) * SOURCE_BYTES
+
+
+def _resident_blocks(problem: Problem, tile: Tile, gpu: Gpu) -> int:
+    """As many as fit, since they hide each other's copies. A volume's threads also keep their columns' addresses."""
+    addresses = 3 * ceil_div(_patch(problem, tile)[1], 32) * (problem.geometry.taps[0] > 1)
+    by_registers = THREAD_REGISTERS // (_registers(problem, tile) + addresses + SPARE_REGISTERS)
+    return min(MAX_RESIDENT_BLOCKS, by_registers, gpu.shared_bytes // _shared_bytes(problem, tile))
+
+
 def _fits(problem: Problem, tile: Tile) -> bool:
-    (rows, columns), (_, down, across) = _patch(problem, tile), problem.geometry.taps
-    shared_bytes = (rows * columns + round_up(down, 4) * across) * problem.wide.itemsize + rows * 8
     return (
-        shared_bytes <= MAX_SHARED_BYTES
-        and columns <= MAX_PATCH_COLUMNS
-        and tile.run * down <= MAX_UNROLLED_PRODUCTS
+        _shared_bytes(problem, tile) <= MAX_SHARED_BYTES
+        and _patch(problem, tile)[1] <= MAX_PATCH_COLUMNS
+        and tile.run * problem.geometry.taps[1] <= MAX_UNROLLED_PRODUCTS
         and _registers(problem, tile) <= MAX_REGISTERS
     )
 

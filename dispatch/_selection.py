@@ -69,7 +69,7 @@ IMPLEMENTATIONS = (
     Implementation("cuda:depthwise", cuda_depthwise.plan, cuda.depthwise, runs_on=_is_hopper),
     Implementation("cuda:narrow", cuda_narrow.plan, cuda.narrow, cuda_narrow.least_seconds, _is_hopper),
     Implementation("cuda:sm80", cuda_sm80.plan, cuda.sm80, cuda_sm80.least_seconds, cuda_sm80.LEAST_CAPABILITY.__le__),
-    Implementation("cuda:filter", cuda_filter.plan, cuda.filter_planes),
+    Implementation("cuda:filter", cuda_filter.plan, cuda.filter_planes, runs_on=cuda_filter.LEAST_CAPABILITY.__le__),
     Implementation("cuda:direct", cuda_direct.plan, cuda.direct, cuda_direct.least_seconds),
     Implementation("cuda:simt", cuda_simt.plan, cuda.simt, cuda_simt.least_seconds),
 )

@@ -119,7 +119,7 @@ def filter_planes(problem: Problem, conf: ConvFilterConf) -> str:
         "kColumnWarps": conf.tile.column_warps,
         "kResidentBlocks": conf.resident_blocks,
     }
-    return _convolution("filter.cu", problem, {"Wide": problem.wide.name}, constants)
+    return _convolution("filter.cu", problem, {}, constants)
 
 
 def depthwise(problem: Problem, conf: ConvDepthwiseConf) -> str:

@@ -38,7 +38,7 @@ FORMS = {
     "direct-planes": ("float32", "NCX", {"impl": "cuda:direct,cuda:simt"}),
     "direct-mirrored": ("float32", "NCX", {"impl": "cuda:direct,cuda:simt", "padding_mode": "symmetric"}),
     "filter": ("float32", "NCX", {"impl": "cuda:filter,cuda:simt"}),
-    "filter-wrapped": ("float16", "NCX", {"impl": "cuda:filter,cuda:simt", "padding_mode": "wrap"}),
+    "filter-wrapped": ("float64", "NCX", {"impl": "cuda:filter,cuda:simt", "padding_mode": "wrap"}),
     "depthwise": ("float16", "NXC", {"impl": "cuda:depthwise,cuda:simt"}),
     "narrow": ("bfloat16", "NXC", {"impl": "cuda:narrow,cuda:simt"}),
     "reflected": ("complex64", "NXC", {"padding_mode": "reflect"}),

@@ -23,6 +23,12 @@ CASES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def ampere():
+    if "cuda:filter" not in convprim.implementations("cuda"):
+        pytest.skip("needs compute capability 8.0")
+
+
 def describe(case, dtype="float32", **keywords):
     return case.describe("forward", dtype, "NCX", impl="cuda:filter", **keywords)
 
@@ -36,7 +42,7 @@ def test_every_tile(tile, monkeypatch):
 @pytest.mark.parametrize("mode", MODES)
 def test_shapes_types_and_modes(mode):
     for index, case in enumerate([RAGGED, *CASES], MODES.index(mode)):
-        check_against_reference(describe(case, FLOATS[index % 4], padding_mode=mode), packed=index % 2)
+        check_against_reference(describe(case, FLOATS[index % 2], padding_mode=mode), packed=index % 3 == 0)
 
 
 def test_backward_data_of_a_transposed_layer():
@@ -63,7 +69,7 @@ def test_inf_stays_in_its_windows():
 
 def test_it_is_the_default_for_large_images_and_volumes():
     for case in (
-        Case("image", False, (8, 1, 2000, 2000), (1, 1, 9, 9), {"padding": 4}),
-        Case("volume", False, (1, 1, 200, 200, 200), (1, 1, 5, 5, 5), {"padding": 2, "padding_mode": "symmetric"}),
+        Case("image", False, (8, 1, 2048, 2048), (1, 1, 9, 9), {"padding": 4}),
+        Case("volume", False, (1, 1, 256, 256, 256), (1, 1, 5, 5, 5), {"padding": 2, "padding_mode": "symmetric"}),
     ):
         assert case.describe("forward", "float32", "NCX", device="cuda").impl == "cuda:filter"

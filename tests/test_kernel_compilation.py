@@ -168,13 +168,13 @@ def test_direct_under_a_padding_mode(pass_, mode):
     ("text", "dtype", "mode"),
     [
         ("mb8ic1ih999oc1kh31ph15", "float64", "reflect"),
-        ("g4ic4id99oc4kd7pd3", "bfloat16", "zeros"),
+        ("g4ic4id99oc4kd7pd3", "float32", "zeros"),
         ("ic1ih999iw999oc1kh3kw3dh29dw22ph1", "float32", "wrap"),  # nearly all of shared memory
     ],
 )
 def test_filter(text, dtype, mode):
     one = problem(text, dtype=dtype, layout="NCX", padding_mode=mode, post_ops=[post.add("skip"), post.relu()])
-    assert_compiles(sources.filter_planes(one, cuda_filter.plan(one, H100, None)), "filter_sums", capability=(7, 5))
+    assert_compiles(sources.filter_planes(one, cuda_filter.plan(one, H100, None)), "filter_sums", capability=(8, 0))
 
 
 def test_reorder():

@@ -12,9 +12,15 @@ __device__ inline u32 shared_start() { return __cvta_generic_to_shared(shared_pi
 namespace async {
 
 // Writes zeros, and reads nothing, unless the source exists.
+template <int kBytes = 16>
 __device__ inline void copy(u32 target, const void* source, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(exists ? 16 : 0)
-               : "memory");
+#define COPY(caches)                                                                                            \
+  asm volatile("cp.async." caches ".shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(kBytes), \
+               "r"(exists ? kBytes : 0)                                                                         \
+               : "memory")
+  if constexpr (kBytes == 16) COPY("cg");
+  if constexpr (kBytes < 16) COPY("ca");  // only whole pieces may go around L1
+#undef COPY
 }
 __device__ inline void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPending>
