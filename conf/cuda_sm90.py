@@ -79,11 +79,15 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     require(problem.src.dtype not in BYTES or not problem.transposed, "takes 8-bit inputs only if not transposed")
     if not _has_planes(problem):
         return _plan(problem, _operands(problem), gpu, limit)
-    confs = [_plan(problem, _operands(problem, planar=True), gpu, limit)]
-    with contextlib.suppress(Declined):
-        copying = _plan(problem, _operands(problem), gpu, limit)
-        confs += [copying] if limit is None or copying.scratch.nbytes <= limit else []
-    return min(confs, key=lambda conf: conf.seconds)
+    confs, reasons = [], []
+    for planar in (True, False):
+        try:
+            confs.append(_plan(problem, _operands(problem, planar=planar), gpu, limit))
+        except Declined as reason:
+            reasons.append(reason)
+    if not confs:
+        raise reasons[-1]
+    return min(confs, key=lambda conf: (0 if limit is None else max(0, conf.scratch.nbytes - limit), conf.seconds))
 
 
 def _has_planes(problem: Problem) -> bool:

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from convprim.conf.geometry import round_up
@@ -28,6 +28,11 @@ class Scratch:
     unpacked_bytes: int  # for dense arrays and unpacked weights
     nbytes: int  # and a call's own per-channel quantisation
     strided_bytes: int  # for any views
+    covers_views: bool = False  # nbytes reaches that far
+
+    def covering_views(self) -> "Scratch":
+        """A caller's scratchpad then serves any view, as a captured graph needs. The pool still leases by tier."""
+        return replace(self, nbytes=self.strided_bytes, covers_views=True)
 
     def with_quant_table(self, name: str, nbytes: int) -> "Scratch":
         """With one more region behind the second tier."""

@@ -80,4 +80,6 @@ def book_scratch(
         weights.copy_bytes
     )
     copies = [(size, nbytes(getattr(problem, name))) for name, size in copied.items()]
-    return book(always | copied, unpacked=unpacked, strided=strided), copies
+    scratch = book(always | copied, unpacked=unpacked, strided=strided)
+    # Graphs may capture channels-first views on the other tensor-core plans, so they must on this one.
+    return scratch.covering_views() if operands.planar else scratch, copies

@@ -178,7 +178,8 @@ class CheckedCalls:
             needed = scratch.nbytes
         alignment = 1 if self._device.name == "cpu" else VECTOR_ALIGNMENT
         views = (view for view in arguments[:BIAS] if isinstance(view, View))
-        if scratch.strided_bytes > scratch.nbytes and any(not v.is_dense or v.address % alignment for v in views):
+        copies_views = scratch.covers_views or scratch.strided_bytes > scratch.nbytes
+        if copies_views and any(not v.is_dense or v.address % alignment for v in views):
             needed = scratch.strided_bytes
         if needed <= (buffer.nbytes if buffer else 0):
             return self._kernel.run(arguments, ffi.cast("void*", buffer.address if buffer else 0), stream, quant)

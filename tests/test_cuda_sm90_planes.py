@@ -105,3 +105,17 @@ def test_views(cut, pass_, cupy):
         *map(viewed, arrays), **{k: viewed(v) for k, v in keywords.items() if k != "operands"}
     )
     assert_results_close(found, testing.reference(desc, *arrays, **keywords))
+
+
+def test_a_graph_captures_a_crop(cupy):
+    desc = describe(RAGGED, "forward", "float16", device="cuda")
+    (src, weights, _), _ = random_inputs(desc)
+    crop = cupy.pad(src, ((0, 0), (0, 0), (1, 1), (1, 1)))[..., 1:-1, 1:-1]
+    primitive, stream = convprim.Primitive(desc), cupy.cuda.Stream(non_blocking=True)
+    out, scratchpad = cupy.zeros(desc.dst.shape, "float16"), cupy.empty(desc.scratchpad_bytes, "uint8")
+    cupy.cuda.Device().synchronize()
+    stream.begin_capture()
+    primitive.execute(crop, weights, out=out, stream=stream, scratchpad=scratchpad)
+    stream.end_capture().launch(stream)
+    stream.synchronize()
+    testing.assert_close(out, testing.reference(desc, src, weights))

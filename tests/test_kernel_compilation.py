@@ -96,7 +96,7 @@ def test_sm90_limbs(tile, pass_, monkeypatch):
 def test_sm90_planes(dtype, fpmath, pass_):
     one = problem("mb64ic256ih56oc64kh1", pass_, dtype, "NCX", fpmath=fpmath)
     conf = cuda_sm90.plan(one, H100, None)
-    assert conf.padded_plane == 56 * 56 and conf.scratch.nbytes < 20 << 20  # no copy of an image
+    assert conf.padded_plane == 56 * 56 and conf.scratch.unpacked_bytes < 20 << 20  # no copy of an image
     assert_compiles(sources.sm90(one, conf), "sm90_gemm")
 
 

@@ -43,5 +43,5 @@ def image_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
 def new_weight_gradient(weight: Tensor) -> Tensor:
     """With the very strides of a dense weight, or autograd would copy it and DistributedDataParallel would warn."""
     if weight.is_contiguous() or is_channels_last(weight):
-        return torch.empty_like(weight)
+        return weight.new_empty_strided(weight.shape, weight.stride())
     return weight.new_empty(weight.shape)

@@ -15,7 +15,7 @@ CACHE_CAPACITY = 1024
 POOLED_SCRATCH_BYTES = 64 << 20
 
 # A CUDA graph is valid only while its primitives live, and nothing says when a graph dies.
-_captured: set[convprim.Primitive] = set()
+_captured: dict[tuple[Any, ...], "_Layer"] = {}
 _is_capturing = torch.cuda.is_current_stream_capturing
 
 
@@ -84,6 +84,7 @@ class _Layer:
         device: torch.device,
         settings: tuple[Any, ...],
     ) -> None:
+        self._key = (input_shape, weight_shape, weight_last, dtype, device, settings)
         self._settings, self._weight_shape = Settings(*settings), weight_shape
         self._dtype, self._device, self._is_cuda = dtype, device, device.type == "cuda"
         self.images_last, self.weight_last = self._settings.channels_last, weight_last
@@ -104,7 +105,7 @@ class _Layer:
         # The pool takes less host time, but a graph can't capture it, and what it holds is lost to the model.
         pooled_bytes = POOLED_SCRATCH_BYTES
         if is_cuda and _is_capturing():
-            _captured.add(primitive)
+            _captured[self._key] = self
             pooled_bytes = 0
         if scratch_bytes <= pooled_bytes:
             return primitive.execute, None
@@ -145,7 +146,9 @@ class _Layer:
         return convprim.Primitive(desc), desc.scratchpad_bytes if self._is_cuda and desc.backend == "cuda" else 0
 
 
-_cached_layer = functools.lru_cache(maxsize=CACHE_CAPACITY)(_Layer)
+@functools.lru_cache(maxsize=CACHE_CAPACITY)
+def _cached_layer(*key: Any) -> _Layer:
+    return _captured.get(key) or _Layer(*key)
 
 
 def _layer_of(like: Tensor, input_shape: tuple[int, ...], weight: Tensor, settings: tuple[Any, ...]) -> _Layer:

@@ -47,6 +47,8 @@ def test_a_cuda_graph_replays_a_step_after_the_cache_has_moved_on(last, cuda):
     with torch.cuda.graph(graph):
         found = step(*tensors)
     _torch_kernels._cached_layer.cache_clear()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):  # needs no second warm-up
+        step(*tensors)
     fresh = operands(WIDE, torch.float32, cuda, last)
     for tensor, values in zip(tensors, fresh, strict=True):
         tensor.detach().copy_(values.detach())
