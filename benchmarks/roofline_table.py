@@ -35,6 +35,11 @@ def over_ours(rows: list[dict[str, Any]], key: str) -> float:
     return statistics.geometric_mean(row[key] / row["seconds"] for row in rows)
 
 
+def cell(rows: list[dict[str, Any]]) -> str:
+    """Empty for a pass that the report leaves out."""
+    return f"{over_ours(rows, 'peer_seconds'):.2f} ({over_ours(rows, 'roofline_seconds'):.0%})" if rows else ""
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", type=Path)
@@ -49,8 +54,7 @@ def main() -> None:
     for name in dict.fromkeys(row["set"] for row in rows):
         own = [row for row in rows if row["set"] == name]
         parts = [*([row for row in own if row["pass"] == pass_] for pass_ in PASSES), own]
-        cells = [f"{over_ours(part, 'peer_seconds'):.2f} ({over_ours(part, 'roofline_seconds'):.0%})" for part in parts]
-        print(f"| `{name}` | {' | '.join(cells)} | {min(row['speedup'] for row in own):.2f} |")
+        print(f"| `{name}` | {' | '.join(map(cell, parts))} | {min(row['speedup'] for row in own):.2f} |")
 
 
 if __name__ == "__main__":
