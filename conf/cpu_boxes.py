@@ -66,6 +66,9 @@ class ConvBoxedConf(Conf):
     staged_panels: int = field(default=0, repr=False)  # that are finished together
     looks_ahead: bool = field(default=False, repr=False)
     has_nine_taps: bool = field(default=False, repr=False)
+    # Backward-weights spares the copy of an image that has adjacent channels of the right type.
+    x_in_place: bool = field(default=False, repr=False)
+    y_in_place: bool = field(default=False, repr=False)
     slides: bool = field(default=False, repr=False)
     inner_panels: int = field(default=0, repr=False)  # that take turns on one tile of pixels
     sections: int = field(default=1, repr=False)  # of the inputs, that pass over a box one after the other

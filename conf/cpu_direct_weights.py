@@ -11,6 +11,8 @@ from convprim.conf.problem import Problem
 from convprim.conf.spec import nbytes
 
 LEAST_SKIPPING_INPUTS = 12  # with fewer, a tile must mix taps to fill its rows
+FEW_ROWS = 32  # of the microkernel, that pass over one panel of y
+NEAR_PIXEL_BYTES = 1024
 BLOCK_CHANNELS = 256
 THIN_SLICE_BYTES = 2048
 
@@ -27,6 +29,7 @@ class DirectWeights(PanelMethod):
         # With "clipped" the patch is padded all the same, but each tap skips the padding.
         skips = not self.is_thin and g.padding_mode == "zeros" and self.inputs >= LEAST_SKIPPING_INPUTS
         self.copy = "clipped" if skips else "padded"
+        self.x_in_place, self.y_in_place = self._reads_in_place(skips)
         read = min(g.tap_count, math.prod(self.steps))
         if self.is_thin:
             copies = self.inputs if self.spreads else 1
@@ -39,14 +42,27 @@ class DirectWeights(PanelMethod):
             pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
             box_bytes = max(L1_BYTES * (2 if skips else 8), (g.tap_count > 1) * cpu.l2_bytes // 8)
             self.pixels = box_bytes // pixel_bytes
-            self.most_inputs, self.columns = BLOCK_CHANNELS, BLOCK_CHANNELS * (1 if self.inputs > 32 else 4)
+            self.most_inputs = BLOCK_CHANNELS * (2 if self.x_in_place else 1)
+            self.columns = BLOCK_CHANNELS * (1 if self.inputs > 32 else 4)
             self.column_cost = self.input_cost = 16 / g.tap_count + 12 * (g.groups > 1)
 
         self.cycles = self.product_cycles(self.inputs) + self.spread_cycles() + self.memory_cycles()
-        self.cycles += self.copy_cycles(nbytes(self.image), g.groups * self.inputs) + 3 * g.x_pixels
-        self.cycles += (
-            self.copy_cycles(nbytes(self.out), self.groups * self.outputs) + 3 * g.y_pixels + 2 * g.weight_count
-        )
+        self.cycles += 2 * g.weight_count
+        if not self.x_in_place:
+            self.cycles += self.copy_cycles(nbytes(self.image), g.groups * self.inputs) + 3 * g.x_pixels
+        if not self.y_in_place:
+            self.cycles += self.copy_cycles(nbytes(self.out), self.groups * self.outputs) + 3 * g.y_pixels
+
+    def _reads_in_place(self, skips_padding: bool) -> tuple[bool, bool]:
+        """For x and y. Pixels that are far apart crowd into a few sets of L1, so each use fetches them from L2."""
+        problem, g = self.problem, self.g
+        if self.is_thin or not problem.channels_last or problem.src.dtype != problem.wide:
+            return False, False
+        # Only AVX-512 does enough with each value of x to hide that.
+        is_near = g.stride[2] * g.groups * self.inputs * self.itemsize <= NEAR_PIXEL_BYTES or self.cpu.isa == "avx512"
+        needs_padding = not skips_padding and max(map(max, problem.padding)) > 0
+        is_reused = self.groups * self.outputs > self.width and g.columns > FEW_ROWS
+        return is_near and not needs_padding, self.outputs % self.lanes == 0 and not is_reused
 
     def buffers(self, cut: Cut) -> Buffers:
         patch_pixels, columns = self.patch_pixels(cut.box), cut.groups * cut.outputs
@@ -59,4 +75,5 @@ class DirectWeights(PanelMethod):
         values["patch"] = self.slab_values(patch_pixels, inputs, pitch) + self.spreads * self.lanes
         always = {name: count * self.itemsize for name, count in values.items()}
         fields = {"patch_pitch": pitch, "staged_pitch": self.width, "has_nine_taps": self.has_nine_taps}
+        fields |= {"x_in_place": self.x_in_place, "y_in_place": self.y_in_place}
         return Buffers(always, {}, fields)

@@ -31,7 +31,7 @@ typedef enum { CP_IN_PLACE, CP_CLIPPED, CP_PADDED } cp_copy;
 typedef struct {
   cp_form form;
   cp_copy copy;
-  int has_strips[3], word_values, looks_ahead, has_nine_taps;
+  int has_strips[3], word_values, looks_ahead, has_nine_taps, x_in_place, y_in_place;
   int64_t box[4], group_block, input_block, output_block, parts;
   int64_t patch_pitch, staged_pitch, staged_panels, inner_panels, sections;
   cp_region classes, rows, patch, spread, y_patch, products, staged, sums, tables, weights;

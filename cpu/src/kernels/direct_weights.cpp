@@ -27,30 +27,22 @@ class BoxProducts {
         block_(block),
         box_(box),
         patch_(sweep_, box, CP_PADDED, conf_.has_strips) {
-    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
     const auto through_groups = [&](Range own, int64_t size) {
       return Range{block.groups.first * size + own.first, (block.groups.count - 1) * size + own.count};
     };
-    const Range outputs = outputs_ = through_groups(block.outputs, sweep_.outputs);
-    const Range inputs = inputs_ =
-        joins_groups(conf_.form) ? inputs_for(sweep_, outputs) : through_groups(block.inputs, sweep_.inputs);
-    x_ = Slabs<T>::of(buffer(conf_.patch), patch_.pixels(), conf_.patch_pitch);
-    gather(call.x(), patch_, inputs, x_);
-    if (conf_.spread.offset >= 0) {
-      const Slabs<T> plain = x_;
-      x_ = Slabs<T>::of(buffer(conf_.spread), patch_.pixels(), block.width);
-      input_pitch_ = block.panels() * x_.pitch;
-      spread(sweep_, outputs, patch_.pixels(), plain, x_, input_pitch_);
+    outputs_ = through_groups(block.outputs, sweep_.outputs);
+    inputs_ = joins_groups(conf_.form) ? inputs_for(sweep_, outputs_) : through_groups(block.inputs, sweep_.inputs);
+    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
+    if (conf_.x_in_place && is_readable(call.x())) {
+      point_at_x(call.x());
+    } else {
+      copy_x(call.x(), buffer(conf_.patch), buffer(conf_.spread));
     }
-    y_ = Slabs<T>::of(buffer(conf_.y_patch), box.pixels(), block.width);
-    gather(call.y(), Patch(box, sweep_.out_size), outputs, y_);
-
-    const Pitches entries = patch_.pitches(x_.width);
-    y_pitches_ = Pitches::dense(box, y_.width);
-    x_pitches_.sample = entries.sample;
-    for (int i = 0; i < 3; ++i) {
-      x_pitches_.at[i] = entries.at[i] * (conf_.has_strips[i] ? 1 : sweep_.axes[i].step);
-      tap_pitches_[i] = entries.at[i] * (conf_.has_strips[i] ? box.at[i].count : sweep_.axes[i].gap);
+    if (const Tensor y = call.y(); conf_.y_in_place && is_readable(y)) {
+      y_ = as_one_slab(y, box.corner(outputs_.first)), y_pitches_ = Pitches::of(y);
+    } else {
+      y_ = Slabs<T>::of(buffer(conf_.y_patch), box.pixels(), block.width), y_pitches_ = Pitches::dense(box, y_.width);
+      gather(y, Patch(box, sweep_.out_size), outputs_, y_);
     }
   }
 
@@ -85,6 +77,39 @@ class BoxProducts {
     const T* y;
     Target<T> target;
   };
+
+  static bool is_readable(const Tensor& image) { return image.dtype == kDtype<T> && image.stride[kChannel] == 1; }
+  static Slabs<T> as_one_slab(const Tensor& image, const Site& first) {
+    return {reinterpret_cast<T*>(image.data) + first.offset_in(image), INT32_MAX, 0};
+  }
+
+  // The patch's corner may lie in the padding, which the taps must then skip.
+  void point_at_x(const Tensor& x) {
+    Site corner{{box_.samples.first, inputs_.first}};
+    for (int i = 0; i < 3; ++i) corner.at[kDepth + i] = patch_.axes[i].first;
+    x_ = as_one_slab(x, corner);
+    set_x_pitches(Pitches::of(x), {});
+  }
+
+  void copy_x(const Tensor& x, T* patch, T* lanes) {
+    x_ = Slabs<T>::of(patch, patch_.pixels(), conf_.patch_pitch);
+    gather(x, patch_, inputs_, x_);
+    if (lanes) {
+      const Slabs<T> plain = x_;
+      x_ = Slabs<T>::of(lanes, patch_.pixels(), block_.width);
+      input_pitch_ = block_.panels() * x_.pitch;
+      spread(sweep_, outputs_, patch_.pixels(), plain, x_, input_pitch_);
+    }
+    set_x_pitches(patch_.pitches(x_.width), conf_.has_strips);
+  }
+
+  void set_x_pitches(const Pitches& entries, const int (&has_strips)[3]) {
+    x_pitches_.sample = entries.sample;
+    for (int i = 0; i < 3; ++i) {
+      x_pitches_.at[i] = entries.at[i] * (has_strips[i] ? 1 : sweep_.axes[i].step);
+      tap_pitches_[i] = entries.at[i] * (has_strips[i] ? box_.at[i].count : sweep_.axes[i].gap);
+    }
+  }
 
   int64_t offset_of_tap(const Site& tap) const {
     return tap.at[kDepth] * tap_pitches_[0] + tap.at[kHeight] * tap_pitches_[1] + tap.at[kWidth] * tap_pitches_[2];

@@ -130,6 +130,27 @@ CP_INLINE T add_lanes(V lanes) {
   }
 }
 
+// totals[i] is the sum of the lanes of vectors[i], by the same steps wherever it stands. `totals` is whole vectors.
+template <int kCount, class T, int kLanesEach = kLanes<T>>
+CP_INLINE void add_lanes_of_each(const Vector<T>* vectors, T* totals) {
+#if defined(__AVX512F__)
+  if constexpr (__is_same(T, float) && kLanesEach == 1) {
+    CP_UNROLL for (int i = 0; i < kCount; ++i) store(totals + i * kLanes<T>, vectors[i]);
+  } else if constexpr (__is_same(T, float)) {
+    // Two vectors shrink into one by adding neighbouring lanes.
+    const Vector<int32_t> even{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30}, odd = even + 1;
+    Vector<T> halved[(kCount + 1) / 2];
+    CP_UNROLL for (int i = 0; i < kCount; i += 2) {
+      const __m512 low = vectors[i], high = vectors[lesser(i + 1, kCount - 1)];
+      halved[i / 2] =
+          _mm512_permutex2var_ps(low, __m512i(even), high) + _mm512_permutex2var_ps(low, __m512i(odd), high);
+    }
+    add_lanes_of_each<(kCount + 1) / 2, T, kLanesEach / 2>(halved, totals);
+  } else
+#endif
+    CP_UNROLL for (int i = 0; i < kCount; ++i) totals[i] = add_lanes<T>(vectors[i]);
+}
+
 CP_INLINE void store_low_bytes(uint8_t* to, Vector<uint32_t> words) {
 #if defined(__AVX512F__)
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(words)));

@@ -39,11 +39,20 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
   }
   if constexpr (kForm == CP_CROSSED || kForm == CP_REPEATED) {
     CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, add_crossed<kVectors>(sums[r]));
-  } else if (kForm == CP_DOT || to.only_stores()) {
+  } else if constexpr (kForm == CP_DOT) {
+    Vector<T> all[kRows * kVectors];
+    CP_UNROLL for (int r = 0; r < kRows; ++r) {
+      CP_UNROLL for (int v = 0; v < kVectors; ++v) all[r * kVectors + v] = sums[r][v];
+    }
+    T totals[round_up(kRows * kVectors, kLanes<T>)];
+    add_lanes_of_each<kRows * kVectors>(all, totals);
+    CP_UNROLL for (int r = 0; r < kRows; ++r) {
+      __builtin_memcpy(to.data + rows[r].out, totals + r * kVectors, kVectors * sizeof(T));
+    }
+  } else if (to.only_stores()) {
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       T* out = to.data + rows[r].out;
-      CP_UNROLL for (int v = 0; v < kVectors; ++v) kForm == CP_DOT ? void(out[v] = add_lanes<T>(sums[r][v]))
-                                                                   : store(out + v * kLanes<T>, sums[r][v]);
+      CP_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, sums[r][v]);
     }
   } else {
     CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, sums[r]);
