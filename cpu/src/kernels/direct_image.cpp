@@ -182,6 +182,7 @@ class Task {
                     pass_.weights + own.offset + section * own.size / conf_.sections,
                     own.vectors * kLanes<T>,
                     pass_.results.target(box_, own.channels.first, staged_ + own.channels.first - first_staged)};
+      columns[i].target.is_fetched = paces_output();
       columns[i].target.narrow_to(section, conf_.sections);
       if (pass_.zero_points.corrections) columns[i].target.bias = pass_.zero_points.corrections + own.channels.first;
     }
@@ -197,10 +198,15 @@ class Task {
       Loops loops;
       int64_t width = -1;
       const Row* rows = rows_ + own->first_row;
+      const int64_t output_step =
+          fetching(nullptr, tile_outputs(*columns) * columns->target.value_bytes(), count * own->loops.steps()).step;
       for (int64_t left = own->rows, taken; left > 0; left -= taken, rows += taken) {
         taken = columns->tiles.next_rows(left);
         const bool looks_ahead = left > NextTiles::kRowsAhead;
         if (looks_ahead) next.aim_at(rows[NextTiles::kRowsAhead]);
+        if (const Target<T>& target = columns->target; target.is_fetched && left > taken) {
+          ahead = {reinterpret_cast<const char*>(target.data) + rows[taken].out * target.value_bytes(), output_step};
+        }
         for (const Column* column = columns; column < columns + count; ++column) {
           if (column->width * panel_steps != width) {
             width = column->width * panel_steps, loops = own->loops;
@@ -214,13 +220,19 @@ class Task {
     }
   }
 
+  // Where the weights stay in the cache, the microkernel's steps fetch the next tile's output instead. A burst of
+  // requests before each tile would hold its loads up.
+  bool paces_output() const { return conf_.looks_ahead && conf_.form == CP_BROADCAST && !pass_.results.are_staged(); }
+  int64_t tile_outputs(const Column& first) const {
+    return first.tiles.next_rows(2 * kTileRows) * sweep_.axes[2].phases * pass_.results.pitches(box_).at[2];
+  }
+
   // The output, and the rows of the image that only the last taps have reached so far.
   NextTiles streams(const Column& first, int64_t turns) const {
     NextTiles next;
     const WindowAxis* axes = sweep_.axes;
-    const int64_t rows = first.tiles.next_rows(2 * kTileRows),
-                  out_values = rows * axes[2].phases * pass_.results.pitches(box_).at[2];
-    if (!pass_.results.are_staged())
+    const int64_t rows = first.tiles.next_rows(2 * kTileRows), out_values = tile_outputs(first);
+    if (!pass_.results.are_staged() && !paces_output())
       next.add(first.target.data, &Row::out, first.target.value_bytes(), out_values, turns);
     if (first.target.addend) next.add(first.target.addend, &Row::out, sizeof(T), out_values, turns);
     const T* last_tap = first.source;

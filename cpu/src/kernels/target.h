@@ -20,6 +20,7 @@ struct Target {
   // With a requantiser, `data` holds bytes, and column 0 is this channel.
   const Requantiser* requantiser = nullptr;
   int64_t channel = 0;
+  bool is_fetched = false;  // an earlier tile has asked for `data`
 
   bool requantises() const { return kIsInteger<T> && requantiser; }
   bool only_stores() const { return !bias && !addend && !clamps && !requantises(); }

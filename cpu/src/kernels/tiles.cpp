@@ -12,7 +12,7 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
     starts[r] = source + rows[r].in;
     CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Vector<T>{};
   }
-  if (kForm == CP_BROADCAST) {
+  if (kForm == CP_BROADCAST && (target.addend || !target.is_fetched)) {
     // An addend that is not the target itself waits longest, since a store does not hold the sums up.
     const T* slowest = target.addend ? target.addend : target.data;
     const int line_count = target.requantises() ? 0 : (kVectors * kVectorBytes + 63) / 64;
