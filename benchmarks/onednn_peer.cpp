@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <dnnl.hpp>
+#include <string>
 
 namespace {
 
@@ -18,6 +19,7 @@ struct Runner {
   dnnl::stream stream{engine};
   dnnl::primitive primitive;
   memory plain_weights, weights;
+  std::string implementation;
   std::unordered_map<int, memory> arguments;
 };
 
@@ -110,6 +112,7 @@ void* peer_create(int pass, int transposed, int form, const Tensor* tensors, con
            src.get_desc(), any, form == kFused ? extra.get_desc() : memory::desc(), dst.get_desc(),
            {part(0), part(1), part(2), part(3)}, extras);
   runner->primitive = primitive(desc);
+  runner->implementation = desc.impl_info_str();
   runner->weights = memory(pass == kBackwardWeights ? desc.diff_weights_desc(0) : desc.weights_desc(0), runner->engine);
   reorder(runner->plain_weights, runner->weights).execute(runner->stream, runner->plain_weights, runner->weights);
   runner->arguments = {{pass == kBackwardData ? DNNL_ARG_DIFF_SRC : DNNL_ARG_SRC, src},
@@ -118,6 +121,8 @@ void* peer_create(int pass, int transposed, int form, const Tensor* tensors, con
   if (form != kPlain) runner->arguments[form == kFused ? DNNL_ARG_BIAS : DNNL_ARG_ATTR_SCALES | DNNL_ARG_DST] = extra;
   return runner;
 }
+
+const char* peer_implementation(void* handle) { return static_cast<Runner*>(handle)->implementation.c_str(); }
 
 void peer_run(void* handle) {
   auto* runner = static_cast<Runner*>(handle);

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from cffi import FFI
 
 import convprim
@@ -20,6 +21,7 @@ DECLARATIONS = """
 typedef struct { void* data; int rank; int64_t shape[6], strides[6]; } Tensor;
 const char* peer_start(int threads);
 void* peer_create(int pass, int transposed, int form, const Tensor* tensors, const int64_t* window);
+const char* peer_implementation(void*);
 void peer_run(void*);
 void peer_unpack(void*);
 double peer_peak_flops(int vector_bytes);
@@ -39,6 +41,13 @@ def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
     if runtime.exists() and os.environ.get("LD_PRELOAD") != str(runtime):
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"LD_PRELOAD": str(runtime)})
     return args
+
+
+def _as_channels_last(image: Any) -> Any:
+    """NumPy may give a lone channel any stride. oneDNN would then see two layouts, and run its reference code."""
+    pixels = np.moveaxis(image, 1, -1)
+    assert pixels.flags.c_contiguous
+    return np.moveaxis(pixels.ravel().reshape(pixels.shape), -1, 1)
 
 
 class OneDnnPeer:
@@ -67,7 +76,8 @@ class OneDnnPeer:
         src, weights, dst, *extra = arrays
         grouped = weights.reshape(case.groups, -1, *weights.shape[1:])
         grouped = grouped.swapaxes(1, 2) if case.transposed else grouped
-        tensors = [self._tensor(array) for array in (src, grouped if case.groups > 1 else grouped[0], dst, *extra)]
+        views = (_as_channels_last(src), grouped if case.groups > 1 else grouped[0], _as_channels_last(dst), *extra)
+        tensors = list(map(self._tensor, views))
         before, after = zip(*padding, strict=True)
         added = case.options.get("output_padding", [0] * len(after))
         window = [*case.options["stride"], *(step - 1 for step in case.options["dilation"]), *before]
@@ -75,6 +85,8 @@ class OneDnnPeer:
         index = PASSES.index(pass_)
         runner = self._lib.peer_create(index, case.transposed, FORMS.index(form), tensors, window)
         runner = self._ffi.gc(runner, self._lib.peer_destroy)
+        if "ref" in (name := self._ffi.string(self._lib.peer_implementation(runner)).decode()):
+            print(f"{case.name}, {pass_}: oneDNN runs its reference code, {name}", file=sys.stderr)
 
         def result() -> Any:
             self._lib.peer_unpack(runner)
