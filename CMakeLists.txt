@@ -36,7 +36,7 @@ add_backend_library(convprim_cuda gpu gpu/src/library.cpp gpu/src/driver.cpp gpu
 function(add_cpu_kernels isa)
   set(files entry bias_gradient epilogue post_ops requantise results
       gemm_forward gemm_backward_data gemm_backward_weights gemm_weights im2col matrix
-      direct_image direct_weights nine_taps panels patch rows sliding_image spans tiles weight_sums
+      direct_image direct_weights nine_taps panels patch row_products rows sliding_image spans tiles weight_sums
       winograd_image winograd_weights)
   list(TRANSFORM files REPLACE ".+" "cpu/src/kernels/\\0.cpp")
   add_library(kernels_${isa} OBJECT ${files})
@@ -47,7 +47,8 @@ endfunction()
 
 # At -O3 the microkernel's loops are copied for special cases that never occur, which slows its start.
 set_source_files_properties(cpu/src/kernels/tiles.cpp cpu/src/kernels/sliding_image.cpp cpu/src/kernels/rows.cpp
-                            cpu/src/kernels/nine_taps.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+                            cpu/src/kernels/row_products.cpp cpu/src/kernels/nine_taps.cpp
+                            PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 add_cpu_kernels(generic)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)

@@ -11,6 +11,10 @@ from convprim.conf.plan import PackedFormat, require
 from convprim.conf.problem import Problem
 
 MAX_CHANNELS = 8  # in a group, on the side that has fewer
+MOST_RUN_ROWS = 4  # as in cpu/src/kernels/runs.h
+TRANSPOSED_CHANNELS = 8  # that pass between planes and channels last together
+STAGED_PIXELS = 384  # of a row; whole runs of every length
+LEAST_SQUARE_VECTORS = 256  # in a box
 ROW_CYCLES = 40  # to copy or to start one
 
 
@@ -23,8 +27,11 @@ class Rows(Method):
         self.unit = (1, 1 if self.for_weights else 2, run)
         if self.for_weights:
             self.width, self.columns, self.pixel_cost, self.column_cost, self.input_cost = 1, self.outputs, 2000, 1, 1
-            self.pixels = 2 * L1_BYTES // self.itemsize
-            vector_cycles = 1.1 if cpu.isa == "avx512" else 0.85
+            # See cpu/src/kernels/row_products.cpp. Squares of taps load little, so their boxes may fill much of L2.
+            has_squares = min(g.taps[1:]) >= 3 and self.steps[1] == g.dilation[1]
+            self.pixels = (cpu.l2_bytes // 5 if has_squares else 2 * L1_BYTES) // self.itemsize
+            is_by_squares = has_squares and math.prod(self.size) >= LEAST_SQUARE_VECTORS * self.lanes
+            vector_cycles = 0.75 if is_by_squares else 1.1 if cpu.isa == "avx512" else 0.85
         else:
             self.width = self.columns = self.outputs
             self.pixels, self.pixel_cost = cpu.l2_bytes // (4 * self.itemsize * self.inputs), 500
@@ -50,8 +57,14 @@ class Rows(Method):
     def buffers(self, cut: Cut) -> Buffers:
         box = self._widened(cut.box)
         values = {"patch": self.slab_values(self.patch_pixels(box), cut.inputs, 1)}
-        values |= {"y_patch": math.prod(box)} if self.for_weights else {"staged": 2 * box[3]}
-        return Buffers({name: count * self.itemsize for name, count in values.items()}, {}, {})
+        channels = min(cut.outputs, TRANSPOSED_CHANNELS) if self.problem.channels_last else 1
+        pitch = min(box[3], STAGED_PIXELS)
+        if self.for_weights:
+            values["y_patch"] = self.slab_values(math.prod(box), channels, 1)
+        else:
+            values["staged"] = MOST_RUN_ROWS * channels * pitch
+        always = {name: count * self.itemsize for name, count in values.items()}
+        return Buffers(always, {}, {"staged_panels": channels, "staged_pitch": pitch})
 
 
 def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:

@@ -119,6 +119,9 @@ class Gatherer {
     if (count == 0) return;
     pad_lanes(to, count);
     const int64_t width = buffer_.width, pitch = buffer_.pitch;
+    if (width == 1 && channel_step == 1 && channels_ >= kTransposedSide) {
+      return copy_matrix(matrix_at(from, count, channels_, step, 1), matrix_at(to, count, channels_, 1, pitch));
+    }
     int64_t first = 0;
     if constexpr (__is_same(T, From) && sizeof(T) >= 4) {
       // Pixel by pixel, so that memory is read in order.

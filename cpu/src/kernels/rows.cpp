@@ -5,6 +5,7 @@
 #include "cpu/src/kernels/epilogue.h"
 #include "cpu/src/kernels/panels.h"
 #include "cpu/src/kernels/patch.h"
+#include "cpu/src/kernels/row_products.h"
 #include "cpu/src/kernels/runs.h"
 #include "cpu/src/kernels/weight_sums.h"
 #include "cpu/src/thread_pool.h"
@@ -30,40 +31,6 @@ struct Planes {
   }
 };
 
-// The microkernel's rows are taps. Each lane has sums of its own, so those beyond y's edge can be left out at the end.
-template <class T>
-void add_products(const Sweep& sweep, const Box& box, const Planes<T>& planes, const T* x, const T* y, int64_t y_width,
-                  T* sums, int64_t tap_pitch) {
-  constexpr int64_t kRun = kShortRun * kLanes<T>;
-  const Tiles<T> tiles(CP_LANEWISE, kShortRun);
-  const int64_t whole = box.at[2].count / kRun, rest = box.at[2].count % kRun;
-  Loops loops{{{},
-               {box.at[0].count, planes.row_pitches[0], box.at[1].count * y_width},
-               {box.at[1].count, planes.row_pitches[1], y_width},
-               {whole, kRun, kRun}}};
-  const Loops all_but_last = loops.simplified();
-  loops.at[3].count = 1;
-  const Loops last = loops.simplified();
-  Ahead ahead{};
-  Site tap{};
-  for (int64_t first = 0, taken; first < sweep.tap_count; first += taken) {
-    Row rows[kTileRows];
-    T lanes[2][kTileRows][kRun];
-    taken = tiles.next_rows(sweep.tap_count - first);
-    for (int r = 0; r < taken; ++r, tap.advance(1, sweep.taps)) {
-      rows[r] = {tap.at[kDepth] * planes.tap_pitches[0] + tap.at[kHeight] * planes.tap_pitches[1] +
-                     tap.at[kWidth] * planes.tap_pitches[2],
-                 r * kRun};
-    }
-    tiles.run(x, rows, int(taken), y, all_but_last, {lanes[0][0]}, ahead);
-    if (rest) tiles.run(x + whole * kRun, rows, int(taken), y + whole * kRun, last, {lanes[1][0]}, ahead);
-    for (int r = 0; r < taken; ++r) {
-      for (int64_t lane = 0; lane < rest; ++lane) lanes[0][r][lane] += lanes[1][r][lane];
-      sums[(first + r) * tap_pitch] += add_lanes<T>(load(lanes[0][r]) + load(lanes[0][r] + kLanes<T>));
-    }
-  }
-}
-
 template <class T>
 void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, int worker) {
   const cp_boxed_conf& conf = plan.boxed;
@@ -76,14 +43,16 @@ void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
                       call.region<T>(conf.patch, worker, plan.threads));
     Patch pixels(box, sweep.out_size);
     const int64_t width = pixels.axes[2].length = round_up(box.at[2].count, kShortRun * kLanes<T>);
-    const Slabs<T> y{call.region<T>(conf.y_patch, worker, plan.threads), 1, 0};
-    for (int64_t output = 0; output < block.outputs.count; ++output) {
-      gather(call.y(), pixels, {group * sweep.outputs + block.outputs.first + output, 1}, y);
-      for (int64_t input = 0; input < inputs; ++input) {
-        add_products(sweep, box, x, x.slabs.data + input * x.slabs.pitch, y.data, width, block.panel(0, output) + input,
-                     inputs);
+    const auto y = Slabs<T>::of(call.region<T>(conf.y_patch, worker, plan.threads), pixels.pixels(), 1);
+    for_each_block({0, block.outputs.count}, conf.staged_panels, [&](Range outputs) {
+      gather(call.y(), pixels, {group * sweep.outputs + block.outputs.first + outputs.first, outputs.count}, y);
+      for (int64_t i = 0; i < outputs.count * inputs; ++i) {
+        const int64_t output = i / inputs, input = i % inputs;
+        const T *x_plane = x.slabs.data + input * x.slabs.pitch, *y_plane = y.data + output * y.pitch;
+        RowProducts<T>{box, sweep.taps, x.row_pitches, x.tap_pitches, x_plane, y_plane, width}.add_to(
+            block.panel(0, outputs.first + output) + input, inputs);
       }
-    }
+    });
   }
 }
 
@@ -106,6 +75,7 @@ void rows_image(const cp_cpu_plan& plan, const Call& call) {
   const T* weights = packed_weights<T>(plan, call, pack_rows<T>);
   const Epilogue epilogue(call, sweep.out(call));
   const Tensor& out = epilogue.out();
+  const bool only_stores = epilogue.only_stores() && out.dtype == kDtype<T>;
   const int64_t* size = sweep.out_size;
   const BoxGrid boxes{sweep.batch, size, conf.box};
   parallel_for(plan.threads, boxes.count() * sweep.groups, [&](int64_t task, int worker) {
@@ -113,29 +83,44 @@ void rows_image(const cp_cpu_plan& plan, const Call& call) {
     const int64_t group = task / boxes.count(), width = round_up(box.at[2].count, kShortRun * kLanes<T>);
     const Planes<T> planes(sweep, conf, sweep.image(call), box, {group * sweep.inputs, sweep.inputs},
                            call.region<T>(conf.patch, worker, plan.threads));
-    const bool is_staged =
-        !epilogue.only_stores() || out.dtype != kDtype<T> || out.stride[kWidth] != 1 || width != box.at[2].count;
-    const int64_t rows_at_once = planes.row_pitches[1] == planes.tap_pitches[1] ? 2 : 1;
+    const bool is_staged = !only_stores || out.stride[kWidth] != 1 || width != box.at[2].count;
+    const int64_t rows_at_once =
+        planes.row_pitches[1] == planes.tap_pitches[1] ? lesser<int64_t>(kMostRunRows, sweep.taps[1] + 1) : 1;
     const Pitches taps = Pitches::dense(sweep.taps[0], sweep.taps[1], sweep.taps[2], 1);
     const auto along = [&](int i) { return Loop{sweep.taps[i], planes.tap_pitches[i], taps.at[i]}; };
     const FilterLoops loops{{sweep.inputs, planes.slabs.pitch, taps.sample}, along(0), along(1), along(2)};
     T* staged = call.region<T>(conf.staged, worker, plan.threads);
+    const int64_t pitch = conf.staged_pitch;
+    const auto convolve = [&](int64_t d, Range rows, Range columns, Range channels) {
+      const T* window =
+          planes.slabs.data + d * planes.row_pitches[0] + rows.first * planes.row_pitches[1] + columns.first;
+      Site first = box.corner(channels.first);
+      first.at[kDepth] += d, first.at[kHeight] += rows.first, first.at[kWidth] += columns.first;
+      for (int64_t i = 0; i < channels.count; ++i) {
+        T* target = is_staged ? staged + i * pitch
+                              : reinterpret_cast<T*>(out.data) + first.offset_in(out) + i * out.stride[kChannel];
+        Runs<T, CP_BROADCAST, kLanes<T>>::convolve(rows.count, ceil_div(columns.count, kLanes<T>), window,
+                                                   weights + (channels.first + i) * sweep.inputs * sweep.tap_count,
+                                                   loops, {target}, 0,
+                                                   is_staged ? channels.count * pitch : out.stride[kHeight], kLanes<T>);
+      }
+      const int64_t row = (first.at[kSample] * size[0] + first.at[kDepth]) * size[1] + first.at[kHeight];
+      for (int64_t i = 0; is_staged && i < rows.count; ++i) {
+        const Matrix<T> sums{staged + i * channels.count * pitch, columns.count, channels.count, 1, pitch};
+        if (only_stores) {
+          T* target = reinterpret_cast<T*>(out.data) + first.offset_in(out) + i * out.stride[kHeight];
+          copy_matrix(sums, matrix_at(target, sums.rows, sums.columns, out.stride[kWidth], out.stride[kChannel]));
+        } else {
+          epilogue.finish(sums, {(row + i) * size[2] + first.at[kWidth], columns.count}, channels, size);
+        }
+      }
+    };
     for (int64_t d = 0; d < box.at[0].count; ++d) {
       for_each_block({0, box.at[1].count}, rows_at_once, [&](Range rows) {
-        const T* window = planes.slabs.data + d * planes.row_pitches[0] + rows.first * planes.row_pitches[1];
-        for (int64_t channel = group * sweep.outputs; channel < (group + 1) * sweep.outputs; ++channel) {
-          Site first = box.corner(channel);
-          first.at[kDepth] += d, first.at[kHeight] += rows.first;
-          const Target<T> target{is_staged ? staged : reinterpret_cast<T*>(out.data) + first.offset_in(out)};
-          Runs<T, CP_BROADCAST, kLanes<T>>::convolve(rows.count, width / kLanes<T>, window,
-                                                     weights + channel * sweep.inputs * sweep.tap_count, loops, target,
-                                                     0, is_staged ? width : out.stride[kHeight], kLanes<T>);
-          const int64_t row = (first.at[kSample] * size[0] + first.at[kDepth]) * size[1] + first.at[kHeight];
-          for (int64_t i = 0; is_staged && i < rows.count; ++i) {
-            epilogue.finish(Matrix<T>{staged + i * width, box.at[2].count, 1, 1, 1},
-                            {(row + i) * size[2] + box.at[2].first, box.at[2].count}, {channel, 1}, size);
-          }
-        }
+        for_each_block({0, box.at[2].count}, is_staged ? pitch : width, [&](Range columns) {
+          for_each_block({group * sweep.outputs, sweep.outputs}, conf.staged_panels,
+                         [&](Range channels) { convolve(d, rows, columns, channels); });
+        });
       });
     }
   });

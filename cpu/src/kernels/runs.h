@@ -1,4 +1,4 @@
-// The kernel for filters that share no inputs: runs of vectors along one row of the results, or along two. Two rows
+// The kernel for filters that share no inputs: runs of vectors along one row of the results, or along a few. These
 // share their loads, which needs the rows to be as far apart as the filter's lines.
 #pragma once
 
@@ -6,8 +6,9 @@
 
 namespace convprim::CP_ISA {
 
-// conf/cpu_tiles.py plans with the same numbers.
-constexpr int kLongRun = kVectorBytes == 64 ? 8 : 6, kShortRun = 2;
+// conf/cpu_tiles.py and conf/cpu_rows.py plan with the same numbers.
+constexpr int kLongRun = kVectorBytes == 64 ? 8 : 6, kShortRun = 2, kMostRunRows = kVectorBytes == 64 ? 4 : 2;
+constexpr int longest_run(int64_t rows) { return lesser(kLongRun, kMostSums / int(rows)); }
 
 // A step of a loop moves the pixels and the weights.
 struct FilterLoops {
@@ -18,24 +19,27 @@ struct FilterLoops {
 // vectors are kSpacing values apart.
 template <class T, cp_form kForm, int kSpacing>
 struct Runs {
-  // `vectors` is rounded up to a short run for reading, but not for writing. The target's pitches are of a row and of a
-  // vector.
+  // The filter has at least `rows` - 1 lines. `vectors` is rounded up to a short run for reading, but not for writing.
+  // The target's pitches are of a row and of a vector.
   static void convolve(int64_t rows, int64_t vectors, const T* pixels, const T* weights, const FilterLoops& loops,
                        const Target<T>& target, int64_t out, int64_t row_pitch, int64_t pitch) {
+    const int64_t longest = longest_run(rows);
     for (int64_t taken; vectors > 0; vectors -= taken, pixels += taken * kSpacing, out += taken * pitch) {
       // The last two runs are evened out, since a short one can't keep the multipliers busy.
       const int64_t even = round_up(vectors, kShortRun);
-      taken = even == kLongRun + kShortRun ? kLongRun - kShortRun : lesser<int64_t>(even, kLongRun);
-      (rows == 2 ? function_for<2>(taken) : function_for<1>(taken))(vectors, pixels, weights, loops, target, out,
-                                                                    row_pitch, pitch);
+      taken = even == longest + kShortRun ? longest - kShortRun : lesser(even, longest);
+      function_for(rows, taken)(vectors, pixels, weights, loops, target, out, row_pitch, pitch);
     }
   }
 
  private:
-  template <int kRows, int kVectors = kLongRun>
-  static auto function_for(int64_t vectors) {
+  template <int kRows = kForm == CP_BROADCAST ? kMostRunRows : 2, int kVectors = longest_run(kRows)>
+  static auto function_for(int64_t rows, int64_t vectors) {
+    if constexpr (kRows > 1) {
+      if (rows < kRows) return function_for<kRows - 1>(rows, vectors);
+    }
     if constexpr (kVectors > kShortRun) {
-      if (vectors < kVectors) return function_for<kRows, kVectors - kShortRun>(vectors);
+      if (vectors < kVectors) return function_for<kRows, kVectors - kShortRun>(rows, vectors);
     }
     return run<kRows, kVectors>;
   }
@@ -75,9 +79,14 @@ struct Runs {
       for (Walk<T> depth = input.inside(loops.depth); depth.goes_on(); depth.step()) {
         Walk<T> line = depth.inside(loops.lines);
         add_line<0, 0>(sums, pixels, line.inside(taps), line_pitch);
+        if constexpr (kRows > 2) line.step(), add_line<0, 1>(sums, pixels, line.inside(taps), line_pitch);
+        if constexpr (kRows > 3) line.step(), add_line<0, 2>(sums, pixels, line.inside(taps), line_pitch);
         for (line.step(); line.goes_on(); line.step())
           add_line<0, kRows - 1>(sums, pixels, line.inside(taps), line_pitch);
-        if constexpr (kRows == 2) add_line<1, 1>(sums, pixels, {taps, line.at, line.panel - line_pitch}, line_pitch);
+        const T* last = line.panel - line_pitch;
+        if constexpr (kRows > 1) add_line<1, kRows - 1>(sums, pixels, {taps, line.at, last}, line_pitch);
+        if constexpr (kRows > 2) line.step(), add_line<2, kRows - 1>(sums, pixels, {taps, line.at, last}, line_pitch);
+        if constexpr (kRows > 3) line.step(), add_line<3, kRows - 1>(sums, pixels, {taps, line.at, last}, line_pitch);
       }
     }
     const Target<T> to = target;

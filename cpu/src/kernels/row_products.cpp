@@ -1,0 +1,136 @@
+#include "cpu/src/kernels/row_products.h"
+
+#include "cpu/src/kernels/runs.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+// The microkernel's rows are taps, and each product takes a load.
+template <class T>
+void add_tap_by_tap(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
+  constexpr int64_t kRun = kShortRun * kLanes<T>;
+  const Tiles<T> tiles(CP_LANEWISE, kShortRun);
+  const Range* at = p.box.at;
+  const int64_t whole = at[2].count / kRun, rest = at[2].count % kRun;
+  Loops loops{{{},
+               {at[0].count, p.row_pitches[0], at[1].count * p.y_width},
+               {at[1].count, p.row_pitches[1], p.y_width},
+               {whole, kRun, kRun}}};
+  const Loops all_but_last = loops.simplified();
+  loops.at[3].count = 1;
+  const Loops last = loops.simplified();
+  Ahead ahead{};
+  Site tap{};
+  for (int64_t first = 0, count = volume(p.taps), taken; first < count; first += taken) {
+    Row rows[kTileRows];
+    T lanes[2][kTileRows][kRun];
+    taken = tiles.next_rows(count - first);
+    for (int r = 0; r < taken; ++r, tap.advance(1, p.taps)) {
+      rows[r] = {
+          tap.at[kDepth] * p.tap_pitches[0] + tap.at[kHeight] * p.tap_pitches[1] + tap.at[kWidth] * p.tap_pitches[2],
+          r * kRun};
+    }
+    tiles.run(p.x, rows, int(taken), p.y, all_but_last, {lanes[0][0]}, ahead);
+    if (rest) tiles.run(p.x + whole * kRun, rows, int(taken), p.y + whole * kRun, last, {lanes[1][0]}, ahead);
+    for (int r = 0; r < taken; ++r) {
+      for (int64_t lane = 0; lane < rest; ++lane) lanes[0][r][lane] += lanes[1][r][lane];
+      sums[(first + r) * tap_pitch] += add_lanes<T>(load(lanes[0][r]) + load(lanes[0][r] + kLanes<T>));
+    }
+  }
+}
+
+// In a square of taps, a row of x at each tap across meets the row of y for each tap down.
+constexpr int kSquareSide = kVectorBytes == 64 ? 5 : 3;
+constexpr int kLeastSquareVectors = 256;  // in a box, as in conf/cpu_rows.py
+template <class T>
+using SquareLanes = Vector<T>[kSquareSide];
+
+// Each further tap down takes the row of y before.
+template <class T, int kDown, int kAcross>
+void add_square(const RowProducts<T>& p, const T* x, const T* y, int64_t rows, int64_t vectors, SquareLanes<T>* lanes) {
+  Vector<T> sums[kDown][kAcross];
+  const T* across[kAcross];
+  CP_UNROLL for (int a = 0; a < kAcross; ++a) {
+    hide(across[a] = x + a * p.tap_pitches[2]);
+    CP_UNROLL for (int d = 0; d < kDown; ++d) sums[d][a] = lanes[d][a];
+  }
+  const int64_t y_width = p.y_width;
+  const Loop planes{p.box.at[0].count, p.row_pitches[0], p.box.at[1].count * y_width};
+  const Loop lines{rows, p.row_pitches[1], y_width}, along{vectors, kLanes<T>, kLanes<T>};
+  for (Walk<T> plane{planes, 0, y}; plane.goes_on(); plane.step()) {
+    for (Walk<T> line = plane.inside(lines); line.goes_on(); line.step()) {
+      for (Walk<T> vector = line.inside(along); vector.goes_on(); vector.step()) {
+        Vector<T> down[kDown];
+        CP_UNROLL for (int d = 0; d < kDown; ++d) down[d] = load(vector.panel - d * y_width);
+        CP_UNROLL for (int a = 0; a < kAcross; ++a) {
+          const Vector<T> values = load(across[a] + vector.at);
+          CP_UNROLL for (int d = 0; d < kDown; ++d) add_product(sums[d][a], values, down[d]);
+        }
+      }
+    }
+  }
+  CP_UNROLL for (int d = 0; d < kDown; ++d) { CP_UNROLL for (int a = 0; a < kAcross; ++a) lanes[d][a] = sums[d][a]; }
+}
+
+template <class T, int kDown = kSquareSide, int kAcross = kSquareSide>
+auto square_for(int64_t down, int64_t across) {
+  if constexpr (kDown > 1) {
+    if (down < kDown) return square_for<T, kDown - 1, kAcross>(down, across);
+  }
+  if constexpr (kAcross > 1) {
+    if (across < kAcross) return square_for<T, kDown, kAcross - 1>(down, across);
+  }
+  return add_square<T, kDown, kAcross>;
+}
+
+// The first and the last rows of x meet only some of the taps down.
+template <class T>
+void add_rows(const RowProducts<T>& p, const T* x, int64_t down, int64_t across, Range vectors, SquareLanes<T>* lanes) {
+  const int64_t height = p.box.at[1].count, column = vectors.first * kLanes<T>;
+  for (int64_t row = 0, rows; vectors.count && row < height + down - 1; row += rows) {
+    const int64_t first_tap = greater<int64_t>(0, row - height + 1), taps = lesser(down, row + 1) - first_tap;
+    rows = taps == down ? height - row : 1;
+    square_for<T>(taps, across)(p, x + row * p.row_pitches[1] + column, p.y + (row - first_tap) * p.y_width + column,
+                                rows, vectors.count, lanes + first_tap);
+  }
+}
+
+template <class T>
+void add_by_squares(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
+  const int64_t whole = p.box.at[2].count / kLanes<T>, rest = p.box.at[2].count % kLanes<T>;
+  const auto for_each_side = [&](int axis, const auto& body) {
+    const Range all{0, p.taps[axis]};
+    for (int64_t i = 0, sides = all.blocks(kSquareSide); i < sides; ++i) body(all.part(i, sides));
+  };
+  for (int64_t depth = 0; depth < p.taps[0]; ++depth) {
+    for_each_side(1, [&](Range down) {
+      for_each_side(2, [&](Range across) {
+        const T* x = p.x + depth * p.tap_pitches[0] + down.first * p.tap_pitches[1] + across.first * p.tap_pitches[2];
+        SquareLanes<T> lanes[kSquareSide] = {}, last_lanes[kSquareSide] = {};
+        add_rows(p, x, down.count, across.count, {0, whole}, lanes);
+        add_rows(p, x, down.count, across.count, {whole, rest > 0}, last_lanes);
+        for (int64_t d = 0; d < down.count; ++d) {
+          for (int64_t a = 0; a < across.count; ++a) {
+            T total = add_lanes<T>(lanes[d][a]);
+            for (int64_t lane = 0; lane < rest; ++lane) total += last_lanes[d][a][lane];
+            sums[((depth * p.taps[1] + down.first + d) * p.taps[2] + across.first + a) * tap_pitch] += total;
+          }
+        }
+      });
+    });
+  }
+}
+
+}  // namespace
+
+template <class T>
+void RowProducts<T>::add_to(T* sums, int64_t tap_pitch) const {
+  const bool shares_rows = row_pitches[1] == tap_pitches[1] && taps[1] >= 3 && taps[2] >= 3;
+  const bool repays_edges = box.at[0].count * box.at[1].count * box.at[2].count >= kLeastSquareVectors * kLanes<T>;
+  (shares_rows && repays_edges ? add_by_squares<T> : add_tap_by_tap<T>)(*this, sums, tap_pitch);
+}
+
+#define INSTANTIATE(T) template struct RowProducts<T>;
+CP_FOR_FLOAT_TYPES(INSTANTIATE)
+
+}  // namespace convprim::CP_ISA
