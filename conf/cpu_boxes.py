@@ -87,6 +87,7 @@ class Method(ABC):
 
     form: Form = "broadcast"
     copy: Copy = "padded"
+    x_in_place = False  # of backward-weights, where `copy` says how the padding is treated
     word_values = 1
     input_unit = 1  # a task's inputs are a multiple of this
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these
@@ -290,7 +291,7 @@ class Method(ABC):
     def _box(self, pixels: int) -> Box:
         """Takes whole rows and planes, unless a copy's halo would then be most of it."""
         wanted = [1, 1]
-        if self.copy != "in_place":
+        if self.copy != "in_place" and not self.x_in_place:
             wanted = [
                 min(self.size[i], max(self.unit[i], 2 * min(self.reach[i], 2 * self.g.taps[i]) // self.steps[i]))
                 for i in (0, 1)

@@ -41,6 +41,7 @@ class DirectWeights(PanelMethod):
             # A box's panel of y and slab of x stay close to L1, but a filter's halo wants a larger box.
             pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
             box_bytes = max(L1_BYTES * (2 if skips else 8), (g.tap_count > 1) * cpu.l2_bytes // 8)
+            box_bytes *= 2 if g.taps[0] > 1 else 1
             self.pixels = box_bytes // pixel_bytes
             self.most_inputs = BLOCK_CHANNELS * (2 if self.x_in_place else 1)
             self.columns = BLOCK_CHANNELS * (1 if self.inputs > 32 else 4)

@@ -43,6 +43,9 @@ ROWS = [
     Case("whole-runs", False, (1, 1, 9, 320), (3, 1, 5, 5), {"padding": 2}),
     Case("volume", False, (1, 4, 5, 8, 77), (6, 2, 2, 3, 4), {"groups": 2, "dilation": (2, 2, 3), **SAME}),
     Case("1d", False, (3, 1, 5000), (1, 1, 9), {"dilation": 500}),
+    Case("squares", False, (1, 1, 130, 421), (11, 1, 7, 6), {"padding": (3, 1)}),
+    Case("squares-of-a-volume", False, (1, 9, 14, 39, 70), (1, 9, 2, 3, 4), {"dilation": (2, 1, 3), **SAME}),
+    Case("flatter-than-a-square", False, (1, 1, 6, 9000), (1, 1, 5, 3)),
 ]
 WINOGRAD = [
     Case("dense", False, (3, 70, 13, 18), (150, 70, 3, 3), SAME),
@@ -94,6 +97,23 @@ def test_inf_and_nan_stay_in_their_windows(impl_name, case):
         assert_results_close(
             convprim.Primitive(desc).execute(*arrays, **keywords), testing.reference(desc, *arrays, **keywords)
         )
+
+
+@pytest.mark.parametrize("inputs", [3, 16])
+def test_backward_weights_reads_views_in_place(inputs):
+    padding = ((2, -1), (-2, 3)) if inputs > 3 else (-1, 0)
+    case = Case("views", False, (3, inputs, 11, 12), (8, inputs, 3, 2), {"padding": padding, "stride": (1, 2)})
+    desc = case.describe("backward_weights", "float64", "NXC", impl="cpu:direct")
+    assert desc.conf.x_in_place
+    assert desc.conf.y_in_place or (desc.conf.isa, inputs) == ("generic", 16)  # where y is two panels wide
+
+    def among_nans(array):
+        padded = np.pad(array[::-1, :, ::-1], 2, constant_values=np.nan)
+        return padded[2:-2, 2:-2, 2:-2, 2:-2][::-1, :, ::-1]
+
+    (grad_dst,), keywords = random_inputs(desc)
+    found, _ = convprim.Primitive(desc).execute(among_nans(grad_dst), src=among_nans(keywords["src"]))
+    testing.assert_close(found, testing.reference(desc, grad_dst, **keywords)[0])
 
 
 def test_weights_in_sections_get_each_post_op_once():
