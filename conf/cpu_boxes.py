@@ -170,6 +170,10 @@ class Method(ABC):
     def memory_cycles(self) -> float:
         return (self.problem.image_bytes + nbytes(self.problem.weights)) * MEMORY_CYCLES_PER_BYTE
 
+    def least_seconds(self) -> float:
+        """No cut beats this, which needs no search."""
+        return self.cycles / CPU_CLOCK_HZ / self.cpu.useful_threads(self.cycles / CPU_CLOCK_HZ)
+
     def plan(self, limit: int | None) -> ConvBoxedConf:
         """Shrinks the tasks, and then sheds threads, until the scratch fits."""
         usual = WORKING_BYTES + (self.packed_format.nbytes if self.packed_format else 0)

@@ -1,6 +1,6 @@
 """Plans `cpu:direct` and `cpu:depthwise`, which run the microkernel straight over the pixels, by choosing its form."""
 
-from convprim.conf.cpu_boxes import ConvBoxedConf
+from convprim.conf.cpu_boxes import Method
 from convprim.conf.cpu_direct_image import DirectImage, SlidingImage
 from convprim.conf.cpu_direct_weights import DirectWeights
 from convprim.conf.cpu_tiles import CROSSED_GROUPS, TILE_VECTORS, Form
@@ -15,23 +15,21 @@ FEW_TAPS = 9  # that wait on memory, and don't repay a copy
 MAX_SLIDING_DILATION = 4
 
 
-def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
+def method(problem: Problem, cpu: Cpu) -> Method:
     require(problem.wide not in COMPLEX, "takes no complex numbers")
-    return (DirectWeights if problem.pass_ == "backward_weights" else DirectImage)(
-        problem, cpu, _form(problem, cpu)
-    ).plan(limit)
+    return (DirectWeights if problem.pass_ == "backward_weights" else DirectImage)(problem, cpu, _form(problem, cpu))
 
 
-def plan_depthwise(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
+def depthwise_method(problem: Problem, cpu: Cpu) -> Method:
     g, inputs = problem.geometry, problem.gemm_channels[0]
     require(problem.wide not in COMPLEX, "takes no complex numbers")
     require(inputs <= MAX_SPREAD_INPUTS, f"sums up to {MAX_SPREAD_INPUTS} channels of a group")
     if problem.pass_ == "backward_weights":
-        return DirectWeights(problem, cpu, "lanewise").plan(limit)
+        return DirectWeights(problem, cpu, "lanewise")
     is_compact = g.stride[2] == 1 and not problem.has_phases and max(g.dilation) <= MAX_SLIDING_DILATION
     if is_compact and g.tap_count * inputs > FEW_TAPS and problem.src.dtype not in BYTES:
-        return SlidingImage(problem, cpu).plan(limit)
-    return DirectImage(problem, cpu, "lanewise").plan(limit)
+        return SlidingImage(problem, cpu)
+    return DirectImage(problem, cpu, "lanewise")
 
 
 def _form(problem: Problem, cpu: Cpu) -> Form:

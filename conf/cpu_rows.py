@@ -2,7 +2,7 @@
 
 import math
 
-from convprim.conf.cpu_boxes import Buffers, ConvBoxedConf, Cut, Method
+from convprim.conf.cpu_boxes import Buffers, Cut, Method
 from convprim.conf.cpu_tiles import COPY_CYCLES_PER_BYTE, L1_BYTES, SHORT_RUN, STRIDED_CYCLES_PER_VALUE
 from convprim.conf.dtypes import FLOATS
 from convprim.conf.geometry import round_up
@@ -67,11 +67,11 @@ class Rows(Method):
         return Buffers(always, {}, {"staged_panels": channels, "staged_pitch": pitch})
 
 
-def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
+def method(problem: Problem, cpu: Cpu) -> Method:
     g = problem.geometry
     require(problem.src.dtype in FLOATS, f"takes real floats, not {problem.src.dtype}")
     require(
         min(g.x_channels, g.y_channels) <= MAX_CHANNELS, f"is for groups with up to {MAX_CHANNELS} channels on a side"
     )
     require(g.stride[2] == 1 and not problem.has_phases, "takes no stride along the rows, nor any in backward-data")
-    return Rows(problem, cpu).plan(limit)
+    return Rows(problem, cpu)

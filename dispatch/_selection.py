@@ -24,6 +24,7 @@ from convprim.conf import (
     cuda_sm90,
 )
 from convprim.conf.backend import Device, Kernel
+from convprim.conf.cpu_boxes import Method
 from convprim.conf.cuda_quant import plan_with_quant_tables
 from convprim.conf.dtypes import BYTES
 from convprim.conf.errors import ArgumentError, BackendError, UnsupportedError
@@ -57,12 +58,25 @@ class Implementation(NamedTuple):
         return backend_of(self.name)
 
 
+def _over_boxes(
+    name: str, method: Callable[[Problem, Cpu], Method], build: Callable[[Problem, Any, Any], Kernel]
+) -> Implementation:
+    def least_seconds(problem: Problem, facts: Cpu) -> float:
+        try:
+            # These share one cost model, so even a small gain among them is real.
+            return method(problem, facts).least_seconds() / ESTIMATE_ERROR
+        except Declined:
+            return 0.0  # planning then gives the reason
+
+    return Implementation(name, lambda problem, facts, limit: method(problem, facts).plan(limit), build, least_seconds)
+
+
 _is_hopper = cuda_sm90.CAPABILITY.__eq__
 IMPLEMENTATIONS = (
-    Implementation("cpu:direct", cpu_direct.plan, cpu.direct),
-    Implementation("cpu:depthwise", cpu_direct.plan_depthwise, cpu.direct),
+    _over_boxes("cpu:direct", cpu_direct.method, cpu.direct),
+    _over_boxes("cpu:depthwise", cpu_direct.depthwise_method, cpu.direct),
     Implementation("cpu:winograd", cpu_winograd.plan, cpu.winograd),
-    Implementation("cpu:rows", cpu_rows.plan, cpu.rows),
+    _over_boxes("cpu:rows", cpu_rows.method, cpu.rows),
     Implementation("cpu:gemm", cpu_gemm.plan, cpu.gemm, cpu_gemm.least_seconds),
     Implementation("cpu:reference", reference.plan, reference.ReferenceKernel, only_by_name=True),
     Implementation("cuda:sm90", cuda_sm90.plan, cuda.sm90, cuda_sm90.least_seconds, _is_hopper),

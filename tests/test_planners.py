@@ -88,7 +88,7 @@ def test_default_scratch_is_bounded(threads):
             bound = WORKING_BYTES + 4 * math.prod(case.weights)
             assert cpu_gemm.plan(one, Cpu("avx512", threads, 2 << 20), None).scratch.nbytes <= bound
             assert cuda_simt.plan(one, H100, None).scratch.nbytes <= bound
-            assert cpu_direct.plan(one, Cpu("avx512", threads, 2 << 20), None).scratch.nbytes <= bound
+            assert cpu_direct.method(one, Cpu("avx512", threads, 2 << 20)).plan(None).scratch.nbytes <= bound
 
 
 @pytest.mark.parametrize("threads", [16, 64])
@@ -96,7 +96,7 @@ def test_default_scratch_is_bounded(threads):
 def test_no_thread_gets_over_a_quarter_more_than_the_mean(cpu, threads, eager_threads):
     for case, pass_ in itertools.product(workloads("cpu")["resnet50"] + workloads("cpu")["unet3d"], PASSES):
         for own in (case, dataclasses.replace(case, src=(1, *case.src[1:]))):
-            conf = cpu_direct.plan(problem(own, pass_), dataclasses.replace(cpu, threads=threads), None)
+            conf = cpu_direct.method(problem(own, pass_), dataclasses.replace(cpu, threads=threads)).plan(None)
             assert conf.imbalance <= 1.25, (own.name, pass_, conf)
 
 
@@ -109,7 +109,7 @@ def test_cpu_scratch_does_not_grow_with_the_batch_or_the_volume(pass_, layout):
         ("mb1ic32id64oc32kd3", "mb1ic32id640oc32kd3"),
     ):
         sizes = [
-            cpu_direct.plan(problem(text, pass_, "bfloat16", layout), cpu, None).scratch.nbytes
+            cpu_direct.method(problem(text, pass_, "bfloat16", layout), cpu).plan(None).scratch.nbytes
             for text in (small, large)
         ]
         assert sizes[1] <= 2 * sizes[0]
