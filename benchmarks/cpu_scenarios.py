@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import importlib
+import gc
 import math
 import statistics
 import time
@@ -119,6 +120,7 @@ def ten_times(case: Case) -> Times:
 
 
 def report_creation() -> None:
+    gc.collect()  # or one creation would pay milliseconds for the objects that the imports made
     seconds = []
     for case in (case for cases in SETS.values() for case in cases):
         for pass_ in PASSES:

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from convprim.conf.geometry import round_up
@@ -28,7 +28,7 @@ class Scratch:
     unpacked_bytes: int  # for dense arrays and unpacked weights
     nbytes: int  # and a call's own per-channel quantisation
     strided_bytes: int  # for any views
-    covers_views: bool = False  # nbytes reaches that far
+    covers_views: bool = field(default=False, kw_only=True)  # nbytes reaches that far
 
     def covering_views(self) -> "Scratch":
         """A caller's scratchpad then serves any view, as a captured graph needs. The pool still leases by tier."""
