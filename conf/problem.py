@@ -170,7 +170,10 @@ class Problem:
             pad=tuple(before for before, _ in pads),
             padding_mode=self.padding_mode if max(map(max, pads)) > 0 else "zeros",
             kept_first=tuple(max(0, -before) for before, _ in pads),
-            kept_size=tuple(size + min(0, pad[0]) + min(0, pad[1]) for size, pad in zip(x_size, pads, strict=True)),
+            # A transposed layer's negative padding may be longer than its dst.
+            kept_size=tuple(
+                max(0, size + min(0, pad[0]) + min(0, pad[1])) for size, pad in zip(x_size, pads, strict=True)
+            ),
         )
 
     @lazy
