@@ -36,8 +36,8 @@ add_backend_library(convprim_cuda gpu gpu/src/library.cpp gpu/src/driver.cpp gpu
 function(add_cpu_kernels isa)
   set(files entry bias_gradient epilogue post_ops requantise results
       gemm_forward gemm_backward_data gemm_backward_weights gemm_weights im2col matrix
-      direct_image direct_weights nine_taps panels patch row_products rows sliding_image spans tiles weight_sums
-      winograd_image winograd_weights)
+      direct_image direct_weights nine_taps nine_tap_weights panels patch row_products rows sliding_image spans tiles
+      weight_sums winograd_image winograd_weights)
   list(TRANSFORM files REPLACE ".+" "cpu/src/kernels/\\0.cpp")
   add_library(kernels_${isa} OBJECT ${files})
   target_compile_definitions(kernels_${isa} PRIVATE CP_ISA=${isa})

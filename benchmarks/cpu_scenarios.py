@@ -2,8 +2,8 @@
 
 import argparse
 import dataclasses
-import importlib
 import gc
+import importlib
 import math
 import statistics
 import time

@@ -62,8 +62,9 @@ class ConvBoxedConf(Conf):
     has_strips: tuple[bool, ...] = field(repr=False)
     bias_parts: int | None = field(repr=False)
     patch_pitch: int = field(default=0, repr=False)
-    staged_pitch: int = field(default=0, repr=False)  # or for backward-weights the panel's width
-    staged_panels: int = field(default=0, repr=False)  # that are finished together
+    staged_pitch: int = field(default=0, repr=False)
+    panel_width: int = field(default=0, repr=False)  # of backward-weights
+    staged_panels: int = field(default=0, repr=False)  # that pass through a buffer together
     looks_ahead: bool = field(default=False, repr=False)
     has_nine_taps: bool = field(default=False, repr=False)
     # Backward-weights spares the copy of an image that has adjacent channels of the right type.

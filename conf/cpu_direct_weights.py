@@ -75,6 +75,6 @@ class DirectWeights(PanelMethod):
             values["spread"] = self.inputs * self.slab_values(patch_pixels, columns, self.width)
         values["patch"] = self.slab_values(patch_pixels, inputs, pitch) + self.spreads * self.lanes
         always = {name: count * self.itemsize for name, count in values.items()}
-        fields = {"patch_pitch": pitch, "staged_pitch": self.width, "has_nine_taps": self.has_nine_taps}
+        fields = {"patch_pitch": pitch, "panel_width": self.width, "has_nine_taps": self.has_nine_taps}
         fields |= {"x_in_place": self.x_in_place, "y_in_place": self.y_in_place}
         return Buffers(always, {}, fields)

@@ -65,7 +65,7 @@ def rows(problem: Problem, conf: ConvBoxedConf, device: object) -> Kernel:
 
 def _boxed(problem: Problem, impl: str, conf: ConvBoxedConf) -> Kernel:
     tasks = ("box", "group_block", "input_block", "output_block", "parts", "has_strips", "word_values")
-    buffers = ("patch_pitch", "staged_pitch", "staged_panels", "inner_panels", "sections")
+    buffers = ("patch_pitch", "staged_pitch", "staged_panels", "inner_panels", "sections", "panel_width")
     flags = ("looks_ahead", "has_nine_taps", "x_in_place", "y_in_place")
     regions = ("classes", "rows", "patch", "spread", "y_patch", "products", "staged", "sums", "tables", "weights")
     own = {

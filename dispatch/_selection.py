@@ -1,7 +1,6 @@
 """The list of implementations, and the choice among them."""
 
 import functools
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -52,6 +51,7 @@ class Implementation(NamedTuple):
     least_seconds: Callable[[Problem, Any], float] = lambda problem, facts: 0.0
     runs_on: Callable[[tuple[int, int]], bool] = lambda capability: True
     only_by_name: bool = False
+    least_gain: float = ESTIMATE_ERROR  # 1 among those that share a cost model
 
     @property
     def backend(self) -> str:
@@ -63,12 +63,14 @@ def _over_boxes(
 ) -> Implementation:
     def least_seconds(problem: Problem, facts: Cpu) -> float:
         try:
-            # These share one cost model, so even a small gain among them is real.
-            return method(problem, facts).least_seconds() / ESTIMATE_ERROR
+            return method(problem, facts).least_seconds()
         except Declined:
             return 0.0  # planning then gives the reason
 
-    return Implementation(name, lambda problem, facts, limit: method(problem, facts).plan(limit), build, least_seconds)
+    def plan(problem: Problem, facts: Cpu, limit: int | None) -> Conf:
+        return method(problem, facts).plan(limit)
+
+    return Implementation(name, plan, build, least_seconds, least_gain=1)
 
 
 _is_hopper = cuda_sm90.CAPABILITY.__eq__
@@ -245,8 +247,8 @@ def _best_on(
     for entry in entries:
         candidates: list[Candidate] = []
         bounds = [(one.least_seconds(problem.unblocked, facts), one) for one in entry]
-        for least_seconds, one in sorted(bounds, key=operator.itemgetter(0)):
-            if any(candidate.conf.seconds < least_seconds * ESTIMATE_ERROR for candidate in candidates):
+        for least_seconds, one in sorted(bounds, key=lambda bound: bound[0] * bound[1].least_gain):
+            if any(candidate.conf.seconds < least_seconds * one.least_gain for candidate in candidates):
                 verdicts[one.name] = (
                     f"is not expected to be faster, at {duration(least_seconds + copy_seconds)} or more"
                 )

@@ -178,6 +178,17 @@ def test_no_plan_beats_its_least_seconds(dtype):
                 assert getattr(conf, "shared_bytes", 0) <= H100.shared_bytes
 
 
+def test_no_cpu_plan_beats_its_least_seconds():
+    cpu = Cpu("avx512", 4, 1 << 20)
+    cases = [*itertools.chain(*workloads("cpu").values()), *random_cases(seed=5, count=40)]
+    for case, pass_ in itertools.product(cases, PASSES):
+        one = case.describe(pass_, "float32", "NXC", impl="cpu:reference")._problem
+        for implementation in (own for own in IMPLEMENTATIONS if own.backend == "cpu"):
+            with contextlib.suppress(Declined):
+                seconds = implementation.plan(one, cpu, None).seconds
+                assert seconds >= implementation.least_seconds(one, cpu) * (1 - 1e-9)
+
+
 @pytest.mark.parametrize(
     ("planner", "text", "dtype", "reason"),
     [

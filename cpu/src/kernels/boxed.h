@@ -23,6 +23,8 @@ void pack_rows(const cp_cpu_plan& plan, const Tensor& weights, T* packed);
 template <class T>
 void direct_weights(const cp_cpu_plan& plan, const Call& call);
 template <class T>
+void nine_tap_weights(const cp_cpu_plan& plan, const Call& call);
+template <class T>
 void winograd_weights(const cp_cpu_plan& plan, const Call& call);
 template <class T>
 void rows_weights(const cp_cpu_plan& plan, const Call& call);

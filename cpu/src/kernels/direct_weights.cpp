@@ -2,7 +2,6 @@
 // y, and its steps are the pixels of a box.
 #include "cpu/src/kernels/boxed.h"
 #include "cpu/src/kernels/lookahead.h"
-#include "cpu/src/kernels/nine_taps.h"
 #include "cpu/src/kernels/weight_sums.h"
 
 namespace convprim::CP_ISA {
@@ -33,12 +32,12 @@ class BoxProducts {
     outputs_ = through_groups(block.outputs, sweep_.outputs);
     inputs_ = joins_groups(conf_.form) ? inputs_for(sweep_, outputs_) : through_groups(block.inputs, sweep_.inputs);
     const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
-    if (conf_.x_in_place && is_readable(call.x())) {
+    if (conf_.x_in_place && has_adjacent_channels<T>(call.x())) {
       point_at_x(call.x());
     } else {
       copy_x(call.x(), buffer(conf_.patch), buffer(conf_.spread));
     }
-    if (const Tensor y = call.y(); conf_.y_in_place && is_readable(y)) {
+    if (const Tensor y = call.y(); conf_.y_in_place && has_adjacent_channels<T>(y)) {
       y_ = as_one_slab(y, box.corner(outputs_.first)), y_pitches_ = Pitches::of(y);
     } else {
       y_ = Slabs<T>::of(buffer(conf_.y_patch), box.pixels(), block.width), y_pitches_ = Pitches::dense(box, y_.width);
@@ -78,7 +77,6 @@ class BoxProducts {
     Target<T> target;
   };
 
-  static bool is_readable(const Tensor& image) { return image.dtype == kDtype<T> && image.stride[kChannel] == 1; }
   static Slabs<T> as_one_slab(const Tensor& image, const Site& first) {
     return {reinterpret_cast<T*>(image.data) + first.offset_in(image), INT32_MAX, 0};
   }
@@ -88,7 +86,7 @@ class BoxProducts {
     Site corner{{box_.samples.first, inputs_.first}};
     for (int i = 0; i < 3; ++i) corner.at[kDepth + i] = patch_.axes[i].first;
     x_ = as_one_slab(x, corner);
-    set_x_pitches(Pitches::of(x), {});
+    x_pitches_ = WindowPitches::of(sweep_, box_, Pitches::of(x), {});
   }
 
   void copy_x(const Tensor& x, T* patch, T* lanes) {
@@ -100,23 +98,12 @@ class BoxProducts {
       input_pitch_ = block_.panels() * x_.pitch;
       spread(sweep_, outputs_, patch_.pixels(), plain, x_, input_pitch_);
     }
-    set_x_pitches(patch_.pitches(x_.width), conf_.has_strips);
+    x_pitches_ = WindowPitches::of(sweep_, box_, patch_.pitches(x_.width), conf_.has_strips);
   }
 
-  void set_x_pitches(const Pitches& entries, const int (&has_strips)[3]) {
-    x_pitches_.sample = entries.sample;
-    for (int i = 0; i < 3; ++i) {
-      x_pitches_.at[i] = entries.at[i] * (has_strips[i] ? 1 : sweep_.axes[i].step);
-      tap_pitches_[i] = entries.at[i] * (has_strips[i] ? box_.at[i].count : sweep_.axes[i].gap);
-    }
-  }
-
-  int64_t offset_of_tap(const Site& tap) const {
-    return tap.at[kDepth] * tap_pitches_[0] + tap.at[kHeight] * tap_pitches_[1] + tap.at[kWidth] * tap_pitches_[2];
-  }
   Loops loops_over(const Range (&pixels)[3]) const {
-    Loops loops{{{box_.samples.count, x_pitches_.sample, y_pitches_.sample}}};
-    for (int i = 0; i < 3; ++i) loops.at[1 + i] = {pixels[i].count, x_pitches_.at[i], y_pitches_.at[i]};
+    Loops loops{{{box_.samples.count, x_pitches_.pixels.sample, y_pitches_.sample}}};
+    for (int i = 0; i < 3; ++i) loops.at[1 + i] = {pixels[i].count, x_pitches_.pixels.at[i], y_pitches_.at[i]};
     return loops.simplified();
   }
 
@@ -130,7 +117,7 @@ class BoxProducts {
       Row rows[kTileRows];
       taken = column.tiles.next_rows(count - first);
       for (int r = 0; r < taken; ++r) {
-        rows[r] = {offset_of(in_tap) + offset_of_tap(tap), (first + r) * row_pitch_};
+        rows[r] = {offset_of(in_tap) + x_pitches_.offset_of(tap), (first + r) * row_pitch_};
         if (++in_tap == tap_rows_) in_tap = 0, tap.advance(1, sweep_.taps);
       }
       column.tiles.run(x_.data, rows, int(taken), column.y, loops, column.target, next_.ahead);
@@ -151,12 +138,12 @@ class BoxProducts {
       Tap taps[kTapsAtOnce];
       for (int64_t t = 0; t < numbers.count; ++t, site.advance(1, sweep_.taps)) {
         Range pixels[3];
-        taps[t].in_x = offset_of_tap(site), taps[t].in_y = 0;
+        taps[t].in_x = x_pitches_.offset_of(site), taps[t].in_y = 0;
         for (int i = 0; i < 3; ++i) {
           const WindowAxis& axis = sweep_.axes[i];
           pixels[i] = reaching(box_.at[i], axis.step, site.at[kDepth + i] * axis.gap - axis.pad - axis.kept.first,
                                axis.kept.count);
-          taps[t].in_x += (pixels[i].first - box_.at[i].first) * x_pitches_.at[i];
+          taps[t].in_x += (pixels[i].first - box_.at[i].first) * x_pitches_.pixels.at[i];
           taps[t].in_y += (pixels[i].first - box_.at[i].first) * y_pitches_.at[i];
         }
         taps[t].loops = loops_over(pixels);
@@ -186,8 +173,9 @@ class BoxProducts {
   Range inputs_, outputs_;  // through the groups
   NextPatches next_;
   Slabs<T> x_, y_;
-  Pitches x_pitches_, y_pitches_;  // from one pixel of the box to the next
-  int64_t tap_pitches_[3], input_pitch_ = 0;
+  WindowPitches x_pitches_;
+  Pitches y_pitches_;
+  int64_t input_pitch_ = 0;
 };
 
 template <class T>
@@ -202,54 +190,12 @@ void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
     rearrange(Order::kUsual, block.sums, block.panel(block.groups.count, 0) - block.sums, block.width, crossings);
 }
 
-template <class T>
-void add_nine_taps(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, const Box& box, int worker) {
-  const cp_boxed_conf& conf = plan.boxed;
-  const Sweep sweep(plan.problem);
-  const Range channels = block.outputs;
-  const auto in_place = [&](const Tensor& tensor, int64_t offset) {
-    const bool has_vectors =
-        tensor.dtype == kDtype<T> && tensor.stride[kChannel] == 1 && channels.count % kLanes<T> == 0;
-    return Slabs<T>{has_vectors ? reinterpret_cast<T*>(tensor.data) + offset : nullptr, block.width, block.width};
-  };
-  const auto copied = [&](const Tensor& tensor, const Patch& patch, cp_region region) {
-    const auto slabs = Slabs<T>::of(call.region<T>(region, worker, plan.threads), patch.pixels(), block.width);
-    return gather(tensor, patch, channels, slabs), slabs;
-  };
-  Slabs<T> x = in_place(call.x(), channels.first),
-           y = in_place(call.y(), box.corner(channels.first).offset_in(call.y()));
-  Source source(sweep, call.x());
-  Pitches y_pitches = Pitches::of(call.y());
-  if (!x.data || sweep.padding_mode != CP_ZEROS) {
-    const Patch patch(sweep, box, CP_PADDED, conf.has_strips);
-    x = copied(call.x(), patch, conf.patch), source = {patch, block.width, conf.has_strips};
-  }
-  if (!y.data) y = copied(call.y(), {box, sweep.out_size}, conf.y_patch), y_pitches = Pitches::dense(box, block.width);
-
-  for_each_block({0, channels.count}, kMostWalks * kLanes<T>, [&](Range own) {
-    GradientLanes<T> lanes[kMostWalks];
-    int64_t count = 0;
-    for (int64_t first = own.first; first < own.end(); first += kLanes<T>) {
-      lanes[count++] = {x.data + x.offset(first), y.data + y.offset(first),
-                        block.panel(0, first / block.width) + first % block.width, block.width};
-    }
-    sum_nine_taps(sweep, box, source, y_pitches, lanes, count);
-  });
-}
-
-template <class T>
-void sum_nine_tap_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes,
-                        int worker) {
-  const BoxGrid grid{plan.problem.geometry.batch, plan.problem.geometry.y_size, plan.boxed.box};
-  __builtin_memset(block.sums, 0, block.panels() * block.taps * block.width * sizeof(T));
-  for (int64_t i = boxes.first; i < boxes.end(); ++i) add_nine_taps(plan, call, block, grid[i], worker);
-}
-
 }  // namespace
 
 template <class T>
 void direct_weights(const cp_cpu_plan& plan, const Call& call) {
-  sum_weights<T>(plan, call, plan.boxed.staged_pitch, plan.boxed.has_nine_taps ? sum_nine_tap_block<T> : sum_block<T>);
+  if (plan.boxed.has_nine_taps) return nine_tap_weights<T>(plan, call);
+  sum_weights<T>(plan, call, plan.boxed.panel_width, sum_block<T>);
 }
 
 #define INSTANTIATE(T) template void direct_weights<T>(const cp_cpu_plan&, const Call&);

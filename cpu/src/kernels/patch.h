@@ -30,6 +30,30 @@ struct Patch {
   }
 };
 
+// How far apart the windows of a box's pixels start in x or its patch, and how far apart their taps are.
+struct WindowPitches {
+  Pitches pixels;
+  int64_t taps[3];
+
+  static WindowPitches of(const Sweep& sweep, const Box& box, const Pitches& entries, const int (&has_strips)[3]) {
+    WindowPitches own{entries, {}};
+    for (int i = 0; i < 3; ++i) {
+      own.pixels.at[i] *= has_strips[i] ? 1 : sweep.axes[i].step;
+      own.taps[i] = entries.at[i] * (has_strips[i] ? box.at[i].count : sweep.axes[i].gap);
+    }
+    return own;
+  }
+  int64_t offset_of(const Site& tap) const {
+    return tap.at[kDepth] * taps[0] + tap.at[kHeight] * taps[1] + tap.at[kWidth] * taps[2];
+  }
+};
+
+// Whether the microkernel can read the image where it is.
+template <class T>
+bool has_adjacent_channels(const Tensor& image) {
+  return image.dtype == kDtype<T> && image.stride[kChannel] == 1;
+}
+
 // A buffer of [slab][pixel][channel of the slab].
 template <class T>
 struct Slabs {

@@ -13,8 +13,8 @@ void add_tap_by_tap(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
   const Range* at = p.box.at;
   const int64_t whole = at[2].count / kRun, rest = at[2].count % kRun;
   Loops loops{{{},
-               {at[0].count, p.row_pitches[0], at[1].count * p.y_width},
-               {at[1].count, p.row_pitches[1], p.y_width},
+               {at[0].count, p.x_pitches.pixels.at[0], at[1].count * p.y_width},
+               {at[1].count, p.x_pitches.pixels.at[1], p.y_width},
                {whole, kRun, kRun}}};
   const Loops all_but_last = loops.simplified();
   loops.at[3].count = 1;
@@ -26,9 +26,7 @@ void add_tap_by_tap(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
     T lanes[2][kTileRows][kRun];
     taken = tiles.next_rows(count - first);
     for (int r = 0; r < taken; ++r, tap.advance(1, p.taps)) {
-      rows[r] = {
-          tap.at[kDepth] * p.tap_pitches[0] + tap.at[kHeight] * p.tap_pitches[1] + tap.at[kWidth] * p.tap_pitches[2],
-          r * kRun};
+      rows[r] = {p.x_pitches.offset_of(tap), r * kRun};
     }
     tiles.run(p.x, rows, int(taken), p.y, all_but_last, {lanes[0][0]}, ahead);
     if (rest) tiles.run(p.x + whole * kRun, rows, int(taken), p.y + whole * kRun, last, {lanes[1][0]}, ahead);
@@ -51,12 +49,12 @@ void add_square(const RowProducts<T>& p, const T* x, const T* y, int64_t rows, i
   Vector<T> sums[kDown][kAcross];
   const T* across[kAcross];
   CP_UNROLL for (int a = 0; a < kAcross; ++a) {
-    hide(across[a] = x + a * p.tap_pitches[2]);
+    hide(across[a] = x + a * p.x_pitches.taps[2]);
     CP_UNROLL for (int d = 0; d < kDown; ++d) sums[d][a] = lanes[d][a];
   }
   const int64_t y_width = p.y_width;
-  const Loop planes{p.box.at[0].count, p.row_pitches[0], p.box.at[1].count * y_width};
-  const Loop lines{rows, p.row_pitches[1], y_width}, along{vectors, kLanes<T>, kLanes<T>};
+  const Loop planes{p.box.at[0].count, p.x_pitches.pixels.at[0], p.box.at[1].count * y_width};
+  const Loop lines{rows, p.x_pitches.pixels.at[1], y_width}, along{vectors, kLanes<T>, kLanes<T>};
   for (Walk<T> plane{planes, 0, y}; plane.goes_on(); plane.step()) {
     for (Walk<T> line = plane.inside(lines); line.goes_on(); line.step()) {
       for (Walk<T> vector = line.inside(along); vector.goes_on(); vector.step()) {
@@ -90,8 +88,8 @@ void add_rows(const RowProducts<T>& p, const T* x, int64_t down, int64_t across,
   for (int64_t row = 0, rows; vectors.count && row < height + down - 1; row += rows) {
     const int64_t first_tap = greater<int64_t>(0, row - height + 1), taps = lesser(down, row + 1) - first_tap;
     rows = taps == down ? height - row : 1;
-    square_for<T>(taps, across)(p, x + row * p.row_pitches[1] + column, p.y + (row - first_tap) * p.y_width + column,
-                                rows, vectors.count, lanes + first_tap);
+    square_for<T>(taps, across)(p, x + row * p.x_pitches.pixels.at[1] + column,
+                                p.y + (row - first_tap) * p.y_width + column, rows, vectors.count, lanes + first_tap);
   }
 }
 
@@ -105,7 +103,7 @@ void add_by_squares(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
   for (int64_t depth = 0; depth < p.taps[0]; ++depth) {
     for_each_side(1, [&](Range down) {
       for_each_side(2, [&](Range across) {
-        const T* x = p.x + depth * p.tap_pitches[0] + down.first * p.tap_pitches[1] + across.first * p.tap_pitches[2];
+        const T* x = p.x + p.x_pitches.offset_of({{0, 0, depth, down.first, across.first}});
         SquareLanes<T> lanes[kSquareSide] = {}, last_lanes[kSquareSide] = {};
         add_rows(p, x, down.count, across.count, {0, whole}, lanes);
         add_rows(p, x, down.count, across.count, {whole, rest > 0}, last_lanes);
@@ -125,7 +123,7 @@ void add_by_squares(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
 
 template <class T>
 void RowProducts<T>::add_to(T* sums, int64_t tap_pitch) const {
-  const bool shares_rows = row_pitches[1] == tap_pitches[1] && taps[1] >= 3 && taps[2] >= 3;
+  const bool shares_rows = x_pitches.pixels.at[1] == x_pitches.taps[1] && taps[1] >= 3 && taps[2] >= 3;
   const bool repays_edges = box.at[0].count * box.at[1].count * box.at[2].count >= kLeastSquareVectors * kLanes<T>;
   (shares_rows && repays_edges ? add_by_squares<T> : add_tap_by_tap<T>)(*this, sums, tap_pitch);
 }

@@ -1,7 +1,7 @@
 // Backward-weights of cpu:rows, for one plane of x and one of y.
 #pragma once
 
-#include "cpu/src/kernels/box.h"
+#include "cpu/src/kernels/patch.h"
 
 namespace convprim::CP_ISA {
 
@@ -10,7 +10,8 @@ namespace convprim::CP_ISA {
 template <class T>
 struct RowProducts {
   const Box& box;
-  const int64_t *taps, *row_pitches, *tap_pitches;  // the pitches are x's
+  const int64_t* taps;
+  const WindowPitches& x_pitches;
   const T *x, *y;
   int64_t y_width;
 

@@ -17,17 +17,13 @@ namespace {
 template <class T>
 struct Planes {
   Slabs<T> slabs;
-  int64_t row_pitches[2], tap_pitches[3];
+  WindowPitches pitches;
 
   Planes(const Sweep& sweep, const cp_boxed_conf& conf, const Tensor& image, Box box, Range channels, T* buffer) {
     box.at[2].count = round_up(box.at[2].count, kShortRun * kLanes<T>);
     const Patch patch(sweep, box, CP_PADDED, conf.has_strips);
     gather(image, patch, channels, slabs = Slabs<T>::of(buffer, patch.pixels(), 1));
-    const Pitches entries = patch.pitches(1);
-    for (int i = 0; i < 3; ++i) {
-      if (i < 2) row_pitches[i] = entries.at[i] * (conf.has_strips[i] ? 1 : sweep.axes[i].step);
-      tap_pitches[i] = entries.at[i] * (conf.has_strips[i] ? box.at[i].count : sweep.axes[i].gap);
-    }
+    pitches = WindowPitches::of(sweep, box, patch.pitches(1), conf.has_strips);
   }
 };
 
@@ -49,7 +45,7 @@ void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
       for (int64_t i = 0; i < outputs.count * inputs; ++i) {
         const int64_t output = i / inputs, input = i % inputs;
         const T *x_plane = x.slabs.data + input * x.slabs.pitch, *y_plane = y.data + output * y.pitch;
-        RowProducts<T>{box, sweep.taps, x.row_pitches, x.tap_pitches, x_plane, y_plane, width}.add_to(
+        RowProducts<T>{box, sweep.taps, x.pitches, x_plane, y_plane, width}.add_to(
             block.panel(0, outputs.first + output) + input, inputs);
       }
     });
@@ -85,15 +81,15 @@ void rows_image(const cp_cpu_plan& plan, const Call& call) {
                            call.region<T>(conf.patch, worker, plan.threads));
     const bool is_staged = !only_stores || out.stride[kWidth] != 1 || width != box.at[2].count;
     const int64_t rows_at_once =
-        planes.row_pitches[1] == planes.tap_pitches[1] ? lesser<int64_t>(kMostRunRows, sweep.taps[1] + 1) : 1;
+        planes.pitches.pixels.at[1] == planes.pitches.taps[1] ? lesser<int64_t>(kMostRunRows, sweep.taps[1] + 1) : 1;
     const Pitches taps = Pitches::dense(sweep.taps[0], sweep.taps[1], sweep.taps[2], 1);
-    const auto along = [&](int i) { return Loop{sweep.taps[i], planes.tap_pitches[i], taps.at[i]}; };
+    const auto along = [&](int i) { return Loop{sweep.taps[i], planes.pitches.taps[i], taps.at[i]}; };
     const FilterLoops loops{{sweep.inputs, planes.slabs.pitch, taps.sample}, along(0), along(1), along(2)};
     T* staged = call.region<T>(conf.staged, worker, plan.threads);
     const int64_t pitch = conf.staged_pitch;
     const auto convolve = [&](int64_t d, Range rows, Range columns, Range channels) {
-      const T* window =
-          planes.slabs.data + d * planes.row_pitches[0] + rows.first * planes.row_pitches[1] + columns.first;
+      const T* window = planes.slabs.data + d * planes.pitches.pixels.at[0] + rows.first * planes.pitches.pixels.at[1] +
+                        columns.first;
       Site first = box.corner(channels.first);
       first.at[kDepth] += d, first.at[kHeight] += rows.first, first.at[kWidth] += columns.first;
       for (int64_t i = 0; i < channels.count; ++i) {
