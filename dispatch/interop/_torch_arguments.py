@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from convprim import ArgumentError
-from convprim.interop._torch_ops import convolution
+from convprim.interop._torch_autograd import convolution
 
 
 def convolve(

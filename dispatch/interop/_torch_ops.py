@@ -1,7 +1,4 @@
-"""The torch.library operators, and their rules for fake tensors, autocast, vmap and autograd.
-
-The three passes are the partial derivatives of one trilinear form, so each one's derivatives are the other two.
-"""
+"""The torch.library operators, and their rules for fake tensors, autocast and vmap."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,36 +6,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
 
 from convprim.interop import _torch_kernels
 from convprim.interop._torch_formats import new_image, new_weight_gradient
 from convprim.interop._torch_problem import Settings, check_operands, output_shape
-from convprim.interop._torch_shortcut import may_skip_dispatcher
 
 _SETTINGS = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups, bool channels_last"
 )
 _library = torch.library.Library("convprim", "DEF")
-# Outside the dispatcher too, torch.compile would trace these after a graph break.
-_forward_kernel = torch.compiler.disable(_torch_kernels.forward)
-_backward_kernel = torch.compiler.disable(_torch_kernels.backward)
-_below_autograd = torch._C._AutoDispatchBelowAutograd
-_in_func_transform = torch._C._are_functorch_transforms_active
 
 
 def _define(name: str, arguments: str, results: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     _library.define(f"{name}({arguments}, {_SETTINGS}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.convprim, name).default
     for key in ("CPU", "CUDA"):
-        _register(op, key, _without_grad(kernel))
+        register(op, key, _without_grad(kernel))
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_vmap(op, functools.partial(_one_by_one, op), lib=_library)
     return op
 
 
-def _register(op: Any, key: str, kernel: Callable[..., Any]) -> None:
+def register(op: Any, key: str, kernel: Callable[..., Any]) -> None:
     # After a graph break, torch.compile would trace any Python that the dispatcher calls.
     _library.impl(op, torch.compiler.disable(kernel), key)
 
@@ -106,19 +95,7 @@ BACKWARD_WEIGHTS = _define(
 )
 
 
-def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
-    """CONVOLUTION, by a shorter way to the same rules where there is one."""
-    if not may_skip_dispatcher((input, weight) if bias is None else (input, weight, bias)):
-        return CONVOLUTION(input, weight, bias, *settings)
-    device_type = "cuda" if input.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        input, weight, bias = _autocast(device_type, input, weight, bias)
-    if torch.is_grad_enabled():
-        return _record(input, weight, bias, settings, _forward_kernel)
-    return _forward_kernel(input, weight, bias, *settings)
-
-
-def _autocast(device_type: str, *tensors: Tensor | None) -> list[Any]:
+def autocast(device_type: str, *tensors: Tensor | None) -> list[Any]:
     dtype = torch.get_autocast_dtype(device_type)
     kept = (dtype, torch.float64)
     return [
@@ -132,195 +109,10 @@ def _register_autocast(device_type: str, key: str) -> None:
 
     def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
         with torch._C._ExcludeDispatchKeyGuard(keys):
-            return CONVOLUTION(*_autocast(device_type, input, weight, bias), *settings)
+            return CONVOLUTION(*autocast(device_type, input, weight, bias), *settings)
 
-    _register(CONVOLUTION, key, kernel)
+    register(CONVOLUTION, key, kernel)
 
-
-def _register_autograd(op: Any, function: Any, operands: int) -> None:
-    """torch.library.register_autograd has no forward mode, and drops tangents without a word."""
-
-    def run(*arguments: Any) -> Any:
-        with _below_autograd():
-            return op(*arguments)
-
-    def kernel(*arguments: Any) -> Any:
-        if not _in_func_transform():
-            return function.apply(*arguments[:operands], arguments[operands:], run)
-        backward_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
-
-        def run_for_outer_transforms(*arguments: Any) -> Any:
-            with torch.set_grad_enabled(backward_mode), forward_ad._set_fwd_grad_enabled(forward_mode):
-                return run(*arguments)
-
-        # The dispatcher already deals with one transform at a time, which Function.apply would try to do again.
-        apply = super(torch.autograd.Function, function).apply
-        with enable_single_level_autograd_function():
-            return apply(*arguments[:operands], arguments[operands:], run_for_outer_transforms)
-
-    _register(op, "Autograd", kernel)
-
-
-def _backward_by_operators(
-    grad_output: Tensor,
-    input: Tensor | None,
-    weight: Tensor,
-    input_shape: Sequence[int],
-    for_input: bool,
-    for_bias: bool,
-    settings: tuple[Any, ...],
-) -> tuple[Tensor | None, ...]:
-    """As `_torch_kernels.backward`, where autograd, a tracer or a mode must see each pass."""
-    grad_input = BACKWARD_DATA(grad_output, weight, input_shape, *settings) if for_input else None
-    if input is None:
-        return grad_input, None, None
-    grad_weight, grad_bias = BACKWARD_WEIGHTS(grad_output, input, weight, for_bias, *settings)
-    return grad_input, grad_weight, grad_bias if for_bias else None
-
-
-def _total(*terms: Tensor | None) -> Tensor | None:
-    present = [term for term in terms if term is not None]
-    return sum(present[1:], present[0]) if present else None
-
-
-def _sum_by_channel(image: Tensor) -> Tensor:
-    return image.sum((0, *range(2, image.dim())))
-
-
-def _spread_by_channel(values: Tensor, shape: Sequence[int]) -> Tensor:
-    return values.reshape(-1, *[1] * (len(shape) - 2)).expand(shape)
-
-
-def _nestable(jvp: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch turns forward mode off in a jvp, which would drop the tangents of an outer one."""
-
-    def run(ctx: Any, *tangents: Tensor | None) -> Any:
-        primals = [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
-        with forward_ad._set_fwd_grad_enabled(True):
-            return jvp(ctx, primals, *tangents)
-
-    return run
-
-
-class Convolution(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, settings: Any, run: Any) -> Tensor:
-        output = run(input, weight, bias, *settings)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
-        ctx.save_for_forward(input, weight)
-        ctx.settings, ctx.input_shape, ctx.output_shape = settings, input.shape, output.shape
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad_output is None:
-            return (None,) * 5
-        input, weight = ctx.saved_tensors
-        for_input, for_weight, for_bias, _, _ = ctx.needs_input_grad
-        operands = (grad_output, weight, input) if for_weight else (grad_output, weight)
-        is_plain = not torch.is_grad_enabled() and may_skip_dispatcher(operands)
-        grad_input, grad_weight, grad_bias = (_backward_kernel if is_plain else _backward_by_operators)(
-            grad_output, input, weight, ctx.input_shape, for_input, for_bias, ctx.settings
-        )
-        if for_bias and not for_weight:
-            grad_bias = _sum_by_channel(grad_output)
-        return grad_input, grad_weight, grad_bias, None, None
-
-    @staticmethod
-    @_nestable
-    def jvp(
-        ctx: Any,
-        primals: list[Tensor],
-        d_input: Tensor | None,
-        d_weight: Tensor | None,
-        d_bias: Tensor | None,
-        *_: None,
-    ) -> Tensor:
-        input, weight = primals
-        return _total(
-            None if d_input is None else CONVOLUTION(d_input.to(input.dtype), weight, None, *ctx.settings),
-            None if d_weight is None else CONVOLUTION(input, d_weight.to(weight.dtype), None, *ctx.settings),
-            None if d_bias is None else _spread_by_channel(d_bias, ctx.output_shape).clone(),
-        )
-
-
-class BackwardData(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(
-        ctx: Any, grad_output: Tensor, weight: Tensor, input_shape: Sequence[int], settings: Any, run: Any
-    ) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(grad_output, weight)
-        ctx.save_for_forward(grad_output, weight)
-        ctx.settings, ctx.input_shape = settings, input_shape
-        return run(grad_output, weight, input_shape, *settings)
-
-    @staticmethod
-    def backward(ctx: Any, image: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad_output, weight = ctx.saved_tensors
-        to_grad_output = to_weight = None
-        if image is not None and ctx.needs_input_grad[0]:
-            to_grad_output = CONVOLUTION(image, weight, None, *ctx.settings)
-        if image is not None and ctx.needs_input_grad[1]:
-            to_weight, _ = BACKWARD_WEIGHTS(grad_output, image, weight, False, *ctx.settings)
-        return to_grad_output, to_weight, None, None, None
-
-    @staticmethod
-    @_nestable
-    def jvp(ctx: Any, primals: list[Tensor], d_grad_output: Tensor | None, d_weight: Tensor | None, *_: None) -> Tensor:
-        grad_output, weight = primals
-        return _total(
-            None if d_grad_output is None else BACKWARD_DATA(d_grad_output, weight, ctx.input_shape, *ctx.settings),
-            None if d_weight is None else BACKWARD_DATA(grad_output, d_weight, ctx.input_shape, *ctx.settings),
-        )
-
-
-class BackwardWeights(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(
-        ctx: Any, grad_output: Tensor, input: Tensor, weight: Tensor, has_bias: bool, settings: Any, run: Any
-    ) -> tuple[Tensor, Tensor]:
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(grad_output, input)
-        ctx.save_for_forward(grad_output, input, weight)
-        ctx.settings, ctx.has_bias = settings, has_bias
-        gradients: tuple[Tensor, Tensor] = run(grad_output, input, weight, has_bias, *settings)
-        return gradients
-
-    @staticmethod
-    def backward(ctx: Any, filters: Tensor | None, offsets: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad_output, input = ctx.saved_tensors
-        offsets = offsets if ctx.has_bias else None
-        to_grad_output = to_input = None
-        if filters is not None and ctx.needs_input_grad[0]:
-            to_grad_output = CONVOLUTION(input, filters, offsets, *ctx.settings)
-        elif offsets is not None and ctx.needs_input_grad[0]:
-            to_grad_output = _spread_by_channel(offsets, grad_output.shape)
-        if filters is not None and ctx.needs_input_grad[1]:
-            to_input = BACKWARD_DATA(grad_output, filters, input.shape, *ctx.settings)
-        return to_grad_output, to_input, None, None, None, None
-
-    @staticmethod
-    @_nestable
-    def jvp(
-        ctx: Any, primals: list[Tensor], d_grad_output: Tensor | None, d_input: Tensor | None, *_: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        grad_output, input, weight = primals
-        if d_grad_output is None:
-            d_weight, d_bias = torch.zeros_like(weight), weight.new_zeros(grad_output.shape[1] if ctx.has_bias else 0)
-        else:
-            d_weight, d_bias = BACKWARD_WEIGHTS(d_grad_output, input, weight, ctx.has_bias, *ctx.settings)
-        if d_input is not None:
-            d_weight = d_weight + BACKWARD_WEIGHTS(grad_output, d_input, weight, False, *ctx.settings)[0]
-        return d_weight, d_bias
-
-
-# Function.apply, without its preparations for the function transforms that may_skip_dispatcher has ruled out.
-_record = super(torch.autograd.Function, Convolution).apply
 
 _register_autocast("cpu", "AutocastCPU")
 _register_autocast("cuda", "AutocastCUDA")
-_register_autograd(CONVOLUTION, Convolution, operands=3)
-_register_autograd(BACKWARD_DATA, BackwardData, operands=3)
-_register_autograd(BACKWARD_WEIGHTS, BackwardWeights, operands=4)
