@@ -16,7 +16,8 @@ __device__ inline void load_weights(const Sm90Params& p, const TensorMap& weight
   }
 }
 
-constexpr int kLinePixels = 128 / sizeof(A), kSlabBoxes = kSlabRows / kLinePixels;  // under kPlanar
+// Under kPlanar.
+constexpr int kLinePixels = 128 / sizeof(A), kSlabBoxes = (kSlabRows + kLinePixels - 1) / kLinePixels;
 
 __device__ inline void produce_planes(const Sm90Params& p, const TensorMap& image, const TensorMap& weights,
                                       Ring& ring) {
