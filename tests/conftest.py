@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 from helpers import SPECIALISTS, TENSOR_CORES
 
@@ -45,7 +46,7 @@ def isa(request, monkeypatch):
 
 @pytest.fixture(params=VARIANTS)
 def impl(request, monkeypatch):
-    """Each implementation, on each instruction set."""
+    """Each of VARIANTS, which leaves out Winograd and the reference. A specialist comes with a fallback."""
     name, isa = request.param
     if isa is not None:
         cap_isa(isa, monkeypatch)
@@ -68,7 +69,7 @@ def cupy():
 @pytest.fixture
 def xp(impl, request):
     """The array library of `impl`'s device."""
-    return request.getfixturevalue("cupy") if impl.startswith("cuda") else pytest.importorskip("numpy")
+    return request.getfixturevalue("cupy") if impl.startswith("cuda") else np
 
 
 @pytest.fixture

@@ -68,7 +68,7 @@ def test_views_give_the_dense_result(impl, dtype, xp, layout, kind):
                 assert (to_numpy("memory", memory) == untouched).all(), "wrote outside out"
 
 
-def test_host_only_views(impl, dtype):
+def test_host_only_views(impl):
     src, weights = random(2, 8, 6, dtype="float16"), random(8, 8, 3, dtype="float16")
     expected = convprim.conv(src, weights, impl=impl)
     src.flags.writeable = False

@@ -40,8 +40,7 @@ TYPES = [
 
 def spoiled(rng, array):
     """An array that is wrong in rank, shape, type or kind."""
-    array = np.zeros(2, np.float32) if array is None else array
-    axis = rng.randrange(max(array.ndim, 1))
+    axis = rng.randrange(array.ndim)
     return rng.choice(
         [
             lambda: array[None],

@@ -1,4 +1,4 @@
-"""Every implementation and instruction set against the reference, and against each other."""
+"""The variants of the `impl` fixture against the reference, and against each other."""
 
 import itertools
 

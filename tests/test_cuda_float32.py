@@ -26,12 +26,7 @@ def run(pass_, name, change, **options):
     """The result and the reference's, after change(first operand, second operand)."""
     desc = LAYER.describe(pass_, "float32", "NXC", impl=name, **options)
     arrays, keywords = random_inputs(desc)
-    change(
-        arrays[0],
-        {"forward": arrays[-2:][0], "backward_data": keywords.get("weights"), "backward_weights": keywords.get("src")}[
-            pass_
-        ],
-    )
+    change(arrays[0], arrays[1] if pass_ == "forward" else keywords["weights" if pass_ == "backward_data" else "src"])
     outcomes = convprim.Primitive(desc).execute(*arrays, **keywords), testing.reference(desc, *arrays, **keywords)
     return [results(outcome)[0] for outcome in outcomes]
 

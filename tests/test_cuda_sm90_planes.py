@@ -57,7 +57,7 @@ def test_every_tile(table, tile, dtype, pass_, monkeypatch):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_shapes(dtype, pass_):
     for index, case in enumerate(SHAPES):
-        check_against_reference(describe(case, pass_, dtype), packed=index % 2 and pass_ != "backward_weights")
+        check_against_reference(describe(case, pass_, dtype), packed=index % 2 == 1)
 
 
 @pytest.mark.parametrize("pass_", PASSES)

@@ -52,7 +52,6 @@ def test_logits_match_pytorch(example, expected, impl, dtype, xp):
     assert used == set(impl.split(",")) - {"cpu:rows", "cuda:filter", "cuda:depthwise"}  # which take no such layer
     logits = network(example.image)
     error = testing.relative_error(logits, expected)
-    print(f"{impl} {dtype}: class {logits.argmax()}, relative error {error:.2g}")
     assert logits.argmax() == expected.argmax() and logits.argmax() in example.CATS
     assert error <= (1e-4 if dtype == "float32" else 5e-2)
 

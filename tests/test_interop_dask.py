@@ -39,7 +39,7 @@ def ragged(array, seed=0, most_cuts=2):
 
 
 def on_host(array):
-    return np.asarray(array.compute(scheduler="synchronous")) if isinstance(array, da.Array) else array
+    return np.asarray(array.compute()) if isinstance(array, da.Array) else array
 
 
 def check(src, weights, bias=None, *, operands=None, scheduler="synchronous", **options):

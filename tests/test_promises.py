@@ -19,7 +19,6 @@ from convprim.conf.problem import PASSES
 from convprim.cpu.device import HOST
 
 HARD = {case.name: case for case, _, _ in hard_cases()}
-GENERAL = ["cpu:gemm", pytest.param("cuda:simt", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture

@@ -7,20 +7,17 @@ import convprim
 from convprim.interop import _torch_kernels
 from convprim.interop import torch as ours
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:`torch.jit.:DeprecationWarning")
-
+pytestmark = pytest.mark.gpu
 
 WIDE = Layer("conv2d", (16, 128, 28, 28), (128, 128, 3, 3), {"padding": 1})  # enough for the tensor cores
 
 
-@pytest.mark.gpu
 @each_format
 def test_tf32_off_keeps_every_bit(last, cuda):
     input = formatted(torch.randn(4, 64, 12, 12, device=cuda), last)
     assert torch.equal(ours.conv2d(input, torch.eye(64, device=cuda)[..., None, None]), input)
 
 
-@pytest.mark.gpu
 def test_work_goes_on_the_current_stream(cuda):
     tensors = operands(WIDE, torch.float32, cuda, last=True)
     assert_equals_pytorch(WIDE, tensors)
@@ -35,7 +32,6 @@ def test_work_goes_on_the_current_stream(cuda):
         assert_equals_pytorch(WIDE, operands(WIDE, torch.float32, cuda, last=True), late)
 
 
-@pytest.mark.gpu
 @each_format
 def test_a_cuda_graph_replays_a_step_after_the_cache_has_moved_on(last, cuda):
     def step(*tensors):
@@ -56,7 +52,6 @@ def test_a_cuda_graph_replays_a_step_after_the_cache_has_moved_on(last, cuda):
     assert_close(found, step(*fresh), rtol=0, atol=0)
 
 
-@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_capture_refuses_a_new_convolution(cuda):
     input, weight = torch.ones(1, 3, 41, device=cuda), torch.ones(5, 3, 7, device=cuda)
@@ -64,7 +59,6 @@ def test_a_capture_refuses_a_new_convolution(cuda):
         ours.conv1d(input, weight)
 
 
-@pytest.mark.gpu
 def test_large_scratch_comes_from_pytorchs_allocator(cuda, calls, monkeypatch):
     monkeypatch.setattr(_torch_kernels, "POOLED_SCRATCH_BYTES", 0)
     assert_equals_pytorch(WIDE, operands(WIDE, torch.float32, cuda))

@@ -67,13 +67,13 @@ def assert_equals_pytorch(layer, tensors, function=None):
     return found
 
 
-def assert_same_model(converted, original, *inputs):
-    assert_close(*(results(model, inputs, model.parameters()) for model in (converted, original)))
+def assert_same_model(converted, original, input):
+    assert_close(*(results(model, [input], model.parameters()) for model in (converted, original)))
 
 
-def small_model(dtype=torch.float64):
+def small_model():
     layers = nn.Conv2d(3, 4, 3, padding=1), nn.Tanh(), nn.Sequential(nn.ConvTranspose2d(4, 2, 2, 2, bias=False))
-    return nn.Sequential(*layers).to(dtype)
+    return nn.Sequential(*layers).double()
 
 
 def images(*shape):
