@@ -56,6 +56,12 @@ def impl(request, monkeypatch):
 
 
 @pytest.fixture
+def impl_or_simt(impl):
+    """For tests with a layer that `cuda:sm90` declines."""
+    return "cuda:sm90,cuda:simt" if impl == "cuda:sm90" else impl
+
+
+@pytest.fixture
 def dtype(impl):
     """A type that `impl` takes."""
     return "bfloat16" if impl.startswith((*TENSOR_CORES, "cuda:narrow")) else "float32"

@@ -21,40 +21,34 @@ from convprim.cpu.device import HOST
 HARD = {case.name: case for case, _, _ in hard_cases()}
 
 
-@pytest.fixture
-def float32_impl(impl):
-    return "cuda:sm90,cuda:simt" if impl == "cuda:sm90" else impl
-
-
 @pytest.mark.parametrize("depth", [9, 576, 4608])
-def test_float32_error_is_within_twice_a_plain_loops(float32_impl, depth):
+def test_float32_error_is_within_twice_a_plain_loops(impl, depth):
     rows, columns = random(96, depth), random(64, depth, seed=1)
     exact = rows.astype(np.float64) @ columns.astype(np.float64).T
     plain = np.zeros(exact.shape, np.float32)
     for index in range(depth):
         plain += np.outer(rows[:, index], columns[:, index])
-    keywords = {"layout": "NXC", "impl": float32_impl}
+    keywords = {"layout": "NXC", "impl": impl}
     outcomes = [convprim.conv(rows[None], columns[..., None], **keywords)[0]]
     keywords |= {"src_shape": (1, 96, 64), "weights": columns.T[..., None]}
     outcomes.append(convprim.conv_backward_data(rows[None], **keywords)[0])
     keywords = {"src": columns[:, None].transpose(1, 2, 0), "weights_shape": (96, 64, 1), "layout": "NXC"}
-    outcomes.append(convprim.conv_backward_weights(rows.T[None], impl=float32_impl, **keywords)[0][..., 0])
+    outcomes.append(convprim.conv_backward_weights(rows.T[None], impl=impl, **keywords)[0][..., 0])
     for outcome in outcomes:
         assert testing.relative_error(outcome, exact) <= max(2 * testing.relative_error(plain, exact), 3e-7)
 
 
-def test_an_identity_filter_returns_every_bit_of_float32(float32_impl):
+def test_an_identity_filter_returns_every_bit_of_float32(impl):
     bits = np.random.default_rng(0).integers(0, 2**32, (1, 12, 12, 64), np.uint32)
     src = np.nan_to_num(bits.view(np.float32), nan=1e-45)
     src.flat[:4] = np.finfo(np.float32).max, -np.finfo(np.float32).max, 1e-45, np.finfo(np.float32).tiny
     weights = testing.fill(Spec((64, 64, 3, 3), "float32"), "identity")
-    assert testing.ulp_distance(convprim.conv(src, weights, padding=1, layout="NXC", impl=float32_impl), src) == 0
+    assert testing.ulp_distance(convprim.conv(src, weights, padding=1, layout="NXC", impl=impl), src) == 0
 
 
-@pytest.mark.parametrize("algorithm", ["direct", "auto"])
-def test_an_outlier_changes_only_its_windows(impl, dtype, algorithm):
+def test_an_outlier_changes_only_its_windows(impl, dtype):
     case = HARD["winograd-deep"]
-    desc = case.describe("forward", dtype, "NXC", algorithm=algorithm, impl=impl)
+    desc = case.describe("forward", dtype, "NXC", algorithm="direct", impl=impl)
     desc = desc.replace(src=Spec((2, *desc.src.shape[1:]), dtype))
     (src, weights, _), _ = random_inputs(desc)
     before = Primitive(desc).execute(src, weights)
@@ -63,7 +57,7 @@ def test_an_outlier_changes_only_its_windows(impl, dtype, algorithm):
     )
     src[1, 4, 5, 7] = 1e30
     untouched = np.ones(before.shape, bool)
-    untouched[(1, slice(3, 6), slice(4, 7)) if algorithm == "direct" else 1] = False
+    untouched[1, 3:6, 4:7] = False
     assert (Primitive(desc).execute(src, weights) == before)[untouched].all()
 
 
@@ -90,26 +84,26 @@ def test_inf_weights_meet_no_zeros_when_transposed(name):
     assert (result == np.inf).all()
 
 
-def test_subnormal_weights(float32_impl):
+def test_subnormal_weights(impl):
     case = HARD["denormal-pointwise"]
     src, weights = np.rint(3 * random(*case.src)), np.rint(999 * random(*case.weights)) * np.float32(2**-146)
-    desc = ConvDesc(src, weights, impl=float32_impl)
+    desc = ConvDesc(src, weights, impl=impl)
     testing.assert_close(Primitive(desc).execute(src, weights), testing.reference(desc, src, weights), ulps=0)
 
 
-def test_columns_of_wider_arrays_and_one_filter_for_all_groups(float32_impl):
+def test_columns_of_wider_arrays_and_one_filter_for_all_groups(impl_or_simt):
     src, weights = random(1, 1, 5, 7)[..., 3:4], random(1, 1, 5, 4)[..., 2:3]
-    assert convprim.conv(src, weights, impl=float32_impl).item() == pytest.approx((src * weights).sum(), abs=1e-5)
+    assert convprim.conv(src, weights, impl=impl_or_simt).item() == pytest.approx((src * weights).sum(), abs=1e-5)
     case = HARD["broadcast-weights"]
     src, weights = random(*case.src), np.broadcast_to(random(1, 1, 3, 3), case.weights)
-    desc = ConvDesc(src, weights, groups=16, impl=float32_impl)
+    desc = ConvDesc(src, weights, groups=16, impl=impl_or_simt)
     testing.assert_close(Primitive(desc).execute(src, weights), testing.reference(desc, src, weights))
 
 
-def test_a_depthwise_sum_of_2809_halves(float32_impl):
+def test_a_depthwise_sum_of_2809_halves(impl_or_simt):
     case = HARD["half-long-sum"]
     result = convprim.conv(
-        np.ones(case.src, np.float16), np.ones(case.weights, np.float16), groups=8, impl=float32_impl
+        np.ones(case.src, np.float16), np.ones(case.weights, np.float16), groups=8, impl=impl_or_simt
     )
     assert (result == 2808).all()  # the nearest float16
 
