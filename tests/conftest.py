@@ -12,15 +12,29 @@ VARIANTS = [
     *(pytest.param((impl, isa), id=f"{impl}-{isa}") for impl in ("cpu:gemm", "cpu:direct") for isa in ISAS),
     *(pytest.param((impl, BEST_ISA), id=impl) for impl in ("cpu:depthwise", "cpu:rows")),
     *(
-        pytest.param((impl, None), id=impl, marks=pytest.mark.gpu)
+        pytest.param((impl, None), id=impl, marks=pytest.mark.gpu(impl))
         for impl in ("cuda:simt", *TENSOR_CORES, "cuda:direct", "cuda:filter", "cuda:depthwise", "cuda:narrow")
     ),
 ]
 
 
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        marker = item.get_closest_marker("without")
+        return marker and "impl" in item.fixturenames and item.callspec.params["impl"][0] in marker.args
+
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not convprim.implementations("cuda"):
-        pytest.skip("needs a CUDA device and NVRTC")
+    for marker in item.iter_markers("gpu"):
+        available = convprim.implementations("cuda")
+        if not available:
+            pytest.skip("needs a CUDA device and NVRTC")
+        for name in marker.args:
+            if name not in available:
+                pytest.skip(f"this GPU can't run {name}")
 
 
 @pytest.fixture(autouse=True)
@@ -50,8 +64,6 @@ def impl(request, monkeypatch):
     name, isa = request.param
     if isa is not None:
         cap_isa(isa, monkeypatch)
-    elif name not in convprim.implementations("cuda"):
-        pytest.skip(f"this GPU can't run {name}")
     return f"{name},{'cpu:gemm' if isa else 'cuda:simt'}" if name in SPECIALISTS else name
 
 

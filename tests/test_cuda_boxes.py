@@ -10,7 +10,7 @@ from convprim.cli.cases import Case
 from convprim.cli.check import random_inputs
 from convprim.conf.problem import PASSES
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu("cuda:depthwise", "cuda:narrow")
 
 DEPTHWISE = [
     Case("3x3", False, (5, 144, 29, 30), (144, 1, 3, 3), {"groups": 144, "padding": 1}),
@@ -40,12 +40,6 @@ STRIDED = [("cuda:depthwise", DEPTHWISE[1]), ("cuda:narrow", NARROW[1])]
 
 def named(value):
     return getattr(value, "name", None)
-
-
-@pytest.fixture(autouse=True)
-def hopper():
-    if "cuda:narrow" not in convprim.implementations("cuda"):
-        pytest.skip("needs a Hopper GPU")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from convprim.cli.cases import Case
 from convprim.cli.check import random_inputs
 from convprim.conf import cuda_filter
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu("cuda:filter")
 
 MODES = ("zeros", "reflect", "symmetric", "edge", "wrap")
 RAGGED = Case("ragged", False, (2, 3, 150, 203), (3, 1, 6, 5), {"groups": 3, "padding": ((4, -2), (-3, 7))})
@@ -21,12 +21,6 @@ CASES = [
     Case("along-w", False, (1, 1, 40, 300), (1, 1, 1, 121), {"padding": (0, 60)}),
     Case("1d", False, (3, 1, 500), (1, 1, 7), {"padding": "causal"}),
 ]
-
-
-@pytest.fixture(autouse=True)
-def ampere():
-    if "cuda:filter" not in convprim.implementations("cuda"):
-        pytest.skip("needs compute capability 8.0")
 
 
 def describe(case, dtype="float32", **keywords):

@@ -15,10 +15,8 @@ pytestmark = pytest.mark.gpu
 LAYER = Case("layer", False, (3, 40, 10, 9), (48, 40, 3, 3), {"padding": 1, "stride": (1, 2)})
 
 
-@pytest.fixture(params=TENSOR_CORES)
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu(name)) for name in TENSOR_CORES])
 def name(request):
-    if request.param not in convprim.implementations("cuda"):
-        pytest.skip(f"this GPU can't run {request.param}")
     return request.param
 
 

@@ -14,7 +14,7 @@ from convprim.conf.problem import PASSES
 from convprim.conf.sm80_image import ImageProduct
 from convprim.conf.sm80_weights import WeightsProduct
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu("cuda:sm80")
 
 CASES = {
     case.name: case
@@ -35,12 +35,6 @@ CASES = {
         ),
     )
 }
-
-
-@pytest.fixture(autouse=True)
-def ampere():
-    if "cuda:sm80" not in convprim.implementations("cuda"):
-        pytest.skip("needs compute capability 8.0")
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [("bfloat16", "NXC"), ("float32", "NXC"), ("float16", "NCX")])

@@ -14,17 +14,11 @@ from convprim.cli.check import random_inputs
 from convprim.conf import cuda_sm90
 from convprim.conf.problem import PASSES
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu("cuda:sm90")
 
 MANY_TILES = Case("many-tiles", False, (9, 72, 110, 111), (72, 72, 1, 3))
 SLIDING = Case("sliding", False, (3, 72, 19, 23), (104, 72, 2, 3), {"padding": ((1, 2), (0, 3))})
 SLIDING_VOLUME = Case("volume", False, (2, 32, 5, 6, 14), (40, 32, 2, 2, 3), {"padding": 2, "dilation": (1, 2, 4)})
-
-
-@pytest.fixture(autouse=True)
-def hopper():
-    if "cuda:sm90" not in convprim.implementations("cuda"):
-        pytest.skip("needs a Hopper GPU")
 
 
 @pytest.mark.parametrize("pass_", PASSES)

@@ -11,7 +11,7 @@ from convprim.cli.check import random_inputs, results
 from convprim.conf import cuda_sm90
 from convprim.conf.problem import PASSES
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu("cuda:sm90")
 
 RAGGED = Case("ragged", False, (5, 139, 15, 24), (267, 139, 1, 1))
 SHAPES = [
@@ -24,8 +24,6 @@ SHAPES = [
 
 @pytest.fixture(autouse=True)
 def only_planes(monkeypatch):
-    if "cuda:sm90" not in convprim.implementations("cuda"):
-        pytest.skip("needs a Hopper GPU")
     operands = cuda_sm90._operands
     monkeypatch.setattr(cuda_sm90, "_operands", lambda problem, planar=True: operands(problem, planar=True))
 

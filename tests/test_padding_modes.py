@@ -10,6 +10,9 @@ from convprim import ConvDesc, Primitive, Spec, testing
 from convprim.cli.cases import Case, random_cases
 from convprim.conf.problem import PASSES
 
+# These pad only with zeros, so their fallback would run.
+pytestmark = pytest.mark.without("cuda:depthwise", "cuda:narrow")
+
 MODES = ("reflect", "symmetric", "edge", "wrap")
 CASES = [
     *(case for case in random_cases(seed=31, count=20) if not case.transposed),

@@ -10,6 +10,9 @@ from convprim import ConvDesc, Primitive, Quant, Spec, post, testing
 from convprim.cli.cases import random_cases
 from convprim.cli.check import random_inputs
 
+# These take only floats, so their fallbacks would run.
+pytestmark = pytest.mark.without("cpu:rows", "cuda:direct", "cuda:filter", "cuda:depthwise", "cuda:narrow")
+
 HARD = {case.name: case for case, _, _ in hard_cases()}
 BYTES = ("uint8", "int8")
 
