@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import convprim
 from convprim import post, testing
@@ -14,6 +15,7 @@ from convprim.cli.check import random_inputs, results
 from convprim.conf.machine import Gpu
 
 ROOT = Path(__file__).parent.parent
+CPU_AND_CUDA = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 BINARY_POST_OPS = ("add", "sub", "mul", "div", "maximum", "minimum")
 UNARY_POST_OPS = [
@@ -45,6 +47,14 @@ def hard_cases(large=False):
         for row in rows
         if row.get("large", False) == large
     ]
+
+
+HARD = {case.name: case for case, _, _ in hard_cases()}
+
+
+def named(value):
+    """For `ids`: a case goes by its name."""
+    return getattr(value, "name", None)
 
 
 def describe(case, pass_, dtype, layout, impl, **keywords):

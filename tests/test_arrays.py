@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import assert_results_close, random
+from helpers import CPU_AND_CUDA, assert_results_close, random
 
 import convprim
 from convprim import ConvDesc, Primitive, post, testing
@@ -85,7 +85,7 @@ def test_broadcast_inputs(impl, dtype, xp):
     testing.assert_close(Primitive(desc).execute(src, weights), testing.reference(desc, src, weights))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", CPU_AND_CUDA)
 @pytest.mark.parametrize("torch_dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
 def test_pytorch_in_pytorch_out(device, torch_dtype):
     torch.manual_seed(0)

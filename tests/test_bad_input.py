@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from helpers import assert_results_close, dirty_out
+from helpers import CPU_AND_CUDA, assert_results_close, dirty_out
 
 import convprim
 from convprim import ConvDesc, ConvTransposeDesc, Primitive, Quant, Spec, post, testing
@@ -90,7 +90,7 @@ def test_descriptors(seed):
     assert min(outcomes.values()) > 20
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", CPU_AND_CUDA)
 @pytest.mark.parametrize("pass_", PASSES)
 def test_execute(backend, pass_):
     rng, refused = random.Random(pass_), 0

@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from helpers import CPU_AND_CUDA
 
 import convprim
 from convprim import cli
@@ -129,7 +130,7 @@ def test_check_fails_when_it_could_check_nothing(capsys, monkeypatch):
     assert run(capsys, "check", "--count", "1", "--backend", "cpu")[0] == 1
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", CPU_AND_CUDA)
 @pytest.mark.parametrize("flags", [[], ["--transposed", "--layout", "ncx"], ["--dtype", "bfloat16"]])
 def test_bench_against_torch(backend, flags):
     # In a process of its own, since it changes PyTorch's settings and the current stream.

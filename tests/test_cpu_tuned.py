@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import assert_results_close, check_against_reference, random
+from helpers import assert_results_close, check_against_reference, named, random
 
 import convprim
 from convprim import Quant, Spec, post, testing
@@ -62,10 +62,6 @@ EXACT = [
 ]
 FORMS = [("float32", "NXC"), ("float32", "NCX"), ("float64", "NXC"), ("bfloat16", "NCX")]
 FUSED = [post.add("skip"), post.relu()]
-
-
-def named(value):
-    return getattr(value, "name", None)
 
 
 def winograd(case, pass_, dtype="float32", layout="NXC", **keywords):

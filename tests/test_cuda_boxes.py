@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_results_close, check_against_reference
+from helpers import assert_results_close, check_against_reference, named
 
 import convprim
 from convprim import post, testing
@@ -36,10 +36,6 @@ NARROW = [
 ]
 FIRST = [("cuda:depthwise", DEPTHWISE[0]), ("cuda:narrow", NARROW[0])]
 STRIDED = [("cuda:depthwise", DEPTHWISE[1]), ("cuda:narrow", NARROW[1])]
-
-
-def named(value):
-    return getattr(value, "name", None)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """`cuda:direct` by name, on the layers that it is for."""
 
 import pytest
-from helpers import assert_results_close, check_against_reference
+from helpers import assert_results_close, check_against_reference, named
 
 import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
 from convprim.cli.check import random_inputs
+from convprim.conf.padding import MODES
 from convprim.conf.problem import PASSES
 
 pytestmark = pytest.mark.gpu
@@ -25,14 +26,14 @@ CASES = [
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [("bfloat16", "NXC"), ("float32", "NCX"), ("float64", "NXC")])
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", CASES, ids=named)
 def test_every_pass(case, dtype, layout):
     for pass_ in PASSES:
         ops = [post.add("skip"), post.prelu("slope")] if pass_ == "forward" else []
         check_against_reference(case.describe(pass_, dtype, layout, bias=True, post_ops=ops, impl="cuda:direct"))
 
 
-@pytest.mark.parametrize("mode", ["reflect", "symmetric", "edge", "wrap"])
+@pytest.mark.parametrize("mode", MODES[1:])
 def test_padding_modes(mode):
     widest = Case("widest", False, (2, 1, 4, 6, 5), (1, 1, 5, 9, 7), {"padding": ((3, 2), (5, 5), (-1, 3))})
     cropped = Case("cropped", False, (2, 4, 61, 9), (4, 1, 4, 3), {"groups": 4, "padding": ((-3, 2), (2, -1))})

@@ -9,10 +9,10 @@ from convprim import post, testing
 from convprim.cli.cases import Case
 from convprim.cli.check import random_inputs
 from convprim.conf import cuda_filter
+from convprim.conf.padding import MODES
 
 pytestmark = pytest.mark.gpu("cuda:filter")
 
-MODES = ("zeros", "reflect", "symmetric", "edge", "wrap")
 RAGGED = Case("ragged", False, (2, 3, 150, 203), (3, 1, 6, 5), {"groups": 3, "padding": ((4, -2), (-3, 7))})
 CASES = [
     Case("31x31", False, (2, 1, 70, 99), (1, 1, 31, 31), {"padding": 15, "flip": True}),

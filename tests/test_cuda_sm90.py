@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 import pytest
-from helpers import H100, RAGGED, assert_results_close, check_against_reference
+from helpers import H100, RAGGED, assert_results_close, check_against_reference, named
 
 import convprim
 from convprim import Quant, Spec, _selection, post, testing
@@ -127,7 +127,7 @@ def test_phases_over_many_waves():
         Case("3d", False, (2, 8, 3, 20, 33), (8, 8, 1, 2, 2), {"dilation": (1, 31, 1), "padding": (15, 16, -3)}),
         Case("strides", False, (2, 8, 20, 21, 22), (8, 8, 2, 1, 3), {"stride": (8, 3, 5)}),
     ],
-    ids=lambda case: case.name,
+    ids=named,
 )
 def test_at_the_limits_of_tma(case):
     check_against_reference(case.describe("forward", "float16", "NXC", impl="cuda:sm90"))

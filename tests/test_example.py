@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import CPU_AND_CUDA, ROOT
 from torch.nn import functional
 
 import convprim
@@ -56,7 +56,7 @@ def test_logits_match_pytorch(example, expected, impl, dtype, xp):
     assert error <= (1e-4 if dtype == "float32" else 5e-2)
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", CPU_AND_CUDA)
 def test_the_script(backend):
     command = [sys.executable, SCRIPT, "--backend", backend, *(["--weights", WEIGHTS] if WEIGHTS else [])]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()

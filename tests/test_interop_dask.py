@@ -12,6 +12,7 @@ from helpers import ROOT, random
 
 import convprim
 from convprim import ArgumentError, ConvDesc, Quant, UnsupportedError, post, testing
+from convprim.conf.padding import MODES
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
@@ -20,7 +21,6 @@ pytest.importorskip("zarr")
 
 from convprim.interop.dask import conv  # noqa: E402
 
-MODES = ("zeros", "reflect", "symmetric", "edge", "wrap")
 NAMED_PADDINGS = ("valid", "same", "same_lower", "full", "causal")
 
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import check_against_reference, describe, random
+from helpers import CPU_AND_CUDA, check_against_reference, describe, random
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, post, testing
@@ -32,7 +32,7 @@ def test_complex(name, type_name, request):
             check_against_reference(desc, packed=index % 3 == 0)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", CPU_AND_CUDA)
 def test_lazy_conjugates_and_weights_packed_for_another_pass(device):
     src, weights = (torch.tensor(random(*shape, dtype="complex64"), device=device) for shape in ((2, 3, 9), (3, 3, 1)))
     testing.assert_close(convprim.conv(src.conj(), weights), torch.conv1d(src.conj().cpu(), weights.cpu()))
@@ -137,7 +137,7 @@ def test_float32_gradients_from_16_bit_inputs(name, type_name):
         forward.backward_weights(dtype="float64")
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", CPU_AND_CUDA)
 @pytest.mark.parametrize(("fpmath", "bound"), [("strict", 3e-7), ("tf32", 1e-3), ("bf16", 8e-3)])
 def test_fpmath_bounds_the_rounding(backend, fpmath, bound):
     desc = POINTWISE.describe("forward", "float32", "NXC", fpmath=fpmath, backend=backend)
@@ -163,7 +163,7 @@ class OldForeign(Foreign):
         return self._array.__dlpack__(stream=stream)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", CPU_AND_CUDA)
 @pytest.mark.parametrize("wrap", [Foreign, OldForeign])
 @pytest.mark.parametrize("torch_dtype", [torch.float32, torch.bfloat16, torch.complex64, torch.int8])
 def test_dlpack(device, wrap, torch_dtype):

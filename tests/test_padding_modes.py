@@ -3,17 +3,17 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from helpers import check_against_reference, random
+from helpers import CPU_AND_CUDA, check_against_reference, random
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, testing
 from convprim.cli.cases import Case, random_cases
+from convprim.conf.padding import MODES
 from convprim.conf.problem import PASSES
 
 # These pad only with zeros, so their fallback would run.
 pytestmark = pytest.mark.without("cuda:depthwise", "cuda:narrow")
 
-MODES = ("reflect", "symmetric", "edge", "wrap")
 CASES = [
     *(case for case in random_cases(seed=31, count=20) if not case.transposed),
     Case("wider-than-the-image", False, (2, 3, 3, 1), (4, 3, 2, 3), {"padding": ((9, 7), (4, 5)), "stride": (2, 1)}),
@@ -27,7 +27,7 @@ def impl(impl):
     return "cuda:*" if impl == "cuda:sm90" else impl
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MODES[1:])
 def test_the_reference_crops_and_then_pads_as_numpy_does(mode):
     src, weights = random(2, 3, 6, 4, dtype="float64"), random(5, 3, 3, 2, dtype="float64")
     padded = np.pad(src[:, :, 2:], ((0, 0), (0, 0), (0, 3), (9, 1)), mode)
@@ -37,7 +37,7 @@ def test_the_reference_crops_and_then_pads_as_numpy_does(mode):
     testing.assert_close(result, torch.conv2d(torch.tensor(padded), torch.tensor(weights), stride=(1, 2)))
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MODES[1:])
 def test_the_references_backward_passes_are_the_adjoints(mode):
     for case in CASES[:8] + CASES[-3:-2]:
         desc = case.describe("forward", "float64", "NCX", padding_mode=mode)
@@ -47,7 +47,7 @@ def test_the_references_backward_passes_are_the_adjoints(mode):
         assert np.vdot(testing.reference(desc.backward_weights(), g, src=x)[0], w) == pytest.approx(forward, 1e-10)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MODES[1:])
 def test_every_pass(impl, mode, eager_threads):
     convprim.set_num_threads(3)
     for index, case in enumerate(CASES):
@@ -66,10 +66,10 @@ def test_with_a_zero_point(impl):
     assert (Primitive(desc).execute(src, weights) == testing.reference(desc, src, weights)).all()
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", CPU_AND_CUDA)
 def test_there_is_no_padded_copy(backend):
     case = dataclasses.replace(CASES[-2], src=(8, 16, 2000, 2000))
-    for pass_ in ("forward", "backward_data", "backward_weights"):
+    for pass_ in PASSES:
         assert (
             case.describe(pass_, "float32", "NXC", padding_mode="reflect", backend=backend).scratchpad_bytes < 64 << 20
         )

@@ -9,7 +9,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import TENSOR_CORES, assert_results_close, hard_cases, random, run_python
+from helpers import CPU_AND_CUDA, HARD, TENSOR_CORES, assert_results_close, random, run_python
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, post, testing
@@ -17,8 +17,6 @@ from convprim.cli.cases import Case, random_cases
 from convprim.cli.check import random_inputs, results
 from convprim.conf.problem import PASSES
 from convprim.cpu.device import HOST
-
-HARD = {case.name: case for case, _, _ in hard_cases()}
 
 
 @pytest.mark.parametrize("depth", [9, 576, 4608])
@@ -170,7 +168,7 @@ def test_arrays_go_in_without_a_copy(impl, dtype, xp):
     assert [queue[-1] for queue in primitive.desc._choice.winner.device.allocator.leases] in ([], ["kernel"])
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", CPU_AND_CUDA)
 def test_10000_shapes_leave_memory_flat(backend, monkeypatch):
     monkeypatch.setenv("CONVPRIM_CACHE_CAPACITY", "50")
     ones, weights = np.ones((100, 1, 103), np.float32), np.ones((1, 1, 3), np.float32)

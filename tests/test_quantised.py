@@ -3,7 +3,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import dirty_out, hard_cases
+from helpers import HARD, dirty_out
 
 import convprim
 from convprim import ConvDesc, Primitive, Quant, Spec, post, testing
@@ -13,7 +13,6 @@ from convprim.cli.check import random_inputs
 # These take only floats, so their fallbacks would run.
 pytestmark = pytest.mark.without("cpu:rows", "cuda:direct", "cuda:filter", "cuda:depthwise", "cuda:narrow")
 
-HARD = {case.name: case for case, _, _ in hard_cases()}
 BYTES = ("uint8", "int8")
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import assert_results_close, check_against_reference, random, run_python
+from helpers import CPU_AND_CUDA, assert_results_close, check_against_reference, random, run_python
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, testing
@@ -99,7 +99,7 @@ def test_any_byte_buffer_will_do_and_bad_ones_are_named():
             primitive.execute(shared[: src.size].reshape(src.shape), weights, scratchpad=buffer)
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", CPU_AND_CUDA)
 @pytest.mark.parametrize("limit", [1 << 20, 1 << 17, 1 << 14, 1 << 12])
 def test_a_limit_picks_a_leaner_plan(backend, limit, eager_threads):
     for index, case in enumerate([LAYER, LAYER, POINTWISE, *random_cases(seed=limit, count=6)]):

@@ -7,21 +7,20 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, random
+from helpers import CPU_AND_CUDA, ROOT, random
 from torch.nn import functional
 
 import convprim
 from convprim import testing
 
 DIGITS, GRAPH = (ROOT / "examples" / name for name in ("train_digits.py", "filter_in_cuda_graph.py"))
-BACKENDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def run(script, *flags):
     return subprocess.run([sys.executable, script, *flags], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", CPU_AND_CUDA)
 def test_digits_are_learnt(backend):
     pytest.importorskip("sklearn")
     done = run(DIGITS, "--backend", backend)

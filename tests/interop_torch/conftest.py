@@ -2,6 +2,7 @@ from collections import namedtuple
 
 import pytest
 import torch
+from helpers import CPU_AND_CUDA
 
 import convprim
 
@@ -13,7 +14,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=CPU_AND_CUDA)
 def device(request):
     if request.param == "cuda":
         request.getfixturevalue("cuda")

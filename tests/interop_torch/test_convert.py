@@ -22,8 +22,6 @@ from torch_helpers import (
 import convprim
 from convprim.interop import torch as ours
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:`torch.jit.:DeprecationWarning")
-
 
 def test_convert_keeps_the_model_its_parameters_and_its_keys(calls):
     model = small_model()

@@ -24,8 +24,6 @@ import convprim
 from convprim.interop import _torch_kernels
 from convprim.interop import torch as ours
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:`torch.jit.:DeprecationWarning")
-
 
 def test_signatures_are_those_that_pytorch_documents():
     for name in set(ours.__all__) - {"convert"}:

@@ -22,8 +22,6 @@ from torch_helpers import (
 from convprim.interop import _torch_kernels
 from convprim.interop import torch as ours
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:`torch.jit.:DeprecationWarning")
-
 
 class Recorder(TorchDispatchMode):
     def __init__(self):
