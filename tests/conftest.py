@@ -6,6 +6,7 @@ from helpers import SPECIALISTS, TENSOR_CORES
 
 import convprim
 from convprim.conf.machine import ISAS
+from convprim.cpu import blas
 from convprim.cpu.library import BEST_ISA
 
 VARIANTS = [
@@ -94,3 +95,12 @@ def xp(impl, request):
 def eager_threads(monkeypatch):
     """Plans use every thread, however small the problem."""
     monkeypatch.setattr("convprim.conf.machine.Cpu.useful_threads", lambda self, seconds: self.threads)
+
+
+@pytest.fixture
+def no_blas():
+    """`cpu:gemm` runs the library's own microkernel."""
+    found = blas.connect()
+    blas.use(None)
+    yield
+    blas.use(found)

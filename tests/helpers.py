@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 
 import convprim
 from convprim import post, testing
+from convprim.cli import benchdnn
 from convprim.cli.cases import Case, from_row
 from convprim.cli.check import random_inputs, results
 from convprim.conf.machine import Gpu
@@ -71,14 +73,25 @@ def describe(case, pass_, dtype, layout, impl, **keywords):
         raise
 
 
+def problem(layer, pass_="forward", dtype="float32", layout="NXC", **keywords):
+    """What a planner takes, for a case or a benchdnn string."""
+    case = benchdnn.parse(layer) if isinstance(layer, str) else layer
+    return case.describe(pass_, dtype, layout, bias=dtype != "int8", impl="cpu:reference", **keywords)._problem
+
+
 def poisoned(spec):
     """NaN, or -1 for integers."""
     return np.full((*spec.shape, spec.dtype.itemsize), 0xFF, np.uint8).view(spec.dtype)[..., 0]
 
 
-def dirty_out(desc):
-    arrays = [poisoned(slot.spec) for slot in desc._problem.slots if slot.written]
+def make_out(desc, make):
+    """`execute`'s out, with make(spec) for each array."""
+    arrays = [make(slot.spec) for slot in desc._problem.slots if slot.written]
     return (*arrays, None)[:2] if desc._problem.pass_ == "backward_weights" else arrays[0]
+
+
+def dirty_out(desc):
+    return make_out(desc, poisoned)
 
 
 def assert_results_close(actual, expected, context="", **tolerances):
@@ -102,6 +115,26 @@ def check_against_reference(desc, seed=0, packed=False):
     assert_results_close(primitive.execute(*arrays, **keywords), expected, desc.explain())
 
 
+@contextlib.contextmanager
+def check_after_poisoning(desc, keyword="src"):
+    """Yields a random input to change, and then checks the results against the reference's.
+
+    That input is `execute`'s argument `keyword`, or its first argument if the pass has no such keyword.
+    """
+    arrays, keywords = random_inputs(desc)
+    yield keywords.get(keyword, arrays[0])
+    expected = testing.reference(desc, *arrays, **keywords)
+    assert_results_close(convprim.Primitive(desc).execute(*arrays, **keywords), expected, desc.explain())
+
+
+def errors(desc):
+    """The relative error of each result, on random inputs."""
+    arrays, keywords = random_inputs(desc)
+    expected = testing.reference(desc, *arrays, **keywords)
+    actual = convprim.Primitive(desc).execute(*arrays, **keywords)
+    return [testing.relative_error(*pair) for pair in zip(results(actual), results(expected), strict=True)]
+
+
 def random(*shape, dtype="float32", seed=0):
     return testing.fill(convprim.Spec(shape, dtype), seed=seed)
 
@@ -114,3 +147,7 @@ def run_python(script, **variables):
         text=True,
         timeout=120,
     )
+
+
+def run_example(script, *flags, **variables):
+    return subprocess.run([sys.executable, script, *flags], env=os.environ | variables, capture_output=True, text=True)

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import CPU_AND_CUDA, assert_results_close, random
+from helpers import CPU_AND_CUDA, assert_results_close, make_out, random
 
 import convprim
 from convprim import ConvDesc, Primitive, post, testing
@@ -52,16 +52,19 @@ def test_views_give_the_dense_result(impl, dtype, xp, layout, kind):
             return {name: convert(item) for name, item in value.items()}
         return as_view(kind, value, xp)[0]
 
+    def new_out(spec):
+        outs.append(as_view(kind, np.full(spec.shape, np.nan, spec.dtype), xp))
+        return outs[-1][0]
+
+    outs = []
     for case in CASES:
         for pass_ in PASSES:
             ops = [post.add("skip")] if pass_ == "forward" else []
             desc = case.describe(pass_, dtype, layout, bias=True, post_ops=ops, impl=impl)
             arrays, keywords = random_inputs(desc)
             expected = testing.reference(desc, *arrays, **keywords)
-            specs = [slot.spec for slot in desc._problem.slots if slot.written]
-            outs = [as_view(kind, np.full(spec.shape, np.nan, spec.dtype), xp) for spec in specs]
-            out = tuple(view for view, _ in outs) if len(outs) == 2 else outs[0][0]
-            result = Primitive(desc).execute(*map(convert, arrays), **convert(keywords), out=out)
+            outs.clear()
+            result = Primitive(desc).execute(*map(convert, arrays), **convert(keywords), out=make_out(desc, new_out))
             assert_results_close(result, expected, desc.explain())
             for view, memory in outs:
                 untouched = as_view(kind, to_numpy("out", view), np)[1]

@@ -19,7 +19,6 @@ from convprim import testing
 from convprim.cli.cases import Case, random_cases
 from convprim.cli.check import capped_at, random_inputs, results, variants
 from convprim.conf.problem import PASSES
-from convprim.cpu import blas
 
 WEIGHTS_LAYOUTS = {False: ("OIX", "OXI", "XIO"), True: ("IOX", "IXO", "XOI")}
 
@@ -122,18 +121,11 @@ def test_the_three_passes_are_adjoint(impl, layout):
         assert np.ptp([term.sum() for term in terms]) <= tolerance * scale, desc.explain()
 
 
-@pytest.mark.parametrize("isa", ["generic", "avx2", "avx512"])
-def test_gemm_without_a_blas(isa, monkeypatch):
-    monkeypatch.setenv("CONVPRIM_MAX_CPU_ISA", isa)
-    found = blas.connect()
-    blas.use(None)
-    try:
-        for index, case in enumerate([*random_cases(seed=3, count=12), *BLOCKED[:2]]):
-            for pass_ in PASSES:
-                layout, type_name = ("NCX", "NXC")[index % 2], ("float32", "float64")[index % 3 == 0]
-                check_against_reference(case.describe(pass_, type_name, layout, impl="cpu:gemm"))
-    finally:
-        blas.use(found)
+def test_gemm_without_a_blas(isa, no_blas):
+    for index, case in enumerate([*random_cases(seed=3, count=12), *BLOCKED[:2]]):
+        for pass_ in PASSES:
+            layout, type_name = ("NCX", "NXC")[index % 2], ("float32", "float64")[index % 3 == 0]
+            check_against_reference(case.describe(pass_, type_name, layout, impl="cpu:gemm"))
 
 
 def test_an_identity_filter_is_exact_over_the_whole_range(impl, dtype):

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import assert_results_close, check_against_reference, named, random
+from helpers import assert_results_close, check_after_poisoning, check_against_reference, errors, named, random
 
 import convprim
 from convprim import Quant, Spec, post, testing
@@ -68,13 +68,6 @@ def winograd(case, pass_, dtype="float32", layout="NXC", **keywords):
     return case.describe(pass_, dtype, layout, algorithm="auto", impl="cpu:winograd", **keywords)
 
 
-def errors(desc):
-    arrays, keywords = random_inputs(desc)
-    expected = testing.reference(desc, *arrays, **keywords)
-    actual = convprim.Primitive(desc).execute(*arrays, **keywords)
-    return [testing.relative_error(*pair) for pair in zip(results(actual), results(expected), strict=True)]
-
-
 @pytest.mark.parametrize(("impl_name", "case"), EXACT, ids=named)
 def test_every_pass(impl_name, case):
     convprim.set_num_threads(3)
@@ -89,12 +82,8 @@ def test_every_pass(impl_name, case):
 def test_inf_and_nan_stay_in_their_windows(impl_name, case):
     for pass_ in PASSES:
         desc = case.describe(pass_, "float32", "NXC", impl=impl_name, padding=0)
-        arrays, keywords = random_inputs(desc)
-        data = (keywords["src"] if pass_ == "backward_weights" else arrays[0]).reshape(-1)
-        data[-1], data[len(data) // 3] = np.inf, np.nan
-        assert_results_close(
-            convprim.Primitive(desc).execute(*arrays, **keywords), testing.reference(desc, *arrays, **keywords)
-        )
+        with check_after_poisoning(desc) as data:
+            data.flat[-1], data.flat[data.size // 3] = np.inf, np.nan
 
 
 @pytest.mark.parametrize("inputs", [3, 16])

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import RAGGED, assert_results_close, check_against_reference, random, run_python
+from helpers import RAGGED, assert_results_close, check_against_reference, make_out, random, run_python
 
 import convprim
 from convprim import ConvDesc, Primitive, Quant, Spec, testing
@@ -118,8 +118,7 @@ def test_threads_and_streams_keep_their_scratch_apart(shared, cupy):
 def test_a_graph_captures_execute(type_name, pass_, layout, cupy):
     desc = LAYER.describe(pass_, type_name, layout, device="cuda", bias=True, weights_layout="OIX")
     primitive, (arrays, keywords) = Primitive(desc), random_inputs(desc)
-    outs = [testing.fill(slot.spec) for slot in desc._problem.slots if slot.written]
-    out, scratch = tuple(outs) if len(outs) == 2 else outs[0], cupy.cuda.alloc(desc.scratchpad_bytes)
+    out, scratch = make_out(desc, testing.fill), cupy.cuda.alloc(desc.scratchpad_bytes)
     stream = cupy.cuda.Stream(non_blocking=True)
     with stream:
         stream.begin_capture()

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-from helpers import assert_results_close, check_against_reference, named
+from helpers import assert_results_close, check_after_poisoning, check_against_reference, named
 
 import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
-from convprim.cli.check import random_inputs
 from convprim.conf.problem import PASSES
 
 pytestmark = pytest.mark.gpu("cuda:depthwise", "cuda:narrow")
@@ -84,22 +83,15 @@ def test_many_boxes_to_a_block(impl, case, pass_):
 @pytest.mark.parametrize("pass_", PASSES)
 def test_inf_and_nan_stay_in_their_windows(impl, case, pass_):
     desc = case.describe(pass_, "bfloat16", "NXC", impl=impl, padding=(0, 1))
-    arrays, keywords = random_inputs(desc)
-    data = keywords["src"] if pass_ == "backward_weights" else arrays[0]
-    data[0, -1, -1, ::5], data[1, 2, 3, 1] = np.inf, np.nan
-    assert_results_close(
-        convprim.Primitive(desc).execute(*arrays, **keywords), testing.reference(desc, *arrays, **keywords)
-    )
+    with check_after_poisoning(desc) as data:
+        data[0, -1, -1, ::5], data[1, 2, 3, 1] = np.inf, np.nan
 
 
 @pytest.mark.parametrize(("impl", "case"), FIRST, ids=named)
 def test_an_infinite_weight_meets_nothing_beyond_the_edge_of_grad_dst(impl, case):
     desc = case.describe("backward_data", "bfloat16", "NXC", impl=impl)
-    arrays, keywords = random_inputs(desc)
-    keywords["weights"][3, 0, 0, 0] = np.inf
-    assert_results_close(
-        convprim.Primitive(desc).execute(*arrays, **keywords), testing.reference(desc, *arrays, **keywords)
-    )
+    with check_after_poisoning(desc, "weights") as weights:
+        weights[3, 0, 0, 0] = np.inf
 
 
 @pytest.mark.parametrize(("impl", "case"), STRIDED, ids=named)

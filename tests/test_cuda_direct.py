@@ -1,12 +1,11 @@
 """`cuda:direct` by name, on the layers that it is for."""
 
 import pytest
-from helpers import assert_results_close, check_against_reference, named
+from helpers import check_after_poisoning, check_against_reference, named
 
 import convprim
-from convprim import post, testing
+from convprim import post
 from convprim.cli.cases import Case
-from convprim.cli.check import random_inputs
 from convprim.conf.padding import MODES
 from convprim.conf.problem import PASSES
 
@@ -52,10 +51,8 @@ def test_padding_modes(mode):
 @pytest.mark.parametrize("pass_", PASSES)
 def test_inf_stays_in_its_windows(pass_):
     desc = CASES[1].describe(pass_, "float32", "NXC", impl="cuda:direct", padding=(0, 1))
-    arrays, keywords = random_inputs(desc)
-    (keywords["src"] if pass_ == "backward_weights" else arrays[0])[0, -1, 3, ::2] = float("inf")
-    result = convprim.Primitive(desc).execute(*arrays, **keywords)
-    assert_results_close(result, testing.reference(desc, *arrays, **keywords))
+    with check_after_poisoning(desc) as data:
+        data[0, -1, 3, ::2] = float("inf")
 
 
 def test_it_is_the_default_for_large_depthwise_filters_and_single_channels():

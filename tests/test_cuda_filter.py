@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import FLOATS, assert_results_close, check_against_reference
+from helpers import FLOATS, check_after_poisoning, check_against_reference
 
 import convprim
 from convprim import post, testing
@@ -56,9 +56,8 @@ def test_views(cupy):
 
 def test_inf_stays_in_its_windows():
     desc = describe(CASES[1], padding_mode="wrap")
-    arrays, _ = random_inputs(desc)
-    arrays[0][0, 0, -1, 31, 0], arrays[0][1, 0, 2, -1, 33] = np.inf, np.nan
-    assert_results_close(convprim.Primitive(desc).execute(*arrays), testing.reference(desc, *arrays))
+    with check_after_poisoning(desc) as data:
+        data[0, 0, -1, 31, 0], data[1, 0, 2, -1, 33] = np.inf, np.nan
 
 
 def test_it_is_the_default_for_large_images_and_volumes():

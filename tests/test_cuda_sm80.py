@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import assert_results_close, check_against_reference
+from helpers import check_after_poisoning, check_against_reference
 
 import convprim
 from convprim import post, testing
@@ -64,11 +64,8 @@ def test_every_layout_with_many_boxes_to_a_block(name, pass_, monkeypatch):
 @pytest.mark.parametrize("name", ["narrow-groups", "part-bundle", "stem", "filter"])
 def test_nan_and_inf_do_not_cross_the_zeros_between_groups_and_taps(name, pass_):
     desc = CASES[name].describe(pass_, "bfloat16", "NXC", impl="cuda:sm80")
-    arrays, keywords = random_inputs(desc)
-    data = keywords["src"] if pass_ == "backward_weights" else arrays[0]
-    data[0, 3, 4, 0], data[-1, -1, -1, -1] = np.nan, np.inf
-    expected = testing.reference(desc, *arrays, **keywords)
-    assert_results_close(convprim.Primitive(desc).execute(*arrays, **keywords), expected)
+    with check_after_poisoning(desc) as data:
+        data[0, 3, 4, 0], data[-1, -1, -1, -1] = np.nan, np.inf
 
 
 @pytest.mark.parametrize("name", ["narrow-groups", "stem"])

@@ -1,11 +1,10 @@
 """`cuda:sm90` by name: every tile and kind of operand, and the limits of TMA."""
 
 import dataclasses
-import functools
 
 import numpy as np
 import pytest
-from helpers import H100, RAGGED, assert_results_close, check_against_reference, named
+from helpers import H100, RAGGED, check_after_poisoning, check_against_reference, errors, named
 
 import convprim
 from convprim import Quant, Spec, _selection, post, testing
@@ -46,12 +45,8 @@ def test_every_tile(table, tile, dtype, pass_, monkeypatch):
 def test_inf_does_not_reach_the_pixels_that_sliding_throws_away(pass_, monkeypatch):
     monkeypatch.setattr(cuda_sm90, "TILES", [tile for tile in cuda_sm90.TILES if tile.slides])
     desc = SLIDING.describe(pass_, "bfloat16", "NXC", impl="cuda:sm90", padding=0)
-    arrays, keywords = random_inputs(desc)
-    data = keywords["src"] if pass_ == "backward_weights" else arrays[0]
-    data[0, 3, -1, 0], data[1, 4, 0, 9] = np.inf, -np.inf
-    assert_results_close(
-        convprim.Primitive(desc).execute(*arrays, **keywords), testing.reference(desc, *arrays, **keywords)
-    )
+    with check_after_poisoning(desc) as data:
+        data[0, 3, -1, 0], data[1, 4, 0, 9] = np.inf, -np.inf
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -94,15 +89,7 @@ def test_a_split_tail_and_limbs_made_ahead(dtype, fpmath, splits_ahead, monkeypa
     case = Case("tail", False, (9, 120, 19, 23), (128, 120, 3, 3), {"padding": 1})
     desc = case.describe("backward_weights", dtype, "NXC", bias=True, fpmath=fpmath, impl="cuda:sm90")
     assert desc.conf.tail_splits > 1 and desc.conf.splits_ahead == splits_ahead
-    arrays, keywords = random_inputs(desc)
-    (gradients, _), (expected, _) = (
-        run(*arrays, **keywords)
-        for run in (convprim.Primitive(desc).execute, functools.partial(testing.reference, desc))
-    )
-    assert (
-        testing.relative_error(gradients, expected)
-        < {"bfloat16": 3e-3, "float32": 3e-7 if fpmath == "strict" else 5e-4}[dtype]
-    )
+    assert errors(desc)[0] < {"bfloat16": 3e-3, "float32": 3e-7 if fpmath == "strict" else 5e-4}[dtype]
 
 
 @pytest.mark.parametrize("pass_", PASSES)

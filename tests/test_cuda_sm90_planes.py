@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from helpers import assert_results_close, check_against_reference
+from helpers import assert_results_close, check_after_poisoning, check_against_reference, errors
 
 import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
-from convprim.cli.check import random_inputs, results
+from convprim.cli.check import random_inputs
 from convprim.conf import cuda_sm90
 from convprim.conf.problem import PASSES
 
@@ -61,25 +61,15 @@ def test_shapes(dtype, pass_):
 @pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize(("fpmath", "most_error"), [("strict", 3e-7), ("tf32", 5e-4), ("bf16", 4e-3)])
 def test_float32_keeps_what_fpmath_asks(fpmath, most_error, pass_):
-    desc = describe(RAGGED, pass_, "float32", fpmath=fpmath)
-    arrays, keywords = random_inputs(desc)
-    found, expected = (
-        convprim.Primitive(desc).execute(*arrays, **keywords),
-        testing.reference(desc, *arrays, **keywords),
-    )
-    assert testing.relative_error(results(found)[0], results(expected)[0]) < most_error
+    assert errors(describe(RAGGED, pass_, "float32", fpmath=fpmath))[0] < most_error
 
 
 @pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_inf_stays_in_its_sample(dtype, pass_):
     desc = describe(RAGGED, pass_, dtype)
-    arrays, keywords = random_inputs(desc)
-    data = keywords["src"] if pass_ == "backward_weights" else arrays[0]
-    data[1, 0, 0, 0], data[2, -1, -1, -1] = np.inf, -np.inf
-    assert_results_close(
-        convprim.Primitive(desc).execute(*arrays, **keywords), testing.reference(desc, *arrays, **keywords)
-    )
+    with check_after_poisoning(desc) as data:
+        data[1, 0, 0, 0], data[2, -1, -1, -1] = np.inf, -np.inf
 
 
 @pytest.mark.parametrize("pass_", PASSES)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import random, run_python
+from helpers import assert_results_close, random, run_python
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, _environment, _one_call, testing
@@ -137,8 +137,7 @@ def test_the_one_call_forms_match_the_primitives():
     grad_src = convprim.conv_backward_data(grad, weights=weights, src_shape=src.shape, **keywords)
     testing.assert_close(grad_src, testing.reference(desc.backward_data(), grad, weights=weights))
     gradients = convprim.conv_backward_weights(grad, src=src, weights_shape=weights.shape, bias=True, **keywords)
-    for got, wanted in zip(gradients, testing.reference(desc.backward_weights(), grad, src=src), strict=True):
-        testing.assert_close(got, wanted)
+    assert_results_close(gradients, testing.reference(desc.backward_weights(), grad, src=src))
     assert convprim.conv_backward_weights(grad, src=src, weights_shape=weights.shape, **keywords)[1] is None
 
 

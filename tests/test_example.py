@@ -2,13 +2,11 @@
 
 import os
 import runpy
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CPU_AND_CUDA, ROOT
+from helpers import CPU_AND_CUDA, ROOT, run_example
 from torch.nn import functional
 
 import convprim
@@ -58,12 +56,13 @@ def test_logits_match_pytorch(example, expected, impl, dtype, xp):
 
 @pytest.mark.parametrize("backend", CPU_AND_CUDA)
 def test_the_script(backend):
-    command = [sys.executable, SCRIPT, "--backend", backend, *(["--weights", WEIGHTS] if WEIGHTS else [])]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    done = run_example(SCRIPT, "--backend", backend, *(["--weights", WEIGHTS] if WEIGHTS else []))
+    assert done.returncode == 0, done.stderr
+    lines = done.stdout.splitlines()
     assert any(name in lines[0] for name in convprim.implementations(backend))
     assert lines[1].endswith(" cat")
 
 
 def test_a_missing_file_is_named(tmp_path):
-    done = subprocess.run([sys.executable, SCRIPT, "--weights", tmp_path / "none"], capture_output=True, text=True)
+    done = run_example(SCRIPT, "--weights", tmp_path / "none")
     assert done.stderr.startswith(f"could not load {tmp_path}")

@@ -3,12 +3,10 @@
 import itertools
 import os
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, random
+from helpers import ROOT, random, run_example
 
 import convprim
 from convprim import ArgumentError, ConvDesc, Quant, UnsupportedError, post, testing
@@ -310,17 +308,8 @@ def test_on_a_cluster_of_processes(tmp_path):
 
 
 def test_the_zarr_example(tmp_path):
-    command = [
-        sys.executable,
-        ROOT / "examples" / "filter_zarr_volume.py",
-        "--shape",
-        "40",
-        "33",
-        "20",
-        "--chunk",
-        "16",
-    ]
-    done = subprocess.run(command, env=os.environ | {"TMPDIR": str(tmp_path)}, capture_output=True, text=True)
+    script = ROOT / "examples" / "filter_zarr_volume.py"
+    done = run_example(script, "--shape", "40", "33", "20", "--chunk", "16", TMPDIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
     assert "in 18 chunks" in done.stdout and "match the reference" in done.stdout
     assert not list(tmp_path.rglob("*.zarr"))

@@ -6,26 +6,22 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import BINARY_POST_OPS, CARDS, FLOATS, H100, UNARY_POST_OPS
+from helpers import BINARY_POST_OPS, CARDS, FLOATS, H100, UNARY_POST_OPS, problem
 
 import convprim
 from convprim import post
-from convprim.cli import benchdnn
 from convprim.conf import cuda_depthwise, cuda_direct, cuda_filter, cuda_narrow, cuda_simt, cuda_sm80, cuda_sm90
 from convprim.conf.plan import Declined
 from convprim.conf.problem import PASSES
 from convprim.gpu import kernel_cache, nvrtc, sources
 
+LAYER = "mb8ic64ih14oc256kh3"
 PERS = itertools.cycle(("element", "channel", "sample_channel", "tensor"))
 EVERY_POST_OP = [
     *UNARY_POST_OPS,
     post.prelu("slope"),
     *(getattr(post, name)(name, per=next(PERS)) for name in BINARY_POST_OPS),
 ]
-
-
-def problem(text="mb8ic64ih14oc256kh3", pass_="forward", dtype="float32", layout="NXC", **keywords):
-    return benchdnn.parse(text).describe(pass_, dtype, layout, bias=True, impl="cpu:reference", **keywords)._problem
 
 
 def assert_compiles(source, *entries, capability=(9, 0)):
@@ -38,14 +34,14 @@ def assert_compiles(source, *entries, capability=(9, 0)):
 @pytest.mark.parametrize("pass_", PASSES)
 def test_simt_tiles(tile, pass_):
     small = tile in cuda_simt.SMALL_TILES
-    one = problem(pass_=pass_, dtype="float64" if small else "float32")
+    one = problem(LAYER, pass_, "float64" if small else "float32")
     conf = dataclasses.replace(cuda_simt.plan(one, H100, None), tile=tile, wide_coordinates=small)
     assert_compiles(sources.simt(one, conf), "simt_gemm", "simt_reduce")
 
 
 @pytest.mark.parametrize(("dtype", "capability"), list(zip(FLOATS, [(8, 0), (8, 9), (8, 6), (7, 5)], strict=True)))
 def test_types_and_post_ops_on_other_cards(dtype, capability):
-    one = problem(dtype=dtype, layout="NCX", post_ops=EVERY_POST_OP)
+    one = problem(LAYER, dtype=dtype, layout="NCX", post_ops=EVERY_POST_OP)
     assert_compiles(sources.simt(one, cuda_simt.plan(one, H100, None)), "simt_gemm", capability=capability)
     assert_compiles(sources.bias_gradient(one), "bias_partials", "bias_total", capability=capability)
 
@@ -121,7 +117,7 @@ def test_the_tallest_depthwise_window():
 @pytest.mark.parametrize("fpmath", ["tf32", "bf16"])
 @pytest.mark.parametrize("pass_", PASSES[::2])
 def test_rounded_float32(fpmath, pass_):
-    one = problem(pass_=pass_, fpmath=fpmath)
+    one = problem(LAYER, pass_, fpmath=fpmath)
     assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_gemm")
     assert_compiles(sources.sm80(one, cuda_sm80.plan(one, H100, None)), "sm80_gemm")
 

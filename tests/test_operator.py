@@ -5,14 +5,13 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import CPU_AND_CUDA, check_against_reference, describe, random
+from helpers import CPU_AND_CUDA, check_against_reference, describe, errors, random
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, post, testing
 from convprim.cli.cases import Case, random_cases
 from convprim.cli.check import random_inputs
 from convprim.conf.problem import PASSES
-from convprim.cpu import blas
 
 GENERAL = ["cpu:gemm", "cpu:reference", pytest.param("cuda:simt", marks=pytest.mark.gpu)]
 POINTWISE = Case("pointwise", False, (2, 16, 5, 4), (8, 16, 1, 1))
@@ -22,9 +21,8 @@ POINTWISE = Case("pointwise", False, (2, 16, 5, 4), (8, 16, 1, 1))
 @pytest.mark.parametrize("name", [*GENERAL, "without a BLAS"])
 def test_complex(name, type_name, request):
     if name == "without a BLAS":
-        found, name = blas.connect(), "cpu:gemm"
-        request.addfinalizer(lambda: blas.use(found))
-        blas.use(None)
+        request.getfixturevalue("no_blas")
+        name = "cpu:gemm"
     for index, case in enumerate([POINTWISE, POINTWISE, *random_cases(seed=42, count=10)]):
         mode = {"padding_mode": "wrap"} if index == 3 and not case.transposed else {}
         for pass_ in PASSES:
@@ -141,8 +139,7 @@ def test_float32_gradients_from_16_bit_inputs(name, type_name):
 @pytest.mark.parametrize(("fpmath", "bound"), [("strict", 3e-7), ("tf32", 1e-3), ("bf16", 8e-3)])
 def test_fpmath_bounds_the_rounding(backend, fpmath, bound):
     desc = POINTWISE.describe("forward", "float32", "NXC", fpmath=fpmath, backend=backend)
-    arrays, _ = random_inputs(desc)
-    assert testing.relative_error(Primitive(desc).execute(*arrays), testing.reference(desc, *arrays)) <= bound
+    assert errors(desc)[0] <= bound
 
 
 class Foreign:

@@ -7,7 +7,7 @@ import itertools
 import math
 
 import pytest
-from helpers import CARDS, H100, hard_cases
+from helpers import CARDS, H100, hard_cases, problem
 
 from convprim._selection import IMPLEMENTATIONS
 from convprim.cli import benchdnn
@@ -28,11 +28,6 @@ from convprim.conf.machine import Cpu
 from convprim.conf.plan import Declined
 from convprim.conf.problem import PASSES
 from convprim.conf.scratchpad import WORKING_BYTES
-
-
-def problem(text, pass_="forward", dtype="float32", layout="NXC"):
-    case = benchdnn.parse(text) if isinstance(text, str) else text
-    return case.describe(pass_, dtype, layout, bias=dtype != "int8", impl="cpu:reference")._problem
 
 
 @pytest.mark.parametrize(
@@ -162,31 +157,21 @@ def test_sm80_fits_resnet_into_each_card(card):
         assert conf.shared_bytes + conf.static_bytes <= card.shared_bytes
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_no_plan_beats_its_least_seconds(dtype):
+@pytest.mark.parametrize(("backend", "dtype"), [("cuda", "bfloat16"), ("cuda", "float32"), ("cpu", "float32")])
+def test_no_plan_beats_its_least_seconds(backend, dtype):
+    machine, rounding = (H100, 0) if backend == "cuda" else (Cpu("avx512", 4, 1 << 20), 1e-9)
     cases = [
-        *itertools.chain(*workloads("cuda").values()),
+        *itertools.chain(*workloads(backend).values()),
         *random_cases(seed=5, count=40),
         benchdnn.parse("mb8ic64id4oc32kd7pd6"),
     ]
     for case, pass_ in itertools.product(cases, PASSES):
         one = case.describe(pass_, dtype, "NXC", impl="cpu:reference")._problem
-        for implementation in (own for own in IMPLEMENTATIONS if own.backend == "cuda"):
+        for implementation in (own for own in IMPLEMENTATIONS if own.backend == backend):
             with contextlib.suppress(Declined):
-                conf = implementation.plan(one, H100, None)
-                assert conf.seconds >= implementation.least_seconds(one, H100)
+                conf = implementation.plan(one, machine, None)
+                assert conf.seconds >= implementation.least_seconds(one, machine) * (1 - rounding)
                 assert getattr(conf, "shared_bytes", 0) <= H100.shared_bytes
-
-
-def test_no_cpu_plan_beats_its_least_seconds():
-    cpu = Cpu("avx512", 4, 1 << 20)
-    cases = [*itertools.chain(*workloads("cpu").values()), *random_cases(seed=5, count=40)]
-    for case, pass_ in itertools.product(cases, PASSES):
-        one = case.describe(pass_, "float32", "NXC", impl="cpu:reference")._problem
-        for implementation in (own for own in IMPLEMENTATIONS if own.backend == "cpu"):
-            with contextlib.suppress(Declined):
-                seconds = implementation.plan(one, cpu, None).seconds
-                assert seconds >= implementation.least_seconds(one, cpu) * (1 - 1e-9)
 
 
 @pytest.mark.parametrize(

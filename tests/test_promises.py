@@ -9,7 +9,16 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import CPU_AND_CUDA, HARD, TENSOR_CORES, assert_results_close, random, run_python
+from helpers import (
+    CPU_AND_CUDA,
+    HARD,
+    TENSOR_CORES,
+    assert_results_close,
+    check_against_reference,
+    make_out,
+    random,
+    run_python,
+)
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, post, testing
@@ -109,9 +118,7 @@ def test_a_depthwise_sum_of_2809_halves(impl_or_simt):
 def test_a_batch_past_65535(impl, dtype):
     case = Case("long-batch", False, (70001, 2, 3), (3, 2, 2))
     for pass_ in PASSES:
-        desc = case.describe(pass_, dtype, "NCX", impl=impl)
-        arrays, keywords = random_inputs(desc)
-        assert_results_close(Primitive(desc).execute(*arrays, **keywords), testing.reference(desc, *arrays, **keywords))
+        check_against_reference(case.describe(pass_, dtype, "NCX", impl=impl))
 
 
 def between_guard_pages(array, at_end):
@@ -143,8 +150,7 @@ def test_nothing_outside_an_array_is_touched(impl, at_end):
             )
             arrays, keywords = random_inputs(desc)
             expected = testing.reference(desc, *arrays, **keywords)
-            out = [guard(np.empty(slot.spec.shape, dtype)) for slot in desc._problem.slots if slot.written]
-            keywords = guard(keywords) | {"out": tuple(out) if len(out) == 2 else out[0]}
+            keywords = guard(keywords) | {"out": make_out(desc, lambda spec: guard(np.empty(spec.shape, spec.dtype)))}
             if desc.backend == "cpu":
                 keywords["scratchpad"] = guard(np.empty(desc.scratchpad_bytes, np.uint8))
             assert_results_close(Primitive(desc).execute(*map(guard, arrays), **keywords), expected)

@@ -1,13 +1,11 @@
 """examples/train_digits.py and examples/filter_in_cuda_graph.py."""
 
 import runpy
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU_AND_CUDA, ROOT, random
+from helpers import CPU_AND_CUDA, ROOT, random, run_example
 from torch.nn import functional
 
 import convprim
@@ -16,14 +14,10 @@ from convprim import testing
 DIGITS, GRAPH = (ROOT / "examples" / name for name in ("train_digits.py", "filter_in_cuda_graph.py"))
 
 
-def run(script, *flags):
-    return subprocess.run([sys.executable, script, *flags], capture_output=True, text=True)
-
-
 @pytest.mark.parametrize("backend", CPU_AND_CUDA)
 def test_digits_are_learnt(backend):
     pytest.importorskip("sklearn")
-    done = run(DIGITS, "--backend", backend)
+    done = run_example(DIGITS, "--backend", backend)
     assert done.returncode == 0, done.stderr
     ran_on, accuracy = done.stdout.splitlines()
     assert ran_on.startswith(f"Ran on {backend}:")
@@ -32,7 +26,7 @@ def test_digits_are_learnt(backend):
 
 def test_an_untrained_network_fails():
     pytest.importorskip("sklearn")
-    done = run(DIGITS, "--epochs", "0")
+    done = run_example(DIGITS, "--epochs", "0")
     assert done.returncode == 1 and "below 95%" in done.stderr
 
 
@@ -55,7 +49,7 @@ def test_the_digit_gradients_match_autograd():
 
 @pytest.mark.gpu
 def test_the_graph_replays():
-    done = run(GRAPH)
+    done = run_example(GRAPH)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("Captured cuda:") and done.stdout.count("matches the reference") == 3
 
@@ -72,5 +66,5 @@ def test_the_captured_filter_is_an_unsharp_mask():
 def test_a_missing_gpu_is_explained(command, monkeypatch):
     pytest.importorskip("sklearn")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    done = run(*command)
+    done = run_example(*command)
     assert done.returncode == 1 and "convprim info" in done.stderr and "Traceback" not in done.stderr
