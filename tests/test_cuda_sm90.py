@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import H100, RAGGED, check_after_poisoning, check_against_reference, errors, named
+from helpers import H100, RAGGED, check_after_poisoning, check_against_reference, errors, named, problem
 
 import convprim
 from convprim import Quant, Spec, _selection, post, testing
@@ -20,12 +20,14 @@ SLIDING = Case("sliding", False, (3, 72, 19, 23), (104, 72, 2, 3), {"padding": (
 SLIDING_VOLUME = Case("volume", False, (2, 32, 5, 6, 14), (40, 32, 2, 2, 3), {"padding": 2, "dilation": (1, 2, 4)})
 
 
-@pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize(
-    ("table", "tile", "dtype"),
+    ("table", "tile", "dtype", "pass_"),
     [
-        *(("TILES", tile, "bfloat16") for tile in cuda_sm90.TILES),
-        *(("LIMB_TILES", tile, "float32") for tile in cuda_sm90.LIMB_TILES),
+        (table, tile, dtype, pass_)
+        for table, dtype in (("TILES", "bfloat16"), ("LIMB_TILES", "float32"))
+        for tile in getattr(cuda_sm90, table)
+        for pass_ in PASSES
+        if cuda_sm90._operands(problem(RAGGED, pass_, dtype)).suits(tile)
     ],
     ids=str,
 )
@@ -33,12 +35,9 @@ def test_every_tile(table, tile, dtype, pass_, monkeypatch):
     fused = {"bias": True, "post_ops": [post.add("skip"), post.relu()] if pass_ == "forward" else []}
     lean = {"scratchpad_limit": "3MiB" if dtype == "bfloat16" else "6MiB"}  # too little to split the sum far
     first, second = (SLIDING, SLIDING_VOLUME) if tile.slides else (RAGGED, RAGGED)
+    monkeypatch.setattr(cuda_sm90, table, (tile,))
     for case, layout, keywords in ((first, "NXC", fused), (second, "NCX", lean), (MANY_TILES, "NXC", {"bias": True})):
-        desc = case.describe(pass_, dtype, layout, impl="cuda:sm90", **keywords)
-        if cuda_sm90._operands(desc._problem).suits(tile):
-            with monkeypatch.context() as patch:
-                patch.setattr(cuda_sm90, table, (tile,))
-                check_against_reference(desc.replace())
+        check_against_reference(case.describe(pass_, dtype, layout, impl="cuda:sm90", **keywords))
 
 
 @pytest.mark.parametrize("pass_", PASSES)

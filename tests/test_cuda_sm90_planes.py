@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_results_close, check_after_poisoning, check_against_reference, errors
+from helpers import assert_results_close, check_after_poisoning, check_against_reference, errors, problem
 
 import convprim
 from convprim import post, testing
@@ -34,21 +34,21 @@ def describe(case, pass_, dtype, **keywords):
     return desc
 
 
-@pytest.mark.parametrize("pass_", PASSES[::2])
 @pytest.mark.parametrize(
-    ("table", "tile", "dtype"),
+    ("table", "tile", "dtype", "pass_"),
     [
-        *(("TILES", tile, "bfloat16") for tile in cuda_sm90.TILES if not tile.slides),
-        *(("LIMB_TILES", tile, "float32") for tile in cuda_sm90.LIMB_TILES),
+        (table, tile, dtype, pass_)
+        for table, dtype in (("TILES", "bfloat16"), ("LIMB_TILES", "float32"))
+        for tile in getattr(cuda_sm90, table)
+        for pass_ in PASSES[::2]
+        if not tile.slides and cuda_sm90._operands(problem(RAGGED, pass_, dtype, "NCX"), planar=True).suits(tile)
     ],
     ids=str,
 )
 def test_every_tile(table, tile, dtype, pass_, monkeypatch):
     ops = [post.add("skip"), post.relu()] if pass_ == "forward" else []
-    desc = describe(RAGGED, pass_, dtype, bias=True, post_ops=ops)
-    if cuda_sm90._operands(desc._problem).suits(tile):
-        monkeypatch.setattr(cuda_sm90, table, (tile,))
-        check_against_reference(desc.replace())
+    monkeypatch.setattr(cuda_sm90, table, (tile,))
+    check_against_reference(describe(RAGGED, pass_, dtype, bias=True, post_ops=ops))
 
 
 @pytest.mark.parametrize("pass_", PASSES)
