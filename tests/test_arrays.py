@@ -1,18 +1,28 @@
 """What `execute` takes: views, other libraries' arrays, `out` and packed weights."""
 
+import ctypes
+import mmap
 import pickle
+import tracemalloc
 import warnings
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU_AND_CUDA, assert_results_close, make_out, random
+from helpers import (
+    CPU_AND_CUDA,
+    HARD,
+    TENSOR_CORES,
+    assert_results_close,
+    make_out,
+    random,
+)
 
 import convprim
 from convprim import ConvDesc, Primitive, post, testing
 from convprim._transfer import to_numpy
-from convprim.cli.cases import Case
-from convprim.cli.check import random_inputs
+from convprim.cli.cases import Case, random_cases
+from convprim.cli.check import random_inputs, results
 from convprim.conf.problem import PASSES
 
 CASES = [
@@ -201,3 +211,65 @@ def test_packed_weights_refuse_another_meaning_and_pickling():
             Primitive(desc.replace(**changes)).execute(src, packed)
     with pytest.raises(convprim.ArgumentError, match="don't pickle"):
         pickle.dumps(packed)
+
+
+def test_columns_of_wider_arrays_and_one_filter_for_all_groups(impl_or_simt):
+    src, weights = random(1, 1, 5, 7)[..., 3:4], random(1, 1, 5, 4)[..., 2:3]
+    assert convprim.conv(src, weights, impl=impl_or_simt).item() == pytest.approx((src * weights).sum(), abs=1e-5)
+    case = HARD["broadcast-weights"]
+    src, weights = random(*case.src), np.broadcast_to(random(1, 1, 3, 3), case.weights)
+    desc = ConvDesc(src, weights, groups=16, impl=impl_or_simt)
+    testing.assert_close(Primitive(desc).execute(src, weights), testing.reference(desc, src, weights))
+
+
+def between_guard_pages(array, at_end):
+    """A copy that touches memory which faults."""
+    pages = -(-array.nbytes // mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages + 1):
+        start = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(start, mmap.PAGESIZE, 0) == 0
+    start = (pages + 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+def test_nothing_outside_an_array_is_touched(impl, at_end):
+    def guard(value):
+        if isinstance(value, dict):
+            return {name: guard(item) for name, item in value.items()}
+        return between_guard_pages(value, at_end)
+
+    for index, case in enumerate(random_cases(seed=51, count=4 if impl.startswith("cuda") else 24)):
+        for pass_ in PASSES:
+            ops = [post.add("skip"), post.prelu("slope")] if pass_ == "forward" else []
+            dtype, layout = ("float32", "float16", "float64")[index % 3], ("NCX", "NXC")[index % 2]
+            desc = case.describe(
+                pass_, dtype, layout, bias=True, post_ops=ops, impl="cuda:*" if impl in TENSOR_CORES else impl
+            )
+            arrays, keywords = random_inputs(desc)
+            expected = testing.reference(desc, *arrays, **keywords)
+            keywords = guard(keywords) | {"out": make_out(desc, lambda spec: guard(np.empty(spec.shape, spec.dtype)))}
+            if desc.backend == "cpu":
+                keywords["scratchpad"] = guard(np.empty(desc.scratchpad_bytes, np.uint8))
+            assert_results_close(Primitive(desc).execute(*map(guard, arrays), **keywords), expected)
+
+
+def test_arrays_go_in_without_a_copy(impl, dtype, xp):
+    src, weights = (
+        xp.asarray(random(4, 40, 40, 80, dtype=dtype))[..., :64],
+        xp.asarray(random(8, 64, 1, 1, dtype=dtype)),
+    )
+    primitive = Primitive(ConvDesc(src, weights, layout="NXC", impl=impl))
+    out = results(primitive.execute(src, weights))[0]
+    tracemalloc.start()
+    primitive.execute(src, weights, out=out)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < src.nbytes / 10
+    assert out.flags.c_contiguous
+    convprim.clear_cache()
+    primitive.execute(src, weights, out=out)
+    assert [queue[-1] for queue in primitive.desc._choice.winner.device.allocator.leases] in ([], ["kernel"])

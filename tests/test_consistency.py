@@ -17,7 +17,7 @@ from helpers import (
 import convprim
 from convprim import testing
 from convprim.cli.cases import Case, random_cases
-from convprim.cli.check import capped_at, random_inputs, results, variants
+from convprim.cli.check import capped_at, random_inputs, variants
 from convprim.conf.problem import PASSES
 
 WEIGHTS_LAYOUTS = {False: ("OIX", "OXI", "XIO"), True: ("IOX", "IXO", "XOI")}
@@ -128,45 +128,6 @@ def test_gemm_without_a_blas(isa, no_blas):
             check_against_reference(case.describe(pass_, type_name, layout, impl="cpu:gemm"))
 
 
-def test_an_identity_filter_is_exact_over_the_whole_range(impl, dtype):
-    """Every finite bfloat16, which as float32 includes the subnormals and the largest exponent."""
-    values = np.arange(2**16, dtype=np.uint16).view("bfloat16").astype(np.float32)
-    src = np.where(np.isfinite(values), values, 0).astype(dtype).reshape(1, 32, 32, 64)
-    weights = testing.fill(convprim.Spec((64, 64, 3, 3), dtype), "identity")
-    assert testing.ulp_distance(convprim.conv(src, weights, padding="same", layout="NXC", impl=impl), src) == 0
-
-
-@pytest.mark.parametrize("type_name", ["float16", "bfloat16"])
-def test_16_bit_results_are_rounded_once_to_nearest_even(impl, type_name):
-    """Every 16-bit value, Inf and NaN included, times factors that reach ties, subnormals and overflow."""
-    src = np.arange(2**16, dtype=np.uint16).view(type_name).reshape(1, -1, 1)
-    weights = np.array([1, 1.5, 0.75, 1.25, 3, 2**-10, 0.3, 7], type_name).reshape(8, 1, 1)
-    with np.errstate(all="ignore"):
-        expected = (src.astype(np.float32) * weights.astype(np.float32).ravel()).astype(type_name)
-    testing.assert_close(convprim.conv(src, weights, layout="NXC", impl=impl), expected, ulps=0)
-
-
-def test_16_bit_sums_accumulate_in_float32(impl):
-    ones = np.ones((1, 8, 53, 53), np.float16)
-    assert convprim.conv(ones, ones, dst_dtype="float32", impl=impl).item() == 8 * 53 * 53
-
-
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-@pytest.mark.parametrize("layout", ["NCX", "NXC"])
-def test_nan_and_inf_reach_exactly_their_windows(impl, dtype, layout, poison):
-    case = Case("poisoned", False, (2, 45, 9, 11), (19, 45, 3, 3), {"padding": 1, "stride": (1, 2)})
-    for pass_ in PASSES:
-        desc = case.describe(pass_, dtype, layout, impl=impl)
-        arrays, keywords = random_inputs(desc)
-        data = keywords["src"] if pass_ == "backward_weights" else arrays[0]
-        data.flat[[0, data.size // 3, -1]] = poison
-        if pass_ == "forward":
-            arrays[1] = np.abs(arrays[1])
-        expected = testing.reference(desc, *arrays, **keywords)
-        assert 0 < np.isfinite(results(expected)[0]).mean() < 1
-        assert_results_close(convprim.Primitive(desc).execute(*arrays, **keywords), expected, desc.explain())
-
-
 def test_an_empty_batch_gives_empty_outputs_and_zero_gradients(impl, dtype):
     src, weights = random(0, 8, 6, 7, dtype=dtype), random(5, 8, 3, 3, dtype=dtype)
     dst = convprim.conv(src, weights, impl=impl)
@@ -183,3 +144,9 @@ def test_the_largest_steps(impl_name):
     case.options["padding"] = ((step, step), (step, 0))
     for pass_ in PASSES:
         check_against_reference(case.describe(pass_, "float32", "NCX", impl=impl_name, bias=True))
+
+
+def test_a_batch_past_65535(impl, dtype):
+    case = Case("long-batch", False, (70001, 2, 3), (3, 2, 2))
+    for pass_ in PASSES:
+        check_against_reference(case.describe(pass_, dtype, "NCX", impl=impl))

@@ -1,6 +1,15 @@
+import gc
+import sys
+
 import numpy as np
 import pytest
-from helpers import CPU_AND_CUDA, assert_results_close, check_against_reference, random, run_python
+from helpers import (
+    CPU_AND_CUDA,
+    assert_results_close,
+    check_against_reference,
+    random,
+    run_python,
+)
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, testing
@@ -128,3 +137,22 @@ def test_scratch_does_not_grow_with_the_im2col_matrix():
     desc = ConvDesc(Spec((1, 1, 800, 800, 800), "float32"), Spec((1, 1, 21, 21, 21), "float32"), impl="cpu:gemm")
     for one in (desc, desc.backward_data(), desc.backward_weights()):
         assert one.scratchpad_bytes < 16 << 20
+
+
+@pytest.mark.parametrize("backend", CPU_AND_CUDA)
+def test_10000_shapes_leave_memory_flat(backend, monkeypatch):
+    monkeypatch.setenv("CONVPRIM_CACHE_CAPACITY", "50")
+    ones, weights = np.ones((100, 1, 103), np.float32), np.ones((1, 1, 3), np.float32)
+    device = HOST if backend == "cpu" else convprim.gpu.device.open_device("cuda:0")
+
+    def held_after(batches):
+        for batch in batches:
+            for width in range(103, 3, -1):
+                assert convprim.conv(ones[:batch, :, :width], weights, backend=backend).min() == 3
+        gc.collect()
+        return np.array([sys.getallocatedblocks(), len(gc.get_objects()), device.allocator.held_bytes])
+
+    convprim.clear_cache()
+    early = held_after(range(100, 90, -1))
+    assert (held_after(range(90, 0, -1)) - early < 1000).all()
+    assert len(getattr(device, "_modules", ())) < 1000
