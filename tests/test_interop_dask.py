@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import ROOT, random, run_example
+from helpers import random
 
 import convprim
 from convprim import ArgumentError, ConvDesc, Quant, UnsupportedError, post, testing
@@ -305,11 +305,3 @@ def test_on_a_cluster_of_processes(tmp_path):
         src, quant = da.from_array(random(1, 2, 20, dtype="uint8"), 6), Quant(src_zero_point=9, weights_scale=[1, 2])
         check(src, random(2, 2, 3, dtype="int8"), padding=2, quant=quant, scheduler=client)
         check(src.astype("bfloat16"), random(2, 2, 3, dtype="bfloat16"), padding=2, scheduler=client)
-
-
-def test_the_zarr_example(tmp_path):
-    script = ROOT / "examples" / "filter_zarr_volume.py"
-    done = run_example(script, "--shape", "40", "33", "20", "--chunk", "16", TMPDIR=str(tmp_path))
-    assert done.returncode == 0, done.stderr
-    assert "in 18 chunks" in done.stdout and "match the reference" in done.stdout
-    assert not list(tmp_path.rglob("*.zarr"))

@@ -1,4 +1,4 @@
-"""examples/train_digits.py and examples/filter_in_cuda_graph.py."""
+"""The scripts in examples/, except ResNet-18, which has its own file."""
 
 import runpy
 
@@ -11,7 +11,9 @@ from torch.nn import functional
 import convprim
 from convprim import testing
 
-DIGITS, GRAPH = (ROOT / "examples" / name for name in ("train_digits.py", "filter_in_cuda_graph.py"))
+DIGITS, GRAPH, ZARR = (
+    ROOT / "examples" / name for name in ("train_digits.py", "filter_in_cuda_graph.py", "filter_zarr_volume.py")
+)
 
 
 @pytest.mark.parametrize("backend", CPU_AND_CUDA)
@@ -68,3 +70,12 @@ def test_a_missing_gpu_is_explained(command, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     done = run_example(*command)
     assert done.returncode == 1 and "convprim info" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_zarr_example(tmp_path):
+    for library in ("dask.array", "distributed", "zarr"):
+        pytest.importorskip(library)
+    done = run_example(ZARR, "--shape", "40", "33", "20", "--chunk", "16", TMPDIR=str(tmp_path))
+    assert done.returncode == 0, done.stderr
+    assert "in 18 chunks" in done.stdout and "match the reference" in done.stdout
+    assert not list(tmp_path.rglob("*.zarr"))
