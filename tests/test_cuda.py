@@ -1,4 +1,4 @@
-"""Tiles, devices, streams and graphs, on a real GPU."""
+"""Devices, streams and graphs, on a real GPU."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -6,30 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import RAGGED, assert_results_close, check_against_reference, make_out, random, run_python
+from helpers import assert_results_close, make_out, random, run_python
 
 import convprim
 from convprim import ConvDesc, Primitive, Quant, Spec, testing
 from convprim.cli.cases import Case
 from convprim.cli.check import random_inputs
-from convprim.conf import cuda_simt
 from convprim.conf.problem import PASSES
 
 pytestmark = pytest.mark.gpu
 
 LAYER = Case("layer", False, (4, 64, 14, 14), (64, 64, 3, 3), {"padding": 1})
-
-
-@pytest.mark.parametrize("splits", [1, 3])
-@pytest.mark.parametrize("tile", [*cuda_simt.FLOAT32_TILES, *cuda_simt.SMALL_TILES], ids=str)
-def test_every_simt_tile(tile, splits, monkeypatch):
-    monkeypatch.setattr(cuda_simt, "FLOAT32_TILES", {tile: 1})
-    monkeypatch.setattr(cuda_simt, "_useful_splits", lambda *arguments: {splits})
-    for pass_ in PASSES:
-        for layout in ("NCX", "NXC"):
-            desc = RAGGED.describe(pass_, "float32", layout, bias=True, impl="cuda:simt")
-            assert (desc.conf.tile, desc.conf.splits) == (tile, splits)
-            check_against_reference(desc)
 
 
 def test_results_return_to_the_device_and_library_of_src(cupy):

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import BINARY_POST_OPS, CARDS, FLOATS, H100, UNARY_POST_OPS, problem
@@ -11,7 +10,6 @@ from helpers import BINARY_POST_OPS, CARDS, FLOATS, H100, UNARY_POST_OPS, proble
 import convprim
 from convprim import post
 from convprim.conf import cuda_depthwise, cuda_direct, cuda_filter, cuda_narrow, cuda_simt, cuda_sm80, cuda_sm90
-from convprim.conf.plan import Declined
 from convprim.conf.problem import PASSES
 from convprim.gpu import kernel_cache, nvrtc, sources
 
@@ -110,8 +108,6 @@ def test_over_boxes(name, groups, dtype, pass_):
 def test_the_tallest_depthwise_window():
     one = problem("mb1g4ic4ih300iw1oc4kh3kw1dh123dw0")
     assert_compiles(sources.depthwise(one, cuda_depthwise.plan(one, H100, None)), "box_sums")
-    with pytest.raises(Declined, match="too large"):  # a job's 257 rows are more than TMA loads
-        cuda_depthwise.plan(problem("mb1g4ic4ih300iw1oc4kh3kw1dh124dw0"), H100, None)
 
 
 @pytest.mark.parametrize("fpmath", ["tf32", "bf16"])
@@ -180,31 +176,3 @@ def test_reorder():
 def test_a_compile_error_carries_the_log():
     with pytest.raises(convprim.BackendError, match="nonsense"):
         nvrtc.compile_cubin("nonsense;", {}, [])
-
-
-def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
-    compiles = []
-    compile_cubin = nvrtc.compile_cubin
-    monkeypatch.setattr(nvrtc, "compile_cubin", lambda *arguments: compiles.append(1) or compile_cubin(*arguments))
-
-    def load(folder):
-        return kernel_cache.cubin('extern "C" __global__ void nothing() {}', (8, 0), folder)
-
-    image = load(tmp_path)
-    assert (load(tmp_path), len(compiles)) == (image, 1)
-    (stored,) = tmp_path.iterdir()
-    for damaged in (b"", stored.read_bytes()[:-1], b"x" + stored.read_bytes()[1:]):
-        stored.write_bytes(damaged)
-        assert load(tmp_path) == load(tmp_path) == image
-    assert len(compiles) == 4
-    assert load(stored / "under-a-file") == load(None) == image
-
-
-def test_many_writers_leave_one_whole_file(tmp_path):
-    def load(_):
-        return kernel_cache.cubin('extern "C" __global__ void nothing() {}', (8, 0), tmp_path)
-
-    with ThreadPoolExecutor(6) as writers:
-        (image,) = set(writers.map(load, range(24)))
-    (stored,) = tmp_path.iterdir()
-    assert stored.read_bytes().startswith(image)

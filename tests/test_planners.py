@@ -181,6 +181,7 @@ def test_no_plan_beats_its_least_seconds(backend, dtype):
         (cuda_depthwise, "g8ic8ih8oc16kh3", "float16", "one channel in each group"),
         (cuda_depthwise, "g8ic8ih40oc8kh31", "float32", "up to 81 taps"),
         (cuda_depthwise, "g8ic8iw900oc8kw3dw200", "float32", "too large"),
+        (cuda_depthwise, "mb1g4ic4ih300iw1oc4kh3kw1dh124dw0", "float32", "too large"),  # TMA can't load 257 rows
         (cuda_narrow, "ic128ih8oc64kh3", "float16", "into 64"),
         (cuda_narrow, "ic32ih8oc32kh3", "float32", "16-bit"),
         (cuda_narrow, "ic64id8oc64kd3", "float16", "too large for shared memory"),
