@@ -393,6 +393,15 @@ def test_only_weights_may_stay_on_the_host(cupy):
 
 @pytest.mark.gpu
 def test_work_follows_the_current_stream(cupy):
-    with cupy.cuda.Stream(non_blocking=True):
-        image = random_array(np.random.default_rng(0), (1000, 1000), "float32")
-        assert_within_rounding(*both(cupy, "gaussian_filter", image, 2), np.abs(image).max())
+    """The input is filled behind a long delay, so work on any other stream would read zeros."""
+    torch = pytest.importorskip("torch")
+    image, stream = random_array(np.random.default_rng(0), (1000, 1000), "float32"), torch.cuda.Stream()
+    with torch.cuda.stream(stream), cupy.cuda.Stream.from_external(stream):
+        actual, expected = both(cupy, "gaussian_filter", image, 2)
+        assert_within_rounding(actual, expected, np.abs(image).max())
+        values, late = cupy.asarray(image), cupy.zeros(image.shape, image.dtype)
+        ndimage.gaussian_filter(late, 2)  # so that no recycled memory holds the answer
+        torch.cuda.synchronize()
+        torch.cuda._sleep(200_000_000)
+        late[...] = values
+        assert_within_rounding(ndimage.gaussian_filter(late, 2).get(), expected, np.abs(image).max())
