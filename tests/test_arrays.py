@@ -1,6 +1,7 @@
 """What `execute` takes: views, other libraries' arrays, `out` and packed weights."""
 
 import ctypes
+import itertools
 import mmap
 import pickle
 import tracemalloc
@@ -14,6 +15,7 @@ from helpers import (
     HARD,
     TENSOR_CORES,
     assert_results_close,
+    describe,
     make_out,
     random,
 )
@@ -255,6 +257,35 @@ def test_nothing_outside_an_array_is_touched(impl, at_end):
             if desc.backend == "cpu":
                 keywords["scratchpad"] = guard(np.empty(desc.scratchpad_bytes, np.uint8))
             assert_results_close(Primitive(desc).execute(*map(guard, arrays), **keywords), expected)
+
+
+def check_layers_cropped_to_nothing_but_padding(name, dtype, xp):
+    """No window reaches dst, so both gradients are zero, whatever lies around grad_dst."""
+    device, checked = name.partition(":")[0], 0
+    # The second layer is for the CUDA specialists that decline the first.
+    for src, weights, groups in (((1, 2, 3, 3, 3), (2, 2, 1, 1, 1), 1), ((1, 8, 3, 3), (8, 1, 1, 1), 8)):
+        axes = range(len(src) - 2)
+        for axis, crop, layout, pass_ in itertools.product(axes, [(-4, 5), (5, -4)], ["NXC", "NCX"], PASSES[1:]):
+            padding = [crop if own == axis else (0, 0) for own in axes]
+            case = Case("cropped", True, src, weights, {"padding": padding, "groups": groups})
+            desc = describe(case, pass_, dtype, layout, name, device=device)
+            assert desc or device == "cuda", f"{name} declines {case}"
+            if desc:
+                _, keywords = random_inputs(desc)
+                grad_dst = xp.asarray(np.ones((21, *desc.dst.shape[1:]), dtype))[10:11]
+                result = Primitive(desc).execute(grad_dst, **keywords, out=make_out(desc, testing.fill))
+                assert not to_numpy("result", results(result)[0]).any(), desc.explain()
+                checked += 1
+    assert checked >= 4
+
+
+def test_a_transposed_layer_cropped_to_nothing_but_padding(impl, dtype, xp, eager_threads):
+    check_layers_cropped_to_nothing_but_padding(impl.partition(",")[0], dtype, xp)
+
+
+@pytest.mark.parametrize("name", ["cpu:depthwise", "cpu:rows"])
+def test_the_cpus_specialists_crop_to_nothing_on_every_instruction_set(name, isa, eager_threads):
+    check_layers_cropped_to_nothing_but_padding(name, "float32", np)
 
 
 def test_arrays_go_in_without_a_copy(impl, dtype, xp):

@@ -1,7 +1,5 @@
 """`cpu:direct`, `cpu:depthwise` and `cpu:rows` by name, on the layers that each of their kernels is for."""
 
-import itertools
-
 import numpy as np
 import pytest
 from helpers import assert_results_close, check_after_poisoning, check_against_reference, named, random
@@ -9,7 +7,7 @@ from helpers import assert_results_close, check_after_poisoning, check_against_r
 import convprim
 from convprim import Quant, Spec, post, testing
 from convprim.cli.cases import Case
-from convprim.cli.check import random_inputs, results
+from convprim.cli.check import random_inputs
 from convprim.conf.problem import PASSES
 
 pytestmark = pytest.mark.usefixtures("isa", "eager_threads")
@@ -91,19 +89,6 @@ def test_backward_weights_reads_views_in_place(inputs):
     (grad_dst,), keywords = random_inputs(desc)
     found, _ = convprim.Primitive(desc).execute(among_nans(grad_dst), src=among_nans(keywords["src"]))
     testing.assert_close(found, testing.reference(desc, grad_dst, **keywords)[0])
-
-
-@pytest.mark.parametrize("name", ["direct", "depthwise", "rows", "gemm"])
-def test_a_transposed_layer_cropped_to_nothing_but_padding(name):
-    """No window reaches dst, so both gradients are zero, whatever lies around grad_dst."""
-    for axis, crop, layout in itertools.product(range(3), [(-4, 5), (5, -4)], ["NXC", "NCX"]):
-        padding = [crop if own == axis else (0, 0) for own in range(3)]
-        case = Case("cropped", True, (1, 2, 3, 3, 3), (2, 2, 1, 1, 1), {"padding": padding})
-        for pass_ in PASSES[1:]:
-            desc = case.describe(pass_, "float32", layout, impl=f"cpu:{name}")
-            _, keywords = random_inputs(desc)
-            grad_dst = np.ones((21, *desc.dst.shape[1:]), np.float32)[10:11]
-            assert not results(convprim.Primitive(desc).execute(grad_dst, **keywords))[0].any()
 
 
 def test_weights_in_sections_get_each_post_op_once():
