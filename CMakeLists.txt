@@ -30,7 +30,7 @@ endfunction()
 add_backend_library(convprim_cpu cpu cpu/src/library.cpp cpu/src/thread_pool.cpp cpu/src/blas.cpp)
 add_backend_library(convprim_cuda gpu gpu/src/library.cpp gpu/src/driver.cpp gpu/src/reorder.cpp gpu/src/simt.cpp
                     gpu/src/sm80.cpp gpu/src/sm90.cpp gpu/src/tensor_map.cpp gpu/src/direct.cpp gpu/src/boxes.cpp
-                    gpu/src/filter.cpp gpu/src/bias_gradient.cpp gpu/src/weights_reduce.cpp)
+                    gpu/src/filter.cpp gpu/src/bias_gradient.cpp gpu/src/weights.cpp gpu/src/weights_reduce.cpp)
 
 # The CPU kernels are built once per instruction set, each time in a namespace of that name.
 function(add_cpu_kernels isa)

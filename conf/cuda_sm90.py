@@ -45,6 +45,7 @@ class ConvSm90Conf(Conf):
     tile: Tile
     limbs: int
     splits_ahead: bool
+    splits_b: bool = field(repr=False)
     stage_depth: int
     stages: int
     tiles: int
@@ -59,6 +60,7 @@ class ConvSm90Conf(Conf):
     slide: int
     padded_plane: int  # 0 unless the images are read as planes
     reduces: bool
+    corrects: bool = field(repr=False)
     windows: tuple[Axis, ...] = field(repr=False)
     packed_strides: tuple[int, ...]
     derived_offset: int | None
@@ -146,6 +148,7 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
         tile=tile,
         limbs=operands.limbs,
         splits_ahead=operands.splits_ahead,
+        splits_b=operands.splits_b,
         stage_depth=operands.depth,
         stages=stages,
         tiles=schedule.tiles,
@@ -160,6 +163,7 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
         slide=_slide(problem) * tile.slides,
         padded_plane=_padded_plane(problem, operands),
         reduces=reduces,
+        corrects=operands.needs_reducing(tile),
         windows=walk.windows,
         packed_strides=weights.strides,
         derived_offset=weights.derived_offset,

@@ -83,7 +83,7 @@ typedef struct {
 
 // See conf/tma_boxes.py.
 typedef struct {
-  int rows, step, first, reach;
+  int rows, step, first;
 } cp_window;
 
 typedef struct {

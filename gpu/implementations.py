@@ -163,7 +163,8 @@ def _over_boxes(source: str, conf: ConvBoxesConf, device: CudaDevice) -> dict[st
         # Plans that differ in shared memory share the kernel, so it is allowed the most.
         "sums": device.function(source, "box_sums", device.facts.shared_bytes),
         "reduce": device.function(source, "weights_reduce") if conf.y_load else abi.ffi.NULL,
-        **_given(conf, "windows image_load y_load box job slices depth_taps splits teams stages stage_bytes"),
+        "windows": [(window.rows, window.step, window.first) for window in conf.windows],
+        **_given(conf, "image_load y_load box job slices depth_taps splits teams stages stage_bytes"),
         **_given(conf, "threads shared_bytes out_vector"),
         **abi.regions(conf.scratch, ("x", "y", "partials")),
     }

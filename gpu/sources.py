@@ -39,7 +39,7 @@ def bias_gradient(problem: Problem) -> str:
 
 
 def sm80(problem: Problem, conf: ConvSm80Conf) -> str:
-    types = {"Half": (FLOAT16 if problem.src.dtype == FLOAT16 else BFLOAT16).name, "Sum": _sum_type(problem)}
+    types = {"Half": (FLOAT16 if problem.src.dtype == FLOAT16 else BFLOAT16).name}
     constants = {
         "kLimbs": conf.limbs,
         "kRowWarps": conf.warps.rows,
@@ -64,6 +64,7 @@ def sm80(problem: Problem, conf: ConvSm80Conf) -> str:
         "kChannelsLast": problem.channels_last,
         "kOutVector": conf.out_vector,
     }
+    types["Sum"] = _sum_type(problem)
     types["Running"] = "u32" if conf.adds_integers else "float"
     types["Staged"] = types["Half" if conf.stages_rounded else "Sum"]
     return _convolution("sm80_image.cu", problem, types, constants | own)
@@ -72,6 +73,7 @@ def sm80(problem: Problem, conf: ConvSm80Conf) -> str:
 def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
     a, b, _ = _operands(problem)
     for_weights = problem.pass_ == "backward_weights"
+    transposed = (not for_weights, False) if conf.padded_plane else (for_weights, for_weights)
     constants = {
         "kLimbs": conf.limbs,
         "kSpatialAxes": problem.rank,
@@ -83,15 +85,16 @@ def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
         "kStore": f"Store::{conf.store}",
         "kSlides": conf.tile.slides,
         "kPlanar": conf.padded_plane > 0,
-        "kSplitsB": for_weights and conf.limbs > 0 and not conf.splits_ahead,
+        "kSplitsB": conf.splits_b,
+        "kADepthAcrossLines": transposed[0],
+        "kBDepthAcrossLines": transposed[1],
         **(
-            {"kIsSplit": conf.reduces, "kCorrects": conf.limbs > 0 or conf.tile.slides}
+            {"kIsSplit": conf.reduces, "kCorrects": conf.corrects}
             if for_weights
             else {"kHasPhases": problem.has_phases}
         ),
     }
     width = conf.tile.columns * (conf.tile.slabs if conf.tile.slides and for_weights else 1)
-    transposed = (not for_weights, False) if conf.padded_plane else (for_weights, for_weights)
     instruction = wgmma.wrapper(a.spec.dtype, b.spec.dtype, width, limbs=conf.limbs > 0, transposed=transposed)
     file = "sm90_weights.cu" if for_weights else "sm90_image.cu"
     return _convolution(file, problem, {"Sum": _sum_type(problem)}, constants, instruction)
@@ -137,13 +140,14 @@ def depthwise(problem: Problem, conf: ConvDepthwiseConf) -> str:
 def narrow(problem: Problem, conf: ConvNarrowConf) -> str:
     g, bundles = problem.geometry, conf.bundles
     constants: dict[str, object] = {"kBundles": bundles.in_slice, "kBundleSteps": bundles.steps}
-    if problem.pass_ != "backward_weights":
+    if conf.y_load is None:
         constants |= {"kBundleColumns": bundles.columns, "kOutVector": conf.out_vector}
         dtype = problem.src.dtype
         instruction = wgmma.wrapper(dtype, dtype, bundles.columns, limbs=False)
         return _over_boxes("narrow", problem, conf, constants, instruction)
     constants |= {
         **_filter(problem),
+        "kYLineBytes": conf.y_load.line_channels * problem.src.dtype.itemsize,
         "kGroupInputs": g.x_channels,
         "kGroupOutputs": g.y_channels,
         "kBundleGroups": bundles.groups,
@@ -162,14 +166,9 @@ def _filter(problem: Problem) -> dict[str, object]:
 def _over_boxes(
     name: str, problem: Problem, conf: ConvBoxesConf, constants: Mapping[str, object], functions: str = ""
 ) -> str:
-    itemsize = problem.src.dtype.itemsize
-    shared = {
-        "kJob": conf.job,
-        "kLineBytes": conf.image_load.line_channels * itemsize,
-        "kYLineBytes": conf.y_load.line_channels * itemsize if conf.y_load else 0,
-        "kLimbs": 0,
-        "kCorrects": False,
-    }
+    shared = {"kJob": conf.job, "kLineBytes": conf.image_load.line_channels * problem.src.dtype.itemsize}
+    if conf.y_load:
+        shared |= {"kLimbs": 0, "kCorrects": False}
     file = f"{name}_{'weights' if conf.y_load else 'image'}.cu"
     return _convolution(file, problem, {}, {**shared, **constants}, functions)
 
@@ -187,6 +186,7 @@ def _convolution(
     }
     shared_constants = {
         "kPass": f"Pass::{problem.kernel_pass}",
+        "kBackward": problem.kernel_pass == "backward_data",
         "kPaddingMode": f"PaddingMode::{problem.geometry.padding_mode}",
         "kConjugateB": b.conjugated,
     }

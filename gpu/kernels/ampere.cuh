@@ -36,12 +36,11 @@ __device__ inline void store_if(bool wanted, void* target, const T& value) {
 #define STORE_IF(form, ...)                                                                                       \
   asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global" form "; }" ::"r"(int(wanted)), \
                "l"(target), __VA_ARGS__)
+  static_assert(sizeof(T) == 2 || sizeof(T) == 4 || sizeof(T) == 8);
   const u32* words = reinterpret_cast<const u32*>(&value);
   if constexpr (sizeof(T) == 2) STORE_IF(".b16 [%1], %2", "h"(reinterpret_cast<const unsigned short&>(value)));
   if constexpr (sizeof(T) == 4) STORE_IF(".b32 [%1], %2", "r"(words[0]));
   if constexpr (sizeof(T) == 8) STORE_IF(".v2.b32 [%1], {%2, %3}", "r"(words[0]), "r"(words[1]));
-  if constexpr (sizeof(T) == 16)
-    STORE_IF(".v4.b32 [%1], {%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 #undef STORE_IF
 }
 

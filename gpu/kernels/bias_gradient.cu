@@ -1,38 +1,77 @@
 // Sums grad_dst over its pixels in two steps, in a fixed order. Given by gpu/sources.py: the types In, Out and Wide.
-#include "common.cuh"
+#include "channels.cuh"
 
 namespace convprim {
 
-constexpr int kThreads = 256;
-
-extern "C" __global__ void __launch_bounds__(kThreads) bias_partials(const __grid_constant__ BiasGradientParams p) {
-  __shared__ Wide sums[kThreads];
-  const int block_pixels = kThreads / p.block_channels;
-  const bool lanes_along_channels = p.block_channels == 32;
-  const int own_channel = lanes_along_channels ? threadIdx.x % 32 : threadIdx.x / 32;
-  const int own_pixel = lanes_along_channels ? threadIdx.x / 32 : threadIdx.x % 32;
-  const i64 part = blockIdx.x % p.parts, channel = i64(blockIdx.x / p.parts) * p.block_channels + own_channel;
-  const In* plane = reinterpret_cast<const In*>(p.grad_dst.data) + channel * p.grad_dst.stride[1];
-
-  Wide sum = 0;
-  const i64 end = channel < p.channels ? lesser(p.pixels, (part + 1) * p.pixels_per_part) : 0;
-#pragma unroll 4
-  for (i64 pixel = part * p.pixels_per_part + own_pixel; pixel < end; pixel += block_pixels) {
-    sum += Wide(plane[Position<i64>::of_pixel(pixel, p.size[0], p.size[1], p.size[2]).offset_in(p.grad_dst)]);
-  }
-  sums[own_pixel * p.block_channels + own_channel] = sum;
-  __syncthreads();
-  if (own_pixel != 0 || channel >= p.channels) return;
-  for (int other = 1; other < block_pixels; ++other) sum += sums[other * p.block_channels + own_channel];
-  static_cast<Wide*>(p.partials)[part * p.channels + channel] = sum;
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads) bias_total(const __grid_constant__ BiasGradientParams p) {
-  const i64 channel = i64(blockIdx.x) * kThreads + threadIdx.x;
-  if (channel >= p.channels) return;
+// Adds up one column of a block's table in shared memory.
+__device__ Wide column_sum(const Wide* table, int rows, int columns, int column) {
   Wide sum = 0;
 #pragma unroll 16
-  for (int part = 0; part < p.parts; ++part) sum += static_cast<const Wide*>(p.partials)[part * p.channels + channel];
+  for (int row = 0; row < rows; ++row) sum += table[row * columns + column];
+  return sum;
+}
+
+// A thread loads runs of adjacent channels where those are adjacent in memory, and else runs of adjacent pixels.
+template <bool kAlongChannels>
+__device__ void sum_part(const BiasGradientParams& p, Wide* table) {
+  constexpr int kChannels = kAlongChannels ? kBiasWideBlock : kBiasNarrowBlock;
+  constexpr int kPixels = kBiasThreads * kBiasRun / kChannels;
+  constexpr int kChannelStep = kAlongChannels, kPixelStep = !kAlongChannels;
+  const int place = threadIdx.x * kBiasRun;
+  const int own_channel = kAlongChannels ? place % kChannels : place / kPixels;
+  const int own_pixel = kAlongChannels ? place / kChannels : place % kPixels;
+  const i64 part = blockIdx.x % p.parts, first_channel = i64(blockIdx.x / p.parts) * kChannels;
+  const i64 channel = first_channel + own_channel, first = part * p.pixels_per_part + own_pixel;
+  const i64 end = channel < p.channels ? lesser(p.pixels, (part + 1) * p.pixels_per_part) : 0;
+  const auto address = [&](i64 pixel, i64 channel) {
+    const i64 offset = Position<i64>::of_pixel(pixel, p.size[0], p.size[1], p.size[2]).offset_in(p.grad_dst);
+    return reinterpret_cast<const In*>(p.grad_dst.data) + offset + channel * p.grad_dst.stride[1];
+  };
+
+  Wide sums[kBiasRun] = {};
+  if (p.loads_whole_runs) {
+#pragma unroll 4
+    for (i64 pixel = first; pixel < end; pixel += kPixels) {
+      Channels<In, kBiasRun> run;
+      run.load(reinterpret_cast<const char*>(address(pixel, channel)));
+      UNROLL for (int i = 0; i < kBiasRun; ++i) sums[i] += run[i];
+    }
+  } else {
+    for (i64 pixel = first; pixel < end; pixel += kPixels) {
+      UNROLL for (int i = 0; i < kBiasRun; ++i) {
+        const i64 at_pixel = pixel + i * kPixelStep, at_channel = channel + i * kChannelStep;
+        if (at_pixel < end && at_channel < p.channels) sums[i] += Wide(*address(at_pixel, at_channel));
+      }
+    }
+  }
+  UNROLL for (int i = 0; i < kBiasRun; ++i) {
+    table[(own_pixel + i * kPixelStep) * kChannels + own_channel + i * kChannelStep] = sums[i];
+  }
+  __syncthreads();
+  if (threadIdx.x >= kChannels || first_channel + threadIdx.x >= p.channels) return;
+  static_cast<Wide*>(p.partials)[part * p.channels + first_channel + threadIdx.x] =
+      column_sum(table, kPixels, kChannels, threadIdx.x);
+}
+
+extern "C" __global__ void __launch_bounds__(kBiasThreads) bias_partials(const __grid_constant__ BiasGradientParams p) {
+  __shared__ Wide table[kBiasThreads * kBiasRun];  // [pixel][channel]
+  p.runs_along_channels ? sum_part<true>(p, table) : sum_part<false>(p, table);
+}
+
+extern "C" __global__ void __launch_bounds__(kBiasThreads) bias_total(const __grid_constant__ BiasGradientParams p) {
+  constexpr int kChannels = kBiasNarrowBlock, kSlices = kBiasThreads / kChannels;
+  __shared__ Wide table[kBiasThreads];  // [slice of the parts][channel]
+  const i64 channel = i64(blockIdx.x) * kChannels + threadIdx.x % kChannels;
+  const int parts = channel < p.channels ? p.parts : 0;
+  Wide sum = 0;
+#pragma unroll 8
+  for (int part = threadIdx.x / kChannels; part < parts; part += kSlices) {
+    sum += static_cast<const Wide*>(p.partials)[part * p.channels + channel];
+  }
+  table[threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.x >= kChannels || channel >= p.channels) return;
+  sum = column_sum(table, kSlices, kChannels, threadIdx.x);
   Out& out = reinterpret_cast<Out*>(p.grad_bias.data)[channel * p.grad_bias.stride[1]];
   if (p.accumulates) sum += Wide(out);
   out = Out(sum);

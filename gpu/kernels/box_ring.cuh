@@ -3,7 +3,7 @@
 // the image's edges. conf/tma_boxes.py describes the layout.
 //
 // Given by gpu/sources.py: kPass; the types A, B and Out; kJob, the rows that a thread, a warp or a team takes at a
-// time; and kLineBytes and kYLineBytes, of one pixel in a patch and in a box of y.
+// time; and kLineBytes, of one pixel in a patch.
 #pragma once
 
 #include "ampere.cuh"

@@ -1,4 +1,4 @@
-// Adjacent channels in registers.
+// Loads and stores adjacent channels.
 #pragma once
 
 #include "common.cuh"
@@ -35,5 +35,34 @@ struct Channels<T, kCount, true> {
     return half;
   }
 };
+
+template <class Out, class T, int kCount>
+__device__ inline auto as_stored(const Pack<T, kCount>& results) {
+  if constexpr (sizeof(Out) == 2 && sizeof(T) == 4 && kCount > 1 && __CUDA_ARCH__ >= 800) {
+    Pack<u32, kCount / 2> words;
+    UNROLL for (int i = 0; i < kCount / 2; ++i) words.at[i] =
+        round_pair(Out{}, results.at[2 * i], results.at[2 * i + 1]);
+    return words;
+  } else {
+    Pack<Out, kCount> values;
+    UNROLL for (int i = 0; i < kCount; ++i) values.at[i] = Out(results.at[i]);
+    return values;
+  }
+}
+
+template <class Out, class T, int kCount>
+__device__ inline void store_vector(Out* first, const Pack<T, kCount>& results) {
+  const auto stored = as_stored<Out>(results);
+  *reinterpret_cast<decltype(as_stored<Out>(results))*>(first) = stored;
+}
+
+template <class Out, class T, int kCount>
+__device__ inline void store_channels(const DeviceTensor& out, Out* first, const Pack<T, kCount>& results) {
+  if (kCount == 1 || out.takes_vectors) {
+    store_vector(first, results);
+  } else {
+    UNROLL for (int i = 0; i < kCount; ++i) first[i * out.stride[1]] = Out(results.at[i]);
+  }
+}
 
 }  // namespace convprim

@@ -8,7 +8,6 @@
 
 namespace convprim {
 
-constexpr bool kBackward = kPass == Pass::backward_data;
 constexpr int kSliceChannels = kLineBytes / sizeof(A), kLanes = kSliceChannels / kVector;
 
 // A job along one axis. Going backward, each of its rows has a result for every phase of the stride.

@@ -1,13 +1,8 @@
 // cuda:direct's forward and backward-data. Weights are [tap][input channel of the group][output channel].
-// Also given by gpu/sources.py: kPass and Chain.
+// Also given by gpu/sources.py: Chain.
 #include "direct_window.cuh"
 
 namespace convprim {
-
-constexpr bool kBackward = kPass == Pass::backward_data;
-// Going backward, runs start where the stride's phases do, so which taps reach a pixel is known when compiling.
-constexpr int kWindowBefore = kBackward ? kReach / kRunStride : 0;
-constexpr int kWindow = kBackward ? kWindowBefore + (kRun - 1) / kRunStride + 1 : (kRun - 1) * kRunStride + kReach + 1;
 
 using Sums = Wide[kRun][kOutVector];
 
@@ -65,9 +60,9 @@ __device__ inline void accumulate(const DirectParams& p, const Position<int>& ru
   });
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kDirectThreads)
     direct_sums(const __grid_constant__ DirectParams p, const __grid_constant__ Chain::Params chain) {
-  i64 index = i64(blockIdx.x) * kThreads + threadIdx.x;
+  i64 index = i64(blockIdx.x) * kDirectThreads + threadIdx.x;
   if (index >= p.threads) return;
   // Lanes take a few blocks of channels and then neighbouring pixels, whose windows overlap in L1.
   i64 block = peel(index, p.near_blocks);

@@ -5,11 +5,10 @@
 
 namespace convprim {
 
-constexpr int kWindow = (kRun - 1) * kRunStride + kReach + 1;
 constexpr int kLanesPerPart = kWarpsShareTaps ? 32 : 1;
 
-extern "C" __global__ void __launch_bounds__(kThreads) direct_sums(const __grid_constant__ DirectParams p) {
-  i64 index = i64(blockIdx.x) * kThreads + threadIdx.x;
+extern "C" __global__ void __launch_bounds__(kDirectThreads) direct_sums(const __grid_constant__ DirectParams p) {
+  i64 index = i64(blockIdx.x) * kDirectThreads + threadIdx.x;
   if (index >= p.threads) return;
   const int lane = index % kLanesPerPart;
   index /= kLanesPerPart;
@@ -67,9 +66,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) direct_sums(const __grid_
     }
   }
 }
-
-// A block takes one sector's worth of weights, and its threads share out the parts.
-constexpr int kReducedCells = 8, kReducers = 64;
 
 extern "C" __global__ void __launch_bounds__(kReducedCells* kReducers)
     direct_reduce(const __grid_constant__ DirectParams p) {

@@ -1,7 +1,7 @@
 // What the cuda:direct kernels share. A thread owns a run of kRun pixels along one axis, and a small block of channels.
 // It keeps the run's window in registers, so each value that it loads serves every tap of that axis.
 //
-// Given by gpu/sources.py: the types A, B, Out and Wide; kTaps, kStride and kDilation; kRunAxis and kRun;
+// Given by gpu/sources.py: kBackward; the types A, B, Out and Wide; kTaps, kStride and kDilation; kRunAxis and kRun;
 // kInVector and kOutVector; and kLanewise, under which output channel i of a block hears only from input channel i.
 #pragma once
 
@@ -11,10 +11,12 @@
 
 namespace convprim {
 
-constexpr int kThreads = 128;
 constexpr int kCrossAxis = 3 - kRunAxis;  // with the depth, the axes that a thread loops over
 constexpr int kRunTaps = kTaps.at[kRunAxis], kRunStride = kStride.at[kRunAxis], kRunDilation = kDilation.at[kRunAxis];
 constexpr int kReach = (kRunTaps - 1) * kRunDilation;
+// Going backward, runs start where the stride's phases do, so which taps reach a pixel is known when compiling.
+constexpr int kWindowBefore = kBackward ? kReach / kRunStride : 0;
+constexpr int kWindow = kBackward ? kWindowBefore + (kRun - 1) / kRunStride + 1 : (kRun - 1) * kRunStride + kReach + 1;
 constexpr int kInputsPerOutput = kLanewise ? 1 : kInVector;
 
 template <int kAxis>

@@ -3,6 +3,7 @@
 //
 // Given by gpu/sources.py: the types A, Out and Chain; kTaps and kDilation; kRun, kColumnWarps and kResidentBlocks.
 #include "ampere.cuh"
+#include "channels.cuh"
 #include "epilogue.cuh"
 #include "padding.cuh"
 

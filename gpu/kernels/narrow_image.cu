@@ -3,7 +3,7 @@
 // Also given by gpu/sources.py: Chain; kBundles in a slice, each with kBundleSteps of 16 inputs and kBundleColumns; and
 // kOutVector, the channels that a thread stores at once.
 #include "box_ring.cuh"
-#include "limbs.cuh"
+#include "channels.cuh"
 #include "plain_sums.cuh"
 
 namespace convprim {
@@ -52,7 +52,7 @@ struct Results {
   __device__ void correct_all(Sums& sums) const {
     u32 doubts = 0;
     UNROLL for (int i = 0; i < kBundles * kOwnColumns; ++i) {
-      doubts |= u32(is_doubtful(sums[i / kOwnColumns][sum_of(kRow, i % kOwnColumns)])) << i;
+      doubts |= u32(is_nan(sums[i / kOwnColumns][sum_of(kRow, i % kOwnColumns)])) << i;
     }
 #pragma unroll 1
     for (; doubts; doubts &= doubts - 1) {
@@ -132,7 +132,6 @@ extern "C" __global__ void __launch_bounds__(kMostTeams* kWarpgroup, 1)
 // Writes each slice's weights as they lie in shared memory, [tap][column][input], a piece to each thread. Links between
 // groups get zeros.
 extern "C" __global__ void derive_weights(const __grid_constant__ BoxParams p, const __grid_constant__ TapTable taps) {
-  constexpr bool kBackward = kPass == Pass::backward_data;
   constexpr int kLinePieces = kLineBytes / 16, kBundlePieces = 2 * kBundleSteps;
   const int slice = blockIdx.x / taps.count, tap = blockIdx.x % taps.count;
   const int column = threadIdx.x / kLinePieces, piece = threadIdx.x % kLinePieces, bundle = piece / kBundlePieces;
@@ -145,14 +144,14 @@ extern "C" __global__ void derive_weights(const __grid_constant__ BoxParams p, c
   const auto& at = taps.filter_taps[tap];
   const i64 first = Position<int>{group * p.plain.y_channels, {at[0], at[1], at[2]}}.offset_in(weights) +
                     in_group * weights.stride[kBackward];
-  Pack<B, 8> values;
-  UNROLL for (int i = 0; i < 8; ++i) {
-    const i64 input = i64(slice) * p.image.slice_channels + piece * 8 + i - group * inputs;
+  Pack<B, kPieceValues> values;
+  UNROLL for (int i = 0; i < kPieceValues; ++i) {
+    const i64 input = i64(slice) * p.image.slice_channels + piece * kPieceValues + i - group * inputs;
     const bool linked = exists && u64(input) < inputs;
     values.at[i] = linked ? reinterpret_cast<const B*>(weights.data)[first + input * weights.stride[!kBackward]] : B{};
   }
   char* tile = static_cast<char*>(p.weights) + i64(blockIdx.x) * kTapBytes;
-  *reinterpret_cast<Pack<B, 8>*>(tile + swizzled<kLineBytes>(0, column, piece)) = values;
+  *reinterpret_cast<Pack<B, kPieceValues>*>(tile + swizzled<kLineBytes>(0, column, piece)) = values;
 }
 
 }  // namespace convprim

@@ -79,6 +79,8 @@ struct SimtAxis {
   i64 inverse;                     // of dilation / common, modulo period
 };
 
+constexpr int kSimtThreads = 256;
+
 // out[row, column] = sum over depth of a[row, depth] * b[depth, column], for each group and phase.
 struct SimtParams {
   DeviceTensor a;
@@ -92,6 +94,10 @@ struct SimtParams {
   bool out_runs_along_rows;
   void* partials;  // [split][group][phase][row][column]
 };
+
+constexpr int kDirectThreads = 128;
+// A block of direct_reduce takes one sector's worth of weights, and its threads share out the parts.
+constexpr int kReducedCells = 8, kReducers = 64;
 
 // `a` is the image that windows slide over. Backward-weights reads y as `b`, and `out_size` is then y's.
 struct DirectParams {
@@ -116,19 +122,21 @@ struct FilterParams {
   Divisor tiles[3], channels;
 };
 
+constexpr int kBiasThreads = 256, kBiasRun = 4;
+constexpr int kBiasWideBlock = 32, kBiasNarrowBlock = 8;  // a block's channels, with runs along channels or pixels
+
 struct BiasGradientParams {
   DeviceTensor grad_dst, grad_bias;
   Divisor size[3];
   i64 pixels, channels, pixels_per_part;
   int parts;
-  bool accumulates;
-  int block_channels;  // 32 with lanes along the channels, or 8 with lanes along the pixels
-  void* partials;      // [part][channel]
+  bool accumulates, runs_along_channels, loads_whole_runs;
+  void* partials;  // [part][channel]
 };
 
 constexpr int kReorderAxes = 7;  // a blocked 3D array's, and one for the bytes of an element
 
-constexpr int kReorderTile = 64;
+constexpr int kReorderThreads = 256, kReorderTile = 64;
 
 // Axis 0 is the target's fastest. When transposing, axis 1 is the source's fastest, and `count` counts tiles of those.
 struct ReorderParams {
@@ -160,6 +168,8 @@ struct ReduceParams {
   int parts, tail_parts, lanes_log2;
   bool accumulates;
 };
+
+constexpr int kPieceValues = 8;  // 16-bit values that move together
 
 // See conf/patches.py. Pitches and places count bytes of shared memory.
 struct PatchAxis {
@@ -212,6 +222,11 @@ struct Sm80Params {
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
+
+constexpr int kMostSlide = 8;
+
+// The columns of a tile that cuda:sm90 stores at a time.
+constexpr int chunk_columns(int out_bytes, int tile_columns) { return out_bytes == 4 || tile_columns % 64 ? 32 : 64; }
 
 struct Sm90Taps {
   int first, count, first_offset;

@@ -1,7 +1,7 @@
 // One result by a plain loop. The fast kernels multiply by zeros that are no part of the problem, and float32 limbs
 // can't hold the top of the range. Either way a wrong sum is not finite, so such sums are done again here.
 //
-// Given by gpu/sources.py: kPass, the types A and B, and kConjugateB.
+// Given by gpu/sources.py: kPass and kBackward, the types A and B, and kConjugateB.
 #pragma once
 
 #include "padding.cuh"
@@ -31,7 +31,6 @@ __device__ inline bool find_source(const WindowAxis& axis, i64 place, i64 tap, i
 // Forward or backward-data, at one place and one channel of a group. It stops early at NaN.
 template <class Sum>
 __device__ inline Sum plain_sum(const PlainParams& p, const Position<i64>& place, i64 group, i64 column) {
-  constexpr bool kBackward = kPass == Pass::backward_data;
   const DeviceTensor& image = kBackward ? p.y : p.x;
   const i64 channels = kBackward ? p.y_channels : p.x_channels, weight_step = p.weights.stride[!kBackward];
   const A* a = reinterpret_cast<const A*>(image.data) + group * channels * image.stride[1];

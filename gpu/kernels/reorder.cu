@@ -1,9 +1,7 @@
-// Copies between any two strided views, in units of 1 to 8 bytes.
+// Copies between any two strided views, in units of 1 to 8 bytes, and writes words from the host.
 #include "common.cuh"
 
 namespace convprim {
-
-constexpr int kThreads = 256;
 
 // Adds what the axes from `first` on contribute to the two offsets.
 __device__ inline void locate(const ReorderParams& p, int first, i64 index, i64& from, i64& to) {
@@ -19,7 +17,8 @@ __device__ inline void reorder(const ReorderParams& p) {
   const Unit* source = static_cast<const Unit*>(p.source);
   Unit* target = static_cast<Unit*>(p.target);
   if (!p.transposing) {
-    for (i64 index = i64(blockIdx.x) * kThreads + threadIdx.x; index < p.total; index += i64(gridDim.x) * kThreads) {
+    for (i64 index = i64(blockIdx.x) * kReorderThreads + threadIdx.x; index < p.total;
+         index += i64(gridDim.x) * kReorderThreads) {
       i64 from = 0, to = 0;
       locate(p, 0, index, from, to);
       target[to] = source[from];
@@ -28,7 +27,7 @@ __device__ inline void reorder(const ReorderParams& p) {
   }
 
   __shared__ Unit tile[kReorderTile][kReorderTile + (sizeof(Unit) < 4 ? 4 / sizeof(Unit) : 1)];
-  constexpr int kLineStep = kThreads / kReorderTile, kLines = kReorderTile / kLineStep;
+  constexpr int kLineStep = kReorderThreads / kReorderTile, kLines = kReorderTile / kLineStep;
   const int lane = threadIdx.x % kReorderTile, first_line = threadIdx.x / kReorderTile;
   for (i64 block = blockIdx.x; block < p.total; block += gridDim.x) {
     i64 index = block, from = 0, to = 0;

@@ -11,7 +11,7 @@ namespace convprim {
 
 constexpr bool kIsQuantised = kSame<Wide, u32>;  // unsigned, since int32 sums must wrap
 constexpr bool kCorrects = kPass == Pass::backward_data && !kIsQuantised;
-constexpr int kThreads = 256, kThreadsPerSide = 16;
+constexpr int kThreadsPerSide = 16;
 constexpr int kThreadRows = kTileRows / kThreadsPerSide, kThreadColumns = kTileColumns / kThreadsPerSide;
 constexpr int kBankShift = 4;     // row padding that keeps vectors aligned
 constexpr int kTableDepth = 128;  // pointer steps are computed for this much depth at a time
@@ -40,7 +40,7 @@ template <class T, int kSide, int kVector, bool kLanesAlongDepth>
 struct Carrier {
   using Vector = Pack<T, kVector>;
   static constexpr int kVectors = kSide * kTileDepth / kVector;
-  static constexpr int kPerThread = (kVectors + kThreads - 1) / kThreads;
+  static constexpr int kPerThread = (kVectors + kSimtThreads - 1) / kSimtThreads;
   Vector held[kPerThread];
 
   // Calls body(vector, position on the tile's side, depth) for each of this thread's vectors.
@@ -48,8 +48,8 @@ struct Carrier {
   __device__ void for_each(const Body& body) {
     constexpr int kLine = (kLanesAlongDepth ? kTileDepth : kSide) / kVector;
     UNROLL for (int i = 0; i < kPerThread; ++i) {
-      const int index = threadIdx.x + i * kThreads, along = index % kLine * kVector, across = index / kLine;
-      if (kVectors % kThreads == 0 || index < kVectors) {
+      const int index = threadIdx.x + i * kSimtThreads, along = index % kLine * kVector, across = index / kLine;
+      if (kVectors % kSimtThreads == 0 || index < kVectors) {
         body(held[i], kLanesAlongDepth ? across : along, kLanesAlongDepth ? along : across);
       }
     }
@@ -145,7 +145,7 @@ __device__ inline void multiply(const SimtParams& p, const QuantParams& quant, S
     loop.depths[table % 2 * kTableDepth + threadIdx.x] = step;
   };
   fill_table(0);
-  if (const int row = kThreads - 1 - threadIdx.x; row < kTileRows) {
+  if (const int row = kSimtThreads - 1 - threadIdx.x; row < kTileRows) {
     Step step = (kRowsAreTaps ? tap_step : pixel_step)(p, shared.phase, work.first_row + row, p.rows.divisor);
     step.a_offset += work.group * p.a_channels.divisor * p.a.stride[1];
     loop.rows[row] = step;
@@ -253,7 +253,7 @@ __device__ inline void write(const SimtParams& p, const Chain::Params& chain, Sh
     if (kCorrects && !is_partial && (has_nan || kPaddingMode != PaddingMode::zeros)) correct_own_sums(p, shared, part);
     __syncthreads();
 #pragma unroll 4
-    for (int index = threadIdx.x; index < kStagedRows * kTileColumns; index += kThreads) {
+    for (int index = threadIdx.x; index < kStagedRows * kTileColumns; index += kSimtThreads) {
       const int line = along_rows ? index % kStagedRows : index / kTileColumns;
       const int column = along_rows ? index / kStagedRows : index % kTileColumns;
       const int row = part * kStagedRows + line;
@@ -269,7 +269,7 @@ __device__ inline void write(const SimtParams& p, const Chain::Params& chain, Sh
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2)
+extern "C" __global__ void __launch_bounds__(kSimtThreads, 2)
     simt_gemm(const __grid_constant__ SimtParams p, const __grid_constant__ Chain::Params chain) {
   __shared__ Shared shared;
   Sums sums = {};
@@ -278,10 +278,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 }
 
 // Split-K's second step: one thread for each output adds the splits in order.
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kSimtThreads)
     simt_reduce(const __grid_constant__ SimtParams p, const __grid_constant__ Chain::Params chain) {
   const i64 cells = p.groups.divisor * p.phases.divisor * p.rows.divisor * p.columns.divisor;
-  const i64 cell = i64(blockIdx.x) * kThreads + threadIdx.x;
+  const i64 cell = i64(blockIdx.x) * kSimtThreads + threadIdx.x;
   if (cell >= cells) return;
   i64 group = cell;
   const i64 column = peel(group, p.columns), row_index = peel(group, p.rows), phase = peel(group, p.phases);

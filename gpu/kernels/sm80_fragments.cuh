@@ -49,7 +49,6 @@ __device__ inline int filter_tap(const Band& band, const WindowAxis& axis, int f
 // lacks, between groups or beyond the filter, get zeros.
 extern "C" __global__ void derive_weights(const __grid_constant__ Sm80Params p,
                                           const __grid_constant__ QuantParams quant) {
-  constexpr bool kBackward = kPass == Pass::backward_data;
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (thread >= p.weight_steps * 2 * kWarpColumns) return;
   const i64 step = thread / (2 * kWarpColumns);

@@ -1,6 +1,7 @@
 // cuda:sm80's forward and backward-data: rows are the pixels of a box, read straight from its patch, and the weights
 // come from global memory. Also given by gpu/sources.py: Chain; Sum, and Running and Staged, its types in registers and
 // in shared memory; kHasOneChunk, kFolds and kChannelsLast; and kOutVector, the channels that a thread stores at once.
+#include "channels.cuh"
 #include "plain_sums.cuh"
 #include "sm80_fragments.cuh"
 

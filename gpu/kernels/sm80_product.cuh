@@ -1,4 +1,4 @@
-// What cuda:sm80's kernels share beside the loader: the meaning of the depth and the columns, and the pipeline.
+// What cuda:sm80's kernels share beside the loader: the boxes, the depth, the columns and the pipeline.
 //
 // Given by gpu/sources.py: kPass; the types A, B, Out and Half; kRowWarps, kColumnWarps and kDepthWarps; a warp's
 // kRowTiles of 16 and kColumnTiles of 8; kStages, kResidentBlocks and kGather.
@@ -9,6 +9,36 @@
 namespace convprim {
 
 constexpr int kWarpColumns = 8 * kColumnTiles, kColumns = kColumnWarps * kWarpColumns;
+
+// A block takes every p.splits-th box, so that the blocks that run together work on neighbours.
+struct BoxWalk {
+  int sample, at[3];  // in boxes
+
+  __device__ BoxWalk(const Sm80Params& p, i64 first) {
+    UNROLL for (int i = 2; i >= 0; --i) at[i] = peel(first, p.boxes[i]);
+    sample = first;
+  }
+  __device__ void advance(const Sm80Params& p) {
+    bool carry = false;
+    UNROLL for (int i = 2; i >= 0; --i) {
+      at[i] += p.box_step[1 + i] + carry;
+      carry = at[i] >= int(p.boxes[i].divisor);
+      if (carry) at[i] -= p.boxes[i].divisor;
+    }
+    sample += p.box_step[0] + carry;
+  }
+  __device__ Position<int> origin(const Sm80Params& p) const {
+    return {sample * p.box_samples, {at[0] * p.box[0].divisor, at[1] * p.box[1].divisor, at[2] * p.box[2].divisor}};
+  }
+};
+
+__device__ inline int boxes_of(const Sm80Params& p, i64 split) { return p.boxes_per_split + (split < p.longer_splits); }
+
+// Counts along w first. Beyond the box's last pixel, `lead` is not below p.box_samples.
+__device__ inline Position<int> pixel_in_box(const Sm80Params& p, int index) {
+  const int w = peel(index, p.box[2]), h = peel(index, p.box[1]), d = peel(index, p.box[0]);
+  return {index, {d, h, w}};
+}
 
 struct Warp {
   int lane, column, row, depth;

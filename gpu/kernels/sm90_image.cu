@@ -1,6 +1,7 @@
 // cuda:sm90's forward and backward-data: rows are pixels of the output, and depth is (tap, channel of the input).
 // Strided backward-data is one dense product for each phase of the stride. Also given by gpu/sources.py: Chain and
 // kHasPhases.
+#include "epilogue.cuh"
 #include "plain_sums.cuh"
 #include "sm90_output.cuh"
 #include "sm90_zero_points.cuh"
@@ -42,7 +43,7 @@ __device__ inline void produce_windows(const Sm90Params& p, const TensorMap& ima
   for_each_tile(p, [&](const Tile& tile) {
     const Position<int> pixel = pixel_at(p, tile.first_pixel);
     int corner[3];
-    UNROLL for (int i = 0; i < 3; ++i) corner[i] = pixel.at[i] * p.axes[i].pixel_step + p.axes[i].first_corner;
+    UNROLL for (int i = 0; i < 3; ++i) corner[i] = corner_of(p.axes[i], pixel.at[i]);
     const int filter = tile.group * p.columns + tile.first_channel;
     const auto for_each_tap = [&](int axis, int outer_tap, const auto& body) {
       if (axis < 3 - kSpatialAxes) return body(0, 0);
@@ -94,7 +95,6 @@ __device__ inline Pack<float, 8> read_pairs(u32 slab, int instruction) {
 
 // Writes [column][tap][stage][limb][kStageDepth], two values to a thread.
 __device__ inline void split_weights(const Sm90Params& p) {
-  constexpr bool kBackward = kPass == Pass::backward_data;
   constexpr int kWords = kStageDepth / 2;
   const DeviceTensor& weights = p.plain.weights;
   const i64 stage = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWords;

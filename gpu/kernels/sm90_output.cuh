@@ -53,7 +53,7 @@ struct OutPixel : Position<int> {
   }
 };
 
-constexpr int kChunkColumns = sizeof(Out) == 4 || kTileColumns % 64 ? 32 : 64;
+constexpr int kChunkColumns = chunk_columns(sizeof(Out), kTileColumns);
 
 // A thread's sums in some columns of one slab.
 struct Chunk {
@@ -112,7 +112,7 @@ struct Outbox {
   static constexpr int kLinesPerLane = kLinePieces / 2;
   SharedLayout shared;
   int consumer, turn = 0;
-  i64 line_offsets[kLinesPerLane < 2 ? 2 : kLinesPerLane];
+  i64 line_offsets[kLinesPerLane];
 
   __device__ static int line(int i) {
     return threadIdx.x % kWarpgroup / 32 * 16 + i * (32 / kLinePieces) + threadIdx.x % 32 / kLinePieces;

@@ -4,10 +4,11 @@
 //
 // Given by gpu/sources.py: kPass; the types A, B, Out and Sum; kSpatialAxes; kConsumers, kSlabs, kTileColumns,
 // kStageDepth and kStages; kStore; kSlides; kPlanar, under which a pointwise layer reads channels-first images in
-// place; kSplitsB, under which one more warpgroup splits B; and multiply_add(), the wgmma of this type and width.
+// place; kSplitsB, under which one more warpgroup splits B; kADepthAcrossLines and kBDepthAcrossLines, where a line of
+// an image's tile is one pixel's channels, or under kPlanar one channel's pixels; and multiply_add(), the wgmma of this
+// type and width.
 #pragma once
 
-#include "epilogue.cuh"
 #include "hopper.cuh"
 #include "limbs.cuh"
 
@@ -15,9 +16,7 @@ namespace convprim {
 
 constexpr int kSlabRows = 64;  // of one wgmma; a consumer has kSlabs of them
 constexpr int kTileSlabs = kConsumers * kSlabs, kTileRows = kTileSlabs * kSlabRows;
-// A line of an image's tile is one pixel's channels, or under kPlanar one channel's pixels.
 constexpr bool kSumsPixels = kPass == Pass::backward_weights;
-constexpr bool kADepthAcrossLines = kSumsPixels != kPlanar, kBDepthAcrossLines = kSumsPixels && !kPlanar;
 constexpr int kOperandBytes = kLimbs ? 2 : sizeof(A), kInstructionDepth = 32 / kOperandBytes;
 constexpr int kInstructions = kStageDepth / kInstructionDepth;
 constexpr int kALineBytes = kADepthAcrossLines ? 128 : kStageDepth * sizeof(A);
@@ -25,7 +24,7 @@ constexpr int kBLineBytes = kBDepthAcrossLines ? 128 : kStageDepth * kOperandByt
 constexpr int kBoxBytes = kStageDepth * 128;  // where the depth runs across the lines
 // With few channels, L2 can't keep up with a load for each tap. Under kSlides, the three taps along w read one load at
 // three offsets. Each row of the image then has a few more pixels than the output, which are thrown away.
-constexpr int kSlidingTaps = kSlides ? 3 : 1, kMostSlide = 8;
+constexpr int kSlidingTaps = kSlides ? 3 : 1;
 constexpr bool kSlabsSlide = kSlides && kSumsPixels;  // a consumer's slabs are those three taps
 constexpr int kSlabBytes = kSlabRows * kStageDepth * sizeof(A);
 constexpr int kConsumerBytes = kSlabsSlide ? kBoxBytes + kMostSlide * 128 : kSlabs * kSlabBytes;
@@ -39,7 +38,10 @@ constexpr int kWarpgroups = 1 + kSplitsB + kConsumers;
 constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kSplitterRegisters = 56;
 constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kSplitsB ? 208 : 232;
 
-// conf/sm90_tiles.py adds up the same parts.
+// Where the window of a pixel starts.
+__device__ inline int corner_of(const Sm90Axis& axis, int pixel) { return pixel * axis.pixel_step + axis.first_corner; }
+
+// conf/sm90_tiles.py and conf/cuda_sm90.py add up the same parts.
 struct SharedLayout {
   u32 base;
 

@@ -62,7 +62,7 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
     for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step, ring.advance()) {
       const Position<int> pixel = pixel_at(p, step * kStageDepth);
       int corner[3];
-      UNROLL for (int i = 0; i < 3; ++i) corner[i] = pixel.at[i] * p.axes[i].pixel_step + p.axes[i].first_corner;
+      UNROLL for (int i = 0; i < 3; ++i) corner[i] = corner_of(p.axes[i], pixel.at[i]);
       const Barrier filled =
           ring.claim(x_boxes * kXBoxBytes + (kLoadsLimbs && y_boxes ? kPlanes : y_boxes) * kBoxBytes);
       const u32 a = ring.shared.a(ring.stage),

@@ -3,7 +3,6 @@
 //   sum (x - zx) (w - zw) = sum x w - zw (sum x - zx count) - zx sum w.
 #pragma once
 
-#include "plain_sums.cuh"
 #include "sm90_output.cuh"
 
 namespace convprim {
@@ -64,7 +63,7 @@ struct ZeroPoints {
         bool inside = true;
         UNROLL for (int i = 3 - kSpatialAxes; i < 3; ++i) {
           const Sm90Axis& axis = p.axes[i];
-          const int at = pixels[half].at[i] * axis.pixel_step + axis.first_corner + tap.at[i] * axis.offset_step;
+          const int at = corner_of(axis, pixels[half].at[i]) + tap.at[i] * axis.offset_step;
           inside &= u32(at) < u32(p.plain.axes[i].x_size);
         }
         return inside;

@@ -1,24 +1,41 @@
+// Launches the bias gradient.
 #include "gpu/src/launch.h"
 
 namespace convprim {
+namespace {
+
+// Whether each run of pixels is adjacent in memory, aligned, and inside one plane.
+bool has_aligned_pixel_runs(const Tensor& image, const int64_t* size) {
+  const Tensor dense = channels_first(image.data, image.dtype, 1, size);
+  Tensor planes = image;  // with a plane's pixels in the place of the channels
+  planes.stride[kWidth] = planes.stride[kHeight] = planes.stride[kDepth] = image.stride[kChannel];
+  planes.stride[kChannel] = 1;
+  return same_strides(image, dense, {1, 1, size[0], size[1], size[2]}) && volume(size) % kBiasRun == 0 &&
+         on_device(planes, kBiasRun).takes_vectors;
+}
+
+}  // namespace
 
 void run_bias_gradient(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
-  constexpr int kThreads = 256;
   const cp_geometry& g = plan.problem.geometry;
   const int64_t* size = plan.problem.transposed ? g.x_size : g.y_size;
+  const Tensor grad_dst = call.tensor(CP_DST);
   BiasGradientParams p{};
-  p.grad_dst = on_device(call.tensor(CP_DST));
+  p.grad_dst = on_device(grad_dst, kBiasRun);
   p.grad_bias = on_device(call.tensor(CP_BIAS));
   for (int i = 0; i < 3; ++i) p.size[i] = divisor(size[i]);
   p.pixels = g.batch * volume(size);
   p.channels = g.groups * (plan.problem.transposed ? g.x_channels : g.y_channels);
   p.accumulates = plan.problem.accumulate;
   p.parts = plan.bias.parts;
-  p.pixels_per_part = ceil_div(p.pixels, p.parts);
-  p.block_channels = p.channels > 8 && p.grad_dst.stride[kChannel] == 1 ? 32 : 8;
+  p.pixels_per_part = round_up(ceil_div(p.pixels, p.parts), kBiasRun);
+  p.runs_along_channels = p.channels > kBiasNarrowBlock && grad_dst.stride[kChannel] == 1;
+  p.loads_whole_runs = p.runs_along_channels ? p.grad_dst.takes_vectors && p.channels % kBiasRun == 0
+                                             : has_aligned_pixel_runs(grad_dst, size);
   p.partials = call.region<void>(plan.bias.bias_sums);
-  launch(plan.bias.partials, ceil_div(p.channels, p.block_channels) * p.parts, kThreads, 0, stream, p);
-  launch(plan.bias.total, ceil_div(p.channels, kThreads), kThreads, 0, stream, p);
+  const int block_channels = p.runs_along_channels ? kBiasWideBlock : kBiasNarrowBlock;
+  launch(plan.bias.partials, ceil_div(p.channels, block_channels) * p.parts, kBiasThreads, 0, stream, p);
+  launch(plan.bias.total, ceil_div(p.channels, kBiasNarrowBlock), kBiasThreads, 0, stream, p);
 }
 
 }  // namespace convprim

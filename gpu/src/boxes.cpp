@@ -1,11 +1,13 @@
 // Launches cuda:depthwise and cuda:narrow.
+#include "gpu/src/epilogue.h"
 #include "gpu/src/launch.h"
 #include "gpu/src/tma_image.h"
+#include "gpu/src/weights.h"
 
 namespace convprim {
 namespace {
 
-constexpr int kSpatialAxes = 3, kPieceValues = 8;
+constexpr int kSpatialAxes = 3;
 
 // A row of the box starts `windows[i].step` pixels after the last, or along w at the next entry of a strip.
 BoxLoad box_load(const cp_box_load& load, int64_t element_bytes, int place, const cp_window (&windows)[3]) {
@@ -20,9 +22,8 @@ BoxLoad box_load(const cp_box_load& load, int64_t element_bytes, int place, cons
 BoxParams make_params(const cp_cuda_plan& plan, const Tensor& x, const Tensor& y, const Tensor& weights) {
   const cp_geometry& g = plan.problem.geometry;
   const cp_boxes_conf& conf = plan.boxes;
-  const bool backward = plan.problem.pass == CP_BACKWARD_DATA;
-  const int64_t outputs = backward ? g.x_channels : g.y_channels,
-                element_bytes = size_of(plan.problem.slots[CP_SRC].dtype);
+  const auto [outputs, out_size] = output_side(plan.problem);
+  const int64_t element_bytes = size_of(plan.problem.slots[CP_SRC].dtype);
   BoxParams p{};
   p.plain = plain_params(g, x, y, weights);
   p.image = box_load(conf.image_load, element_bytes, 0, conf.windows);
@@ -36,7 +37,7 @@ BoxParams make_params(const cp_cuda_plan& plan, const Tensor& x, const Tensor& y
     p.rows[i] = conf.windows[i].rows;
     p.step[i] = conf.windows[i].step;
     p.first[i] = conf.windows[i].first;
-    p.out_size[i] = int(backward ? g.x_size[i] : g.y_size[i]);
+    p.out_size[i] = int(out_size[i]);
     p.boxes[i] = divisor(ceil_div(p.rows[i], p.box[1 + i]));
     p.jobs[i] = small_divisor(int(ceil_div(p.box[1 + i], conf.job[i])));
     p.box_count *= p.boxes[i].divisor;
@@ -118,7 +119,7 @@ class Launcher {
 
   void run_weights_pass() const {
     BoxParams p = make_params(plan_, x_.tensor, y_.tensor, call_.tensor(CP_WEIGHTS));
-    const cp_window each_pixel[3] = {{0, 1, 0, 0}, {0, 1, 0, 0}, {0, 1, 0, 0}};
+    const cp_window each_pixel[3] = {{0, 1, 0}, {0, 1, 0}, {0, 1, 0}};
     p.y = box_load(conf_.y_load, y_.bytes(), p.strips * p.strip_bytes, each_pixel);
     p.loaded_bytes += conf_.box[0] * p.y.sample_pitch;
     p.part_pitch = part_pitch(g_);

@@ -1,28 +1,29 @@
 // Launches cuda:direct.
+#include "gpu/src/epilogue.h"
 #include "gpu/src/launch.h"
-#include "gpu/src/reorder.h"
+#include "gpu/src/weights.h"
 
 namespace convprim {
 
 void run_direct(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
-  constexpr int kThreads = 128, kReducedCells = 8, kReducers = 64;
   const cp_geometry& g = plan.problem.geometry;
   const cp_cuda_direct_conf& conf = plan.cuda_direct;
   const bool backward_data = plan.problem.pass == CP_BACKWARD_DATA;
-  const int64_t out_channels = backward_data ? g.x_channels : g.y_channels;
+  const auto [in_channels, in_size] = input_side(plan.problem);
+  const auto [out_channels, out_size] = output_side(plan.problem);
 
   DirectParams p{};
   p.a = on_device(backward_data ? call.y() : call.x(), conf.in_vector);
   const DeviceTensor walked = on_device(backward_data ? call.x() : call.y(), conf.out_vector);
   for (int i = 0; i < 3; ++i) {
-    p.a_size[i] = int(backward_data ? g.y_size[i] : g.x_size[i]);
-    p.out_size[i] = int(backward_data ? g.x_size[i] : g.y_size[i]);
+    p.a_size[i] = int(in_size[i]);
+    p.out_size[i] = int(out_size[i]);
     p.pad[i] = int(g.pad[i]);
     p.kept_first[i] = int(g.kept_first[i]);
     p.kept_size[i] = int(g.kept_size[i]);
     p.runs[i] = divisor(conf.runs[i]);
   }
-  p.a_channels = int(backward_data ? g.y_channels : g.x_channels);
+  p.a_channels = int(in_channels);
   p.out_blocks = int(g.groups * out_channels / conf.out_vector);
   p.run_shift = conf.run_shift;
   p.group_blocks = divisor(out_channels / conf.out_vector);
@@ -34,16 +35,16 @@ void run_direct(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
     p.out = walked;
     p.weights = weights_for(plan, call, stream).data;
     Epilogue epilogue(call, g.groups * out_channels, conf.out_vector);
-    return launch(conf.sums, ceil_div(p.threads, kThreads), kThreads, 0, stream, p, epilogue);
+    return launch(conf.sums, ceil_div(p.threads, kDirectThreads), kDirectThreads, 0, stream, p, epilogue);
   }
   p.b = walked;
   p.out = on_device(call.tensor(CP_WEIGHTS));
   p.parts = divisor(conf.parts);
   p.run_count = g.batch * volume(conf.runs);
-  p.cells = int(g.groups * g.y_channels * g.x_channels * volume(g.taps));
+  p.cells = int(weight_count(g));
   p.accumulates = plan.problem.accumulate;
   p.partials = call.region<void>(conf.partials);
-  launch(conf.sums, ceil_div(p.threads, kThreads), kThreads, 0, stream, p);
+  launch(conf.sums, ceil_div(p.threads, kDirectThreads), kDirectThreads, 0, stream, p);
   launch(conf.reduce, ceil_div(p.cells, kReducedCells), kReducedCells * kReducers, 0, stream, p);
 }
 

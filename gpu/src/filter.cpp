@@ -1,6 +1,7 @@
 // Launches cuda:filter.
+#include "gpu/src/epilogue.h"
 #include "gpu/src/launch.h"
-#include "gpu/src/reorder.h"
+#include "gpu/src/weights.h"
 
 namespace convprim {
 

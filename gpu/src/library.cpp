@@ -1,8 +1,10 @@
 // The exported functions. No exception crosses them.
 #include <algorithm>
+#include <new>
 
 #include "gpu/src/launch.h"
 #include "gpu/src/reorder.h"
+#include "gpu/src/weights.h"
 
 using namespace convprim;
 
@@ -23,6 +25,9 @@ cp_status guarded(const Body& body) {
   } catch (const Failure& failure) {
     last_error = failure.what();
     return failure.status;
+  } catch (const std::bad_alloc&) {
+    last_error = "no host memory";  // short enough to need none
+    return CP_OUT_OF_MEMORY;
   }
 }
 

@@ -2,13 +2,14 @@
 #include <numeric>
 #include <utility>
 
+#include "gpu/src/epilogue.h"
 #include "gpu/src/launch.h"
-#include "gpu/src/reorder.h"
+#include "gpu/src/weights.h"
 
 namespace convprim {
 namespace {
 
-constexpr int kThreads = 256, kVector = 4;
+constexpr int kVector = 4;
 
 // For coprime arguments, by Euclid's algorithm.
 int64_t inverse_modulo(int64_t value, int64_t modulus) {
@@ -68,7 +69,7 @@ void run_simt(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
     p.pixel_count *= p.axes[i].pixels.divisor;
   }
   const int64_t rows = backward_weights ? volume(g.taps) * g.x_channels : p.pixel_count;
-  const int64_t columns = backward_data ? g.x_channels : g.y_channels;
+  const int64_t columns = output_side(plan.problem).channels;
   if (rows == 0) return;
 
   const Tensor weights = backward_weights ? call.tensor(CP_WEIGHTS) : weights_for(plan, call, stream);
@@ -79,7 +80,7 @@ void run_simt(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   p.out = on_device(backward_weights ? by_filter : backward_data ? call.x() : call.y());
   p.b_group_stride = g.y_channels * p.b.stride[backward_data ? 0 : 1];
   p.out_runs_along_rows = columns == 1 || std::abs(p.out.stride[kChannel]) != 1;
-  p.a_channels = divisor(backward_data ? g.y_channels : g.x_channels);
+  p.a_channels = divisor(input_side(plan.problem).channels);
   p.rows = divisor(rows);
   p.columns = divisor(columns);
   p.row_tiles = divisor(ceil_div(rows, conf.tile_rows));
@@ -93,9 +94,9 @@ void run_simt(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   Epilogue epilogue(call, columns, 1);
   if (backward_weights && plan.problem.accumulate) epilogue.steps[0].operand = p.out;
   const int64_t matrices = g.groups * phases, tiles = p.row_tiles.divisor * p.column_tiles.divisor;
-  launch(conf.gemm, matrices * tiles * conf.splits, kThreads, 0, stream, p, epilogue);
+  launch(conf.gemm, matrices * tiles * conf.splits, kSimtThreads, 0, stream, p, epilogue);
   if (conf.splits > 1)
-    launch(conf.reduce, ceil_div(matrices * rows * columns, kThreads), kThreads, 0, stream, p, epilogue);
+    launch(conf.reduce, ceil_div(matrices * rows * columns, kSimtThreads), kSimtThreads, 0, stream, p, epilogue);
 }
 
 }  // namespace convprim

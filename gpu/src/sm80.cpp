@@ -1,11 +1,12 @@
 // Launches cuda:sm80.
+#include "gpu/src/epilogue.h"
 #include "gpu/src/launch.h"
-#include "gpu/src/reorder.h"
+#include "gpu/src/weights.h"
 
 namespace convprim {
 namespace {
 
-constexpr int kPieceValues = 8, kPieceBytes = 16, kDeriveThreads = 256;
+constexpr int kPieceBytes = 16, kDeriveThreads = 256;
 
 // The share of a patch's lines that keeps a block's threads busy for the shortest time.
 int best_line_step(int columns, int lines, int threads) {
@@ -22,7 +23,7 @@ int best_line_step(int columns, int lines, int threads) {
 }
 
 PatchParams patch_params(const cp_cuda_plan& plan, const cp_patch& patch, const cp_band (&bands)[3],
-                         const Tensor& image, const int64_t* size, int64_t group_channels) {
+                         const Tensor& image, Side side) {
   const cp_sm80_conf& conf = plan.sm80;
   PatchParams p{};
   p.image = on_device(image, kPieceValues);
@@ -32,11 +33,11 @@ PatchParams patch_params(const cp_cuda_plan& plan, const cp_patch& patch, const 
                  bands[i].step,
                  bands[i].first,
                  bands[i].gap,
-                 int(size[i]),
+                 int(side.size[i]),
                  patch.pitches[1 + i] * kPieceBytes};
   }
-  p.channels = plan.problem.geometry.groups * group_channels;
-  p.bundle_channels = int(conf.bundle_groups * group_channels);
+  p.channels = plan.problem.geometry.groups * side.channels;
+  p.bundle_channels = int(conf.bundle_groups * side.channels);
   p.merged_taps = patch.merged_taps;
   p.bundle_pieces = small_divisor(patch.bundle_pieces);
   p.sample_pitch = patch.pitches[0] * kPieceBytes;
@@ -57,12 +58,11 @@ PatchParams patch_params(const cp_cuda_plan& plan, const cp_patch& patch, const 
 Sm80Params make_params(const cp_cuda_plan& plan, const Tensor& x, const Tensor& y, const Tensor& weights) {
   const cp_geometry& g = plan.problem.geometry;
   const cp_sm80_conf& conf = plan.sm80;
-  const bool backward = plan.problem.pass == CP_BACKWARD_DATA;
-  const int64_t outputs = backward ? g.x_channels : g.y_channels;
+  const auto [outputs, out_size] = output_side(plan.problem);
   Sm80Params p{};
   p.plain = plain_params(g, x, y, weights);
-  p.a = backward ? patch_params(plan, conf.patch, conf.bands, y, g.y_size, g.y_channels)
-                 : patch_params(plan, conf.patch, conf.bands, x, g.x_size, g.x_channels);
+  p.a = patch_params(plan, conf.patch, conf.bands, plan.problem.pass == CP_BACKWARD_DATA ? y : x,
+                     input_side(plan.problem));
   p.fold_volume = 1;
   int64_t box_count = ceil_div(g.batch, conf.box[0]);
   for (int i = 0; i < 3; ++i) {
@@ -73,7 +73,7 @@ Sm80Params make_params(const cp_cuda_plan& plan, const Tensor& x, const Tensor& 
                   small_divisor(strips),
                   int(int64_t(strips) * band.gap / band.step),
                   band.shift,
-                  int(backward ? g.x_size[i] : g.y_size[i]),
+                  int(out_size[i]),
                   band.first_reach,
                   band.reach_per_fold,
                   band.reach_per_tap};
@@ -121,7 +121,7 @@ void run_weights_pass(const cp_cuda_plan& plan, const Call& call, cp_stream stre
   Sm80Params p = make_params(plan, call.x(), call.y(), call.tensor(CP_WEIGHTS));
   cp_band each_pixel[3] = {};
   for (cp_band& band : each_pixel) band.step = 1;
-  p.y = patch_params(plan, conf.y_patch, each_pixel, call.y(), g.y_size, g.y_channels);
+  p.y = patch_params(plan, conf.y_patch, each_pixel, call.y(), output_side(plan.problem));
   p.row_tiles = divisor(conf.row_tiles);
   p.part_pitch = part_pitch(g);
   p.filter_size = volume(g.taps) * g.x_channels;

@@ -1,31 +1,29 @@
 // Launches cuda:sm90.
+#include "gpu/src/epilogue.h"
 #include "gpu/src/launch.h"
 #include "gpu/src/tma_image.h"
+#include "gpu/src/weights.h"
 
 namespace convprim {
 namespace {
 
-constexpr int kWarpRows = 16, kMostSlide = 8, kLineBytes = 128, kLimbBytes = 2, kDeriveThreads = 256;
+constexpr int kWarpRows = 16, kLineBytes = 128, kLimbBytes = 2, kDeriveThreads = 256;
 
 Sm90Params make_params(const cp_cuda_plan& plan, int chunk_channels) {
   const cp_geometry& g = plan.problem.geometry;
   const bool backward = plan.problem.pass == CP_BACKWARD_DATA;
-  const int64_t a_channels = backward ? g.y_channels : g.x_channels, columns = backward ? g.x_channels : g.y_channels;
+  const int64_t a_channels = input_side(plan.problem).channels;
+  const auto [columns, out_size] = output_side(plan.problem);
   Sm90Params p{};
   int64_t pixels = g.batch;
   for (int i = 0; i < 3; ++i) {
     const cp_sm90_axis& given = plan.sm90.axes[i];
     Sm90Axis& axis = p.axes[i];
-    axis = {divisor(given.pixels),
-            divisor(given.phases),
-            divisor(g.taps[i]),
-            given.pixel_step,
-            given.first_corner,
-            given.tap_step,
-            given.offset_step,
-            backward ? int(g.stride[i]) : 1,
-            int(backward ? g.x_size[i] : g.y_size[i]),
-            {}};
+    axis = {divisor(given.pixels), divisor(given.phases),
+            divisor(g.taps[i]),    given.pixel_step,
+            given.first_corner,    given.tap_step,
+            given.offset_step,     backward ? int(g.stride[i]) : 1,
+            int(out_size[i]),      {}};
     for (int phase = 0; phase < given.phases; ++phase) {
       axis.taps[phase] = {given.taps[phase][0], given.taps[phase][1], given.taps[phase][2]};
     }
@@ -59,15 +57,24 @@ TensorMap weights_map(const cp_sm90_conf& conf, const Sm90Params& p, const Tenso
                    {size_of(weights.dtype), conf.stage_depth, conf.tile_columns, conf.rounds_to_tf32 != 0});
 }
 
+// A stage whose depth runs across the lines.
+Box whole_lines(const Image& image, const cp_sm90_conf& conf) {
+  return {image.bytes(), int(kLineBytes / image.bytes()), conf.stage_depth};
+}
+
+TensorMap image_map(const Call& call, const Image& image, const Sm90Axis (&axes)[3], const Box& box, cp_stream stream) {
+  return image.plan.sm90.padded_plane ? image.planes_for_reading(call, box, stream)
+                                      : im2col_map(image.for_reading(call, stream), axes, box);
+}
+
 void run_image_pass(const cp_cuda_plan& plan, const Call& call, const Image& in, const Image& out, cp_stream stream) {
   const cp_geometry& g = plan.problem.geometry;
   const cp_sm90_conf& conf = plan.sm90;
   Sm90Params p = make_params(plan, conf.stage_depth);
   if (p.pixels == 0) return;
-  const Box in_box{in.bytes(), conf.stage_depth, conf.tile_rows, conf.rounds_to_tf32 != 0};
-  const Box plane_box{in.bytes(), int(kLineBytes / in.bytes()), conf.stage_depth};
-  TensorMap in_map = conf.padded_plane ? in.planes_for_reading(call, plane_box, stream)
-                                       : im2col_map(in.for_reading(call, stream), p.axes, in_box);
+  const Box box = conf.padded_plane ? whole_lines(in, conf)
+                                    : Box{in.bytes(), conf.stage_depth, conf.tile_rows, conf.rounds_to_tf32 != 0};
+  TensorMap in_map = image_map(call, in, p.axes, box, stream);
   TensorMap out_map{};
   const Tensor weights = weights_for(plan, call, stream);
   p.plain = plain_params(g, call.x(), call.y(), weights);
@@ -81,7 +88,7 @@ void run_image_pass(const cp_cuda_plan& plan, const Call& call, const Image& in,
   const Tensor target = staged ? out.in_scratch(call) : out.tensor;
   if (conf.store == CP_BY_TMA) {
     // The groups have an axis of their own, so that TMA cuts a tile off at its group's last channel.
-    const Box chunk{out.bytes(), out.bytes() == 4 || conf.tile_columns % 64 ? 32 : 64, kWarpRows};
+    const Box chunk{out.bytes(), chunk_columns(int(out.bytes()), conf.tile_columns), kWarpRows};
     out_map = tiled_map(target.data, {u64(out.group_channels), u64(g.groups), u64(p.pixels)},
                         {u64(out.group_channels * out.bytes()), out.axes(target).pixel_bytes}, chunk);
   }
@@ -105,7 +112,7 @@ TensorMap split_ahead(const cp_sm90_conf& conf, const Call& call, const Image& y
 void run_weights_pass(const cp_cuda_plan& plan, const Call& call, const Image& x, const Image& y, cp_stream stream) {
   const cp_geometry& g = plan.problem.geometry;
   const cp_sm90_conf& conf = plan.sm90;
-  const Box box{x.bytes(), int(kLineBytes / x.bytes()), conf.stage_depth};
+  const Box box = whole_lines(x, conf);
   Sm90Params p = make_params(plan, box.channels);
   p.plain = plain_params(g, x.tensor, y.tensor, call.tensor(CP_WEIGHTS));
   p.row_tiles = divisor(ceil_div(p.tap_count * p.channel_chunks.divisor, conf.tile_rows / box.channels));
@@ -125,12 +132,9 @@ void run_weights_pass(const cp_cuda_plan& plan, const Call& call, const Image& x
 
   Sm90Axis each_pixel[3] = {p.axes[0], p.axes[1], p.axes[2]};
   for (Sm90Axis& axis : each_pixel) axis.pixel_step = 1, axis.first_corner = 0;
-  const auto map_of = [&](const Image& image, const Sm90Axis(&axes)[3], const Box& own) {
-    return conf.padded_plane ? image.planes_for_reading(call, own, stream)
-                             : im2col_map(image.for_reading(call, stream), axes, own);
-  };
-  TensorMap x_map = map_of(x, p.axes, x_box);
-  TensorMap y_map = conf.split_ahead ? split_ahead(conf, call, y, p, stream) : map_of(y, each_pixel, box);
+  TensorMap x_map = image_map(call, x, p.axes, x_box, stream);
+  TensorMap y_map =
+      conf.split_ahead ? split_ahead(conf, call, y, p, stream) : image_map(call, y, each_pixel, box, stream);
   launch(conf.gemm, conf.blocks, conf.threads, conf.shared_bytes, stream, x_map, y_map, p);
   if (p.partials)
     run_weights_reduce(conf.reduce, call, p.partials, conf.splits, stream, tail_cell, conf.tail_splits - 1);

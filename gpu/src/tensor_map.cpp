@@ -21,7 +21,7 @@ int swizzle_of(const Box& box) { return box.channels * box.element_bytes == 128 
 
 MapAxes::MapAxes(const Tensor& tensor, int64_t channels, const int64_t* image, int spatial_axes, int64_t batch)
     : data(tensor.data) {
-  suits_tma = reinterpret_cast<uintptr_t>(data) % 16 == 0 && (channels == 1 || tensor.stride[kChannel] == 1);
+  suits_tma = reinterpret_cast<uintptr_t>(data) % kMapAlignment == 0 && (channels == 1 || tensor.stride[kChannel] == 1);
   size[0] = channels;
   const int64_t bytes = size_of(tensor.dtype);
   int64_t span = round_up(channels * bytes, kMapAlignment);

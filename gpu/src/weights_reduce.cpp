@@ -1,11 +1,6 @@
 #include "gpu/src/launch.h"
 
 namespace convprim {
-namespace {
-
-int64_t weight_count(const cp_geometry& g) { return g.groups * g.y_channels * volume(g.taps) * g.x_channels; }
-
-}  // namespace
 
 int64_t part_pitch(const cp_geometry& g) { return round_up(weight_count(g), kReduceVector); }
 

@@ -60,9 +60,8 @@ struct Sweep {
   explicit Sweep(const cp_problem& problem) : backward(problem.pass == CP_BACKWARD_DATA) {
     const cp_geometry& g = problem.geometry;
     batch = g.batch, groups = g.groups, taps = g.taps, tap_count = volume(taps), padding_mode = g.padding_mode;
-    inputs = backward ? g.y_channels : g.x_channels;
-    outputs = backward ? g.x_channels : g.y_channels;
-    out_size = backward ? g.x_size : g.y_size;
+    inputs = input_side(problem).channels;
+    outputs = output_side(problem).channels, out_size = output_side(problem).size;
     for (int i = 0; i < 3; ++i) {
       const int64_t reach = (taps[i] - 1) * g.dilation[i];
       axes[i] = backward
