@@ -153,6 +153,7 @@ def test_10000_shapes_leave_memory_flat(backend, monkeypatch):
         return np.array([sys.getallocatedblocks(), len(gc.get_objects()), device.allocator.held_bytes])
 
     convprim.clear_cache()
+    loaded = len(getattr(device, "_modules", ()))  # by earlier tests
     early = held_after(range(100, 90, -1))
     assert (held_after(range(90, 0, -1)) - early < 1000).all()
-    assert len(getattr(device, "_modules", ())) < 1000
+    assert len(getattr(device, "_modules", ())) - loaded < 1000
