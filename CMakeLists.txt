@@ -36,8 +36,8 @@ add_backend_library(convprim_cuda gpu gpu/src/library.cpp gpu/src/driver.cpp gpu
 function(add_cpu_kernels isa)
   set(files entry bias_gradient epilogue post_ops requantise results
       gemm_forward gemm_backward_data gemm_backward_weights gemm_weights im2col matrix
-      direct_image direct_weights nine_taps nine_tap_weights panels patch row_products rows sliding_image spans tiles
-      weight_sums winograd_image winograd_weights)
+      direct_image direct_weights nine_taps nine_tap_weights panels patch row_products rows_image rows_weights
+      sliding_image spans spread tiles weight_sums winograd winograd_image winograd_weights)
   list(TRANSFORM files REPLACE ".+" "cpu/src/kernels/\\0.cpp")
   add_library(kernels_${isa} OBJECT ${files})
   target_compile_definitions(kernels_${isa} PRIVATE CP_ISA=${isa})
@@ -46,7 +46,8 @@ function(add_cpu_kernels isa)
 endfunction()
 
 # At -O3 the microkernel's loops are copied for special cases that never occur, which slows its start.
-set_source_files_properties(cpu/src/kernels/tiles.cpp cpu/src/kernels/sliding_image.cpp cpu/src/kernels/rows.cpp
+set_source_files_properties(cpu/src/kernels/tiles.cpp cpu/src/kernels/sliding_image.cpp
+                            cpu/src/kernels/rows_image.cpp cpu/src/kernels/rows_weights.cpp
                             cpu/src/kernels/row_products.cpp cpu/src/kernels/nine_taps.cpp
                             PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 add_cpu_kernels(generic)

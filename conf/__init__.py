@@ -1,1 +1,1 @@
-"""Private: validated problems, machine facts, and the pure planners that turn the two into confs."""
+"""Private: validated problems, the pure planners, and what both backends share at run time."""

@@ -1,4 +1,4 @@
-"""Fills the C structs of abi.h."""
+"""The constants and the C structs of abi.h."""
 
 import functools
 import re
@@ -6,15 +6,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cffi import FFI
 
 from convprim.conf.dtypes import DType
 from convprim.conf.errors import BackendError
 from convprim.conf.problem import Problem, Slot, kernel_shape
-from convprim.conf.scratchpad import Scratch
 from convprim.conf.spec import dense_strides, nbytes
+
+if TYPE_CHECKING:
+    from convprim.conf.scratchpad import Scratch
 
 ffi: Any = FFI()
 
@@ -33,13 +35,19 @@ def open_library(module: str, header: Path) -> Any:
 
 
 declare(Path(__file__).parent / "abi.h")
-OK, NEEDS_CHECKS, FAILED, OUT_OF_MEMORY = range(4)
 
 
 @functools.cache
 def constant(enum: str, name: str) -> int:
     value: int = ffi.typeof(enum).relements[f"CP_{name.upper()}"]
     return value
+
+
+OK, NEEDS_CHECKS, OUT_OF_MEMORY = (constant("cp_status", name) for name in ("ok", "needs_checks", "out_of_memory"))
+
+
+def shared_size(name: str) -> int:
+    return constant("cp_size", name)
 
 
 @functools.cache
@@ -87,7 +95,7 @@ def problem_struct(problem: Problem) -> dict[str, Any]:
     }
 
 
-def regions(scratch: Scratch, names: Iterable[str]) -> dict[str, tuple[int, int]]:
+def regions(scratch: "Scratch", names: Iterable[str]) -> dict[str, tuple[int, int]]:
     booked = {region.name: (region.offset, region.nbytes) for region in scratch.regions}
     return {name: booked.get(name, (-1, 0)) for name in names}
 

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from convprim.conf.allocator import Allocator, Block, Lease
 from convprim.conf.quant import Quant
-from convprim.conf.scratchpad import Allocator, Block, Lease
 from convprim.conf.view import View
 
 # One slot's argument: an array, packed weights, or a scalar operand.

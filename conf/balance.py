@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from convprim.conf.geometry import ceil_div
+from convprim.conf.geometry import ceil_div, even_block
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,6 @@ class Balance:
     @property
     def threads(self) -> int:
         return self.group_threads * self.reducers
-
-    @property
-    def needs_reduction(self) -> bool:
-        return self.reducers > 1
 
     def largest_share(self, groups: int, batch: int, pixels: int) -> int:
         return (
@@ -52,4 +48,4 @@ def balance(threads: int, groups: int, batch: int, pixels: int) -> Balance:
 
 def _useful_splits(count: int, most: int) -> list[int]:
     """The numbers of parts at which the largest part shrinks."""
-    return sorted({ceil_div(count, ceil_div(count, parts)) for parts in range(1, min(count, most) + 1)})
+    return sorted({even_block(count, parts) for parts in range(1, min(count, most) + 1)})

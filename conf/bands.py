@@ -62,7 +62,7 @@ def folded_bands(g: Geometry, backward_data: bool, bundle_outputs: int) -> tuple
 def _forward(g: Geometry, axis: int, fold: int) -> Band:
     stride, dilation = g.stride[axis], g.dilation[axis]
     gap = dilation if fold == 1 else 1
-    taps = ((fold - 1) * stride + (g.taps[axis] - 1) * dilation) // gap + 1
+    taps = ((fold - 1) * stride + g.reach[axis]) // gap + 1
     return Band(ceil_div(g.y_size[axis], fold), fold * stride, -g.pad[axis], gap, taps, fold, 0, 0, -stride, gap)
 
 
@@ -72,7 +72,7 @@ def _backward(g: Geometry, axis: int, step: int) -> Band:
     gap = dilation if fold == 1 else 1
 
     def shifted(shift: int) -> Band:
-        first = ceil_div(pad - shift - (g.taps[axis] - 1) * dilation, stride)
+        first = ceil_div(pad - shift - g.reach[axis], stride)
         taps = ((fold - 1 + pad - shift) // stride - first) // gap + 1
         pixels = ceil_div(g.x_size[axis] + shift, fold)
         return Band(pixels, step, first, gap, taps, fold, shift, pad - shift - stride * first, 1, -stride * gap)

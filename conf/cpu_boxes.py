@@ -61,10 +61,10 @@ class ConvBoxedConf(Conf):
     word_values: int = field(repr=False)
     has_strips: tuple[bool, ...] = field(repr=False)
     bias_parts: int | None = field(repr=False)
+    panel_width: int = field(repr=False)
     patch_pitch: int = field(default=0, repr=False)
     staged_pitch: int = field(default=0, repr=False)
-    panel_width: int = field(default=0, repr=False)  # of backward-weights
-    staged_panels: int = field(default=0, repr=False)  # that pass through a buffer together
+    staged_panels: int = field(default=0, repr=False)  # that pass through a buffer together; cpu:rows counts channels
     looks_ahead: bool = field(default=False, repr=False)
     has_nine_taps: bool = field(default=False, repr=False)
     # Backward-weights spares the copy of an image that has adjacent channels of the right type.
@@ -96,7 +96,7 @@ class Method(ABC):
     table_bytes = 0  # that all threads share
     packed_format: PackedFormat | None = None
     # The largest task that is wanted. `columns` counts outputs through the groups.
-    pixels = columns = most_inputs = 1
+    pixels = columns = 1
     # What a task does just once costs as much as this many of its pixels, columns or inputs.
     pixel_cost = column_cost = input_cost = 0.0
     cycles = 0.0  # for one thread
@@ -114,7 +114,7 @@ class Method(ABC):
         self.size, self.image_size = (g.x_size, g.y_size) if self.backward else (g.y_size, g.x_size)
         self.steps: tuple[int, ...] = (1, 1, 1) if self.backward else g.stride
         self.phases: tuple[int, ...] = g.stride if self.backward else (1, 1, 1)
-        self.reach = tuple((taps - 1) * gap for taps, gap in zip(g.taps, g.dilation, strict=True))
+        self.reach = g.reach
         self.all_pixels = g.batch * math.prod(self.size)
         self.most_inputs = self.inputs
 
@@ -216,6 +216,7 @@ class Method(ABC):
             word_values=self.word_values,
             has_strips=self.has_strips(cut.box),
             bias_parts=bias_parts,
+            panel_width=self.width,
             **buffers.fields,
         )
 

@@ -2,6 +2,7 @@
 
 import math
 
+from convprim.conf.abi import shared_size
 from convprim.conf.cpu_boxes import Buffers, Cut
 from convprim.conf.cpu_panels import THIN_COLUMN_COST, PanelMethod
 from convprim.conf.cpu_tiles import (
@@ -21,7 +22,7 @@ from convprim.conf.machine import Cpu
 from convprim.conf.problem import Problem
 from convprim.conf.spec import nbytes
 
-MAX_INNER_PANELS = 64
+MAX_INNER_PANELS = shared_size("most_inner_panels")
 SECTION_SHARE = 0.6  # of L2
 NEAR_IMAGE_CACHES = 5  # times L2. Smaller images arrive sooner than it takes to ask for them.
 SLICE_BYTES = 512  # of each pixel, that a task copies for thin groups
@@ -67,7 +68,7 @@ class DirectImage(PanelMethod):
         has_rows = problem.channels_last or g.groups * self.inputs == 1
         is_readable = self.image.dtype == (UINT8 if self.word_values == 4 else problem.wide) and self.word_values != 2
         fills_lanes = not self.is_thin or (not self.spreads and self.outputs % self.lanes == 0)
-        if g.padding_mode != "zeros" or (self.word_values == 4 and max(map(max, problem.padding)) > 0):
+        if g.padding_mode != "zeros" or (self.word_values == 4 and problem.is_padded):
             self.copy = "padded"
         elif has_rows and is_readable and self.joins_groups and fills_lanes:
             self.copy = "in_place"
@@ -109,12 +110,12 @@ class DirectImage(PanelMethod):
         # The last vector's spare lanes are stored too.
         spare = (self.groups > 1) * (-self.outputs % self.vector_outputs)
         staged_pitch = round_up(min(staged_panels * self.width, columns + spare), self.vector_outputs)
-        sides = zip(cut.box[1:], self.phases, self.g.taps, strict=True)
-        always = {
-            "classes": math.prod(min(side, phases * (2 * taps + 1)) for side, phases, taps in sides) * CLASS_BYTES,
-            "rows": pixels * ROW_BYTES,
-            "staged": pixels * staged_pitch * self.itemsize,
-        }
+        always = {}
+        if not self.has_nine_taps:
+            sides = zip(cut.box[1:], self.phases, self.g.taps, strict=True)
+            classes = math.prod(min(side, phases * (2 * taps + 1)) for side, phases, taps in sides)
+            always = {"classes": classes * CLASS_BYTES, "rows": pixels * ROW_BYTES}
+        always["staged"] = pixels * staged_pitch * self.itemsize
         if self.spreads:
             pitch = self.spread_inputs(columns)
             always["spread"] = patch_pixels * self.inputs * round_up(columns, self.lanes) * self.itemsize

@@ -61,7 +61,7 @@ class DirectWeights(PanelMethod):
             return False, False
         # Only AVX-512 does enough with each value of x to hide that.
         is_near = g.stride[2] * g.groups * self.inputs * self.itemsize <= NEAR_PIXEL_BYTES or self.cpu.isa == "avx512"
-        needs_padding = not skips_padding and max(map(max, problem.padding)) > 0
+        needs_padding = not skips_padding and problem.is_padded
         is_reused = self.groups * self.outputs > self.width and g.columns > FEW_ROWS
         return is_near and not needs_padding, self.outputs % self.lanes == 0 and not is_reused
 
@@ -75,6 +75,6 @@ class DirectWeights(PanelMethod):
             values["spread"] = self.inputs * self.slab_values(patch_pixels, columns, self.width)
         values["patch"] = self.slab_values(patch_pixels, inputs, pitch) + self.spreads * self.lanes
         always = {name: count * self.itemsize for name, count in values.items()}
-        fields = {"patch_pitch": pitch, "panel_width": self.width, "has_nine_taps": self.has_nine_taps}
+        fields = {"patch_pitch": pitch, "has_nine_taps": self.has_nine_taps}
         fields |= {"x_in_place": self.x_in_place, "y_in_place": self.y_in_place}
         return Buffers(always, {}, fields)

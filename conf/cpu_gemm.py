@@ -47,7 +47,7 @@ class ConvGemmConf(Conf):
 
 def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvGemmConf:
     """Shrinks the blocks, then copies the weights by block, then sheds threads, until the scratch fits."""
-    weight_bytes = problem.geometry.weight_count * problem.wide.itemsize
+    weight_bytes = problem.wide_weight_bytes
     bound = WORKING_BYTES + weight_bytes if limit is None else limit
     copy_weights = problem.pass_ != "backward_weights" and weight_bytes <= bound * 0.9
     threads = cpu.useful_threads(_serial_seconds(problem, cpu))
@@ -91,15 +91,13 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
     in_place = geometry.is_pointwise and gathered.dtype == problem.wide and not problem.slots[SRC].conjugated
     bias_parts, bias_bytes = plan_bias_gradient(problem, threads)
     # Neighbouring groups share cache lines when channels come last; otherwise keep one group's weights warm.
-    pixels_first = problem.channels_last and geometry.weight_count * problem.wide.itemsize < cpu.l2_bytes
+    pixels_first = problem.channels_last and problem.wide_weight_bytes < cpu.l2_bytes
     return ConvGemmConf(
         seconds=_serial_seconds(problem, cpu) / threads,
         scratch=_book(problem, blocks, 1 if inner else threads, in_place, copy_weights, grid, bias_bytes),
         packed_format=None
         if problem.pass_ == "backward_weights"
-        else PackedFormat(
-            f"cpu:OXI{problem.weights_adjustment}", geometry.weight_count * problem.wide.itemsize, holds_zero_point=True
-        ),
+        else PackedFormat(f"cpu:OXI{problem.weights_adjustment}", problem.wide_weight_bytes, holds_zero_point=True),
         isa=cpu.isa,
         threads=threads,
         threading="inner" if inner else "outer",
@@ -162,7 +160,7 @@ def _col2im_blocks(geometry: Geometry, threads: int, elements: int) -> Blocks:
         room = max(1, room // max(size, 1))
         # A box far longer than the filter may as well waste its halo.
         axis = 3 - len(box)
-        halo = (axis_taps - 1) * geometry.dilation[axis] if axis >= 0 else 0
+        halo = geometry.reach[axis] if axis >= 0 else 0
         whole = whole and (box[0] >= size or box[0] >= 8 * halo)
         taps *= axis_taps if whole else 1
 
@@ -199,7 +197,7 @@ def _book(
     else:
         always["accumulator"] = each_thread(math.prod(blocks.x_box) * blocks.x_channels)
         if copy_weights:
-            unpacked["weights"] = geometry.weight_count * itemsize
+            unpacked["weights"] = problem.wide_weight_bytes
         else:
             unpacked["weights_block"] = each_thread(blocks.y_channels * blocks.columns)
     return book(always, unpacked=unpacked, strided=strided)

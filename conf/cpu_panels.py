@@ -36,7 +36,7 @@ class PanelMethod(Method):
         vectors = self.groups * ceil_div(self.outputs, self.vector_outputs) * g.tap_count * tap_steps
         size = vectors * self.cpu.vector_bytes
         require(
-            size <= g.weight_count * self.itemsize + WORKING_BYTES // 2,
+            size <= problem.wide_weight_bytes + WORKING_BYTES // 2,
             "padding these narrow groups to whole vectors would take too much memory",
         )
         sum_bytes = (self.word_values == 4) * g.groups * self.outputs * 4

@@ -2,6 +2,7 @@
 
 import math
 
+from convprim.conf.abi import shared_size
 from convprim.conf.cpu_boxes import Buffers, Cut, Method
 from convprim.conf.cpu_tiles import COPY_CYCLES_PER_BYTE, L1_BYTES, SHORT_RUN, STRIDED_CYCLES_PER_VALUE
 from convprim.conf.dtypes import FLOATS
@@ -11,10 +12,10 @@ from convprim.conf.plan import PackedFormat, require
 from convprim.conf.problem import Problem
 
 MAX_CHANNELS = 8  # in a group, on the side that has fewer
-MOST_RUN_ROWS = 4  # as in cpu/src/kernels/runs.h
+MOST_RUN_ROWS = shared_size("most_run_rows")
 TRANSPOSED_CHANNELS = 8  # that pass between planes and channels last together
 STAGED_PIXELS = 384  # of a row; whole runs of every length
-LEAST_SQUARE_VECTORS = 256  # in a box
+LEAST_SQUARE_VECTORS = shared_size("least_square_vectors")
 ROW_CYCLES = 40  # to copy or to start one
 
 
@@ -35,7 +36,7 @@ class Rows(Method):
         else:
             self.width = self.columns = self.outputs
             self.pixels, self.pixel_cost = cpu.l2_bytes // (4 * self.itemsize * self.inputs), 500
-            self.packed_format = PackedFormat(f"cpu:{problem.kernel_pass} rows", g.weight_count * self.itemsize)
+            self.packed_format = PackedFormat(f"cpu:{problem.kernel_pass} rows", problem.wide_weight_bytes)
             vector_cycles = 0.62 if self.size[1] > 1 and self.steps[1] == g.dilation[1] else 0.9
         rows, vectors = self.all_pixels // self.size[2], round_up(self.size[2], run) // self.lanes
         # A short row leaves too few sums to keep the multipliers busy.

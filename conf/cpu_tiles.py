@@ -2,17 +2,19 @@
 
 from typing import Literal, TypeAlias
 
+from convprim.conf.abi import shared_size
+
 Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "crossed", "repeated"]
 
-TILE_ROWS = 6
+TILE_ROWS = shared_size("tile_rows")
 CROSSED_GROUPS = {"generic": (), "avx2": (2, 4), "avx512": (2, 4, 8)}  # channels
 TILE_VECTORS = {"generic": 2, "avx2": 2, "avx512": 4}
 DOT_VECTORS = {"generic": 3, "avx2": 3, "avx512": 4}
-SHORT_RUN = 2  # vectors, as in cpu/src/kernels/runs.h
+SHORT_RUN = shared_size("short_run")
 STAGED_CHANNELS = 64  # that go through the epilogue together
-LINE_BYTES = 64
+LINE_BYTES = shared_size("line_bytes")
 L1_BYTES = 32 << 10
-ROW_BYTES, CLASS_BYTES = 16, 120  # in a task's lists
+ROW_BYTES, CLASS_BYTES = shared_size("row_bytes"), shared_size("class_bytes")
 
 TILE_CYCLES = 30  # to start one and to store it
 COPY_CYCLES_PER_BYTE = 0.06

@@ -126,7 +126,7 @@ class WinogradWeights(Winograd):
             "products": self.transformed_values(ceil_div(cut.outputs, self.width), panel, panel),
         }
         always = {name: count * self.itemsize for name, count in values.items()}
-        return Buffers(always | {"rows": self.depth_taps * cut.inputs * ROW_BYTES}, {}, {"staged_pitch": self.width})
+        return Buffers(always | {"rows": self.depth_taps * cut.inputs * ROW_BYTES}, {}, {})
 
 
 def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from convprim.conf.cuda_limits import CACHE_LINE_BYTES, resident_by_memory
+from convprim.conf.cuda_weights import by_taps
 from convprim.conf.dtypes import FLOAT32, HALVES
 from convprim.conf.geometry import ceil_div, round_up
 from convprim.conf.machine import Gpu
-from convprim.conf.plan import Declined, PackedFormat, require
+from convprim.conf.plan import Declined, require
 from convprim.conf.problem import Problem
 from convprim.conf.spec import nbytes
 from convprim.conf.tma_boxes import (
-    CACHE_LINE_BYTES,
     HEADER_BYTES,
     MAX_SPAN,
-    RESERVED_BYTES,
     STAGES,
     Boxes,
     ConvBoxesConf,
@@ -86,7 +86,7 @@ class DepthwiseBoxes(Boxes):
             if cut := self.cut(work.job, most_threads // lanes, job_pixels, trims=False):
                 loads = self.image_load(cut.box, channels, channels, 1), self.y_load(cut.box, channels, channels)
                 layout = Layout(work.job, cut, *loads, round_up(cut.jobs * lanes, 32), 1, STAGES, 1)
-                by_memory = (self.gpu.shared_bytes + RESERVED_BYTES) // (self.shared_bytes(layout) + RESERVED_BYTES)
+                by_memory = resident_by_memory(self.gpu, self.shared_bytes(layout))
                 if resident := min(by_memory, work.resident_threads // layout.threads):
                     yield layout._replace(resident=resident)
 
@@ -115,7 +115,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvDepthwiseConf:
     if work is None or not choices:
         raise Declined("the filter's window is too large for the registers or for shared memory")
     seconds, layout = min(choices)
-    packed_format = None if boxes.for_weights else PackedFormat("cuda:XIO", nbytes(problem.weights))
+    packed_format, packed_strides = by_taps(problem, "XIO")
     scratch = boxes.scratch(
         layout, {"weights": nbytes(problem.weights) * (not boxes.for_weights and g.tap_count > FEW_TAPS)}
     )
@@ -124,10 +124,10 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvDepthwiseConf:
     return ConvDepthwiseConf(
         seconds=seconds,
         scratch=scratch,
-        packed_format=packed_format,
+        packed_format=None if boxes.for_weights else packed_format,
         shared_bytes=boxes.shared_bytes(layout),
         out_vector=work.vector,
         resident_threads=work.resident_threads,
-        packed_strides=(1, 1, g.groups, g.tap_count * g.groups, g.taps[2] * g.groups, g.groups),
+        packed_strides=packed_strides,
         **boxes.fields(layout),
     )

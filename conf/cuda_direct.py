@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.cuda_simt import MAX_NARROW_COORDINATE, coordinate_bound
+from convprim.conf.cuda_limits import MAX_NARROW_COORDINATE, coordinate_bound
+from convprim.conf.cuda_weights import by_taps
 from convprim.conf.dtypes import FLOATS
 from convprim.conf.geometry import ceil_div
 from convprim.conf.machine import LAUNCH_SECONDS, Gpu
-from convprim.conf.plan import Conf, PackedFormat, require
+from convprim.conf.plan import Conf, require
 from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import WORKING_BYTES, book
-from convprim.conf.spec import nbytes
+from convprim.conf.scratchpad import book, working_room
 
 FEW_CHANNELS = 32
 MAX_WEIGHTS = 2**28
@@ -67,7 +67,7 @@ class _Walk:
         # Runs go down the columns, which leaves the rows to a warp's lanes.
         self.axis = 1 if self.size[1] > 1 else 2
         self.taps, self.stride = g.taps[self.axis], g.stride[self.axis]
-        self.reach = (self.taps - 1) * g.dilation[self.axis]
+        self.reach = g.reach[self.axis]
         self.shift = g.pad[self.axis] % self.stride if self.backward else 0
 
     def blocks(self) -> Iterator[Block]:
@@ -158,27 +158,24 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
     near_blocks = _near_blocks(out_blocks, block) if problem.channels_last else 1
     threads = g.batch * math.prod(runs) * out_blocks
     require(threads <= MAX_THREADS, "needs more thread blocks than CUDA can launch")
-    parts, bias_parts, packed_format = None, None, None
+    parts, bias_parts = None, None
+    packed_format, packed_strides = by_taps(problem, "XOGI" if walk.backward else "XIO")
     if walk.for_weights:
-        room = (WORKING_BYTES if limit is None else limit) - 512
+        room = working_room(limit)
         bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
-        part_bytes, lanes = g.weight_count * problem.wide.itemsize, 32 if near_blocks == 1 else 1
+        part_bytes, lanes = problem.wide_weight_bytes, 32 if near_blocks == 1 else 1
         part_threads = out_blocks * walk.lines(block) * lanes
         wanted = ceil_div(THREADS_PER_MULTIPROCESSOR * gpu.multiprocessors, part_threads)
         parts = max(1, min(wanted, threads // out_blocks // lanes, (room - bias_bytes) // part_bytes))
         threads = parts * part_threads
         scratch = book({"partials": parts * part_bytes, "bias_sums": bias_bytes})
     else:
-        packed_format = PackedFormat("cuda:XOGI" if walk.backward else "cuda:XIO", nbytes(problem.weights))
         scratch = book({}, unpacked={"weights": packed_format.nbytes})
 
-    filters = g.groups * walk.outputs
-    tap = filters * walk.inputs
-    channel_strides = (filters, 1) if walk.backward else (1, filters)
     return ConvCudaDirectConf(
         seconds=_seconds(problem, gpu, seconds),
         scratch=scratch,
-        packed_format=packed_format,
+        packed_format=None if walk.for_weights else packed_format,
         block=block,
         run_axis=walk.axis,
         runs=runs,
@@ -186,7 +183,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
         near_blocks=near_blocks,
         threads=threads,
         parts=parts,
-        packed_strides=(walk.outputs, *channel_strides, g.taps[1] * g.taps[2] * tap, g.taps[2] * tap, tap),
+        packed_strides=packed_strides,
         bias_parts=bias_parts,
     )
 

@@ -4,19 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim.conf.cuda_simt import MAX_NARROW_COORDINATE, coordinate_bound
-from convprim.conf.cuda_weights import plain_strides
+from convprim.conf.cuda_limits import AMPERE_AND_LATER, MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim.conf.cuda_weights import plain_format, plain_strides
 from convprim.conf.dtypes import FLOAT32, FLOAT64
 from convprim.conf.geometry import ceil_div, round_up
 from convprim.conf.machine import LAUNCH_SECONDS, Gpu
-from convprim.conf.plan import Conf, PackedFormat, require
+from convprim.conf.plan import Conf, require
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import book
-from convprim.conf.spec import nbytes
 
-LEAST_CAPABILITY = (8, 0)
 WARPS = 4
-MAX_BLOCKS = 2**31 - 1
 MAX_SHARED_BYTES = 48 << 10  # that a kernel may declare
 MAX_PATCH_COLUMNS = 256
 MAX_UNROLLED_PRODUCTS = 1100
@@ -57,7 +54,7 @@ class ConvFilterConf(Conf):
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFilterConf:
     g = problem.geometry
-    require(gpu.capability >= LEAST_CAPABILITY, f"needs compute capability 8.0, which {gpu.name} lacks")
+    AMPERE_AND_LATER.require(gpu)
     require(g.x_channels == g.y_channels == 1, "needs one channel in each group, on both sides")
     require(g.groups == 1 or not problem.channels_last, "needs the channels first, unless there is only one")
     require(problem.kernel_pass == "forward" and max(g.stride) == 1, "runs only forward, and without a stride")
@@ -71,7 +68,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFilterConf:
     return ConvFilterConf(
         seconds=seconds,
         scratch=book({}),
-        packed_format=PackedFormat("cuda:plain", nbytes(problem.weights)),
+        packed_format=plain_format(problem),
         tile=tile,
         tiles=_tiles(problem, tile),
         resident_blocks=_resident_blocks(problem, tile, gpu),
@@ -87,12 +84,8 @@ def _blocks(problem: Problem, tile: Tile) -> int:
     return problem.geometry.batch * problem.groups * math.prod(_tiles(problem, tile))
 
 
-def _reach(problem: Problem, axis: int) -> int:
-    return (problem.geometry.taps[axis] - 1) * problem.geometry.dilation[axis]
-
-
 def _patch(problem: Problem, tile: Tile) -> tuple[int, int]:
-    return round_up(tile.rows + _reach(problem, 1), WARPS), tile.columns + _reach(problem, 2)
+    return round_up(tile.rows + problem.geometry.reach[1], WARPS), tile.columns + problem.geometry.reach[2]
 
 
 def _registers(problem: Problem, tile: Tile) -> int:
@@ -124,7 +117,7 @@ def _fits(problem: Problem, tile: Tile) -> bool:
 def _seconds(problem: Problem, tile: Tile, gpu: Gpu) -> float:
     (rows, columns), (depth, down, across) = _patch(problem, tile), problem.geometry.taps
     words = problem.wide.itemsize // 4
-    reads = min(tile.run + _reach(problem, 1), tile.run * down) + ceil_div(down, 4)
+    reads = min(tile.run + problem.geometry.reach[1], tile.run * down) + ceil_div(down, 4)
     multiplying = max(tile.run * down * words + reads + 6, reads * words * INSTRUCTIONS_PER_SHARED_WORD)
     loading = rows // WARPS * (4 + 6 * ceil_div(columns, 32)) + 60
     instructions = depth * (across * multiplying + loading) + 6 * tile.run + 250

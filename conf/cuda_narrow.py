@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim.conf.cuda_weights import plain_strides, with_derived
+from convprim.conf.cuda_weights import plain_format, plain_strides, with_derived
 from convprim.conf.dtypes import HALVES
 from convprim.conf.geometry import ceil_div, even_block, round_up
 from convprim.conf.machine import Gpu
-from convprim.conf.plan import Declined, PackedFormat, require
+from convprim.conf.plan import Declined, require
 from convprim.conf.problem import Problem
-from convprim.conf.spec import nbytes
 from convprim.conf.tma_boxes import HEADER_BYTES, STAGES, START_SECONDS, Boxes, ConvBoxesConf, Layout, stage_bytes
 
 SLICE_CHANNELS = 64
@@ -110,9 +109,8 @@ class ImageBoxes(Boxes):
 
     def conf(self, layout: Layout) -> ConvNarrowConf:
         problem, bundles = self.problem, self.bundles
-        written = next(slot for slot in problem.slots if slot.written)
         outputs = self.g.groups * problem.gemm_channels[1]
-        out_vector = math.gcd(16 // written.spec.dtype.itemsize, bundles.outputs, outputs, bundles.columns // 4)
+        out_vector = math.gcd(16 // problem.result.dtype.itemsize, bundles.outputs, outputs, bundles.columns // 4)
         derived_bytes = self.slices(layout) * self.weight_bytes
         phase_order = (
             [pad % stride for pad, stride in zip(self.g.pad, self.g.stride, strict=True)],
@@ -120,7 +118,7 @@ class ImageBoxes(Boxes):
             problem.dilation,
         )
         name = f"{problem.kernel_pass} bundles {bundles, out_vector, phase_order if self.phases > 1 else None}"
-        copy = PackedFormat("cuda:plain", nbytes(problem.weights))
+        copy = plain_format(problem)
         packed_format, derived_offset = with_derived(problem, copy, name, derived_bytes)
         return ConvNarrowConf(
             seconds=self.weigh(layout),

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.geometry import Geometry, ceil_div, round_up
+from convprim.conf.cuda_limits import MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim.conf.cuda_weights import by_taps
+from convprim.conf.geometry import ceil_div, phase_period, round_up
 from convprim.conf.machine import LAUNCH_SECONDS, Gpu
-from convprim.conf.plan import Conf, PackedFormat, require
+from convprim.conf.plan import Conf, require
 from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, book
+from convprim.conf.scratchpad import book, working_room
 
 VECTOR = 4
-MAX_BLOCKS = 2**31 - 1
 MAX_SPLIT_DEPTH = 2**30
-MAX_NARROW_COORDINATE = 2**29
 LEAST_ROW_CYCLES, LEAST_PRODUCT_CYCLES = 0.7, 1 / 128  # for one step of the depth
 FEW_WEIGHT_READS = 1 << 15
 
@@ -66,8 +66,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
     geometry = problem.geometry
     gemm = as_gemm(problem)
     itemsize = problem.wide.itemsize
-    room = WORKING_BYTES if limit is None else limit
-    room -= 4 * ALIGNMENT
+    room = working_room(limit)
 
     bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
 
@@ -95,12 +94,13 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
 
     always = {"partials": splits * split_bytes if splits > 1 else 0, "bias_sums": bias_bytes}
     scratch = book(always, unpacked={"weights": copy_bytes})
-    packed_name, packed_strides = _packed_layout(problem)
+    # The GEMM's columns are innermost.
+    packed_format, packed_strides = by_taps(problem, "XOI" if problem.kernel_pass == "backward_data" else "XIO")
     a_loads, b_loads = _loads(problem, gemm)
     return ConvSimtConf(
         seconds=seconds,
         scratch=scratch,
-        packed_format=PackedFormat(packed_name, weight_bytes) if reads_weights else None,
+        packed_format=packed_format if reads_weights else None,
         tile=tile,
         splits=splits,
         depth_per_split=depth_per_split,
@@ -125,16 +125,10 @@ def as_gemm(problem: Problem) -> Gemm:
     if problem.kernel_pass == "backward_weights":
         return Gemm(g.groups, g.columns, g.y_channels, g.y_pixels, g.y_pixels)
     phases = math.prod(map(min, g.stride, g.x_size))
-    periods = (stride // math.gcd(stride, dilation) for stride, dilation in zip(g.stride, g.dilation, strict=True))
+    periods = map(phase_period, g.stride, g.dilation)
     depth = math.prod(map(ceil_div, g.taps, periods)) * g.y_channels
     rows = g.batch * math.prod(map(ceil_div, g.x_size, g.stride))
     return Gemm(g.groups * phases, rows, g.x_channels, depth, min(depth, g.tap_count * g.y_channels / phases))
-
-
-def coordinate_bound(g: Geometry) -> int:
-    """A bound on every coordinate that the kernel forms."""
-    axes = zip(g.x_size, g.y_size, g.taps, g.stride, g.dilation, g.pad, strict=True)
-    return int(max(x + y * stride + taps * dilation + abs(pad) for x, y, taps, stride, dilation, pad in axes))
 
 
 def _tile_count(gemm: Gemm, tile: Tile) -> int:
@@ -159,17 +153,6 @@ def _seconds(gemm: Gemm, tile: Tile, step_cycles: int, splits: int, split_bytes:
     if splits > 1:
         seconds += LAUNCH_SECONDS + splits * (split_bytes / gpu.bytes_per_second + 4e-8)
     return seconds
-
-
-def _packed_layout(problem: Problem) -> tuple[str, tuple[int, ...]]:
-    """Taps outermost and the GEMM's columns innermost, as strides for (group, k, c, d, h, w)."""
-    g = problem.geometry
-    filters = g.groups * g.y_channels
-    tap = filters * g.x_channels
-    spatial = (g.taps[1] * g.taps[2] * tap, g.taps[2] * tap, tap)
-    if problem.kernel_pass == "backward_data":
-        return "cuda:XOI", (g.y_channels * g.x_channels, g.x_channels, 1, *spatial)
-    return "cuda:XIO", (g.y_channels, 1, filters, *spatial)
 
 
 def _loads(problem: Problem, gemm: Gemm) -> tuple[Loads, Loads]:

@@ -7,21 +7,19 @@ from typing import Any
 from convprim.conf import sm80_costs
 from convprim.conf.bands import PIECE_VALUES, Band, bundle_groups
 from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.cuda_simt import MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
-from convprim.conf.cuda_weights import part_bytes, plain_strides, with_derived
+from convprim.conf.cuda_limits import AMPERE_AND_LATER, MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim.conf.cuda_weights import part_bytes, plain_format, plain_strides, with_derived
 from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
 from convprim.conf.limbs import limb_count, limb_products
 from convprim.conf.machine import LAUNCH_SECONDS, Gpu
 from convprim.conf.patches import Box, Gather, Patch
-from convprim.conf.plan import Conf, PackedFormat, require
+from convprim.conf.plan import Conf, require
 from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import WORKING_BYTES, book
+from convprim.conf.scratchpad import WORKING_BYTES, book, working_room
 from convprim.conf.sm80_image import ImageProduct
 from convprim.conf.sm80_product import Layout, Product, Warps
 from convprim.conf.sm80_weights import WeightsProduct
-from convprim.conf.spec import nbytes
 
-LEAST_CAPABILITY = (8, 0)
 MMA_FLOPS = 2 * 16 * 8 * 16
 HOST_SECONDS = 12e-6  # to lease scratch, derive the weights and launch
 MAX_FOLD = 512
@@ -65,7 +63,7 @@ class ConvSm80Conf(Conf):
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     g = problem.geometry
-    require(gpu.capability >= LEAST_CAPABILITY, f"needs compute capability 8.0, which {gpu.name} lacks")
+    AMPERE_AND_LATER.require(gpu)
     require(problem.src.dtype in (FLOAT32, *HALVES, *BYTES), f"has no tensor-core form of {problem.src.dtype}")
     reach = max(taps * dilation + stride for taps, dilation, stride in zip(g.taps, g.dilation, g.stride, strict=True))
     counts = (coordinate_bound(g), g.batch, max(g.x_pixels, g.y_pixels) >> 8, g.columns, g.y_channels)
@@ -151,7 +149,7 @@ def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     name = (
         f"{problem.kernel_pass} fragments {product.limbs, links, problem.dilation, shape}{problem.weights_adjustment}"
     )
-    copy = PackedFormat("cuda:plain", nbytes(problem.weights), holds_zero_point=True)
+    copy = plain_format(problem)._replace(holds_zero_point=True)
     packed_format, derived_offset = with_derived(problem, copy, name, derived_bytes)
     return ConvSm80Conf(
         seconds=max(seconds, HOST_SECONDS),
@@ -170,7 +168,7 @@ def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
 
 def _plan_weights(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     product = WeightsProduct(problem, gpu)
-    room = (WORKING_BYTES if limit is None else limit) - 512
+    room = working_room(limit)
     bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
     choices = []
     for layout, resident in _fitting(product):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from convprim.conf.cuda_bias import plan_bias_gradient
+from convprim.conf.cuda_limits import HOPPER
 from convprim.conf.cuda_weights import REDUCE_VECTOR, part_bytes
 from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
 from convprim.conf.geometry import ceil_div, round_up
@@ -13,8 +14,8 @@ from convprim.conf.limbs import limb_count, limb_products
 from convprim.conf.machine import LAUNCH_SECONDS, Gpu
 from convprim.conf.plan import Conf, Declined, require
 from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import WORKING_BYTES
-from convprim.conf.sm90_memory import book_scratch, image_bytes, weights_format
+from convprim.conf.scratchpad import WORKING_BYTES, working_room
+from convprim.conf.sm90_memory import book_scratch, padded_image_bytes, weights_format
 from convprim.conf.sm90_schedules import Scheduler
 from convprim.conf.sm90_tiles import (
     LIMB_TILES,
@@ -34,7 +35,6 @@ from convprim.conf.sm90_tiles import (
 from convprim.conf.spec import nbytes
 from convprim.conf.tma_windows import Axis, windows
 
-CAPABILITY = (9, 0)
 MAX_STAGES = 8
 SPLITTING_AHEAD_SECONDS = 40e-6  # a kernel that loads limbs takes longer to reach its pace
 MAX_INDEX = 2**31 - 2**10
@@ -76,7 +76,7 @@ class Walk(NamedTuple):
 
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
-    require(gpu.capability == CAPABILITY, f"needs a Hopper GPU, which {gpu.name} is not")
+    HOPPER.require(gpu)
     require(problem.src.dtype in (FLOAT32, *HALVES, *BYTES), f"has no tensor-core form of {problem.src.dtype}")
     require(problem.src.dtype not in BYTES or not problem.transposed, "takes 8-bit inputs only if not transposed")
     if not _has_planes(problem):
@@ -107,10 +107,10 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
 
     bare, copies = book_scratch(problem, operands, plain.store, weights, {})
     padding_bytes = sum(padded - size for padded, size in copies)
-    # For compatibility, 16-bit problems may pass the default bound, but only as a last resort.
+    # 16-bit problems may pass the default bound, but only as a last resort.
     is_bounded = limit is not None or padding_bytes <= WORKING_BYTES // 2
     require(is_bounded or operands.itemsize == 2, "would pad its copies past the default bound on scratch")
-    room = (WORKING_BYTES - min(padding_bytes, WORKING_BYTES // 2) if limit is None else limit - bare.nbytes) - 512
+    room = working_room(limit) - (min(padding_bytes, WORKING_BYTES // 2) if limit is None else bare.nbytes)
     bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
     limb_bytes, splitting_seconds = _splitting_ahead(problem, operands, gpu, room - bias_bytes)
     operands = operands._replace(splits_ahead=limb_bytes > 0)
@@ -275,7 +275,7 @@ def _require_addressable(problem: Problem, operands: Operands, gemm: Gemm) -> No
             g.groups == 1 or channels % step == 0,
             f"groups need a multiple of {step} input channels each, not {channels}",
         )
-    sample_bytes = max(image_bytes(problem).values()) // max(g.batch, 1)
+    sample_bytes = max(padded_image_bytes(problem).values()) // max(g.batch, 1)
     counts = (
         gemm.steps * operands.depth,
         g.x_pixels,

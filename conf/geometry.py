@@ -33,6 +33,11 @@ class Geometry:
         return math.prod(self.taps)
 
     @lazy
+    def reach(self) -> tuple[int, ...]:
+        """From the first tap to the last."""
+        return tuple((taps - 1) * gap for taps, gap in zip(self.taps, self.dilation, strict=True))
+
+    @lazy
     def columns(self) -> int:
         """The width of one group's im2col matrix."""
         return self.tap_count * self.x_channels
@@ -65,6 +70,11 @@ def ceil_div(count: int, step: int) -> int:
 
 def round_up(count: int, step: int) -> int:
     return ceil_div(count, step) * step
+
+
+def phase_period(stride: int, dilation: int) -> int:
+    """How far apart the taps are that serve one phase of backward-data."""
+    return stride // math.gcd(stride, dilation)
 
 
 def even_block(count: int, largest: int, step: int = 1) -> int:

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from convprim.conf import abi
 from convprim.conf.abi import ffi
+from convprim.conf.allocator import Block
 from convprim.conf.backend import Argument, Device, Kernel
 from convprim.conf.problem import WEIGHTS, Problem, Slot
 from convprim.conf.quant import PER_CHANNEL_TYPES, Quant
-from convprim.conf.scratchpad import Block
 from convprim.conf.spec import Spec
 from convprim.conf.view import View
 

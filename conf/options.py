@@ -11,6 +11,9 @@ from convprim.conf.post_ops import MAX_POST_OPS, PostOp
 from convprim.conf.problem import CHANNEL_BLOCKS, Pass
 from convprim.conf.quant import Quant, parse_quant
 
+WEIGHTS_LAYOUTS = ("OIX", "OXI", "XIO")
+TRANSPOSED_WEIGHTS_LAYOUTS = ("IOX", "IXO", "XOI")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -41,7 +44,7 @@ class Purpose(NamedTuple):
 
 
 def parse_options(given: Mapping[str, Any], transposed: bool) -> Options:
-    weights_layouts = ("IOX", "IXO", "XOI") if transposed else ("OIX", "OXI", "XIO")
+    weights_layouts = TRANSPOSED_WEIGHTS_LAYOUTS if transposed else WEIGHTS_LAYOUTS
     return Options(
         stride=arguments.integers("stride", given["stride"], 1),
         padding=padding.parse(given["padding"]),

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from convprim.conf.bands import Band
-from convprim.conf.geometry import ceil_div
+from convprim.conf.geometry import ceil_div, even_block
 
 PIECE_BYTES = 16
 BANK_PIECES = 8  # that shared memory reads at once
@@ -69,7 +69,7 @@ class Tilings:
         self._bands, self._batch = bands, batch
         # For each axis: a side, the boxes along it, and the patch's extent. 1 comes first, so some box always fits.
         self._sides = [
-            [(side, -(-band.pixels // side), math.prod(_strips(band, side))) for side in _even_sides(band.pixels)]
+            [(side, ceil_div(band.pixels, side), math.prod(_strips(band, side))) for side in _even_sides(band.pixels)]
             for band in bands
         ]
         d, h, w = (np.array(sides, float).T for sides in self._sides)
@@ -96,7 +96,7 @@ class Tilings:
 
 
 def _even_sides(pixels: int) -> list[int]:
-    return sorted({-(-pixels // -(-pixels // most)) for most in _LONGEST_SIDES})
+    return sorted({even_block(pixels, most) for most in _LONGEST_SIDES})
 
 
 def lay_out(tiling: Tiling, merged_taps: int, bundle_pieces: int, bundles: int) -> Patch:

@@ -114,6 +114,10 @@ class Problem:
         return "backward_data" if self.pass_ == "forward" else "forward"
 
     @property
+    def is_padded(self) -> bool:
+        return max(map(max, self.padding)) > 0
+
+    @property
     def has_phases(self) -> bool:
         """Whether neighbouring results come from different taps."""
         return self.kernel_pass == "backward_data" and max(self.stride) > 1
@@ -147,6 +151,10 @@ class Problem:
     def image_bytes(self) -> int:
         return nbytes(self.src) + nbytes(self.dst)
 
+    @property
+    def wide_weight_bytes(self) -> int:
+        return self.geometry.weight_count * self.wide.itemsize
+
     @lazy
     def geometry(self) -> Geometry:
         if self.channel_block:
@@ -168,7 +176,7 @@ class Problem:
             stride=(1,) * unit + self.stride,
             dilation=(1,) * unit + self.dilation,
             pad=tuple(before for before, _ in pads),
-            padding_mode=self.padding_mode if max(map(max, pads)) > 0 else "zeros",
+            padding_mode=self.padding_mode if self.is_padded else "zeros",
             kept_first=tuple(max(0, -before) for before, _ in pads),
             # A transposed layer's negative padding may be longer than its dst.
             kept_size=tuple(
@@ -204,6 +212,15 @@ class Problem:
         operands = {op.operand: op for op in self.post_ops if op.operand is not None}
         return (*slots, *(self.operand_slot(op) for op in operands.values()))
 
+    @property
+    def result_index(self) -> int:
+        """The slot that the pass writes, the bias gradient aside."""
+        return {"forward": DST, "backward_data": SRC, "backward_weights": WEIGHTS}[self.pass_]
+
+    @property
+    def result(self) -> Spec:
+        return self.slots[self.result_index].spec
+
     @lazy
     def operand_names(self) -> tuple[str, ...]:
         return tuple(slot.operand for slot in self.slots if slot.operand is not None)
@@ -228,7 +245,7 @@ class Problem:
         slot_of = {slot.operand: index for index, slot in enumerate(self.slots) if slot.operand is not None}
         steps = tuple((op, None if op.operand is None else slot_of[op.operand]) for op in self.post_ops)
         if self.accumulate:
-            return ((PostOp("sum", operand="out"), SRC if self.pass_ == "backward_data" else WEIGHTS),)
+            return ((PostOp("sum", operand="out"), self.result_index),)
         if self.bias is None or self.pass_ != "forward" or self.has_integer_bias:
             return steps
         return ((PostOp("sum", operand="bias", per="channel"), BIAS), *steps)

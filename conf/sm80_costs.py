@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from convprim.conf.cuda_limits import CACHE_LINE_BYTES
 from convprim.conf.machine import Gpu
 
 START_SECONDS = 5e-6  # to launch, and to fill a block's tables
@@ -14,7 +15,6 @@ L2_BYTE_CYCLES = 0.007
 BARRIER_CYCLES = 500
 LOAD_CYCLES = 930
 OWN_INSTRUCTION_CYCLES = 6
-CACHE_LINE_BYTES = 128
 SHORT_RUN_BYTES = 32  # memory moves less than a cache line as if it were this much longer
 MEMORY_SLOWDOWN = 1.22
 

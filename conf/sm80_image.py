@@ -8,7 +8,15 @@ from convprim.conf.geometry import ceil_div
 from convprim.conf.lazy import lazy
 from convprim.conf.patches import PIECE_BYTES, Tiling
 from convprim.conf.sm80_costs import BoxWork, box_cycles
-from convprim.conf.sm80_product import LINE_BYTES, MAX_CHUNK_PIECES, MAX_WARPS, Layout, Product, Warps, power_of_two
+from convprim.conf.sm80_product import (
+    LINE_ENTRY_BYTES,
+    MAX_CHUNK_PIECES,
+    MAX_WARPS,
+    Layout,
+    Product,
+    Warps,
+    power_of_two,
+)
 
 ROW_BYTES, COLUMN_BYTES = 28, 32  # in the kernel's tables
 
@@ -59,7 +67,7 @@ class ImageProduct(Product):
         return max(super().tables_offset(layout), self.staged_bytes(layout.warps))
 
     def shared_bytes(self, layout: Layout) -> int:
-        lines = 2 * layout.patch.lines(layout.tiling.box) * LINE_BYTES
+        lines = 2 * layout.patch.lines(layout.tiling.box) * LINE_ENTRY_BYTES
         return self.tables_offset(layout) + lines + self.chunk_tiles(layout.patch.bundle_pieces) * 8
 
     def static_bytes(self, layout: Layout) -> int:
@@ -77,8 +85,7 @@ class ImageProduct(Product):
 
     @lazy
     def out_vector(self) -> int:
-        written = next(slot for slot in self.problem.slots if slot.written)
-        widest = min(8, 16 // written.spec.dtype.itemsize)
+        widest = min(8, 16 // self.problem.result.dtype.itemsize)
         return math.gcd(widest, self.bundle_groups * self.outputs, self.g.groups * self.outputs)
 
     def cycles(self, layout: Layout, resident: int) -> float:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from convprim.conf import patches
 from convprim.conf.bands import PIECE_VALUES, bundle_groups, folded_bands, unfolded_bands
+from convprim.conf.cuda_limits import resident_by_memory
 from convprim.conf.geometry import ceil_div, even_block
 from convprim.conf.limbs import limb_count, limb_products
 from convprim.conf.machine import Gpu
@@ -17,7 +18,7 @@ from convprim.conf.sm80_costs import BoxWork
 MAX_WARPS = 8
 MAX_EXACT_PRODUCTS = 256  # of two 8-bit differences, whose sum float32 holds exactly
 MAX_CHUNK_PIECES = 2**14  # over all taps; the kernel divides such counts in 32 bits
-LINE_BYTES = 16
+LINE_ENTRY_BYTES = 16
 
 CHANNELS_FIRST_LINE_COST = 32
 PIECES_IN_FLIGHT = 128  # for a warp that loads through its registers
@@ -138,8 +139,8 @@ class Product(ABC):
         return max(1, 512 // (self.registers(layout) * ceil_div(layout.warps.total, 4)))
 
     def resident(self, layout: Layout) -> int:
-        """Blocks on one multiprocessor, each of which also takes 1 KiB for the system."""
-        by_memory = (self.gpu.shared_bytes + 1024) // (self.shared_bytes(layout) + self.static_bytes(layout) + 1024)
+        """Blocks on one multiprocessor."""
+        by_memory = resident_by_memory(self.gpu, self.shared_bytes(layout) + self.static_bytes(layout))
         return min(by_memory, self.resident_by_registers(layout))
 
     def work(self, warps: Warps, steps: int, loads: list[tuple[float, Gather]], stages: int, chunks: int) -> BoxWork:

@@ -9,7 +9,15 @@ from convprim.conf.machine import Gpu
 from convprim.conf.patches import BOX_PIXELS, PIECE_BYTES
 from convprim.conf.problem import Problem
 from convprim.conf.sm80_costs import box_cycles
-from convprim.conf.sm80_product import LINE_BYTES, MAX_CHUNK_PIECES, MAX_WARPS, Layout, Product, Warps, power_of_two
+from convprim.conf.sm80_product import (
+    LINE_ENTRY_BYTES,
+    MAX_CHUNK_PIECES,
+    MAX_WARPS,
+    Layout,
+    Product,
+    Warps,
+    power_of_two,
+)
 
 
 class WeightsProduct(Product):
@@ -63,7 +71,7 @@ class WeightsProduct(Product):
         box, rows = layout.tiling.box, layout.warps.tile_rows
         lines = layout.patch.lines(box) + math.prod(box[:3])
         places = layout.stages * self.box_steps(layout) * 16 * 16
-        return max(self.tables_offset(layout) + 2 * lines * LINE_BYTES + places + rows // 2, rows * 8)
+        return max(self.tables_offset(layout) + 2 * lines * LINE_ENTRY_BYTES + places + rows // 2, rows * 8)
 
     def row_tiles(self, layout: Layout) -> int:
         return ceil_div(16 * self.chunk_tiles(layout.patch.bundle_pieces), layout.warps.tile_rows)

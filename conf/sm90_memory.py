@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from convprim.conf.cuda_weights import plain_strides, with_derived
+from convprim.conf.cuda_weights import plain_format, plain_strides, with_derived
 from convprim.conf.geometry import round_up
 from convprim.conf.plan import PackedFormat
 from convprim.conf.problem import Problem
@@ -27,7 +27,7 @@ def weights_format(problem: Problem, operands: Operands) -> Weights:
     channels, columns = problem.gemm_channels
     if operands.limbs:
         size = g.groups * columns * g.tap_count * round_up(channels, operands.depth) * 2 * operands.limbs
-        plain = PackedFormat("cuda:plain", nbytes(problem.weights))
+        plain = plain_format(problem)
         name = f"{problem.kernel_pass} {operands.limbs} limbs{' for planes' * operands.planar}"
         packed_format, offset = with_derived(problem, plain, name, size)
         return Weights(packed_format, plain_strides(problem), 0, size, offset)
@@ -54,7 +54,7 @@ def _pixel_bytes(problem: Problem) -> dict[str, int]:
     }
 
 
-def image_bytes(problem: Problem) -> dict[str, int]:
+def padded_image_bytes(problem: Problem) -> dict[str, int]:
     """Of x and y, channels last with aligned lines."""
     pixels = {"x": problem.geometry.x_pixels, "y": problem.geometry.y_pixels}
     return {name: pixels[name] * round_up(size, LINE_ALIGNMENT) for name, size in _pixel_bytes(problem).items()}
@@ -68,7 +68,9 @@ def book_scratch(
     copied: dict[str, int] = {}
     unpacked = {"derived": weights.derived_bytes}
     strided: dict[str, int] = {}
-    for (name, size), pixel_bytes in zip(image_bytes(problem).items(), _pixel_bytes(problem).values(), strict=True):
+    for (name, size), pixel_bytes in zip(
+        padded_image_bytes(problem).items(), _pixel_bytes(problem).values(), strict=True
+    ):
         if name == written and store not in ("by_tma", "by_lines"):
             continue
         if operands.planar:

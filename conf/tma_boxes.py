@@ -10,29 +10,31 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.cuda_simt import MAX_NARROW_COORDINATE, coordinate_bound
-from convprim.conf.cuda_sm90 import CAPABILITY
+from convprim.conf.cuda_limits import (
+    CACHE_LINE_BYTES,
+    HOPPER,
+    MAX_NARROW_COORDINATE,
+    coordinate_bound,
+    require_tma_strides,
+)
 from convprim.conf.cuda_weights import part_bytes
 from convprim.conf.geometry import ceil_div, even_block, round_up
 from convprim.conf.machine import LAUNCH_SECONDS, Gpu
 from convprim.conf.patches import Box
 from convprim.conf.plan import Conf, require
 from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import WORKING_BYTES, Scratch, book
-from convprim.conf.sm90_memory import image_bytes
+from convprim.conf.scratchpad import Scratch, book, working_room
+from convprim.conf.sm90_memory import padded_image_bytes
 from convprim.conf.sm90_tiles import LINE_ALIGNMENT
 from convprim.conf.spec import nbytes
 
 MAX_SPAN = 256  # of a TMA box, on any axis
-MAX_STEP = 8
 STAGES = 2  # more let the blocks drift apart, and so share less in L2
 STAGE_ALIGNMENT = 1024
 HEADER_BYTES = 1536  # barriers, a line of zeros, and room to align the stages
-RESERVED_BYTES = 1024  # that the system takes for each block
 
 START_SECONDS = 4e-6  # to launch, and for the first patch to arrive
 MEMORY_SLOWDOWN = 1.12
-CACHE_LINE_BYTES = 128
 SHARED_LINE_SLOWDOWN = 1.3  # where a cache line lies in two slices
 LOAD_BYTES_PER_CYCLE = 32
 LOAD_LATENCY_CYCLES = 1500
@@ -107,11 +109,11 @@ class Boxes:
         self.problem, self.gpu = problem, gpu
         self.g = g = problem.geometry
         self.itemsize, self.for_weights = problem.src.dtype.itemsize, problem.pass_ == "backward_weights"
-        require(gpu.capability == CAPABILITY, f"needs a Hopper GPU, which {gpu.name} is not")
+        HOPPER.require(gpu)
         require(problem.channels_last, "needs the channels last")
         require(g.padding_mode == "zeros", "pads only with zeros")
         require(g.batch > 0, "TMA can't describe an empty batch")
-        require(max(g.stride) <= MAX_STEP, f"TMA takes strides up to {MAX_STEP}")
+        require_tma_strides(g)
         inputs, outputs = problem.gemm_channels
         whole = LINE_ALIGNMENT // self.itemsize
         require(
@@ -131,7 +133,7 @@ class Boxes:
         self.phases = math.prod(g.stride) if problem.kernel_pass == "backward_data" else 1
         self._pixel_bytes = g.groups * inputs * self.itemsize
         self.depth_taps = g.taps[0] if self.for_weights else 1
-        room = (WORKING_BYTES if limit is None else limit) - 512
+        room = working_room(limit)
         self.bias_parts, self.bias_bytes = plan_bias_gradient(problem, gpu, room)
         self.part_bytes = part_bytes(g) * self.for_weights
         self.most_splits = (room - self.bias_bytes) // self.part_bytes if self.for_weights else MAX_NARROW_COORDINATE
@@ -140,7 +142,7 @@ class Boxes:
 
     def _window(self, axis: int) -> Window:
         g = self.g
-        stride, pad, reach = g.stride[axis], g.pad[axis], (g.taps[axis] - 1) * g.dilation[axis]
+        stride, pad, reach = g.stride[axis], g.pad[axis], g.reach[axis]
         if self.problem.kernel_pass == "backward_data":
             first = ceil_div(pad - reach, stride)
             return Window(ceil_div(g.x_size[axis], stride), 1, first, ceil_div(pad, stride) - first)
@@ -200,7 +202,7 @@ class Boxes:
 
     def scratch(self, layout: Layout, unpacked: dict[str, int]) -> Scratch:
         always = {"partials": self.splits(layout) * self.part_bytes, "bias_sums": self.bias_bytes}
-        return book(always, unpacked=unpacked, strided=image_bytes(self.problem))
+        return book(always, unpacked=unpacked, strided=padded_image_bytes(self.problem))
 
     def fields(self, layout: Layout) -> dict[str, Any]:
         return {

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from convprim.conf.geometry import Geometry, ceil_div
+from convprim.conf.cuda_limits import require_tma_strides
+from convprim.conf.geometry import Geometry, ceil_div, phase_period
 from convprim.conf.plan import require
 
-MAX_STRIDE = 8
 CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by rank, for the corners and the tap offsets alike
 
 
@@ -29,10 +29,10 @@ class Axis(NamedTuple):
     taps: tuple[Taps, ...]
 
 
-def windows(g: Geometry, rank: int, backward_data: bool, extra_columns: int = 0) -> tuple[Axis, ...]:
+def windows(g: Geometry, rank: int, backward_data: bool, extra_columns: int) -> tuple[Axis, ...]:
     """`extra_columns` are windows past the end of each row."""
     require(g.padding_mode == "zeros", "TMA pads only with zeros")
-    require(max(g.stride) <= MAX_STRIDE, f"TMA takes strides up to {MAX_STRIDE}, not {max(g.stride)}")
+    require_tma_strides(g)
     half = 1 << CORNER_BITS[rank] - 1
     axes: list[Axis] = []
     for x, y, taps, stride, dilation, pad in zip(g.x_size, g.y_size, g.taps, g.stride, g.dilation, g.pad, strict=True):
@@ -57,7 +57,7 @@ def windows(g: Geometry, rank: int, backward_data: bool, extra_columns: int = 0)
 
 def _phased(size: int, taps: int, stride: int, dilation: int, pad: int) -> Axis:
     """Pixel phase + i * stride of x hears from pixel i + (phase + pad - tap * dilation) / stride of y."""
-    period = next(step for step in range(1, stride + 1) if step * dilation % stride == 0)
+    period = phase_period(stride, dilation)
     offset_step = -period * dilation // stride
     phases = []
     for phase in range(min(stride, size)):

@@ -34,6 +34,7 @@ typedef struct {
   int has_strips[3], word_values, looks_ahead, has_nine_taps, x_in_place, y_in_place;
   int64_t box[4], group_block, input_block, output_block, parts;
   int64_t patch_pitch, staged_pitch, staged_panels, inner_panels, sections, panel_width;
+  // cpu:winograd keeps its transformed image in `spread`.
   cp_region classes, rows, patch, spread, y_patch, products, staged, sums, tables, weights;
 } cp_boxed_conf;
 

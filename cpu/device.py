@@ -6,9 +6,10 @@ from threading import get_ident
 import numpy as np
 
 from convprim.conf.abi import ffi
+from convprim.conf.allocator import Block, Lease
 from convprim.conf.backend import Device
 from convprim.conf.errors import OutOfMemoryError
-from convprim.conf.scratchpad import ALIGNMENT, Block, Lease
+from convprim.conf.scratchpad import ALIGNMENT
 from convprim.conf.view import View
 
 

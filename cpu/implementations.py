@@ -3,13 +3,13 @@
 from typing import Any
 
 from convprim.conf import abi
+from convprim.conf.allocator import Block
 from convprim.conf.backend import Kernel
 from convprim.conf.balance import Balance
 from convprim.conf.cpu_boxes import ConvBoxedConf
 from convprim.conf.cpu_gemm import ConvGemmConf
 from convprim.conf.native import NativeKernel
 from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import Block
 from convprim.conf.view import View
 from convprim.cpu import blas
 from convprim.cpu.device import HOST

@@ -6,7 +6,7 @@ from convprim import post, testing
 from convprim._descriptor import ConvDesc, ConvTransposeDesc
 from convprim._one_call import clear_cache, conv, conv_backward_data, conv_backward_weights, conv_transpose
 from convprim._primitive import Primitive
-from convprim._selection import implementations
+from convprim._registry import implementations
 from convprim._threads import get_num_threads, set_num_threads
 from convprim.conf.errors import ArgumentError, BackendError, Error, OutOfMemoryError, UnsupportedError
 from convprim.conf.quant import Quant

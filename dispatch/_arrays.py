@@ -314,8 +314,8 @@ def _is_a(array: object, module: str, attribute: str) -> bool:
     return isinstance(array, getattr(sys.modules.get(module), attribute, ()))
 
 
-def view_of(name: str, array: object, stream: int | None = None) -> View:
-    return library_of(name, array).view(name, array, stream)
+def view_of(name: str, array: object) -> View:
+    return library_of(name, array).view(name, array)
 
 
 def spec_of(name: str, array: object) -> Spec:

@@ -1,4 +1,4 @@
-"""The general way to execute: check every argument, stage what the kernel can't reach, run, and copy results back."""
+"""The general way to execute or to pack: check every argument, stage what the kernel can't reach, and run."""
 
 import contextlib
 import numbers
@@ -13,17 +13,18 @@ from convprim import _binding, _overlap, _selection, _transfer
 from convprim._arrays import library_of, view_of
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights, describe_weights
-from convprim.conf.abi import address, ffi
+from convprim.conf.abi import address, ffi, shared_size
+from convprim.conf.allocator import Block
 from convprim.conf.backend import Argument, Kernel
 from convprim.conf.cuda_quant import brings_tables
 from convprim.conf.errors import ArgumentError
 from convprim.conf.problem import BIAS, WEIGHTS, Slot
 from convprim.conf.quant import Quant
-from convprim.conf.scratchpad import Block, book
+from convprim.conf.scratchpad import book
 from convprim.conf.spec import Spec, nbytes
 from convprim.conf.view import View
 
-VECTOR_ALIGNMENT = 16
+CUDA_ALIGNMENT = shared_size("cuda_alignment")
 
 
 class CheckedCalls:
@@ -174,12 +175,15 @@ class CheckedCalls:
     def _run_kernel(self, arguments: list[Argument], stream: int, buffer: View | None, quant: Quant | None) -> None:
         scratch = self._desc._choice.winner.scratch
         needed = scratch.packed_bytes if isinstance(arguments[WEIGHTS], Block) else scratch.unpacked_bytes
-        if quant is not None and scratch.nbytes > scratch.unpacked_bytes and brings_tables(quant, self._desc._problem):
-            needed = scratch.nbytes
-        alignment = 1 if self._device.name == "cpu" else VECTOR_ALIGNMENT
+        if (
+            quant is not None
+            and scratch.quant_bytes > scratch.unpacked_bytes
+            and brings_tables(quant, self._desc._problem)
+        ):
+            needed = scratch.quant_bytes
+        alignment = 1 if self._device.name == "cpu" else CUDA_ALIGNMENT
         views = (view for view in arguments[:BIAS] if isinstance(view, View))
-        copies_views = scratch.covers_views or scratch.strided_bytes > scratch.nbytes
-        if copies_views and any(not v.is_dense or v.address % alignment for v in views):
+        if scratch.strided_bytes > scratch.quant_bytes and any(not v.is_dense or v.address % alignment for v in views):
             needed = scratch.strided_bytes
         if needed <= (buffer.nbytes if buffer else 0):
             return self._kernel.run(arguments, ffi.cast("void*", buffer.address if buffer else 0), stream, quant)

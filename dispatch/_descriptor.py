@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-from convprim import _environment, _selection
+from convprim import _environment, _request, _selection
 from convprim._arrays import spec_of
 from convprim.conf.arguments import boolean, reject_unknown
 from convprim.conf.dtypes import as_dtype
@@ -46,7 +46,7 @@ class Descriptor:
         options = parse_options(given, self._transposed)
         src, weights = spec_of("src", given["src"]), spec_of("weights", given["weights"])
         bias = None if given["bias"] is None else spec_of("bias", given["bias"])
-        backend, impl = _selection.parse_backend(given["backend"]), _selection.parse_impl(given["impl"])
+        backend, impl = _request.parse_backend(given["backend"]), _request.parse_impl(given["impl"])
         limit = _environment.byte_count("scratchpad_limit", given["scratchpad_limit"])
         self._purpose = purpose
         self._arguments = {
@@ -57,7 +57,7 @@ class Descriptor:
 
         src, weights, bias = _placed(src), _placed(weights), bias and _placed(bias)
         self._problem = build_problem(purpose, self._transposed, src, weights, bias, options)
-        self._request = _selection.resolve(backend, impl, settings, src.device)
+        self._request = _request.resolve(backend, impl, settings, src.device)
         for name, spec in (("weights", weights), ("bias", bias)):
             if spec and spec.device != src.device and not self._request.permits_copies:
                 raise ArgumentError(

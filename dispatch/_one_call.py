@@ -14,7 +14,7 @@ from convprim._descriptor import ConvDesc, ConvTransposeDesc, Descriptor
 from convprim._primitive import Primitive
 from convprim.conf import arguments
 from convprim.conf.errors import ArgumentError, BackendError
-from convprim.conf.options import Purpose
+from convprim.conf.options import WEIGHTS_LAYOUTS, Purpose
 from convprim.conf.problem import Pass, kernel_axes, kernel_shape
 from convprim.conf.spec import Spec
 from convprim.cpu import library
@@ -113,7 +113,7 @@ def conv_backward_weights(
     filters = Spec(arguments.integers("weights_shape", weights_shape, 0), image.dtype, device=image.device)
     offsets = None
     if arguments.boolean("bias", bias) and 3 <= len(filters.shape) <= 5:  # the descriptor refuses other ranks
-        layout = arguments.choice("weights_layout", options.get("weights_layout", "OIX"), ("OIX", "OXI", "XIO"))
+        layout = arguments.choice("weights_layout", options.get("weights_layout", "OIX"), WEIGHTS_LAYOUTS)
         channels, *_ = kernel_shape(filters.shape, kernel_axes(layout, len(filters.shape) - 2))
         offsets = Spec(channels, image.dtype, device=image.device)
     primitive = _primitive(ConvDesc, "backward_weights", (image, filters, offsets), options, src, stream)
@@ -143,7 +143,7 @@ def _primitive(
     try:
         if primitive := _cache.get(key):
             return primitive
-    except TypeError:  # an option that can't be hashed is a bad one, and the descriptor will say why
+    except TypeError:  # an option that can't be hashed goes uncached
         key = None
 
     if "scratchpad" in options:

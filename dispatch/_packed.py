@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NoReturn
 
+from convprim.conf.allocator import Block
 from convprim.conf.errors import ArgumentError
 from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import Block
 from convprim.conf.view import View
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convprim.conf.abi import address, ffi
+from convprim.conf.allocator import Block, Lease
 from convprim.conf.backend import Device
 from convprim.conf.errors import BackendError, OutOfMemoryError
 from convprim.conf.lazy import lazy
 from convprim.conf.machine import Gpu
-from convprim.conf.scratchpad import Block, Lease
 from convprim.conf.spec import Spec, nbytes
 from convprim.conf.view import View
 from convprim.gpu import kernel_cache, nvrtc, sources

@@ -5,6 +5,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from convprim.conf import abi
+from convprim.conf.allocator import Block
 from convprim.conf.backend import Kernel
 from convprim.conf.cuda_depthwise import ConvDepthwiseConf
 from convprim.conf.cuda_direct import ConvCudaDirectConf
@@ -19,7 +20,7 @@ from convprim.conf.geometry import round_up
 from convprim.conf.native import NativeKernel
 from convprim.conf.plan import Conf
 from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import ALIGNMENT, Block
+from convprim.conf.scratchpad import ALIGNMENT
 from convprim.conf.tma_boxes import ConvBoxesConf
 from convprim.conf.view import View
 from convprim.gpu import sources

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 import convprim
-from convprim import _environment, _selection
+from convprim import _environment, _request
 from convprim.cli import benchdnn, info, options, plot
 from convprim.cli.cases import Case, workloads
 from convprim.cli.options import Report
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, peer: Peer | None = None) -> Report:
-    request = _selection.resolve(args.backend, _selection.parse_impl(args.impl), _environment.read(), "cpu")
+    request = _request.resolve(args.backend, _request.parse_impl(args.impl), _environment.read(), "cpu")
     backend = "cuda" if request.backend == "cuda" else "cpu"
     cases = _cases(args, backend)
     machine = info.describe_cpu() if backend == "cpu" else {"name": gpus.open_device(gpus.current_name()).facts.name}

@@ -148,7 +148,7 @@ cp_status cp_cuda_pack(const cp_cuda_plan* plan, void* weights, const cp_access*
 cp_status cp_cuda_execute(const cp_cuda_plan* plan, const cp_access* access, void* const* data, int packed,
                           void* scratch, int64_t scratch_bytes, cp_stream stream) {
   const Call call(plan->problem, data, access, packed, scratch);
-  if (!access && !call.dense_arrays_are_sound(16, scratch_bytes)) return CP_NEEDS_CHECKS;
+  if (!access && !call.dense_arrays_are_sound(CP_CUDA_ALIGNMENT, scratch_bytes)) return CP_NEEDS_CHECKS;
   return guarded(plan->context, [&] {
     constexpr decltype(&run_simt) kRunners[] = {run_simt,      run_sm80,   run_sm90,  run_direct,
                                                 run_depthwise, run_narrow, run_filter};

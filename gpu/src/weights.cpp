@@ -25,7 +25,7 @@ void pack_weights(const cp_cuda_plan& plan, const Tensor& weights, void* packed,
 Tensor weights_for(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   if (call.packed) return as_packed(plan, call.data[CP_WEIGHTS]);
   const Tensor weights = call.tensor(CP_WEIGHTS), in_place = as_packed(plan, weights.data);
-  const bool aligned = reinterpret_cast<uintptr_t>(weights.data) % 16 == 0;
+  const bool aligned = reinterpret_cast<uintptr_t>(weights.data) % CP_CUDA_ALIGNMENT == 0;
   const cp_geometry& g = plan.problem.geometry;
   const bool groups_match = g.groups == 1 || plan.packed_group_stride == g.y_channels * weights.stride[0];
   if (aligned && groups_match &&

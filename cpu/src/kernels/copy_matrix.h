@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cpu/src/kernels/convert.h"
-#include "cpu/src/kernels/index.h"
 #include "cpu/src/kernels/matrix.h"
 
 namespace convprim::CP_ISA {

@@ -6,12 +6,11 @@
 #include "cpu/src/kernels/panels.h"
 #include "cpu/src/kernels/results.h"
 #include "cpu/src/kernels/spans.h"
+#include "cpu/src/kernels/spread.h"
 #include "cpu/src/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {
-
-int lowest_byte(const Tensor& image) { return image.dtype == CP_INT8 ? -128 : 0; }
 
 // Words of four bytes keep their zero points, and every tap is summed. The filters' sums make up for the image's.
 template <class T>
@@ -37,7 +36,7 @@ struct Pass {
     if (conf.word_values != 4) return {};
     const int64_t channels = sweep.groups * sweep.outputs;
     T* corrections = call.region<T>(conf.tables) + 3 * channels;  // behind the requantiser's
-    const T of_image = T(image.zero_point - lowest_byte(image)), products = T(4 * panels.steps * sweep.tap_count);
+    const T of_image = T(image.zero_point - lowest_byte(image.dtype)), products = T(4 * panels.steps * sweep.tap_count);
     const T* sums = weights + panels.values();
     ZeroPoints<T> found{corrections};
     for (int64_t i = 0; i < channels; ++i) {
@@ -102,7 +101,6 @@ class Task {
     int64_t width;
     Target<T> target;
   };
-  static constexpr int kMostInnerPanels = 64;  // as in conf/cpu_direct_image.py
 
   template <class U>
   U* buffer(cp_region region) const {
@@ -116,7 +114,7 @@ class Task {
     return {first, panel(panels.end() - 1).channels.end() - first};
   }
   int64_t source_offset(const Panel& panel) const {
-    if (joins_groups(conf_.form)) return panel.channels.first - channels_.first;
+    if (is_thin(conf_.form)) return panel.channels.first - channels_.first;
     return (panel.group - groups_.first) * sweep_.inputs / conf_.word_values;
   }
 
@@ -155,7 +153,7 @@ class Task {
   void gather_integers(const Patch& patch, Range inputs) const {
     const Slabs<Value> values{buffer<Value>(conf_.patch), conf_.patch_pitch * conf_.word_values, 0};
     gather(pass_.image, patch, inputs, values, Value(pass_.image.zero_point));
-    const Value offset = Value(sizeof(Value) > 1 ? pass_.image.zero_point : lowest_byte(pass_.image));
+    const Value offset = Value(sizeof(Value) > 1 ? pass_.image.zero_point : lowest_byte(pass_.image.dtype));
     Value* const data = values.data;
     for (int64_t i = 0, count = offset ? patch.pixels() * values.width : 0; i < count; ++i) data[i] -= offset;
   }
@@ -174,7 +172,7 @@ class Task {
   }
 
   void multiply(Range panels, int64_t section, int64_t first_staged) const {
-    Column columns[kMostInnerPanels];
+    Column columns[CP_MOST_INNER_PANELS];
     for (int64_t i = 0; i < panels.count; ++i) {
       const Panel own = panel(panels.first + i);
       columns[i] = {{conf_.form, own.vectors, conf_.word_values},
@@ -198,13 +196,16 @@ class Task {
       Loops loops;
       int64_t width = -1;
       const Row* rows = rows_ + own->first_row;
+      const Target<T>& target = columns->target;
       const int64_t output_step =
-          fetching(nullptr, tile_outputs(*columns) * columns->target.value_bytes(), count * own->loops.steps()).step;
+          target.is_fetched
+              ? fetching(nullptr, tile_outputs(*columns) * target.value_bytes(), count * own->loops.steps()).step
+              : 0;
       for (int64_t left = own->rows, taken; left > 0; left -= taken, rows += taken) {
         taken = columns->tiles.next_rows(left);
         const bool looks_ahead = left > NextTiles::kRowsAhead;
         if (looks_ahead) next.aim_at(rows[NextTiles::kRowsAhead]);
-        if (const Target<T>& target = columns->target; target.is_fetched && left > taken) {
+        if (target.is_fetched && left > taken) {
           ahead = {reinterpret_cast<const char*>(target.data) + rows[taken].out * target.value_bytes(), output_step};
         }
         for (const Column* column = columns; column < columns + count; ++column) {

@@ -2,6 +2,7 @@
 // y, and its steps are the pixels of a box.
 #include "cpu/src/kernels/boxed.h"
 #include "cpu/src/kernels/lookahead.h"
+#include "cpu/src/kernels/spread.h"
 #include "cpu/src/kernels/weight_sums.h"
 
 namespace convprim::CP_ISA {
@@ -30,7 +31,7 @@ class BoxProducts {
       return Range{block.groups.first * size + own.first, (block.groups.count - 1) * size + own.count};
     };
     outputs_ = through_groups(block.outputs, sweep_.outputs);
-    inputs_ = joins_groups(conf_.form) ? inputs_for(sweep_, outputs_) : through_groups(block.inputs, sweep_.inputs);
+    inputs_ = is_thin(conf_.form) ? inputs_for(sweep_, outputs_) : through_groups(block.inputs, sweep_.inputs);
     const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
     if (conf_.x_in_place && has_adjacent_channels<T>(call.x())) {
       point_at_x(call.x());
@@ -60,7 +61,7 @@ class BoxProducts {
         const Tiles<T> tiles(for_weights(conf_.form), crossings_ * int(ceil_div(outputs.count, kLanes<T>)), crossings_);
         T* sums = block_.panel(group, panel);
         const Column column{tiles, y_.data + y_.offset(outputs.first), {sums, nullptr, is_first ? nullptr : sums}};
-        if (joins_groups(conf_.form)) {
+        if (is_thin(conf_.form)) {
           add_all_taps(column, [&](int64_t row) { return panel * x_.pitch + row * input_pitch_; });
         } else {
           const auto offset_of = [&](int64_t row) { return x_.offset(group * sweep_.inputs + row * crossings_); };
@@ -195,7 +196,7 @@ void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
 template <class T>
 void direct_weights(const cp_cpu_plan& plan, const Call& call) {
   if (plan.boxed.has_nine_taps) return nine_tap_weights<T>(plan, call);
-  sum_weights<T>(plan, call, plan.boxed.panel_width, sum_block<T>);
+  sum_weights<T>(plan, call, sum_block<T>);
 }
 
 #define INSTANTIATE(T) template void direct_weights<T>(const cp_cpu_plan&, const Call&);

@@ -104,9 +104,7 @@ void Epilogue::finish(const Matrix<T>& sums, Range pixels, Range channels, const
   });
 }
 
-#define INSTANTIATE(T)                            \
-  template void Epilogue::finish(Tile<T>&) const; \
-  template void Epilogue::finish(const Matrix<T>&, Range, Range, const int64_t*) const;
+#define INSTANTIATE(T) template void Epilogue::finish(const Matrix<T>&, Range, Range, const int64_t*) const;
 CP_FOR_WIDE_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

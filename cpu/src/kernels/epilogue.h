@@ -23,6 +23,16 @@ void apply_post_op(Tile<T>& tile, const cp_step& step, const Tensor& operand);
 // Leaves the integers that an 8-bit output is to hold.
 void quantise(Tile<float>& tile, const cp_quant& quant, cp_dtype dtype);
 
+// ReLU and clip, which kernels can apply in their registers.
+struct Clamp {
+  double lowest, highest;
+
+  static bool does(const cp_step& step) { return step.kind == CP_RELU || step.kind == CP_CLIP; }
+  static Clamp of(const cp_step& step) {
+    return step.kind == CP_RELU ? Clamp{0, __builtin_inf()} : Clamp{step.alpha, step.beta};
+  }
+};
+
 class Epilogue {
  public:
   Epilogue(const Call& call, const Tensor& out);
@@ -32,14 +42,14 @@ class Epilogue {
   const Tensor& operand(int step) const { return operands_[step]; }
   bool only_stores() const { return problem_.step_count == 0 && !problem_.quant.has_integer_bias; }
 
-  template <class T>
-  void finish(Tile<T>& tile) const;
-
   // `sums` has a row for each of these pixels of an image of `size`, and a column for each of these channels.
   template <class T>
   void finish(const Matrix<T>& sums, Range pixels, Range channels, const int64_t* size) const;
 
  private:
+  template <class T>
+  void finish(Tile<T>& tile) const;
+
   const cp_problem& problem_;
   Tensor out_, integer_bias_;
   Tensor operands_[CP_MAX_STEPS];

@@ -1,5 +1,6 @@
 // x = col2im(y * weights). A task owns a box of x and sums into a wide copy of it, so threads never meet, and each
 // value is rounded and passes the epilogue once.
+#include "cpu/src/kernels/box.h"
 #include "cpu/src/kernels/epilogue.h"
 #include "cpu/src/kernels/gemm.h"
 #include "cpu/src/kernels/padding.h"
@@ -9,8 +10,8 @@ namespace convprim::CP_ISA {
 namespace {
 
 // The planner cuts only one axis, and keeps those inside it whole. So a box's pixels are consecutive in x.
-struct Box {
-  Range samples, space[3], channels;
+struct ChannelBox : Box {
+  Range channels;
 };
 
 template <class T>
@@ -25,28 +26,23 @@ class BackwardData {
         epilogue_(call, call.x()) {}
 
   void run() const {
-    const int64_t* size = geometry_.x_size;
-    const Range whole[] = {{0, geometry_.batch}, {0, size[0]}, {0, size[1]}, {0, size[2]}, {0, geometry_.x_channels}};
-    const int64_t block[] = {conf_.x_box[0], conf_.x_box[1], conf_.x_box[2], conf_.x_box[3], conf_.x_channel_block};
-    int64_t boxes = 1;
-    for (int i = 0; i < 5; ++i) boxes *= whole[i].blocks(block[i]);
-    parallel_for(plan_.threads, geometry_.groups * boxes, [&](int64_t index, int worker) {
-      GroupTask task(plan_, index, boxes);
-      Range cut[5];
-      for (int i = 4; i >= 0; --i) {
-        cut[i] = whole[i].block(task.block % whole[i].blocks(block[i]), block[i]);
-        task.block /= whole[i].blocks(block[i]);
-      }
-      run_box(task.group, {cut[0], {cut[1], cut[2], cut[3]}, cut[4]}, worker);
+    const BoxGrid boxes{geometry_.batch, geometry_.x_size, conf_.x_box};
+    const Range channels{0, geometry_.x_channels};
+    const int64_t channel_blocks = channels.blocks(conf_.x_channel_block), blocks = boxes.count() * channel_blocks;
+    parallel_for(plan_.threads, geometry_.groups * blocks, [&](int64_t index, int worker) {
+      const GroupTask task(plan_, index, blocks);
+      run_box(task.group,
+              {boxes[task.block / channel_blocks], channels.block(task.block % channel_blocks, conf_.x_channel_block)},
+              worker);
     });
   }
 
  private:
   T* buffer(cp_region region, int worker) const { return call_.region<T>(region, worker, plan_.threads); }
 
-  void run_box(int64_t group, const Box& box, int worker) const {
-    const int64_t size[] = {box.space[0].count, box.space[1].count, box.space[2].count};
-    const int64_t pixels = box.samples.count * volume(size);
+  void run_box(int64_t group, const ChannelBox& box, int worker) const {
+    const int64_t size[] = {box.at[0].count, box.at[1].count, box.at[2].count};
+    const int64_t pixels = box.pixels();
     const Matrix<T> sums = Matrix<T>::dense(buffer(conf_.accumulator, worker), pixels, box.channels.count,
                                             runs_along_channels(epilogue_.out(), box.channels.count));
     __builtin_memset(static_cast<void*>(sums.data), 0, pixels * box.channels.count * sizeof(T));
@@ -55,21 +51,19 @@ class BackwardData {
 
     add_repeats(group, box, image, 0, worker);
 
-    int64_t first_pixel = box.samples.first;
-    for (int i = 0; i < 3; ++i) first_pixel = first_pixel * geometry_.x_size[i] + box.space[i].first;
     const Range channels{group * geometry_.x_channels + box.channels.first, box.channels.count};
-    epilogue_.finish(sums, {first_pixel, pixels}, channels, geometry_.x_size);
+    epilogue_.finish(sums, {box.corner(0).pixel(geometry_.x_size), pixels}, channels, geometry_.x_size);
   }
 
   // Sums into `image` from each box of the padded x that stands for its pixels: the box itself, and with a padding mode
   // the copies of it in the padding. The axes before `axis` are settled.
-  void add_repeats(int64_t group, const Box& box, const Tensor& image, int axis, int worker) const {
+  void add_repeats(int64_t group, const ChannelBox& box, const Tensor& image, int axis, int worker) const {
     const cp_geometry& g = geometry_;
     if (axis == 3 || g.padding_mode == CP_ZEROS) {
       return for_each_block({0, volume(g.taps)}, conf_.column_block / conf_.x_channel_block,
                             [&](Range taps) { add_taps(group, box, taps, image, worker); });
     }
-    const Range own = box.space[axis];
+    const Range own = box.at[axis];
     const int64_t end = (g.y_size[axis] - 1) * g.stride[axis] + (g.taps[axis] - 1) * g.dilation[axis] + 1 - g.pad[axis];
     for (int64_t place = -g.pad[axis]; place < end;) {
       const Stretch stretch = stretch_from(place, g.padding_mode, {g.kept_first[axis], g.kept_size[axis]});
@@ -78,8 +72,8 @@ class BackwardData {
       Range steps = first >= 0 && first < own.count ? all : Range{0, 0};
       if (stretch.slope) steps = reaching(all, 1, stretch.slope > 0 ? first : own.count - 1 - first, own.count);
       if (steps.count) {
-        Box repeat = box;
-        repeat.space[axis] = {place + steps.first, steps.count};
+        ChannelBox repeat = box;
+        repeat.at[axis] = {place + steps.first, steps.count};
         Tensor target = from_index(image, Axis(kDepth + axis), first + steps.first * stretch.slope);
         target.stride[kDepth + axis] *= stretch.slope;
         add_repeats(group, repeat, target, axis + 1, worker);
@@ -88,7 +82,7 @@ class BackwardData {
     }
   }
 
-  void add_taps(int64_t group, const Box& box, Range taps, const Tensor& image, int worker) const {
+  void add_taps(int64_t group, const ChannelBox& box, Range taps, const Tensor& image, int worker) const {
     // Narrow y to the pixels from which these taps reach the box.
     Tensor y = from_index(from_index(call_.y(), kSample, box.samples.first), kChannel, group * geometry_.y_channels);
     Window window = conv_window(geometry_);
@@ -99,14 +93,14 @@ class BackwardData {
     for (int i = 0; i < 3; ++i) {
       const int64_t low = wraps ? 0 : first.at[kDepth + i], high = wraps ? window.taps[i] - 1 : last.at[kDepth + i];
       wraps = wraps || low != high;
-      const int64_t shift = high * window.dilation[i] - window.pad[i] - box.space[i].first;
+      const int64_t shift = high * window.dilation[i] - window.pad[i] - box.at[i].first;
       const int64_t spread = (high - low) * window.dilation[i];
-      const Range reach = reaching({0, window.grid[i]}, window.stride[i], shift, box.space[i].count + spread);
+      const Range reach = reaching({0, window.grid[i]}, window.stride[i], shift, box.at[i].count + spread);
       if (reach.count == 0) return;
       y = from_index(y, Axis(kDepth + i), reach.first);
       window.grid[i] = reach.count;
-      window.kept[i] = {0, box.space[i].count};
-      window.pad[i] += box.space[i].first - reach.first * window.stride[i];
+      window.kept[i] = {0, box.at[i].count};
+      window.pad[i] += box.at[i].first - reach.first * window.stride[i];
     }
 
     // Several taps come together only when the box has all the channels, so these are adjacent in the weights.

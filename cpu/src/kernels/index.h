@@ -42,6 +42,9 @@ struct Site {
     const int64_t row = pixel / size[2], plane = row / size[1];
     return {{plane / size[0], 0, plane % size[0], row % size[1], pixel % size[2]}};
   }
+  int64_t pixel(const int64_t* size) const {
+    return ((at[kSample] * size[0] + at[kDepth]) * size[1] + at[kHeight]) * size[2] + at[kWidth];
+  }
   // Moves on by `count` pixels, at most to the start of the next row.
   void advance(int64_t count, const int64_t* size) {
     if ((at[kWidth] += count) < size[2]) return;

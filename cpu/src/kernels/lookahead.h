@@ -59,7 +59,6 @@ class NextTiles {
   }
 
  private:
-  static constexpr int64_t kLineBytes = 64;
   struct Stream {
     const char *base, *next;
     int64_t Row::* offset;

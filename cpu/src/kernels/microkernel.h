@@ -1,4 +1,4 @@
-// The register tile that every multiplication of this library's own goes through.
+// The register tile of cpu:direct, cpu:winograd and the GEMM without a BLAS.
 #pragma once
 
 #include "cpu/convprim_cpu.h"
@@ -6,15 +6,15 @@
 
 namespace convprim::CP_ISA {
 
-// conf/cpu_tiles.py plans with the same numbers.
-constexpr int kTileRows = 6;
+constexpr int kTileRows = CP_TILE_ROWS;
+// conf/cpu_tiles.py plans with the same numbers of vectors.
 constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
 constexpr int kDotVectors = kVectorBytes == 64 ? 4 : 3, kMostSums = kTileRows * kTileVectors;
 template <class T>
 constexpr int kPanelWidth = kTileVectors * kLanes<T>;
 
 // Whether the outputs of all groups lie along the lanes, as if they were one group's.
-constexpr bool joins_groups(cp_form form) { return form == CP_LANEWISE || form == CP_CROSSED; }
+constexpr bool is_thin(cp_form form) { return form == CP_LANEWISE || form == CP_CROSSED; }
 constexpr bool repeats(cp_form form) { return form == CP_REPEATED || form == CP_REPEATED_WEIGHTS; }
 
 // Every row moves on by the same step, and so does the panel.

@@ -51,7 +51,7 @@ void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
 
 template <class T>
 void nine_tap_weights(const cp_cpu_plan& plan, const Call& call) {
-  sum_weights<T>(plan, call, plan.boxed.panel_width, sum_block<T>);
+  sum_weights<T>(plan, call, sum_block<T>);
 }
 
 #define INSTANTIATE(T) template void nine_tap_weights<T>(const cp_cpu_plan&, const Call&);

@@ -36,6 +36,12 @@ constexpr bool kIsComplex = kDtype<T> == CP_COMPLEX64 || kDtype<T> == CP_COMPLEX
 template <class T>
 constexpr bool kIsInteger = kDtype<T> == CP_INT32;
 
+constexpr int64_t kLineBytes = CP_LINE_BYTES;
+template <class T>
+constexpr int64_t kLineValues = kLineBytes / sizeof(T);
+
+CP_INLINE int lowest_byte(cp_dtype dtype) { return dtype == CP_INT8 ? -128 : 0; }
+
 // For explicit instantiations.
 #define CP_FOR_FLOAT_TYPES(MACRO) MACRO(float) MACRO(double)
 #define CP_FOR_REAL_TYPES(MACRO) CP_FOR_FLOAT_TYPES(MACRO) MACRO(Integer)

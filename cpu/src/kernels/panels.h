@@ -15,7 +15,7 @@ struct Panels {
   int64_t groups, outputs, vector_outputs = kLanes<T>, crossings = 1, width = kPanelWidth<T>, steps, taps, sections;
 
   Panels(const Sweep& sweep, const cp_boxed_conf& conf, int64_t taps)
-      : groups(joins_groups(conf.form) ? 1 : sweep.groups),
+      : groups(is_thin(conf.form) ? 1 : sweep.groups),
         outputs(sweep.groups * sweep.outputs / groups),
         steps(ceil_div(sweep.inputs, conf.word_values) / conf.sections),
         taps(taps),

@@ -157,30 +157,6 @@ class Gatherer {
   const T fill_;
 };
 
-template <class T>
-CP_INLINE void pick_lanes(const T* from, int64_t from_pitch, const int32_t* picks, int64_t inputs, T* to,
-                          int64_t to_pitch, int64_t input_pitch, int64_t pixels) {
-#if defined(__AVX2__)
-  if constexpr (sizeof(T) == 4) {
-    if (picks[kLanes<T> - 1] < kLanes<T>) {
-      const Vector<int32_t> order = load(picks);
-      for (int64_t i = 0; i < pixels; ++i, from += from_pitch, to += to_pitch) {
-        // Each input's lanes are the next ones along.
-        for (int64_t input = 0; input < inputs; ++input) {
-          store(to + input * input_pitch, Vector<T>(permute(Vector<float>(load(from + input)), order)));
-        }
-      }
-      return;
-    }
-  }
-#endif
-  for (int64_t i = 0; i < pixels * inputs; ++i) {
-    const int64_t pixel = i / inputs, input = i % inputs;
-    for (int lane = 0; lane < kLanes<T>; ++lane)
-      to[pixel * to_pitch + input * input_pitch + lane] = from[pixel * from_pitch + input + picks[lane]];
-  }
-}
-
 }  // namespace
 
 Patch::Patch(const Box& box, const int64_t* size) : samples(box.samples) {
@@ -212,35 +188,9 @@ void gather(const Tensor& image, const Patch& patch, Range channels, const Slabs
   }
 }
 
-Range inputs_for(const Sweep& sweep, Range outputs) {
-  const int64_t first_group = outputs.first / sweep.outputs;
-  return {first_group * sweep.inputs, (ceil_div(outputs.end(), sweep.outputs) - first_group) * sweep.inputs};
-}
-
-template <class T>
-void spread(const Sweep& sweep, Range outputs, int64_t pixels, const Slabs<T>& plain, const Slabs<T>& lanes,
-            int64_t input_pitch) {
-  constexpr int64_t kPixelBlock = 64;
-  for_each_block({0, pixels}, kPixelBlock, [&](Range block) {
-    for_each_block(outputs, kLanes<T>, [&](Range own) {
-      int32_t picks[kLanes<T>];
-      for (int64_t lane = 0, in_group = own.first % sweep.outputs, pick = 0; lane < kLanes<T>; ++lane) {
-        picks[lane] = int32_t(pick);
-        if (lane + 1 < own.count && ++in_group == sweep.outputs) in_group = 0, pick += sweep.inputs;
-      }
-      const T* from =
-          plain.data + block.first * plain.width + inputs_for(sweep, own).first - inputs_for(sweep, outputs).first;
-      T* to = lanes.data + lanes.offset(own.first - outputs.first) + block.first * lanes.width;
-      pick_lanes(from, plain.width, picks, sweep.inputs, to, lanes.width, input_pitch, block.count);
-    });
-  });
-}
-
-#define INSTANTIATE_GATHER(T) template void gather(const Tensor&, const Patch&, Range, const Slabs<T>&, T);
-#define INSTANTIATE(T) \
-  INSTANTIATE_GATHER(T) template void spread(const Sweep&, Range, int64_t, const Slabs<T>&, const Slabs<T>&, int64_t);
+#define INSTANTIATE(T) template void gather(const Tensor&, const Patch&, Range, const Slabs<T>&, T);
 CP_FOR_REAL_TYPES(INSTANTIATE)
-INSTANTIATE_GATHER(int16_t)
-INSTANTIATE_GATHER(uint8_t)
+INSTANTIATE(int16_t)
+INSTANTIATE(uint8_t)
 
 }  // namespace convprim::CP_ISA

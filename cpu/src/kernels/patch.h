@@ -62,8 +62,7 @@ struct Slabs {
 
   // An odd number of cache lines keeps the slabs in different sets.
   static Slabs of(T* data, int64_t pixels, int64_t width) {
-    constexpr int64_t kLine = 64 / sizeof(T);
-    return {data, width, (ceil_div(pixels * width, kLine) | 1) * kLine};
+    return {data, width, (ceil_div(pixels * width, kLineValues<T>) | 1) * kLineValues<T>};
   }
   int64_t offset(int64_t channel) const { return channel / width * pitch + channel % width; }
 };
@@ -71,14 +70,5 @@ struct Slabs {
 // Padding, and the spare lanes of the last vector, get `fill`.
 template <class T>
 void gather(const Tensor& image, const Patch& patch, Range channels, const Slabs<T>& buffer, T fill = 0);
-
-// The channels that groups of `sweep` read for these outputs, which are counted through all groups.
-Range inputs_for(const Sweep& sweep, Range outputs);
-
-// Gives each of these outputs a lane of its own. `plain` holds inputs_for() them in one slab, with a vector to spare at
-// its end, and each input of a group gets its own slabs in `lanes`, `input_pitch` after the last.
-template <class T>
-void spread(const Sweep& sweep, Range outputs, int64_t pixels, const Slabs<T>& plain, const Slabs<T>& lanes,
-            int64_t input_pitch);
 
 }  // namespace convprim::CP_ISA

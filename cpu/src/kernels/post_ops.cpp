@@ -93,7 +93,7 @@ void apply_post_op(Tile<T>& tile, const cp_step& step, const Tensor& operand) {
 
 void quantise(Tile<float>& tile, const cp_quant& quant, cp_dtype dtype) {
   using M = Math<float>;
-  const float zero_point = float(quant.dst_zero_point), lowest = dtype == CP_INT8 ? -128 : 0;
+  const float zero_point = float(quant.dst_zero_point), lowest = float(lowest_byte(dtype));
   // Only the zero point's last bit bears on a tie. Adding the rest first would cost the quotient its low bits.
   const float odd = float(quant.dst_zero_point & 1);
   map(tile, [&](M::V x) {

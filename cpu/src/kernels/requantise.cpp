@@ -21,17 +21,16 @@ bool Requantiser::prepare(const cp_problem& problem, const Epilogue& epilogue, i
   src_scale_ = quant.src_scale, scale_ = quant.dst_scale;
   inverse_[0] = float(1 / double(scale_)), inverse_[1] = float(1 / double(scale_) - inverse_[0]);
   anchor_ = float(3 << 22) + quant.dst_zero_point;
-  const float lowest_level = (out.dtype == CP_INT8 ? -128.f : 0.f) - quant.dst_zero_point;
+  const float lowest_level = float(lowest_byte(out.dtype) - quant.dst_zero_point);
   lowest_ = lowest_level * scale_, highest_ = (lowest_level + 255) * scale_;
 
   const cp_step *step = problem.epilogue, *end = step + problem.step_count;
   const Tensor* bias = step < end && step->kind == CP_SUM ? &epilogue.operand(0) : nullptr;
   step += bias != nullptr;
-  if (step < end && (step->kind == CP_RELU || step->kind == CP_CLIP)) {
+  if (step < end && Clamp::does(*step)) {
     const auto in_range = [low = lowest_, high = highest_](float value) { return lesser(greater(value, low), high); };
-    if (step->kind == CP_CLIP) highest_ = in_range(float(step->beta));
-    lowest_ = in_range(step->kind == CP_CLIP ? float(step->alpha) : 0);
-    ++step;
+    const Clamp clamp = Clamp::of(*step++);
+    lowest_ = in_range(float(clamp.lowest)), highest_ = in_range(float(clamp.highest));
   }
   if (step < end || (bias && bias->dtype != CP_FLOAT32)) return false;
 

@@ -41,11 +41,9 @@ bool Results<T>::fuse(const cp_problem& problem, bool can_store) {
   if (can_store) fused_.addend = take_operand_like(epilogue_.out());
   if (next == problem.step_count) return true;
   const cp_step& last = problem.epilogue[next];
-  const bool is_relu = last.kind == CP_RELU;
   fused_.clamps = true;
-  if constexpr (!kIsInteger<T>)
-    fused_.lowest = is_relu ? 0 : T(last.alpha), fused_.highest = is_relu ? T(__builtin_inf()) : T(last.beta);
-  return next + 1 == problem.step_count && (is_relu || last.kind == CP_CLIP);
+  if constexpr (!kIsInteger<T>) fused_.lowest = T(Clamp::of(last).lowest), fused_.highest = T(Clamp::of(last).highest);
+  return next + 1 == problem.step_count && Clamp::does(last);
 }
 
 template <class T>
@@ -82,7 +80,7 @@ void Results<T>::flush(const Box& box, Range channels, const T* staged) const {
             continue;
           }
         }
-        epilogue_.finish(sums, {((n * size[0] + d) * size[1] + h) * size[2] + box.at[2].first, pixels}, channels, size);
+        epilogue_.finish(sums, {first.pixel(size), pixels}, channels, size);
       }
     }
   }

@@ -3,7 +3,7 @@
 
 #include "cpu/src/kernels/box.h"
 #include "cpu/src/kernels/epilogue.h"
-#include "cpu/src/kernels/tiles.h"
+#include "cpu/src/kernels/target.h"
 
 namespace convprim::CP_ISA {
 

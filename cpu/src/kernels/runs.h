@@ -6,8 +6,8 @@
 
 namespace convprim::CP_ISA {
 
-// conf/cpu_tiles.py and conf/cpu_rows.py plan with the same numbers.
-constexpr int kLongRun = kVectorBytes == 64 ? 8 : 6, kShortRun = 2, kMostRunRows = kVectorBytes == 64 ? 4 : 2;
+constexpr int kLongRun = kVectorBytes == 64 ? 8 : 6, kShortRun = CP_SHORT_RUN;
+constexpr int kMostRunRows = kVectorBytes == 64 ? CP_MOST_RUN_ROWS : 2;
 constexpr int longest_run(int64_t rows) { return lesser(kLongRun, kMostSums / int(rows)); }
 
 // A step of a loop moves the pixels and the weights.

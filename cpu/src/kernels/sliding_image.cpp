@@ -4,12 +4,13 @@
 #include "cpu/src/kernels/patch.h"
 #include "cpu/src/kernels/results.h"
 #include "cpu/src/kernels/runs.h"
+#include "cpu/src/kernels/spread.h"
 #include "cpu/src/thread_pool.h"
 
 namespace convprim::CP_ISA {
 
 template <class T>
-constexpr int64_t kSlabWidth = lesser<int64_t>(64 / sizeof(T), kPanelWidth<T>);
+constexpr int64_t kSlabWidth = lesser<int64_t>(kLineValues<T>, kPanelWidth<T>);
 
 template <class T>
 void sliding_image(const cp_cpu_plan& plan, const Call& call) {

@@ -22,7 +22,7 @@ struct PixelClass {
   int64_t first_step, first_row, rows;
 };
 
-static_assert(sizeof(PixelClass) == 120 && sizeof(Row) == 16, "conf/cpu_tiles.py books these sizes");
+static_assert(sizeof(PixelClass) == CP_CLASS_BYTES && sizeof(Row) == CP_ROW_BYTES);
 
 // `channels` is the loop within a tap. Returns how many classes there are.
 int64_t list_classes(const Sweep& sweep, const Box& box, const Source& source, const Pitches& out, const Loop& channels,

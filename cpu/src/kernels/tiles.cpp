@@ -15,9 +15,9 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
   if (kForm == CP_BROADCAST && (target.addend || !target.is_fetched)) {
     // An addend that is not the target itself waits longest, since a store does not hold the sums up.
     const T* slowest = target.addend ? target.addend : target.data;
-    const int line_count = target.requantises() ? 0 : (kVectors * kVectorBytes + 63) / 64;
+    const int line_count = target.requantises() ? 0 : int(ceil_div(kVectors * kVectorBytes, kLineBytes));
     for (int line = 0; line < line_count; ++line) {
-      CP_UNROLL for (int r = 0; r < kRows; ++r) __builtin_prefetch(slowest + rows[r].out + line * 64 / sizeof(T));
+      CP_UNROLL for (int r = 0; r < kRows; ++r) __builtin_prefetch(slowest + rows[r].out + line * kLineValues<T>);
     }
   }
   CP_UNROLL for (int r = 0; r < kRows; ++r) hide(starts[r]);

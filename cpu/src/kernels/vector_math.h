@@ -20,7 +20,7 @@ struct Math {
   static constexpr T kLog2Low = T(0.693147180559945309417232121458176568L - kLog2High);
 
   static CP_INLINE V all(T value) { return broadcast(value); }
-  static CP_INLINE V clamp(V x, T low, T high) { return x < low ? all(low) : x > high ? all(high) : x; }
+  static CP_INLINE V clamp(V x, T low, T high) { return CP_ISA::clamp(x, all(low), all(high)); }
   static CP_INLINE Bits sign(V x) { return (Bits)x & (Bits)all(-T(0)); }
   static CP_INLINE V abs(V x) { return (V)((Bits)x ^ sign(x)); }
   static CP_INLINE V with_sign(V magnitude, V x) { return (V)((Bits)magnitude | sign(x)); }

@@ -38,10 +38,11 @@ void write_panel(const Call& call, const WeightBlock<T>& block, int64_t group, i
 }  // namespace
 
 template <class T>
-void sum_weights(const cp_cpu_plan& plan, const Call& call, int64_t width, BlockFunction<T> sum_block) {
+void sum_weights(const cp_cpu_plan& plan, const Call& call, BlockFunction<T> sum_block) {
   const cp_geometry& g = plan.problem.geometry;
   const cp_boxed_conf& conf = plan.boxed;
-  const Range groups{0, joins_groups(conf.form) ? 1 : g.groups}, inputs{0, g.x_channels};
+  const int64_t width = conf.panel_width;
+  const Range groups{0, is_thin(conf.form) ? 1 : g.groups}, inputs{0, g.x_channels};
   const Range outputs{0, g.groups * g.y_channels / groups.count},
       boxes{0, BoxGrid{g.batch, g.y_size, conf.box}.count()};
   const int64_t input_blocks = inputs.blocks(conf.input_block), output_blocks = outputs.blocks(conf.output_block);
@@ -90,7 +91,7 @@ void sum_weights(const cp_cpu_plan& plan, const Call& call, int64_t width, Block
   });
 }
 
-#define INSTANTIATE(T) template void sum_weights(const cp_cpu_plan&, const Call&, int64_t, BlockFunction<T>);
+#define INSTANTIATE(T) template void sum_weights(const cp_cpu_plan&, const Call&, BlockFunction<T>);
 CP_FOR_FLOAT_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

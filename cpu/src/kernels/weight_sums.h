@@ -6,7 +6,7 @@
 
 namespace convprim::CP_ISA {
 
-// The sums are [group][panel][tap][input][output of the panel]. See also joins_groups().
+// The sums are [group][panel][tap][input][output of the panel]. See also is_thin().
 template <class T>
 struct WeightBlock {
   Range groups, inputs, outputs;  // the last two within a group
@@ -25,6 +25,6 @@ using BlockFunction = void (*)(const cp_cpu_plan& plan, const Call& call, const 
                                int worker);
 
 template <class T>
-void sum_weights(const cp_cpu_plan& plan, const Call& call, int64_t panel_width, BlockFunction<T> sum_block);
+void sum_weights(const cp_cpu_plan& plan, const Call& call, BlockFunction<T> sum_block);
 
 }  // namespace convprim::CP_ISA

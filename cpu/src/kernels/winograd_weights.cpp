@@ -13,7 +13,6 @@ constexpr int64_t kMostBoxes = 64;  // of one sum, since the transform magnifies
 template <class T>
 void add_boxes(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, bool is_first,
                int worker) {
-  constexpr int64_t kLineValues = 64 / sizeof(T);
   const cp_boxed_conf& conf = plan.boxed;
   const Sweep sweep(plan.problem);
   const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
@@ -31,7 +30,7 @@ void add_boxes(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
     const TileGrid grid(box);
     const Patch patch(sweep, grid.whole(box), CP_PADDED, conf.has_strips);
     const int64_t x_tiles = patch.axes[0].length * grid.plane(), y_tiles = box.at[0].count * grid.plane();
-    const Transformed<T> x(buffer(conf.spread), box.samples.count * x_tiles, inputs, kLineValues);
+    const Transformed<T> x(buffer(conf.spread), box.samples.count * x_tiles, inputs, kLineValues<T>);
     const Transformed<T> y(buffer(conf.y_patch), box.samples.count * y_tiles, block.outputs.count, width);
     transform_patch<T, false>(call.x(), patch, grid, {group * sweep.inputs + block.inputs.first, inputs},
                               buffer(conf.patch), round_up(inputs, kLanes<T>), x);
@@ -41,9 +40,10 @@ void add_boxes(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
 
     Row* rows = call.region<Row>(conf.rows, worker, plan.threads);
     for (int64_t i = 0; i < depth_taps * inputs; ++i)
-      rows[i] = {x.slabs.offset(i % inputs) + i / inputs * grid.plane() * kLineValues, i * width};
+      rows[i] = {x.slabs.offset(i % inputs) + i / inputs * grid.plane() * kLineValues<T>, i * width};
     const Loops loops =
-        Loops{{{}, {}, {box.samples.count, x_tiles * kLineValues, y_tiles * width}, {y_tiles, kLineValues, width}}}
+        Loops{
+            {{}, {}, {box.samples.count, x_tiles * kLineValues<T>, y_tiles * width}, {y_tiles, kLineValues<T>, width}}}
             .simplified();
     const int64_t steps = block.panels() * (depth_taps * inputs / kTileRows) * loops.steps();
     for (int64_t product = 0; product < kProducts; ++product) {
@@ -83,7 +83,7 @@ void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
 
 template <class T>
 void winograd_weights(const cp_cpu_plan& plan, const Call& call) {
-  sum_weights<T>(plan, call, plan.boxed.staged_pitch, sum_block<T>);
+  sum_weights<T>(plan, call, sum_block<T>);
 }
 
 #define INSTANTIATE(T) template void winograd_weights<T>(const cp_cpu_plan&, const Call&);

@@ -1,58 +1,12 @@
-// cpu:rows, whose vectors run along the rows of single channels. A task copies the planes that it needs, with their
-// padding, and each tap is then an unaligned load.
+// Forward and backward-data of cpu:rows, whose vectors run along the rows of single channels.
 #include "cpu/src/kernels/boxed.h"
 #include "cpu/src/kernels/copy_matrix.h"
 #include "cpu/src/kernels/epilogue.h"
 #include "cpu/src/kernels/panels.h"
-#include "cpu/src/kernels/patch.h"
-#include "cpu/src/kernels/row_products.h"
-#include "cpu/src/kernels/runs.h"
-#include "cpu/src/kernels/weight_sums.h"
+#include "cpu/src/kernels/planes.h"
 #include "cpu/src/thread_pool.h"
 
 namespace convprim::CP_ISA {
-namespace {
-
-// The planes under a box of one sample, whose rows are made a whole number of short runs.
-template <class T>
-struct Planes {
-  Slabs<T> slabs;
-  WindowPitches pitches;
-
-  Planes(const Sweep& sweep, const cp_boxed_conf& conf, const Tensor& image, Box box, Range channels, T* buffer) {
-    box.at[2].count = round_up(box.at[2].count, kShortRun * kLanes<T>);
-    const Patch patch(sweep, box, CP_PADDED, conf.has_strips);
-    gather(image, patch, channels, slabs = Slabs<T>::of(buffer, patch.pixels(), 1));
-    pitches = WindowPitches::of(sweep, box, patch.pitches(1), conf.has_strips);
-  }
-};
-
-template <class T>
-void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, int worker) {
-  const cp_boxed_conf& conf = plan.boxed;
-  const Sweep sweep(plan.problem);
-  const int64_t group = block.groups.first, inputs = block.inputs.count;
-  __builtin_memset(block.sums, 0, block.outputs.count * block.taps * inputs * sizeof(T));
-  for (int64_t index = boxes.first; index < boxes.end(); ++index) {
-    const Box box = BoxGrid{sweep.batch, sweep.out_size, conf.box}[index];
-    const Planes<T> x(sweep, conf, call.x(), box, {group * sweep.inputs + block.inputs.first, inputs},
-                      call.region<T>(conf.patch, worker, plan.threads));
-    Patch pixels(box, sweep.out_size);
-    const int64_t width = pixels.axes[2].length = round_up(box.at[2].count, kShortRun * kLanes<T>);
-    const auto y = Slabs<T>::of(call.region<T>(conf.y_patch, worker, plan.threads), pixels.pixels(), 1);
-    for_each_block({0, block.outputs.count}, conf.staged_panels, [&](Range outputs) {
-      gather(call.y(), pixels, {group * sweep.outputs + block.outputs.first + outputs.first, outputs.count}, y);
-      for (int64_t i = 0; i < outputs.count * inputs; ++i) {
-        const int64_t output = i / inputs, input = i % inputs;
-        const T *x_plane = x.slabs.data + input * x.slabs.pitch, *y_plane = y.data + output * y.pitch;
-        RowProducts<T>{box, sweep.taps, x.pitches, x_plane, y_plane, width}.add_to(
-            block.panel(0, outputs.first + output) + input, inputs);
-      }
-    });
-  }
-}
-
-}  // namespace
 
 // Writes [output][input][tap].
 template <class T>
@@ -100,14 +54,13 @@ void rows_image(const cp_cpu_plan& plan, const Call& call) {
                                                    loops, {target}, 0,
                                                    is_staged ? channels.count * pitch : out.stride[kHeight], kLanes<T>);
       }
-      const int64_t row = (first.at[kSample] * size[0] + first.at[kDepth]) * size[1] + first.at[kHeight];
       for (int64_t i = 0; is_staged && i < rows.count; ++i) {
         const Matrix<T> sums{staged + i * channels.count * pitch, columns.count, channels.count, 1, pitch};
         if (only_stores) {
           T* target = reinterpret_cast<T*>(out.data) + first.offset_in(out) + i * out.stride[kHeight];
           copy_matrix(sums, matrix_at(target, sums.rows, sums.columns, out.stride[kWidth], out.stride[kChannel]));
         } else {
-          epilogue.finish(sums, {(row + i) * size[2] + first.at[kWidth], columns.count}, channels, size);
+          epilogue.finish(sums, {first.pixel(size) + i * size[2], columns.count}, channels, size);
         }
       }
     };
@@ -122,15 +75,9 @@ void rows_image(const cp_cpu_plan& plan, const Call& call) {
   });
 }
 
-template <class T>
-void rows_weights(const cp_cpu_plan& plan, const Call& call) {
-  sum_weights<T>(plan, call, 1, sum_block<T>);
-}
-
 #define INSTANTIATE(T)                                            \
   template void pack_rows(const cp_cpu_plan&, const Tensor&, T*); \
-  template void rows_image<T>(const cp_cpu_plan&, const Call&);   \
-  template void rows_weights<T>(const cp_cpu_plan&, const Call&);
+  template void rows_image<T>(const cp_cpu_plan&, const Call&);
 CP_FOR_FLOAT_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA
