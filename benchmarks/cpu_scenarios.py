@@ -1,6 +1,5 @@
 """The CPU in the forms that vs_onednn.py leaves out. Two scenarios need PyTorch and OpenCV."""
 
-import argparse
 import dataclasses
 import gc
 import importlib
@@ -12,12 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from onednn_peer import OneDnnPeer, parse_arguments
+from scenarios import chosen, new_parser, require_right
 
 import convprim
 from convprim import Spec, post, testing
 from convprim.cli.cases import Case, workloads
 from convprim.cli.stopwatch import HostStopwatch, race
-from convprim.cli.trial import Trial
+from convprim.cli.trial import Trial, max_error
 from convprim.conf.problem import PASSES
 
 Times = Sequence[float]  # ours and the peer's
@@ -134,15 +134,12 @@ def _for_onednn(src: Any, weights: Any, dst: Any) -> list[Any]:
     return [np.moveaxis(src, -1, 1), np.moveaxis(weights, -1, 1).copy(), np.moveaxis(dst.copy(), -1, 1)]
 
 
-def _check(case: Case, ours: Any, theirs: Any, most: float = 2e-5) -> None:
-    if not (error := testing.relative_error(ours, theirs)) <= most:
-        raise SystemExit(f"{case.name} is wrong: its relative error is {error:.1e}")
+def _check(case: Case, ours: Any, theirs: Any, most: float = max_error("float32")) -> None:
+    require_right(case.name, testing.relative_error(ours, theirs), most)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="SCENARIO", help="default: all")
-    parser.add_argument("--by-layer", action="store_true")
+    parser = new_parser(__doc__)
     args = parse_arguments(parser)
     peer = OneDnnPeer(args.onednn)
     scenarios = {
@@ -157,9 +154,7 @@ def main() -> None:
         "batch-x10": Scenario(ten_times, SETS["resnet50"][::4]),
         "volume-x10": Scenario(ten_times, SETS["unet3d"][2:4]),
     }
-    if unknown := set(args.names) - {*scenarios, "creation"}:
-        parser.error(f"{', '.join(unknown)} is not one of {', '.join(scenarios)}, creation")
-    for name in args.names or [*scenarios, "creation"]:
+    for name in chosen(args.names, [*scenarios, "creation"], parser):
         if name == "creation":
             report_creation()
             continue

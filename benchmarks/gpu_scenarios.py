@@ -1,6 +1,5 @@
 """ResNet-50's layers on a GPU in the forms that `convprim bench` leaves out. It needs CuPy and PyTorch with CUDA."""
 
-import argparse
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scenarios import chosen, new_parser, require_right
 from torch.nn import functional
 
 import convprim
@@ -15,7 +15,7 @@ from convprim import post
 from convprim.cli.cases import Case, workloads
 from convprim.cli.stopwatch import CudaStopwatch, Work, race
 from convprim.cli.torch_peer import TorchPeer
-from convprim.cli.trial import Trial
+from convprim.cli.trial import Trial, max_error
 from convprim.conf.problem import PASSES, Pass
 
 Times = tuple[float, float]  # ours and the peer's
@@ -26,18 +26,18 @@ class Scenarios:
         self.stopwatch, self.peer = CudaStopwatch(), TorchPeer("cuda")
         torch.cuda.set_stream(torch.cuda.ExternalStream(self.stopwatch.stream.ptr))
 
-    def replayed(self, case: Case, pass_: Pass, dtype: str, max_error: float, **keywords: Any) -> Times:
+    def replayed(self, case: Case, pass_: Pass, dtype: str, most_error: float | None = None, **keywords: Any) -> Times:
         """As `convprim bench` does it."""
         torch.backends.cudnn.allow_tf32 = keywords.get("fpmath") == "tf32"
         trial = Trial(case, pass_, dtype, "NXC", self.stopwatch, **keywords)
         contenders = [trial.ours(), *self.peer.contenders(trial)]
         ours, *rivals = race(self.stopwatch, [contender.run for contender in contenders])
         torch.backends.cudnn.allow_tf32 = False
-        _check(case, trial.error(contenders[0].result()), max_error)
+        require_right(case.name, trial.error(contenders[0].result()), most_error or max_error(dtype))
         return ours, min(rivals)
 
     def batch_one(self, case: Case, pass_: Pass) -> Times:
-        return self.replayed(dataclasses.replace(case, src=(1, *case.src[1:])), pass_, "bfloat16", 8e-3)
+        return self.replayed(dataclasses.replace(case, src=(1, *case.src[1:])), pass_, "bfloat16")
 
     def channels_first(self, case: Case, pass_: Pass, dtype: str) -> Times:
         """The one-call forms against PyTorch, both eager, with new results."""
@@ -90,19 +90,21 @@ class Scenarios:
         replay = self.stopwatch.prepare(lambda: primitive.execute(src, packed, out=out, scratchpad=scratchpad))
         halves = Trial(case, pass_, "bfloat16", "NXC", self.stopwatch).ours()
         ours, peer = race(self.stopwatch, [replay, halves.run])
-        _check(case, _error(out, convprim.Primitive(desc.replace(impl="cuda:simt")).execute(src, weights)), 0)
+        require_right(
+            case.name, _error(out, convprim.Primitive(desc.replace(impl="cuda:simt")).execute(src, weights)), 0
+        )
         return ours, peer
 
     def _eager(self, case: Case, ours: Work, peer: Work) -> Times:
-        _check(case, _error(ours(), peer()), 2e-2)
+        require_right(case.name, _error(ours(), peer()), 2e-2)
         own_seconds, peer_seconds = race(self.stopwatch, [ours, peer])
         return own_seconds, peer_seconds
 
     def by_name(self) -> dict[str, tuple[Callable[[Case, Pass], Times], tuple[Pass, ...]]]:
         forward, partial = PASSES[:1], functools.partial
         return {
-            "sm80": (partial(self.replayed, dtype="bfloat16", max_error=8e-3, impl="cuda:sm80"), PASSES),
-            "tf32": (partial(self.replayed, dtype="float32", max_error=1e-3, fpmath="tf32"), PASSES),
+            "sm80": (partial(self.replayed, dtype="bfloat16", impl="cuda:sm80"), PASSES),
+            "tf32": (partial(self.replayed, dtype="float32", most_error=1e-3, fpmath="tf32"), PASSES),
             "int8": (self.int8, forward),
             "ncx-float32": (partial(self.channels_first, dtype="float32"), PASSES),
             "ncx-bfloat16": (partial(self.channels_first, dtype="bfloat16"), PASSES),
@@ -138,20 +140,11 @@ def _error(actual: Any, expected: Any) -> float:
     return float((actual.float() - expected.float()).norm() / expected.float().norm())
 
 
-def _check(case: Case, error: float, most: float) -> None:
-    if not error <= most:
-        raise SystemExit(f"{case.name} is wrong: its relative error is {error:.1e}")
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="SCENARIO", help="default: all")
-    parser.add_argument("--by-layer", action="store_true")
+    parser = new_parser(__doc__)
     args = parser.parse_args()
     scenarios = Scenarios()
-    if unknown := set(args.names) - set(scenarios.by_name()):
-        parser.error(f"{', '.join(unknown)} is not one of {', '.join(scenarios.by_name())}")
-    for name in args.names or scenarios.by_name():
+    for name in chosen(args.names, scenarios.by_name(), parser):
         scenarios.report(name, args.by_layer)
 
 

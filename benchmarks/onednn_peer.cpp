@@ -43,23 +43,6 @@ dnnl::primitive_desc describe(const dnnl::engine& engine, int pass, dnnl::algori
                                                   w.after, forward);
 }
 
-#define DEFINE_PEAK(name, bytes, features)                                                                    \
-  __attribute__((target(features))) double name() {                                                           \
-    typedef float Vector __attribute__((vector_size(bytes)));                                                 \
-    constexpr int64_t kSteps = 5'000'000, kSums = 12;                                                         \
-    const double start = omp_get_wtime();                                                                     \
-    _Pragma("omp parallel") {                                                                                 \
-      Vector sums[kSums] = {}, factor = Vector{} + 0.001f;                                                    \
-      for (int64_t step = 0; step < kSteps; ++step) {                                                         \
-        _Pragma("GCC unroll 12") for (Vector& sum : sums) asm volatile("vfmadd231ps %1, %1, %0" : "+v"(sum) : \
-                                                                       "v"(factor));                          \
-      }                                                                                                       \
-    }                                                                                                         \
-    return omp_get_max_threads() * kSteps * kSums * (bytes / 2) / (omp_get_wtime() - start);                  \
-  }
-DEFINE_PEAK(peak_flops_256, 32, "avx2,fma")
-DEFINE_PEAK(peak_flops_512, 64, "avx512f")
-
 }  // namespace
 
 extern "C" {
@@ -136,9 +119,6 @@ void peer_unpack(void* handle) {
   dnnl::reorder(runner->weights, runner->plain_weights).execute(runner->stream, runner->weights, runner->plain_weights);
   runner->stream.wait();
 }
-
-// Of independent float32 multiply-adds on all threads, with vectors of this size.
-double peer_peak_flops(int vector_bytes) { return vector_bytes == 64 ? peak_flops_512() : peak_flops_256(); }
 
 void peer_destroy(void* handle) { delete static_cast<Runner*>(handle); }
 

@@ -2,20 +2,18 @@
 
 import argparse
 import os
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
+import compiled
 import numpy as np
 from cffi import FFI
 
 import convprim
-from convprim.cli import info
 from convprim.cli.cases import Case
 from convprim.cli.trial import Contender, Trial
-from convprim.conf.problem import PASSES, Pass
+from convprim.conf.problem import PASSES, RESULT_SLOTS, Pass
 
 DECLARATIONS = """
 typedef struct { void* data; int rank; int64_t shape[6], strides[6]; } Tensor;
@@ -24,7 +22,6 @@ void* peer_create(int pass, int transposed, int form, const Tensor* tensors, con
 const char* peer_implementation(void*);
 void peer_run(void*);
 void peer_unpack(void*);
-double peer_peak_flops(int vector_bytes);
 void peer_destroy(void*);
 """
 FORMS = ("plain", "fused", "int8")
@@ -55,17 +52,9 @@ class OneDnnPeer:
         ffi: Any = FFI()
         self._ffi = ffi
         self._ffi.cdef(DECLARATIONS)
-        with tempfile.TemporaryDirectory() as folder:
-            library, lib = Path(folder, "peer.so"), prefix.resolve() / "lib"
-            command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp"]
-            command += [str(Path(__file__).with_suffix(".cpp")), f"-I{prefix}/include", f"-L{lib}", "-ldnnl"]
-            subprocess.run([*command, f"-Wl,-rpath,{lib}", "-o", str(library)], check=True)
-            self._lib: Any = self._ffi.dlopen(str(library))
+        lib = prefix.resolve() / "lib"
+        self._lib = compiled.load(ffi, __file__, f"-I{prefix}/include", f"-L{lib}", "-ldnnl", f"-Wl,-rpath,{lib}")
         self.name: str = self._ffi.string(self._lib.peer_start(convprim.get_num_threads())).decode()
-
-    def peak_gflops(self) -> float:
-        vector_bytes = 64 if info.describe_cpu()["isa"] == "avx512" else 32
-        return float(max(self._lib.peer_peak_flops(vector_bytes) for _ in range(20))) / 1e9
 
     def contenders(self, trial: Trial) -> list[Contender]:
         arrays = [trial.src.copy(order="K"), trial.weights.copy(order="C"), trial.dst.copy(order="K")]
@@ -82,15 +71,14 @@ class OneDnnPeer:
         added = case.options.get("output_padding", [0] * len(after))
         window = [*case.options["stride"], *(step - 1 for step in case.options["dilation"]), *before]
         window += [side - more for side, more in zip(after, added, strict=True)]
-        index = PASSES.index(pass_)
-        runner = self._lib.peer_create(index, case.transposed, FORMS.index(form), tensors, window)
+        runner = self._lib.peer_create(PASSES.index(pass_), case.transposed, FORMS.index(form), tensors, window)
         runner = self._ffi.gc(runner, self._lib.peer_destroy)
         if "ref" in (name := self._ffi.string(self._lib.peer_implementation(runner)).decode()):
             print(f"{case.name}, {pass_}: oneDNN runs its reference code, {name}", file=sys.stderr)
 
         def result() -> Any:
             self._lib.peer_unpack(runner)
-            return arrays[(2, 0, 1)[index]]
+            return arrays[RESULT_SLOTS[pass_]]
 
         return Contender(lambda: self._lib.peer_run(runner), result)
 

@@ -2,11 +2,10 @@
 
 import argparse
 import json
-import statistics
 from pathlib import Path
 from typing import Any
 
-from convprim.cli.bench import NETWORKS
+from convprim.cli.bench_report import over_ours
 from convprim.cli.cases import workloads
 from convprim.conf.problem import PASSES
 from convprim.conf.spec import nbytes
@@ -27,12 +26,6 @@ def roofline_seconds(row: dict[str, Any], report: dict[str, Any]) -> float:
     flops = PLAIN_FLOPS if row["set"] in PLAIN_SETS else TENSOR_FLOPS / (6 if dtype == "float32" else 1)
     moved = sum(map(nbytes, (problem.src, problem.weights, problem.dst)))
     return max(problem.geometry.flops / flops, moved / BYTES_PER_SECOND)
-
-
-def over_ours(rows: list[dict[str, Any]], key: str) -> float:
-    if rows[0]["set"] in NETWORKS:
-        return sum(row[key] * row["count"] for row in rows) / sum(row["seconds"] * row["count"] for row in rows)
-    return statistics.geometric_mean(row[key] / row["seconds"] for row in rows)
 
 
 def cell(rows: list[dict[str, Any]]) -> str:

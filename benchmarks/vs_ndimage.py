@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from scenarios import require_right
 
 import convprim
 from convprim import Spec, testing
@@ -21,7 +22,6 @@ from convprim.interop import ndimage
 
 PEERS = {"cpu": "scipy.ndimage", "cuda": "cupyx.scipy.ndimage"}
 MODES = ("reflect", "constant", "nearest", "mirror", "wrap")
-FUNCTIONS = ("correlate", "convolve", "correlate1d", "convolve1d", "gaussian_filter")
 MOST_ERROR = 2e-6
 
 
@@ -62,15 +62,14 @@ def measure(
 
     for ours, theirs in zip(calls(ndimage), calls(peer), strict=True):
         on_host = [array if isinstance(array, np.ndarray) else array.get() for array in (ours, theirs)]
-        if not (error := testing.relative_error(*on_host)) <= MOST_ERROR:
-            raise SystemExit(f"{case.name} with mode={mode!r} is wrong: its relative error is {error:.1e}")
+        require_right(f"{case.name} with mode={mode!r}", testing.relative_error(*on_host), MOST_ERROR)
     return race(watch, [lambda: calls(ndimage), lambda: calls(peer)])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backend", choices=PEERS, default="cpu")
-    parser.add_argument("--function", choices=FUNCTIONS, default="correlate")
+    parser.add_argument("--function", choices=ndimage.__all__, default="correlate")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES[:2])
     parser.add_argument("--weights-dtype", choices=("float32", "float64"), default="float32")
     args = parser.parse_args()

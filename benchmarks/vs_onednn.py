@@ -7,11 +7,12 @@ python benchmarks/vs_onednn.py --onednn ./onednn resnet50 --pass forward
 import argparse
 import sys
 
+from fma_peak import peak_gflops
 from onednn_peer import OneDnnPeer, parse_arguments
 
 import convprim
-from convprim import cli
 from convprim.cli import bench
+from convprim.cli.report import show
 
 
 def main() -> int:
@@ -23,7 +24,7 @@ def main() -> int:
         parser.error("this comparison is for float32 on the CPU, against oneDNN alone")
     peer = OneDnnPeer(args.onednn)
     try:
-        return cli.show(bench.run(args, peer) | {"peak_gflops": peer.peak_gflops()}, args.json, bench.render)
+        return show(bench.run(args, peer) | {"peak_gflops": peak_gflops()}, args.json, bench.render)
     except convprim.Error as error:
         parser.error(str(error))
 

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
 from convprim.conf.geometry import Geometry
 from convprim.conf.machine import Gpu
 from convprim.conf.plan import require
+from convprim.conf.problem import Problem
 
 MAX_BLOCKS = 2**31 - 1
 MAX_NARROW_COORDINATE = 2**29
@@ -30,6 +32,18 @@ class Cards(NamedTuple):
 ALL_CARDS = Cards("a GPU", (0, 0))
 AMPERE_AND_LATER = Cards("a GPU of compute capability 8.0 or more", (8, 0))
 HOPPER = Cards("a Hopper GPU", (9, 0), and_later=False)
+
+
+def require_one_operand_type(problem: Problem) -> None:
+    require(
+        problem.pass_ == "forward" or problem.dst.dtype == problem.src.dtype,
+        f"needs grad_dst in {problem.src.dtype} like the other operand, not in {problem.dst.dtype}",
+    )
+
+
+def require_tensor_core_types(problem: Problem) -> None:
+    require(problem.src.dtype in (FLOAT32, *HALVES, *BYTES), f"has no tensor-core form of {problem.src.dtype}")
+    require_one_operand_type(problem)
 
 
 def require_tma_strides(g: Geometry) -> None:

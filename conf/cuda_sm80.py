@@ -7,9 +7,14 @@ from typing import Any
 from convprim.conf import sm80_costs
 from convprim.conf.bands import PIECE_VALUES, Band, bundle_groups
 from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.cuda_limits import AMPERE_AND_LATER, MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim.conf.cuda_limits import (
+    AMPERE_AND_LATER,
+    MAX_BLOCKS,
+    MAX_NARROW_COORDINATE,
+    coordinate_bound,
+    require_tensor_core_types,
+)
 from convprim.conf.cuda_weights import part_bytes, plain_format, plain_strides, with_derived
-from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
 from convprim.conf.limbs import limb_count, limb_products
 from convprim.conf.machine import LAUNCH_SECONDS, Gpu
 from convprim.conf.patches import Box, Gather, Patch
@@ -64,7 +69,7 @@ class ConvSm80Conf(Conf):
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     g = problem.geometry
     AMPERE_AND_LATER.require(gpu)
-    require(problem.src.dtype in (FLOAT32, *HALVES, *BYTES), f"has no tensor-core form of {problem.src.dtype}")
+    require_tensor_core_types(problem)
     reach = max(taps * dilation + stride for taps, dilation, stride in zip(g.taps, g.dilation, g.stride, strict=True))
     counts = (coordinate_bound(g), g.batch, max(g.x_pixels, g.y_pixels) >> 8, g.columns, g.y_channels)
     require(max(counts) < MAX_NARROW_COORDINATE and reach <= MAX_REACH, "indexes with 32 bits")

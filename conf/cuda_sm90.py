@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.cuda_limits import HOPPER
+from convprim.conf.cuda_limits import HOPPER, require_tensor_core_types
 from convprim.conf.cuda_weights import REDUCE_VECTOR, part_bytes
 from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
 from convprim.conf.geometry import ceil_div, round_up
@@ -77,7 +77,7 @@ class Walk(NamedTuple):
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     HOPPER.require(gpu)
-    require(problem.src.dtype in (FLOAT32, *HALVES, *BYTES), f"has no tensor-core form of {problem.src.dtype}")
+    require_tensor_core_types(problem)
     require(problem.src.dtype not in BYTES or not problem.transposed, "takes 8-bit inputs only if not transposed")
     if not _has_planes(problem):
         return _plan(problem, _operands(problem), gpu, limit)

@@ -17,6 +17,7 @@ PASSES: tuple[Pass, ...] = ("forward", "backward_data", "backward_weights")
 
 # Positions in Problem.slots. The bias, if there is one, and then the operands follow.
 SRC, WEIGHTS, DST, BIAS = range(4)
+RESULT_SLOTS: dict[Pass, int] = {"forward": DST, "backward_data": SRC, "backward_weights": WEIGHTS}
 
 CHANNEL_BLOCKS = {f"NCX{size}c": size for size in (4, 8, 16, 32, 64)}
 
@@ -215,7 +216,7 @@ class Problem:
     @property
     def result_index(self) -> int:
         """The slot that the pass writes, the bias gradient aside."""
-        return {"forward": DST, "backward_data": SRC, "backward_weights": WEIGHTS}[self.pass_]
+        return RESULT_SLOTS[self.pass_]
 
     @property
     def result(self) -> Spec:

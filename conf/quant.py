@@ -53,9 +53,9 @@ class Quant:
 
 def _scale(name: str, value: Any) -> float:
     scale = arguments.real(name, value)
-    if scale and not 2.0**-149 <= abs(scale) < math.ldexp(1 - 2**-24, 128):
+    if scale and not 2.0**-149 <= abs(scale) <= math.ldexp(1 - 2**-24, 128):
         raise ArgumentError(f"{name} is {scale}, which float32 can't hold")
-    return scale
+    return scale or 0.0  # not -0.0, so that equal Quants give equal bits
 
 
 def _one_or_more(name: str, value: Any, parse: Callable[[str, Any], Number]) -> Number | tuple[Number, ...]:

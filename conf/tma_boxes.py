@@ -15,6 +15,7 @@ from convprim.conf.cuda_limits import (
     HOPPER,
     MAX_NARROW_COORDINATE,
     coordinate_bound,
+    require_one_operand_type,
     require_tma_strides,
 )
 from convprim.conf.cuda_weights import part_bytes
@@ -110,6 +111,7 @@ class Boxes:
         self.g = g = problem.geometry
         self.itemsize, self.for_weights = problem.src.dtype.itemsize, problem.pass_ == "backward_weights"
         HOPPER.require(gpu)
+        require_one_operand_type(problem)
         require(problem.channels_last, "needs the channels last")
         require(g.padding_mode == "zeros", "pads only with zeros")
         require(g.batch > 0, "TMA can't describe an empty batch")

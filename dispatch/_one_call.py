@@ -15,6 +15,7 @@ from convprim._primitive import Primitive
 from convprim.conf import arguments
 from convprim.conf.errors import ArgumentError, BackendError
 from convprim.conf.options import WEIGHTS_LAYOUTS, Purpose
+from convprim.conf.post_ops import PostOp
 from convprim.conf.problem import Pass, kernel_axes, kernel_shape
 from convprim.conf.spec import Spec
 from convprim.cpu import library
@@ -148,7 +149,8 @@ def _primitive(
 
     if "scratchpad" in options:
         raise ArgumentError("the one-call forms use pooled scratch; to pass scratchpad=, execute a Primitive")
-    arguments.reject_unknown(options, (*kind._defaults, "out", "stream"), "this function")
+    of_execute = ("operands", "out", "stream") if pass_ == "forward" else ("out", "stream")
+    arguments.reject_unknown(options, (*kind._defaults, *of_execute), "this function")
     desc = kind._create(Purpose(pass_), dict(zip(_ARRAY_NAMES, arrays, strict=True)) | options)
     _refuse_capture(desc, lead, stream)
     primitive = Primitive(desc)
@@ -164,7 +166,11 @@ def _frozen(value: Any) -> object:
         return value
     if kind is tuple or isinstance(value, (tuple, list)):
         return tuple(map(_frozen, value))
-    return _frozen(value.tolist()) if isinstance(value, np.ndarray) else (kind, value)
+    if kind is PostOp:
+        return value, str(value.constants)  # -0.0 equals 0.0
+    # An array of any library may change, and a tensor would be told by its identity.
+    is_array = hasattr(kind, "tolist") and not isinstance(value, np.generic)
+    return kind, _frozen(value.tolist()) if is_array else value
 
 
 def _refuse_capture(desc: Descriptor, lead: Any, stream: Any) -> None:

@@ -7,9 +7,7 @@ from typing import Any
 
 from convprim._environment import BACKENDS, Settings
 from convprim._registry import IMPLEMENTATIONS, Implementation, backend_of
-from convprim.conf import (
-    arguments,
-)
+from convprim.conf import arguments
 from convprim.conf.errors import ArgumentError
 
 # Those of one entry of `impl` are equally welcome; the entries are in order of preference.

@@ -7,9 +7,7 @@ from typing import NamedTuple
 from convprim._environment import Settings
 from convprim._registry import IMPLEMENTATIONS, Implementation
 from convprim._request import Preferences, Request, backends_for
-from convprim.conf import (
-    blocked,
-)
+from convprim.conf import blocked
 from convprim.conf.backend import Device, Kernel
 from convprim.conf.blocked_kernel import BlockedKernel
 from convprim.conf.cuda_quant import plan_with_quant_tables

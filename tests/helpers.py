@@ -13,7 +13,7 @@ import convprim
 from convprim import post, testing
 from convprim.cli import benchdnn
 from convprim.cli.cases import Case, from_row
-from convprim.cli.check import random_inputs, results
+from convprim.cli.random_problems import random_inputs, results
 from convprim.conf.machine import Gpu
 
 ROOT = Path(__file__).parent.parent

@@ -6,7 +6,7 @@ from helpers import POINTWISE, check_against_reference, describe
 
 import convprim
 from convprim import ConvDesc, Primitive
-from convprim.cli.cases import random_cases
+from convprim.cli.random_problems import random_cases
 from convprim.conf.problem import PASSES
 
 

@@ -11,7 +11,7 @@ from helpers import (
 import convprim
 from convprim import ConvDesc, Primitive, Spec, testing
 from convprim.cli.cases import Case
-from convprim.cli.check import random_inputs, results
+from convprim.cli.random_problems import random_inputs, results
 from convprim.conf.problem import PASSES
 
 

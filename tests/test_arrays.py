@@ -23,8 +23,8 @@ from helpers import (
 import convprim
 from convprim import ConvDesc, Primitive, post, testing
 from convprim._transfer import to_numpy
-from convprim.cli.cases import Case, random_cases
-from convprim.cli.check import random_inputs, results
+from convprim.cli.cases import Case
+from convprim.cli.random_problems import random_cases, random_inputs, results
 from convprim.conf.problem import PASSES
 
 CASES = [

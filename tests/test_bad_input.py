@@ -10,8 +10,7 @@ from helpers import CPU_AND_CUDA, assert_results_close, dirty_out
 import convprim
 from convprim import ConvDesc, ConvTransposeDesc, Primitive, Quant, Spec, post, testing
 from convprim.cli import benchdnn
-from convprim.cli.cases import random_cases
-from convprim.cli.check import random_inputs, results
+from convprim.cli.random_problems import random_cases, random_inputs, results
 from convprim.conf.problem import PASSES
 
 JUNK = [

@@ -96,6 +96,10 @@ def test_info(capsys):
 def test_explain(capsys):
     assert run_json(capsys, "explain", TINY, "--pass", "backward-weights", "--impl", "*:g*")["impl"] == "cpu:gemm"
     assert "picked cpu:direct" in run(capsys, "explain", TINY, "--impl", "cpu:direct")[1]
+    assert (
+        run_json(capsys, "explain", "ic64ih28oc64kh3", "--impl", "*:w*", "--algorithm", "auto")["impl"]
+        == "cpu:winograd"
+    )
 
 
 def test_check(capsys):

@@ -16,8 +16,9 @@ from helpers import (
 
 import convprim
 from convprim import testing
-from convprim.cli.cases import Case, random_cases
-from convprim.cli.check import capped_at, random_inputs, variants
+from convprim.cli.cases import Case
+from convprim.cli.check import capped_at, variants
+from convprim.cli.random_problems import random_cases, random_inputs
 from convprim.conf.problem import PASSES
 
 WEIGHTS_LAYOUTS = {False: ("OIX", "OXI", "XIO"), True: ("IOX", "IXO", "XOI")}
@@ -72,17 +73,22 @@ def test_problems_of_many_blocks(impl, dtype, layout):
             check_against_reference(case.describe(pass_, dtype, layout, impl=impl, bias=True))
 
 
+MIXED = [
+    Case("dense", False, (2, 24, 9, 8), (20, 24, 3, 3)),
+    Case("whole-lines", False, (2, 64, 9, 8), (64, 64, 3, 3), {"padding": 1}),
+    Case("depthwise", False, (2, 32, 9, 8), (32, 1, 3, 3), {"groups": 32}),
+    Case("transposed", True, (2, 32, 5, 4), (32, 8, 2, 2), {"stride": 2, "groups": 2}),
+]
+
+
 @pytest.mark.parametrize("type_name", ["float16", "bfloat16"])
 def test_float32_dst_and_bias_beside_16_bit_inputs(impl, type_name):
-    src, weights = convprim.Spec((2, 9, 8, 24), type_name), convprim.Spec((20, 24, 3, 3), type_name)
-    desc = convprim.ConvDesc(
-        src, weights, convprim.Spec((20,), "float32"), layout="NXC", dst_dtype="float32", impl=impl
-    )
-    assert desc.dst.dtype == np.float32
-    check_against_reference(desc)
-    if impl in ("cpu:gemm", "cpu:direct", "cuda:simt"):
-        check_against_reference(desc.backward_data())
-        check_against_reference(desc.backward_weights())
+    """The backward passes then read a float32 grad_dst, which some must leave to the fallback."""
+    listed = f"{impl},{'cuda:simt' if impl.startswith('cuda') else 'cpu:gemm'}"
+    for case, pass_ in itertools.product(MIXED, PASSES):
+        desc = case.describe(pass_, type_name, "NXC", bias=True, dst_dtype="float32", impl=listed)
+        assert desc.dst.dtype == np.float32
+        check_against_reference(desc.replace(bias=convprim.Spec(desc.bias.shape, "float32")))
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param(None, id="all", marks=pytest.mark.gpu)])

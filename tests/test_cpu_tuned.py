@@ -7,7 +7,7 @@ from helpers import assert_results_close, check_after_poisoning, check_against_r
 import convprim
 from convprim import Quant, Spec, post, testing
 from convprim.cli.cases import Case
-from convprim.cli.check import random_inputs
+from convprim.cli.random_problems import random_inputs
 from convprim.conf.problem import PASSES
 
 pytestmark = pytest.mark.usefixtures("isa", "eager_threads")

@@ -11,7 +11,7 @@ from helpers import assert_results_close, make_out, random, run_python
 import convprim
 from convprim import ConvDesc, Primitive, Quant, Spec, testing
 from convprim.cli.cases import Case
-from convprim.cli.check import random_inputs
+from convprim.cli.random_problems import random_inputs
 from convprim.conf.problem import PASSES
 
 pytestmark = pytest.mark.gpu

@@ -5,8 +5,8 @@ from helpers import assert_results_close
 
 import convprim
 from convprim import post, testing
-from convprim.cli.cases import Case, random_cases
-from convprim.cli.check import random_inputs
+from convprim.cli.cases import Case
+from convprim.cli.random_problems import random_cases, random_inputs
 from convprim.conf import cuda_sm90
 from convprim.conf.problem import PASSES
 

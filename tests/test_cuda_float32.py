@@ -7,7 +7,7 @@ from helpers import TENSOR_CORES
 import convprim
 from convprim import testing
 from convprim.cli.cases import Case
-from convprim.cli.check import random_inputs, results
+from convprim.cli.random_problems import random_inputs, results
 from convprim.conf.problem import PASSES
 
 pytestmark = pytest.mark.gpu

@@ -9,7 +9,7 @@ from helpers import check_after_poisoning, check_against_reference
 import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
-from convprim.cli.check import random_inputs
+from convprim.cli.random_problems import random_inputs
 from convprim.conf.problem import PASSES
 from convprim.conf.sm80_image import ImageProduct
 from convprim.conf.sm80_weights import WeightsProduct

@@ -7,9 +7,9 @@ import pytest
 from helpers import H100, RAGGED, check_after_poisoning, check_against_reference, errors, named, problem
 
 import convprim
-from convprim import Quant, Spec, _selection, post, testing
+from convprim import Quant, Spec, _registry, _request, post, testing
 from convprim.cli.cases import Case
-from convprim.cli.check import random_inputs
+from convprim.cli.random_problems import random_inputs
 from convprim.conf import cuda_sm90
 from convprim.conf.problem import PASSES
 
@@ -82,9 +82,9 @@ def test_a_split_tail_and_limbs_made_ahead(dtype, fpmath, splits_ahead, monkeypa
     monkeypatch.setattr(cuda_sm90, "SPLITTING_SLOWDOWN", 1e3)
     monkeypatch.setattr(cuda_sm90, "TILES", (cuda_sm90.Tile(2, 1, 128),))
     monkeypatch.setattr(cuda_sm90, "LIMB_TILES", (cuda_sm90.Tile(2, 1, 128),))
-    sm90 = _selection.IMPLEMENTATIONS[[one.name for one in _selection.IMPLEMENTATIONS].index("cuda:sm90")]
+    sm90 = next(one for one in _registry.IMPLEMENTATIONS if one.name == "cuda:sm90")
     small = sm90._replace(plan=lambda problem, gpu, limit: plan(problem, card, limit))
-    monkeypatch.setattr(_selection, "_preferences", lambda name, impl: [[small]])
+    monkeypatch.setattr(_request, "_preferences", lambda name, impl: [[small]])
     case = Case("tail", False, (9, 120, 19, 23), (128, 120, 3, 3), {"padding": 1})
     desc = case.describe("backward_weights", dtype, "NXC", bias=True, fpmath=fpmath, impl="cuda:sm90")
     assert desc.conf.tail_splits > 1 and desc.conf.splits_ahead == splits_ahead

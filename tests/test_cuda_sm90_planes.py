@@ -7,7 +7,7 @@ from helpers import assert_results_close, check_after_poisoning, check_against_r
 import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
-from convprim.cli.check import random_inputs
+from convprim.cli.random_problems import random_inputs
 from convprim.conf import cuda_sm90
 from convprim.conf.problem import PASSES
 

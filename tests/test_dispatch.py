@@ -162,3 +162,22 @@ def test_the_cache_follows_variables_types_and_changed_weights(monkeypatch):
     monkeypatch.setenv("CONVPRIM_IMPL", "nonsense")
     with pytest.raises(convprim.ArgumentError, match="CONVPRIM_IMPL"):
         convprim.conv(src, weights, stride=1)
+
+
+def test_the_cache_follows_a_tensor_that_holds_an_option():
+    stride = pytest.importorskip("torch").tensor(1)
+    src, weights = np.ones((1, 1, 9)), np.ones((1, 1, 1))
+    assert convprim.conv(src, weights, stride=stride).size == 9
+    stride += 2
+    assert convprim.conv(src, weights, stride=stride).size == 3
+
+
+def test_the_cache_tells_the_two_zeros_apart():
+    ones = np.ones((1, 1, 1))
+    results = [convprim.conv(ones, ones, post_ops=[convprim.post.clip(None, zero)]) for zero in (0.0, -0.0)]
+    assert [np.signbit(result).item() for result in results] == [False, True]
+
+
+def test_a_misspelt_keyword_of_execute_is_recognised():
+    with pytest.raises(convprim.ArgumentError, match="operands"):
+        convprim.conv(np.ones((1, 1, 1)), np.ones((1, 1, 1)), operand={})

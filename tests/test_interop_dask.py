@@ -201,6 +201,14 @@ def test_an_axis_past_32_bits():
     assert result.blocks[0, 0, -1].compute().ravel().tolist() == [3, 3, 3, 3, 3, 3, 3, 2]
 
 
+def test_a_scratchpad_limit_holds_for_each_block_and_not_for_the_whole(monkeypatch):
+    monkeypatch.setenv("CONVPRIM_SCRATCHPAD_LIMIT", "1MiB")
+    src = da.ones((1, 1, 2**20, 8), dtype="float32", chunks=(1, 1, 2**12, 8))
+    for limit in ({}, {"scratchpad_limit": "2MiB"}):
+        result = conv(src, np.ones((8, 8, 3), np.float32), layout="NCX8c", **limit)
+        assert (result.blocks[0, 0, 5].compute() == 24).all()
+
+
 def test_different_calls_share_a_graph():
     src, weights = da.from_array(random(1, 1, 9), 4), random(1, 1, 3)
     scaled = {"post_ops": [post.mul("gain", per="tensor")]}

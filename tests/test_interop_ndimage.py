@@ -322,7 +322,9 @@ def test_a_real_output_type_is_promoted_for_a_complex_result():
     with pytest.warns(UserWarning, match="promoted to complex128") as caught:
         result = ndimage.convolve1d([1, 2], [1j], output=np.float64)
     np.testing.assert_array_equal(result, np.array([1j, 2j]), strict=True)
-    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="promoted to complex64") as by_gaussian:
+        ndimage.gaussian_filter([1j, 2], 1, output=np.float32)
+    assert caught[0].filename == by_gaussian[0].filename == __file__
 
 
 BAD_CALLS = [

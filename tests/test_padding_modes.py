@@ -7,7 +7,8 @@ from helpers import CPU_AND_CUDA, check_against_reference, random
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, testing
-from convprim.cli.cases import Case, random_cases
+from convprim.cli.cases import Case
+from convprim.cli.random_problems import random_cases
 from convprim.conf.padding import MODES
 from convprim.conf.problem import PASSES
 

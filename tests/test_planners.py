@@ -9,9 +9,10 @@ import math
 import pytest
 from helpers import CARDS, H100, hard_cases, problem
 
-from convprim._selection import IMPLEMENTATIONS
+from convprim._registry import IMPLEMENTATIONS
 from convprim.cli import benchdnn
-from convprim.cli.cases import random_cases, workloads
+from convprim.cli.cases import workloads
+from convprim.cli.random_problems import random_cases
 from convprim.conf import (
     bands,
     cpu_direct,
@@ -40,7 +41,6 @@ def test_balance_for_1_to_256_threads(groups, batch, pixels):
         grid = balance(threads, groups, batch, pixels)
         assert 1 <= grid.threads <= threads
         assert grid.group_threads <= groups and grid.batch_threads <= batch and grid.space_threads <= pixels
-        assert grid.needs_reduction == (grid.batch_threads * grid.space_threads > 1)
         assert grid.largest_share(groups, batch, pixels) <= 1.25 * math.ceil(work / threads), (threads, grid)
 
 
@@ -142,6 +142,16 @@ def test_sm90_tiles_fit_the_card_and_fill_it():
 def test_sm90_declines_what_tma_cannot_address(text, reason):
     with pytest.raises(Declined, match=reason):
         cuda_sm90.plan(problem(text, dtype="bfloat16"), H100, None)
+
+
+@pytest.mark.parametrize("pass_", PASSES[1:])
+@pytest.mark.parametrize("planner", [cuda_sm90, cuda_sm80, cuda_narrow, cuda_depthwise])
+def test_a_float32_grad_dst_is_not_read_as_16_bits(planner, pass_):
+    text = "g64ic64ih16oc64kh3" if planner is cuda_depthwise else "ic64ih16oc64kh3"
+    planner.plan(problem(text, pass_, "bfloat16"), H100, None)
+    planner.plan(problem(text, "forward", "bfloat16", dst_dtype="float32"), H100, None)
+    with pytest.raises(Declined, match="needs grad_dst in bfloat16"):
+        planner.plan(problem(text, pass_, "bfloat16", dst_dtype="float32"), H100, None)
 
 
 def test_sm90_needs_hopper():

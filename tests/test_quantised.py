@@ -7,8 +7,7 @@ from helpers import HARD, dirty_out
 
 import convprim
 from convprim import ConvDesc, Primitive, Quant, Spec, post, testing
-from convprim.cli.cases import random_cases
-from convprim.cli.check import random_inputs
+from convprim.cli.random_problems import random_cases, random_inputs
 
 # These take only floats, so their fallbacks would run.
 pytestmark = pytest.mark.without("cpu:rows", "cuda:direct", "cuda:filter", "cuda:depthwise", "cuda:narrow")
@@ -189,6 +188,13 @@ def test_a_residual_is_added_before_saturating(impl_or_simt):
 def test_what_a_type_cannot_take_is_named(changes, message):
     with pytest.raises(convprim.ArgumentError, match=message):
         ConvDesc(Spec((1, 2, 3), "uint8"), Spec((2, 2, 1), "int8")).replace(**changes)
+
+
+def test_a_scale_may_be_any_float32():
+    limits = np.finfo(np.float32)
+    for scale in (limits.max, -limits.max, limits.smallest_subnormal):
+        assert Quant(src_scale=scale).src_scale == scale
+    assert not np.signbit(Quant(src_scale=-0.0).src_scale)
 
 
 def test_bad_quant_fields_and_backward_passes():

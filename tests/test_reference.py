@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import convprim
 from convprim import testing
-from convprim.cli.cases import random_cases
+from convprim.cli.random_problems import random_cases
 
 CASES = [*random_cases(seed=1, count=80), *(case for case, _, _ in hard_cases() if case.groups < 1000)]
 

@@ -14,14 +14,19 @@ from helpers import (
 import convprim
 from convprim import ConvDesc, Primitive, Spec, testing
 from convprim._transfer import to_numpy
-from convprim.cli.cases import Case, random_cases
-from convprim.cli.check import random_inputs
+from convprim.cli.cases import Case
+from convprim.cli.random_problems import random_cases, random_inputs
 from convprim.conf import scratchpad
+from convprim.conf.allocator import MAX_IDLE_BLOCKS, Allocator, Block
 from convprim.conf.problem import PASSES
 from convprim.cpu.device import HOST
 
 LAYER = Case("layer", False, (2, 40, 13, 12), (56, 40, 3, 3), {"padding": 1})
 POINTWISE = Case("pointwise", False, (2, 40, 13, 12), (56, 40, 1, 1))
+
+
+def held_bytes(allocator):
+    return sum(lease.block.nbytes for lease in allocator.leases.values())
 
 
 def test_regions_are_aligned_disjoint_and_tiered():
@@ -33,19 +38,19 @@ def test_regions_are_aligned_disjoint_and_tiered():
 
 def test_the_allocator_reuses_grows_and_bounds_its_blocks():
     sizes = []
-    allocator = scratchpad.Allocator(lambda nbytes: sizes.append(nbytes) or scratchpad.Block(object(), nbytes))
+    allocator = Allocator(lambda nbytes: sizes.append(nbytes) or Block(object(), nbytes))
     for nbytes in (1000, 10, 1 << 20, 1000):
         allocator.lease("queue").reserve(nbytes)
     assert sizes == [1 << 16, 1 << 20]
     for queue in range(100):
         allocator.lease(queue).reserve(1)
-    assert allocator.held_bytes == scratchpad.MAX_IDLE_BLOCKS << 16
+    assert held_bytes(allocator) == MAX_IDLE_BLOCKS << 16
     allocator.clear()
-    assert allocator.held_bytes == 0
+    assert held_bytes(allocator) == 0
 
 
 def test_a_busy_block_stays_its_queues_own():
-    allocator = scratchpad.Allocator(lambda nbytes: scratchpad.Block(object(), nbytes))
+    allocator = Allocator(lambda nbytes: Block(object(), nbytes))
     busy = allocator.lease("stream")
     with busy.lock:
         others = {allocator.lease(queue).reserve(8) for queue in range(100)}
@@ -84,7 +89,7 @@ def test_a_dirty_buffer_of_exactly_that_size_is_enough(impl, dtype, xp, layout):
             memory = xp.asarray(np.full(desc.scratchpad_bytes + 2 * guard + 1, 0xFF, np.uint8))
             convprim.clear_cache()
             result = Primitive(desc).execute(*arrays, **keywords, scratchpad=memory[guard + 1 : -guard])
-            assert desc._choice.winner.device.allocator.held_bytes == 0
+            assert held_bytes(desc._choice.winner.device.allocator) == 0
             assert_results_close(result, testing.reference(desc, *arrays, **keywords))
             memory = to_numpy("memory", memory)
             assert (memory[: guard + 1] == 0xFF).all() and (memory[-guard:] == 0xFF).all()
@@ -128,9 +133,9 @@ def test_a_limit_that_nothing_meets_says_what_would(monkeypatch):
 
 def test_clear_cache_frees_the_pool():
     convprim.conv(random(1, 8, 40), random(8, 8, 3))
-    assert HOST.allocator.held_bytes > 0
+    assert held_bytes(HOST.allocator) > 0
     convprim.clear_cache()
-    assert HOST.allocator.held_bytes == 0
+    assert held_bytes(HOST.allocator) == 0
 
 
 def test_scratch_does_not_grow_with_the_im2col_matrix():
@@ -150,7 +155,7 @@ def test_10000_shapes_leave_memory_flat(backend, monkeypatch):
             for width in range(103, 3, -1):
                 assert convprim.conv(ones[:batch, :, :width], weights, backend=backend).min() == 3
         gc.collect()
-        return np.array([sys.getallocatedblocks(), len(gc.get_objects()), device.allocator.held_bytes])
+        return np.array([sys.getallocatedblocks(), len(gc.get_objects()), held_bytes(device.allocator)])
 
     convprim.clear_cache()
     loaded = len(getattr(device, "_modules", ()))  # by earlier tests

@@ -7,8 +7,8 @@ from helpers import assert_results_close, check_against_reference, run_python
 
 import convprim
 from convprim import Primitive
-from convprim.cli.cases import Case, random_cases
-from convprim.cli.check import random_inputs
+from convprim.cli.cases import Case
+from convprim.cli.random_problems import random_cases, random_inputs
 from convprim.conf.problem import PASSES
 from convprim.cpu import cores
 

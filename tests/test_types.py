@@ -7,8 +7,8 @@ from helpers import CPU_AND_CUDA, GENERAL, POINTWISE, check_against_reference, e
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, post, testing
-from convprim.cli.cases import Case, random_cases
-from convprim.cli.check import random_inputs
+from convprim.cli.cases import Case
+from convprim.cli.random_problems import random_cases, random_inputs
 from convprim.conf.problem import PASSES
 
 

@@ -1,14 +1,13 @@
 """Private: the `convprim` command."""
 
 import argparse
-import json
 import sys
 from collections.abc import Sequence
 
 import convprim
-from convprim.cli import bench, benchdnn, check, explain, info, options
+from convprim.cli import bench, benchdnn, check, explain, info
+from convprim.cli.report import show
 
-JSON_VERSION = 1
 COMMANDS = {
     "info": (info, "show the CPU, BLAS and GPU, and how to get what is missing"),
     "explain": (explain, f"show the plan for a problem such as {benchdnn.EXAMPLE}"),
@@ -38,11 +37,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         sys.stderr.close()  # else the interpreter complains when it flushes
         return 141
-
-
-def show(report: options.Report, as_json: bool, render: options.Render) -> int:
-    if as_json:
-        print(json.dumps({"version": JSON_VERSION} | report, indent=2))
-    else:
-        render(report)
-    return 0 if report.get("ok", True) else 1

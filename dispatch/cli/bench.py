@@ -2,25 +2,21 @@
 
 import argparse
 import math
-import statistics
 import sys
-
-from rich.console import Console
-from rich.table import Table
 
 import convprim
 from convprim import _environment, _request
 from convprim.cli import benchdnn, info, options, plot
+from convprim.cli.bench_report import render as render
+from convprim.cli.bench_report import summarise
 from convprim.cli.cases import Case, workloads
-from convprim.cli.options import Report
+from convprim.cli.report import Report, with_progress
 from convprim.cli.stopwatch import CudaStopwatch, HostStopwatch, Stopwatch, race
 from convprim.cli.torch_peer import TorchPeer
-from convprim.cli.trial import Peer, Trial
+from convprim.cli.trial import Peer, Trial, max_error
 from convprim.conf.problem import PASSES, Pass
 from convprim.gpu import device as gpus
 
-NETWORKS = ("resnet50", "vgg16")  # summed by layer count; the other sets take the geometric mean
-MAX_ERROR = {"float64": 1e-12, "float32": 2e-5, "float16": 1e-3, "bfloat16": 8e-3}
 MAX_PEER_ERROR = 0.05  # peers may trade accuracy for speed, but must compute the same thing
 
 
@@ -40,9 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="may be repeated (default: all)",
     )
     parser.add_argument("--skip", action="append", default=[], metavar="ROW", help="leave out a row of a set")
-    parser.add_argument(
-        "--algorithm", type=str.lower, choices=("direct", "auto"), default="direct", help="auto permits Winograd"
-    )
     parser.add_argument("--vs", type=str.lower, choices=("torch",), help="time a peer too, taking turns")
     parser.add_argument(
         "--plot",
@@ -52,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE.svg",
         help="draw the speed-up by set, by default in speedup.svg; implies --vs torch",
     )
-    options.add_problem_flags(parser, "NXC", ("cpu", "cuda"))
+    options.add_problem_flags(parser, ("cpu", "cuda"))
 
 
 def run(args: argparse.Namespace, peer: Peer | None = None) -> Report:
@@ -67,7 +60,7 @@ def run(args: argparse.Namespace, peer: Peer | None = None) -> Report:
     passes = [name for name in PASSES if not args.passes or name in args.passes or "all" in args.passes]
     jobs = [(case, pass_) for case in cases for pass_ in passes]
     rows, declined = [], []
-    for case, pass_ in options.with_progress(jobs, lambda job: f"{job[0].name} {job[1]}"):
+    for case, pass_ in with_progress(jobs, lambda job: f"{job[0].name} {job[1]}"):
         try:
             rows.append(_measure(case, pass_, args, stopwatch, peer))
         except convprim.UnsupportedError as error:
@@ -84,7 +77,7 @@ def run(args: argparse.Namespace, peer: Peer | None = None) -> Report:
         "algorithm": args.algorithm,
         "peer": peer and peer.name,
         "rows": rows,
-        "summary": _summarise(rows),
+        "summary": summarise(rows),
         "declined": declined,
     }
     if args.plot and report["ok"]:
@@ -132,7 +125,7 @@ def _measure(case: Case, pass_: Pass, args: argparse.Namespace, stopwatch: Stopw
         "seconds": seconds,
         "gflops": trial.desc._problem.geometry.flops / seconds / 1e9,
         "error": _finite(error),
-        "ok": error <= MAX_ERROR[args.dtype],
+        "ok": error <= max_error(args.dtype),
     }
     if rivals:
         best = min(rival_seconds)
@@ -144,52 +137,3 @@ def _measure(case: Case, pass_: Pass, args: argparse.Namespace, stopwatch: Stopw
 
 def _finite(number: float) -> float | None:
     return number if math.isfinite(number) else None
-
-
-def _summarise(rows: list[Report]) -> list[Report]:
-    summary = []
-    for name in dict.fromkeys(row["set"] for row in rows if row["set"]):
-        own = [row for row in rows if row["set"] == name]
-        passes = list(dict.fromkeys(row["pass"] for row in own))
-        for pass_ in passes + ["all"] * (len(passes) > 1):
-            part = [row for row in own if pass_ in (row["pass"], "all")]
-            totals: Report = {
-                key: sum(row[key] * row["count"] for row in part)
-                for key in ("seconds", "peer_seconds")
-                if key in own[0]
-            }
-            if "peer_seconds" in totals:
-                by_total = totals["peer_seconds"] / totals["seconds"]
-                totals["speedup"] = (
-                    by_total if name in NETWORKS else statistics.geometric_mean(r["speedup"] for r in part)
-                )
-            summary.append({"set": name, "pass": pass_, "rows": len(part), **totals})
-    return summary
-
-
-def render(report: Report) -> None:
-    machine = report["machine"]
-    threads = f", {machine['isa']}, {machine['threads']} threads" if "isa" in machine else ""
-    peer = f", against {report['peer']}" if report["peer"] else ""
-    print(f"{machine['name']}{threads}: {report['dtype']} {report['layout']}{peer}")
-
-    table = Table("problem", "pass", "impl", box=None, pad_edge=False)
-    for heading in ("ms", "GFLOP/s", "error", *(("peer ms", "speed-up") if peer else ())):
-        table.add_column(heading, justify="right")
-
-    def comparison(row: Report) -> list[str]:
-        return [f"{row['peer_seconds'] * 1e3:.3f}", f"{row['speedup']:.2f}"] if peer else []
-
-    for row in report["rows"]:
-        error = f"{row['error']:.0e}" if row["ok"] else "FAILED"
-        timing = (f"{row['seconds'] * 1e3:.3f}", f"{row['gflops']:.0f}")
-        table.add_row(row["problem"], row["pass"], row["impl"], *timing, error, *comparison(row))
-    for row in report["summary"]:
-        cells = (row["set"], row["pass"], f"{row['rows']} rows", f"{row['seconds'] * 1e3:.3f}", "", "")
-        table.add_row(*cells, *comparison(row), style="bold")
-    Console(width=200, markup=False).print(table)
-    if report["declined"]:
-        print(f"Left out, as no permitted implementation runs them: {len(report['declined'])} rows. --json says why.")
-    if report.get("plot"):
-        print(f"The picture is in {report['plot']}.")
-    print("Every result was checked." if report["ok"] else "FAILED: some results are wrong.")

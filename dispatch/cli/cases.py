@@ -1,8 +1,6 @@
 """Problems as the command line knows them: shapes channels first, weights in PyTorch's order."""
 
 import json
-import random
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -64,34 +62,3 @@ def workloads(backend: str) -> dict[str, list[Case]]:
         row = json.loads(line)
         sets.setdefault(row["set"], []).append(from_row(row, (row["batch"][backend], row["channels"], *row["spatial"])))
     return sets
-
-
-def random_cases(seed: int, count: int) -> Iterator[Case]:
-    """Small problems that reach the tails of tiles and the edges of images."""
-    for index in range(count):
-        rng = random.Random(f"{seed}:{index}")
-        rank, transposed = rng.randint(1, 3), rng.random() < 0.3
-        groups = rng.choice((1, 1, 1, 2, 3, 5))
-        inputs, outputs = (rng.choice((1, 2, 3, 4, 7, 8, 16, 20, 33, 64, 72)) for _ in range(2))
-        axes = [_random_axis(rng, (40, 13, 6)[rank - 1], transposed) for _ in range(rank)]
-        if rng.random() < 0.15:
-            axes = [(size, 1, 1, 1, (0, 0), 0) for size, *_ in axes]
-        sizes, taps, stride, dilation, padding, extra = zip(*axes, strict=True)
-        options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
-        options |= {"flip": rng.random() < 0.25} | ({"output_padding": extra} if transposed else {})
-        weights = (groups * inputs, outputs, *taps) if transposed else (groups * outputs, inputs, *taps)
-        yield Case(f"random-{seed}-{index}", transposed, (rng.randint(1, 3), groups * inputs, *sizes), weights, options)
-
-
-def _random_axis(rng: random.Random, longest: int, transposed: bool) -> tuple[int, int, int, int, tuple[int, int], int]:
-    while True:
-        size, taps = rng.randint(1, longest), rng.choice((1, 2, 3, 3, 4, 5))
-        stride, dilation = rng.choice((1, 1, 1, 2, 2, 3, 4)), rng.choice((1, 1, 1, 2, 3))
-        before, after = (rng.choice((-1, 0, 0, 1, 1, 2, 4)) for _ in range(2))
-        extent, extra = (taps - 1) * dilation + 1, rng.randrange(max(stride, dilation))
-        if transposed:
-            valid = (size - 1) * stride + extent + extra > before + after
-        else:
-            valid = size + before + after >= extent and size + min(before, 0) + min(after, 0) >= 1
-        if valid:
-            return size, taps, stride, dilation, (before, after), extra

@@ -10,8 +10,9 @@ from typing import Any
 import convprim
 from convprim import _environment, post, testing
 from convprim._descriptor import Descriptor
-from convprim.cli import options
-from convprim.cli.cases import Case, random_cases
+from convprim.cli.cases import Case
+from convprim.cli.random_problems import random_cases, random_inputs, results
+from convprim.cli.report import Report, with_progress
 from convprim.conf import arguments
 from convprim.conf.dtypes import FLOATS
 from convprim.conf.machine import ISAS
@@ -46,34 +47,17 @@ def capped_at(isa: str | None) -> Iterator[None]:
         os.environ[name] = before
 
 
-def random_inputs(desc: Descriptor, seed: int = 0) -> tuple[list[Any], dict[str, Any]]:
-    """The positional and keyword arguments for `execute`."""
-    problem = desc._problem
-    read = [slot for slot in problem.slots if slot.is_read]
-    data = {slot.name: testing.fill(slot.spec, seed=seed + index) for index, slot in enumerate(read)}
-    if "out[0]" in data:
-        data["out"] = data.pop("out[0]"), data.pop("out[1]", None)
-    if problem.pass_ != "forward":
-        return [data.pop("grad_dst")], data
-    operands = {slot.operand: data[slot.name] for slot in read if slot.operand is not None}
-    return [data["src"], data["weights"], data.get("bias")], {"operands": operands}
-
-
-def results(outcome: Any) -> list[Any]:
-    return [array for array in outcome if array is not None] if isinstance(outcome, tuple) else [outcome]
-
-
-def run(args: argparse.Namespace) -> options.Report:
+def run(args: argparse.Namespace) -> Report:
     checked = variants(args.backend)
     if not checked:
         raise convprim.BackendError("CUDA can't be used here; `convprim info` says why")
-    tallies: list[options.Report] = [
+    tallies: list[Report] = [
         {"impl": name, "isa": isa, "passed": 0, "declined": 0, "failures": []} for name, isa in checked
     ]
     cases = list(random_cases(args.seed, arguments.integer("--count", args.count, 1)))
     cases[3::8] = map(_as_3x3, cases[3::8])
     forms = itertools.cycle(itertools.product(("NXC", "NCX"), FLOATS))
-    for case, (layout, dtype) in zip(options.with_progress(cases, lambda case: case.name), forms, strict=False):
+    for case, (layout, dtype) in zip(with_progress(cases, lambda case: case.name), forms, strict=False):
         for pass_ in PASSES:
             post_ops = [post.add("skip"), post.relu()] if pass_ == "forward" else []
             desc = case.describe(pass_, dtype, layout, bias=True, post_ops=post_ops, impl="cpu:reference")
@@ -106,7 +90,7 @@ def _check_one(tally: dict[str, Any], desc: Descriptor, arrays: list[Any], keywo
         tally["passed"] += 1
 
 
-def render(report: options.Report) -> None:
+def render(report: Report) -> None:
     for tally in report["implementations"]:
         name = f"{tally['impl']} {tally['isa'] or ''}"
         print(f"{name:<20}{tally['passed']:>4} agree, {len(tally['failures'])} fail, {tally['declined']} declined")

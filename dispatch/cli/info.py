@@ -10,7 +10,7 @@ import numpy as np
 
 import convprim
 from convprim import _environment
-from convprim.cli.options import Report
+from convprim.cli.report import Report
 from convprim.cpu import blas, library
 from convprim.gpu import device as gpus
 from convprim.gpu import nvrtc

@@ -6,7 +6,7 @@ import os
 from html import escape
 from pathlib import Path
 
-from convprim.cli.options import Report
+from convprim.cli.report import Report
 
 COLOURS = {"forward": "#0072b2", "backward_data": "#e69f00", "backward_weights": "#009e73"}
 WIDTH, TOP, BOTTOM, RIGHT = 760, 64, 48, 56

@@ -10,12 +10,18 @@ from convprim import Primitive, Spec, testing
 from convprim._transfer import to_numpy
 from convprim.cli.cases import Case, arranged
 from convprim.cli.stopwatch import Stopwatch, Work
+from convprim.conf.dtypes import as_dtype
 from convprim.conf.problem import DST, SRC, WEIGHTS, Pass, Problem
 from convprim.cpu.reference import compute
 
 SAMPLED_CHANNELS = 3
 SAMPLED_FRONT = {1: 4096, 2: 16, 3: 3}  # pixels, rows or planes, by rank
 SAMPLED_TAPS = 2
+
+
+def max_error(dtype: str) -> float:
+    """In the L2 norm."""
+    return testing._DEFAULT_RTOL[as_dtype("dtype", dtype)]
 
 
 class Contender(NamedTuple):
@@ -29,7 +35,7 @@ class Trial:
         self.desc = case.describe(pass_, dtype, layout, device=stopwatch.device, backend=stopwatch.device, **keywords)
         slots = self.desc._problem.slots
         self._expected: Any = None
-        self._written = next(index for index, slot in enumerate(slots) if slot.written)
+        self._written = self.desc._problem.result_index
         self._arrays = [stopwatch.random(slot.spec, seed) for seed, slot in enumerate(slots)]
         # Weights have their channels where the images do.
         axes = np.argsort(arranged(tuple(range(len(case.src))), "NCX", layout)).tolist()

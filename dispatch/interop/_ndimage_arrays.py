@@ -84,7 +84,7 @@ def _requested_type(output: Any, is_complex: bool) -> np.dtype[Any]:
         raise ArgumentError(f"output is {output!r}, which names no dtype") from None
     if is_complex and dtype.kind in "biuf" and not isinstance(output, str):  # SciPy promotes types, but not their names
         dtype = np.promote_types(dtype, np.complex64)
-        warnings.warn(f"the result is complex, so output is promoted to {dtype}", stacklevel=5)
+        warnings.warn(f"the result is complex, so output is promoted to {dtype}", stacklevel=_callers_level())
     _check_output_type(dtype, is_complex)
     return dtype
 
@@ -109,3 +109,11 @@ def _check_device(name: str, array: Any, image: Any) -> None:
 
 def _device_of(array: Any) -> str:
     return "cpu" if isinstance(array, np.ndarray) else f"cuda:{array.data.device_id}"
+
+
+def _callers_level() -> int:
+    """The stacklevel of the first frame outside this package, for a warning from the function that asks."""
+    level = 1
+    while sys._getframe(level).f_globals.get("__package__") == __package__:
+        level += 1
+    return level

@@ -10,7 +10,7 @@ Padding: TypeAlias = tuple[tuple[int, int], ...]
 
 class Border(NamedTuple):
     mode: str  # np.pad's name
-    value: complex = 0.0  # for "constant"
+    value: complex  # for "constant"
 
 
 def extended(image: Any, padding: Padding, border: Border, dtype: Any) -> Any:

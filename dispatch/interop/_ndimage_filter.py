@@ -4,6 +4,7 @@ import operator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import convprim
 from convprim.interop._ndimage_arrays import library_of
@@ -19,6 +20,19 @@ class Window(NamedTuple):
     weights: Any  # with an axis for each of the image's, on its device or the host
     padding: Padding
     flip: bool
+
+
+class Pass(NamedTuple):
+    """A filter along one axis, symmetric about its centre but for the sign."""
+
+    axis: int
+    weights: NDArray[np.float64]  # to correlate with
+    is_odd: bool  # the weights change sign about their centre
+    border: Border
+
+    def window(self, ndim: int) -> Window:
+        taps = tuple(len(self.weights) if axis == self.axis else 1 for axis in range(ndim))
+        return Window(self.weights.reshape(taps), tuple((count // 2,) * 2 for count in taps), flip=False)
 
 
 def apply(image: Any, window: Window, border: Border, output: Any) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from convprim import ArgumentError
 from convprim.interop._torch_autograd import convolution
+from convprim.interop._torch_formats import wants_channels_last
 
 
 def convolve(
@@ -40,7 +41,7 @@ def convolve(
     if not is_batched:
         input = input.unsqueeze(0)
     # An argument, since a compiler may change the strides of one-element axes, and the result's must not follow.
-    channels_last = axes > 1 and _wants_channels_last(input, weight)
+    channels_last = axes > 1 and wants_channels_last(input, weight)
     if border is not None:
         input = torch.nn.functional.pad(input, border[0], mode=border[1])
     settings = (stride, padding, dilation, transposed, output_padding, groups, channels_last)
@@ -84,25 +85,3 @@ def _named_padding(name: str, weight: Tensor, stride: tuple[int, ...], dilation:
         raise ArgumentError(f'padding="same" needs a stride of 1, as in PyTorch, not {stride}')
     totals = [(taps - 1) * spacing for taps, spacing in zip(weight.shape[2:], dilation, strict=True)]
     return (*[total // 2 for total in totals], *[total - total // 2 for total in totals])
-
-
-def _wants_channels_last(input: Tensor, weight: Tensor) -> bool:
-    if _has_channels_last(input):
-        return True
-    # With one channel, one pixel or one sample, the input may be in both formats. The weight then tells the model's.
-    shape = input.shape
-    is_either = (
-        shape[1] == 1 or all(size == 1 for size in shape[2:]) or (shape[0] == 1 and input.stride(1) < input.stride(-1))
-    )
-    return is_either and _has_channels_last(weight)
-
-
-def _has_channels_last(tensor: Tensor) -> bool:
-    """As PyTorch decides it: by the order of the strides, so that slices and crops count too."""
-    shape, strides = tensor.shape, tensor.stride()
-    span = strides[1] * shape[1]
-    for axis in range(len(shape) - 1, 1, -1):
-        if strides[axis] < span:
-            return False
-        span = strides[axis] * shape[axis]
-    return bool(strides[0] >= span > strides[1] > 0)

@@ -75,6 +75,12 @@ def _backward_by_operators(
     return grad_input, grad_weight, grad_bias if for_bias else None
 
 
+def _uncast_convolution(*arguments: Any) -> Tensor:
+    """A derivative keeps its forward pass's type, also if backward() is called under autocast."""
+    with torch._C._DisableAutocast():
+        return CONVOLUTION(*arguments)
+
+
 def _total(*terms: Tensor | None) -> Tensor | None:
     present = [term for term in terms if term is not None]
     return sum(present[1:], present[0]) if present else None
@@ -158,7 +164,7 @@ class BackwardData(torch.autograd.Function):  # type: ignore[misc]
         grad_output, weight = ctx.saved_tensors
         to_grad_output = to_weight = None
         if image is not None and ctx.needs_input_grad[0]:
-            to_grad_output = CONVOLUTION(image, weight, None, *ctx.settings)
+            to_grad_output = _uncast_convolution(image, weight, None, *ctx.settings)
         if image is not None and ctx.needs_input_grad[1]:
             to_weight, _ = BACKWARD_WEIGHTS(grad_output, image, weight, False, *ctx.settings)
         return to_grad_output, to_weight, None, None, None
@@ -191,7 +197,7 @@ class BackwardWeights(torch.autograd.Function):  # type: ignore[misc]
         offsets = offsets if ctx.has_bias else None
         to_grad_output = to_input = None
         if filters is not None and ctx.needs_input_grad[0]:
-            to_grad_output = CONVOLUTION(input, filters, offsets, *ctx.settings)
+            to_grad_output = _uncast_convolution(input, filters, offsets, *ctx.settings)
         elif offsets is not None and ctx.needs_input_grad[0]:
             to_grad_output = _spread_by_channel(offsets, grad_output.shape)
         if filters is not None and ctx.needs_input_grad[1]:

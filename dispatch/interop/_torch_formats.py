@@ -1,4 +1,4 @@
-"""PyTorch's two memory formats, as C-contiguous views and as new tensors."""
+"""PyTorch's two memory formats: which one a call wants, C-contiguous views of each, and new tensors."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,28 @@ import torch
 from torch import Tensor
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of axes
+
+
+def wants_channels_last(input: Tensor, weight: Tensor) -> bool:
+    if _has_channels_last(input):
+        return True
+    # With one channel, one pixel or one sample, the input may be in both formats. The weight then tells the model's.
+    shape = input.shape
+    is_either = (
+        shape[1] == 1 or all(size == 1 for size in shape[2:]) or (shape[0] == 1 and input.stride(1) < input.stride(-1))
+    )
+    return is_either and _has_channels_last(weight)
+
+
+def _has_channels_last(tensor: Tensor) -> bool:
+    """As PyTorch decides it: by the order of the strides, so that slices and crops count too."""
+    shape, strides = tensor.shape, tensor.stride()
+    span = strides[1] * shape[1]
+    for axis in range(len(shape) - 1, 1, -1):
+        if strides[axis] < span:
+            return False
+        span = strides[axis] * shape[axis]
+    return bool(strides[0] >= span > strides[1] > 0)
 
 
 def dense(tensor: Tensor, channels_last: bool) -> Tensor:
@@ -28,12 +50,10 @@ def is_channels_last(weight: Tensor) -> bool:
 
 
 def new_image(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
-    memory_format = _CHANNELS_LAST[len(shape)] if channels_last else torch.contiguous_format
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=memory_format)
+    return like.new_empty_strided(shape, image_strides(shape, channels_last))
 
 
 def image_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
-    """Those of `new_image`."""
     strides, span = [0] * len(shape), 1
     for axis in reversed(dense_shape(range(len(shape)), channels_last)):
         strides[axis], span = span, span * shape[axis]

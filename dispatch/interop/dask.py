@@ -20,7 +20,7 @@ from convprim.interop._dask_windows import Windows, require_plain
 __all__ = ["conv"]
 
 # This takes a volume of any size without planning for it, so it can validate the whole problem.
-_UNPLANNED: dict[str, Any] = {"backend": "cpu", "impl": "cpu:reference"}
+_UNPLANNED: dict[str, Any] = {"backend": "cpu", "impl": "cpu:reference", "scratchpad_limit": 2**62}
 _UNPADDED: dict[str, Any] = {"padding": 0, "padding_mode": "zeros"}
 
 

@@ -118,6 +118,18 @@ def test_autocast(layer, dtype, watched, device):
     assert function(*operands(layer, torch.float64, device)).dtype == torch.float64
 
 
+@each_direction
+def test_a_second_derivative_under_autocast_keeps_its_type(layer, device):
+    tensors = operands(layer, torch.float32, device)
+
+    def second_derivatives(under_autocast):
+        gradients = torch.autograd.grad(bound(ours, layer)(*tensors).square().sum(), tensors, create_graph=True)
+        with torch.autocast(device, torch.bfloat16, enabled=under_autocast):
+            return torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), tensors)
+
+    assert_close(second_derivatives(True), second_derivatives(False), rtol=0, atol=0)
+
+
 def test_pytorchs_precision_setting_is_read_at_each_call(device, calls):
     flags = torch.backends.cudnn.conv if device == "cuda" else torch.backends.mkldnn.conv
     tensors, before = operands(PLAIN, torch.float32, device), flags.fp32_precision
