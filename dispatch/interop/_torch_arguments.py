@@ -7,8 +7,15 @@ import torch
 from torch import Tensor
 
 from convprim import ArgumentError
-from convprim.interop._torch_autograd import convolution
+from convprim.interop._torch_autograd import convolve_directly
 from convprim.interop._torch_formats import wants_channels_last
+from convprim.interop._torch_ops import CONVOLUTION
+from convprim.interop._torch_shortcut import may_skip_dispatcher
+
+MOST_REMEMBERED = 4096
+
+# The settings, and the options themselves, so that no other object can take their identity.
+_remembered: dict[tuple[Any, ...], tuple[tuple[Any, ...], tuple[Any, ...]]] = {}
 
 
 def convolve(
@@ -26,6 +33,33 @@ def convolve(
 ) -> Tensor:
     """`border` holds the widths and the mode of a torch.nn.functional.pad to apply first."""
     _check_tensors(axes, input, weight, bias)
+    is_batched = input.dim() == axes + 2
+    if not is_batched:
+        input = input.unsqueeze(0)
+    is_unwatched = may_skip_dispatcher((input, weight) if bias is None else (input, weight, bias))
+    find_settings = _remembered_settings if is_unwatched else _settings
+    settings = find_settings(input, weight, stride, padding, dilation, groups, transposed, output_padding)
+    if border is not None:
+        input = torch.nn.functional.pad(input, border[0], mode=border[1])
+    output = (
+        convolve_directly(input, weight, bias, settings)
+        if is_unwatched
+        else CONVOLUTION(input, weight, bias, *settings)
+    )
+    return output if is_batched else output.squeeze(0)
+
+
+def _settings(
+    input: Tensor,
+    weight: Tensor,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+    transposed: bool,
+    output_padding: Any,
+) -> tuple[Any, ...]:
+    axes = weight.dim() - 2
     stride, dilation = _per_axis("stride", stride, axes), _per_axis("dilation", dilation, axes)
     if isinstance(padding, str) and not transposed:
         padding = _named_padding(padding, weight, stride, dilation)
@@ -36,17 +70,26 @@ def convolve(
         groups = operator.index(groups)
     except TypeError:
         raise ArgumentError(f"groups must be an integer, not {groups!r}") from None
-
-    is_batched = input.dim() == axes + 2
-    if not is_batched:
-        input = input.unsqueeze(0)
     # An argument, since a compiler may change the strides of one-element axes, and the result's must not follow.
     channels_last = axes > 1 and wants_channels_last(input, weight)
-    if border is not None:
-        input = torch.nn.functional.pad(input, border[0], mode=border[1])
-    settings = (stride, padding, dilation, transposed, output_padding, groups, channels_last)
-    output = convolution(input, weight, bias, settings)
-    return output if is_batched else output.squeeze(0)
+    return stride, padding, dilation, transposed, output_padding, groups, channels_last
+
+
+def _remembered_settings(input: Tensor, weight: Tensor, *options: Any) -> tuple[Any, ...]:
+    """A module passes the same objects each time. They go by identity, since 1.0 equals 1 but is no stride."""
+    key = (input.shape, input.stride(), weight.shape, weight.stride(), *map(id, options))
+    if known := _remembered.get(key):
+        return known[0]
+    settings = _settings(input, weight, *options)
+    if all(map(_is_immutable, options)):
+        if len(_remembered) >= MOST_REMEMBERED:
+            _remembered.clear()
+        _remembered[key] = settings, options
+    return settings
+
+
+def _is_immutable(option: Any) -> bool:
+    return all(map(_is_immutable, option)) if type(option) is tuple else type(option) in (int, bool, str)
 
 
 def _check_tensors(axes: int, input: Any, weight: Any, bias: Any) -> None:

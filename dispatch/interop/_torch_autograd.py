@@ -22,16 +22,21 @@ _below_autograd = torch._C._AutoDispatchBelowAutograd
 _in_func_transform = torch._C._are_functorch_transforms_active
 
 
-def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
-    """CONVOLUTION, by a shorter way to the same rules where there is one."""
-    if not may_skip_dispatcher((input, weight) if bias is None else (input, weight, bias)):
-        return CONVOLUTION(input, weight, bias, *settings)
+def convolve_directly(input: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
+    """CONVOLUTION by a shorter way, where `may_skip_dispatcher` allows it."""
     device_type = "cuda" if input.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        if torch.is_grad_enabled() and _are_float32_parameters(weight, bias) and input.dtype in (dtype, torch.float32):
+            return _record_casting(input if input.dtype is dtype else input.to(dtype), weight, bias, settings)[0]
         input, weight, bias = autocast(device_type, input, weight, bias)
     if torch.is_grad_enabled():
         return _record(input, weight, bias, settings, _forward_kernel)
     return _forward_kernel(input, weight, bias, *settings)
+
+
+def _are_float32_parameters(weight: Tensor, bias: Tensor | None) -> bool:
+    return weight.requires_grad and weight.dtype is torch.float32 and (bias is None or bias.dtype is torch.float32)
 
 
 def _register_autograd(op: Any, function: Any, operands: int) -> None:
@@ -73,6 +78,20 @@ def _backward_by_operators(
         return grad_input, None, None
     grad_weight, grad_bias = BACKWARD_WEIGHTS(grad_output, input, weight, for_bias, *settings)
     return grad_input, grad_weight, grad_bias if for_bias else None
+
+
+def _gradients(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Of the input, weight and bias."""
+    if grad_output is None:
+        return None, None, None
+    input, weight = ctx.saved_tensors
+    for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
+    operands = (grad_output, weight, input) if for_weight else (grad_output, weight)
+    is_plain = not torch.is_grad_enabled() and may_skip_dispatcher(operands)
+    gradients = (_backward_kernel if is_plain else _backward_by_operators)(
+        grad_output, input, weight, ctx.input_shape, for_input, for_bias, ctx.settings
+    )
+    return (gradients[0], None, _sum_by_channel(grad_output)) if for_bias and not for_weight else gradients
 
 
 def _uncast_convolution(*arguments: Any) -> Tensor:
@@ -117,18 +136,7 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad_output is None:
-            return (None,) * 5
-        input, weight = ctx.saved_tensors
-        for_input, for_weight, for_bias, _, _ = ctx.needs_input_grad
-        operands = (grad_output, weight, input) if for_weight else (grad_output, weight)
-        is_plain = not torch.is_grad_enabled() and may_skip_dispatcher(operands)
-        grad_input, grad_weight, grad_bias = (_backward_kernel if is_plain else _backward_by_operators)(
-            grad_output, input, weight, ctx.input_shape, for_input, for_bias, ctx.settings
-        )
-        if for_bias and not for_weight:
-            grad_bias = _sum_by_channel(grad_output)
-        return grad_input, grad_weight, grad_bias, None, None
+        return *_gradients(ctx, grad_output), None, None
 
     @staticmethod
     @_nestable
@@ -145,6 +153,33 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
             None if d_input is None else CONVOLUTION(d_input.to(input.dtype), weight, None, *ctx.settings),
             None if d_weight is None else CONVOLUTION(input, d_weight.to(weight.dtype), None, *ctx.settings),
             None if d_bias is None else _spread_by_channel(d_bias, ctx.output_shape).clone(),
+        )
+
+
+class CastingConvolution(torch.autograd.Function):  # type: ignore[misc]
+    """Casts float32 parameters to the input's type itself, which spares autograd a node for each.
+
+    Autograd casts their gradients back. The cast weight is a second result, so that a second derivative can reach the
+    parameter through it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, settings: Any) -> tuple[Tensor, Tensor]:
+        cast_weight = weight.to(dtype=input.dtype)
+        output = _forward_kernel(input, cast_weight, None if bias is None else bias.to(dtype=input.dtype), *settings)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(input, cast_weight)
+        ctx.settings, ctx.input_shape = settings, input.shape
+        return output, cast_weight
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None, to_cast_weight: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad_input, grad_weight, grad_bias = _gradients(ctx, grad_output)
+        return (
+            grad_input,
+            grad_weight if to_cast_weight is None else _total(grad_weight, to_cast_weight),
+            grad_bias,
+            None,
         )
 
 
@@ -221,6 +256,7 @@ class BackwardWeights(torch.autograd.Function):  # type: ignore[misc]
 
 # Function.apply, without its preparations for the function transforms that may_skip_dispatcher has ruled out.
 _record = super(torch.autograd.Function, Convolution).apply
+_record_casting = super(torch.autograd.Function, CastingConvolution).apply
 
 _register_autograd(CONVOLUTION, Convolution, operands=3)
 _register_autograd(BACKWARD_DATA, BackwardData, operands=3)

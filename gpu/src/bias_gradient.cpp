@@ -29,7 +29,7 @@ void run_bias_gradient(const cp_cuda_plan& plan, const Call& call, cp_stream str
   p.accumulates = plan.problem.accumulate;
   p.parts = plan.bias.parts;
   p.pixels_per_part = round_up(ceil_div(p.pixels, p.parts), kBiasRun);
-  p.runs_along_channels = p.channels > kBiasNarrowBlock && grad_dst.stride[kChannel] == 1;
+  p.runs_along_channels = p.channels > kBiasWideBlock / 2 && grad_dst.stride[kChannel] == 1;
   p.loads_whole_runs = p.runs_along_channels ? p.grad_dst.takes_vectors && p.channels % kBiasRun == 0
                                              : has_aligned_pixel_runs(grad_dst, size);
   p.partials = call.region<void>(plan.bias.bias_sums);

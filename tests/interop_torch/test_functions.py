@@ -211,3 +211,14 @@ def test_bad_arguments(change, message):
 def test_bad_transposed_arguments(options, message):
     with pytest.raises(convprim.ArgumentError, match=message):
         ours.conv_transpose1d(torch.ones(1, 2, 3), torch.ones(2, 2, 2), **options)
+
+
+def test_settings_follow_arguments_that_change():
+    input, weight = torch.ones(1, 1, 9), torch.ones(1, 1, 1)
+    listed, held = [1], (torch.tensor(1),)
+    assert [ours.conv1d(input, weight, stride=stride).numel() for stride in (listed, held, (1,))] == [9, 9, 9]
+    listed[0] = 3
+    held[0].fill_(5)
+    assert [ours.conv1d(input, weight, stride=stride).numel() for stride in (listed, held)] == [3, 2]
+    with pytest.raises(convprim.ArgumentError, match="stride"):
+        ours.conv1d(input, weight, stride=(1.0,))

@@ -118,6 +118,33 @@ def test_autocast(layer, dtype, watched, device):
     assert function(*operands(layer, torch.float64, device)).dtype == torch.float64
 
 
+@each_format
+@each_direction
+@pytest.mark.parametrize("watched", [False, True], ids=["directly", "through the dispatcher"])
+def test_a_gradient_penalty_reaches_float32_parameters_through_autocast(layer, last, watched, device):
+    def penalty_gradients(library, tensors):
+        with torch.autocast(tensors[0].device.type, torch.float16), Recorder() if watched else torch.enable_grad():
+            output = bound(library, layer)(*tensors)
+        gradients = torch.autograd.grad(output.to(tensors[0].dtype).sin().sum(), tensors, create_graph=True)
+        return torch.autograd.grad(sum(gradient.sum() for gradient in gradients), tensors)
+
+    tensors = operands(layer, torch.float32, device, last)
+    expected = penalty_gradients(F, [tensor.detach().cpu().double().requires_grad_() for tensor in tensors])
+    for found, wanted in zip(penalty_gradients(ours, tensors), expected, strict=True):
+        assert found.dtype == torch.float32
+        assert (found.cpu() - wanted).norm() < 5e-3 * wanted.norm()
+
+
+def test_under_autocast_a_parameter_may_change_before_backward(device):
+    input, weight = (torch.ones(1, 1, length, device=device, requires_grad=True) for length in (5, 1))
+    with torch.autocast(device, torch.bfloat16):
+        output = ours.conv1d(input, weight)
+    with torch.no_grad():
+        weight += 1  # backward reads the cast copy, as PyTorch's does
+    output.sum().backward()
+    assert input.grad.sum() == weight.grad == 5
+
+
 @each_direction
 def test_a_second_derivative_under_autocast_keeps_its_type(layer, device):
     tensors = operands(layer, torch.float32, device)
