@@ -91,21 +91,33 @@ class Trainer:
             self.first_output = model.eval()(images).float()
         model.train()
         self._labels = self.first_output.argmax(1)
+        self._graph: Any = None
+
+    def capture(self) -> None:
+        """From here on, a step is the replay of a CUDA graph, and takes no host time."""
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            self._step()
 
     def seconds_per_step(self, steps: int) -> float:
+        run_step = self._step if self._graph is None else self._graph.replay
         self._wait()
         start = time.perf_counter()
         for _ in range(steps):
-            self._optimizer.zero_grad()
-            with self._autocast:
-                loss = nn.functional.cross_entropy(self._model(self._images), self._labels)
-            loss.backward()
-            self._optimizer.step()
+            run_step()
         self._wait()
         seconds = time.perf_counter() - start
-        if not loss.isfinite():
+        if not self._loss.isfinite():
             sys.exit("the loss is no longer finite")
         return seconds / steps
+
+    def _step(self) -> None:
+        self._optimizer.zero_grad()
+        with self._autocast:
+            loss = nn.functional.cross_entropy(self._model(self._images), self._labels)
+        loss.backward()
+        self._optimizer.step()
+        self._loss = loss.detach()
 
     def _wait(self) -> None:
         if self._images.is_cuda:
@@ -128,6 +140,8 @@ def compare(workload: Workload, precision: str, layout: str, options: argparse.N
         sys.exit(f"the converted model's output is off by {error:.1e}")
     for trainer in (before, after):
         trainer.seconds_per_step(WARM_UP_STEPS)
+        if options.cuda_graph:
+            trainer.capture()
     rounds = [[trainer.seconds_per_step(options.steps) for trainer in (before, after)] for _ in range(options.rounds)]
     theirs, ours = map(statistics.median, zip(*rounds, strict=True))
     return theirs, ours
@@ -149,11 +163,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--size", type=positive, help="a multiple of 32; by default 224, or 128 for unet3d")
     parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--steps", type=positive, default=3, help="in each round")
+    parser.add_argument("--cuda-graph", action="store_true", help="replay each side's step from a CUDA graph")
     options = parser.parse_args()
     if unknown := set(options.models) - set(WORKLOADS):
         parser.error(f"no model is called {', '.join(sorted(unknown))}; choose from {', '.join(WORKLOADS)}")
     if options.size and options.size % 32:
         parser.error(f"--size is {options.size} but must be a multiple of 32")
+    if options.cuda_graph and options.device != "cuda":
+        parser.error("--cuda-graph needs --device cuda")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU; pass --device cpu")
     return options

@@ -28,7 +28,7 @@ def convolve_directly(input: Tensor, weight: Tensor, bias: Tensor | None, settin
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
         if torch.is_grad_enabled() and _are_float32_parameters(weight, bias) and input.dtype in (dtype, torch.float32):
-            return _record_casting(input if input.dtype is dtype else input.to(dtype), weight, bias, settings)[0]
+            return _record_casting(input if input.dtype is dtype else input.to(dtype), weight, bias, settings)
         input, weight, bias = autocast(device_type, input, weight, bias)
     if torch.is_grad_enabled():
         return _record(input, weight, bias, settings, _forward_kernel)
@@ -36,7 +36,8 @@ def convolve_directly(input: Tensor, weight: Tensor, bias: Tensor | None, settin
 
 
 def _are_float32_parameters(weight: Tensor, bias: Tensor | None) -> bool:
-    return weight.requires_grad and weight.dtype is torch.float32 and (bias is None or bias.dtype is torch.float32)
+    is_parameter = weight.requires_grad and weight.is_leaf
+    return is_parameter and weight.dtype is torch.float32 and (bias is None or bias.dtype is torch.float32)
 
 
 def _register_autograd(op: Any, function: Any, operands: int) -> None:
@@ -80,11 +81,8 @@ def _backward_by_operators(
     return grad_input, grad_weight, grad_bias if for_bias else None
 
 
-def _gradients(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, grad_output: Tensor, input: Tensor | None, weight: Tensor) -> tuple[Tensor | None, ...]:
     """Of the input, weight and bias."""
-    if grad_output is None:
-        return None, None, None
-    input, weight = ctx.saved_tensors
     for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
     operands = (grad_output, weight, input) if for_weight else (grad_output, weight)
     is_plain = not torch.is_grad_enabled() and may_skip_dispatcher(operands)
@@ -136,7 +134,9 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, grad_output), None, None
+        if grad_output is None:
+            return (None,) * 5
+        return *_gradients(ctx, grad_output, *ctx.saved_tensors), None, None
 
     @staticmethod
     @_nestable
@@ -159,28 +159,27 @@ class Convolution(torch.autograd.Function):  # type: ignore[misc]
 class CastingConvolution(torch.autograd.Function):  # type: ignore[misc]
     """Casts float32 parameters to the input's type itself, which spares autograd a node for each.
 
-    Autograd casts their gradients back. The cast weight is a second result, so that a second derivative can reach the
-    parameter through it.
+    Autograd casts their gradients back.
     """
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, settings: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, settings: Any) -> Tensor:
         cast_weight = weight.to(dtype=input.dtype)
-        output = _forward_kernel(input, cast_weight, None if bias is None else bias.to(dtype=input.dtype), *settings)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(input, cast_weight)
-        ctx.settings, ctx.input_shape = settings, input.shape
-        return output, cast_weight
+        # Saving the parameter would forbid changing it before backward, which PyTorch's autocast allows.
+        ctx.settings, ctx.input_shape, ctx.parameter = settings, input.shape, weight
+        return _forward_kernel(input, cast_weight, None if bias is None else bias.to(dtype=input.dtype), *settings)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor | None, to_cast_weight: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad_input, grad_weight, grad_bias = _gradients(ctx, grad_output)
-        return (
-            grad_input,
-            grad_weight if to_cast_weight is None else _total(grad_weight, to_cast_weight),
-            grad_bias,
-            None,
-        )
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_output is None:
+            return (None,) * 4
+        input, weight = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative needs the saved values behind a recorded cast
+            values, weight = weight, ctx.parameter.to(weight.dtype, copy=True)
+            weight.detach().copy_(values.detach())
+        return *_gradients(ctx, grad_output, input, weight), None
 
 
 class BackwardData(torch.autograd.Function):  # type: ignore[misc]

@@ -6,6 +6,8 @@
 
 namespace convprim {
 
+constexpr int kDeriveThreads = 256;  // of the kernels that prepare an operand for the tensor cores
+
 void run_simt(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_sm80(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
 void run_sm90(const cp_cuda_plan& plan, const Call& call, cp_stream stream);

@@ -6,7 +6,7 @@
 namespace convprim {
 namespace {
 
-constexpr int kPieceBytes = 16, kDeriveThreads = 256;
+constexpr int kPieceBytes = 16;
 
 // The share of a patch's lines that keeps a block's threads busy for the shortest time.
 int best_line_step(int columns, int lines, int threads) {

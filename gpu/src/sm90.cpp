@@ -7,7 +7,7 @@
 namespace convprim {
 namespace {
 
-constexpr int kWarpRows = 16, kLineBytes = 128, kLimbBytes = 2, kDeriveThreads = 256;
+constexpr int kWarpRows = 16, kLineBytes = 128, kLimbBytes = 2;
 
 Sm90Params make_params(const cp_cuda_plan& plan, int chunk_channels) {
   const cp_geometry& g = plan.problem.geometry;

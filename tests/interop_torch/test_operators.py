@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -135,14 +137,25 @@ def test_a_gradient_penalty_reaches_float32_parameters_through_autocast(layer, l
         assert (found.cpu() - wanted).norm() < 5e-3 * wanted.norm()
 
 
-def test_under_autocast_a_parameter_may_change_before_backward(device):
+def test_under_autocast_a_parameter_may_change_and_a_penalty_may_come_first(device):
     input, weight = (torch.ones(1, 1, length, device=device, requires_grad=True) for length in (5, 1))
     with torch.autocast(device, torch.bfloat16):
         output = ours.conv1d(input, weight)
     with torch.no_grad():
         weight += 1  # backward reads the cast copy, as PyTorch's does
+    (slope,) = torch.autograd.grad(output.sum(), input, create_graph=True)
+    slope.square().sum().backward()
+    assert slope.sum() == 5 and weight.grad == 10
     output.sum().backward()
-    assert input.grad.sum() == weight.grad == 5
+    assert input.grad.sum() == 5 and weight.grad == 15
+
+
+def test_a_dropped_graph_frees_what_hooks_have_saved(device):
+    input, weight = torch.ones(1, 1, 5, dtype=torch.bfloat16, device=device), torch.ones(1, 1, 1, device=device)
+    with torch.autocast(device, torch.bfloat16), torch.autograd.graph.saved_tensors_hooks(*[lambda one: one] * 2):
+        ours.conv1d(input, weight.requires_grad_())
+    input = weakref.ref(input)
+    assert input() is None
 
 
 @each_direction
