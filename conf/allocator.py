@@ -1,13 +1,18 @@
-"""The one allocator that leases scratch, on either backend."""
+"""The one allocator that lends scratch, on either backend.
 
+It has no lock, since a signal handler or a finalizer may convolve in the middle of a call. A block in use is in no
+pool, so nobody else can be given it.
+"""
+
+import contextlib
 import math
-import threading
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from convprim.conf.geometry import round_up
 
-MAX_IDLE_BLOCKS = 16
+MAX_POOLS = MAX_IDLE_BLOCKS = 16
 
 
 class Block(NamedTuple):
@@ -17,55 +22,51 @@ class Block(NamedTuple):
     nbytes: int
 
 
-class Lease:
-    """One queue's block. Use it as `with lease.lock: pointer = lease.reserve(nbytes)`.
-
-    Only the lock's own `with` is sure to release it on a KeyboardInterrupt.
-    """
-
-    __slots__ = ("_allocate", "block", "lock")
+class Pool:
+    """The idle blocks of one queue. Its work runs in order, so a block may come back once a call has been issued."""
 
     def __init__(self, allocate: Callable[[int], Block]) -> None:
         self._allocate = allocate
-        self.block = Block(None, 0)
-        self.lock = threading.Lock()
+        self.idle: deque[Block] = deque(maxlen=MAX_IDLE_BLOCKS)
+        self.give_back: Callable[[Block], None] = self.idle.append
 
-    def reserve(self, nbytes: int) -> Any:
-        if self.block.nbytes < nbytes:
-            self.block = Block(None, 0)  # free the old block before asking for the new
-            self.block = self._allocate(_with_headroom(nbytes))
-        return self.block.pointer
+    def take(self, nbytes: int) -> Block:
+        try:
+            block = self.idle.pop()
+            if block.nbytes >= nbytes:
+                return block
+            del block  # free the old one before asking for the new
+        except IndexError:
+            pass
+        return self._allocate(_with_headroom(nbytes))
+
+    @contextlib.contextmanager
+    def borrow(self, nbytes: int) -> Iterator[Any]:
+        block = self.take(nbytes)
+        try:
+            yield block.pointer
+        finally:
+            self.give_back(block)
 
 
 class Allocator:
-    """Keeps one block for each queue: a calling thread on the CPU, a stream on the GPU.
-
-    Work on one queue runs in order, so its block may be reused as soon as a call has been issued.
-    """
+    """Keeps a pool for each of the latest queues: the host, or the streams of a GPU."""
 
     def __init__(self, allocate: Callable[[int], Block]) -> None:
         self._allocate = allocate
-        self.reset()
+        self.pools: dict[Hashable, Pool] = {}
 
-    def reset(self) -> None:
-        """Forgets every block and lock, as a forked child must."""
-        self.leases: dict[Hashable, Lease] = {}
-        self._lock = threading.Lock()
-
-    def lease(self, queue: Hashable) -> Lease:
-        return self.leases.get(queue) or self._add_queue(queue)
+    def pool(self, queue: Hashable) -> Pool:
+        return self.pools.get(queue) or self._add_queue(queue)
 
     def clear(self) -> None:
         """Frees the idle blocks now, and each busy one when its call ends."""
-        with self._lock:
-            self.leases = {}
+        self.pools = {}
 
-    def _add_queue(self, queue: Hashable) -> Lease:
-        with self._lock:
-            idle = [key for key, lease in self.leases.items() if not lease.lock.locked()]
-            for key in idle[: max(0, len(idle) + 1 - MAX_IDLE_BLOCKS)]:
-                del self.leases[key]
-            return self.leases.setdefault(queue, Lease(self._allocate))
+    def _add_queue(self, queue: Hashable) -> Pool:
+        for oldest in list(self.pools)[: 1 - MAX_POOLS]:
+            self.pools.pop(oldest, None)
+        return self.pools.setdefault(queue, Pool(self._allocate))
 
 
 def _with_headroom(nbytes: int) -> int:

@@ -4,8 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from convprim.conf.allocator import Allocator, Block, Lease
+from numpy.typing import NDArray
+
+from convprim.conf.abi import address
+from convprim.conf.allocator import Allocator, Block, Pool
 from convprim.conf.quant import Quant
+from convprim.conf.spec import Spec
 from convprim.conf.view import View
 
 # One slot's argument: an array, packed weights, or a scalar operand.
@@ -15,6 +19,8 @@ Argument = View | Block | float
 class Device(ABC):
     """The host, or one GPU. A stream is a CUDA handle, which the host ignores."""
 
+    own_stream = 0  # which nobody else uses, or captures
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.allocator = Allocator(self.allocate)
@@ -23,8 +29,8 @@ class Device(ABC):
     def allocate(self, nbytes: int) -> Block: ...
 
     @abstractmethod
-    def lease(self, stream: int, purpose: str = "kernel") -> Lease:
-        """Scratch for work that is issued now. A call that needs two blocks at once gives them two purposes."""
+    def pool(self, stream: int, for_views: bool = False) -> Pool:
+        """Scratch for work that is issued now. `for_views` if the caller could not have foreseen the need."""
 
     @abstractmethod
     def copy(self, source: View, target: View, stream: int) -> None:
@@ -32,6 +38,13 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self, stream: int) -> None: ...
+
+    def upload(self, values: NDArray[Any]) -> Block:
+        """A copy that is ready for work on any stream."""
+        block = self.allocate(values.nbytes)
+        target = View.dense(address(block.pointer), Spec(values.shape, values.dtype), self.name)
+        self.copy(View.of_numpy(values), target, self.own_stream)
+        return block
 
     def prepare_copies(self) -> None:  # noqa: B027
         """Compiles now whatever `copy` needs."""

@@ -13,7 +13,6 @@ from convprim.conf.allocator import Block
 from convprim.conf.backend import Argument, Device, Kernel
 from convprim.conf.problem import WEIGHTS, Problem, Slot
 from convprim.conf.quant import PER_CHANNEL_TYPES, Quant
-from convprim.conf.spec import Spec
 from convprim.conf.view import View
 
 Tables = dict[tuple[str, tuple[float, ...]], Block]  # per-channel values on the device, by field and values
@@ -26,7 +25,7 @@ class NativeKernel(Kernel):
         self._execute = execute
         self.run_dense = functools.partial(execute, self._plan, ffi.NULL)
         self._tables: Tables = {}
-        self._tables = self._set_quant(self._plan, problem.quant or Quant(), lambda _, values: self._upload(values, 0))
+        self._tables = self._set_quant(self._plan, problem.quant or Quant(), lambda _, values: device.upload(values))
 
     def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
         plan, _tables = self._plan_for(quant, scratch, stream)
@@ -68,13 +67,7 @@ class NativeKernel(Kernel):
 
     def _call_table(self, name: str, values: NDArray[Any], scratch: Any, stream: int) -> Block:
         """Where the kernel can read a call's own per-channel values."""
-        return self._upload(values, stream)
-
-    def _upload(self, values: NDArray[Any], stream: int) -> Block:
-        block = self._device.allocate(values.nbytes)
-        target = View.dense(abi.address(block.pointer), Spec(values.shape, values.dtype), self._device.name)
-        self._device.copy(View.of_numpy(values), target, stream)
-        return block
+        return self._device.upload(values)
 
 
 def _access(slot: Slot, view: View) -> tuple[int, list[int], float]:

@@ -19,7 +19,7 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Scratch:
-    """Regions in tiers, each behind the last, so that a call leases only as far as it needs."""
+    """Regions in tiers, each behind the last, so that a call borrows only as far as it needs."""
 
     regions: tuple[Region, ...]
     packed_bytes: int  # for dense arrays and packed weights
@@ -29,7 +29,7 @@ class Scratch:
     nbytes: int  # that a caller's scratchpad must have
 
     def covering_views(self) -> "Scratch":
-        """A caller's scratchpad then serves any view, as a captured graph needs. The pool still leases by tier."""
+        """A caller's scratchpad then serves any view, as a captured graph needs. The pool still lends by tier."""
         return replace(self, nbytes=self.strided_bytes)
 
     def with_quant_table(self, name: str, nbytes: int) -> "Scratch":

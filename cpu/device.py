@@ -1,12 +1,9 @@
 """The host as a device."""
 
-import os
-from threading import get_ident
-
 import numpy as np
 
 from convprim.conf.abi import ffi
-from convprim.conf.allocator import Block, Lease
+from convprim.conf.allocator import Block, Pool
 from convprim.conf.backend import Device
 from convprim.conf.errors import OutOfMemoryError
 from convprim.conf.scratchpad import ALIGNMENT
@@ -21,9 +18,8 @@ class Host(Device):
             raise OutOfMemoryError(f"could not allocate {nbytes} bytes of host memory") from None
         return Block(ffi.from_buffer(memory[-memory.ctypes.data % ALIGNMENT :]), nbytes)
 
-    def lease(self, stream: int, purpose: str = "kernel") -> Lease:
-        queue = get_ident(), purpose
-        return self.allocator.leases.get(queue) or self.allocator.lease(queue)
+    def pool(self, stream: int, for_views: bool = False) -> Pool:
+        return self.allocator.pools.get(None) or self.allocator.pool(None)
 
     def copy(self, source: View, target: View, stream: int) -> None:
         np.copyto(target.as_numpy(), source.as_numpy(), casting="equiv")
@@ -33,4 +29,3 @@ class Host(Device):
 
 
 HOST = Host("cpu")
-os.register_at_fork(after_in_child=HOST.allocator.reset)

@@ -132,7 +132,7 @@ class CuPy(Library):
 
     def current_stream(self, ordinal: int) -> int:
         handle: int = self._cupy.cuda.get_current_stream(ordinal).ptr
-        return handle
+        return 0 if handle == _dlpack.LEGACY_STREAM else handle
 
 
 class _ForeignStream:
@@ -330,7 +330,28 @@ def device_ordinal(device: str) -> int:
     return int(device.partition(":")[2] or -1)
 
 
+def scratchpad_array(scratchpad: Any) -> Any:
+    """Any kind of byte buffer, as an array."""
+    if find_library(scratchpad):
+        return scratchpad
+    if _is_a(scratchpad, "cupy.cuda", "MemoryPointer"):
+        size = scratchpad.mem.ptr + scratchpad.mem.size - scratchpad.ptr
+        return import_cupy().ndarray(size, np.uint8, scratchpad)
+    try:
+        return np.frombuffer(scratchpad, np.uint8)
+    except (TypeError, ValueError, BufferError):
+        raise ArgumentError(
+            f"scratchpad must be an array or a contiguous buffer, not a {type(scratchpad).__name__}"
+        ) from None
+
+
 def stream_handle(stream: Any) -> int:
+    """The legacy default stream has two handles, of which PyTorch knows only 0."""
+    handle = _handle_of(stream)
+    return 0 if handle == _dlpack.LEGACY_STREAM else handle
+
+
+def _handle_of(stream: Any) -> int:
     for attribute in ("ptr", "cuda_stream"):  # CuPy's and PyTorch's
         if isinstance(handle := getattr(stream, attribute, None), int):
             return handle

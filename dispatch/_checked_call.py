@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from convprim import _binding, _overlap, _selection, _transfer
-from convprim._arrays import library_of, view_of
+from convprim._arrays import library_of
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights, describe_weights
+from convprim._streams import Streams
 from convprim.conf.abi import address, ffi, shared_size
 from convprim.conf.allocator import Block
 from convprim.conf.backend import Argument, Kernel
 from convprim.conf.cuda_quant import brings_tables
-from convprim.conf.errors import ArgumentError
+from convprim.conf.errors import ArgumentError, BackendError
 from convprim.conf.problem import BIAS, WEIGHTS, Slot
 from convprim.conf.quant import Quant
 from convprim.conf.scratchpad import book
@@ -39,12 +40,12 @@ class CheckedCalls:
 
     def run(self, arrays: Sequence[Any], stream: int | None, scratchpad: Any, given_quant: Any) -> None:
         quant = _binding.call_quant(self._desc._problem, given_quant)
-        streams = _transfer.Streams(arrays, self._device.name, stream)
-        arguments = [self._take(slot, array, streams, quant) for slot, array in zip(self._slots, arrays, strict=True)]
-        buffer = None if scratchpad is None else self.scratchpad_view(scratchpad)
-        self._check_overlap(arguments, buffer)
-        with self._timed(streams.on(self._device.name)):
-            self._run_staged(arguments, streams, buffer, quant)
+        with Streams([*arrays, scratchpad], self._device.name, stream) as streams:
+            arguments = [self._take(slot, one, streams, quant) for slot, one in zip(self._slots, arrays, strict=True)]
+            buffer = None if scratchpad is None else self.as_scratchpad(streams.view("scratchpad", scratchpad))
+            self._check_overlap(arguments, buffer)
+            with self._timed(streams.on(self._device.name)):
+                self._run_staged(arguments, streams, buffer, quant)
         for slot, array in zip(self._slots, arrays, strict=True):
             if slot.written and (mark := library_of(slot.name, array).mark_written):
                 mark(array)
@@ -53,30 +54,26 @@ class CheckedCalls:
         slot = self._slots[WEIGHTS]
         if slot.written:
             raise ArgumentError("backward-weights reads no weights; pack them with the forward primitive")
-        streams = _transfer.Streams([weights], self._device.name, stream)
-        source = self._snapshot(weights) if isinstance(weights, PackedWeights) else self._view(slot, weights, streams)
-        plain = self._device.allocate(nbytes(slot.spec))
-        snapshot = View.dense(address(plain.pointer), slot.spec, self._device.name, plain)
-        _transfer.copy(source, snapshot, streams)
-        packed_format, block = self._desc.conf.packed_format, None
-        if packed_format is not None:
-            block = self._device.allocate(packed_format.nbytes)
-            self._kernel.pack(snapshot, block, streams.on(self._device.name))
-        if source.device != self._device.name:
-            # The caller has no array on this device whose stream a later call would follow.
-            self._device.synchronize(streams.on(self._device.name))
+        with Streams([weights], self._device.name, stream) as streams:
+            stream = streams.on(self._device.name)
+            if self._device.is_capturing(stream):
+                raise BackendError(
+                    "a CUDA graph can't capture pack_weights, whose memory it would outlive. Pack beforehand, or give "
+                    "execute the plain weights, which each launch then reads afresh"
+                )
+            is_packed = isinstance(weights, PackedWeights)
+            source = self._snapshot(weights) if is_packed else self._view(slot, weights, streams)
+            plain = self._device.allocate(nbytes(slot.spec))
+            snapshot = View.dense(address(plain.pointer), slot.spec, self._device.name, plain)
+            _transfer.copy(source, snapshot, streams)
+            packed_format, block = self._desc.conf.packed_format, None
+            if packed_format is not None:
+                block = self._device.allocate(packed_format.nbytes)
+                self._kernel.pack(snapshot, block, stream)
+            self._device.synchronize(stream)  # so that any stream may read them
         return PackedWeights(self._description, snapshot, self.packed_key, block)
 
-    def scratchpad_view(self, scratchpad: Any) -> View:
-        if isinstance(scratchpad, np.ndarray) or hasattr(scratchpad, "device"):
-            view = _device_buffer(scratchpad)
-        else:
-            try:
-                view = View.of_numpy(np.frombuffer(scratchpad, np.uint8))
-            except (TypeError, ValueError, BufferError):
-                raise ArgumentError(
-                    f"scratchpad must be an array or a contiguous buffer, not a {type(scratchpad).__name__}"
-                ) from None
+    def as_scratchpad(self, view: View) -> View:
         if view.device != self._device.name:
             raise ArgumentError(f"scratchpad is on {view.device} but the primitive runs on {self._device.name}")
         if not (view.writable and view.is_dense) or view.dtype.hasobject:
@@ -87,7 +84,7 @@ class CheckedCalls:
             )
         return view
 
-    def _take(self, slot: Slot, array: Any, streams: _transfer.Streams, quant: Quant | None) -> Argument:
+    def _take(self, slot: Slot, array: Any, streams: Streams, quant: Quant | None) -> Argument:
         if isinstance(array, PackedWeights) and slot.name == "weights":
             fits = array.key == self.packed_key and not self._replaces_packed_zero_point(quant)
             return array.block if array.block and fits else self._snapshot(array)
@@ -112,8 +109,8 @@ class CheckedCalls:
             )
         return packed.snapshot
 
-    def _view(self, slot: Slot, array: Any, streams: _transfer.Streams) -> View:
-        view = streams.view(slot.name, array)
+    def _view(self, slot: Slot, array: Any, streams: Streams) -> View:
+        view = streams.view(slot.name, array, written=slot.written)
         check_shape(slot, view.shape)
         if view.dtype != slot.spec.dtype and (view.dtype.isnative or view.dtype.newbyteorder() != slot.spec.dtype):
             raise ArgumentError(f"{slot.name} is {view.dtype} but must be {slot.spec.dtype}; cast it to that")
@@ -145,7 +142,7 @@ class CheckedCalls:
                     )
 
     def _run_staged(
-        self, arguments: list[Argument], streams: _transfer.Streams, buffer: View | None, quant: Quant | None
+        self, arguments: list[Argument], streams: Streams, buffer: View | None, quant: Quant | None
     ) -> None:
         """Stands dense copies in for arrays that are on another device, misaligned or byte-swapped."""
         stream = streams.on(self._device.name)
@@ -157,9 +154,8 @@ class CheckedCalls:
         if not away:
             return self._run_kernel(arguments, stream, buffer, quant)
         layout = book({str(index): view.nbytes for index, view in away.items()})
-        lease = self._device.lease(stream, "staging")
-        with lease.lock:
-            start = address(lease.reserve(layout.nbytes))
+        with self._device.pool(stream, for_views=True).borrow(layout.nbytes) as memory:
+            start = address(memory)
             copies = {
                 index: View.dense(start + region.offset, self._slots[index].spec, self._device.name)
                 for index, region in zip(away, layout.regions, strict=True)
@@ -181,15 +177,16 @@ class CheckedCalls:
             and brings_tables(quant, self._desc._problem)
         ):
             needed = scratch.quant_bytes
+        given = buffer.nbytes if buffer else 0
+        would_suffice = needed <= given
         alignment = 1 if self._device.name == "cpu" else CUDA_ALIGNMENT
         views = (view for view in arguments[:BIAS] if isinstance(view, View))
         if scratch.strided_bytes > scratch.quant_bytes and any(not v.is_dense or v.address % alignment for v in views):
             needed = scratch.strided_bytes
-        if needed <= (buffer.nbytes if buffer else 0):
+        if needed <= given:
             return self._kernel.run(arguments, ffi.cast("void*", buffer.address if buffer else 0), stream, quant)
-        lease = self._device.lease(stream)
-        with lease.lock:
-            self._kernel.run(arguments, lease.reserve(needed), stream, quant)
+        with self._device.pool(stream, for_views=would_suffice).borrow(needed) as memory:
+            self._kernel.run(arguments, memory, stream, quant)
 
     @contextlib.contextmanager
     def _timed(self, stream: int) -> Iterator[None]:
@@ -219,10 +216,3 @@ def as_scalar(value: Any) -> float | None:
 def check_shape(slot: Slot, shape: tuple[int, ...]) -> None:
     if shape != slot.spec.shape:
         raise ArgumentError(f"{slot.name} has shape {shape} but the descriptor's is {slot.spec.shape}")
-
-
-def _device_buffer(scratchpad: Any) -> View:
-    if hasattr(scratchpad, "mem") and hasattr(scratchpad, "ptr"):  # from cupy.cuda.alloc
-        size = scratchpad.mem.ptr + scratchpad.mem.size - scratchpad.ptr
-        return View.dense(scratchpad.ptr, Spec(size, np.uint8), f"cuda:{scratchpad.device_id}", scratchpad)
-    return view_of("scratchpad", scratchpad)

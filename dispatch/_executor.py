@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from convprim import _binding
-from convprim._arrays import DenseReader, Library, device_ordinal, library_of, stream_handle
+from convprim._arrays import DenseReader, Library, device_ordinal, library_of, scratchpad_array, stream_handle
 from convprim._checked_call import CheckedCalls
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights
@@ -24,13 +24,13 @@ class Executor:
     def __init__(self, desc: Descriptor) -> None:
         winner = desc._choice.winner
         self._problem = desc._problem
-        self._device = winner.device
+        self._device: Any = winner.device
         self._ordinal = device_ordinal(winner.device.name)
         self._scratch = winner.scratch
         self._kernel = winner.build(self._problem)
         self.checked = CheckedCalls(desc, self._kernel)
         self._run_dense: Any = None if desc._verbose >= 2 else self._kernel.run_dense
-        self._lease = winner.device.lease
+        self._pool = winner.device.pool
         self._has_no_extras = len(self._problem.slots) == BIAS
         self._written = [index for index, slot in enumerate(self._problem.slots) if slot.written]
         # By the type of the leading array: its library, and a reader for calls without and with packed weights.
@@ -56,19 +56,30 @@ class Executor:
             pointers[WEIGHTS], nbytes = weights.block.pointer, self._scratch.packed_bytes
         else:
             pointers = None
+        if scratchpad is not None:
+            scratchpad = scratchpad_array(scratchpad)
+            if type(library_of("scratchpad", scratchpad)) is not type(library):
+                pointers = None
         if not pointers or quant is not None:
             return self.checked.run(arrays, stream, scratchpad, quant)
 
-        handle = (0 if self._ordinal < 0 else library.current_stream(self._ordinal)) if stream is None else stream
+        handle = 0 if self._ordinal < 0 else library.current_stream(self._ordinal)
+        leaves_current = stream is not None and stream != handle and self._ordinal >= 0  # see Streams
+        if leaves_current:
+            self._device.order(handle, stream)
+            handle = stream
         if scratchpad is not None:
-            buffer = ffi.cast("void*", self.checked.scratchpad_view(scratchpad).address)
-            status = self._run_dense(pointers, packed, buffer, nbytes, handle)
+            buffer = self.checked.as_scratchpad(library.view("scratchpad", scratchpad))
+            status = self._run_dense(pointers, packed, ffi.cast("void*", buffer.address), nbytes, handle)
         elif nbytes:
-            lease = self._lease(handle)
-            with lease.lock:
-                status = self._run_dense(pointers, packed, lease.reserve(nbytes), nbytes, handle)
+            pool = self._pool(handle)
+            block = pool.take(nbytes)
+            status = self._run_dense(pointers, packed, block.pointer, nbytes, handle)
+            pool.give_back(block)
         else:
             status = self._run_dense(pointers, packed, ffi.NULL, 0, handle)
+        if leaves_current:
+            self._device.hold((arrays, scratchpad), handle)
         if status == NEEDS_CHECKS:
             return self.checked.run(arrays, stream, scratchpad, quant)
         if status:

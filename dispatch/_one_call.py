@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,21 +31,21 @@ class _Cache:
         self.reset()
 
     def reset(self) -> None:
-        self.primitives: OrderedDict[object, Primitive] = OrderedDict()
-        self._lock = threading.Lock()
+        self.primitives: dict[object, Primitive] = {}
+        self._lock = threading.RLock()  # a signal handler may convolve while its thread holds it
 
     def get(self, key: object) -> Primitive | None:
         with self._lock:
-            primitive = self.primitives.get(key)
+            primitive = self.primitives.pop(key, None)
             if primitive is not None:
-                self.primitives.move_to_end(key)
+                self.primitives[key] = primitive
             return primitive
 
     def add(self, key: object, primitive: Primitive, capacity: int) -> None:
         with self._lock:
             self.primitives[key] = primitive
-            while len(self.primitives) > capacity:
-                self.primitives.popitem(last=False)
+            for oldest in list(self.primitives)[: max(0, len(self.primitives) - capacity)]:
+                self.primitives.pop(oldest, None)
 
     def clear(self) -> None:
         with self._lock:
@@ -55,6 +54,8 @@ class _Cache:
 
 _cache = _Cache()
 os.register_at_fork(after_in_child=_cache.reset)
+# A CUDA graph reads its primitive's per-channel values, and nothing says when a graph dies.
+_captured: set[Primitive] = set()
 
 
 def conv(
@@ -127,6 +128,8 @@ def clear_cache() -> None:
     _cache.clear()
     for device in (HOST, *gpus.open_devices()):
         device.allocator.clear()
+    for gpu in gpus.open_devices():
+        gpu.in_flight.release_finished()
 
 
 def _primitive(
@@ -142,17 +145,21 @@ def _primitive(
     signatures = tuple(map(signature_of, _ARRAY_NAMES, arrays))
     key: object = (kind, pass_, signatures, tuple(options), _frozen(tuple(options.values())), variables, machine)
     try:
-        if primitive := _cache.get(key):
-            return primitive
+        primitive = _cache.get(key)
     except TypeError:  # an option that can't be hashed goes uncached
-        key = None
+        key = primitive = None
+    if primitive:
+        if "quant" in options and _is_capturing(primitive.desc, lead, stream):
+            _captured.add(primitive)
+        return primitive
 
     if "scratchpad" in options:
         raise ArgumentError("the one-call forms use pooled scratch; to pass scratchpad=, execute a Primitive")
     of_execute = ("operands", "out", "stream") if pass_ == "forward" else ("out", "stream")
     arguments.reject_unknown(options, (*kind._defaults, *of_execute), "this function")
     desc = kind._create(Purpose(pass_), dict(zip(_ARRAY_NAMES, arrays, strict=True)) | options)
-    _refuse_capture(desc, lead, stream)
+    if _is_capturing(desc, lead, stream):
+        raise BackendError("a new primitive can't be compiled while a CUDA graph is captured; create it beforehand")
     primitive = Primitive(desc)
     if key is not None:
         _cache.add(key, primitive, _environment.read().cache_capacity)
@@ -173,12 +180,11 @@ def _frozen(value: Any) -> object:
     return kind, _frozen(value.tolist()) if is_array else value
 
 
-def _refuse_capture(desc: Descriptor, lead: Any, stream: Any) -> None:
+def _is_capturing(desc: Descriptor, lead: Any, stream: Any) -> bool:
     device = desc._choice.winner.device
     if device is HOST:
-        return
+        return False
     ordinal = device_ordinal(device.name)
-    if device.is_capturing(
+    return device.is_capturing(
         library_of("src", lead).current_stream(ordinal) if stream is None else stream_handle(stream)
-    ):
-        raise BackendError("a new primitive can't be compiled while a CUDA graph is captured; create it beforehand")
+    )

@@ -12,6 +12,7 @@ from convprim._arrays import device_ordinal, import_cupy, spec_of, view_of
 from convprim._checked_call import as_scalar, check_shape
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights
+from convprim._streams import Streams
 from convprim.conf import arguments, dtypes, errors
 from convprim.conf.view import View
 from convprim.cpu.reference import compute
@@ -136,7 +137,7 @@ def assert_close(
 
 def _on_host(name: str, array: Any) -> NDArray[Any]:
     if isinstance(array, PackedWeights):
-        return _transfer.download(array.snapshot, _transfer.Streams([]))
+        return _transfer.download(array.snapshot, Streams([]))
     if isinstance(array, list | tuple) or as_scalar(array) is not None:
         return np.asarray(array)
     return _transfer.to_numpy(name, array.detach() if getattr(array, "requires_grad", False) else array)
@@ -147,7 +148,7 @@ def _to_cupy(array: NDArray[Any], device: str) -> Any:
     with cupy.cuda.Device(None if device == "cuda" else device_ordinal(device)):
         result = cupy.empty(array.shape, array.dtype)
     view = view_of("result", result)
-    _transfer.copy(View.of_numpy(array), view, _transfer.Streams([result]))
+    _transfer.copy(View.of_numpy(array), view, Streams([result]))
     return result
 
 

@@ -8,9 +8,16 @@ typedef uintptr_t cp_stream;
 
 typedef struct {
   void* context;
+  cp_stream own_stream;
   char name[256];
   int major, minor, multiprocessors, shared_bytes, clock_khz, memory_clock_khz, memory_bus_bits;
 } cp_cuda_device;
+
+typedef struct {
+  int is_capturing;
+  // Unless it is capturing. A handle won't do: the driver reuses them, and 2 is another stream in each thread.
+  unsigned long long id;
+} cp_stream_state;
 
 // The kernels of reorder.cu. The copies are for units of 1, 2, 4 and 8 bytes.
 typedef struct {
@@ -137,8 +144,18 @@ CP_EXPORT cp_status cp_cuda_function(void* context, void* module, const char* na
 
 CP_EXPORT cp_status cp_cuda_allocate(void* context, int64_t bytes, void** memory);
 CP_EXPORT cp_status cp_cuda_free(void* context, void* memory);
+// In the order of the stream, which a graph can capture.
+CP_EXPORT cp_status cp_cuda_allocate_on(void* context, cp_stream stream, int64_t bytes, void** memory);
+CP_EXPORT cp_status cp_cuda_free_on(void* context, cp_stream stream, void* memory);
+
 CP_EXPORT cp_status cp_cuda_synchronize(void* context, cp_stream stream);
-CP_EXPORT cp_status cp_cuda_is_capturing(void* context, cp_stream stream, int* capturing);
+CP_EXPORT cp_status cp_cuda_stream_state(void* context, cp_stream stream, cp_stream_state* state);
+CP_EXPORT cp_status cp_cuda_order(void* context, cp_stream first, cp_stream then);
+// Gives null for a stream that is capturing.
+CP_EXPORT cp_status cp_cuda_record_event(void* context, cp_stream stream, void** event);
+// Returns 0 while the work before the event goes on. Otherwise it destroys the event.
+CP_EXPORT int cp_cuda_retire_event(void* context, void* event);
+
 // Between the host and the device, either way. Returns when the copy is complete.
 CP_EXPORT cp_status cp_cuda_transfer(void* context, uintptr_t source, uintptr_t target, int64_t bytes,
                                      cp_stream stream);

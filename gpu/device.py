@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convprim.conf.abi import address, ffi
-from convprim.conf.allocator import Block, Lease
+from convprim.conf.allocator import Block, Pool
 from convprim.conf.backend import Device
 from convprim.conf.errors import BackendError, OutOfMemoryError
 from convprim.conf.lazy import lazy
@@ -18,12 +17,10 @@ from convprim.conf.machine import Gpu
 from convprim.conf.spec import Spec, nbytes
 from convprim.conf.view import View
 from convprim.gpu import kernel_cache, nvrtc, sources
+from convprim.gpu.in_flight import InFlight
 from convprim.gpu.library import check, lib
 
-PER_THREAD_STREAM = 2  # one handle, but another stream in each thread
-
 _open_devices: dict[int, "CudaDevice"] = {}
-_opening = threading.Lock()
 
 
 def start() -> tuple[int, int]:
@@ -46,9 +43,7 @@ def open_device(name: str) -> "CudaDevice":
         if ordinal >= count:
             raise BackendError(f"there is no {name}: this machine has {count} CUDA device(s)")
         nvrtc.version()
-        with _opening:
-            if ordinal not in _open_devices:
-                _open_devices[ordinal] = CudaDevice(ordinal)
+        _open_devices.setdefault(ordinal, CudaDevice(ordinal))
     return _open_devices[ordinal]
 
 
@@ -65,7 +60,8 @@ class CudaDevice(Device):
         super().__init__(f"cuda:{ordinal}")
         native = ffi.new("cp_cuda_device*")
         check(lib.cp_cuda_open(ordinal, native))
-        self.context = native.context
+        self.context, self.own_stream = native.context, native.own_stream
+        self.in_flight = InFlight(self.context)
         self.facts = Gpu(
             name=ffi.string(native.name).decode(),
             capability=(native.major, native.minor),
@@ -78,14 +74,11 @@ class CudaDevice(Device):
         self.cache_folder: Path | None = None
         # Modules stay loaded, so a captured graph never outlives its kernels.
         self._modules: dict[str, Any] = {}
-        self._loading = threading.Lock()
 
     def function(self, source: str, name: str, shared_bytes: int = 0) -> Any:
         if source not in self._modules:
             image = kernel_cache.cubin(source, self.facts.capability, self.cache_folder)
-            with self._loading:
-                if source not in self._modules:
-                    self._modules[source] = _result(lib.cp_cuda_load, self.context, image)
+            self._modules.setdefault(source, _result(lib.cp_cuda_load, self.context, image))
         return _result(lib.cp_cuda_function, self.context, self._modules[source], name.encode(), shared_bytes)
 
     @lazy
@@ -103,19 +96,33 @@ class CudaDevice(Device):
             raise OutOfMemoryError(f"could not allocate {nbytes} bytes on {self.name}") from None
         return Block(ffi.gc(memory, functools.partial(lib.cp_cuda_free, self.context)), nbytes)
 
-    def is_capturing(self, stream: int) -> bool:
-        status = ffi.new("int*")
-        check(lib.cp_cuda_is_capturing(self.context, stream, status))
-        return bool(status[0])
+    def _state(self, stream: int) -> Any:
+        state = ffi.new("cp_stream_state*")
+        check(lib.cp_cuda_stream_state(self.context, stream, state))
+        return state
 
-    def lease(self, stream: int, purpose: str = "kernel") -> Lease:
-        if self.is_capturing(stream):
+    def is_capturing(self, stream: int) -> bool:
+        return bool(self._state(stream).is_capturing)
+
+    def pool(self, stream: int, for_views: bool = False) -> Pool:
+        state = self._state(stream)
+        if not state.is_capturing:
+            return self.allocator.pool(state.id)
+        if not for_views:
             raise BackendError(
                 "a captured CUDA graph can't use pooled scratch memory, which may move. Pass scratchpad= with "
-                "desc.scratchpad_bytes, and C-contiguous, 16-byte-aligned arrays on the GPU"
+                "desc.scratchpad_bytes"
             )
-        thread = threading.get_ident() if stream == PER_THREAD_STREAM else None
-        return self.allocator.lease((stream, thread, purpose))
+        return _GraphPool(self.context, stream)
+
+    def order(self, first: int, then: int) -> None:
+        """Makes later work on `then` wait for what is on `first` now. In a capture, the order is the caller's."""
+        check(lib.cp_cuda_order(self.context, first, then))
+
+    def hold(self, owners: object, stream: int) -> None:
+        """Keeps them alive until what is on the stream now is done. A graph's arrays are the caller's to keep."""
+        if event := _result(lib.cp_cuda_record_event, self.context, stream):
+            self.in_flight.add(event, owners)
 
     def write(self, values: NDArray[Any], target: int, stream: int) -> None:
         """Of 32-bit values, without waiting for the stream."""
@@ -148,15 +155,24 @@ class CudaDevice(Device):
 
     def _transfer(self, source: View, target: View, spec: Spec, stream: int) -> None:
         """Between a dense view on the host and any view here."""
+        if self.is_capturing(stream):
+            raise BackendError("a CUDA graph can't capture a copy to or from the host; put every array on the GPU")
         uploads = source.device == "cpu"
         if (target if uploads else source).is_dense:
             check(lib.cp_cuda_transfer(self.context, source.address, target.address, nbytes(spec), stream))
             return
-        lease = self.lease(stream, "transfer")
-        with lease.lock:
-            dense = View.dense(address(lease.reserve(nbytes(spec))), spec, self.name)
+        with self.pool(stream).borrow(nbytes(spec)) as memory:
+            dense = View.dense(address(memory), spec, self.name)
             self.copy(source, dense, stream)
             self.copy(dense, target, stream)
+
+
+class _GraphPool(Pool):
+    """Memory that the graph which is being captured takes and frees itself, at each launch."""
+
+    def __init__(self, context: Any, stream: int) -> None:
+        super().__init__(lambda nbytes: Block(_result(lib.cp_cuda_allocate_on, context, stream, nbytes), nbytes))
+        self.give_back = lambda block: check(lib.cp_cuda_free_on(context, stream, block.pointer))
 
 
 def _result(function: Any, *arguments: Any) -> Any:

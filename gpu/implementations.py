@@ -62,7 +62,7 @@ class CudaKernel(NativeKernel):
                 raise BackendError(
                     f"scratchpad_limit leaves a captured graph no room for a new per-channel {name}; raise it"
                 )
-            return self._upload(values, stream)
+            return self._gpu.upload(values)
         target = round_up(abi.address(scratch), ALIGNMENT) + self._regions[name]
         self._gpu.write(values, target, stream)
         return Block(abi.ffi.cast("void*", target), values.nbytes)

@@ -57,7 +57,17 @@ struct Driver {
   DriverFunction<Handle, int, int> set_function_attribute{"cuFuncSetAttribute"};
   DriverFunction<void**, size_t> allocate{"cuMemAlloc_v2"};
   DriverFunction<void*> free{"cuMemFree_v2"};
+  DriverFunction<void**, size_t, cp_stream> allocate_on{"cuMemAllocAsync"};
+  DriverFunction<void*, cp_stream> free_on{"cuMemFreeAsync"};
   DriverFunction<uintptr_t, uintptr_t, size_t, cp_stream> copy{"cuMemcpyAsync"};
+  DriverFunction<cp_stream*, unsigned> create_stream{"cuStreamCreate"};
+  DriverFunction<cp_stream, unsigned*> stream_flags{"cuStreamGetFlags"};
+  DriverFunction<cp_stream, unsigned long long*> stream_id{"cuStreamGetId"};
+  DriverFunction<cp_stream, Handle, unsigned> wait_for_event{"cuStreamWaitEvent"};
+  DriverFunction<Handle*, unsigned> create_event{"cuEventCreate"};
+  DriverFunction<Handle, cp_stream> record_event{"cuEventRecord"};
+  DriverFunction<Handle> query_event{"cuEventQuery"};
+  DriverFunction<Handle> destroy_event{"cuEventDestroy_v2"};
   DriverFunction<cp_stream> synchronize{"cuStreamSynchronize"};
   DriverFunction<cp_stream, int*> capture_status{"cuStreamIsCapturing"};
   DriverFunction<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
@@ -82,7 +92,7 @@ class ContextScope {
   bool pushed_;
 };
 
-// Lets this thread allocate, free and load while a graph is being captured, without spoiling the capture.
+// Lets this thread allocate, free, load and wait while any thread captures a graph, without spoiling the capture.
 class RelaxedCapture {
  public:
   RelaxedCapture() { driver().exchange_capture_mode(&mode_); }

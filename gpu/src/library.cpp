@@ -1,5 +1,6 @@
 // The exported functions. No exception crosses them.
 #include <algorithm>
+#include <memory>
 #include <new>
 
 #include "gpu/src/launch.h"
@@ -14,6 +15,8 @@ namespace {
 constexpr int kClockRate = 13, kMultiprocessorCount = 16, kMemoryClockRate = 36, kMemoryBusWidth = 37;
 constexpr int kCapabilityMajor = 75, kCapabilityMinor = 76, kSharedMemoryPerBlockOptIn = 97;
 constexpr int kMaxDynamicSharedBytes = 8;
+constexpr unsigned kNonBlocking = 1, kWithoutTiming = 2;  // of a stream, and of an event
+constexpr int kNotReady = 600;
 
 thread_local std::string last_error;
 
@@ -47,6 +50,30 @@ cp_status beside_capture(void* context, const Body& body) {
   });
 }
 
+// Also for the legacy stream while a blocking one captures, since any use of it would spoil that capture.
+bool is_off_limits(cp_stream stream) {
+  int status;
+  return driver().capture_status.unchecked(stream, &status) || status;
+}
+
+// The legacy stream and a blocking one wait for each other anyway. An event would tie all blocking streams together.
+bool are_ordered(cp_stream first, cp_stream then) {
+  if (first && then) return false;
+  unsigned flags;
+  driver().stream_flags(first | then, &flags);
+  return !(flags & kNonBlocking);
+}
+
+using Event = std::unique_ptr<void, void (*)(void*)>;
+
+Event recorded_on(cp_stream stream) {
+  void* handle;
+  driver().create_event(&handle, kWithoutTiming);
+  Event event(handle, [](void* own) { driver().destroy_event.unchecked(own); });
+  driver().record_event(handle, stream);
+  return event;
+}
+
 }  // namespace
 
 const char* cp_cuda_error() { return last_error.c_str(); }
@@ -77,7 +104,10 @@ cp_status cp_cuda_open(int ordinal, cp_cuda_device* device) {
     cuda.device_attribute(&device->clock_khz, kClockRate, handle);
     cuda.device_attribute(&device->memory_clock_khz, kMemoryClockRate, handle);
     cuda.device_attribute(&device->memory_bus_bits, kMemoryBusWidth, handle);
+    const RelaxedCapture relaxed;
     cuda.retain_primary_context(&device->context, handle);
+    const ContextScope scope(device->context);
+    cuda.create_stream(&device->own_stream, kNonBlocking);
   });
 }
 
@@ -101,16 +131,47 @@ cp_status cp_cuda_free(void* context, void* memory) {
   return beside_capture(context, [&] { driver().free(memory); });
 }
 
-cp_status cp_cuda_synchronize(void* context, cp_stream stream) {
-  return guarded(context, [&] { driver().synchronize(stream); });
+cp_status cp_cuda_allocate_on(void* context, cp_stream stream, int64_t bytes, void** memory) {
+  return guarded(context, [&] { driver().allocate_on(memory, bytes, stream); });
 }
 
-cp_status cp_cuda_is_capturing(void* context, cp_stream stream, int* capturing) {
-  return guarded(context, [&] { driver().capture_status(stream, capturing); });
+cp_status cp_cuda_free_on(void* context, cp_stream stream, void* memory) {
+  return guarded(context, [&] { driver().free_on(memory, stream); });
+}
+
+cp_status cp_cuda_synchronize(void* context, cp_stream stream) {
+  return beside_capture(context, [&] { driver().synchronize(stream); });
+}
+
+cp_status cp_cuda_stream_state(void* context, cp_stream stream, cp_stream_state* state) {
+  return guarded(context, [&] {
+    driver().capture_status(stream, &state->is_capturing);
+    if (!state->is_capturing) driver().stream_id(stream, &state->id);
+  });
+}
+
+cp_status cp_cuda_order(void* context, cp_stream first, cp_stream then) {
+  return guarded(context, [&] {
+    if (is_off_limits(first) || is_off_limits(then) || are_ordered(first, then)) return;
+    driver().wait_for_event(then, recorded_on(first).get(), 0);
+  });
+}
+
+cp_status cp_cuda_record_event(void* context, cp_stream stream, void** event) {
+  return guarded(context, [&] { *event = is_off_limits(stream) ? nullptr : recorded_on(stream).release(); });
+}
+
+int cp_cuda_retire_event(void* context, void* event) {
+  bool is_over = true;  // also after an error, which the next call will meet too
+  beside_capture(context, [&] {
+    is_over = driver().query_event.unchecked(event) != kNotReady;
+    if (is_over) driver().destroy_event(event);
+  });
+  return is_over;
 }
 
 cp_status cp_cuda_transfer(void* context, uintptr_t source, uintptr_t target, int64_t bytes, cp_stream stream) {
-  return guarded(context, [&] {
+  return beside_capture(context, [&] {
     driver().copy(target, source, bytes, stream);
     driver().synchronize(stream);
   });
