@@ -27,7 +27,7 @@ function(add_backend_library name folder)
                      "${CMAKE_INSTALL_PREFIX}/convprim/${folder}/$<TARGET_FILE_NAME:${name}>")
 endfunction()
 
-add_backend_library(convprim_cpu cpu cpu/src/library.cpp cpu/src/thread_pool.cpp cpu/src/blas.cpp)
+add_backend_library(convprim_cpu cpu cpu/src/library.cpp cpu/src/thread_pool.cpp cpu/src/signals.cpp cpu/src/blas.cpp)
 add_backend_library(convprim_cuda gpu gpu/src/library.cpp gpu/src/driver.cpp gpu/src/reorder.cpp gpu/src/simt.cpp
                     gpu/src/sm80.cpp gpu/src/sm90.cpp gpu/src/tensor_map.cpp gpu/src/direct.cpp gpu/src/boxes.cpp
                     gpu/src/filter.cpp gpu/src/bias_gradient.cpp gpu/src/weights.cpp gpu/src/weights_reduce.cpp)

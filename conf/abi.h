@@ -11,7 +11,8 @@ typedef enum {
   CP_COMPLEX128,
   CP_INT32,
   CP_INT8,
-  CP_UINT8
+  CP_UINT8,
+  CP_INT64  // only of scatter's indices
 } cp_dtype;
 typedef enum { CP_FORWARD, CP_BACKWARD_DATA, CP_BACKWARD_WEIGHTS } cp_pass;
 typedef enum { CP_ZEROS, CP_REFLECT, CP_SYMMETRIC, CP_EDGE, CP_WRAP } cp_padding_mode;
@@ -29,10 +30,11 @@ typedef enum {
   CP_OK,
   CP_NEEDS_CHECKS,  // arrays passed as dense are misaligned or overlap; nothing was written
   CP_FAILED,
-  CP_OUT_OF_MEMORY
+  CP_OUT_OF_MEMORY,
+  CP_INTERRUPTED
 } cp_status;
 
-enum { CP_SRC, CP_WEIGHTS, CP_DST, CP_BIAS, CP_MAX_STEPS = 33, CP_MAX_SLOTS = 36 };
+enum { CP_SRC, CP_WEIGHTS, CP_DST, CP_BIAS, CP_MAX_STEPS = 33, CP_MAX_SLOTS = 37 };
 
 // Sizes that Python books memory by, and that native code relies on.
 typedef enum {
@@ -45,6 +47,7 @@ typedef enum {
   CP_MOST_RUN_ROWS = 4,
   CP_MOST_INNER_PANELS = 64,
   CP_LEAST_SQUARE_VECTORS = 256,  // in a box
+  CP_CARRIED_PIXELS = 8192,       // see cpu/src/kernels/long_sums.h
   CP_ROW_BYTES = 16,              // of the entries in a task's lists
   CP_CLASS_BYTES = 120
 } cp_size;
@@ -61,7 +64,8 @@ typedef struct {
 typedef struct {
   int64_t origin;
   int64_t stride[5];
-  double value;  // of every element, for a slot that has no memory
+  double value;                  // of every element, for a slot that has no memory
+  int element_bytes, is_signed;  // for scatter's indices, which may be of any integer type
 } cp_access;
 
 typedef struct {
@@ -89,6 +93,7 @@ typedef struct {
   cp_geometry geometry;
   cp_pass pass;  // over the geometry
   int transposed, accumulate;
+  int64_t scatter_rows;  // -1 unless CP_DST is (rows, channels), and the last slot has each pixel's row
   cp_quant quant;
   cp_dtype wide;
   int slot_count, step_count;

@@ -55,14 +55,15 @@ def dtype_code(dtype: DType) -> int:
     return constant("cp_dtype", dtype.name)
 
 
-def access(slot: Slot, strides: Sequence[int]) -> tuple[int, list[int]]:
+def access(slot: Slot, strides: Sequence[int], dtype: DType) -> tuple[int, list[int], float, int, bool]:
     """The `cp_access` of an array with these strides in elements. A unit axis gets stride 0, whatever it had."""
     shape = kernel_shape(slot.spec.shape, slot.axes)
     steps = [0 if axis is None or size == 1 else strides[axis] for axis, size in zip(slot.axes, shape, strict=True)]
-    if not slot.flipped:
-        return 0, steps
-    last_tap = sum((size - 1) * step for size, step in zip(shape[2:], steps[2:], strict=True))
-    return last_tap, steps[:2] + [-step for step in steps[2:]]
+    origin = 0
+    if slot.flipped:
+        origin = sum((size - 1) * step for size, step in zip(shape[2:], steps[2:], strict=True))
+        steps[2:] = [-step for step in steps[2:]]
+    return origin, steps, 0.0, dtype.itemsize, dtype.kind == "i"
 
 
 def problem_struct(problem: Problem) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def problem_struct(problem: Problem) -> dict[str, Any]:
             s.may_be_out,
             s.conjugated,
             nbytes(s.spec),
-            access(s, dense_strides(s.spec.shape)),
+            access(s, dense_strides(s.spec.shape), s.spec.dtype),
         )
         for s in problem.slots
     ]
@@ -87,6 +88,7 @@ def problem_struct(problem: Problem) -> dict[str, Any]:
         "pass": constant("cp_pass", problem.kernel_pass),
         "transposed": problem.transposed,
         "accumulate": problem.accumulate,
+        "scatter_rows": problem.scatter_rows if problem.scatters else -1,
         "wide": dtype_code(problem.wide),
         "slot_count": len(slots),
         "step_count": len(epilogue),

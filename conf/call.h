@@ -24,7 +24,7 @@ CP_INLINE constexpr int64_t ceil_div(int64_t count, int64_t step) { return (coun
 CP_INLINE constexpr int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
 CP_INLINE constexpr int64_t volume(const int64_t* size) { return size[0] * size[1] * size[2]; }
 CP_INLINE constexpr int64_t size_of(cp_dtype dtype) {
-  constexpr int8_t kSizes[] = {8, 4, 2, 2, 8, 16, 4, 1, 1};
+  constexpr int8_t kSizes[] = {8, 4, 2, 2, 8, 16, 4, 1, 1, 8};
   return kSizes[dtype];
 }
 
@@ -83,6 +83,25 @@ CP_INLINE Side output_side(const cp_problem& problem) {
 
 CP_INLINE int64_t weight_count(const cp_geometry& g) { return g.groups * g.y_channels * g.x_channels * volume(g.taps); }
 
+// Which row of the output each pixel goes to.
+struct Scatter {
+  const void* indices;  // null if the output is an image
+  int64_t stride[4], rows;
+  int index_bytes;
+  bool is_signed;
+
+  // Negative for a pixel that is dropped.
+  CP_INLINE int64_t row_of(int64_t n, int64_t d, int64_t h, int64_t w) const {
+    const int64_t at = n * stride[0] + d * stride[1] + h * stride[2] + w * stride[3];
+    const uint64_t index = index_bytes == 8   ? static_cast<const uint64_t*>(indices)[at]
+                           : index_bytes == 4 ? static_cast<const uint32_t*>(indices)[at]
+                           : index_bytes == 2 ? static_cast<const uint16_t*>(indices)[at]
+                                              : static_cast<const uint8_t*>(indices)[at];
+    const bool is_negative = is_signed && index >> (8 * index_bytes - 1);
+    return is_negative || index >= uint64_t(rows) ? -1 : int64_t(index);
+  }
+};
+
 struct Call {
   const cp_problem& problem;
   void* const* data;
@@ -100,6 +119,18 @@ struct Call {
   }
   CP_INLINE Tensor x() const { return tensor(problem.transposed ? CP_DST : CP_SRC); }
   CP_INLINE Tensor y() const { return tensor(problem.transposed ? CP_SRC : CP_DST); }
+
+  CP_INLINE Scatter scatter() const {
+    if (problem.scatter_rows < 0) return {};
+    const int slot = problem.slot_count - 1;
+    const cp_access& at = access ? access[slot] : problem.slots[slot].dense;
+    const int64_t* s = at.stride;
+    return {data[slot],
+            {s[kSample], s[kDepth], s[kHeight], s[kWidth]},
+            problem.scatter_rows,
+            at.element_bytes,
+            at.is_signed != 0};
+  }
 
   // Part `index` of a region that is cut into `parts`.
   template <class T>

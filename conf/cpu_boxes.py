@@ -16,6 +16,7 @@ from convprim.conf.cpu_tiles import (
     Form,
 )
 from convprim.conf.geometry import ceil_div, even_block, round_up
+from convprim.conf.long_sums import totals_bytes
 from convprim.conf.machine import CPU_CLOCK_HZ, Cpu
 from convprim.conf.plan import Conf, OverLimit, PackedFormat, require
 from convprim.conf.problem import Problem
@@ -92,7 +93,7 @@ class Method(ABC):
     word_values = 1
     input_unit = 1  # a task's inputs are a multiple of this
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these
-    joins_samples = joins_groups = takes_strips = splits_inputs = True
+    joins_samples = joins_groups = takes_strips = splits_inputs = carries_sums = True
     table_bytes = 0  # that all threads share
     packed_format: PackedFormat | None = None
     # The largest task that is wanted. `columns` counts outputs through the groups.
@@ -227,8 +228,10 @@ class Method(ABC):
         always["tables"] = self.table_bytes
         if self.for_weights:
             sums = cut.groups * round_up(cut.outputs, self.width) * self.g.tap_count * cut.inputs * self.itemsize
+            totals = self.carries_sums * totals_bytes(self.problem, self.all_pixels // max(cut.parts, 1), sums)
             always |= {
                 "sums": (tasks if cut.parts > 1 else threads) * round_up(sums, ALIGNMENT),
+                "totals": threads * round_up(totals, ALIGNMENT),
                 "bias_sums": bias_bytes,
             }
         return book(

@@ -1,4 +1,4 @@
-"""Plans `cpu:gemm`: blocked im2col and col2im around BLAS."""
+"""Plans `cpu:gemm` and `cpu:im2col`: blocked im2col and col2im around BLAS, or around the microkernel."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from typing import Literal
 from convprim.conf.balance import Balance, balance
 from convprim.conf.cpu_bias import plan_bias_gradient
 from convprim.conf.geometry import Geometry, ceil_div, even_block, round_up
+from convprim.conf.long_sums import CARRIED_PIXELS, totals_bytes
 from convprim.conf.machine import Cpu
 from convprim.conf.plan import Conf, PackedFormat, require_within
 from convprim.conf.problem import SRC, Problem
@@ -140,7 +141,8 @@ def _weights_blocks(geometry: Geometry, elements: int) -> Blocks:
     y_channels, columns = _sides(geometry, elements)
     # The accumulators hold one block of columns for every channel of y.
     columns = even_block(geometry.columns, min(columns, 4 * elements // (geometry.groups * geometry.y_channels)))
-    return Blocks(even_block(geometry.y_pixels, elements // max(columns, y_channels)), y_channels, columns)
+    pixels = min(CARRIED_PIXELS, elements // max(columns, y_channels))
+    return Blocks(even_block(geometry.y_pixels, pixels), y_channels, columns)
 
 
 def _col2im_blocks(geometry: Geometry, threads: int, elements: int) -> Blocks:
@@ -193,6 +195,7 @@ def _book(
     if grid is not None:
         group_share = ceil_div(geometry.groups, grid.group_threads)
         always["accumulator"] = each_thread(group_share * geometry.y_channels * blocks.columns)
+        always["totals"] = totals_bytes(problem, geometry.y_pixels // grid.reducers, always["accumulator"])
         always["bias_sums"] = bias_bytes
     else:
         always["accumulator"] = each_thread(math.prod(blocks.x_box) * blocks.x_channels)

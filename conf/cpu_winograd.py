@@ -103,6 +103,8 @@ class WinogradImage(Winograd):
 
 
 class WinogradWeights(Winograd):
+    carries_sums = False  # it has blocks of its own, each of which costs a transform
+
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         super().__init__(problem, cpu)
         self.width = min(self.width, round_up(self.outputs, self.lanes))

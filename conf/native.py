@@ -70,5 +70,5 @@ class NativeKernel(Kernel):
         return self._device.upload(values)
 
 
-def _access(slot: Slot, view: View) -> tuple[int, list[int], float]:
-    return *abi.access(slot, [stride // view.dtype.itemsize for stride in view.strides]), 0.0
+def _access(slot: Slot, view: View) -> tuple[Any, ...]:
+    return abi.access(slot, [stride // view.dtype.itemsize for stride in view.strides], view.dtype)

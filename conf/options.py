@@ -33,6 +33,7 @@ class Options:
     quant: Quant | None
     fpmath: str
     algorithm: str
+    scatter_rows: int | None
 
 
 class Purpose(NamedTuple):
@@ -60,6 +61,7 @@ def parse_options(given: Mapping[str, Any], transposed: bool) -> Options:
         quant=parse_quant(given["quant"]),
         fpmath=arguments.choice("fpmath", given["fpmath"], ("strict", "tf32", "bf16")),
         algorithm=arguments.choice("algorithm", given["algorithm"], ("direct", "auto")),
+        scatter_rows=None if (rows := given["scatter_rows"]) is None else arguments.integer("scatter_rows", rows, 0),
     )
 
 

@@ -15,7 +15,7 @@ from convprim.conf.spec import Spec, nbytes
 Pass: TypeAlias = Literal["forward", "backward_data", "backward_weights"]
 PASSES: tuple[Pass, ...] = ("forward", "backward_data", "backward_weights")
 
-# Positions in Problem.slots. The bias, if there is one, and then the operands follow.
+# Positions in Problem.slots. The bias, if there is one, then the operands and scatter's indices follow.
 SRC, WEIGHTS, DST, BIAS = range(4)
 RESULT_SLOTS: dict[Pass, int] = {"forward": DST, "backward_data": SRC, "backward_weights": WEIGHTS}
 
@@ -52,12 +52,13 @@ class Slot:
     flipped: bool = False
     operand: str | None = None
     may_be_out: bool = False
-    accumulates: bool = False
+    is_updated: bool = False  # written, and what it held before matters
     conjugated: bool = False
+    holds_indices: bool = False  # of any integer type, whatever the spec's
 
     @property
     def is_read(self) -> bool:
-        return self.accumulates or not self.written
+        return self.is_updated or not self.written
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,11 @@ class Problem:
     accumulate: bool
     fpmath: str
     algorithm: str
+    scatter_rows: int | None
+
+    @property
+    def scatters(self) -> bool:
+        return self.scatter_rows is not None
 
     @property
     def rank(self) -> int:
@@ -193,7 +199,7 @@ class Problem:
 
         def slot(name: str, out_name: str | None, spec: Spec, axes: Axes, **flags: Any) -> Slot:
             written = out_name is not None
-            return Slot(out_name or name, spec, axes, written, accumulates=written and self.accumulate, **flags)
+            return Slot(out_name or name, spec, axes, written, is_updated=written and self.accumulate, **flags)
 
         # The backward passes are the conjugate adjoints.
         slots = [
@@ -211,7 +217,15 @@ class Problem:
         if self.bias is not None and not data:
             slots.append(slot("bias", "out[1]" if weights else None, self.bias, (None, 0, None, None, None)))
         operands = {op.operand: op for op in self.post_ops if op.operand is not None}
-        return (*slots, *(self.operand_slot(op) for op in operands.values()))
+        slots += map(self.operand_slot, operands.values())
+        if self.scatter_rows is not None:
+            rows = Spec((self.scatter_rows, self.dst_channels), self.dst.dtype, device=self.dst.device)
+            batch, _, *size = kernel_shape(self.unblocked.dst.shape, axes)
+            indices = Spec((batch, *size[-self.rank :]), "int64", device=self.dst.device)
+            pixel_axes = (0, *(None,) * (4 - self.rank), *range(1, 1 + self.rank))
+            slots[DST] = Slot("out", rows, (0, 1, None, None, None), written=True, is_updated=True)
+            slots.append(Slot("scatter", indices, pixel_axes, holds_indices=True))
+        return tuple(slots)
 
     @property
     def result_index(self) -> int:
@@ -238,7 +252,8 @@ class Problem:
         shape, axes = forms[op.per]
         default = self.dst.dtype if op.per == "element" else dtypes.FLOAT32 if self.wide == dtypes.INT32 else self.wide
         spec = Spec(shape, default if op.dtype is None else op.dtype, device=self.dst.device)
-        return Slot(f"operands[{op.operand!r}]", spec, axes, operand=op.operand, may_be_out=spec == self.dst)
+        may_be_out = spec == self.dst and not self.scatters
+        return Slot(f"operands[{op.operand!r}]", spec, axes, operand=op.operand, may_be_out=may_be_out)
 
     @lazy
     def epilogue(self) -> tuple[tuple[PostOp, int | None], ...]:
@@ -280,5 +295,6 @@ class Problem:
             *(["accumulate"] if self.accumulate else []),
             *(["quant"] if self.quant else []),
             *map(repr, self.post_ops),
+            *([f"scatter to {self.scatter_rows} rows"] if self.scatters else []),
         ]
         return ", ".join(parts)

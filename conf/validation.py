@@ -75,6 +75,7 @@ def build_problem(
         accumulate=purpose.accumulate,
         fpmath=opts.fpmath,
         algorithm=opts.algorithm,
+        scatter_rows=opts.scatter_rows,
     )
     _check_operands(problem)
     _check_limits(problem)
@@ -86,6 +87,11 @@ def _check_backward(purpose: Purpose, src: Spec, opts: Options) -> None:
         return
     if opts.post_ops:
         raise ArgumentError(f"{purpose.pass_} has no post-ops; call it on desc.replace(post_ops=())")
+    if opts.scatter_rows is not None:
+        raise ArgumentError(
+            f"only the forward pass scatters; gather grad_dst from the rows, and call {purpose.pass_} on "
+            "desc.replace(scatter_rows=None)"
+        )
     if opts.quant is not None or src.dtype in dtypes.BYTES:
         raise ArgumentError(f"quantised convolutions run forward only; {purpose.pass_} needs floats and no quant")
     allowed = (src.dtype, dtypes.wide(src.dtype))
@@ -224,7 +230,8 @@ def _check_operands(problem: Problem) -> None:
 
 
 def _check_limits(problem: Problem) -> None:
-    for name, spec in (("src", problem.src), ("weights", problem.weights), ("dst", problem.dst)):
+    specs = {"src": problem.src, "weights": problem.weights, "dst": problem.dst, "out": problem.result}
+    for name, spec in specs.items():
         if math.prod(max(size, 1) for size in spec.shape) > MAX_ELEMENTS:
             raise UnsupportedError(f"{name} {spec.shape} has more than the limit of 2**44 elements")
     sides = [abs(side) for pad in problem.padding for side in pad]

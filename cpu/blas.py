@@ -19,7 +19,7 @@ class Blas:
     """The addresses of its functions; see `cp_blas`."""
 
     name: str
-    gemms: tuple[int, ...] = (0, 0, 0, 0)  # in the order of GEMMS
+    gemms: tuple[int, ...]  # in the order of GEMMS
     has_64_bit_sizes: bool = False
     get_threads: int = 0
     set_threads: int = 0
@@ -32,17 +32,12 @@ def connect() -> Blas | None:
     # Looking symbols up through NumPy's extension finds its BLAS, and not SciPy's or PyTorch's.
     numpy = ctypes.CDLL(import_module("numpy._core._multiarray_umath").__file__)
     found = _find_openblas(numpy) or _find_mkl(numpy)
-    use(found)
+    if found is not None:
+        *gemms, get_threads, set_threads = (
+            ffi.cast("void*", at) for at in (*found.gemms, found.get_threads, found.set_threads)
+        )
+        lib.cp_cpu_use_blas([(gemms, found.has_64_bit_sizes, get_threads, set_threads, found.threads_are_per_caller)])
     return found
-
-
-def use(blas: Blas | None) -> None:
-    """None selects the library's own microkernel. No convolution may be running."""
-    blas = blas or Blas("none")
-    *gemms, get_threads, set_threads = (
-        ffi.cast("void*", at) for at in (*blas.gemms, blas.get_threads, blas.set_threads)
-    )
-    lib.cp_cpu_use_blas([(gemms, blas.has_64_bit_sizes, get_threads, set_threads, blas.threads_are_per_caller)])
 
 
 def _address(library: Any, name: str) -> int:

@@ -9,10 +9,10 @@ typedef enum { CP_GEMM, CP_DIRECT, CP_SLIDING, CP_WINOGRAD, CP_ROWS } cp_cpu_imp
 
 // See ConvGemmConf in conf/cpu_gemm.py.
 typedef struct {
-  int is_pointwise, inner_threading, pixels_first, blocks_span_samples;
+  int uses_blas, is_pointwise, inner_threading, pixels_first, blocks_span_samples;
   int64_t pixel_block, y_channel_block, column_block, x_box[4], x_channel_block;
   int64_t group_threads, batch_threads, space_threads;
-  cp_region columns, y_block, accumulator, weights, weights_block;
+  cp_region columns, y_block, accumulator, totals, weights, weights_block;
 } cp_gemm_conf;
 
 // See cpu/src/kernels/microkernel.h.
@@ -35,7 +35,7 @@ typedef struct {
   int64_t box[4], group_block, input_block, output_block, parts;
   int64_t patch_pitch, staged_pitch, staged_panels, inner_panels, sections, panel_width;
   // cpu:winograd keeps its transformed image in `spread`.
-  cp_region classes, rows, patch, spread, y_patch, products, staged, sums, tables, weights;
+  cp_region classes, rows, patch, spread, y_patch, products, staged, sums, totals, tables, weights;
 } cp_boxed_conf;
 
 typedef struct {
@@ -49,7 +49,7 @@ typedef struct {
   cp_boxed_conf boxed;
 } cp_cpu_plan;
 
-// A CBLAS. With null functions, the library multiplies with its own microkernel.
+// A CBLAS.
 typedef struct {
   void* gemms[4];  // s, d, c and z
   int has_64_bit_sizes;
@@ -67,5 +67,7 @@ CP_EXPORT void cp_cpu_use_blas(const cp_blas* blas);
 CP_EXPORT void cp_cpu_pack(const cp_cpu_plan* plan, void* weights, const cp_access* access, void* packed);
 CP_EXPORT cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void* const* data, int packed,
                                    void* scratch, int64_t scratch_bytes, uintptr_t unused_stream);
+// After CP_INTERRUPTED, and with the GIL: sets the exception that the signal handler raised.
+CP_EXPORT void cp_cpu_raise_interrupt(void);
 
 }  // extern "C"

@@ -13,7 +13,7 @@ from convprim.conf.problem import Problem
 from convprim.conf.view import View
 from convprim.cpu import blas
 from convprim.cpu.device import HOST
-from convprim.cpu.library import lib
+from convprim.cpu.library import check, lib
 
 
 class CpuKernel(NativeKernel):
@@ -28,14 +28,21 @@ class CpuKernel(NativeKernel):
         }
         super().__init__(problem, HOST, "cp_cpu_plan", plan, lib.cp_cpu_execute)
 
+    def check(self, status: int) -> None:
+        check(status)
+
     def pack(self, weights: View, target: Block, stream: int) -> None:
         lib.cp_cpu_pack(self._plan, *self._weights_arguments(weights), target.pointer)
 
 
 def gemm(problem: Problem, conf: ConvGemmConf, device: object) -> Kernel:
-    blas.connect()
-    regions = ("columns", "y_block", "accumulator", "weights", "weights_block")
+    return im2col(problem, conf, device, uses_blas=blas.connect() is not None)
+
+
+def im2col(problem: Problem, conf: ConvGemmConf, device: object, *, uses_blas: bool = False) -> Kernel:
+    regions = ("columns", "y_block", "accumulator", "totals", "weights", "weights_block")
     own = {
+        "uses_blas": uses_blas,
         "is_pointwise": problem.geometry.is_pointwise,
         "inner_threading": conf.threading == "inner",
         "pixels_first": conf.loop_order == "pixels_first",
@@ -67,11 +74,11 @@ def _boxed(problem: Problem, impl: str, conf: ConvBoxedConf) -> Kernel:
     tasks = ("box", "group_block", "input_block", "output_block", "parts", "has_strips", "word_values")
     buffers = ("patch_pitch", "staged_pitch", "staged_panels", "inner_panels", "sections", "panel_width")
     flags = ("looks_ahead", "has_nine_taps", "x_in_place", "y_in_place")
-    regions = ("classes", "rows", "patch", "spread", "y_patch", "products", "staged", "sums", "tables", "weights")
+    regions = ("classes", "rows", "patch", "spread", "y_patch", "products", "staged", "tables", "weights")
     own = {
         "form": abi.constant("cp_form", conf.form),
         "copy": abi.constant("cp_copy", conf.copy),
         **{name: getattr(conf, name) for name in tasks + buffers + flags},
-        **abi.regions(conf.scratch, regions),
+        **abi.regions(conf.scratch, (*regions, "sums", "totals")),
     }
     return CpuKernel(problem, impl, conf, {"boxed": own})

@@ -1,11 +1,13 @@
 """Loads libconvprim_cpu, and tells threadpoolctl about it."""
 
+import ctypes
 from importlib.metadata import version
 from pathlib import Path
 
 import threadpoolctl
 
 from convprim.conf import abi
+from convprim.conf.errors import BackendError
 from convprim.conf.machine import ISAS, Cpu
 
 MAX_THREADS = 4096
@@ -14,6 +16,16 @@ lib = abi.open_library("convprim.cpu.libconvprim_cpu", Path(__file__).parent / "
 BEST_ISA = ISAS[lib.cp_cpu_best_isa()]
 HAS_VNNI = bool(lib.cp_cpu_has_vnni())
 L2_BYTES: int = lib.cp_cpu_l2_bytes()
+
+
+# cffi would release the GIL, and not look for an exception.
+_raise_interrupt = ctypes.PYFUNCTYPE(None)(abi.address(lib.cp_cpu_raise_interrupt))
+
+
+def check(status: int) -> None:
+    if status != abi.OK:
+        _raise_interrupt()
+        raise BackendError("a signal handler forked during this convolution, and the child can't finish it")
 
 
 def get_threads() -> int:

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from convprim.conf.backend import Argument, Kernel
 from convprim.conf.machine import Cpu
 from convprim.conf.plan import Conf
-from convprim.conf.problem import Problem
+from convprim.conf.problem import DST, SRC, WEIGHTS, Problem
 from convprim.conf.quant import Quant
 from convprim.conf.scratchpad import book
+from convprim.conf.spec import Spec
 from convprim.conf.view import View
 from convprim.cpu.reference_post_ops import BINARY, UNARY
 
@@ -41,14 +42,13 @@ def compute(problem: Problem, arrays: Sequence[Array | None], quant: Quant | Non
     """From one array for each slot that is read, the values of the slots that are written."""
     exact = {"i": np.int64, "u": np.int64, "c": np.complex128}.get(problem.src.dtype.kind, np.float64)
     quant = quant or problem.quant or Quant()
-    src: Array
-    weights: Array
-    dst: Array
-    src, weights, dst = (
-        np.array(array, exact) if slot.is_read else np.zeros(slot.spec.shape, exact)
-        for slot, array in zip(problem.slots[:3], arrays, strict=False)
-    )
-    src, dst = _channels_first(src, problem.layout), _channels_first(dst, problem.layout)
+
+    def values(index: int, spec: Spec, is_read: bool) -> Array:
+        return np.array(arrays[index], exact) if is_read else np.zeros(spec.shape, exact)
+
+    src = _channels_first(values(SRC, problem.src, problem.slots[SRC].is_read), problem.layout)
+    weights = values(WEIGHTS, problem.weights, problem.slots[WEIGHTS].is_read)
+    dst = _channels_first(values(DST, problem.dst, problem.pass_ != "forward"), problem.layout)
     filters = _in_order(weights, problem.weights_layout, "IOX" if problem.transposed else "OIX")
     if problem.flip:
         filters = np.flip(filters, tuple(range(2, filters.ndim)))
@@ -62,7 +62,13 @@ def compute(problem: Problem, arrays: Sequence[Array | None], quant: Quant | Non
             before: Any = np.asarray(arrays[3], exact) if problem.bias and problem.accumulate else 0
             return [weights, *([before + dst.sum(axis=(0, *range(2, dst.ndim)))] if problem.bias else [])]
         _add_products(problem, src - quant.src_zero_point, _less_zero_point(problem, filters, quant), dst)
-        return [_in_layout(_finish(problem, dst, arrays, quant), problem.layout)]
+        dst = _finish(problem, dst, arrays, quant)
+        if not problem.scatters:
+            return [_in_layout(dst, problem.layout)]
+        rows, indices = np.array(arrays[DST], dst.dtype), np.asarray(arrays[-1])
+        is_kept = (indices >= 0) & (indices < len(rows))
+        rows[indices[is_kept]] = np.moveaxis(dst, 1, -1)[is_kept]
+        return [rows]
 
 
 def _in_order(array: Array, layout: str, order: str) -> Array:

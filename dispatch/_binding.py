@@ -8,20 +8,28 @@ from convprim.conf.problem import Problem
 from convprim.conf.quant import Quant, check_quant, parse_quant
 
 
-def forward(problem: Problem, src: Any, weights: Any, bias: Any, operands: Any, out: Any) -> list[Any]:
+def forward(problem: Problem, src: Any, weights: Any, bias: Any, operands: Any, out: Any, scatter: Any) -> list[Any]:
     if (bias is None) != (problem.bias is None):
         made, found = ("with", "none") if bias is None else ("without", "one")
         raise ArgumentError(f"the descriptor was made {made} a bias, but execute was given {found}")
     arrays = [src, weights, out] if bias is None else [src, weights, out, bias]
-    names = problem.operand_names
-    if not names and operands is None:
-        return arrays
+    if problem.operand_names or operands is not None:
+        arrays += _operands(problem.operand_names, operands)
+    if problem.scatters and (scatter is None or out is None):
+        rows, indices = problem.result.shape, problem.slots[-1].spec.shape
+        raise ArgumentError(f"with scatter_rows, execute needs out= of shape {rows} and integers scatter= of {indices}")
+    if scatter is not None and not problem.scatters:
+        raise ArgumentError("execute was given scatter, but the descriptor was made without scatter_rows=len(out)")
+    return arrays if scatter is None else [*arrays, scatter]
+
+
+def _operands(names: tuple[str, ...], operands: Any) -> list[Any]:
     given: Any = {} if operands is None else operands
     if type(given) is not dict and not isinstance(given, Mapping):
         raise ArgumentError(f"operands must be a dict from name to array, not a {type(given).__name__}")
     if len(given) != len(names) or not all(name in given for name in names):
         raise ArgumentError(f"operands has {list(given)} but the post-ops need {list(names)}")
-    return arrays + [given[name] for name in names]
+    return [given[name] for name in names]
 
 
 def call_quant(problem: Problem, value: object) -> Quant | None:

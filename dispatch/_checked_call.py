@@ -19,7 +19,7 @@ from convprim.conf.allocator import Block
 from convprim.conf.backend import Argument, Kernel
 from convprim.conf.cuda_quant import brings_tables
 from convprim.conf.errors import ArgumentError, BackendError
-from convprim.conf.problem import BIAS, WEIGHTS, Slot
+from convprim.conf.problem import BIAS, WEIGHTS, Problem, Slot
 from convprim.conf.quant import Quant
 from convprim.conf.scratchpad import book
 from convprim.conf.spec import Spec, nbytes
@@ -112,7 +112,9 @@ class CheckedCalls:
     def _view(self, slot: Slot, array: Any, streams: Streams) -> View:
         view = streams.view(slot.name, array, written=slot.written)
         check_shape(slot, view.shape)
-        if view.dtype != slot.spec.dtype and (view.dtype.isnative or view.dtype.newbyteorder() != slot.spec.dtype):
+        if slot.holds_indices:
+            check_indices(view, self._desc._problem)
+        elif view.dtype != slot.spec.dtype and (view.dtype.isnative or view.dtype.newbyteorder() != slot.spec.dtype):
             raise ArgumentError(f"{slot.name} is {view.dtype} but must be {slot.spec.dtype}; cast it to that")
         if view.device != self._device.name and not self._desc._request.permits_copies:
             raise ArgumentError(
@@ -157,8 +159,8 @@ class CheckedCalls:
         with self._device.pool(stream, for_views=True).borrow(layout.nbytes) as memory:
             start = address(memory)
             copies = {
-                index: View.dense(start + region.offset, self._slots[index].spec, self._device.name)
-                for index, region in zip(away, layout.regions, strict=True)
+                index: View.dense(start + region.offset, Spec(view.shape, view.dtype), self._device.name)
+                for (index, view), region in zip(away.items(), layout.regions, strict=True)
             }
             for index, view in away.items():
                 if self._slots[index].is_read:
@@ -211,6 +213,18 @@ def as_scalar(value: Any) -> float | None:
         return float(value) if is_number else None
     except OverflowError:
         raise ArgumentError("a scalar operand is too large for a float") from None
+
+
+def check_indices(indices: View, problem: Problem) -> None:
+    """Those on a GPU go unread, since that would synchronise. Kernels drop what is out of range."""
+    if indices.dtype.kind not in "iu":
+        raise ArgumentError(f"scatter is {indices.dtype} but must hold integers: each pixel's row in out")
+    rows = problem.result.shape[0]
+    if indices.device == "cpu" and indices.nbytes and int((values := indices.as_numpy()).max()) >= rows:
+        where = tuple(map(int, np.unravel_index(values.argmax(), values.shape)))
+        raise ArgumentError(
+            f"scatter has {values[where]} at {where}, but out has only {rows} rows; a negative index drops its pixel"
+        )
 
 
 def check_shape(slot: Slot, shape: tuple[int, ...]) -> None:

@@ -144,7 +144,10 @@ class Descriptor:
         return f"<{type(self).__name__} {self._problem}; {self.impl}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": PICKLE_VERSION, "purpose": tuple(self._purpose), "arguments": self._arguments}
+        arguments = dict(self._arguments)
+        if not self._problem.scatters:  # so that releases without it can read the pickle
+            del arguments["scatter_rows"]
+        return {"version": PICKLE_VERSION, "purpose": tuple(self._purpose), "arguments": arguments}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > PICKLE_VERSION:
@@ -188,6 +191,7 @@ class ConvDesc(Descriptor):
         quant: Quant | None = None,
         fpmath: str = "strict",
         algorithm: str = "direct",
+        scatter_rows: int | None = None,
         backend: str | None = None,
         impl: str | None = None,
         scratchpad_limit: int | str | None = None,
@@ -221,6 +225,7 @@ class ConvTransposeDesc(Descriptor):
         quant: Quant | None = None,
         fpmath: str = "strict",
         algorithm: str = "direct",
+        scatter_rows: int | None = None,
         backend: str | None = None,
         impl: str | None = None,
         scratchpad_limit: int | str | None = None,

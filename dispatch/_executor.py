@@ -29,7 +29,8 @@ class Executor:
         self._scratch = winner.scratch
         self._kernel = winner.build(self._problem)
         self.checked = CheckedCalls(desc, self._kernel)
-        self._run_dense: Any = None if desc._verbose >= 2 else self._kernel.run_dense
+        needs_checks = desc._verbose >= 2 or (self._problem.scatters and self._ordinal < 0)
+        self._run_dense: Any = None if needs_checks else self._kernel.run_dense
         self._pool = winner.device.pool
         self._has_no_extras = len(self._problem.slots) == BIAS
         self._written = [index for index, slot in enumerate(self._problem.slots) if slot.written]
@@ -114,6 +115,7 @@ class Forward(Executor):
         operands: Mapping[str, Any] | None = None,
         quant: Quant | None = None,
         out: Any = None,
+        scatter: Any = None,
         stream: Any = None,
         scratchpad: Any = None,
         **unknown: Any,
@@ -121,10 +123,10 @@ class Forward(Executor):
         """Returns dst."""
         if unknown:
             self._reject(unknown)
-        if self._has_no_extras and bias is None and operands is None:
+        if self._has_no_extras and bias is None and operands is None and scatter is None:
             arrays = [src, weights, out]
         else:
-            arrays = _binding.forward(self._problem, src, weights, bias, operands, out)
+            arrays = _binding.forward(self._problem, src, weights, bias, operands, out, scatter)
         self._run(arrays, stream, scratchpad, quant)
         return arrays[DST]
 

@@ -65,12 +65,13 @@ def conv(
     *,
     operands: Mapping[str, Any] | None = None,
     out: Any = None,
+    scatter: Any = None,
     stream: Any = None,
     **options: Any,
 ) -> Any:
     """Convolves in one call. `options` are the keywords of ConvDesc."""
     primitive = _primitive(ConvDesc, "forward", (src, weights, bias), options, src, stream)
-    return primitive.execute(src, weights, bias, operands=operands, out=out, stream=stream)
+    return primitive.execute(src, weights, bias, operands=operands, out=out, scatter=scatter, stream=stream)
 
 
 def conv_transpose(
@@ -80,12 +81,13 @@ def conv_transpose(
     *,
     operands: Mapping[str, Any] | None = None,
     out: Any = None,
+    scatter: Any = None,
     stream: Any = None,
     **options: Any,
 ) -> Any:
     """A transposed convolution in one call. `options` are the keywords of ConvTransposeDesc."""
     primitive = _primitive(ConvTransposeDesc, "forward", (src, weights, bias), options, src, stream)
-    return primitive.execute(src, weights, bias, operands=operands, out=out, stream=stream)
+    return primitive.execute(src, weights, bias, operands=operands, out=out, scatter=scatter, stream=stream)
 
 
 def conv_backward_data(
@@ -155,7 +157,7 @@ def _primitive(
 
     if "scratchpad" in options:
         raise ArgumentError("the one-call forms use pooled scratch; to pass scratchpad=, execute a Primitive")
-    of_execute = ("operands", "out", "stream") if pass_ == "forward" else ("out", "stream")
+    of_execute = ("operands", "out", "scatter", "stream") if pass_ == "forward" else ("out", "stream")
     arguments.reject_unknown(options, (*kind._defaults, *of_execute), "this function")
     desc = kind._create(Purpose(pass_), dict(zip(_ARRAY_NAMES, arrays, strict=True)) | options)
     if _is_capturing(desc, lead, stream):

@@ -15,8 +15,8 @@ class Primitive:
 
     The arguments of `execute` depend on the descriptor's pass:
 
-        forward:          execute(src, weights, bias=None, *, operands=None, quant=None, out=None, stream=None,
-                                  scratchpad=None)
+        forward:          execute(src, weights, bias=None, *, operands=None, quant=None, out=None, scatter=None,
+                                  stream=None, scratchpad=None)
         backward-data:    execute(grad_dst, *, weights, out=None, stream=None, scratchpad=None)
         backward-weights: execute(grad_dst, *, src, out=None, stream=None, scratchpad=None)
     """

@@ -39,7 +39,8 @@ class Implementation(NamedTuple):
     # Spares the planning where another is already faster.
     least_seconds: Callable[[Problem, Any], float] = lambda problem, facts: 0.0
     cards: Cards = ALL_CARDS
-    only_by_name: bool = False
+    scatters: bool = False
+    only_by_name: bool = False  # or by a pattern that matches no other
     least_gain: float = ESTIMATE_ERROR  # 1 among those that share a cost model
 
     @property
@@ -59,23 +60,25 @@ def _over_boxes(
     def plan(problem: Problem, facts: Cpu, limit: int | None) -> Conf:
         return method(problem, facts).plan(limit)
 
-    return Implementation(name, plan, build, least_seconds, least_gain=1)
+    return Implementation(name, plan, build, least_seconds, scatters=True, least_gain=1)
 
 
 IMPLEMENTATIONS = (
     _over_boxes("cpu:direct", cpu_direct.method, cpu.direct),
     _over_boxes("cpu:depthwise", cpu_direct.depthwise_method, cpu.direct),
-    Implementation("cpu:winograd", cpu_winograd.plan, cpu.winograd),
+    Implementation("cpu:winograd", cpu_winograd.plan, cpu.winograd, scatters=True),
     _over_boxes("cpu:rows", cpu_rows.method, cpu.rows),
-    Implementation("cpu:gemm", cpu_gemm.plan, cpu.gemm, cpu_gemm.least_seconds),
-    Implementation("cpu:reference", reference.plan, reference.ReferenceKernel, only_by_name=True),
+    Implementation("cpu:im2col", cpu_gemm.plan, cpu.im2col, cpu_gemm.least_seconds, scatters=True),
+    # OpenBLAS has one thread count for the whole process, which this changes for the length of a call.
+    Implementation("cpu:gemm", cpu_gemm.plan, cpu.gemm, cpu_gemm.least_seconds, scatters=True, only_by_name=True),
+    Implementation("cpu:reference", reference.plan, reference.ReferenceKernel, scatters=True, only_by_name=True),
     Implementation("cuda:sm90", cuda_sm90.plan, cuda.sm90, cuda_sm90.least_seconds, HOPPER),
     Implementation("cuda:depthwise", cuda_depthwise.plan, cuda.depthwise, cards=HOPPER),
     Implementation("cuda:narrow", cuda_narrow.plan, cuda.narrow, cuda_narrow.least_seconds, HOPPER),
     Implementation("cuda:sm80", cuda_sm80.plan, cuda.sm80, cuda_sm80.least_seconds, AMPERE_AND_LATER),
     Implementation("cuda:filter", cuda_filter.plan, cuda.filter_planes, cards=AMPERE_AND_LATER),
     Implementation("cuda:direct", cuda_direct.plan, cuda.direct, cuda_direct.least_seconds),
-    Implementation("cuda:simt", cuda_simt.plan, cuda.simt, cuda_simt.least_seconds),
+    Implementation("cuda:simt", cuda_simt.plan, cuda.simt, cuda_simt.least_seconds, scatters=True),
 )
 
 

@@ -14,7 +14,7 @@ from convprim.conf.cuda_quant import plan_with_quant_tables
 from convprim.conf.dtypes import BYTES
 from convprim.conf.errors import BackendError, UnsupportedError
 from convprim.conf.machine import Cpu, Gpu
-from convprim.conf.plan import Conf, Declined, OverLimit, require_within
+from convprim.conf.plan import Conf, Declined, OverLimit, require, require_within
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import Scratch
 from convprim.conf.spec import nbytes
@@ -103,6 +103,7 @@ def _best_on(
                 )
                 continue
             try:
+                require(one.scatters or not problem.scatters, "does not scatter")
                 plan = functools.partial(one.plan, problem.unblocked, facts)
                 conf = plan_with_quant_tables(plan, problem, room) if books_tables else plan(room)
                 require_within(conf.scratch, room)

@@ -10,7 +10,7 @@ from convprim.gpu.device import open_device
 
 
 class Streams:
-    """The stream for each GPU of a call: the caller's on its own GPU, else the current one of the first array's library.
+    """The stream for each GPU of a call: the one that the caller names, else the current one of the first array.
 
     Inside `with`, work on it follows what each array's library has queued. Afterwards those libraries follow the work,
     unless the caller named the stream, and so wants the two to overlap.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from convprim import _binding, _transfer
 from convprim._arrays import device_ordinal, import_cupy, spec_of, view_of
-from convprim._checked_call import as_scalar, check_shape
+from convprim._checked_call import as_scalar, check_indices, check_shape
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights
 from convprim._streams import Streams
@@ -29,8 +29,10 @@ def reference(desc: Descriptor, *arrays: Any, **keywords: Any) -> Any:
         raise errors.ArgumentError(f"reference takes a descriptor first, not a {type(desc).__name__}")
     problem = desc._problem
 
-    def forward(src: Any, weights: Any, bias: Any = None, *, operands: Any = None, out: Any = None) -> list[Any]:
-        return _binding.forward(problem, src, weights, bias, operands, out)
+    def forward(
+        src: Any, weights: Any, bias: Any = None, *, operands: Any = None, out: Any = None, scatter: Any = None
+    ) -> list[Any]:
+        return _binding.forward(problem, src, weights, bias, operands, out, scatter)
 
     def backward_data(grad_dst: Any, *, weights: Any, out: Any = None) -> list[Any]:
         return [out, weights, grad_dst]
@@ -47,6 +49,8 @@ def reference(desc: Descriptor, *arrays: Any, **keywords: Any) -> Any:
         value = _on_host(slot.name, array) if slot.is_read else None
         if value is not None:
             check_shape(slot, value.shape)
+        if slot.holds_indices:
+            check_indices(view_of(slot.name, array), problem)
         values.append(value)
     results = compute(problem, values, quant)
     return (*results, None)[:2] if problem.pass_ == "backward_weights" else results[0]

@@ -20,6 +20,7 @@ REORDER = '#include "reorder.cu"\n'
 def simt(problem: Problem, conf: ConvSimtConf) -> str:
     types = {"Wide": _sum_type(problem), "Coordinate": "i64" if conf.wide_coordinates else "int"}
     constants = {
+        "kScatters": problem.scatters,
         "kConjugateA": _operands(problem)[0].conjugated,
         "kTileRows": conf.tile.rows,
         "kTileColumns": conf.tile.columns,

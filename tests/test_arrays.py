@@ -303,4 +303,5 @@ def test_arrays_go_in_without_a_copy(impl, dtype, xp):
     assert out.flags.c_contiguous
     convprim.clear_cache()
     primitive.execute(src, weights, out=out)
-    assert [queue[-1] for queue in primitive.desc._choice.winner.device.allocator.leases] in ([], ["kernel"])
+    pools = primitive.desc._choice.winner.device.allocator.pools.values()
+    assert sum(len(pool.idle) for pool in pools) <= 1  # the kernel's scratch, and none for staging

@@ -17,7 +17,7 @@ from convprim._transfer import to_numpy
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases, random_inputs
 from convprim.conf import scratchpad
-from convprim.conf.allocator import MAX_IDLE_BLOCKS, Allocator, Block
+from convprim.conf.allocator import MAX_POOLS, Allocator, Block
 from convprim.conf.problem import PASSES
 from convprim.cpu.device import HOST
 
@@ -26,7 +26,7 @@ POINTWISE = Case("pointwise", False, (2, 40, 13, 12), (56, 40, 1, 1))
 
 
 def held_bytes(allocator):
-    return sum(lease.block.nbytes for lease in allocator.leases.values())
+    return sum(block.nbytes for pool in allocator.pools.values() for block in pool.idle)
 
 
 def test_regions_are_aligned_disjoint_and_tiered():
@@ -40,27 +40,27 @@ def test_the_allocator_reuses_grows_and_bounds_its_blocks():
     sizes = []
     allocator = Allocator(lambda nbytes: sizes.append(nbytes) or Block(object(), nbytes))
     for nbytes in (1000, 10, 1 << 20, 1000):
-        allocator.lease("queue").reserve(nbytes)
+        allocator.pool("queue").give_back(allocator.pool("queue").take(nbytes))
     assert sizes == [1 << 16, 1 << 20]
     for queue in range(100):
-        allocator.lease(queue).reserve(1)
-    assert held_bytes(allocator) == MAX_IDLE_BLOCKS << 16
+        allocator.pool(queue).give_back(allocator.pool(queue).take(1))
+    assert held_bytes(allocator) == MAX_POOLS << 16
     allocator.clear()
     assert held_bytes(allocator) == 0
 
 
-def test_a_busy_block_stays_its_queues_own():
+def test_a_block_is_lent_to_one_borrower_at_a_time_and_only_on_its_own_queue():
     allocator = Allocator(lambda nbytes: Block(object(), nbytes))
-    busy = allocator.lease("stream")
-    with busy.lock:
-        others = {allocator.lease(queue).reserve(8) for queue in range(100)}
-        assert allocator.lease("stream") is busy
-        assert busy.reserve(8) not in others
+    with allocator.pool("stream").borrow(8) as outer, allocator.pool("stream").borrow(8) as inner:
+        assert outer is not inner
+    assert allocator.pool("other").take(8).pointer not in (outer, inner)
+    assert allocator.pool("stream").take(8).pointer is outer
 
 
 def test_interrupts_leave_no_lock_held():
     script = """
-        import signal, numpy as np, convprim
+        import concurrent.futures, signal, numpy as np, convprim
+        other = concurrent.futures.ThreadPoolExecutor(1)
         x, w = np.ones((1, 8, 9), np.float32), np.ones((8, 8, 3), np.float32)
         convprim.conv(x, w), convprim.conv(x.astype(">f4"), w)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -72,7 +72,7 @@ def test_interrupts_leave_no_lock_held():
                     convprim.conv(src, w)
             except KeyboardInterrupt as interrupt:
                 kept = interrupt  # as a notebook does, with its frames
-                assert not any(lease.lock.locked() for lease in convprim.cpu.device.HOST.allocator.leases.values())
+                assert other.submit(convprim.conv, src, w).result().min() == 24
         print("done")
     """
     done = run_python(script)

@@ -1,8 +1,11 @@
 #include "cpu/src/blas.h"
 
 #include <pthread.h>
+#include <sys/resource.h>
 
 #include <atomic>
+#include <chrono>
+#include <cstdlib>
 #include <mutex>
 #include <thread>
 
@@ -34,14 +37,43 @@ void restore_threads() {
   if (const int current = swap_threads(threads_before); current != 1) swap_threads(current);
 }
 
-void release_in_child() {
-  if (holders) restore_threads();
-  holders = callers = 0;
+void nap() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
+
+void enter() {
+  for (int inside = callers; inside >= kMaxCallers || !callers.compare_exchange_weak(inside, inside + 1);
+       inside = callers) {
+    if (inside >= kMaxCallers) nap();
+  }
+}
+
+// A fork would copy OpenBLAS's locks as they are held, and at exit it unmaps its buffers under its callers. So both
+// first wait for those to leave, and let no more in.
+void close() {
+  holders_mutex.lock();
+  for (callers += kMaxCallers; callers > kMaxCallers;) nap();
+}
+
+void reopen() {
+  callers = 0;
   holders_mutex.unlock();
 }
 
-[[maybe_unused]] const int fork_handlers =
-    pthread_atfork([] { holders_mutex.lock(); }, [] { holders_mutex.unlock(); }, release_in_child);
+void reopen_in_child() {
+  if (holders) restore_threads();
+  holders = 0;
+  reopen();
+}
+
+// These come after the BLAS's own, and so run before them.
+[[maybe_unused]] const int fork_handlers = pthread_atfork(close, reopen, reopen_in_child),
+                           exit_handler = std::atexit(close);
+
+// OpenBLAS ends the process if it can't map a buffer.
+bool memory_is_capped() {
+  rlimit space, data;
+  getrlimit(RLIMIT_AS, &space), getrlimit(RLIMIT_DATA, &data);
+  return space.rlim_cur != RLIM_INFINITY || data.rlim_cur != RLIM_INFINITY;
+}
 
 // The real functions take alpha and beta by value, and the complex ones by address.
 template <class Size, class Scalar>
@@ -69,26 +101,24 @@ void call_for(cp_dtype dtype, bool add, Arguments... arguments) {
 
 void use(const cp_blas& functions) { library = functions; }
 
-SingleThreaded::SingleThreaded() {
-  if (!threads_are_shared()) return;
+Access::Access(bool is_wanted) : is_granted_(is_wanted && library.gemms[0] && !memory_is_capped()) {
+  if (!is_granted_ || !threads_are_shared()) return;
   const std::lock_guard<std::mutex> lock(holders_mutex);
   if (holders++ == 0) threads_before = swap_threads(1);
 }
 
-SingleThreaded::~SingleThreaded() {
-  if (!threads_are_shared()) return;
+Access::~Access() {
+  if (!is_granted_ || !threads_are_shared()) return;
   const std::lock_guard<std::mutex> lock(holders_mutex);
-  if (--holders == 0) restore_threads();
+  if (holders && --holders == 0) restore_threads();  // none, in the child of a signal handler
 }
 
-bool gemm(cp_dtype dtype, int64_t m, int64_t n, int64_t k, Operand a, Operand b, void* c, int64_t c_leading, bool add) {
-  if (!library.gemms[0] || dtype == CP_INT32) return false;
+bool Access::gemm(cp_dtype dtype, int64_t m, int64_t n, int64_t k, Operand a, Operand b, void* c, int64_t c_leading,
+                  bool add) const {
+  if (!is_granted_ || dtype == CP_INT32) return false;
   if (!library.has_64_bit_sizes && (m | n | k | a.leading | b.leading | c_leading) > INT32_MAX) return false;
 
-  while (++callers > kMaxCallers) {
-    --callers;
-    std::this_thread::yield();
-  }
+  enter();
   const bool per_caller = library.set_threads && library.threads_are_per_caller;
   const int before = per_caller ? swap_threads(1) : 0;
   if (library.has_64_bit_sizes) {

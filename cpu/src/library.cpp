@@ -62,6 +62,13 @@ cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void*
   const Call call(plan->problem, data, access, packed, scratch);
   if (!access && !call.dense_arrays_are_sound(1, scratch_bytes)) return CP_NEEDS_CHECKS;
   const DefaultFloatMode mode;
-  kernels_for(plan->isa).execute(*plan, call);
+  try {
+    const SignalWatch watch;
+    kernels_for(plan->isa).execute(*plan, call);
+  } catch (const Interrupted&) {
+    return CP_INTERRUPTED;
+  }
   return CP_OK;
 }
+
+void cp_cpu_raise_interrupt() { restore_handlers_exception(); }

@@ -18,6 +18,7 @@ namespace {
 
 // Long enough to bridge the Python between two layers, so that a network's workers never sleep.
 constexpr std::chrono::microseconds kSpinTime{300};
+constexpr std::chrono::milliseconds kCallersNap{SignalWatch::kPollMilliseconds};
 
 // Returns whether `ready` came true before the spinning time ran out.
 template <class Predicate>
@@ -46,6 +47,7 @@ struct Job {
 
   TaskFunction function;
   const void* context;
+  SignalWatch* const watch = SignalWatch::current();
   int run_count;
   Run runs[kMostRuns];
 
@@ -57,14 +59,16 @@ struct Job {
     }
   }
 
-  void drain(int worker) {
+  void drain(int worker) try {
     for (int i = 0; i < run_count; ++i) {
       Run& run = runs[(worker + i) % run_count];
       while (run.next.load(std::memory_order_relaxed) < run.end) {
+        checkpoint();
         if (const int64_t task = run.next.fetch_add(1, std::memory_order_relaxed); task < run.end)
           function(context, task, worker);
       }
     }
+  } catch (const Interrupted&) {  // the watch remembers it
   }
 };
 
@@ -88,10 +92,13 @@ class alignas(64) Worker {
   }
 
   // Takes back an offer that the worker has not seen yet, or else waits for it to finish.
-  void recall() {
+  void recall(SignalWatch* watch) {
     State offered = kOffered;
     if (state_.compare_exchange_strong(offered, kIdle)) return;
-    while (state_ != kIdle) await(kIdle);
+    while (state_ != kIdle && !(watch && watch->is_orphaned())) {
+      await(kIdle);
+      if (watch) watch->poll();
+    }
   }
 
  private:
@@ -103,6 +110,7 @@ class alignas(64) Worker {
       await(kOffered);
       State offered = kOffered;
       if (!state_.compare_exchange_strong(offered, kRunning)) continue;
+      SignalWatch::adopt(job_->watch);
       job_->drain(index);
       change_state(kIdle);
     }
@@ -120,7 +128,8 @@ class alignas(64) Worker {
     if (spin_until([&] { return state_ == wanted; })) return;
     std::unique_lock<std::mutex> lock(mutex_);
     ++sleepers_;
-    if (state_ != wanted) changed_.wait(lock);
+    if (state_ != wanted && wanted == kOffered) changed_.wait(lock);
+    if (state_ != wanted && wanted == kIdle) changed_.wait_for(lock, kCallersNap);
     --sleepers_;
   }
 
@@ -132,7 +141,7 @@ class alignas(64) Worker {
 };
 
 struct Pool {
-  std::mutex in_use;
+  std::atomic<bool> in_use{false};
   std::vector<std::unique_ptr<Worker>> workers;
 
   // Returns how many there are, up to `wanted`; the system may refuse to start more.
@@ -149,9 +158,10 @@ struct Pool {
 std::atomic<int> limit{1};
 
 // Never destroyed, as detached workers use it until the process ends. A forked child has none of them, and starts anew.
-Pool* pool = [] {
-  pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
-  return new Pool;
+// The second serves a signal handler that convolves, while the call that it interrupted has the first.
+Pool* pools = [] {
+  pthread_atfork(nullptr, nullptr, [] { pools = new Pool[2]; });
+  return new Pool[2];
 }();
 
 }  // namespace
@@ -162,13 +172,15 @@ void set_thread_limit(int count) { limit = greater(count, 1); }
 void run_tasks(int threads, int64_t count, TaskFunction function, const void* context) {
   const int wanted = int(lesser<int64_t>(lesser(threads, thread_limit()), count)) - 1;
   Job job(function, context, count, greater(wanted + 1, 1));
+  Pool& pool = pools[SignalWatch::is_in_handler()];
   // A caller that finds the pool busy works alone: the cores are taken anyway.
-  if (wanted <= 0 || !pool->in_use.try_lock()) return job.drain(0);
-  const std::lock_guard<std::mutex> lock(pool->in_use, std::adopt_lock);
-  const int helpers = pool->hire(wanted);
-  for (int i = 0; i < helpers; ++i) pool->workers[i]->offer(&job);
+  const bool has_pool = wanted > 0 && !pool.in_use.exchange(true);
+  const int helpers = has_pool ? pool.hire(wanted) : 0;
+  for (int i = 0; i < helpers; ++i) pool.workers[i]->offer(&job);
   job.drain(0);
-  for (int i = 0; i < helpers; ++i) pool->workers[i]->recall();
+  for (int i = 0; i < helpers; ++i) pool.workers[i]->recall(job.watch);
+  if (has_pool) pool.in_use = false;
+  if (job.watch && job.watch->is_stopped()) throw Interrupted{};
 }
 
 }  // namespace convprim

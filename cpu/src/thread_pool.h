@@ -2,6 +2,7 @@
 #pragma once
 
 #include "conf/call.h"
+#include "cpu/src/signals.h"
 
 namespace convprim {
 
@@ -13,6 +14,7 @@ void run_tasks(int threads, int64_t count, TaskFunction function, const void* co
 
 // Calls body(task, worker) for each task. `worker` is below `threads` and names a thread's share of the scratch.
 // Any number of workers up to `threads` may turn up, so results must not depend on which one runs a task.
+// It throws Interrupted only once all of them have left.
 template <class Body>
 CP_INLINE void parallel_for(int threads, int64_t count, const Body& body) {
   const auto call = [](const void* context, int64_t task, int worker) {

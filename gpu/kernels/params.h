@@ -81,6 +81,14 @@ struct SimtAxis {
 
 constexpr int kSimtThreads = 256;
 
+// See Scatter in conf/call.h.
+struct ScatterParams {
+  DeviceTensor indices;
+  i64 rows;
+  int index_bytes;
+  bool is_signed;
+};
+
 // out[row, column] = sum over depth of a[row, depth] * b[depth, column], for each group and phase.
 struct SimtParams {
   DeviceTensor a;
@@ -93,6 +101,7 @@ struct SimtParams {
   int splits;
   bool out_runs_along_rows;
   void* partials;  // [split][group][phase][row][column]
+  ScatterParams scatter;
 };
 
 constexpr int kDirectThreads = 128;

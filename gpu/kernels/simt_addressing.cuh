@@ -92,6 +92,18 @@ __device__ inline Step tap_step(const SimtParams& p, const Phase& phase, i64 ind
   return {{in_a.at[0], in_a.at[1], in_a.at[2]}, true, a_offset, tap.offset_in(p.b)};
 }
 
+// Negative for a pixel that is dropped.
+__device__ inline i64 scattered_row(const ScatterParams& scatter, const Place& pixel) {
+  const int bytes = scatter.index_bytes;
+  const char* at = scatter.indices.data + pixel.offset_in(scatter.indices) * bytes;
+  const u64 index = bytes == 8   ? *reinterpret_cast<const u64*>(at)
+                    : bytes == 4 ? *reinterpret_cast<const u32*>(at)
+                    : bytes == 2 ? *reinterpret_cast<const unsigned short*>(at)
+                                 : *reinterpret_cast<const uint8*>(at);
+  const bool is_negative = scatter.is_signed && index >> (8 * bytes - 1);
+  return is_negative || index >= u64(scatter.rows) ? -1 : i64(index);
+}
+
 __device__ inline OutRow out_row(const SimtParams& p, i64 phase, i64 row) {
   Place place = kPass == Pass::backward_weights ? tap_at(p, {0, 0, 0}, row) : pixel_at(p, row);
   bool exists = row < p.rows.divisor;
@@ -101,7 +113,12 @@ __device__ inline OutRow out_row(const SimtParams& p, i64 phase, i64 row) {
       exists = exists && place.at[i] < p.plain.axes[i].x_size;
     }
   }
-  return {place, place.offset_in(p.out), exists};
+  if constexpr (kScatters) {
+    const i64 target = exists ? scattered_row(p.scatter, place) : -1;
+    return {place, target * p.out.stride[0], target >= 0};
+  } else {
+    return {place, place.offset_in(p.out), exists};
+  }
 }
 
 }  // namespace convprim

@@ -90,6 +90,10 @@ void run_simt(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
   p.splits = int(conf.splits);
   p.depth_per_split = conf.depth_per_split;
   p.partials = call.region<void>(conf.partials);
+  if (const Scatter scatter = call.scatter(); scatter.indices) {
+    p.scatter = {on_device(call.tensor(plan.problem.slot_count - 1)), scatter.rows, scatter.index_bytes,
+                 scatter.is_signed};
+  }
 
   Epilogue epilogue(call, columns, 1);
   if (backward_weights && plan.problem.accumulate) epilogue.steps[0].operand = p.out;

@@ -172,6 +172,7 @@ class Task {
   }
 
   void multiply(Range panels, int64_t section, int64_t first_staged) const {
+    checkpoint_before(steps_ * panels.count * kMostSums);
     Column columns[CP_MOST_INNER_PANELS];
     for (int64_t i = 0; i < panels.count; ++i) {
       const Panel own = panel(panels.first + i);
@@ -201,7 +202,9 @@ class Task {
           target.is_fetched
               ? fetching(nullptr, tile_outputs(*columns) * target.value_bytes(), count * own->loops.steps()).step
               : 0;
+      const int64_t vector_products = count * own->loops.steps() * kMostSums;
       for (int64_t left = own->rows, taken; left > 0; left -= taken, rows += taken) {
+        checkpoint_before(vector_products);
         taken = columns->tiles.next_rows(left);
         const bool looks_ahead = left > NextTiles::kRowsAhead;
         if (looks_ahead) next.aim_at(rows[NextTiles::kRowsAhead]);

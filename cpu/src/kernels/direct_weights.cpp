@@ -57,6 +57,7 @@ class BoxProducts {
                       box_.pixels());
     for (int64_t group = 0; group < block_.groups.count; ++group) {
       for (int64_t panel = 0; panel < block_.panels(); ++panel) {
+        checkpoint_before(block_.taps * block_.inputs.count * box_.pixels());
         const Range outputs = Range{group * sweep_.outputs, block_.outputs.count}.block(panel, block_.width);
         const Tiles<T> tiles(for_weights(conf_.form), crossings_ * int(ceil_div(outputs.count, kLanes<T>)), crossings_);
         T* sums = block_.panel(group, panel);
@@ -121,7 +122,8 @@ class BoxProducts {
         rows[r] = {offset_of(in_tap) + x_pitches_.offset_of(tap), (first + r) * row_pitch_};
         if (++in_tap == tap_rows_) in_tap = 0, tap.advance(1, sweep_.taps);
       }
-      column.tiles.run(x_.data, rows, int(taken), column.y, loops, column.target, next_.ahead);
+      if (first % 1024 >= 1024 - taken) checkpoint();
+      column.tiles.run_long(x_.data, rows, int(taken), column.y, loops, column.target, next_.ahead);
       next_.move_on();
     }
   }
@@ -136,6 +138,7 @@ class BoxProducts {
     constexpr int64_t kTapsAtOnce = 9;
     Site site{};
     for_each_block({0, block_.taps}, kTapsAtOnce, [&](Range numbers) {
+      if (numbers.first) checkpoint();
       Tap taps[kTapsAtOnce];
       for (int64_t t = 0; t < numbers.count; ++t, site.advance(1, sweep_.taps)) {
         Range pixels[3];
@@ -155,8 +158,8 @@ class BoxProducts {
         for (int r = 0; r < taken; ++r)
           rows[r] = {offset_of(first + r), (numbers.first * tap_rows_ + first + r) * row_pitch_};
         for (int64_t t = 0; t < numbers.count; ++t) {
-          column.tiles.run(x_.data + taps[t].in_x, rows, int(taken), column.y + taps[t].in_y, taps[t].loops,
-                           column.target, next_.ahead);
+          column.tiles.run_long(x_.data + taps[t].in_x, rows, int(taken), column.y + taps[t].in_y, taps[t].loops,
+                                column.target, next_.ahead);
           next_.move_on();
           for (int r = 0; r < taken; ++r) rows[r].out += tap_rows_ * row_pitch_;
         }
@@ -183,6 +186,7 @@ template <class T>
 void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, int worker) {
   const BoxGrid grid{plan.problem.geometry.batch, plan.problem.geometry.y_size, plan.boxed.box};
   for (int64_t i = boxes.first; i < boxes.end(); ++i) {
+    checkpoint();
     BoxProducts<T> products(plan, call, block, grid[i], worker);
     if (i + 1 < boxes.end()) products.expect(call, grid[i + 1]);
     products.add(i == boxes.first);

@@ -1,6 +1,5 @@
 #include "cpu/src/kernels/entry.h"
 
-#include "cpu/src/blas.h"
 #include "cpu/src/kernels/bias_gradient.h"
 #include "cpu/src/kernels/boxed.h"
 #include "cpu/src/kernels/gemm.h"
@@ -42,7 +41,6 @@ void run_image_pass(const cp_cpu_plan& plan, const Call& call) {
       if (plan.impl == CP_ROWS) return rows_image<T>(plan, call);
     }
   }
-  const blas::SingleThreaded hold;
   if (plan.problem.pass == CP_BACKWARD_DATA && !plan.gemm.is_pointwise) return gemm_backward_data<T>(plan, call);
   gemm_forward<T>(plan, call);
 }
@@ -55,7 +53,6 @@ void run_weights_pass(const cp_cpu_plan& plan, const Call& call) {
     if (plan.impl == CP_WINOGRAD) return winograd_weights<T>(plan, call);
     if (plan.impl == CP_ROWS) return rows_weights<T>(plan, call);
   }
-  const blas::SingleThreaded hold;
   gemm_backward_weights<T>(plan, call);
 }
 

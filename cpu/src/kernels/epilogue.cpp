@@ -21,10 +21,17 @@ void add_by_value(Tile<T>& tile, const Tensor& operand) {
 }
 
 template <class Out, class T>
-void store_tile(const Tile<T>& tile, const Tensor& out) {
+void store_tile(const Tile<T>& tile, const Tensor& out, const Scatter& scatter) {
+  const int run = scatter.indices && tile.lane_axis != kChannel ? 1 : tile.lanes;
   with_typed_data<Out>(out, [&](auto* data) {
     for (int row = 0; row < tile.rows; ++row) {
-      copy_run(tile.values[row], 1, data + tile.sites[row].offset_in(out), out.stride[tile.lane_axis], tile.lanes);
+      for (int lane = 0; lane < tile.lanes; lane += run) {
+        Site site = tile.sites[row];
+        int64_t* at = site.at;
+        if (scatter.indices) at[kSample] = scatter.row_of(at[kSample], at[kDepth], at[kHeight], at[kWidth] + lane);
+        if (at[kSample] < 0) continue;
+        copy_run(tile.values[row] + lane, 1, data + site.offset_in(out), out.stride[tile.lane_axis], run);
+      }
     }
   });
 }
@@ -47,7 +54,7 @@ void dequantise(const Tile<Integer>& sums, const cp_quant& quant, Tile<float>& t
 
 }  // namespace
 
-Epilogue::Epilogue(const Call& call, const Tensor& out) : problem_(call.problem), out_(out) {
+Epilogue::Epilogue(const Call& call, const Tensor& out) : problem_(call.problem), out_(out), scatter_(call.scatter()) {
   if (problem_.quant.has_integer_bias) integer_bias_ = call.tensor(CP_BIAS);
   for (int i = 0; i < problem_.step_count; ++i) {
     if (problem_.epilogue[i].slot >= 0) operands_[i] = call.tensor(problem_.epilogue[i].slot);
@@ -71,10 +78,10 @@ void Epilogue::finish(Tile<T>& tile) const {
   if constexpr (kDtype<T> == CP_FLOAT32) {
     if (size_of(out_.dtype) == 1) {
       quantise(tile, problem_.quant, out_.dtype);
-      return store_tile<Integer>(tile, out_);
+      return store_tile<Integer>(tile, out_, scatter_);
     }
   }
-  store_tile<T>(tile, out_);
+  store_tile<T>(tile, out_, scatter_);
 }
 
 template <class T>

@@ -40,7 +40,8 @@ class Epilogue {
   const Tensor& out() const { return out_; }
   const Tensor& integer_bias() const { return integer_bias_; }
   const Tensor& operand(int step) const { return operands_[step]; }
-  bool only_stores() const { return problem_.step_count == 0 && !problem_.quant.has_integer_bias; }
+  bool scatters() const { return problem_.scatter_rows >= 0; }
+  bool only_stores() const { return problem_.step_count == 0 && !problem_.quant.has_integer_bias && !scatters(); }
 
   // `sums` has a row for each of these pixels of an image of `size`, and a column for each of these channels.
   template <class T>
@@ -52,6 +53,7 @@ class Epilogue {
 
   const cp_problem& problem_;
   Tensor out_, integer_bias_;
+  const Scatter scatter_;
   Tensor operands_[CP_MAX_STEPS];
 };
 

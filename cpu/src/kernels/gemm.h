@@ -1,4 +1,4 @@
-// cpu:gemm.
+// cpu:gemm and cpu:im2col.
 #pragma once
 
 #include "cpu/convprim_cpu.h"

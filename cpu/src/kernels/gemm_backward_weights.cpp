@@ -2,6 +2,7 @@
 // of the pixels into an accumulator of its own; then all threads add the accumulators up, always in the same order.
 #include "cpu/src/kernels/convert.h"
 #include "cpu/src/kernels/gemm.h"
+#include "cpu/src/kernels/long_sums.h"
 #include "cpu/src/thread_pool.h"
 
 namespace convprim::CP_ISA {
@@ -47,20 +48,25 @@ class BackwardWeights {
     const int64_t filters = geometry_.y_channels;
     const auto sums = Matrix<T>::dense(buffer(conf_.accumulator, cell), groups.count * filters, columns.count, true);
     const Window x_window = conv_window(geometry_), y_window = pixel_window(filters, geometry_.y_size);
-    bool started = false;
+    double* totals = call_.region<double>(conf_.totals, worker, threads_);
+    LongSums<T> long_sums(sums.data, sums.rows * sums.columns, totals);
+    int64_t summed = 0;
     for_each_pixel_block(cell, [&](Range pixels) {
+      if (totals && summed + pixels.count > CP_CARRIED_PIXELS) long_sums.carry(), summed = 0;
+      const bool started = summed > 0;
       for (int64_t group = groups.first; group < groups.end(); ++group) {
         const Tensor x = from_index(call_.x(), kChannel, group * geometry_.x_channels);
         const Tensor y = from_index(call_.y(), kChannel, group * filters);
         const Matrix<T> cells = gather(x, x_window, pixels, columns, buffer(conf_.columns, worker));
         for_each_block({0, filters}, conf_.y_channel_block, [&](Range channels) {
-          multiply(gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)).transposed(), cells,
+          multiply(blas_, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)).transposed(), cells,
                    sums.take_rows((group - groups.first) * filters + channels.first, channels.count), started);
         });
       }
-      started = true;
+      summed += pixels.count;
     });
-    if (!started) __builtin_memset(static_cast<void*>(sums.data), 0, sums.rows * sums.columns * sizeof(T));
+    if (!summed) __builtin_memset(static_cast<void*>(sums.data), 0, sums.rows * sums.columns * sizeof(T));
+    long_sums.finish();
   }
 
   // The cells that summed into the same groups each take a part of those groups' rows.
@@ -90,6 +96,7 @@ class BackwardWeights {
   const cp_geometry& geometry_;
   const Call& call_;
   const int64_t reducers_;
+  const blas::Access blas_{conf_.uses_blas != 0};
 };
 
 }  // namespace

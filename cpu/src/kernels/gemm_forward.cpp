@@ -77,7 +77,7 @@ class Forward {
         T* buffer = call_.region<T>(conf_.weights_block, worker, buffers_);
         if (buffer) buffer += part.first * columns.count;
         const Matrix<T> own = sums.take_columns(part.first, part.count);
-        multiply(cells, filters(group, columns, {channels.first + part.first, part.count}, buffer), own,
+        multiply(blas_, cells, filters(group, columns, {channels.first + part.first, part.count}, buffer), own,
                  columns.first > 0);
         if (buffered && columns.end() == all_columns.end()) {
           epilogue_.finish(own, pixels, {out_channels.first + part.first, part.count}, window_.grid);
@@ -103,6 +103,7 @@ class Forward {
   const int team_, buffers_;
   const WeightsMatrix<T> weights_;
   const Epilogue epilogue_;
+  const blas::Access blas_{conf_.uses_blas != 0};
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Strided matrices and their product.
 #pragma once
 
+#include "cpu/src/blas.h"
 #include "cpu/src/kernels/numbers.h"
 
 namespace convprim::CP_ISA {
@@ -25,6 +26,6 @@ struct Matrix {
 
 // c = a * b, or c += a * b. All three must suit BLAS.
 template <class T>
-void multiply(Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add);
+void multiply(const blas::Access& blas, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add);
 
 }  // namespace convprim::CP_ISA

@@ -1,4 +1,4 @@
-// The register tile of cpu:direct, cpu:winograd and the GEMM without a BLAS.
+// The register tile of cpu:direct, cpu:winograd and cpu:im2col.
 #pragma once
 
 #include "cpu/convprim_cpu.h"

@@ -2,6 +2,7 @@
 #include "cpu/src/kernels/boxed.h"
 #include "cpu/src/kernels/nine_taps.h"
 #include "cpu/src/kernels/weight_sums.h"
+#include "cpu/src/signals.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -9,6 +10,7 @@ namespace {
 template <class T>
 void add_nine_taps(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, const Box& box, int worker) {
   const cp_boxed_conf& conf = plan.boxed;
+  checkpoint();
   const Sweep sweep(plan.problem);
   const Range channels = block.outputs;
   const auto in_place = [&](const Tensor& tensor, int64_t offset) {

@@ -8,6 +8,7 @@ template <class T>
 Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& conf, bool may_fuse)
     : sweep_(sweep), epilogue_(call, sweep.out(call)), staged_pitch_(conf.staged_pitch) {
   const Tensor& out = epilogue_.out();
+  may_fuse &= !epilogue_.scatters();
   if constexpr (kIsInteger<T>) {
     is_fused_ = may_fuse && requantiser_.prepare(call.problem, epilogue_, sweep.groups * sweep.outputs,
                                                  call.region<void>(conf.tables));

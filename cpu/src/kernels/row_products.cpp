@@ -28,7 +28,8 @@ void add_tap_by_tap(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
     for (int r = 0; r < taken; ++r, tap.advance(1, p.taps)) {
       rows[r] = {p.x_pitches.offset_of(tap), r * kRun};
     }
-    tiles.run(p.x, rows, int(taken), p.y, all_but_last, {lanes[0][0]}, ahead);
+    checkpoint_before(first * p.box.pixels());
+    tiles.run_long(p.x, rows, int(taken), p.y, all_but_last, {lanes[0][0]}, ahead);
     if (rest) tiles.run(p.x + whole * kRun, rows, int(taken), p.y + whole * kRun, last, {lanes[1][0]}, ahead);
     for (int r = 0; r < taken; ++r) {
       for (int64_t lane = 0; lane < rest; ++lane) lanes[0][r][lane] += lanes[1][r][lane];
@@ -49,7 +50,7 @@ void add_square(const RowProducts<T>& p, const T* x, const T* y, int64_t rows, i
   const T* across[kAcross];
   CP_UNROLL for (int a = 0; a < kAcross; ++a) {
     hide(across[a] = x + a * p.x_pitches.taps[2]);
-    CP_UNROLL for (int d = 0; d < kDown; ++d) sums[d][a] = lanes[d][a];
+    CP_UNROLL for (int d = 0; d < kDown; ++d) sums[d][a] = Vector<T>{};
   }
   const int64_t y_width = p.y_width;
   const Loop planes{p.box.at[0].count, p.x_pitches.pixels.at[0], p.box.at[1].count * y_width};
@@ -66,7 +67,7 @@ void add_square(const RowProducts<T>& p, const T* x, const T* y, int64_t rows, i
       }
     }
   }
-  CP_UNROLL for (int d = 0; d < kDown; ++d) { CP_UNROLL for (int a = 0; a < kAcross; ++a) lanes[d][a] = sums[d][a]; }
+  CP_UNROLL for (int d = 0; d < kDown; ++d) { CP_UNROLL for (int a = 0; a < kAcross; ++a) lanes[d][a] += sums[d][a]; }
 }
 
 template <class T, int kDown = kSquareSide, int kAcross = kSquareSide>
@@ -84,9 +85,10 @@ auto square_for(int64_t down, int64_t across) {
 template <class T>
 void add_rows(const RowProducts<T>& p, const T* x, int64_t down, int64_t across, Range vectors, SquareLanes<T>* lanes) {
   const int64_t height = p.box.at[1].count, column = vectors.first * kLanes<T>;
+  const int64_t most_rows = ceil_div(kLongestRun, greater<int64_t>(1, p.box.at[0].count * vectors.count));
   for (int64_t row = 0, rows; vectors.count && row < height + down - 1; row += rows) {
     const int64_t first_tap = greater<int64_t>(0, row - height + 1), taps = lesser(down, row + 1) - first_tap;
-    rows = taps == down ? height - row : 1;
+    rows = taps == down ? lesser(most_rows, height - row) : 1;
     square_for<T>(taps, across)(p, x + row * p.x_pitches.pixels.at[1] + column,
                                 p.y + (row - first_tap) * p.y_width + column, rows, vectors.count, lanes + first_tap);
   }
@@ -103,6 +105,7 @@ void add_by_squares(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
     for_each_side(1, [&](Range down) {
       for_each_side(2, [&](Range across) {
         const T* x = p.x + p.x_pitches.offset_of({{0, 0, depth, down.first, across.first}});
+        checkpoint_before(p.box.pixels() * volume(p.taps));
         SquareLanes<T> lanes[kSquareSide] = {}, last_lanes[kSquareSide] = {};
         add_rows(p, x, down.count, across.count, {0, whole}, lanes);
         add_rows(p, x, down.count, across.count, {whole, rest > 0}, last_lanes);

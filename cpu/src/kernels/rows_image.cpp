@@ -44,6 +44,7 @@ void rows_image(const cp_cpu_plan& plan, const Call& call) {
     const auto convolve = [&](int64_t d, Range rows, Range columns, Range channels) {
       const T* window = planes.slabs.data + d * planes.pitches.pixels.at[0] + rows.first * planes.pitches.pixels.at[1] +
                         columns.first;
+      checkpoint_before(rows.count * columns.count * sweep.outputs * sweep.inputs * sweep.tap_count);
       Site first = box.corner(channels.first);
       first.at[kDepth] += d, first.at[kHeight] += rows.first, first.at[kWidth] += columns.first;
       for (int64_t i = 0; i < channels.count; ++i) {

@@ -3,6 +3,7 @@
 #include "cpu/src/kernels/planes.h"
 #include "cpu/src/kernels/row_products.h"
 #include "cpu/src/kernels/weight_sums.h"
+#include "cpu/src/signals.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -23,6 +24,7 @@ void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
     for_each_block({0, block.outputs.count}, conf.staged_panels, [&](Range outputs) {
       gather(call.y(), pixels, {group * sweep.outputs + block.outputs.first + outputs.first, outputs.count}, y);
       for (int64_t i = 0; i < outputs.count * inputs; ++i) {
+        checkpoint_before(i % 64 ? box.pixels() * block.taps : box.pixels() * block.taps * 64);
         const int64_t output = i / inputs, input = i % inputs;
         const T *x_plane = x.slabs.data + input * x.slabs.pitch, *y_plane = y.data + output * y.pitch;
         RowProducts<T>{box, sweep.taps, x.pitches, x_plane, y_plane, width}.add_to(

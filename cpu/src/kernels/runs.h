@@ -24,10 +24,12 @@ struct Runs {
   static void convolve(int64_t rows, int64_t vectors, const T* pixels, const T* weights, const FilterLoops& loops,
                        const Target<T>& target, int64_t out, int64_t row_pitch, int64_t pitch) {
     const int64_t longest = longest_run(rows);
+    const int64_t steps = loops.inputs.count * loops.depth.count * loops.lines.count * loops.taps.count;
     for (int64_t taken; vectors > 0; vectors -= taken, pixels += taken * kSpacing, out += taken * pitch) {
       // The last two runs are evened out, since a short one can't keep the multipliers busy.
       const int64_t even = round_up(vectors, kShortRun);
       taken = even == longest + kShortRun ? longest - kShortRun : lesser(even, longest);
+      checkpoint_before(steps * kLongRun * kLanes<T>);
       function_for(rows, taken)(vectors, pixels, weights, loops, target, out, row_pitch, pitch);
     }
   }

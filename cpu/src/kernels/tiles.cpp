@@ -124,6 +124,19 @@ template <class T>
 Tiles<T>::Tiles(cp_form form, int vectors, int word_values)
     : by_rows_(functions_for<T>(form, vectors, word_values)), most_rows_(rows_for(vectors)) {}
 
+template <class T>
+void Tiles<T>::run_in_pieces(const T* source, const Row* rows, int count, const T* panel, Loops loops, Target<T> target,
+                             Ahead& ahead) const {
+  Loop* outermost = loops.at;
+  while (outermost->count == 1) ++outermost;
+  const int64_t all = outermost->count, most = ceil_div(all, ceil_div(loops.steps(), kLongestRun));
+  for (int64_t first = 0; first < all; first += most, target.addend = target.data) {
+    outermost->count = lesser(most, all - first);
+    run_long(source + first * outermost->row_step, rows, count, panel + first * outermost->panel_step, loops, target,
+             ahead);
+  }
+}
+
 #define INSTANTIATE(T) template class Tiles<T>;
 CP_FOR_REAL_TYPES(INSTANTIATE)
 

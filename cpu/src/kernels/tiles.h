@@ -1,8 +1,10 @@
 // The microkernel in every size, under up to four loops.
 #pragma once
 
+#include "cpu/src/kernels/long_sums.h"
 #include "cpu/src/kernels/microkernel.h"
 #include "cpu/src/kernels/target.h"
+#include "cpu/src/signals.h"
 
 namespace convprim::CP_ISA {
 
@@ -35,9 +37,19 @@ class Tiles {
       run(source, rows, taken = next_rows(count), panel, loops, target, ahead);
   }
 
+  // As `run`, but a long sum leaves the registers for the target now and then. See long_sums.h.
+  void run_long(const T* source, const Row* rows, int count, const T* panel, const Loops& loops,
+                const Target<T>& target, Ahead& ahead) const {
+    if (loops.steps() <= 2 * kLongestRun) return run(source, rows, count, panel, loops, target, ahead);
+    run_in_pieces(source, rows, count, panel, loops, target, ahead);
+  }
+
   using Function = void (*)(const T*, const Row*, const T*, const Loops&, const Target<T>&, Ahead&);
 
  private:
+  void run_in_pieces(const T* source, const Row* rows, int count, const T* panel, Loops loops, Target<T> target,
+                     Ahead& ahead) const;
+
   const Function* by_rows_;
   int most_rows_;
 };

@@ -1,6 +1,7 @@
 #include "cpu/src/kernels/weight_sums.h"
 
 #include "cpu/src/kernels/copy_matrix.h"
+#include "cpu/src/kernels/long_sums.h"
 #include "cpu/src/kernels/microkernel.h"
 #include "cpu/src/thread_pool.h"
 
@@ -61,7 +62,15 @@ void sum_weights(const cp_cpu_plan& plan, const Call& call, BlockFunction<T> sum
     const WeightBlock<T> block = block_at(task % blocks, conf.parts > 1 ? task : worker);
     const Range own = boxes.part(task / blocks, conf.parts);
     if (own.count) {
-      sum_block(plan, call, block, own, worker);
+      double* totals = call.region<double>(conf.totals, worker, plan.threads);
+      LongSums<T> long_sums(block.sums, block.panel(block.groups.count, 0) - block.sums, totals);
+      const int64_t carried_boxes = greater<int64_t>(1, CP_CARRIED_PIXELS / (conf.box[0] * volume(conf.box + 1)));
+      for_each_block(own, totals ? carried_boxes : own.count, [&](Range some) {
+        if (some.first > own.first) long_sums.carry();
+        checkpoint();
+        sum_block(plan, call, block, some, worker);
+      });
+      long_sums.finish();
     } else {
       __builtin_memset(block.sums, 0, conf.sums.bytes / buffers);
     }

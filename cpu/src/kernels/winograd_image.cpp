@@ -106,6 +106,7 @@ void winograd_image(const cp_cpu_plan& plan, const Call& call) {
     for_each_block(all_panels.block(task % blocks, panel_block), conf.staged_panels, [&](Range own) {
       const int64_t first_channel = panels.at(group, own.first).channels.first;
       for (int64_t index = own.first; index < own.end(); ++index) {
+        checkpoint();
         const auto panel = panels.at(group, index);
         const int64_t width = panel.vectors * kLanes<T>, size = panel.size / kProducts;
         const Tiles<T> kernel(CP_BROADCAST, panel.vectors);

@@ -27,6 +27,7 @@ void add_boxes(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
 
   for (int64_t index = boxes.first; index < boxes.end(); ++index) {
     const Box box = BoxGrid{sweep.batch, sweep.out_size, conf.box}[index];
+    checkpoint();
     const TileGrid grid(box);
     const Patch patch(sweep, grid.whole(box), CP_PADDED, conf.has_strips);
     const int64_t x_tiles = patch.axes[0].length * grid.plane(), y_tiles = box.at[0].count * grid.plane();

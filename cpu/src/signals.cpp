@@ -1,0 +1,88 @@
+#include "cpu/src/signals.h"
+
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <utility>
+
+// From Python's stable ABI. The interpreter that loads the library defines them.
+#pragma GCC visibility push(default)
+extern "C" {
+int PyGILState_Ensure();
+void PyGILState_Release(int state);
+int PyErr_CheckSignals();
+void PyErr_Fetch(void** type, void** value, void** traceback);
+void PyErr_Restore(void* type, void* value, void* traceback);
+}
+#pragma GCC visibility pop
+
+namespace convprim {
+namespace {
+
+// A thread_local would be allocated at a thread's first use, and abort the process if memory is short.
+const pthread_key_t watch_key = [] {
+  pthread_key_t key;
+  pthread_key_create(&key, nullptr);
+  return key;
+}();
+
+std::atomic<pthread_t> handling_thread{};
+struct Exception {
+  void *type, *value, *traceback;
+} raised;
+
+int64_t milliseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+// Returns whether one raised.
+bool run_handlers() {
+  const int gil = PyGILState_Ensure();
+  const pthread_t outer = handling_thread.exchange(pthread_self());
+  const bool has_raised = PyErr_CheckSignals() != 0;
+  handling_thread = outer;
+  if (has_raised) PyErr_Fetch(&raised.type, &raised.value, &raised.traceback);
+  PyGILState_Release(gil);
+  return has_raised;
+}
+
+}  // namespace
+
+SignalWatch::SignalWatch() : next_poll_(milliseconds() + kPollMilliseconds) { adopt(this); }
+
+SignalWatch* SignalWatch::current() { return static_cast<SignalWatch*>(pthread_getspecific(watch_key)); }
+void SignalWatch::adopt(SignalWatch* watch) { pthread_setspecific(watch_key, watch); }
+bool SignalWatch::is_in_handler() { return pthread_equal(handling_thread, pthread_self()); }
+
+void SignalWatch::poll() {
+  if (!pthread_equal(caller_, pthread_self()) || is_stopped() || milliseconds() < next_poll_) return;
+  // Only the main thread runs handlers, and a daemon thread that asks for the GIL at exit is killed.
+  const pid_t process = getpid();
+  if (syscall(SYS_gettid) != process) {
+    next_poll_ = INT64_MAX;
+    return;
+  }
+  adopt(nullptr);  // a handler may convolve
+  const bool has_raised = run_handlers();
+  adopt(this);
+  is_orphaned_ = getpid() != process;
+  is_stopped_ = has_raised || is_orphaned_;
+  next_poll_ = milliseconds() + kPollMilliseconds;
+}
+
+void checkpoint() {
+  SignalWatch* watch = SignalWatch::current();
+  if (!watch) return;
+  watch->poll();
+  if (watch->is_stopped()) throw Interrupted{};
+}
+
+void restore_handlers_exception() {
+  const Exception own = std::exchange(raised, {});
+  PyErr_Restore(own.type, own.value, own.traceback);
+}
+
+}  // namespace convprim
