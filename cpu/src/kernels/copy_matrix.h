@@ -21,7 +21,7 @@ CP_INLINE void transpose_block(const float* from, int64_t from_pitch, float* to,
   CP_UNROLL for (int half = 0; half < 2; ++half, from += 4, to += 4 * to_pitch) {
     __m256 lines[4];
     CP_UNROLL for (int i = 0; i < 4; ++i) lines[i] =
-        _mm256_loadu2_m128(from + (4 + i) * from_pitch, from + i * from_pitch);
+        _mm256_set_m128(_mm_loadu_ps(from + (4 + i) * from_pitch), _mm_loadu_ps(from + i * from_pitch));
     const __m256 low[] = {_mm256_unpacklo_ps(lines[0], lines[1]), _mm256_unpacklo_ps(lines[2], lines[3])};
     const __m256 high[] = {_mm256_unpackhi_ps(lines[0], lines[1]), _mm256_unpackhi_ps(lines[2], lines[3])};
     _mm256_storeu_ps(to, _mm256_shuffle_ps(low[0], low[1], 0x44));
@@ -84,8 +84,8 @@ __attribute__((noinline)) void copy_matrix(Matrix<From> from, Matrix<To> to) {
     if (from.row_stride == to.columns && to.row_stride == to.columns) to.columns *= to.rows, to.rows = 1;
     for (int64_t row = 0; row < to.rows; ++row) copy_run(from.at(row, 0), 1, to.at(row, 0), 1, to.columns);
   } else if (from.row_stride <= 2 && from.row_stride > 0 && to.column_stride == 1 &&
-             lesser(to.rows, to.columns) >= kTransposedSide && (__is_same(To, float) || from.row_stride == 1)) {
-    if constexpr (__is_same(To, float)) {
+             lesser(to.rows, to.columns) >= kTransposedSide && (kSame<To, float> || from.row_stride == 1)) {
+    if constexpr (kSame<To, float>) {
       if (sizeof(From) != sizeof(float) || from.row_stride != 1) return transpose_to_floats(from, to);
     }
     transpose(from, to);

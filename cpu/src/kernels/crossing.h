@@ -39,7 +39,7 @@ enum class Order { kUsual, kCrossed };
 template <class T>
 void rearrange([[maybe_unused]] Order order, [[maybe_unused]] T* values, [[maybe_unused]] int64_t count,
                [[maybe_unused]] int64_t width, [[maybe_unused]] int crossings) {
-  if constexpr (__is_same(T, float)) {
+  if constexpr (kSame<T, float>) {
     Vector<int32_t> numbers;
     for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
     const auto rearrange_set = [&](T* set) {

@@ -31,6 +31,10 @@ template <> inline constexpr cp_dtype kDtype<Complex<float>> = CP_COMPLEX64;
 template <> inline constexpr cp_dtype kDtype<Complex<double>> = CP_COMPLEX128;
 // clang-format on
 
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
 template <class T>
 constexpr bool kIsComplex = kDtype<T> == CP_COMPLEX64 || kDtype<T> == CP_COMPLEX128;
 template <class T>

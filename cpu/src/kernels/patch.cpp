@@ -123,7 +123,7 @@ class Gatherer {
       return copy_matrix(matrix_at(from, count, channels_, step, 1), matrix_at(to, count, channels_, 1, pitch));
     }
     int64_t first = 0;
-    if constexpr (__is_same(T, From) && sizeof(T) >= 4) {
+    if constexpr (kSame<T, From> && sizeof(T) >= 4) {
       // Pixel by pixel, so that memory is read in order.
       if (channel_step == 1 && channels_ > width && width % kLanes<T> == 0) {
         first = channels_ / width * width;

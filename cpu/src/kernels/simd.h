@@ -97,9 +97,9 @@ CP_INLINE void add_product(V& sum, V a, V b) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   } else if constexpr (kValues == 2) {
     asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
-  } else if constexpr (__is_same(V, Vector<float>)) {
+  } else if constexpr (kSame<V, Vector<float>>) {
     asm("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
-  } else if constexpr (__is_same(V, Vector<double>)) {
+  } else if constexpr (kSame<V, Vector<double>>) {
     asm("vfmadd231pd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
   } else
 #endif
@@ -110,7 +110,7 @@ CP_INLINE void add_product(V& sum, V a, V b) {
 template <class T>
 CP_INLINE void add_product(Vector<T>& sum, const T* a, Vector<T> b) {
 #if defined(__AVX2__)
-  if constexpr (__is_same(T, float)) {
+  if constexpr (kSame<T, float>) {
     asm("vfmadd231ps %1, %2, %0" : "+v"(sum) : "m"(*reinterpret_cast<const T(*)[kLanes<T>]>(a)), "v"(b));
     return;
   }
@@ -134,9 +134,9 @@ CP_INLINE T add_lanes(V lanes) {
 template <int kCount, class T, int kLanesEach = kLanes<T>>
 CP_INLINE void add_lanes_of_each(const Vector<T>* vectors, T* totals) {
 #if defined(__AVX512F__)
-  if constexpr (__is_same(T, float) && kLanesEach == 1) {
+  if constexpr (kSame<T, float> && kLanesEach == 1) {
     CP_UNROLL for (int i = 0; i < kCount; ++i) store(totals + i * kLanes<T>, vectors[i]);
-  } else if constexpr (__is_same(T, float)) {
+  } else if constexpr (kSame<T, float>) {
     // Two vectors shrink into one by adding neighbouring lanes.
     const Vector<int32_t> even{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30}, odd = even + 1;
     Vector<T> halved[(kCount + 1) / 2];
