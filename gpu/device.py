@@ -75,6 +75,7 @@ class CudaDevice(Device):
             # Memory moves data on both edges of its clock. Integrated GPUs may report no bus.
             bytes_per_second=max(native.memory_clock_khz * 2e3 * native.memory_bus_bits / 8, 50e9),
         )
+        kernel_cache.target(self.facts.capability)  # refuses a card that can't be compiled for
         self.cache_folder: Path | None = None
         # Modules stay loaded, so a captured graph never outlives its kernels.
         self._modules: dict[str, Any] = {}

@@ -7,9 +7,11 @@ import os
 import tempfile
 from pathlib import Path
 
+from convprim.conf.errors import BackendError
 from convprim.gpu import nvrtc
 
 CHECKSUM_BYTES = 32
+OLDEST_CARD = (7, 5)
 
 
 @functools.cache
@@ -17,13 +19,28 @@ def headers() -> dict[str, str]:
     return {path.name: path.read_text() for path in sorted((Path(__file__).parent / "kernels").iterdir())}
 
 
+def target(capability: tuple[int, int]) -> str:
+    """The card itself, or PTX for the nearest older one that NVRTC knows, which the driver then compiles."""
+    known = [one for one in nvrtc.capabilities() if one >= OLDEST_CARD]
+    if capability in known:
+        # Hopper's wgmma and setmaxnreg exist only on the "a" target.
+        return "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
+    card, compiler = f"compute capability {nvrtc.dotted(capability)}", f"NVRTC {nvrtc.dotted(nvrtc.version())}"
+    if capability < OLDEST_CARD:
+        raise BackendError(f"this GPU has {card}, and the kernels need {nvrtc.dotted(OLDEST_CARD)}; use backend='cpu'")
+    if capability < min(known):
+        raise BackendError(f"{compiler} no longer compiles for this GPU's {card}; install an older NVRTC in its place")
+    driver = nvrtc.driver_version()
+    if driver and driver < nvrtc.version():
+        raise BackendError(
+            f"{compiler} doesn't know this GPU's {card}, and the driver can't read its PTX; "
+            f"update the driver to CUDA {nvrtc.dotted(nvrtc.version())}"
+        )
+    return "compute_{}{}".format(*max(one for one in known if one < capability))
+
+
 def options(capability: tuple[int, int]) -> list[str]:
-    # Hopper's wgmma and setmaxnreg exist only on the "a" target.
-    return [
-        f"-arch=sm_{capability[0]}{capability[1]}{'a' if capability == (9, 0) else ''}",
-        "-std=c++17",
-        "-default-device",
-    ]
+    return [f"-arch={target(capability)}", "-std=c++17", "-default-device"]
 
 
 def cubin(source: str, capability: tuple[int, int], folder: Path | None) -> bytes:
