@@ -8,11 +8,12 @@ from convprim import ConvDesc, Spec
 EACH = pytest.mark.parametrize("name", [None, "cpu:gemm"])
 
 
-def beside_a_busy_thread(name, script):
+def beside_a_busy_thread(name, script, src=(2, 64, 24, 24), groups=1):
     start = f"""
         import os, threading, time, numpy as np, threadpoolctl, convprim
-        x, w = np.ones((2, 64, 24, 24), np.complex64), np.ones((64, 64, 3, 3), np.complex64)
-        is_right = lambda: bool((convprim.conv(x, w, impl={name!r}) == 576).all())
+        x, w = np.ones({src}, np.complex64), np.ones(({src[1]}, {src[1] // groups}, 3, 3), np.complex64)
+        primitive = convprim.Primitive(convprim.ConvDesc(x, w, groups={groups}, impl={name!r}))
+        is_right = lambda: bool((primitive.execute(x, w) == w[0].size).all())
         started, stop = threading.Event(), threading.Event()
         def work():
             while not stop.is_set() and is_right():
@@ -31,13 +32,15 @@ def test_blas_runs_only_when_named(impl):
 
 @EACH
 def test_the_interpreter_exits(name):
-    for _ in range(6):
-        done = beside_a_busy_thread(name, "        time.sleep(0.02)")
+    """The call lasts longer than Python takes to shut down."""
+    for _ in range(8 if name else 2):
+        done = beside_a_busy_thread(name, "        time.sleep(0.02)", (12, 128, 48, 48))
         assert (done.returncode, done.stderr) == (0, "")
 
 
 @EACH
 def test_forks(name):
+    """With so many tiny products, OpenBLAS's lock is often held."""
     script = """
         statuses = set()
         for index in range(300):
@@ -46,7 +49,7 @@ def test_forks(name):
             statuses.add(os.wait()[1])
         print(statuses, busy.is_alive())
     """
-    done = beside_a_busy_thread(name, script)
+    done = beside_a_busy_thread(name, script, (1, 5000, 4, 4), groups=5000)
     assert done.stdout == "{0} True\n", done.stderr
 
 
