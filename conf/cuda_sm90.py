@@ -12,7 +12,7 @@ from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
 from convprim.conf.geometry import ceil_div, round_up
 from convprim.conf.limbs import limb_count, limb_products
 from convprim.conf.machine import LAUNCH_SECONDS, Gpu
-from convprim.conf.plan import Conf, Declined, require
+from convprim.conf.plan import Conf, Declined, Penalty, require
 from convprim.conf.problem import Problem
 from convprim.conf.scratchpad import WORKING_BYTES, working_room
 from convprim.conf.sm90_memory import book_scratch, padded_image_bytes, weights_format
@@ -38,6 +38,8 @@ from convprim.conf.tma_windows import Axis, windows
 MAX_STAGES = 8
 SPLITTING_AHEAD_SECONDS = 40e-6  # a kernel that loads limbs takes longer to reach its pace
 MAX_INDEX = 2**31 - 2**10
+PADS_TOO_FAR = "would pad its copies past the default bound on scratch"
+LAST_RESORT_PENALTY = 99  # times the time of its kernel
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
             reasons.append(reason)
     if not confs:
         raise reasons[-1]
-    return min(confs, key=lambda conf: (0 if limit is None else max(0, conf.scratch.nbytes - limit), conf.seconds))
+    return min(confs, key=lambda conf: (0 if limit is None else max(0, conf.scratch.nbytes - limit), conf.cost))
 
 
 def _has_planes(problem: Problem) -> bool:
@@ -109,7 +111,7 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
     padding_bytes = sum(padded - size for padded, size in copies)
     # 16-bit problems may pass the default bound, but only as a last resort.
     is_bounded = limit is not None or padding_bytes <= WORKING_BYTES // 2
-    require(is_bounded or operands.itemsize == 2, "would pad its copies past the default bound on scratch")
+    require(is_bounded or operands.itemsize == 2, PADS_TOO_FAR)
     room = working_room(limit) - (min(padding_bytes, WORKING_BYTES // 2) if limit is None else bare.nbytes)
     bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
     limb_bytes, splitting_seconds = _splitting_ahead(problem, operands, gpu, room - bias_bytes)
@@ -137,7 +139,7 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
     fixed_bytes = 1024 + 24 * MAX_STAGES + (walk.store != "by_element") * tile.consumers * 2 * SLAB_ROWS * LINE_BYTES
     stages = min(MAX_STAGES, (gpu.shared_bytes - fixed_bytes) // operands.stage_bytes(tile))
     return ConvSm90Conf(
-        seconds=schedule.seconds * (1 if is_bounded else 100)
+        seconds=schedule.seconds
         + splitting_seconds
         + LAUNCH_SECONDS * (weights.derived_bytes > 0)
         + sum(LAUNCH_SECONDS + 2.6 * size / gpu.bytes_per_second for size, _ in copies),
@@ -145,6 +147,7 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
         if walk is sliding or any(always.values())
         else bare,
         packed_format=weights.packed_format,
+        penalty=None if is_bounded else Penalty(LAST_RESORT_PENALTY * schedule.seconds, PADS_TOO_FAR),
         tile=tile,
         limbs=operands.limbs,
         splits_ahead=operands.splits_ahead,

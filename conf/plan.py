@@ -1,6 +1,6 @@
 """What a planner gives back."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from convprim.conf.scratchpad import Scratch
@@ -25,6 +25,13 @@ class PackedFormat(NamedTuple):
     holds_zero_point: bool = False  # the descriptor's weights_zero_point has been subtracted
 
 
+class Penalty(NamedTuple):
+    """Counts against a plan as time does, but is no time that it takes."""
+
+    seconds: float
+    reason: str
+
+
 @dataclass(frozen=True)
 class Conf:
     """The fields that every implementation's plan has."""
@@ -32,6 +39,12 @@ class Conf:
     seconds: float  # the cost model's estimate
     scratch: Scratch
     packed_format: PackedFormat | None
+    penalty: Penalty | None = field(default=None, kw_only=True)
+
+    @property
+    def cost(self) -> float:
+        """What plans are compared by."""
+        return self.seconds + (self.penalty.seconds if self.penalty else 0)
 
     def details(self) -> str:
         own = fields(self)[len(fields(Conf)) :]

@@ -33,6 +33,10 @@ class Candidate(NamedTuple):
     scratch: Scratch  # with the copies of blocked arrays
     seconds: float  # with the copies between devices
 
+    @property
+    def cost(self) -> float:
+        return self.seconds + (self.conf.cost - self.conf.seconds)
+
     def build(self, problem: Problem) -> Kernel:
         kernel = self.implementation.build(problem.unblocked, self.conf, self.device)
         return kernel if problem.channel_block is None else BlockedKernel(problem, kernel, self.device)
@@ -64,7 +68,7 @@ def choose(problem: Problem, request: Request, limit: int | None, settings: Sett
     if not finalists:
         reasons = "".join(f"\n  {name}: {verdicts[name]}" for name in dict.fromkeys(one.name for one in listed))
         raise UnsupportedError(f"no permitted implementation can run {problem}:{reasons}")
-    winner = min(finalists, key=lambda candidate: candidate.seconds)
+    winner = min(finalists, key=lambda candidate: candidate.cost)
     del verdicts[winner.implementation.name]
     return Choice(winner, verdicts)
 
@@ -97,7 +101,7 @@ def _best_on(
         candidates: list[Candidate] = []
         bounds = [(one.least_seconds(problem.unblocked, facts), one) for one in entry]
         for least_seconds, one in sorted(bounds, key=lambda bound: bound[0] * bound[1].least_gain):
-            if any(candidate.conf.seconds < least_seconds * one.least_gain for candidate in candidates):
+            if any(candidate.conf.cost < least_seconds * one.least_gain for candidate in candidates):
                 verdicts[one.name] = (
                     f"is not expected to be faster, at {duration(least_seconds + copy_seconds)} or more"
                 )
@@ -117,9 +121,14 @@ def _best_on(
                         one, conf, device, blocked.with_copies(problem, conf.scratch), conf.seconds + copy_seconds
                     )
                 )
-                verdicts[one.name] = f"is expected to be slower, at {duration(candidates[-1].seconds)}"
+                time = duration(candidates[-1].seconds)
+                verdicts[one.name] = (
+                    f"is a last resort, since it {conf.penalty.reason}; expected to take {time}"
+                    if conf.penalty
+                    else f"is expected to be slower, at {time}"
+                )
         if candidates:
-            return [min(candidates, key=lambda candidate: candidate.seconds)]
+            return [min(candidates, key=lambda candidate: candidate.cost)]
     return []
 
 

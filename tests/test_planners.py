@@ -9,6 +9,7 @@ import math
 import pytest
 from helpers import CARDS, H100, hard_cases, problem
 
+from convprim import _selection
 from convprim._registry import IMPLEMENTATIONS
 from convprim.cli import benchdnn
 from convprim.cli.cases import workloads
@@ -29,6 +30,7 @@ from convprim.conf.machine import Cpu
 from convprim.conf.plan import Declined
 from convprim.conf.problem import PASSES
 from convprim.conf.scratchpad import WORKING_BYTES
+from convprim.cpu.device import HOST
 
 
 @pytest.mark.parametrize(
@@ -230,6 +232,22 @@ def test_bands_link_each_output_to_exactly_its_window(backward):
 def test_sm90_keeps_padded_copies_within_the_default_bound(dtype):
     with pytest.raises(Declined, match="default bound"):
         cuda_sm90.plan(problem("mb1024ic1ih224oc256kh1", dtype=dtype), H100, None)
+
+
+def test_a_last_resort_shows_its_true_time_and_why_it_lost(monkeypatch):
+    monkeypatch.setattr(_selection, "_open", lambda *arguments: (HOST, H100))
+    case = benchdnn.parse("mb1024ic1ih224oc256kh1")
+    alone = case.describe("forward", "bfloat16", "NXC", impl="cuda:sm90")
+    unbounded = alone.replace(scratchpad_limit="1024GiB").conf
+    assert alone.conf.seconds == unbounded.seconds == unbounded.cost < alone.conf.cost / 10
+    time = _selection.duration(alone.conf.seconds)
+    assert f"picked cuda:sm90 on cpu: expected to take {time}" in alone.explain()
+    rivalled = alone.replace(impl="cuda:s[im][m9]*")
+    assert rivalled.impl == "cuda:simt" and rivalled.conf.seconds > alone.conf.seconds
+    assert (
+        f"not cuda:sm90: is a last resort, since it {cuda_sm90.PADS_TOO_FAR}; expected to take {time}"
+        in rivalled.explain()
+    )
 
 
 def test_quant_tables_get_a_leaner_plan_and_cost_other_calls_nothing():
