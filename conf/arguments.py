@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 import operator
+import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -52,11 +53,21 @@ def boolean(name: str, value: object) -> bool:
 
 def choice(name: str, value: object, options: Sequence[str]) -> str:
     """The option that `value` spells, in any letter case."""
+    advice = ""
     if isinstance(value, str):
         for option in options:
             if option.lower() == value.strip().lower():
                 return option
-    raise ArgumentError(f"{name} is {value!r} but must be one of {', '.join(map(repr, options))}")
+            if option.lower() == _as_layout(value):
+                advice = f'. Write {name}="{option}", where X stands for all the spatial axes'
+    raise ArgumentError(f"{name} is {value!r} but must be one of {', '.join(map(repr, options))}{advice}")
+
+
+def _as_layout(text: str) -> str:
+    """Another library's name for a layout, such as NHWC, HWIO or nChw16c, in our letters."""
+    text = text.strip().lower()
+    others = {"channels_first": "ncx", "channels_last": "nxc", "channels_last_3d": "nxc", "abx": "ncx", "axb": "nxc"}
+    return others.get(text) or re.sub("d?h?w|l", "x", text)
 
 
 def integers(name: str, value: Any, minimum: int) -> int | tuple[int, ...]:

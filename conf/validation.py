@@ -122,11 +122,15 @@ def _spatial_rank(src: Spec, weights: Spec, opts: Options) -> int:
 
 def _dst_dtype(src: Spec, weights: Spec, bias: Spec | None, opts: Options) -> dtypes.DType:
     if src.dtype not in dtypes.INPUTS:
-        raise ArgumentError(f"src is {src.dtype}; cast it and the weights to one of {dtypes.names(dtypes.INPUTS)}")
+        targets = dtypes.names(dtypes.holding((src.dtype, weights.dtype), dtypes.INPUTS))
+        raise ArgumentError(f"src is {dtypes.described(src.dtype)}; cast it and the weights to one of {targets}")
     quantised = src.dtype in dtypes.BYTES
     if weights.dtype not in (dtypes.BYTES if quantised else (src.dtype,)):
-        cast = f"src to {weights.dtype}" if quantised and weights.dtype in dtypes.INPUTS else f"weights to {src.dtype}"
-        raise ArgumentError(f"src is {src.dtype} but weights are {weights.dtype}; cast {cast}")
+        cast = f"weights to {src.dtype}"
+        if not dtypes.holding((weights.dtype,), (src.dtype,)):
+            common = dtypes.common(src.dtype, weights.dtype)
+            cast = f"{'src' if common == weights.dtype else 'both'} to {common}"
+        raise ArgumentError(f"src is {src.dtype} but weights are {dtypes.described(weights.dtype)}; cast {cast}")
 
     allowed: tuple[dtypes.DType, ...] = (src.dtype, dtypes.wide(src.dtype))
     if quantised:
@@ -134,13 +138,20 @@ def _dst_dtype(src: Spec, weights: Spec, bias: Spec | None, opts: Options) -> dt
     dst = allowed[0] if opts.dst_dtype is None else dtypes.as_dtype("dst_dtype", opts.dst_dtype)
     if dst not in allowed:
         unless = ", unless you pass quant" if quantised and not opts.quant else ""
-        raise ArgumentError(f"dst_dtype is {dst} but {src.dtype} inputs allow only {dtypes.names(allowed)}{unless}")
+        raise ArgumentError(
+            f"dst_dtype is {dtypes.described(dst)} but {src.dtype} inputs allow only {dtypes.names(allowed)}{unless}"
+        )
 
     if quantised:
         allowed = (dtypes.INT32,) if dst == dtypes.INT32 else (dtypes.INT32, dtypes.FLOAT32)
     if bias is not None and bias.dtype not in allowed:
-        cast = " or ".join(dict.fromkeys(map(str, allowed)))
-        raise ArgumentError(f"src is {src.dtype} and dst {dst}, but bias is {bias.dtype}; cast bias to {cast}")
+        if targets := " or ".join(dict.fromkeys(map(str, dtypes.holding((bias.dtype,), allowed)))):
+            advice = f"cast bias to {targets}"
+        elif bias.dtype.kind == "c":
+            advice = f"cast src, weights and bias to {dtypes.common(src.dtype, bias.dtype)}"
+        else:
+            advice = 'pass quant and dst_dtype="float32", which take a float32 bias'
+        raise ArgumentError(f"src is {src.dtype} and dst {dst}, but bias is {bias.dtype}; {advice}")
     if opts.post_ops and (dst == dtypes.INT32 or dst in dtypes.COMPLEX):
         advice = "pass quant and a float or 8-bit dst_dtype" if quantised else "apply them afterwards"
         raise ArgumentError(f"a dst of {dst} takes no post_ops; {advice}")

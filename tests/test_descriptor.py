@@ -10,6 +10,7 @@ from helpers import ROOT, random, run_python
 
 import convprim
 from convprim import ConvDesc, ConvTransposeDesc, Primitive, Spec, post
+from convprim.conf import dtypes
 
 SRC, WEIGHTS, BIAS = Spec((2, 4, 9, 10), "float32"), Spec((6, 4, 3, 4), "float32"), Spec((6,), "float32")
 TRANSPOSED_WEIGHTS = Spec((4, 6, 3, 4), "float32")
@@ -78,6 +79,13 @@ def test_the_channel_error_suggests_the_layout():
         ({"src": Spec((2, 8, 9, 10), "float32")}, "Did you mean groups=2"),
         ({"weights": Spec((6, 4, 3), "float32")}, "have 3 axes but src"),
         ({"weights": Spec((6, 4, 3, 4), "float64")}, "cast weights to float32"),
+        ({"weights": Spec((6, 4, 3, 4), "complex64")}, "cast src to complex64"),
+        ({"src": Spec(SRC.shape, "float64"), "weights": Spec((6, 4, 3, 4), "complex64")}, "cast both to complex128"),
+        ({"src": Spec(SRC.shape, "clongdouble")}, "to one of complex64, complex128$"),
+        ({"src": Spec(SRC.shape, "int64")}, "to one of float32, .*complex128$"),
+        ({"src": Spec(SRC.shape, "f16")}, 'for float16 write "float16"'),
+        ({"dst_dtype": "u8"}, 'for uint8 write "uint8"'),
+        ({"bias": Spec((6,), "complex64")}, "cast src, weights and bias to complex64"),
         ({"bias": Spec((5,), "float32")}, r"must be \(6,\)"),
         ({"bias": Spec((6,), "float64")}, "cast bias to float32"),
         ({"dst_dtype": "float16"}, "allow only float32"),
@@ -93,6 +101,12 @@ def test_the_channel_error_suggests_the_layout():
         ({"padding": "samee"}, "'same_lower'"),
         ({"flip": "no"}, "True or False"),
         ({"layout": "NHWC"}, "'NCX', 'NXC'"),
+        ({"layout": "NHWC"}, 'Write layout="NXC"'),
+        ({"layout": "ncdhw"}, 'Write layout="NCX"'),
+        ({"layout": "nChw16c"}, 'Write layout="NCX16c"'),
+        ({"layout": "channels_last"}, 'Write layout="NXC"'),
+        ({"weights_layout": "OIHW"}, 'Write weights_layout="OIX"'),
+        ({"weights_layout": "HWIO"}, 'Write weights_layout="XIO"'),
         ({"weights_layout": "IOX"}, "'OIX', 'OXI', 'XIO'"),
         ({"algorithm": "fft"}, "'direct', 'auto'"),
         ({"scratchpad_limit": -1}, "at least 0"),
@@ -217,3 +231,24 @@ def test_a_newer_pickle_is_refused(monkeypatch):
         stored = pickle.dumps(ConvDesc(SRC, WEIGHTS))
     with pytest.raises(convprim.UnsupportedError, match="upgrade convprim"):
         pickle.loads(stored)
+
+
+def test_short_names_of_types_work_unless_numpy_owns_them():
+    names = {"bf16": "bfloat16", "F32": "float32", "fp16": "float16", "f64": "float64", "s8": "int8", "u8": "uint64"}
+    assert {short: Spec(1, short).dtype.name for short in names} == names
+    assert Spec(1, "f16").dtype == np.dtype("f16")
+    desc = ConvDesc(Spec((1, 1, 3), "bf16"), Spec((1, 1, 3), "bf16"), dst_dtype="fp32")
+    assert b"bf16" not in pickle.dumps(desc) and b"fp32" not in pickle.dumps(desc)
+
+
+@pytest.mark.parametrize(
+    ("given", "needed", "advice"),
+    [
+        ("float64", "float32", "cast it to that"),
+        ("float32", "complex64", "cast it to that"),
+        ("complex64", "float64", "drop its imaginary part, so make the descriptor for complex128 arrays"),
+        ("bfloat16", "int8", "drop its fractions, so make the descriptor for bfloat16 arrays"),
+    ],
+)
+def test_advice_to_cast_keeps_imaginary_parts_and_fractions(given, needed, advice):
+    assert dtypes.cast_advice(np.dtype(given), np.dtype(needed)).endswith(advice)

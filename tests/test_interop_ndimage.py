@@ -330,6 +330,7 @@ def test_a_real_output_type_is_promoted_for_a_complex_result():
 BAD_CALLS = [
     ("correlate", {"input": np.ones((4, 5), np.float16)}, "input is float16"),
     ("correlate", {"input": [[1, 2], [3]]}, "input is no CuPy array"),
+    ("correlate", {"input": np.ones((4, 5), np.clongdouble)}, "cast it to complex128"),
     ("correlate", {"input": None}, "input is object"),
     ("correlate", {"input": np.ma.ones((4, 5))}, "input is a masked array"),
     ("correlate", {"weights": np.ones(3)}, r"weights has shape \(3,\) but needs a dimension for each"),

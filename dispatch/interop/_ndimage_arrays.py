@@ -29,7 +29,9 @@ def on_device_of(array: Any) -> Any:
 def as_image(value: Any) -> Any:
     image = _as_array("input", value)
     if not _is_image_type(image.dtype):
-        raise ArgumentError(f"input is {image.dtype} but must be {_TYPES}; cast it")
+        # An array of objects may hold complex numbers.
+        target = {"c": "complex128", "O": "the one that holds its values"}.get(image.dtype.kind, "float32 or float64")
+        raise ArgumentError(f"input is {image.dtype} but must be {_TYPES}; cast it to {target}")
     if not 1 <= image.ndim <= MAX_DIMENSIONS:
         raise UnsupportedError(f"input has shape {image.shape} but must have 1 to {MAX_DIMENSIONS} dimensions")
     return image

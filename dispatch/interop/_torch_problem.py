@@ -30,10 +30,17 @@ class Settings(NamedTuple):
 
 def check_operands(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if input.dtype not in DTYPES:
-        raise ArgumentError(f"input is {input.dtype} but must be one of {', '.join(map(str, DTYPES))}; cast it")
+        target = torch.complex64 if input.is_complex() else torch.float32
+        raise ArgumentError(
+            f"input is {input.dtype} but must be one of {', '.join(map(str, DTYPES))}; cast it to {target}"
+        )
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and tensor.dtype != input.dtype:
-            raise ArgumentError(f"input is {input.dtype} but {name} is {tensor.dtype}; cast one, or use torch.autocast")
+            advice = f"cast {name} to {input.dtype}" + ("" if input.is_complex() else ", or use torch.autocast")
+            if tensor.is_complex() and not input.is_complex():
+                is_double = input.dtype == torch.float64 or tensor.dtype == torch.complex128
+                advice = f"cast all of them to {torch.complex128 if is_double else torch.complex64}"
+            raise ArgumentError(f"input is {input.dtype} but {name} is {tensor.dtype}; {advice}")
         if tensor is not None and tensor.device != input.device:
             raise ArgumentError(f"input is on {input.device} but {name} is on {tensor.device}; move one")
 

@@ -181,6 +181,8 @@ def test_primitives_are_reused_and_bounded(calls):
         ({"input": torch.ones(2, 4, 5, 5, dtype=torch.int8)}, "input is torch.int8 but must be one of"),
         ({"weight": torch.ones(6, 4, 3)}, "weight has shape"),
         ({"weight": torch.ones(6, 4, 3, 3).double()}, "input is torch.float32 but weight is torch.float64"),
+        ({"weight": torch.ones(6, 4, 3, 3, dtype=torch.complex64)}, "cast all of them to torch.complex64"),
+        ({"weight": torch.ones(6, 4, 3, 3, dtype=torch.int8)}, "cast weight to torch.float32"),
         ({"weight": torch.ones(6, 4, 3, 3, device="meta")}, "input is on cpu but weight is on meta"),
         ({"bias": torch.ones(5)}, r"bias has shape \(5,\) but the output has 6 channels"),
         ({"stride": 0}, "stride has 0 but must be 1 or more"),
