@@ -2,27 +2,40 @@ import os
 
 import numpy as np
 import pytest
-from helpers import SPECIALISTS, TENSOR_CORES
 
 import convprim
+from convprim.cli.repertoires import REPERTOIRES
 from convprim.conf.machine import ISAS
 from convprim.cpu import blas
 from convprim.cpu.library import BEST_ISA
 
+ON_EVERY_ISA = ("cpu:gemm", "cpu:direct")  # the other CPU implementations meet each one in their own files
 VARIANTS = [
-    *(pytest.param((impl, isa), id=f"{impl}-{isa}") for impl in ("cpu:gemm", "cpu:direct") for isa in ISAS),
-    *(pytest.param((impl, BEST_ISA), id=impl) for impl in ("cpu:depthwise", "cpu:rows")),
+    *(pytest.param((impl, isa), id=f"{impl}-{isa}") for impl in ON_EVERY_ISA for isa in ISAS),
     *(
-        pytest.param((impl, None), id=impl, marks=pytest.mark.gpu(impl))
-        for impl in ("cuda:simt", *TENSOR_CORES, "cuda:direct", "cuda:filter", "cuda:depthwise", "cuda:narrow")
+        pytest.param((impl, BEST_ISA), id=impl)
+        if impl.startswith("cpu")
+        else pytest.param((impl, None), id=impl, marks=pytest.mark.gpu(impl))
+        for impl in REPERTOIRES
+        if impl not in ON_EVERY_ISA
     ),
 ]
 
 
 def pytest_collection_modifyitems(config, items):
+    """Drops a variant where `without` names it, or where it lacks the test's `type_name` or `layout`."""
+
     def is_left_out(item):
-        marker = item.get_closest_marker("without")
-        return marker and "impl" in item.fixturenames and item.callspec.params["impl"][0] in marker.args
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if not isinstance(given.get("impl"), tuple):
+            return False
+        name, _ = given["impl"]
+        takes = REPERTOIRES[name]
+        return (
+            any(name in marker.args for marker in item.iter_markers("without"))
+            or given.get("type_name") not in (None, *takes.dtypes)
+            or given.get("layout") not in (None, *takes.layouts)
+        )
 
     config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
     items[:] = [item for item in items if not is_left_out(item)]
@@ -61,23 +74,21 @@ def isa(request, monkeypatch):
 
 @pytest.fixture(params=VARIANTS)
 def impl(request, monkeypatch):
-    """Each of VARIANTS, which leaves out Winograd and the reference. A specialist comes with a fallback."""
+    """Each implementation but the reference, named alone, so that it raises if it declines."""
     name, isa = request.param
     if isa is not None:
         cap_isa(isa, monkeypatch)
-    return f"{name},{'cpu:gemm' if isa else 'cuda:simt'}" if name in SPECIALISTS else name
+    return name
 
 
 @pytest.fixture
-def impl_or_simt(impl):
-    """For tests with a layer that `cuda:sm90` declines."""
-    return "cuda:sm90,cuda:simt" if impl == "cuda:sm90" else impl
+def takes(impl):
+    return REPERTOIRES[impl]
 
 
 @pytest.fixture
-def dtype(impl):
-    """A type that `impl` takes."""
-    return "bfloat16" if impl.startswith((*TENSOR_CORES, "cuda:narrow")) else "float32"
+def dtype(takes):
+    return takes.dtypes[0]
 
 
 @pytest.fixture

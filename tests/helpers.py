@@ -13,7 +13,8 @@ import convprim
 from convprim import post, testing
 from convprim.cli import benchdnn
 from convprim.cli.cases import Case, from_row
-from convprim.cli.random_problems import random_inputs, results
+from convprim.cli.random_problems import random_cases, random_inputs, results
+from convprim.cli.repertoires import REPERTOIRES
 from convprim.conf.machine import Gpu
 
 ROOT = Path(__file__).parent.parent
@@ -29,8 +30,9 @@ UNARY_POST_OPS = [
     *(post.leaky_relu(0.125), post.clip(-1, 2), post.linear(0.5, 3), post.gelu("tanh"), post.elu(1.5), post.pow(2.5)),
 ]
 TENSOR_CORES = ("cuda:sm80", "cuda:sm90")
-# These take only some layers. Their own test files name them alone.
-SPECIALISTS = ("cpu:depthwise", "cpu:rows", "cuda:direct", "cuda:filter", "cuda:depthwise", "cuda:narrow")
+TMA_BOXES = ("cuda:depthwise", "cuda:narrow")
+# These take few channels in a group.
+SPECIALISTS = ("cpu:depthwise", "cpu:rows", "cuda:direct", "cuda:filter", *TMA_BOXES)
 # These take every layer and type.
 GENERAL = ["cpu:gemm", "cpu:reference", pytest.param("cuda:simt", marks=pytest.mark.gpu)]
 POINTWISE = Case("pointwise", False, (2, 16, 5, 4), (8, 16, 1, 1))
@@ -62,18 +64,28 @@ def named(value):
     return getattr(value, "name", None)
 
 
-def describe(case, pass_, dtype, layout, impl, **keywords):
-    """None where a specialist declines, TMA can't address the problem, or its patch does not fit."""
-    try:
-        return case.describe(pass_, dtype, layout, impl=impl, **keywords)
-    except convprim.UnsupportedError as error:
-        if impl in (*SPECIALISTS, "cpu:winograd"):
-            return None
-        if impl == "cuda:sm90" and ("TMA" in str(error) or "groups need" in str(error)):
-            return None
-        if impl == "cuda:sm80" and "too large for shared memory" in str(error):
-            return None
-        raise
+def random_cases_for(impl, seed, count):
+    """Fewer for the kernels that nearly every reshaped layer would compile anew."""
+    return random_cases(seed, count // 3 if impl in ("cuda:filter", *TMA_BOXES) else count)
+
+
+def lacking(dtype):
+    """For `without`."""
+    return [name for name, takes in REPERTOIRES.items() if dtype not in takes.dtypes]
+
+
+def full(spec, value):
+    return np.full(spec.shape, value, spec.dtype)
+
+
+def along_the_row(values, spec):
+    """The same values in every channel of a 1D image with the channels last."""
+    return np.broadcast_to(np.reshape(values, (1, -1, 1)), spec.shape).astype(spec.dtype, order="C")
+
+
+def fan_in(desc):
+    """The products in each sum of a layer that is not transposed."""
+    return desc._problem.geometry.columns
 
 
 def problem(layer, pass_="forward", dtype="float32", layout="NXC", **keywords):

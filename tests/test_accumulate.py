@@ -2,19 +2,18 @@
 
 import numpy as np
 import pytest
-from helpers import POINTWISE, check_against_reference, describe
+from helpers import POINTWISE, check_against_reference, random_cases_for
 
 import convprim
 from convprim import ConvDesc, Primitive
-from convprim.cli.random_problems import random_cases
-from convprim.conf.problem import PASSES
+from convprim.cli.repertoires import describe_on
 
 
-def test_accumulate(impl, dtype):
-    for index, case in enumerate([POINTWISE, *random_cases(seed=43, count=12)]):
-        for pass_ in PASSES[1:]:
-            if desc := describe(case, pass_, dtype, ("NCX", "NXC")[index % 2], impl, bias=True):
-                check_against_reference(getattr(desc, pass_)(accumulate=True))
+def test_accumulate(impl, takes, dtype):
+    for index, case in enumerate([POINTWISE, *random_cases_for(impl, seed=43, count=12)]):
+        for pass_ in takes.passes[1:]:
+            desc = describe_on(impl, case, pass_, dtype, takes.layout_for(("NCX", "NXC")[index % 2]), bias=True)
+            check_against_reference(getattr(desc, pass_)(accumulate=True))
 
 
 def test_accumulate_adds_and_needs_out():

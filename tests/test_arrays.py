@@ -13,9 +13,7 @@ import torch
 from helpers import (
     CPU_AND_CUDA,
     HARD,
-    TENSOR_CORES,
     assert_results_close,
-    describe,
     make_out,
     random,
 )
@@ -25,7 +23,7 @@ from convprim import ConvDesc, Primitive, post, testing
 from convprim._transfer import to_numpy
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases, random_inputs, results
-from convprim.conf.problem import PASSES
+from convprim.cli.repertoires import REPERTOIRES, describe_on
 
 CASES = [
     Case("window", False, (2, 16, 7, 9), (24, 16, 3, 2), {"padding": 1, "stride": (2, 1)}),
@@ -58,7 +56,7 @@ def as_view(kind, array, xp):
 
 @pytest.mark.parametrize("kind", VIEWS)
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
-def test_views_give_the_dense_result(impl, dtype, xp, layout, kind):
+def test_views_give_the_dense_result(impl, takes, dtype, xp, layout, kind):
     def convert(value):
         if isinstance(value, dict):
             return {name: convert(item) for name, item in value.items()}
@@ -70,9 +68,9 @@ def test_views_give_the_dense_result(impl, dtype, xp, layout, kind):
 
     outs = []
     for case in CASES:
-        for pass_ in PASSES:
+        for pass_ in takes.passes:
             ops = [post.add("skip")] if pass_ == "forward" else []
-            desc = case.describe(pass_, dtype, layout, bias=True, post_ops=ops, impl=impl)
+            desc = describe_on(impl, case, pass_, dtype, layout, bias=True, post_ops=ops)
             arrays, keywords = random_inputs(desc)
             expected = testing.reference(desc, *arrays, **keywords)
             outs.clear()
@@ -83,20 +81,26 @@ def test_views_give_the_dense_result(impl, dtype, xp, layout, kind):
                 assert (to_numpy("memory", memory) == untouched).all(), "wrote outside out"
 
 
-def test_host_only_views(impl):
-    src, weights = random(2, 8, 6, dtype="float16"), random(8, 8, 3, dtype="float16")
-    expected = convprim.conv(src, weights, impl=impl)
+def test_host_only_views(impl, takes):
+    case, dtype = Case("row", False, (2, 8, 6), (8, 8, 3)), takes.dtype_for("float16")
+    desc, swapped = describe_on(impl, case, "forward", dtype, takes.layout_for("NCX")), np.dtype(dtype).newbyteorder()
+    options = {name: value for name, value in desc._arguments.items() if name not in ("src", "weights", "bias")}
+    (src, weights, _), _ = random_inputs(desc)
+    expected = convprim.conv(src, weights, **options)
     src.flags.writeable = False
-    out = np.empty(expected.shape, ">f2")
-    convprim.conv(src, weights.astype(">f2"), out=out, impl=impl)
+    out = np.empty(expected.shape, swapped)
+    convprim.conv(src, weights.astype(swapped), out=out, **options)
     assert (out == expected).all()
-    assert convprim.conv(src.astype(">f2"), weights, impl=impl).dtype == np.float16
+    assert convprim.conv(src.astype(swapped), weights, **options).dtype == dtype
 
 
 def test_broadcast_inputs(impl, dtype, xp):
-    src = xp.broadcast_to(xp.asarray(random(1, 1, 6, 16, dtype=dtype)), (3, 5, 6, 16))
-    weights = xp.broadcast_to(xp.asarray(random(1, 1, 3, 3, dtype=dtype)), (8, 16, 3, 3))
-    desc = ConvDesc(src, weights, layout="NXC", impl=impl)
+    case = Case("layer", False, (3, 16, 5, 6), (8, 16, 3, 3))
+    desc = describe_on(impl, case, "forward", dtype, "NXC", weights_layout="OIX", device=impl.partition(":")[0])
+    src, weights = (
+        xp.broadcast_to(xp.asarray(random(1, 1, *spec.shape[2:], dtype=dtype)), spec.shape)
+        for spec in (desc.src, desc.weights)
+    )
     testing.assert_close(Primitive(desc).execute(src, weights), testing.reference(desc, src, weights))
 
 
@@ -189,9 +193,10 @@ def test_backward_weights_takes_a_pair():
         primitive.pack_weights(random(3, 2, 3))
 
 
-def test_packed_weights_are_a_snapshot_that_serves_other_primitives(impl, dtype):
-    src, weights = random(2, 16, 9, 9, dtype=dtype), random(24, 16, 3, 3, dtype=dtype)
-    desc = ConvDesc(src, weights, impl=impl)
+def test_packed_weights_are_a_snapshot_that_serves_other_primitives(impl, takes, dtype):
+    case, layout = Case("layer", False, (2, 16, 9, 9), (24, 16, 3, 3)), takes.layout_for("NCX")
+    desc = describe_on(impl, case, "forward", dtype, layout)
+    (src, weights, _), _ = random_inputs(desc)
     changing = weights.copy()
     packed = Primitive(desc).pack_weights(changing)
     changing[...] = 0
@@ -215,12 +220,17 @@ def test_packed_weights_refuse_another_meaning_and_pickling():
         pickle.dumps(packed)
 
 
-def test_columns_of_wider_arrays_and_one_filter_for_all_groups(impl_or_simt):
-    src, weights = random(1, 1, 5, 7)[..., 3:4], random(1, 1, 5, 4)[..., 2:3]
-    assert convprim.conv(src, weights, impl=impl_or_simt).item() == pytest.approx((src * weights).sum(), abs=1e-5)
-    case = HARD["broadcast-weights"]
-    src, weights = random(*case.src), np.broadcast_to(random(1, 1, 3, 3), case.weights)
-    desc = ConvDesc(src, weights, groups=16, impl=impl_or_simt)
+def test_columns_of_wider_arrays_and_one_filter_for_all_groups(impl, takes):
+    form = "forward", takes.dtype_for("float32"), takes.layout_for("NCX")
+    desc = describe_on(impl, HARD["width1-column"], *form)
+    src, weights = (
+        random(*spec.shape[:-1], spec.shape[-1] + before + after, dtype=spec.dtype)[..., before:-after]
+        for spec, before, after in ((desc.src, 3, 3), (desc.weights, 2, 1))
+    )
+    bounds = {"rtol": 0, "atol": 1e-5} if src.dtype == np.float32 else {}
+    testing.assert_close(Primitive(desc).execute(src, weights), testing.reference(desc, src, weights), **bounds)
+    desc = describe_on(impl, HARD["broadcast-weights"], *form, weights_layout="OIX")
+    src, weights = testing.fill(desc.src), np.broadcast_to(random(1, 1, 3, 3, dtype=src.dtype), desc.weights.shape)
     testing.assert_close(Primitive(desc).execute(src, weights), testing.reference(desc, src, weights))
 
 
@@ -238,18 +248,18 @@ def between_guard_pages(array, at_end):
 
 
 @pytest.mark.parametrize("at_end", [False, True])
-def test_nothing_outside_an_array_is_touched(impl, at_end):
+def test_nothing_outside_an_array_is_touched(impl, takes, at_end):
     def guard(value):
         if isinstance(value, dict):
             return {name: guard(item) for name, item in value.items()}
         return between_guard_pages(value, at_end)
 
     for index, case in enumerate(random_cases(seed=51, count=4 if impl.startswith("cuda") else 24)):
-        for pass_ in PASSES:
+        for pass_ in takes.passes:
             ops = [post.add("skip"), post.prelu("slope")] if pass_ == "forward" else []
             dtype, layout = ("float32", "float16", "float64")[index % 3], ("NCX", "NXC")[index % 2]
-            desc = case.describe(
-                pass_, dtype, layout, bias=True, post_ops=ops, impl="cuda:*" if impl in TENSOR_CORES else impl
+            desc = describe_on(
+                impl, case, pass_, takes.dtype_for(dtype), takes.layout_for(layout), bias=True, post_ops=ops
             )
             arrays, keywords = random_inputs(desc)
             expected = testing.reference(desc, *arrays, **keywords)
@@ -261,26 +271,21 @@ def test_nothing_outside_an_array_is_touched(impl, at_end):
 
 def check_layers_cropped_to_nothing_but_padding(name, dtype, xp):
     """No window reaches dst, so both gradients are zero, whatever lies around grad_dst."""
-    device, checked = name.partition(":")[0], 0
-    # The second layer is for the CUDA specialists that decline the first.
-    for src, weights, groups in (((1, 2, 3, 3, 3), (2, 2, 1, 1, 1), 1), ((1, 8, 3, 3), (8, 1, 1, 1), 8)):
-        axes = range(len(src) - 2)
-        for axis, crop, layout, pass_ in itertools.product(axes, [(-4, 5), (5, -4)], ["NXC", "NCX"], PASSES[1:]):
+    takes, layers = REPERTOIRES[name], [((1, 8, 3, 3), (8, 1, 1, 1), 8), ((1, 2, 3, 3, 3), (2, 2, 1, 1, 1), 1)]
+    for src, weights, groups in layers[:1] if name == "cuda:depthwise" else layers:
+        axes, crops = range(len(src) - 2), [(-4, 5), (5, -4)]
+        for axis, crop, layout, pass_ in itertools.product(axes, crops, takes.layouts, takes.passes[1:]):
             padding = [crop if own == axis else (0, 0) for own in axes]
             case = Case("cropped", True, src, weights, {"padding": padding, "groups": groups})
-            desc = describe(case, pass_, dtype, layout, name, device=device)
-            assert desc or device == "cuda", f"{name} declines {case}"
-            if desc:
-                _, keywords = random_inputs(desc)
-                grad_dst = xp.asarray(np.ones((21, *desc.dst.shape[1:]), dtype))[10:11]
-                result = Primitive(desc).execute(grad_dst, **keywords, out=make_out(desc, testing.fill))
-                assert not to_numpy("result", results(result)[0]).any(), desc.explain()
-                checked += 1
-    assert checked >= 4
+            desc = describe_on(name, case, pass_, dtype, layout, device=name.partition(":")[0])
+            _, keywords = random_inputs(desc)
+            grad_dst = xp.asarray(np.ones((21, *desc.dst.shape[1:]), dtype))[10:11]
+            result = Primitive(desc).execute(grad_dst, **keywords, out=make_out(desc, testing.fill))
+            assert not to_numpy("result", results(result)[0]).any(), desc.explain()
 
 
 def test_a_transposed_layer_cropped_to_nothing_but_padding(impl, dtype, xp, eager_threads):
-    check_layers_cropped_to_nothing_but_padding(impl.partition(",")[0], dtype, xp)
+    check_layers_cropped_to_nothing_but_padding(impl, dtype, xp)
 
 
 @pytest.mark.parametrize("name", ["cpu:depthwise", "cpu:rows"])
@@ -288,12 +293,12 @@ def test_the_cpus_specialists_crop_to_nothing_on_every_instruction_set(name, isa
     check_layers_cropped_to_nothing_but_padding(name, "float32", np)
 
 
-def test_arrays_go_in_without_a_copy(impl, dtype, xp):
-    src, weights = (
-        xp.asarray(random(4, 40, 40, 80, dtype=dtype))[..., :64],
-        xp.asarray(random(8, 64, 1, 1, dtype=dtype)),
-    )
-    primitive = Primitive(ConvDesc(src, weights, layout="NXC", impl=impl))
+def test_arrays_go_in_without_a_copy(impl, takes, dtype, xp):
+    case, device = Case("pointwise", False, (4, 64, 40, 40), (8, 64, 1, 1)), impl.partition(":")[0]
+    desc = describe_on(impl, case, "forward", dtype, takes.layouts[0], weights_layout="OIX", device=device)
+    *outer, inner = desc.src.shape
+    src, weights = xp.asarray(random(*outer, inner + 16, dtype=dtype))[..., :inner], testing.fill(desc.weights)
+    primitive = Primitive(desc)
     out = results(primitive.execute(src, weights))[0]
     tracemalloc.start()
     primitive.execute(src, weights, out=out)

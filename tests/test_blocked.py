@@ -4,11 +4,12 @@ import re
 
 import numpy as np
 import pytest
-from helpers import GENERAL, check_against_reference, random
+from helpers import GENERAL, check_against_reference, poisoned, random
 
 import convprim
 from convprim import ConvDesc, Spec, post, testing
 from convprim.cli.cases import Case
+from convprim.cli.repertoires import describe_on
 from convprim.conf.problem import PASSES
 
 
@@ -16,6 +17,7 @@ def in_blocks(array, block):
     return np.moveaxis(array.reshape(len(array), array.shape[1] // block, block, *array.shape[2:]), 2, -1)
 
 
+@pytest.mark.without("cuda:filter")  # whose planes can't be channels last
 @pytest.mark.parametrize("block", [4, 8, 16, 32, 64])
 def test_blocked_layouts(impl, dtype, block):
     rank = {4: 3, 8: 1}.get(block, 2)
@@ -24,9 +26,11 @@ def test_blocked_layouts(impl, dtype, block):
         case = Case("blocked", transposed, (2, 2 * block, *(5, 4, 6)[:rank]), (*channels, *(2,) * rank), {"stride": 2})
         for pass_ in PASSES:
             ops = [post.add("skip"), post.mul("gain", per="channel")] if pass_ == "forward" else []
-            plain = case.describe(pass_, dtype, "NCX", bias=True, post_ops=ops, impl=impl)
-            desc = plain.replace(src=in_blocks(np.empty(case.src, dtype), block), layout=f"ncx{block}C")
-            assert desc.dst.shape == in_blocks(np.empty(plain.dst.shape), block).shape
+            keywords = {"bias": True, "post_ops": ops, "weights_layout": "IOX" if transposed else "OIX"}
+            plain = describe_on(impl, case, pass_, dtype, "NXC", **keywords)
+            src, dst = (in_blocks(np.moveaxis(poisoned(spec), -1, 1), block) for spec in (plain.src, plain.dst))
+            desc = plain.replace(src=src, layout=f"ncx{block}C")
+            assert desc.dst.shape == dst.shape
             check_against_reference(desc, packed=block == 8)
 
 

@@ -1,57 +1,61 @@
 """The variants of the `impl` fixture against the reference, and against each other."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
 from helpers import (
+    CPU_AND_CUDA,
     FLOATS,
+    H100,
     TENSOR_CORES,
+    TMA_BOXES,
     assert_results_close,
     check_against_reference,
-    describe,
+    errors,
     hard_cases,
-    random,
+    problem,
+    random_cases_for,
 )
 
 import convprim
-from convprim import testing
-from convprim.cli.cases import Case
+from convprim import Spec, testing
+from convprim.cli.cases import Case, arranged
 from convprim.cli.check import capped_at, variants
 from convprim.cli.random_problems import random_cases, random_inputs
-from convprim.conf.problem import PASSES
+from convprim.cli.repertoires import REPERTOIRES, describe_on
+from convprim.conf import cuda_sm80, cuda_sm90
+from convprim.conf.plan import Declined
+from convprim.conf.problem import PASSES, kernel_axes
 
 WEIGHTS_LAYOUTS = {False: ("OIX", "OXI", "XIO"), True: ("IOX", "IXO", "XOI")}
 
 
+def in_weights_layout(desc, index):
+    old, new = desc._problem.weights_layout, WEIGHTS_LAYOUTS[desc._problem.transposed][index]
+    order = WEIGHTS_LAYOUTS[desc._problem.transposed][0]
+    shape = [desc.weights.shape[axis] for axis in kernel_axes(old, desc._problem.rank) if axis is not None]
+    return desc.replace(weights=Spec(arranged(tuple(shape), order, new), desc.weights.dtype), weights_layout=new)
+
+
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
-@pytest.mark.parametrize("type_name", FLOATS)
-def test_random_problems(impl, type_name, layout):
-    seed = FLOATS.index(type_name)
-    if impl in TENSOR_CORES and type_name == "float64":
-        type_name = "bfloat16"
-    checked = 0
-    for index, case in enumerate(random_cases(seed, 24)):
-        keywords = {"bias": index % 2 == 0, "weights_layout": WEIGHTS_LAYOUTS[case.transposed][index % 3]}
-        for pass_ in PASSES:
-            if desc := describe(case, pass_, type_name, layout, impl, **keywords):
-                check_against_reference(desc, index, packed=index % 4 >= 2)
-                checked += 1
-    assert checked >= 8
+@pytest.mark.parametrize("wanted", FLOATS)
+def test_random_problems(impl, takes, wanted, layout):
+    for index, case in enumerate(random_cases_for(impl, FLOATS.index(wanted), 24)):
+        for pass_ in takes.passes:
+            desc = describe_on(impl, case, pass_, takes.dtype_for(wanted), layout, bias=index % 2 == 0)
+            check_against_reference(in_weights_layout(desc, index % 3), index, packed=index % 4 >= 2)
 
 
 @pytest.mark.parametrize("part", range(3))
-def test_hard_cases(impl, part):
-    checked = 0
-    for case, type_name, layout in hard_cases()[part::3]:
-        if impl in TENSOR_CORES and type_name not in ("float16", "float32"):
-            type_name = "bfloat16"
+def test_hard_cases(impl, takes, part):
+    for case, wanted, layout in hard_cases()[part::3]:
+        # On tensor cores, test_quantised.py has the 8-bit inputs.
+        type_name = "bfloat16" if impl in TENSOR_CORES and wanted not in FLOATS else takes.dtype_for(wanted)
         is_float = type_name in FLOATS
-        for pass_ in PASSES if is_float else ["forward"]:
-            if desc := describe(case, pass_, type_name, layout, impl, bias=is_float):
-                check_against_reference(desc)
-                checked += 1
-    assert checked >= 8
+        for pass_ in takes.passes if is_float else ["forward"]:
+            check_against_reference(describe_on(impl, case, pass_, type_name, takes.layout_for(layout), bias=is_float))
 
 
 # Big enough for several blocks on every axis of the plans.
@@ -67,10 +71,28 @@ BLOCKED = [
 
 
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
-def test_problems_of_many_blocks(impl, dtype, layout):
+def test_problems_of_many_blocks(impl, takes, dtype, layout):
     for case in BLOCKED:
-        for pass_ in PASSES:
-            check_against_reference(case.describe(pass_, dtype, layout, impl=impl, bias=True))
+        for pass_ in takes.passes:
+            desc = describe_on(impl, case, pass_, dtype, layout, bias=True)
+            if impl == "cpu:winograd":  # whose promise, for sums this long, is on the L2 error
+                assert max(errors(desc)) <= 1e-5, desc.explain()
+            else:
+                check_against_reference(desc)
+
+
+@pytest.mark.parametrize(
+    ("planner", "reasons"), [(cuda_sm90, "TMA|groups need"), (cuda_sm80, "too large for shared memory")]
+)
+def test_tensor_cores_need_a_case_reshaped_only_for_their_stated_limits(planner, reasons):
+    """Else a planner that began to decline too much would go unnoticed."""
+    cases = [*BLOCKED, *(case for case, _, _ in hard_cases()), *random_cases(0, 24)]
+    forms = itertools.cycle(itertools.product(("bfloat16", "float32"), ("NXC", "NCX")))
+    for case, pass_ in itertools.product(cases, PASSES):
+        try:
+            planner.plan(problem(case, pass_, *next(forms)), H100, None)
+        except Declined as reason:
+            assert case not in BLOCKED and re.search(reasons, str(reason)), f"{case.name} {pass_}: {reason}"
 
 
 MIXED = [
@@ -81,41 +103,41 @@ MIXED = [
 ]
 
 
+@pytest.mark.without("cpu:winograd")
 @pytest.mark.parametrize("type_name", ["float16", "bfloat16"])
 def test_float32_dst_and_bias_beside_16_bit_inputs(impl, type_name):
-    """The backward passes then read a float32 grad_dst, which some must leave to the fallback."""
-    listed = f"{impl},{'cuda:simt' if impl.startswith('cuda') else 'cpu:gemm'}"
-    for case, pass_ in itertools.product(MIXED, PASSES):
-        desc = case.describe(pass_, type_name, "NXC", bias=True, dst_dtype="float32", impl=listed)
+    """The backward passes then read a float32 grad_dst, which some decline."""
+    for case, pass_ in itertools.product(MIXED, PASSES[:1] if impl in (*TENSOR_CORES, *TMA_BOXES) else PASSES):
+        desc = describe_on(impl, case, pass_, type_name, "NXC", bias=True, dst_dtype="float32")
         assert desc.dst.dtype == np.float32
         check_against_reference(desc.replace(bias=convprim.Spec(desc.bias.shape, "float32")))
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param(None, id="all", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", CPU_AND_CUDA)
 @pytest.mark.parametrize("type_name", ["float32", "bfloat16"])
 def test_implementations_give_the_same_bits_when_sums_are_exact(backend, type_name):
-    for case, pass_ in itertools.product(random_cases(seed=11, count=12), PASSES):
-        desc = case.describe(pass_, type_name, "NXC", impl="cpu:reference")
-        arrays, keywords = random_inputs(desc)
-        arrays = [None if array is None else np.rint(array) for array in arrays]
-        keywords = {name: np.rint(array) for name, array in keywords.items() if name != "operands"}
-        outcomes = [convprim.Primitive(desc).execute(*arrays, **keywords)]
-        for name, isa in variants(backend):
+    for name, isa in variants(backend):
+        takes = REPERTOIRES[name]
+        passes = takes.passes if takes.algorithm == "direct" and type_name in takes.dtypes else ()
+        for case, pass_ in itertools.product(random_cases_for(name, seed=11, count=12), passes):
             with capped_at(isa):
-                other = describe(case, pass_, type_name, "NXC", name)
-                outcomes += [convprim.Primitive(other).execute(*arrays, **keywords)] if other else []
-        assert len(outcomes) > 1
-        for one, other in itertools.pairwise(outcomes):
-            assert_results_close(one, other, desc.explain(), ulps=0)
+                desc = describe_on(name, case, pass_, type_name, "NXC")
+            arrays, keywords = random_inputs(desc)
+            arrays = [None if array is None else np.rint(array) for array in arrays]
+            keywords = {name: np.rint(array) for name, array in keywords.items() if name != "operands"}
+            expected = convprim.Primitive(desc.replace(impl="cpu:reference")).execute(*arrays, **keywords)
+            actual = convprim.Primitive(desc).execute(*arrays, **keywords)
+            assert_results_close(actual, expected, desc.explain(), ulps=0)
 
 
+@pytest.mark.without("cuda:filter")
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
-def test_the_three_passes_are_adjoint(impl, layout):
+def test_the_three_passes_are_adjoint(impl, takes, layout):
     """<conv(x, w), g> = <x, backward_data(g, w)> = <w, backward_weights(g, x)>."""
-    type_name, tolerance = ("bfloat16", 2e-2) if impl in TENSOR_CORES else ("float64", 1e-12)
-    listed = f"{impl},{'cuda:simt' if impl.startswith('cuda') else 'cpu:gemm'}"
-    for case in random_cases(seed=5, count=20):
-        desc = case.describe("forward", type_name, layout, impl=listed)
+    type_name = takes.dtype_for("float64")
+    tolerance = {"float64": 1e-12, "float32": 2e-5, "bfloat16": 2e-2}[type_name]
+    for case in random_cases_for(impl, seed=5, count=20):
+        desc = describe_on(impl, takes.reshape(case, "forward", type_name, layout), "forward", type_name, layout)
         x, w, g = (testing.fill(spec, seed=seed) for seed, spec in enumerate((desc.src, desc.weights, desc.dst)))
         pairs = [
             (convprim.Primitive(desc).execute(x, w), g),
@@ -134,13 +156,32 @@ def test_gemm_without_a_blas(isa, no_blas):
             check_against_reference(case.describe(pass_, type_name, layout, impl="cpu:gemm"))
 
 
-def test_an_empty_batch_gives_empty_outputs_and_zero_gradients(impl, dtype):
-    src, weights = random(0, 8, 6, 7, dtype=dtype), random(5, 8, 3, 3, dtype=dtype)
-    dst = convprim.conv(src, weights, impl=impl)
-    assert dst.shape == (0, 5, 4, 5)
-    backend = impl.partition(":")[0]
-    gradients = convprim.conv_backward_weights(dst, src=src, weights_shape=weights.shape, bias=True, backend=backend)
-    assert [(array.shape, array.any()) for array in gradients] == [(weights.shape, False), ((5,), False)]
+EMPTY = Case("empty", False, (0, 8, 6, 7), (5, 8, 3, 3))
+
+
+@pytest.mark.without(*TMA_BOXES)
+def test_an_empty_batch_gives_an_empty_output(impl, dtype):
+    desc = describe_on(impl, EMPTY, "forward", dtype, "NCX")
+    (src, weights, _), _ = random_inputs(desc)
+    dst = convprim.conv(src, weights, groups=desc._problem.groups, algorithm=desc._problem.algorithm, impl=impl)
+    assert dst.shape == (0, len(weights), 4, 5)
+
+
+def check_zero_gradients(dtype, **keywords):
+    dst, src, shape = np.empty((0, 5, 4, 5), dtype), np.empty(EMPTY.src, dtype), EMPTY.weights
+    gradients = convprim.conv_backward_weights(dst, src=src, weights_shape=shape, bias=True, **keywords)
+    assert [(array.shape, array.any()) for array in gradients] == [(shape, False), ((5,), False)]
+
+
+@pytest.mark.without("cuda:sm90", "cuda:filter", *TMA_BOXES)
+def test_an_empty_batch_gives_zero_gradients(impl, takes, dtype):
+    check_zero_gradients(dtype, impl=impl, algorithm=takes.algorithm)
+
+
+@pytest.mark.parametrize("backend", CPU_AND_CUDA)
+def test_dispatch_finds_a_kernel_for_the_gradients_of_an_empty_batch(backend):
+    for dtype in ("float32", "bfloat16"):
+        check_zero_gradients(dtype, backend=backend)
 
 
 @pytest.mark.parametrize("impl_name", ["cpu:gemm", "cpu:direct", pytest.param("cuda:simt", marks=pytest.mark.gpu)])
@@ -152,7 +193,7 @@ def test_the_largest_steps(impl_name):
         check_against_reference(case.describe(pass_, "float32", "NCX", impl=impl_name, bias=True))
 
 
-def test_a_batch_past_65535(impl, dtype):
+def test_a_batch_past_65535(impl, takes, dtype):
     case = Case("long-batch", False, (70001, 2, 3), (3, 2, 2))
-    for pass_ in PASSES:
-        check_against_reference(case.describe(pass_, dtype, "NCX", impl=impl))
+    for pass_ in takes.passes:
+        check_against_reference(describe_on(impl, case, pass_, dtype, takes.layout_for("NCX")))

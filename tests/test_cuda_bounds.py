@@ -7,8 +7,8 @@ import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases, random_inputs
+from convprim.cli.repertoires import REPERTOIRES, describe_on
 from convprim.conf import cuda_sm90
-from convprim.conf.problem import PASSES
 
 pytestmark = pytest.mark.gpu
 
@@ -27,23 +27,23 @@ QUANT = convprim.Quant(src_zero_point=3, weights_zero_point=-2)
 FORMS = {
     "float32": ("float32", "NXC", {"impl": "cuda:simt"}),
     "channels-first": ("float64", "NCX", {"impl": "cuda:simt"}),
-    "tensor-cores": ("bfloat16", "NXC", {"impl": "cuda:sm90,cuda:simt"}),
-    "tensor-cores-reordered": ("float16", "NCX", {"impl": "cuda:sm90,cuda:simt"}),
-    "limbs-channels-first": ("float32", "NCX", {"impl": "cuda:sm90,cuda:simt"}),
-    "sliding": ("bfloat16", "NXC", {"impl": "cuda:sm90,cuda:simt"}),
-    "limbs": ("float32", "NXC", {"impl": "cuda:sm90,cuda:simt"}),
-    "patches": ("bfloat16", "NXC", {"impl": "cuda:sm80,cuda:simt"}),
-    "gathered-limbs": ("float32", "NCX", {"impl": "cuda:sm80,cuda:simt"}),
-    "direct": ("bfloat16", "NXC", {"impl": "cuda:direct,cuda:simt"}),
-    "direct-planes": ("float32", "NCX", {"impl": "cuda:direct,cuda:simt"}),
-    "direct-mirrored": ("float32", "NCX", {"impl": "cuda:direct,cuda:simt", "padding_mode": "symmetric"}),
-    "filter": ("float32", "NCX", {"impl": "cuda:filter,cuda:simt"}),
-    "filter-wrapped": ("float64", "NCX", {"impl": "cuda:filter,cuda:simt", "padding_mode": "wrap"}),
-    "depthwise": ("float16", "NXC", {"impl": "cuda:depthwise,cuda:simt"}),
-    "narrow": ("bfloat16", "NXC", {"impl": "cuda:narrow,cuda:simt"}),
-    "reflected": ("complex64", "NXC", {"padding_mode": "reflect"}),
+    "tensor-cores": ("bfloat16", "NXC", {"impl": "cuda:sm90"}),
+    "tensor-cores-reordered": ("float16", "NCX", {"impl": "cuda:sm90"}),
+    "limbs-channels-first": ("float32", "NCX", {"impl": "cuda:sm90"}),
+    "sliding": ("bfloat16", "NXC", {"impl": "cuda:sm90"}),
+    "limbs": ("float32", "NXC", {"impl": "cuda:sm90"}),
+    "patches": ("bfloat16", "NXC", {"impl": "cuda:sm80"}),
+    "gathered-limbs": ("float32", "NCX", {"impl": "cuda:sm80"}),
+    "direct": ("bfloat16", "NXC", {"impl": "cuda:direct"}),
+    "direct-planes": ("float32", "NCX", {"impl": "cuda:direct"}),
+    "direct-mirrored": ("float32", "NCX", {"impl": "cuda:direct", "padding_mode": "symmetric"}),
+    "filter": ("float32", "NCX", {"impl": "cuda:filter"}),
+    "filter-wrapped": ("float64", "NCX", {"impl": "cuda:filter", "padding_mode": "wrap"}),
+    "depthwise": ("float16", "NXC", {"impl": "cuda:depthwise"}),
+    "narrow": ("bfloat16", "NXC", {"impl": "cuda:narrow"}),
+    "reflected": ("complex64", "NXC", {"impl": "cuda:simt", "padding_mode": "reflect"}),
     **{
-        f"quantised-{name}": ("int8", "NXC", {"quant": QUANT, "impl": f"cuda:{name},cuda:simt"})
+        f"quantised-{name}": ("int8", "NXC", {"quant": QUANT, "impl": f"cuda:{name}"})
         for name in ("simt", "sm80", "sm90")
     },
 }
@@ -57,14 +57,18 @@ def unpooled(cupy):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_within_bounds(form, unpooled, monkeypatch):
+    cases = CASES
     if form == "sliding":
+        cases = [case for case in CASES if case.name in ("sliding", "groups")]  # with three taps along w
         monkeypatch.setattr(cuda_sm90, "TILES", [tile for tile in cuda_sm90.TILES if tile.slides])
     dtype, layout, keywords = FORMS[form]
-    for case in (case for case in CASES if not (case.transposed and "padding_mode" in keywords)):
-        for pass_ in ["forward"] if "quant" in keywords else PASSES:
+    takes = REPERTOIRES[keywords["impl"]]
+    passes = takes.padding_mode_passes if "padding_mode" in keywords else takes.passes
+    for case in (case for case in cases if not (case.transposed and "padding_mode" in keywords)):
+        for pass_ in ["forward"] if "quant" in keywords else passes:
             ops = [post.add("skip"), post.prelu("slope")] if pass_ == "forward" and dtype != "complex64" else []
             options = {"device": "cuda", "bias": "quant" not in keywords, "post_ops": ops, **keywords}
-            desc = case.describe(pass_, dtype, layout, **options)
+            desc = describe_on(options.pop("impl"), case, pass_, dtype, layout, **options)
             arrays, named = random_inputs(desc)
             scratchpad = unpooled.empty(desc.scratchpad_bytes, "uint8")
             result = convprim.Primitive(desc).execute(*arrays, **named, scratchpad=scratchpad)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CPU_AND_CUDA, ROOT, run_example
+from helpers import CPU_AND_CUDA, ROOT, SPECIALISTS, run_example
 from torch.nn import functional
 
 import convprim
@@ -44,10 +44,13 @@ def expected(example):
     return functional.linear(x.mean((2, 3)), p["fc.weight"], p["fc.bias"])[0]
 
 
+@pytest.mark.without("cpu:winograd", "cpu:rows", "cuda:filter", "cuda:depthwise")  # which take none of its layers
 def test_logits_match_pytorch(example, expected, impl, dtype, xp):
-    network = example.ResNet18(example.parameters, impl.partition(":")[0], dtype, impl)
-    used = {layer.primitive.desc.impl for layer in network.layers}
-    assert used == set(impl.split(",")) - {"cpu:rows", "cuda:filter", "cuda:depthwise"}  # which take no such layer
+    """A specialist runs the layers that it takes, and must take some."""
+    backend = impl.partition(":")[0]
+    names = [impl, {"cpu": "cpu:gemm", "cuda": "cuda:simt"}[backend]] if impl in SPECIALISTS else [impl]
+    network = example.ResNet18(example.parameters, backend, dtype, ",".join(names))
+    assert {layer.primitive.desc.impl for layer in network.layers} == set(names)
     logits = network(example.image)
     error = testing.relative_error(logits, expected)
     assert logits.argmax() == expected.argmax() and logits.argmax() in example.CATS

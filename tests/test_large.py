@@ -48,15 +48,14 @@ def patches(case, dst_shape):
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("case", "dtype", "layout", "name"),
     [
-        "cpu:gemm",
-        "cpu:*",
-        "cpu:direct,cpu:gemm",
-        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda:simt", "cuda:sm80,cuda:simt", "cuda:*")),
+        pytest.param(*row, name, id=f"{row[0].name}-{name}", marks=[pytest.mark.gpu] * name.startswith("cuda"))
+        for row in CASES
+        for name in ("cpu:gemm", "cpu:*", "cpu:direct", "cuda:simt", "cuda:sm80", "cuda:*")
+        if (row[0].name, name) != ("one-axis-over-2p31", "cuda:sm80")  # which indexes an axis with 32 bits
     ],
 )
-@pytest.mark.parametrize(("case", "dtype", "layout"), CASES, ids=[case.name for case, _, _ in CASES])
 def test_large(case, dtype, layout, name, request):
     xp = request.getfixturevalue("cupy") if name.startswith("cuda") else np
     keywords = {"device": name.partition(":")[0], "weights_layout": "OIX"}

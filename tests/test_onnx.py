@@ -58,7 +58,7 @@ def test_the_cases_were_found():
 
 
 @pytest.mark.parametrize(
-    "name", ["cpu:reference", "cpu:gemm", "cpu:direct,cpu:gemm", pytest.param("cuda:*", marks=pytest.mark.gpu)]
+    "name", ["cpu:reference", "cpu:gemm", "cpu:direct", pytest.param("cuda:*", marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_node(case, name):

@@ -3,17 +3,17 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from helpers import CPU_AND_CUDA, check_against_reference, random
+from helpers import CPU_AND_CUDA, check_against_reference, lacking, random
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases
+from convprim.cli.repertoires import REPERTOIRES, describe_on
 from convprim.conf.padding import MODES
 from convprim.conf.problem import PASSES
 
-# These pad only with zeros, so their fallback would run.
-pytestmark = pytest.mark.without("cuda:depthwise", "cuda:narrow")
+pytestmark = pytest.mark.without(*(name for name, takes in REPERTOIRES.items() if not takes.padding_mode_passes))
 
 CASES = [
     *(case for case in random_cases(seed=31, count=20) if not case.transposed),
@@ -21,11 +21,6 @@ CASES = [
     Case("many-boxes", False, (1, 16, 150, 140), (8, 16, 5, 3), {"padding": (2, 1)}),
     Case("split-depth", False, (1, 4, 3, 3), (600, 4, 3, 3), {"padding": 1}),
 ]
-
-
-@pytest.fixture
-def impl(impl):
-    return "cuda:*" if impl == "cuda:sm90" else impl
 
 
 @pytest.mark.parametrize("mode", MODES[1:])
@@ -49,17 +44,24 @@ def test_the_references_backward_passes_are_the_adjoints(mode):
 
 
 @pytest.mark.parametrize("mode", MODES[1:])
-def test_every_pass(impl, mode, eager_threads):
+def test_every_pass(impl, takes, mode, eager_threads):
     convprim.set_num_threads(3)
     for index, case in enumerate(CASES):
-        for pass_ in [own for own in PASSES if (impl, own) != ("cpu:direct", "backward_data")]:
-            dtype, layout = (
-                ("float32", "bfloat16")[impl == "cuda:*" or (impl == "cuda:sm80" and index % 3 > 0)],
-                ("NCX", "NXC")[index % 2],
-            )
-            check_against_reference(case.describe(pass_, dtype, layout, padding_mode=mode, impl=impl))
+        dtype, layout = "bfloat16" if impl == "cuda:sm80" and index % 3 else "float32", ("NCX", "NXC")[index % 2]
+        for pass_ in takes.padding_mode_passes:
+            check_against_reference(describe_on(impl, case, pass_, dtype, layout, padding_mode=mode))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", MODES[1:])
+def test_a_gpu_finds_a_kernel_for_every_pass_of_16_bit_layers(mode):
+    for index, case in enumerate(CASES):
+        for pass_ in PASSES:
+            layout = ("NCX", "NXC")[index % 2]
+            check_against_reference(case.describe(pass_, "bfloat16", layout, padding_mode=mode, backend="cuda"))
+
+
+@pytest.mark.without(*lacking("uint8"))
 def test_with_a_zero_point(impl):
     src, weights = testing.fill(Spec((2, 8, 5), "uint8")), testing.fill(Spec((3, 8, 3), "int8"))
     quant = convprim.Quant(src_zero_point=100)

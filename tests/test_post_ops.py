@@ -1,11 +1,22 @@
 import numpy as np
 import pytest
 import torch
-from helpers import BINARY_POST_OPS, TENSOR_CORES, UNARY_POST_OPS, assert_results_close, check_against_reference, random
+from helpers import (
+    BINARY_POST_OPS,
+    UNARY_POST_OPS,
+    along_the_row,
+    assert_results_close,
+    check_against_reference,
+    fan_in,
+    full,
+    lacking,
+    random,
+)
 
 import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
+from convprim.cli.repertoires import describe_on
 
 CHAINS = {
     "relu": [post.relu()],
@@ -24,13 +35,21 @@ ODD = Case("odd", False, (2, 5, 23), (7, 5, 2), {"stride": 2})
 GROUPED = Case("grouped", False, (2, 128, 5, 6), (48, 64, 1, 1), {"groups": 2})
 DEEP = Case("deep", False, (1, 512, 3, 3), (24, 512, 3, 3), {"padding": 1})
 TRANSPOSED = Case("transposed", True, (2, 128, 5, 6), (128, 8, 3, 2), {"stride": (2, 3), "groups": 2})
+POINTWISE = Case("pointwise", False, (1, 8, 4), (8, 8, 1))
+
+
+def passing_through(impl, count, dtype, outputs=1, **keywords):
+    """A layer whose weights of one give each of `count` values to the post-ops, in every channel."""
+    return describe_on(
+        impl, Case("identity", False, (1, 1, count), (outputs, 1, 1)), "forward", dtype, "NXC", **keywords
+    )
 
 
 @pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
 def test_chains_match_the_reference(impl, dtype, layout, chain):
     for case in (CONV, ODD, GROUPED, DEEP, TRANSPOSED):
-        check_against_reference(case.describe("forward", dtype, layout, bias=True, post_ops=CHAINS[chain], impl=impl))
+        check_against_reference(describe_on(impl, case, "forward", dtype, layout, bias=True, post_ops=CHAINS[chain]))
 
 
 def test_the_reference_runs_them_in_order_after_the_bias():
@@ -41,15 +60,17 @@ def test_the_reference_runs_them_in_order_after_the_bias():
     assert result.tolist() == [[[-2, 5, 20]]]
 
 
-def test_they_run_before_the_rounding(impl):
-    src, weights = np.full((1, 8, 4), 256, np.float16), np.full((8, 8, 1), 256, np.float16)
-    result = convprim.conv(src, weights, post_ops=[post.linear(2**-10)], impl=impl)
-    assert (result == 512).all()
+@pytest.mark.without(*lacking("float16"))
+def test_they_run_before_the_rounding(impl, takes):
+    desc = describe_on(impl, POINTWISE, "forward", "float16", takes.layout_for("NCX"), post_ops=[post.linear(2**-10)])
+    result = convprim.Primitive(desc).execute(full(desc.src, 256), full(desc.weights, 256))
+    assert (result == 64 * fan_in(desc)).all()
 
 
-def test_nan_survives(impl, dtype):
-    src = np.full((1, 8, 4), np.nan, dtype)
-    result = convprim.conv(src, np.ones((8, 8, 1), dtype), post_ops=[post.relu(), post.clip(0, 1)], impl=impl)
+def test_nan_survives(impl, takes, dtype):
+    ops = [post.relu(), post.clip(0, 1)]
+    desc = describe_on(impl, POINTWISE, "forward", dtype, takes.layout_for("NCX"), post_ops=ops)
+    result = convprim.Primitive(desc).execute(full(desc.src, np.nan), full(desc.weights, 1))
     assert np.isnan(result.astype(np.float32)).all()
 
 
@@ -57,7 +78,7 @@ def test_nan_survives(impl, dtype):
 def test_out_may_be_the_operand(impl, dtype, xp, layout):
     ops = [post.linear(2), post.add("old", scale=0.5)]
     device = impl.partition(":")[0]
-    desc = DEEP.describe("forward", dtype, layout, device=device, post_ops=ops, impl=impl)
+    desc = describe_on(impl, DEEP, "forward", dtype, layout, device=device, post_ops=ops)
     src, weights, out = (testing.fill(spec, seed=seed) for seed, spec in enumerate((desc.src, desc.weights, desc.dst)))
     expected = testing.reference(desc, src, weights, operands={"old": out})
     assert convprim.Primitive(desc).execute(src, weights, operands={"old": out}, out=out) is out
@@ -65,15 +86,17 @@ def test_out_may_be_the_operand(impl, dtype, xp, layout):
 
 
 @pytest.mark.parametrize("scalar", [3, 3.0, np.float64(3), np.float16(3), np.array(3, np.float32)])
-def test_a_tensor_operand_may_be_any_scalar(impl, dtype, scalar):
-    zeros = np.zeros((1, 8, 1), dtype)
-    result = convprim.conv(zeros, zeros, post_ops=[post.add("c", per="tensor")], operands={"c": scalar}, impl=impl)
-    assert result.astype(np.float32).item() == 3
+def test_a_tensor_operand_may_be_any_scalar(impl, takes, dtype, scalar):
+    desc = describe_on(
+        impl, POINTWISE, "forward", dtype, takes.layout_for("NCX"), post_ops=[post.add("c", per="tensor")]
+    )
+    result = convprim.Primitive(desc).execute(full(desc.src, 0), full(desc.weights, 0), operands={"c": scalar})
+    assert (result == 3).all()
 
 
 def test_the_longest_chain(impl, dtype):
     ops = [post.add(f"x{index}", per="channel") for index in range(32)]
-    check_against_reference(ODD.describe("forward", dtype, "NXC", bias=True, post_ops=ops, impl=impl))
+    check_against_reference(describe_on(impl, ODD, "forward", dtype, "NXC", bias=True, post_ops=ops))
 
 
 @pytest.mark.parametrize(
@@ -147,15 +170,15 @@ def test_the_references_formulas_are_pytorchs(op):
     testing.assert_close(result, in_pytorch(op, torch.tensor(src)), rtol=1e-13, atol=1e-14)
 
 
-@pytest.mark.parametrize("type_name", ["float32", "float64"])
-def test_every_unary_post_op_over_the_whole_range(impl, type_name):
-    src, limits = awkward_values(type_name), np.finfo(type_name)
-    dst_dtype = type_name
-    if impl in TENSOR_CORES and type_name == "float64":
-        src, dst_dtype, limits = awkward_values("float32").astype("bfloat16"), "float32", np.finfo("float32")
-    weights = np.ones((1 if type_name == "float32" else 2, 1, 1), src.dtype)
+@pytest.mark.without("cpu:winograd")  # which mixes neighbouring values
+@pytest.mark.parametrize("wanted", ["float32", "float64"])
+def test_every_unary_post_op_over_the_whole_range(impl, takes, wanted):
+    dtype = takes.dtype_for(wanted)
+    dst_dtype = "float64" if dtype == "float64" else "float32"
+    values, limits, outputs = awkward_values(dst_dtype), np.finfo(dst_dtype), 1 if wanted == "float32" else 2
     for op in UNARY_POST_OPS + POWERS:
-        desc = convprim.ConvDesc(src, weights, post_ops=[op], dst_dtype=dst_dtype, impl=impl)
+        desc = passing_through(impl, values.size, dtype, outputs, post_ops=[op], dst_dtype=dst_dtype)
+        src, weights = along_the_row(values, desc.src), full(desc.weights, 1)
         # Some take a difference near zero, which leaves only an absolute bound.
         floor = (
             limits.eps if op.kind in ("gelu", "gelu_tanh", "linear", "hardswish", "hardsigmoid") else 1e3 * limits.tiny
@@ -165,7 +188,7 @@ def test_every_unary_post_op_over_the_whole_range(impl, type_name):
 
 
 @pytest.mark.parametrize("per", ["element", "channel", "sample_channel", "tensor"])
-def test_every_binary_post_op(impl, dtype, per):
+def test_every_binary_post_op(impl, takes, dtype, per):
     ops = [getattr(post, name)(name, per=per, scale=0.5, zero_point=-8 * (name == "div")) for name in BINARY_POST_OPS]
     ops = [*ops, post.prelu("slope"), post.sub("bytes", per=per, dtype="int8", scale=0.01, zero_point=3)]
     for case, layout in (
@@ -173,7 +196,7 @@ def test_every_binary_post_op(impl, dtype, per):
         (ODD, "NCX"),
         (TRANSPOSED, "NXC"),
     ):
-        check_against_reference(case.describe("forward", dtype, layout, post_ops=ops, impl=impl))
+        check_against_reference(describe_on(impl, case, "forward", dtype, takes.layout_for(layout), post_ops=ops))
 
 
 @pytest.mark.parametrize(
@@ -188,10 +211,10 @@ def test_binary_post_ops_take_the_sum_first(name, expected):
     assert result.tolist() == [[expected]]
 
 
+@pytest.mark.without("cpu:winograd")
 @pytest.mark.parametrize("name", ["maximum", "minimum"])
 def test_nan_on_either_side_survives(impl, dtype, name):
-    src, other = np.array([[[np.nan, 1, 2]]], dtype), np.array([[[1, np.nan, 2]]], dtype)
-    result = convprim.conv(
-        src, np.ones((1, 1, 1), dtype), post_ops=[getattr(post, name)("x")], operands={"x": other}, impl=impl
-    )
-    testing.assert_close(result, [[[np.nan, np.nan, 2]]], ulps=0)
+    desc = passing_through(impl, 3, dtype, post_ops=[getattr(post, name)("x")])
+    src, other = along_the_row([np.nan, 1, 2], desc.src), along_the_row([1, np.nan, 2], desc.dst)
+    result = convprim.Primitive(desc).execute(src, full(desc.weights, 1), operands={"x": other})
+    testing.assert_close(result, along_the_row([np.nan, np.nan, 2], desc.dst), ulps=0)

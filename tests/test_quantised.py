@@ -3,21 +3,21 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import HARD, dirty_out
+from helpers import HARD, dirty_out, lacking
 
 import convprim
 from convprim import ConvDesc, Primitive, Quant, Spec, post, testing
 from convprim.cli.random_problems import random_cases, random_inputs
+from convprim.cli.repertoires import describe_on
 
-# These take only floats, so their fallbacks would run.
-pytestmark = pytest.mark.without("cpu:rows", "cuda:direct", "cuda:filter", "cuda:depthwise", "cuda:narrow")
+pytestmark = pytest.mark.without(*lacking("int8"))
 
 BYTES = ("uint8", "int8")
 
 
 def quantised(case, impl, src_type, weights_type, layout="NXC", bias=None, per_channel=False, **keywords):
     """With zero points away from zero, and scales that spread the results over an 8-bit range."""
-    desc = case.describe("forward", src_type, layout, impl="cpu:reference")
+    desc = describe_on(impl, case, "forward", src_type, layout)
     channels = desc.dst.shape[1 if layout == "NCX" else -1]
     rng, count = np.random.default_rng(channels), channels if per_channel else 1
     fields = {"src_zero_point": 121 if src_type == "uint8" else -7}
@@ -26,12 +26,12 @@ def quantised(case, impl, src_type, weights_type, layout="NXC", bias=None, per_c
     if dst != "int32":
         fields |= {
             "src_scale": 0.02,
-            "weights_scale": rng.uniform(0.5, 2, count) / 100 / np.prod(case.weights[1:]) ** 0.5,
+            "weights_scale": rng.uniform(0.5, 2, count) / 100 / np.prod(desc.weights.shape[1:]) ** 0.5,
         }
     if dst in BYTES:
         fields |= {"dst_scale": 0.03, "dst_zero_point": 5}
     weights, bias = Spec(desc.weights.shape, weights_type), bias and Spec(channels, bias)
-    return desc.replace(weights=weights, bias=bias, quant=Quant(**fields), impl=impl, **keywords)
+    return desc.replace(weights=weights, bias=bias, quant=Quant(**fields), **keywords)
 
 
 def check(desc, packed=False, **call):
@@ -51,36 +51,28 @@ def check(desc, packed=False, **call):
 
 
 @pytest.mark.parametrize(("src_type", "weights_type"), list(itertools.product(BYTES, BYTES)))
-def test_int32_is_exact(impl_or_simt, src_type, weights_type):
+def test_int32_is_exact(impl, src_type, weights_type):
     for index, case in enumerate(random_cases(seed=21, count=12)):
         layout, bias = ("NCX", "NXC")[index % 2], "int32" if index % 3 else None
-        desc = quantised(case, impl_or_simt, src_type, weights_type, layout, bias, index % 4 > 0, dst_dtype="int32")
+        desc = quantised(case, impl, src_type, weights_type, layout, bias, index % 4 > 0, dst_dtype="int32")
         check(desc, packed=index % 4 > 1)
 
 
 @pytest.mark.parametrize("dst", ["float32", "float16", "bfloat16", *BYTES])
-def test_every_dst_type(impl_or_simt, dst):
+def test_every_dst_type(impl, dst):
     ops = [post.add("skip", scale=0.01, zero_point=2), post.leaky_relu(0.5), post.mul("gain", per="channel")]
     for index, case in enumerate(random_cases(seed=22, count=8)):
         layout, bias = ("NCX", "NXC")[index % 2], (None, "int32", "float32")[index % 3]
         check(
             quantised(
-                case,
-                impl_or_simt,
-                "uint8",
-                "int8",
-                layout,
-                bias,
-                index > 2,
-                dst_dtype=dst,
-                post_ops=ops[: index % 2 * 3],
+                case, impl, "uint8", "int8", layout, bias, index > 2, dst_dtype=dst, post_ops=ops[: index % 2 * 3]
             )
         )
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_execute_replaces_the_values_for_one_call(impl_or_simt, packed):
-    desc = quantised(HARD["int8-relu-last"], impl_or_simt, "int8", "int8", per_channel=True, dst_dtype="uint8")
+def test_execute_replaces_the_values_for_one_call(impl, packed):
+    desc = quantised(HARD["int8-relu-last"], impl, "int8", "int8", per_channel=True, dst_dtype="uint8")
     own = desc._problem.quant
     for changes in (
         {"src_scale": 0.01, "src_zero_point": 9, "dst_zero_point": 100},
@@ -91,9 +83,9 @@ def test_execute_replaces_the_values_for_one_call(impl_or_simt, packed):
     check(desc, packed)
 
 
-def test_packed_weights_follow_each_descriptors_zero_point(impl_or_simt):
+def test_packed_weights_follow_each_descriptors_zero_point(impl):
     src, weights = np.ones((1, 1, 1), np.int8), np.full((1, 1, 1), 10, np.int8)
-    descs = [ConvDesc(src, weights, quant=Quant(weights_zero_point=zero), impl=impl_or_simt) for zero in (0, 4)]
+    descs = [ConvDesc(src, weights, quant=Quant(weights_zero_point=zero), impl=impl) for zero in (0, 4)]
     packed = Primitive(descs[1]).pack_weights(weights)
     assert [Primitive(desc).execute(src, packed).item() for desc in descs] == [10, 6]
 
@@ -107,29 +99,30 @@ def test_packed_weights_follow_each_descriptors_zero_point(impl_or_simt):
         ("s32-beyond-2p24", np.int8(127), 127, 1201 * 127 * 127),
     ],
 )
-def test_sums_neither_saturate_nor_round(impl_or_simt, name, src, weight, expected):
-    result = convprim.conv(
-        np.full(HARD[name].src, src), np.full(HARD[name].weights, weight, np.int8), impl=impl_or_simt
-    )
+def test_sums_neither_saturate_nor_round(impl, name, src, weight, expected):
+    src, weights = np.full(HARD[name].src, src), np.full(HARD[name].weights, weight, np.int8)
+    if impl == "cpu:depthwise" and name == "s32-beyond-2p24":  # its long sums run over taps
+        src, weights = (array.reshape(len(array), 1, 1201, -1) for array in (src, weights))
+    result = convprim.conv(src, weights, impl=impl)
     assert result.dtype == np.int32
     assert (result == expected).all()
 
 
-def test_int32_wraps(impl_or_simt):
-    full = np.full((1, 40000, 1), 255, np.uint8)
-    assert convprim.conv(full, full, np.int32([7]), impl=impl_or_simt).item() == 40000 * 255 * 255 + 7 - 2**32
+def test_int32_wraps(impl):
+    full = np.full((1, 8, 5000) if impl == "cpu:depthwise" else (1, 40000, 1), 255, np.uint8)
+    assert convprim.conv(full, full, np.int32([7]), impl=impl).item() == 40000 * 255 * 255 + 7 - 2**32
 
 
-def test_padding_is_real_zero(impl_or_simt):
+def test_padding_is_real_zero(impl):
     case = HARD["zero-point-padding"]
     src, weights = np.full(case.src, 77, np.uint8), testing.fill(Spec(case.weights, "int8"))
-    assert not convprim.conv(src, weights, quant=Quant(src_zero_point=77), impl=impl_or_simt, **case.options).any()
+    assert not convprim.conv(src, weights, quant=Quant(src_zero_point=77), impl=impl, **case.options).any()
 
 
-def test_rounding_saturation_and_nan(impl_or_simt):
+def test_rounding_saturation_and_nan(impl):
     src, one = np.zeros((1, 1, 9), np.int8), np.ones((1, 1, 1), np.int8)
     values = np.float32([[[1, 3, 5, -3, 1000, -1000, np.inf, -np.inf, np.nan]]])
-    keywords = {"post_ops": [post.add("x", dtype="float32")], "operands": {"x": values}, "impl": impl_or_simt}
+    keywords = {"post_ops": [post.add("x", dtype="float32")], "operands": {"x": values}, "impl": impl}
     for dst, expected in (("int8", [2, 2, 4, 0, 127, -128, 127, -128, 1]), ("uint8", [2, 2, 4, 0, 255, 0, 255, 0, 1])):
         result = convprim.conv(src, one, quant=Quant(dst_scale=2, dst_zero_point=1), dst_dtype=dst, **keywords)
         assert result.tolist() == [[expected]]
@@ -139,35 +132,31 @@ def test_rounding_saturation_and_nan(impl_or_simt):
     ("scales", "expected"),
     [((3e38, 0, 1), 7), ((3e38, -1, 1), 0), ((2.0**-70, 2.0**-70, 2.0**-140), 12), ((2.0**100, 2.0**24, 2.0**127), 8)],
 )
-def test_scales_at_the_ends_of_float32(impl_or_simt, scales, expected):
+def test_scales_at_the_ends_of_float32(impl, scales, expected):
     quant = Quant(src_scale=scales[0], weights_scale=scales[1], dst_scale=scales[2], dst_zero_point=7)
     assert (
-        convprim.conv(np.int8([[[5]]]), np.int8([[[1]]]), quant=quant, dst_dtype="uint8", impl=impl_or_simt).item()
-        == expected
+        convprim.conv(np.int8([[[5]]]), np.int8([[[1]]]), quant=quant, dst_dtype="uint8", impl=impl).item() == expected
     )
 
 
-def test_a_tie_is_exact_where_the_inverse_of_the_scale_is_not(impl_or_simt):
+def test_a_tie_is_exact_where_the_inverse_of_the_scale_is_not(impl):
     src, quant = (
         np.arange(-127, 128, 2).astype(np.int8)[None, None],
         Quant(src_scale=24.5, dst_scale=49, dst_zero_point=3),
     )
-    result = convprim.conv(src, np.int8([[[1]]]), quant=quant, dst_dtype="int8", impl=impl_or_simt)
+    result = convprim.conv(src, np.int8([[[1]]]), quant=quant, dst_dtype="int8", impl=impl)
     assert (result == np.rint(src / 2 + 3)).all()
 
 
-def test_a_large_zero_point_does_not_make_a_tie(impl_or_simt):
+def test_a_large_zero_point_does_not_make_a_tie(impl):
     quant = Quant(src_scale=0.25000003, dst_zero_point=128)
-    assert (
-        convprim.conv(np.uint8([[[2]]]), np.int8([[[1]]]), quant=quant, dst_dtype="uint8", impl=impl_or_simt).item()
-        == 129
-    )
+    assert convprim.conv(np.uint8([[[2]]]), np.int8([[[1]]]), quant=quant, dst_dtype="uint8", impl=impl).item() == 129
 
 
-def test_a_residual_is_added_before_saturating(impl_or_simt):
+def test_a_residual_is_added_before_saturating(impl):
     src, weights, skip = (np.full((1, 1, 1), value, np.int8) for value in (100, 2, -120))
     keywords = {"post_ops": [post.add("skip")], "operands": {"skip": skip}, "out": skip}
-    assert convprim.conv(src, weights, quant=Quant(), dst_dtype="int8", impl=impl_or_simt, **keywords).item() == 80
+    assert convprim.conv(src, weights, quant=Quant(), dst_dtype="int8", impl=impl, **keywords).item() == 80
 
 
 @pytest.mark.parametrize(
@@ -175,7 +164,10 @@ def test_a_residual_is_added_before_saturating(impl_or_simt):
     [
         ({"dst_dtype": "float32"}, "only int32, unless you pass quant"),
         ({"post_ops": [post.relu()]}, "int32 takes no post_ops"),
-        ({"bias": Spec(2, "float32")}, "cast bias to int32"),
+        ({"bias": Spec(2, "int64")}, "cast bias to int32"),
+        ({"bias": Spec(2, "float32")}, 'pass quant and dst_dtype="float32"'),
+        ({"bias": Spec(2, "float64"), "quant": Quant()}, "cast bias to float32"),
+        ({"weights": Spec((2, 2, 1), "float8_e4m3fn")}, "cast both to float32"),
         ({"weights": Spec((2, 2, 1), "float32")}, "cast src to float32"),
         ({"quant": Quant(src_scale=2), "dst_dtype": "int32"}, "int32 takes no src_scale"),
         ({"quant": Quant(dst_zero_point=2)}, "float32 takes no dst_zero_point"),

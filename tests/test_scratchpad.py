@@ -16,6 +16,7 @@ from convprim import ConvDesc, Primitive, Spec, testing
 from convprim._transfer import to_numpy
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases, random_inputs
+from convprim.cli.repertoires import describe_on
 from convprim.conf import scratchpad
 from convprim.conf.allocator import MAX_IDLE_BLOCKS, Allocator, Block
 from convprim.conf.problem import PASSES
@@ -80,11 +81,11 @@ def test_interrupts_leave_no_lock_held():
 
 
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
-def test_a_dirty_buffer_of_exactly_that_size_is_enough(impl, dtype, xp, layout):
+def test_a_dirty_buffer_of_exactly_that_size_is_enough(impl, takes, dtype, xp, layout):
     guard = 4096
     for case in (LAYER, POINTWISE):
-        for pass_ in PASSES:
-            desc = case.describe(pass_, dtype, layout, device=impl.partition(":")[0], bias=True, impl=impl)
+        for pass_ in takes.passes:
+            desc = describe_on(impl, case, pass_, dtype, layout, device=impl.partition(":")[0], bias=True)
             arrays, keywords = random_inputs(desc)
             memory = xp.asarray(np.full(desc.scratchpad_bytes + 2 * guard + 1, 0xFF, np.uint8))
             convprim.clear_cache()

@@ -9,6 +9,7 @@ import convprim
 from convprim import Primitive
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases, random_inputs
+from convprim.cli.repertoires import describe_on
 from convprim.conf.problem import PASSES
 from convprim.cpu import cores
 
@@ -35,10 +36,12 @@ def test_results_at_any_thread_count(threads, name, layout, eager_threads):
             check_against_reference(desc)
 
 
-def test_the_same_bits_from_any_number_of_workers_and_callers(impl, dtype, eager_threads):
+def test_the_same_bits_from_any_number_of_workers_and_callers(impl, takes, dtype, eager_threads):
     convprim.set_num_threads(7)
     descs = [
-        case.describe(pass_, dtype, "NXC", bias=True, impl=impl) for case in (CASES[0], CASES[3]) for pass_ in PASSES
+        describe_on(impl, case, pass_, dtype, takes.layouts[0], bias=True)
+        for case in (CASES[0], CASES[3])
+        for pass_ in takes.passes
     ]
     for desc in descs:
         primitive, (arrays, keywords) = Primitive(desc), random_inputs(desc)
