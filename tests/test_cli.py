@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import convprim
 from convprim import cli
 from convprim.cli import benchdnn, plot
 from convprim.cli.cases import Case, workloads
+from convprim.cli.repertoires import REPERTOIRES, Repertoire
 from convprim.cpu.implementations import CpuKernel
 
 TINY = "mb3ic8ih9oc12kh3ph1"
@@ -64,6 +66,10 @@ def test_benchdnn_syntax_transposed():
         (["explain", "ic4id8ih8oc4kd3kh3"], "all of d, h and w"),
         (["explain", "ic4ih2oc4kh3"], "the filter spans 3"),
         (["explain", TINY, "--dtype", "float8"], "invalid choice"),
+        (["explain", f"--conv --dt=bf16 {TINY}"], f"convprim explain {TINY} --dtype bfloat16\n"),
+        (["bench", "--conv", "--batch=shapes_resnet_50"], "no equivalent of --batch=shapes_resnet_50"),
+        (["bench", "--mb=8", "vgg16"], "of --mb=8. For the rest, write:\n  convprim bench vgg16 --pass forward"),
+        (["bench", TINY, "--dtpye", "f32"], "unrecognized arguments"),
         (["bench", "resnet51"], "The sets are resnet50"),
         (["bench", "vgg16", "--skip", "typo"], "no row"),
         (["bench", TINY, "--impl", "cpu:winograd"], "needs algorithm"),
@@ -105,7 +111,77 @@ def test_explain(capsys):
 def test_check(capsys):
     tallies = run_json(capsys, "check", "--count", "8")["implementations"]
     assert {tally["impl"] for tally in tallies} == set(convprim.implementations()) - {"cpu:reference"}
-    assert all(tally["passed"] == 24 for tally in tallies if tally["impl"] in ("cpu:gemm", "cuda:simt"))
+    for tally in tallies:
+        assert tally["ran"] == tally["passed"] == (16 if tally["impl"] == "cuda:filter" else 24), tally
+
+
+def test_check_fails_if_an_implementation_ran_nothing(capsys, monkeypatch):
+    monkeypatch.setitem(REPERTOIRES, "cpu:winograd", Repertoire())  # without the algorithm that it needs
+    status, out, _ = run(capsys, "check", "--count", "1", "--backend", "cpu")
+    assert status == 1 and "it ran none of its problems" in out
+    assert "0 ran: 0 agree, 0 fail; 3 declined" in out and "3 ran: 3 agree, 0 fail; 0 declined" in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--dtype f32 --layout nchw --pass fwd", ("forward float32", "NCX")),
+        ("--dtype BF16 --layout nhwc --pass BWD_D", ("backward_data bfloat16", "NXC")),
+        ("--dtype f16 --layout abx --pass bwd-w", ("backward_weights float16", "NCX")),
+        ("--dtype half --layout channels-last --pass wgrad", ("backward_weights float16", "NXC")),
+        ("--dtype=fp64 --layout=axb --pass=FWD_I", ("forward float64", "NXC")),
+    ],
+)
+def test_flags_take_other_libraries_spellings(capsys, flags, expected):
+    problem = run_json(capsys, "explain", TINY, *flags.split())["explanation"].splitlines()[0]
+    assert all(part in problem for part in expected)
+
+
+def test_gpu_means_cuda(capsys):
+    assert run(capsys, "explain", TINY, "--backend", "gpu") == run(capsys, "explain", TINY, "--backend", "cuda")
+
+
+@pytest.mark.parametrize("form", ["words", "quoted", "without a command"])
+@pytest.mark.parametrize(
+    ("line", "ours", "lost"),
+    [
+        (
+            "--conv --dir=BWD_W --dt=bf16 --stag=axb --mb=8 ic4ih6oc4kh3ph1",
+            "mb8ic4ih6oc4kh3ph1 --pass backward_weights --dtype bfloat16 --layout NXC",
+            None,
+        ),
+        (
+            "./benchdnn --deconv --mode=P -v1 --cfg=f32 --stag=nchw --dtag=abx --wtag=any "
+            '--mb=1 g1mb32ic4ih6oc4kh3n"a:mb2"',
+            """'mb1g1ic4ih6oc4kh3n"a:mb2"' --transposed --dtype float32 --layout NCX --pass forward""",
+            None,
+        ),
+        (
+            f"--dir=FWD_D,BWD_D --dt=f16:f16:f16 --alg=WINO --engine=cpu --mb=0 {TINY} --json",
+            f"{TINY} --json --pass forward --pass backward_data --dtype float16 --algorithm auto --impl cpu:winograd "
+            "--backend cpu",
+            None,
+        ),
+        (
+            f"--dir=FWD_B --dt=u8:s8:u8 --stag=abx --dtag=axb --attr-post-ops=relu {TINY}",
+            f"{TINY} --pass forward --layout NCX",
+            "--dt=u8:s8:u8 or --dtag=axb or --attr-post-ops=relu or the bias",
+        ),
+    ],
+)
+def test_a_pasted_benchdnn_line_is_answered_with_the_command(capsys, quick, form, line, ours, lost):
+    arguments = {"words": ["bench", *line.split()], "quoted": ["bench", line], "without a command": line.split()}[form]
+    status, out, err = run(capsys, *arguments)
+    assert (status, out, err.splitlines()[-1]) == (2, "", f"  convprim bench {ours}")
+    assert f"no equivalent of {lost}." in err if lost else "no equivalent" not in err
+    assert run(capsys, "bench", *shlex.split(ours))[0] == 0
+
+
+def test_bench_takes_problems_among_its_flags(capsys, quick):
+    rows = run_json(capsys, "bench", TINY, "--pass", "forward", "ic4iw9oc4kw3", "--dtype", "f64", "ic2iw9oc2kw2")[
+        "rows"
+    ]
+    assert [row["problem"] for row in rows] == [TINY, "ic4iw9oc4kw3", "ic2iw9oc2kw2"]
 
 
 @pytest.fixture

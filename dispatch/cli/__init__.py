@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import convprim
-from convprim.cli import bench, benchdnn, check, explain, info
+from convprim.cli import bench, benchdnn, benchdnn_flags, check, explain, info
 from convprim.cli.report import show
 
 COMMANDS = {
@@ -25,9 +25,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument("--json", action="store_true", help="print one JSON object")
         module.add_arguments(command)
-    args = parser.parse_args(argv)
-    module, _ = COMMANDS[args.command]
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
+        if not words or words[0] not in COMMANDS:
+            benchdnn_flags.reject("bench", words)
+            words = words[words.index(parser.parse_args(words).command) :]  # usually this prints and exits
+        name, *rest = words
+        if name in ("bench", "explain"):
+            benchdnn_flags.reject(name, rest)
+        # Only a command's own parser can take positionals among its flags.
+        args, (module, _) = commands.choices[name].parse_intermixed_args(rest), COMMANDS[name]
         return show(module.run(args), args.json, module.render)
     except (convprim.Error, MemoryError) as error:
         print(f"convprim: {error}", file=sys.stderr)

@@ -9,22 +9,26 @@ from typing import Any
 
 import convprim
 from convprim import _environment, post, testing
-from convprim._descriptor import Descriptor
+from convprim.cli import options
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases, random_inputs, results
+from convprim.cli.repertoires import FLOAT_TYPES, REPERTOIRES, describe_on
 from convprim.cli.report import Report, with_progress
 from convprim.conf import arguments
-from convprim.conf.dtypes import FLOATS
 from convprim.conf.machine import ISAS
-from convprim.conf.problem import PASSES
+from convprim.conf.problem import Pass, Problem
 from convprim.cpu import library
 
 TAKE_EVERY_PROBLEM = ("cpu:gemm", "cuda:simt")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", type=str.lower, choices=("cpu", "cuda"), help="default: all that work here")
-    parser.add_argument("--count", type=int, default=24, help="how many random problems (default: 24)")
+    parser.add_argument(
+        "--backend", type=options.backend_name, choices=("cpu", "cuda"), help="default: all that work here"
+    )
+    parser.add_argument(
+        "--count", type=int, default=24, help="how many random layers each implementation gets (default: 24)"
+    )
     parser.add_argument("--seed", type=int, default=0)
 
 
@@ -52,38 +56,41 @@ def run(args: argparse.Namespace) -> Report:
     if not checked:
         raise convprim.BackendError("CUDA can't be used here; `convprim info` says why")
     tallies: list[Report] = [
-        {"impl": name, "isa": isa, "passed": 0, "declined": 0, "failures": []} for name, isa in checked
+        {"impl": name, "isa": isa, "ran": 0, "passed": 0, "declined": 0, "failures": []} for name, isa in checked
     ]
     cases = list(random_cases(args.seed, arguments.integer("--count", args.count, 1)))
-    cases[3::8] = map(_as_3x3, cases[3::8])
-    forms = itertools.cycle(itertools.product(("NXC", "NCX"), FLOATS))
+    forms = itertools.cycle(itertools.product(("NXC", "NCX"), FLOAT_TYPES))
     for case, (layout, dtype) in zip(with_progress(cases, lambda case: case.name), forms, strict=False):
-        for pass_ in PASSES:
-            post_ops = [post.add("skip"), post.relu()] if pass_ == "forward" else []
-            desc = case.describe(pass_, dtype, layout, bias=True, post_ops=post_ops, impl="cpu:reference")
-            arrays, keywords = random_inputs(desc)
-            expected = testing.reference(desc, *arrays, **keywords)
-            for tally in tallies:
-                _check_one(tally, desc, arrays, keywords, expected)
+        answers: dict[Problem, Any] = {}
+        for tally in tallies:
+            takes = REPERTOIRES[tally["impl"]]
+            for pass_ in takes.passes:
+                _check_one(tally, case, pass_, takes.dtype_for(dtype), takes.layout_for(layout), answers)
+    for tally in tallies:
+        if not tally["ran"]:
+            tally["failures"].append("it ran none of its problems")
     return {"ok": not any(tally["failures"] for tally in tallies), "implementations": tallies}
 
 
-def _as_3x3(case: Case) -> Case:
-    """Few random problems suit Winograd."""
-    src, weights = (*case.src[:2], 9, 14), (*case.weights[:2], 3, 3)
-    return Case(f"{case.name} as 3 x 3", case.transposed, src, weights, {"groups": case.groups, "padding": 1})
-
-
-def _check_one(tally: dict[str, Any], desc: Descriptor, arrays: list[Any], keywords: Any, expected: Any) -> None:
+def _check_one(tally: Report, case: Case, pass_: Pass, dtype: str, layout: str, answers: dict[Problem, Any]) -> None:
+    """`answers` keeps the reference's results, since many variants run the same problem."""
+    post_ops = [post.add("skip"), post.relu()] if pass_ == "forward" else []
     try:
         with capped_at(tally["isa"]):
-            primitive = convprim.Primitive(desc.replace(impl=tally["impl"], algorithm="auto"))
-        for actual, wanted in zip(results(primitive.execute(*arrays, **keywords)), results(expected), strict=True):
-            testing.assert_close(actual, wanted)
+            desc = describe_on(tally["impl"], case, pass_, dtype, layout, bias=True, post_ops=post_ops)
     except convprim.UnsupportedError as error:
         tally["declined"] += 1
         if tally["impl"] in TAKE_EVERY_PROBLEM:
             tally["failures"].append(str(error))
+        return
+    tally["ran"] += 1
+    arrays, keywords = random_inputs(desc)
+    if desc._problem not in answers:
+        answers[desc._problem] = testing.reference(desc, *arrays, **keywords)
+    try:
+        outcome = convprim.Primitive(desc).execute(*arrays, **keywords)
+        for actual, wanted in zip(results(outcome), results(answers[desc._problem]), strict=True):
+            testing.assert_close(actual, wanted)
     except (AssertionError, convprim.BackendError) as error:
         tally["failures"].append(f"{desc._problem}: {error}")
     else:
@@ -93,7 +100,8 @@ def _check_one(tally: dict[str, Any], desc: Descriptor, arrays: list[Any], keywo
 def render(report: Report) -> None:
     for tally in report["implementations"]:
         name = f"{tally['impl']} {tally['isa'] or ''}"
-        print(f"{name:<20}{tally['passed']:>4} agree, {len(tally['failures'])} fail, {tally['declined']} declined")
+        outcomes = f"{tally['passed']} agree, {tally['ran'] - tally['passed']} fail"
+        print(f"{name:<22}{tally['ran']:>4} ran: {outcomes}; {tally['declined']} declined")
         for failure in tally["failures"]:
             print(f"  {failure}")
     print("All results agree with the reference." if report["ok"] else "FAILED: some results are wrong or missing.")

@@ -1,19 +1,46 @@
-"""The flags that the commands share."""
+"""The flags that the commands share, and the other spellings that they take."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from convprim.conf.dtypes import FLOATS
+from convprim.conf.dtypes import FLOATS, SHORT_NAMES
 
 
-def pass_name(text: str) -> str:
-    return text.lower().replace("-", "_")
+def _reader(spellings: Mapping[str, str]) -> Callable[[str], str]:
+    """From each name's other spellings. Unknown text is left for argparse to refuse."""
+    names = {word: name for name, others in spellings.items() for word in (name.lower(), *others.split())}
+    return lambda text: names.get(text.strip().lower().replace("-", "_"), text)
+
+
+pass_name = _reader(
+    {
+        "forward": "fwd fwd_b fwd_d fwd_i fprop",
+        "backward_data": "bwd_d bwd_data dgrad",
+        "backward_weights": "bwd_w bwd_wb bwd_weights wgrad",
+        "all": "",
+    }
+)
+dtype_name = _reader({dtype.name: SHORT_NAMES[dtype.name] for dtype in FLOATS})
+layout_name = _reader(
+    {
+        "NCX": "ncw ncl nchw ncdhw abx abc abcd abcde channels_first",
+        "NXC": "nwc nlc nhwc ndhwc axb acb acdb acdeb channels_last channels_last_3d",
+    }
+)
+backend_name = _reader({"cpu": "", "cuda": "gpu", "auto": "", "fastest": ""})
 
 
 def add_problem_flags(parser: argparse.ArgumentParser, backends: Sequence[str]) -> None:
-    parser.add_argument("--dtype", type=str.lower, choices=[dtype.name for dtype in FLOATS], default="float32")
-    parser.add_argument("--layout", type=str.upper, choices=("NCX", "NXC"), default="NXC", help="default: NXC")
-    parser.add_argument("--backend", type=str.lower, choices=backends)
+    dtypes = [dtype.name for dtype in FLOATS]
+    parser.add_argument("--dtype", type=dtype_name, choices=dtypes, default="float32", help="or f32, bf16 and so on")
+    parser.add_argument(
+        "--layout",
+        type=layout_name,
+        choices=("NCX", "NXC"),
+        default="NXC",
+        help="or nchw, nhwc and so on (default: NXC)",
+    )
+    parser.add_argument("--backend", type=backend_name, choices=backends)
     parser.add_argument("--impl", help="names or patterns in order of preference, such as cpu:gemm")
     parser.add_argument(
         "--algorithm", type=str.lower, choices=("direct", "auto"), default="direct", help="auto permits Winograd"
