@@ -18,6 +18,7 @@ from convprim.conf.abi import address, ffi, shared_size
 from convprim.conf.allocator import Block
 from convprim.conf.backend import Argument, Kernel
 from convprim.conf.cuda_quant import brings_tables
+from convprim.conf.dtypes import cast_advice
 from convprim.conf.errors import ArgumentError, BackendError
 from convprim.conf.problem import BIAS, WEIGHTS, Problem, Slot
 from convprim.conf.quant import Quant
@@ -115,7 +116,8 @@ class CheckedCalls:
         if slot.holds_indices:
             check_indices(view, self._desc._problem)
         elif view.dtype != slot.spec.dtype and (view.dtype.isnative or view.dtype.newbyteorder() != slot.spec.dtype):
-            raise ArgumentError(f"{slot.name} is {view.dtype} but must be {slot.spec.dtype}; cast it to that")
+            advice = cast_advice(view.dtype, slot.spec.dtype)
+            raise ArgumentError(f"{slot.name} is {view.dtype} but must be {slot.spec.dtype}; {advice}")
         if view.device != self._device.name and not self._desc._request.permits_copies:
             raise ArgumentError(
                 f"{slot.name} is on {view.device} but the primitive runs on {self._device.name}; "

@@ -11,7 +11,7 @@ from convprim.conf.errors import BackendError
 from convprim.gpu import nvrtc
 
 CHECKSUM_BYTES = 32
-OLDEST_CARD = (7, 5)
+OLDEST_CARD = (7, 0)
 
 
 @functools.cache

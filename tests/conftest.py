@@ -6,10 +6,9 @@ import pytest
 import convprim
 from convprim.cli.repertoires import REPERTOIRES
 from convprim.conf.machine import ISAS
-from convprim.cpu import blas
 from convprim.cpu.library import BEST_ISA
 
-ON_EVERY_ISA = ("cpu:gemm", "cpu:direct")  # the other CPU implementations meet each one in their own files
+ON_EVERY_ISA = ("cpu:im2col", "cpu:direct")  # the other CPU implementations meet each one in their own files
 VARIANTS = [
     *(pytest.param((impl, isa), id=f"{impl}-{isa}") for impl in ON_EVERY_ISA for isa in ISAS),
     *(
@@ -106,12 +105,3 @@ def xp(impl, request):
 def eager_threads(monkeypatch):
     """Plans use every thread, however small the problem."""
     monkeypatch.setattr("convprim.conf.machine.Cpu.useful_threads", lambda self, seconds: self.threads)
-
-
-@pytest.fixture
-def no_blas():
-    """`cpu:gemm` runs the library's own microkernel."""
-    found = blas.connect()
-    blas.use(None)
-    yield
-    blas.use(found)

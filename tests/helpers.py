@@ -34,7 +34,7 @@ TMA_BOXES = ("cuda:depthwise", "cuda:narrow")
 # These take few channels in a group.
 SPECIALISTS = ("cpu:depthwise", "cpu:rows", "cuda:direct", "cuda:filter", *TMA_BOXES)
 # These take every layer and type.
-GENERAL = ["cpu:gemm", "cpu:reference", pytest.param("cuda:simt", marks=pytest.mark.gpu)]
+GENERAL = ["cpu:im2col", "cpu:gemm", "cpu:reference", pytest.param("cuda:simt", marks=pytest.mark.gpu)]
 POINTWISE = Case("pointwise", False, (2, 16, 5, 4), (8, 16, 1, 1))
 RAGGED = Case("ragged", False, (5, 136, 19, 23), (264, 136, 3, 2), {"padding": ((1, 2), (0, 1)), "stride": (1, 2)})
 H100 = Gpu("H100", (9, 0), 132, 232448, 1.98e9, 3.35e12)

@@ -149,11 +149,11 @@ def test_the_three_passes_are_adjoint(impl, takes, layout):
         assert np.ptp([term.sum() for term in terms]) <= tolerance * scale, desc.explain()
 
 
-def test_gemm_without_a_blas(isa, no_blas):
+def test_complex_numbers_in_the_microkernel(isa):
     for index, case in enumerate([*random_cases(seed=3, count=12), *BLOCKED[:2]]):
         for pass_ in PASSES:
-            layout, type_name = ("NCX", "NXC")[index % 2], ("float32", "float64")[index % 3 == 0]
-            check_against_reference(case.describe(pass_, type_name, layout, impl="cpu:gemm"))
+            layout, type_name = ("NCX", "NXC")[index % 2], ("complex64", "complex128")[index % 3 == 0]
+            check_against_reference(case.describe(pass_, type_name, layout, impl="cpu:im2col"))
 
 
 EMPTY = Case("empty", False, (0, 8, 6, 7), (5, 8, 3, 3))

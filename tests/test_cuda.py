@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import assert_results_close, make_out, random, run_python
+from helpers import TENSOR_CORES, assert_results_close, make_out, random, run_python
 
 import convprim
 from convprim import ConvDesc, Primitive, Quant, Spec, testing
@@ -120,7 +120,9 @@ def test_a_graph_captures_execute(type_name, pass_, layout, cupy):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("name", ["cuda:simt", "cuda:sm80,cuda:simt", "cuda:sm90,cuda:simt"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(one, marks=pytest.mark.gpu(one)) for one in ("cuda:simt", *TENSOR_CORES)]
+)
 def test_a_graph_keeps_the_per_channel_values_of_its_call(name, packed, cupy):
     channels = 2000  # more than one launch can carry
     src, weights = (testing.fill(Spec(shape, "int8", device="cuda")) for shape in ((2, 9, 32), (channels, 32, 3)))

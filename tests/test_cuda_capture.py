@@ -100,13 +100,14 @@ def test_a_one_call_forms_scales_outlive_the_cache(cupy):
         testing.assert_close(out, expected, ulps=0)
 
 
+@pytest.mark.gpu("cuda:sm90")
 @pytest.mark.parametrize("odd", ["src", "weights", "out"])
 def test_arrays_at_an_odd_offset(odd):
     arrays = {"src": on_gpu(4, 14, 14, 64), "weights": on_gpu(64, 3, 3, 64), "out": on_gpu(4, 12, 12, 64)}
     arrays = {name: array.bfloat16() for name, array in arrays.items()}
     arrays[odd] = at_an_odd_offset(arrays[odd])
     (src, weights, out), graph = arrays.values(), torch.cuda.CUDAGraph()
-    desc = ConvDesc(src, weights, layout="NXC", weights_layout="OXI", impl="cuda:sm90,cuda:sm80,cuda:simt")
+    desc = ConvDesc(src, weights, layout="NXC", weights_layout="OXI", impl="cuda:sm90")
     primitive, scratch = Primitive(desc), torch.empty(desc.scratchpad_bytes, dtype=torch.uint8, device="cuda")
     with torch.cuda.graph(graph):
         primitive.execute(src, weights, out=out, scratchpad=scratch)

@@ -168,6 +168,7 @@ def test_another_library_waits_before_it_changes_an_operand_or_reads_the_result(
     assert_gives_24(scenario)
 
 
+@pytest.mark.gpu("cuda:sm80")
 def test_a_scratchpad_of_another_library_is_free_first(cupy):
     """Its library may have handed it out while earlier work on the current stream still reads it."""
     side, src, weights = torch.cuda.Stream(), cupy.ones(SRC, np.float32), cupy.ones(WEIGHTS, np.float32)
@@ -251,6 +252,7 @@ def test_the_default_streams_by_handle(library, handle, cupy):
         assert_gives_24(lambda: convprim.conv(src, weights, stream=handle))
 
 
+@pytest.mark.gpu("cuda:sm80")
 def test_a_dropped_stream_leaves_its_scratch_to_no_other(cupy):
     """The driver gives the next stream the same handle."""
     src, weights = (cupy.asarray(random(*shape)) for shape in (SRC, WEIGHTS))

@@ -18,7 +18,7 @@ def test_the_default_is_a_tuned_kernel_and_explain_gives_every_reason():
     desc = describe()
     assert (desc.backend, desc.impl) == ("cpu", "cpu:direct")
     text = describe(padding=1, padding_mode="edge").backward_data().explain()
-    assert "picked cpu:gemm" in text
+    assert "picked cpu:im2col" in text
     assert "not cpu:direct: takes backward-data only with zero padding" in text
     assert "not cpu:reference: runs only when named" in text
 
@@ -29,7 +29,8 @@ def test_the_default_is_a_tuned_kernel_and_explain_gives_every_reason():
         ("cpu:gemm,cpu:direct", "cpu:gemm", "cpu:gemm"),
         (" CPU:Direct , cpu:reference ", "cpu:direct", "cpu:reference"),
         ("*:g*", "cpu:gemm", "cpu:gemm"),
-        ("cpu:*", "cpu:direct", "cpu:gemm"),
+        ("cpu:*", "cpu:direct", "cpu:im2col"),
+        ("cpu:ref*", "cpu:reference", "cpu:reference"),
         ("cuda:simt,cpu:gemm", "cpu:gemm", "cpu:gemm"),
     ],
 )
@@ -43,7 +44,7 @@ def test_there_is_no_silent_fallback():
         describe(impl="cpu:direct", padding=1, padding_mode="edge").backward_data()
 
 
-@pytest.mark.parametrize("impl", ["gemm", "cpu:ref*", "cpu:gemm,cpu:nope", ","])
+@pytest.mark.parametrize("impl", ["gemm", "cpu:x*", "cpu:gemm,cpu:nope", ","])
 def test_an_unknown_impl_lists_the_known(impl):
     with pytest.raises(convprim.ArgumentError, match="cpu:direct, cpu:depthwise"):
         describe(impl=impl)

@@ -48,7 +48,7 @@ def expected(example):
 def test_logits_match_pytorch(example, expected, impl, dtype, xp):
     """A specialist runs the layers that it takes, and must take some."""
     backend = impl.partition(":")[0]
-    names = [impl, {"cpu": "cpu:gemm", "cuda": "cuda:simt"}[backend]] if impl in SPECIALISTS else [impl]
+    names = [impl, {"cpu": "cpu:im2col", "cuda": "cuda:simt"}[backend]] if impl in SPECIALISTS else [impl]
     network = example.ResNet18(example.parameters, backend, dtype, ",".join(names))
     assert {layer.primitive.desc.impl for layer in network.layers} == set(names)
     logits = network(example.image)

@@ -12,6 +12,7 @@ from convprim.conf.machine import Gpu
 from convprim.gpu import kernel_cache, nvrtc, sources
 
 T4 = Gpu("T4", (7, 5), 40, 65536, 1.59e9, 0.32e12)
+V100 = Gpu("V100", (7, 0), 80, 98304, 1.53e9, 0.9e12)
 BY_NAME = {one.name: one for one in IMPLEMENTATIONS}
 CHAIN = [post.add("skip"), post.relu()]
 DENSE, DEPTHWISE, NARROW = "mb8ic64ih14oc64kh3ph1", "g64ic64ih30oc64kh3ph1", "g8ic64ih30oc64kh3ph1"
@@ -25,6 +26,7 @@ def quantised():
 SAMPLES = [
     ("cuda:simt", sources.simt, problem(DENSE, dtype="bfloat16", post_ops=CHAIN)),
     ("cuda:simt", sources.simt, quantised()),
+    ("cuda:simt", sources.simt, problem("ic8ih9oc8kh3", scatter_rows=9)),
     ("cuda:direct", sources.direct, problem("g4ic4ih30oc4kh3", post_ops=UNARY_POST_OPS)),
     ("cuda:direct", sources.direct, problem("g4ic4ih30oc4kh3", "backward_weights", "float16")),
     ("cuda:filter", sources.filter_planes, problem("ic1ih999oc1kh5ph2", layout="NCX", padding_mode="reflect")),
@@ -53,9 +55,13 @@ def sample_sources(card):
     ]
 
 
-@pytest.mark.parametrize("card", [T4, H100, *CARDS], ids=lambda card: card.name)
+@pytest.mark.parametrize("card", [V100, T4, H100, *CARDS], ids=lambda card: card.name)
 def test_each_kernel_compiles(card):
     """To machine code if this NVRTC knows the card, and otherwise to PTX."""
+    if card is V100 and nvrtc.version() >= (13, 0):
+        with pytest.raises(convprim.BackendError, match="install an older NVRTC"):
+            kernel_cache.cubin(sources.REORDER, card.capability, None)
+        return
     is_known = card.capability in nvrtc.capabilities()
     assert is_known or nvrtc.version() < (12, 8)
     for source in sample_sources(card):

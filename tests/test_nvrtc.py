@@ -84,13 +84,13 @@ def test_the_target_is_the_card_or_the_nearest_older_one(card, driver, expected,
 @pytest.mark.parametrize(
     ("card", "advice"),
     [
-        ((7, 0), "capability 7.0, and the kernels need 7.5; use backend='cpu'"),
+        ((6, 1), "capability 6.1, and the kernels need 7.0; use backend='cpu'"),
         ((7, 5), "NVRTC 13.2 no longer compiles .* 7.5; install an older NVRTC"),
         ((9, 0), "can't read its PTX; update the driver to CUDA 13.2"),
     ],
 )
 def test_a_card_without_a_target_names_the_fix(card, advice, monkeypatch):
-    pretend(monkeypatch, driver=(13, 0), version=(13, 2), knows=[(7, 0), (8, 0)])
+    pretend(monkeypatch, driver=(13, 0), version=(13, 2), knows=[(6, 1), (8, 0)])
     with pytest.raises(convprim.BackendError, match=advice):
         kernel_cache.target(card)
 

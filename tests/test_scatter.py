@@ -6,16 +6,14 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from helpers import CPU_AND_CUDA, random
+from helpers import CPU_AND_CUDA, GENERAL, random
 
 import convprim
 from convprim import ConvDesc, ConvTransposeDesc, Primitive, Quant, Spec, post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases
 
-SIMT = pytest.param("cuda:simt", marks=pytest.mark.gpu)
-GENERAL = ["cpu:reference", "cpu:direct", "cpu:im2col", "cpu:gemm", SIMT]
-TUNED = ["cpu:direct", SIMT]
+TUNED = ["cpu:direct", pytest.param("cuda:simt", marks=pytest.mark.gpu)]
 
 
 def to_device(name, array):
@@ -53,7 +51,7 @@ def check_against_dense(dense, exactly=False):
     return desc
 
 
-@pytest.mark.parametrize("name", GENERAL)
+@pytest.mark.parametrize("name", ["cpu:direct", *GENERAL])
 def test_random_problems(name, eager_threads):
     chains = ([], [post.relu()], [post.add("skip"), post.mul("gate", per="sample_channel"), post.silu()])
     for index, case in enumerate(random_cases(seed=13, count=12)):

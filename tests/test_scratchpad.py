@@ -127,7 +127,7 @@ def test_a_limit_picks_a_leaner_plan(backend, limit, eager_threads):
 
 def test_a_limit_that_nothing_meets_says_what_would(monkeypatch):
     monkeypatch.setenv("CONVPRIM_SCRATCHPAD_LIMIT", "16")
-    with pytest.raises(convprim.UnsupportedError, match=r"cpu:gemm: needs at least \d+ bytes of scratch"):
+    with pytest.raises(convprim.UnsupportedError, match=r"cpu:im2col: needs at least \d+ bytes of scratch"):
         LAYER.describe("forward", "float32", "NCX")
     assert LAYER.describe("forward", "float32", "NCX", scratchpad_limit="1MiB").scratchpad_bytes <= 1 << 20
 

@@ -13,11 +13,8 @@ from convprim.conf.problem import PASSES
 
 
 @pytest.mark.parametrize("type_name", ["complex64", "complex128"])
-@pytest.mark.parametrize("name", [*GENERAL, "without a BLAS"])
-def test_complex(name, type_name, request):
-    if name == "without a BLAS":
-        request.getfixturevalue("no_blas")
-        name = "cpu:gemm"
+@pytest.mark.parametrize("name", GENERAL)
+def test_complex(name, type_name):
     for index, case in enumerate([POINTWISE, POINTWISE, *random_cases(seed=42, count=10)]):
         mode = {"padding_mode": "wrap"} if index == 3 and not case.transposed else {}
         for pass_ in PASSES:

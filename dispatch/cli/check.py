@@ -19,7 +19,7 @@ from convprim.conf.machine import ISAS
 from convprim.conf.problem import Pass, Problem
 from convprim.cpu import library
 
-TAKE_EVERY_PROBLEM = ("cpu:gemm", "cuda:simt")
+TAKE_EVERY_PROBLEM = ("cpu:im2col", "cpu:gemm", "cuda:simt")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

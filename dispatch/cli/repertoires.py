@@ -171,6 +171,7 @@ REPERTOIRES = {
     "cpu:depthwise": Repertoire(_cpu_depthwise, (*FLOAT_TYPES, *BYTE_TYPES), padding_mode_passes=_NOT_BACKWARD_DATA),
     "cpu:winograd": Repertoire(_cpu_winograd, FLOAT_TYPES, padding_mode_passes=_NOT_BACKWARD_DATA, algorithm="auto"),
     "cpu:rows": Repertoire(_cpu_rows, FLOAT_TYPES, padding_mode_passes=_NOT_BACKWARD_DATA),
+    "cpu:im2col": Repertoire(),
     "cpu:gemm": Repertoire(),
     "cuda:sm90": Repertoire(_cuda_sm90, TENSOR_CORE_TYPES, padding_mode_passes=()),
     "cuda:depthwise": Repertoire(_cuda_depthwise, ("float32", "float16", "bfloat16"), ("NXC",), padding_mode_passes=()),

@@ -78,7 +78,11 @@ __device__ inline int level_of(float value, const QuantParams& quant) {
 template <class Out>
 __device__ inline unsigned short saturated_pair(int low_level, int high_level) {
   u32 pair;
+#if __CUDA_ARCH__ >= 720
   asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(pair) : "r"(high_level), "r"(low_level));
+#else
+  pair = min(max(high_level, 0), 255) << 8 | min(max(low_level, 0), 255);
+#endif
   return kSame<Out, int8> ? pair ^ 0x8080 : pair;
 }
 

@@ -6,6 +6,8 @@
 namespace convprim::CP_ISA {
 namespace {
 
+constexpr int kL1Bytes = 32 << 10;
+
 template <class T>
 blas::Operand as_operand(const Matrix<T>& matrix) {
   const bool transposed = !matrix.is_row_major();
@@ -22,50 +24,99 @@ struct PartOf<Complex<Real>> {
   using type = Real;
 };
 
-// The real microkernel serves complex numbers too: a's real part meets b, and its imaginary part meets i times b.
+template <class T>
+void copy_by_rows(const Matrix<T>& from, const Matrix<T>& to) {
+  if constexpr (kIsComplex<T>) {
+    for (int64_t i = 0; i < from.rows; ++i) copy_run(from.at(i, 0), from.column_stride, to.at(i, 0), 1, from.columns);
+  } else {
+    copy_matrix(from, to);
+  }
+}
+
+// Of complex numbers, each in two lanes.
+template <class Part>
+CP_INLINE Vector<Part> times_i(Vector<Part> numbers) {
+  Vector<Part> swapped{}, signs{};
+  CP_UNROLL for (int i = 0; i < kLanes<Part>; ++i) swapped[i] = numbers[i ^ 1], signs[i] = i % 2 ? 1 : -1;
+  return swapped * signs;
+}
+
+// One panel of b, with whole vectors in each row, times a. The real microkernel serves complex numbers too: the real
+// and the imaginary parts of a row of a are two rows to it, whose sums are then joined.
+template <class T>
+void multiply_panel(const Matrix<T>& a, const Matrix<T>& panel, const Matrix<T>& c, bool add) {
+  using Part = typename PartOf<T>::type;
+  constexpr int kParts = sizeof(T) / sizeof(Part), kWidth = kPanelWidth<Part> / kParts;
+  const auto parts = [](T* values) { return reinterpret_cast<Part*>(values); };
+  const int vectors = int(ceil_div(c.columns * kParts, kLanes<Part>));
+  const Tiles<Part> tiles(CP_BROADCAST, vectors);
+  const Loops loops{{{}, {}, {}, {a.columns, a.column_stride * kParts, panel.row_stride * kParts}}};
+  const bool is_whole = c.columns * kParts % kLanes<Part> == 0 && c.column_stride == 1;
+  const bool is_staged = kIsComplex<T> || !is_whole;
+  alignas(64) T tile[kTileRows][kWidth];
+  Row rows[kTileRows];
+  for (int r = 0; r < kTileRows; ++r)
+    rows[r] = {r / kParts * a.row_stride * kParts + r % kParts, r * (is_staged ? kPanelWidth<Part> : c.row_stride)};
+  Ahead ahead = fetching(tile, 0, 1);
+  for_each_block({0, c.rows}, kTileRows / kParts, [&](Range own) {
+    Part* out = parts(is_staged ? tile[0] : c.at(own.first, 0));
+    const Target<Part> target{out, nullptr, add && !is_staged ? out : nullptr};
+    tiles.run(parts(a.at(own.first, 0)), rows, int(own.count) * kParts, parts(panel.data), loops, target, ahead);
+    for (int64_t r = 0; is_staged && r < own.count; ++r) {
+      T *sums = tile[r * kParts], *row = c.at(own.first + r, 0);
+      for (int v = 0; kIsComplex<T> && v < vectors * kLanes<Part>; v += kLanes<Part>) {
+        Vector<Part> joined = load(parts(sums) + v) + times_i<Part>(load(parts(sums + kWidth) + v));
+        if (is_whole && add) joined += load(parts(row) + v);
+        store(parts(is_whole ? row : sums) + v, joined);
+      }
+      if (!is_whole) write_run(add, sums, row, c.column_stride, c.columns);
+    }
+  });
+}
+
+// With a depth of 1 there is nothing for registers to sum.
+template <class T>
+void multiply_outer(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c) {
+  for (int64_t i = 0; i < c.rows; ++i) {
+    const T factor = *a.at(i, 0), *__restrict row = b.data;
+    T* __restrict out = c.at(i, 0);
+    for (int64_t j = 0; j < c.columns; ++j) out[j] = factor * row[j];
+  }
+}
+
 template <class T>
 void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, bool add) {
   using Part = typename PartOf<T>::type;
-  constexpr int kParts = sizeof(T) / sizeof(Part), kDepth = (kVectorBytes == 64 ? 128 : kLongestRun) / kParts;
-  constexpr int kRowsAtOnce = 40 * kTileRows;  // of a, that stay in L2 while the panels pass
-  alignas(64) T panel[kDepth * kPanelWidth<Part>], tile[kTileRows * kPanelWidth<Part> / kParts] = {};
-  const auto parts = [](T* values) { return reinterpret_cast<Part*>(values); };
+  constexpr int kVector = kVectorBytes / sizeof(T), kWidth = kTileVectors * kVector;
+  constexpr int kDepth = lesser<int>(kLongestRun, kL1Bytes / (kWidth * sizeof(T)));
+  constexpr int kCopiedRows = 6 * kLineValues<T>, kRowsInPlace = 40 * kTileRows * sizeof(Part) / sizeof(T);
+  if (a.columns == 1 && b.column_stride == 1 && c.column_stride == 1 && !add) return multiply_outer(a, b, c);
+  // Columns of a that lie far apart would crowd into a few sets of the cache.
+  const bool copies_a =
+      a.column_stride != 1 && a.row_stride == 1 && c.columns > kWidth && a.column_stride > kCopiedRows;
+  const bool has_few_rows = c.rows <= kTileRows && b.column_stride == 1;
+  alignas(64) T a_block[kDepth * kCopiedRows], b_panel[kDepth * kWidth];
 
-  const auto add_block = [&](Range rows, Range depth, Range columns) {
-    const int vectors = int(ceil_div(columns.count * kParts, kLanes<Part>));
-    const int64_t width = vectors * kLanes<Part> / kParts;
-    const bool is_whole = width == columns.count, keeps = add || depth.first > 0;
-    if (!is_whole) __builtin_memset(static_cast<void*>(panel), 0, depth.count * width * sizeof(T));
-    const Matrix<T> own = b.take_rows(depth.first, depth.count).take_columns(columns.first, columns.count);
-    if constexpr (kIsComplex<T>) {
-      for (int64_t i = 0; i < depth.count; ++i)
-        copy_run(own.at(i, 0), own.column_stride, panel + i * width, 1, own.columns);
-      for (int64_t i = 0; i < depth.count * width; ++i)
-        panel[depth.count * width + i] = {-panel[i].imaginary, panel[i].real};
-    } else {
-      copy_matrix(own, matrix_at(panel, depth.count, columns.count, width, 1));
-    }
-    const Loop steps{depth.count, a.column_stride * kParts, width * kParts};
-    const Loops loops{{{}, {}, {kParts, 1, depth.count * width * kParts}, steps}};
-    const Tiles<Part> tiles(CP_BROADCAST, vectors);
-    Ahead ahead = fetching(panel, 0, 1);
-    for (int64_t first = rows.first, count; first < rows.end(); first += count) {
-      count = tiles.next_rows(rows.end() - first);
-      Row offsets[kTileRows];
-      for (int r = 0; r < count; ++r)
-        offsets[r] = {r * a.row_stride * kParts, r * (is_whole ? c.row_stride : width) * kParts};
-      T* out = c.at(first, columns.first);
-      Target<Part> target{parts(is_whole ? out : tile), nullptr, is_whole && keeps ? parts(out) : nullptr};
-      tiles.run(parts(a.at(first, depth.first)), offsets, int(count), parts(panel), loops, target, ahead);
-      for (int r = 0; !is_whole && r < count; ++r)
-        write_run(keeps, tile + r * width, out + r * c.row_stride, 1, columns.count);
-    }
-  };
-  for_each_block({0, c.rows}, ceil_div(c.rows, ceil_div(c.rows, kRowsAtOnce)), [&](Range rows) {
+  for_each_block({0, c.rows}, copies_a ? kCopiedRows : kRowsInPlace, [&](Range rows) {
     checkpoint_before(rows.count * a.columns * c.columns);
     for_each_block({0, a.columns}, kDepth, [&](Range depth) {
-      for_each_block({0, c.columns}, kPanelWidth<Part> / kParts,
-                     [&](Range columns) { add_block(rows, depth, columns); });
+      Matrix<T> left = a.take_rows(rows.first, rows.count).take_columns(depth.first, depth.count);
+      if (copies_a) {
+        const auto copy = Matrix<T>::dense(a_block, left.rows, left.columns, false);
+        copy_by_rows(left.transposed(), copy.transposed());
+        left = copy;
+      }
+      for_each_block({0, c.columns}, kWidth, [&](Range columns) {
+        Matrix<T> panel = b.take_rows(depth.first, depth.count).take_columns(columns.first, columns.count);
+        if (const int64_t width = round_up(columns.count, kVector); !has_few_rows || width > columns.count) {
+          const Matrix<T> copy{b_panel, panel.rows, panel.columns, width, 1};
+          if (width > columns.count) __builtin_memset(static_cast<void*>(b_panel), 0, panel.rows * width * sizeof(T));
+          copy_by_rows(panel, copy);
+          panel = copy;
+        }
+        multiply_panel(left, panel, c.take_rows(rows.first, rows.count).take_columns(columns.first, columns.count),
+                       add || depth.first > 0);
+      });
     });
   });
 }
@@ -78,9 +129,11 @@ void multiply(const blas::Access& blas, Matrix<T> a, Matrix<T> b, Matrix<T> c, b
   if (!c.is_row_major()) return multiply(blas, b.transposed(), a.transposed(), c.transposed(), add);
   checkpoint();
   const int64_t c_leading = as_operand(c).leading;
-  if (!blas.gemm(kDtype<T>, c.rows, c.columns, a.columns, as_operand(a), as_operand(b), c.data, c_leading, add)) {
-    multiply_in_registers(a, b, c, add);
-  }
+  if (blas.gemm(kDtype<T>, c.rows, c.columns, a.columns, as_operand(a), as_operand(b), c.data, c_leading, add)) return;
+  // A matrix that meets one vector is read just once, so it goes where it needs no copy.
+  const bool turns = (c.rows == 1 && b.column_stride != 1) || (c.columns == 1 && a.column_stride != 1);
+  if (turns) return multiply_in_registers(b.transposed(), a.transposed(), c.transposed(), add);
+  multiply_in_registers(a, b, c, add);
 }
 
 #define INSTANTIATE(T) template void multiply(const blas::Access&, Matrix<T>, Matrix<T>, Matrix<T>, bool);
