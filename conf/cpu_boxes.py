@@ -192,6 +192,8 @@ class Method(ABC):
                 threads //= 2
             elif limit is not None and conf.scratch.nbytes <= limit:
                 return conf
+            elif self.for_weights and self.carries_sums:
+                self.carries_sums = False
             else:
                 raise OverLimit(conf.scratch.nbytes)
 

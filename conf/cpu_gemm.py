@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from convprim.conf.abi import shared_size
 from convprim.conf.balance import Balance, balance
 from convprim.conf.cpu_bias import plan_bias_gradient
 from convprim.conf.geometry import Geometry, ceil_div, even_block, round_up
@@ -14,6 +15,7 @@ from convprim.conf.problem import SRC, Problem
 from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
 
 BLOCK_ELEMENTS = 1 << 18  # in one buffer: enough for BLAS to reach its speed, and still close to the core
+A_BLOCK_BYTES = shared_size("a_block_bytes")  # a lean plan does without, and reads the operand in place
 MIN_PIXELS = 96  # below this, BLAS spends much of its time repacking the weights
 SECONDS_PER_COPIED_ELEMENT = 0.5e-9
 SECONDS_PER_RUN = 6e-9
@@ -93,9 +95,10 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
     bias_parts, bias_bytes = plan_bias_gradient(problem, threads)
     # Neighbouring groups share cache lines when channels come last; otherwise keep one group's weights warm.
     pixels_first = problem.channels_last and problem.wide_weight_bytes < cpu.l2_bytes
+    regions = {"bias_sums": bias_bytes, "a_block": threads * A_BLOCK_BYTES * (elements == BLOCK_ELEMENTS)}
     return ConvGemmConf(
         seconds=_serial_seconds(problem, cpu) / threads,
-        scratch=_book(problem, blocks, 1 if inner else threads, in_place, copy_weights, grid, bias_bytes),
+        scratch=_book(problem, blocks, 1 if inner else threads, in_place, copy_weights, grid, regions),
         packed_format=None
         if problem.pass_ == "backward_weights"
         else PackedFormat(f"cpu:OXI{problem.weights_adjustment}", problem.wide_weight_bytes, holds_zero_point=True),
@@ -180,7 +183,7 @@ def _book(
     in_place: bool,
     copy_weights: bool,
     grid: Balance | None,
-    bias_bytes: int,
+    others: dict[str, int],
 ) -> Scratch:
     geometry = problem.geometry
     itemsize = problem.wide.itemsize
@@ -195,15 +198,15 @@ def _book(
     if grid is not None:
         group_share = ceil_div(geometry.groups, grid.group_threads)
         always["accumulator"] = each_thread(group_share * geometry.y_channels * blocks.columns)
-        always["totals"] = totals_bytes(problem, geometry.y_pixels // grid.reducers, always["accumulator"])
-        always["bias_sums"] = bias_bytes
+        if blocks.pixels > 1:  # which only the tightest limit prevents
+            always["totals"] = totals_bytes(problem, geometry.y_pixels // grid.reducers, always["accumulator"])
     else:
         always["accumulator"] = each_thread(math.prod(blocks.x_box) * blocks.x_channels)
         if copy_weights:
             unpacked["weights"] = problem.wide_weight_bytes
         else:
             unpacked["weights_block"] = each_thread(blocks.y_channels * blocks.columns)
-    return book(always, unpacked=unpacked, strided=strided)
+    return book(always | others, unpacked=unpacked, strided=strided)
 
 
 def _serial_seconds(problem: Problem, cpu: Cpu) -> float:

@@ -12,7 +12,7 @@ typedef struct {
   int uses_blas, is_pointwise, inner_threading, pixels_first, blocks_span_samples;
   int64_t pixel_block, y_channel_block, column_block, x_box[4], x_channel_block;
   int64_t group_threads, batch_threads, space_threads;
-  cp_region columns, y_block, accumulator, totals, weights, weights_block;
+  cp_region columns, y_block, a_block, accumulator, totals, weights, weights_block;
 } cp_gemm_conf;
 
 // See cpu/src/kernels/microkernel.h.

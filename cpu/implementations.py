@@ -40,7 +40,7 @@ def gemm(problem: Problem, conf: ConvGemmConf, device: object) -> Kernel:
 
 
 def im2col(problem: Problem, conf: ConvGemmConf, device: object, *, uses_blas: bool = False) -> Kernel:
-    regions = ("columns", "y_block", "accumulator", "totals", "weights", "weights_block")
+    regions = ("columns", "y_block", "a_block", "accumulator", "totals", "weights", "weights_block")
     own = {
         "uses_blas": uses_blas,
         "is_pointwise": problem.geometry.is_pointwise,

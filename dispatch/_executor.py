@@ -14,6 +14,7 @@ from convprim.conf.arguments import reject_unknown
 from convprim.conf.errors import ArgumentError
 from convprim.conf.problem import BIAS, DST, SRC, WEIGHTS
 from convprim.conf.quant import Quant
+from convprim.conf.spec import nbytes
 
 
 class Executor:
@@ -32,6 +33,7 @@ class Executor:
         needs_checks = desc._verbose >= 2 or (self._problem.scatters and self._ordinal < 0)
         self._run_dense: Any = None if needs_checks else self._kernel.run_dense
         self._pool = winner.device.pool
+        self._call_bytes = sum(nbytes(slot.spec) for slot in self._problem.slots)
         self._has_no_extras = len(self._problem.slots) == BIAS
         self._written = [index for index, slot in enumerate(self._problem.slots) if slot.written]
         # By the type of the leading array: its library, and a reader for calls without and with packed weights.
@@ -47,14 +49,16 @@ class Executor:
             if arrays[index] is None:
                 if self._problem.accumulate:
                     raise ArgumentError(f"accumulate=True adds into {self._problem.slots[index].name}, so pass it")
+                if self._ordinal >= 0 and (in_flight := self._device.in_flight).holds_much():
+                    in_flight.make_room(library.current_stream(self._ordinal) if stream is None else stream)
                 arrays[index] = library.empty(self._problem.slots[index].spec, lead, stream)
 
         weights = arrays[WEIGHTS]
         packed = type(weights) is PackedWeights
         if not packed:
-            pointers, nbytes = read and read(arrays), self._scratch.unpacked_bytes
+            pointers, needed = read and read(arrays), self._scratch.unpacked_bytes
         elif read_packed and weights.key == self.checked.packed_key and (pointers := read_packed(arrays)):
-            pointers[WEIGHTS], nbytes = weights.block.pointer, self._scratch.packed_bytes
+            pointers[WEIGHTS], needed = weights.block.pointer, self._scratch.packed_bytes
         else:
             pointers = None
         if scratchpad is not None:
@@ -71,16 +75,16 @@ class Executor:
             handle = stream
         if scratchpad is not None:
             buffer = self.checked.as_scratchpad(library.view("scratchpad", scratchpad))
-            status = self._run_dense(pointers, packed, ffi.cast("void*", buffer.address), nbytes, handle)
-        elif nbytes:
+            status = self._run_dense(pointers, packed, ffi.cast("void*", buffer.address), needed, handle)
+        elif needed:
             pool = self._pool(handle)
-            block = pool.take(nbytes)
-            status = self._run_dense(pointers, packed, block.pointer, nbytes, handle)
+            block = pool.take(needed)
+            status = self._run_dense(pointers, packed, block.pointer, needed, handle)
             pool.give_back(block)
         else:
             status = self._run_dense(pointers, packed, ffi.NULL, 0, handle)
         if leaves_current:
-            self._device.hold((arrays, scratchpad), handle)
+            self._device.in_flight.hold((arrays, scratchpad), self._call_bytes, handle)
         if status == NEEDS_CHECKS:
             return self.checked.run(arrays, stream, scratchpad, quant)
         if status:

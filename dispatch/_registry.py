@@ -40,7 +40,8 @@ class Implementation(NamedTuple):
     least_seconds: Callable[[Problem, Any], float] = lambda problem, facts: 0.0
     cards: Cards = ALL_CARDS
     scatters: bool = False
-    only_by_name: bool = False  # or by a pattern that matches no other
+    only_by_name: bool = False
+    yields_to: str | None = None  # where a pattern matches both
     least_gain: float = ESTIMATE_ERROR  # 1 among those that share a cost model
 
     @property
@@ -70,7 +71,7 @@ IMPLEMENTATIONS = (
     _over_boxes("cpu:rows", cpu_rows.method, cpu.rows),
     Implementation("cpu:im2col", cpu_gemm.plan, cpu.im2col, cpu_gemm.least_seconds, scatters=True),
     # OpenBLAS has one thread count for the whole process, which this changes for the length of a call.
-    Implementation("cpu:gemm", cpu_gemm.plan, cpu.gemm, cpu_gemm.least_seconds, scatters=True, only_by_name=True),
+    Implementation("cpu:gemm", cpu_gemm.plan, cpu.gemm, cpu_gemm.least_seconds, scatters=True, yields_to="cpu:im2col"),
     Implementation("cpu:reference", reference.plan, reference.ReferenceKernel, scatters=True, only_by_name=True),
     Implementation("cuda:sm90", cuda_sm90.plan, cuda.sm90, cuda_sm90.least_seconds, HOPPER),
     Implementation("cuda:depthwise", cuda_depthwise.plan, cuda.depthwise, cards=HOPPER),

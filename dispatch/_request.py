@@ -40,8 +40,12 @@ def parse_impl(value: Any) -> str | None:
 def _preferences(name: str, impl: str) -> Preferences:
     preferences = []
     for pattern in filter(None, (entry.strip() for entry in impl.lower().split(","))):
-        found = [one for one in IMPLEMENTATIONS if fnmatchcase(one.name, pattern)]
-        preferences.append([one for one in found if not one.only_by_name] or found)
+        found = {
+            one.name: one
+            for one in IMPLEMENTATIONS
+            if (pattern == one.name if one.only_by_name else fnmatchcase(one.name, pattern))
+        }
+        preferences.append([one for one in found.values() if one.yields_to not in found])
     if not preferences or not all(preferences):
         known = ", ".join(one.name for one in IMPLEMENTATIONS)
         raise ArgumentError(f"{name} is {impl!r}, but each entry must be, or be a pattern for, one of {known}")

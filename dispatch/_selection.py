@@ -50,7 +50,8 @@ class Choice:
 
 def choose(problem: Problem, request: Request, limit: int | None, settings: Settings) -> Choice:
     verdicts = {
-        one.name: "runs only when named" if one.only_by_name else "is not in the impl list" for one in IMPLEMENTATIONS
+        one.name: "runs only when named" if one.only_by_name or one.yields_to else "is not in the impl list"
+        for one in IMPLEMENTATIONS
     }
     listed = [one for entry in request.preferences for one in entry]
     verdicts |= {one.name: f"backend={request.backend!r} does not run on {one.backend} here" for one in listed}

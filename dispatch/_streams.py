@@ -51,7 +51,8 @@ class Streams:
     def __enter__(self) -> Self:
         for device, current in self._others:
             gpu, own = open_device(device), self.on(device)
-            if device != self._named and not gpu.is_capturing(own) and gpu.is_capturing(current):
+            # The legacy stream never captures, and asking it fails while a blocking stream does.
+            if device != self._named and current and gpu.is_capturing(current) and not (own and gpu.is_capturing(own)):
                 raise BackendError(
                     "the arrays' libraries have different current streams, and the first array's is not the one that "
                     "is being captured; pass stream="
@@ -65,6 +66,6 @@ class Streams:
                 open_device(device).order(self.on(device), current)
         for device, views in self._unprotected.items():
             gpu, own = open_device(device), self.on(device)
-            gpu.hold(views, own)
+            gpu.in_flight.hold(views, sum(view.nbytes for view in views), own)
             if device in self._awaited and not gpu.is_capturing(own):
                 gpu.synchronize(own)

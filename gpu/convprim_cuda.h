@@ -153,8 +153,9 @@ CP_EXPORT cp_status cp_cuda_stream_state(void* context, cp_stream stream, cp_str
 CP_EXPORT cp_status cp_cuda_order(void* context, cp_stream first, cp_stream then);
 // Gives null for a stream that is capturing.
 CP_EXPORT cp_status cp_cuda_record_event(void* context, cp_stream stream, void** event);
-// Returns 0 while the work before the event goes on. Otherwise it destroys the event.
-CP_EXPORT int cp_cuda_retire_event(void* context, void* event);
+CP_EXPORT int cp_cuda_is_pending(void* context, void* event);
+CP_EXPORT cp_status cp_cuda_await_event(void* context, void* event);
+CP_EXPORT cp_status cp_cuda_destroy_event(void* context, void* event);
 
 // Between the host and the device, either way. Returns when the copy is complete.
 CP_EXPORT cp_status cp_cuda_transfer(void* context, uintptr_t source, uintptr_t target, int64_t bytes,

@@ -120,11 +120,6 @@ class CudaDevice(Device):
         """Makes later work on `then` wait for what is on `first` now. In a capture, the order is the caller's."""
         check(lib.cp_cuda_order(self.context, first, then))
 
-    def hold(self, owners: object, stream: int) -> None:
-        """Keeps them alive until what is on the stream now is done. A graph's arrays are the caller's to keep."""
-        if event := _result(lib.cp_cuda_record_event, self.context, stream):
-            self.in_flight.add(event, owners)
-
     def write(self, values: NDArray[Any], target: int, stream: int) -> None:
         """Of 32-bit values, without waiting for the stream."""
         words = ffi.from_buffer("uint32_t[]", values)

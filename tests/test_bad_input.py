@@ -58,7 +58,8 @@ def spoiled(rng, array):
 
 
 def is_small(desc):
-    return max(np.prod(spec.shape, dtype=float) for spec in (desc.src, desc.weights, desc.dst)) < 1e5
+    specs = (desc.src, desc.weights, desc.dst, desc._problem.result)
+    return max(np.prod(spec.shape, dtype=float) for spec in specs) < 1e5
 
 
 def expect_a_cause(error):

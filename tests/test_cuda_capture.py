@@ -71,9 +71,11 @@ def test_another_threads_work_spoils_no_capture(library, cupy):
         primitive = Primitive(ConvDesc(src, weights, quant=quant))
         for given in (weights, primitive.pack_weights(weights, stream=side)):
             primitive.execute(src, given, out=out, stream=side)
+        with cupy.cuda.Stream.from_external(side):  # beside PyTorch's default stream
+            primitive.execute(src, tensor, out=out)
         convprim.clear_cache()
 
-    blocking = cupy.cuda.Stream()
+    blocking, tensor = cupy.cuda.Stream(), torch.from_dlpack(weights)
     stream = torch.cuda.ExternalStream(blocking.ptr) if library == "blocking" else None
     with ThreadPoolExecutor(1) as other, torch.cuda.graph(graph, stream=stream):
         counter += 1

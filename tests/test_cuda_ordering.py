@@ -130,6 +130,19 @@ def test_what_was_held_is_released_without_another_call():
     assert alive() is None
 
 
+def test_a_host_that_runs_ahead_holds_a_bounded_number_of_results(monkeypatch):
+    stream, image, weights = torch.cuda.Stream(), ones((16, 1, 1 << 16)), ones((1, 1, 1))
+    monkeypatch.setattr("convprim.gpu.in_flight.MOST_BYTES", 8 * image.nbytes)
+    convprim.conv(image, weights, stream=stream)
+    torch.cuda.synchronize(), torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    delay(stream)
+    for _ in range(100):
+        image = convprim.conv(image, weights, stream=stream)
+    stream.synchronize()
+    assert torch.cuda.max_memory_allocated() - before <= 8 * image.nbytes and (image == 1).all()
+
+
 @pytest.mark.parametrize("step", [1, 2], ids=["dense", "sliced"])
 def test_a_named_stream_waits_for_the_current_one(step):
     stream, weights, whole = torch.cuda.Stream(), ones(WEIGHTS), ones((*SRC[:2], SRC[2] * step))

@@ -10,7 +10,6 @@ from helpers import ROOT, random, run_python
 
 import convprim
 from convprim import ConvDesc, ConvTransposeDesc, Primitive, Spec, post
-from convprim.conf import dtypes
 
 SRC, WEIGHTS, BIAS = Spec((2, 4, 9, 10), "float32"), Spec((6, 4, 3, 4), "float32"), Spec((6,), "float32")
 TRANSPOSED_WEIGHTS = Spec((4, 6, 3, 4), "float32")
@@ -251,4 +250,6 @@ def test_short_names_of_types_work_unless_numpy_owns_them():
     ],
 )
 def test_advice_to_cast_keeps_imaginary_parts_and_fractions(given, needed, advice):
-    assert dtypes.cast_advice(np.dtype(given), np.dtype(needed)).endswith(advice)
+    ones = np.ones((1, 1, 1), needed)
+    with pytest.raises(convprim.ArgumentError, match=f"{advice}$"):
+        convprim.Primitive(ConvDesc(ones, ones)).execute(ones, ones.real.astype(given))

@@ -30,7 +30,7 @@ def test_the_default_is_a_tuned_kernel_and_explain_gives_every_reason():
         (" CPU:Direct , cpu:reference ", "cpu:direct", "cpu:reference"),
         ("*:g*", "cpu:gemm", "cpu:gemm"),
         ("cpu:*", "cpu:direct", "cpu:im2col"),
-        ("cpu:ref*", "cpu:reference", "cpu:reference"),
+        ("cpu:[dg]*", "cpu:direct", "cpu:gemm"),
         ("cuda:simt,cpu:gemm", "cpu:gemm", "cpu:gemm"),
     ],
 )
@@ -44,7 +44,7 @@ def test_there_is_no_silent_fallback():
         describe(impl="cpu:direct", padding=1, padding_mode="edge").backward_data()
 
 
-@pytest.mark.parametrize("impl", ["gemm", "cpu:x*", "cpu:gemm,cpu:nope", ","])
+@pytest.mark.parametrize("impl", ["gemm", "cpu:ref*", "cpu:gemm,cpu:nope", ","])
 def test_an_unknown_impl_lists_the_known(impl):
     with pytest.raises(convprim.ArgumentError, match="cpu:direct, cpu:depthwise"):
         describe(impl=impl)
@@ -111,7 +111,7 @@ def test_without_a_gpu():
     script = """
         import convprim, pytest
         specs = convprim.Spec((64, 64, 56, 56), "float32"), convprim.Spec((64, 64, 3, 3), "float32")
-        names = ("direct", "depthwise", "winograd", "rows", "gemm", "reference")
+        names = ("direct", "depthwise", "winograd", "rows", "im2col", "gemm", "reference")
         assert convprim.implementations() == [f"cpu:{name}" for name in names]
         assert convprim.ConvDesc(*specs, backend="fastest").backend == "cpu"
         for keywords in ({"backend": "cuda"}, {"impl": "cuda:*"}):

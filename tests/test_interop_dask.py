@@ -252,6 +252,7 @@ ADD = {"post_ops": [post.add("skip")]}
     [
         ({"out": np.empty((2, 3, 7), np.float32)}, UnsupportedError, "out can't be written"),
         ({"stream": 0}, UnsupportedError, "stream belongs"),
+        ({"scatter_rows": 5}, UnsupportedError, "scattered rows can't be written"),
         ({"scratchpad": bytearray(8)}, ArgumentError, "no argument 'scratchpad'"),
         ({"strides": 2}, ArgumentError, "Did you mean 'stride'"),
         ({"backend": "tpu"}, ArgumentError, "backend is 'tpu'"),

@@ -38,6 +38,19 @@ def test_execute_releases_the_gil():
     assert stage == ["resumed", "finished"]
 
 
+def test_a_thread_with_a_small_stack():
+    script = """
+        import threading, numpy as np, convprim
+        def work():
+            for name, dtype in (("cpu:im2col", "complex64"), ("cpu:im2col", "float32"), ("cpu:direct", "float32")):
+                x, w = np.ones((1, 64, 20, 20), dtype), np.ones((64, 64, 3, 3), dtype)
+                print(convprim.conv(x, w, impl=name).real.mean())
+        threading.stack_size(128 << 10)
+        threading.Thread(target=work).start()
+    """
+    assert run_python(script).stdout == "576.0\n" * 3
+
+
 def test_the_one_call_cache_serves_many_threads():
     script = """
         import sys, numpy as np, convprim

@@ -48,9 +48,17 @@ void enter() {
 
 // A fork would copy OpenBLAS's locks as they are held, and at exit it unmaps its buffers under its callers. So both
 // first wait for those to leave, and let no more in.
-void close() {
+void close_for_fork() {
   holders_mutex.lock();
   for (callers += kMaxCallers; callers > kMaxCallers;) nap();
+}
+
+// Not for ever, since OpenBLAS may call exit itself, on a thread that we would wait for.
+void close_for_exit() {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+  const auto has_time = [&] { return std::chrono::steady_clock::now() < deadline; };
+  while (!holders_mutex.try_lock() && has_time()) nap();
+  for (callers += kMaxCallers; callers > kMaxCallers && has_time();) nap();
 }
 
 void reopen() {
@@ -65,8 +73,8 @@ void reopen_in_child() {
 }
 
 // These come after the BLAS's own, and so run before them.
-[[maybe_unused]] const int fork_handlers = pthread_atfork(close, reopen, reopen_in_child),
-                           exit_handler = std::atexit(close);
+[[maybe_unused]] const int fork_handlers = pthread_atfork(close_for_fork, reopen, reopen_in_child),
+                           exit_handler = std::atexit(close_for_exit);
 
 // OpenBLAS ends the process if it can't map a buffer.
 bool memory_is_capped() {

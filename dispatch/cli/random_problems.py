@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from convprim import testing
+from convprim import Spec, testing
 from convprim._descriptor import Descriptor
 from convprim.cli.cases import Case
 
@@ -43,14 +43,18 @@ def _random_axis(rng: random.Random, longest: int, transposed: bool) -> tuple[in
 def random_inputs(desc: Descriptor, seed: int = 0) -> tuple[list[Any], dict[str, Any]]:
     """The positional and keyword arguments for `execute`."""
     problem = desc._problem
-    read = [slot for slot in problem.slots if slot.is_read]
+    read = [slot for slot in problem.slots if slot.is_read and not slot.holds_indices]
     data = {slot.name: testing.fill(slot.spec, seed=seed + index) for index, slot in enumerate(read)}
     if "out[0]" in data:
         data["out"] = data.pop("out[0]"), data.pop("out[1]", None)
     if problem.pass_ != "forward":
         return [data.pop("grad_dst")], data
     operands = {slot.operand: data[slot.name] for slot in read if slot.operand is not None}
-    return [data["src"], data["weights"], data.get("bias")], {"operands": operands}
+    keywords: dict[str, Any] = {"operands": operands}
+    if problem.scatter_rows is not None:  # the last rows, backwards; pixels beyond the first row are dropped
+        indices = testing.fill(Spec(problem.slots[-1].spec.shape, "int32", device=problem.dst.device), "sequential")
+        keywords |= {"out": data["out"], "scatter": problem.scatter_rows - 1 - indices}
+    return [data["src"], data["weights"], data.get("bias")], keywords
 
 
 def results(outcome: Any) -> list[Any]:

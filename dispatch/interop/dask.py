@@ -43,6 +43,8 @@ def conv(
         raise UnsupportedError("out can't be written, since the result is lazy; use its .store() or .to_zarr()")
     if stream is not None:
         raise UnsupportedError("stream belongs to this process, but the blocks may run in others; drop it")
+    if options.get("scatter_rows") is not None or "scatter" in options:
+        raise UnsupportedError("scattered rows can't be written, since the result is lazy; scatter the computed result")
     if not isinstance(src, da.Array):
         raise ArgumentError(f"src must be a Dask array, not a {type(src).__name__}; use dask.array.from_array")
     if not isinstance(operands, Mapping | None):

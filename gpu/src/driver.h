@@ -67,6 +67,7 @@ struct Driver {
   DriverFunction<Handle*, unsigned> create_event{"cuEventCreate"};
   DriverFunction<Handle, cp_stream> record_event{"cuEventRecord"};
   DriverFunction<Handle> query_event{"cuEventQuery"};
+  DriverFunction<Handle> synchronize_event{"cuEventSynchronize"};
   DriverFunction<Handle> destroy_event{"cuEventDestroy_v2"};
   DriverFunction<cp_stream> synchronize{"cuStreamSynchronize"};
   DriverFunction<cp_stream, int*> capture_status{"cuStreamIsCapturing"};

@@ -161,13 +161,18 @@ cp_status cp_cuda_record_event(void* context, cp_stream stream, void** event) {
   return guarded(context, [&] { *event = is_off_limits(stream) ? nullptr : recorded_on(stream).release(); });
 }
 
-int cp_cuda_retire_event(void* context, void* event) {
-  bool is_over = true;  // also after an error, which the next call will meet too
-  beside_capture(context, [&] {
-    is_over = driver().query_event.unchecked(event) != kNotReady;
-    if (is_over) driver().destroy_event(event);
-  });
-  return is_over;
+int cp_cuda_is_pending(void* context, void* event) {
+  bool is_pending = false;  // also after an error, which the next call will meet too
+  beside_capture(context, [&] { is_pending = driver().query_event.unchecked(event) == kNotReady; });
+  return is_pending;
+}
+
+cp_status cp_cuda_await_event(void* context, void* event) {
+  return beside_capture(context, [&] { driver().synchronize_event(event); });
+}
+
+cp_status cp_cuda_destroy_event(void* context, void* event) {
+  return beside_capture(context, [&] { driver().destroy_event(event); });
 }
 
 cp_status cp_cuda_transfer(void* context, uintptr_t source, uintptr_t target, int64_t bytes, cp_stream stream) {

@@ -112,8 +112,9 @@ class BackwardData {
                                                runs_along_channels(epilogue_.out(), window.channels));
       for_each_block({0, geometry_.y_channels}, conf_.y_channel_block, [&](Range channels) {
         const Range rows{group * geometry_.y_channels + channels.first, channels.count};
-        multiply(blas_, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)),
-                 weights_.block(rows, weight_columns, buffer(conf_.weights_block, worker)), cells, channels.first > 0);
+        multiplier_.multiply(worker, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)),
+                             weights_.block(rows, weight_columns, buffer(conf_.weights_block, worker)), cells,
+                             channels.first > 0);
       });
       col2im(cells, window, pixels, columns, image);
     });
@@ -125,7 +126,7 @@ class BackwardData {
   const Call& call_;
   const WeightsMatrix<T> weights_;
   const Epilogue epilogue_;
-  const blas::Access blas_{conf_.uses_blas != 0};
+  const Multiplier multiplier_{plan_, call_};
 };
 
 }  // namespace

@@ -16,7 +16,8 @@ class BackwardWeights {
         conf_(plan.gemm),
         geometry_(plan.problem.geometry),
         call_(call),
-        reducers_(conf_.batch_threads * conf_.space_threads) {}
+        reducers_(conf_.batch_threads * conf_.space_threads),
+        multiplier_(plan, call) {}
 
   void run() const {
     for_each_block({0, volume(geometry_.taps) * geometry_.x_channels}, conf_.column_block, [&](Range columns) {
@@ -59,8 +60,9 @@ class BackwardWeights {
         const Tensor y = from_index(call_.y(), kChannel, group * filters);
         const Matrix<T> cells = gather(x, x_window, pixels, columns, buffer(conf_.columns, worker));
         for_each_block({0, filters}, conf_.y_channel_block, [&](Range channels) {
-          multiply(blas_, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)).transposed(), cells,
-                   sums.take_rows((group - groups.first) * filters + channels.first, channels.count), started);
+          multiplier_.multiply(
+              worker, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)).transposed(), cells,
+              sums.take_rows((group - groups.first) * filters + channels.first, channels.count), started);
         });
       }
       summed += pixels.count;
@@ -96,7 +98,7 @@ class BackwardWeights {
   const cp_geometry& geometry_;
   const Call& call_;
   const int64_t reducers_;
-  const blas::Access blas_{conf_.uses_blas != 0};
+  const Multiplier multiplier_;
 };
 
 }  // namespace

@@ -45,7 +45,7 @@ class Forward {
   template <class Body>
   void share(int64_t count, const Body& body) const {
     parallel_for(team_, team_, [&](int64_t member, int) {
-      if (const Range part = Range{0, count}.part(member, team_); part.count) body(part);
+      if (const Range part = Range{0, count}.part(member, team_); part.count) body(part, int(member));
     });
   }
 
@@ -68,17 +68,18 @@ class Forward {
       if (!cells.data) {
         T* buffer = call_.region<T>(conf_.columns, worker, buffers_);
         cells = Matrix<T>::dense(buffer, pixels.count, columns.count, runs_along_channels(in, window_.channels));
-        share(pixels.count, [&](Range part) {
+        share(pixels.count, [&](Range part, int) {
           im2col(in, window_, {pixels.first + part.first, part.count}, columns,
                  cells.take_rows(part.first, part.count));
         });
       }
-      share(channels.count, [&](Range part) {
+      share(channels.count, [&](Range part, int member) {
         T* buffer = call_.region<T>(conf_.weights_block, worker, buffers_);
         if (buffer) buffer += part.first * columns.count;
         const Matrix<T> own = sums.take_columns(part.first, part.count);
-        multiply(blas_, cells, filters(group, columns, {channels.first + part.first, part.count}, buffer), own,
-                 columns.first > 0);
+        multiplier_.multiply(worker + member, cells,
+                             filters(group, columns, {channels.first + part.first, part.count}, buffer), own,
+                             columns.first > 0);
         if (buffered && columns.end() == all_columns.end()) {
           epilogue_.finish(own, pixels, {out_channels.first + part.first, part.count}, window_.grid);
         }
@@ -103,7 +104,7 @@ class Forward {
   const int team_, buffers_;
   const WeightsMatrix<T> weights_;
   const Epilogue epilogue_;
-  const blas::Access blas_{conf_.uses_blas != 0};
+  const Multiplier multiplier_{plan_, call_};
 };
 
 }  // namespace

@@ -85,17 +85,17 @@ void multiply_outer(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c) 
 }
 
 template <class T>
-void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, bool add) {
+void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, bool add, T* a_block) {
   using Part = typename PartOf<T>::type;
   constexpr int kVector = kVectorBytes / sizeof(T), kWidth = kTileVectors * kVector;
   constexpr int kDepth = lesser<int>(kLongestRun, kL1Bytes / (kWidth * sizeof(T)));
   constexpr int kCopiedRows = 6 * kLineValues<T>, kRowsInPlace = 40 * kTileRows * sizeof(Part) / sizeof(T);
   if (a.columns == 1 && b.column_stride == 1 && c.column_stride == 1 && !add) return multiply_outer(a, b, c);
   // Columns of a that lie far apart would crowd into a few sets of the cache.
-  const bool copies_a =
-      a.column_stride != 1 && a.row_stride == 1 && c.columns > kWidth && a.column_stride > kCopiedRows;
+  const bool copies_a = a_block && a.row_stride == 1 && a.column_stride > kCopiedRows && c.columns > kWidth;
   const bool has_few_rows = c.rows <= kTileRows && b.column_stride == 1;
-  alignas(64) T a_block[kDepth * kCopiedRows], b_panel[kDepth * kWidth];
+  static_assert(kDepth * kCopiedRows * sizeof(T) <= CP_A_BLOCK_BYTES);
+  alignas(64) T b_panel[kDepth * kWidth];
 
   for_each_block({0, c.rows}, copies_a ? kCopiedRows : kRowsInPlace, [&](Range rows) {
     checkpoint_before(rows.count * a.columns * c.columns);
@@ -124,19 +124,20 @@ void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<
 }  // namespace
 
 template <class T>
-void multiply(const blas::Access& blas, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add) {
+void Multiplier::multiply(int thread, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add) const {
   if (c.rows == 0 || c.columns == 0) return;
-  if (!c.is_row_major()) return multiply(blas, b.transposed(), a.transposed(), c.transposed(), add);
+  if (!c.is_row_major()) return multiply(thread, b.transposed(), a.transposed(), c.transposed(), add);
   checkpoint();
   const int64_t c_leading = as_operand(c).leading;
-  if (blas.gemm(kDtype<T>, c.rows, c.columns, a.columns, as_operand(a), as_operand(b), c.data, c_leading, add)) return;
+  if (blas_.gemm(kDtype<T>, c.rows, c.columns, a.columns, as_operand(a), as_operand(b), c.data, c_leading, add)) return;
+  T* a_block = call_.region<T>(plan_.gemm.a_block, thread, plan_.threads);
   // A matrix that meets one vector is read just once, so it goes where it needs no copy.
   const bool turns = (c.rows == 1 && b.column_stride != 1) || (c.columns == 1 && a.column_stride != 1);
-  if (turns) return multiply_in_registers(b.transposed(), a.transposed(), c.transposed(), add);
-  multiply_in_registers(a, b, c, add);
+  if (turns) return multiply_in_registers(b.transposed(), a.transposed(), c.transposed(), add, a_block);
+  multiply_in_registers(a, b, c, add, a_block);
 }
 
-#define INSTANTIATE(T) template void multiply(const blas::Access&, Matrix<T>, Matrix<T>, Matrix<T>, bool);
+#define INSTANTIATE(T) template void Multiplier::multiply(int, Matrix<T>, Matrix<T>, Matrix<T>, bool) const;
 CP_FOR_WIDE_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

@@ -24,8 +24,19 @@ struct Matrix {
   bool suits_blas() const { return is_row_major() || transposed().is_row_major(); }
 };
 
-// c = a * b, or c += a * b. All three must suit BLAS.
-template <class T>
-void multiply(const blas::Access& blas, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add);
+// One call's products, by BLAS or else by the microkernel.
+class Multiplier {
+ public:
+  Multiplier(const cp_cpu_plan& plan, const Call& call) : plan_(plan), call_(call), blas_(plan.gemm.uses_blas) {}
+
+  // c = a * b, or c += a * b. All three must suit BLAS. `thread` names a share of the scratch.
+  template <class T>
+  void multiply(int thread, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add) const;
+
+ private:
+  const cp_cpu_plan& plan_;
+  const Call& call_;
+  const blas::Access blas_;
+};
 
 }  // namespace convprim::CP_ISA
