@@ -6,6 +6,7 @@ from convprim.conf.cpu_boxes import Buffers, Cut
 from convprim.conf.cpu_panels import THIN_COLUMN_COST, PanelMethod
 from convprim.conf.cpu_tiles import L1_BYTES, LINE_BYTES, Form
 from convprim.conf.geometry import ceil_div, round_up
+from convprim.conf.long_sums import CARRIED_PIXELS
 from convprim.conf.machine import Cpu
 from convprim.conf.problem import Problem
 from convprim.conf.spec import nbytes
@@ -35,7 +36,7 @@ class DirectWeights(PanelMethod):
             copies = self.inputs if self.spreads else 1
             self.columns = max(self.width, THIN_SLICE_BYTES // self.itemsize // copies // ceil_div(max(g.taps), 8) ** 2)
             pixel_bytes = min(self.columns, self.outputs) * self.itemsize * (1 + copies * read)
-            self.pixels = max(96, cpu.l2_bytes // 2 // pixel_bytes)
+            self.pixels = min(max(96, cpu.l2_bytes // 2 // pixel_bytes), CARRIED_PIXELS)
             self.column_cost = THIN_COLUMN_COST / g.tap_count
         else:
             # A box's panel of y and slab of x stay close to L1, but a filter's halo wants a larger box.

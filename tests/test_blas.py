@@ -81,5 +81,5 @@ def test_a_cap_on_memory_gives_a_result_or_a_memory_error(name):
                 outcomes.append("no memory")
         print(*dict.fromkeys(outcomes), sep=", ")
     """
-    done = run_python(script)
+    done = run_python(script, CONVPRIM_NUM_THREADS="2")
     assert done.stdout == "no memory, (576+0j)\n", done.stderr

@@ -22,9 +22,11 @@ POINTWISE, FILTER = "mb2ic2oc2id128ih128iw64kd1kh1kw1", "mb2ic1oc1ih1024kh3ph1"
 )
 def test_the_error_does_not_grow_with_the_pixels(name, text, dtype, isa):
     desc = benchdnn.parse(text).describe("backward_weights", dtype, "NXC", impl=name)
-    found, exact = [], []
+    errors = []
     for seed in (0, 10):
         arrays, keywords = random_inputs(desc, seed)
-        found.append(Primitive(desc).execute(*arrays, **keywords)[0])
-        exact.append(testing.reference(desc, *arrays, **keywords)[0])
-    assert testing.relative_error(np.stack(found), np.stack(exact)) <= 6e-7
+        exact, _ = testing.reference(desc, *arrays, **keywords)
+        errors.append(Primitive(desc).execute(*arrays, **keywords)[0] - exact)
+    # So few sums would give a noisy measure of their own size.
+    usual_size = np.sqrt(desc._problem.geometry.y_pixels) * (2 if dtype == "complex64" else 1)
+    assert np.sqrt(np.mean(np.abs(errors) ** 2)) <= 6e-7 * usual_size
