@@ -124,7 +124,7 @@ def _cpu_winograd(layer: Layer, problem: Problem) -> Layer:
     layer = layer.thinned(24) if len(layer.axes) == 3 else layer
     axes = layer.axes if len(layer.axes) > 1 else [Axis(3, 3, 1, 1, (0, 0)), *layer.axes]
     *depth, down, across = (axis.at_most(3, 1, 1) for axis in axes)
-    return layer._replace(axes=[*depth, down._replace(taps=3), across._replace(taps=3)])
+    return layer._replace(groups=min(layer.groups, 1024), axes=[*depth, down._replace(taps=3), across._replace(taps=3)])
 
 
 def _cuda_sm90(layer: Layer, problem: Problem) -> Layer:
