@@ -8,8 +8,8 @@ import time
 
 import convprim
 from convprim.cli.cases import Case, workloads
-from convprim.conf.problem import PASSES, Pass
-from convprim.gpu import device as gpus
+from convprim_conf.problem.problem import PASSES, Pass
+from convprim_gpu.runtime import device as gpus
 
 
 def create(case: Case, pass_: Pass, dtype: str) -> tuple[float, bool]:

@@ -15,7 +15,7 @@ from convprim.cli import benchdnn
 from convprim.cli.cases import Case, from_row
 from convprim.cli.random_problems import random_cases, random_inputs, results
 from convprim.cli.repertoires import REPERTOIRES
-from convprim.conf.machine import Gpu
+from convprim_conf.planning.machine import Gpu
 
 ROOT = Path(__file__).parent.parent
 CPU_AND_CUDA = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -48,7 +48,7 @@ CARDS = [
 
 
 def hard_cases(large=False):
-    rows = map(json.loads, (ROOT / "tests" / "hard_cases.jsonl").read_text().splitlines())
+    rows = map(json.loads, (ROOT / "tests/data/hard_cases.jsonl").read_text().splitlines())
     return [
         (from_row(row, tuple(row["src"])), row["dtype"], row["layout"])
         for row in rows

@@ -8,9 +8,9 @@ from convprim._one_call import clear_cache, conv, conv_backward_data, conv_backw
 from convprim._primitive import Primitive
 from convprim._registry import implementations
 from convprim._threads import get_num_threads, set_num_threads
-from convprim.conf.errors import ArgumentError, BackendError, Error, OutOfMemoryError, UnsupportedError
-from convprim.conf.quant import Quant
-from convprim.conf.spec import Spec
+from convprim_conf.problem.errors import ArgumentError, BackendError, Error, OutOfMemoryError, UnsupportedError
+from convprim_conf.problem.quant import Quant
+from convprim_conf.problem.spec import Spec
 
 __version__ = _version("convprim")
 

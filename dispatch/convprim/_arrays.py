@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from convprim import _dlpack
-from convprim.conf import arguments
-from convprim.conf.abi import ffi
-from convprim.conf.dtypes import COMPLEX, DType, as_dtype
-from convprim.conf.errors import ArgumentError, BackendError, OutOfMemoryError
-from convprim.conf.problem import Slot
-from convprim.conf.spec import Spec
-from convprim.conf.view import View
-from convprim.gpu.nvrtc import INSTALL_ADVICE
+from convprim_conf.problem import arguments
+from convprim_conf.problem.dtypes import COMPLEX, DType, as_dtype
+from convprim_conf.problem.errors import ArgumentError, BackendError, OutOfMemoryError
+from convprim_conf.problem.problem import Slot
+from convprim_conf.problem.spec import Spec
+from convprim_conf.runtime.abi import ffi
+from convprim_conf.runtime.view import View
+from convprim_gpu.runtime.nvrtc import INSTALL_ADVICE
 
 # Gives the list with pointers in place of its slots' arrays, or None at the least doubt about one of them.
 DenseReader = Callable[[list[Any]], list[Any] | None]

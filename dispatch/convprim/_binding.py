@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from convprim.conf.errors import ArgumentError
-from convprim.conf.problem import Problem
-from convprim.conf.quant import Quant, check_quant, parse_quant
+from convprim_conf.problem.errors import ArgumentError
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.quant import Quant, check_quant, parse_quant
 
 
 def forward(problem: Problem, src: Any, weights: Any, bias: Any, operands: Any, out: Any, scatter: Any) -> list[Any]:

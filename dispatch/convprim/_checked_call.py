@@ -14,17 +14,17 @@ from convprim._arrays import library_of
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights, describe_weights
 from convprim._streams import Streams
-from convprim.conf.abi import address, ffi, shared_size
-from convprim.conf.allocator import Block
-from convprim.conf.backend import Argument, Kernel
-from convprim.conf.cuda_quant import brings_tables
-from convprim.conf.dtypes import cast_advice
-from convprim.conf.errors import ArgumentError, BackendError
-from convprim.conf.problem import BIAS, WEIGHTS, Problem, Slot
-from convprim.conf.quant import Quant
-from convprim.conf.scratchpad import book
-from convprim.conf.spec import Spec, nbytes
-from convprim.conf.view import View
+from convprim_conf.problem.dtypes import cast_advice
+from convprim_conf.problem.errors import ArgumentError, BackendError
+from convprim_conf.problem.problem import BIAS, WEIGHTS, Problem, Slot
+from convprim_conf.problem.quant import Quant
+from convprim_conf.problem.spec import Spec, nbytes
+from convprim_conf.runtime.abi import address, ffi, shared_size
+from convprim_conf.runtime.allocator import Block
+from convprim_conf.runtime.backend import Argument, Kernel
+from convprim_conf.runtime.scratchpad import book
+from convprim_conf.runtime.view import View
+from convprim_gpu.runtime.quant_tables import brings_tables
 
 CUDA_ALIGNMENT = shared_size("cuda_alignment")
 

@@ -3,11 +3,11 @@
 import ctypes
 from typing import Any
 
-from convprim.conf.abi import address, ffi
-from convprim.conf.dtypes import as_dtype
-from convprim.conf.errors import ArgumentError
-from convprim.conf.spec import dense_strides
-from convprim.conf.view import View
+from convprim_conf.problem.dtypes import as_dtype
+from convprim_conf.problem.errors import ArgumentError
+from convprim_conf.problem.spec import dense_strides
+from convprim_conf.runtime.abi import address, ffi
+from convprim_conf.runtime.view import View
 
 # The start of each struct in dlpack.h. The older capsule holds a struct that begins with its tensor.
 ffi.cdef("""

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from convprim.conf import arguments
-from convprim.conf.errors import ArgumentError
-from convprim.conf.machine import ISAS
+from convprim_conf.planning.machine import ISAS
+from convprim_conf.problem import arguments
+from convprim_conf.problem.errors import ArgumentError
 
 BACKENDS = ("auto", "cpu", "cuda", "fastest")
 DEFAULT_CACHE_CAPACITY = 1024

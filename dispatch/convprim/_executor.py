@@ -9,12 +9,12 @@ from convprim._arrays import DenseReader, Library, device_ordinal, library_of, s
 from convprim._checked_call import CheckedCalls
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights
-from convprim.conf.abi import NEEDS_CHECKS, ffi
-from convprim.conf.arguments import reject_unknown
-from convprim.conf.errors import ArgumentError
-from convprim.conf.problem import BIAS, DST, SRC, WEIGHTS
-from convprim.conf.quant import Quant
-from convprim.conf.spec import nbytes
+from convprim_conf.problem.arguments import reject_unknown
+from convprim_conf.problem.errors import ArgumentError
+from convprim_conf.problem.problem import BIAS, DST, SRC, WEIGHTS
+from convprim_conf.problem.quant import Quant
+from convprim_conf.problem.spec import nbytes
+from convprim_conf.runtime.abi import NEEDS_CHECKS, ffi
 
 
 class Executor:

@@ -11,15 +11,15 @@ from convprim import _environment
 from convprim._arrays import device_ordinal, library_of, signature_of, spec_of, stream_handle
 from convprim._descriptor import ConvDesc, ConvTransposeDesc, Descriptor
 from convprim._primitive import Primitive
-from convprim.conf import arguments
-from convprim.conf.errors import ArgumentError, BackendError
-from convprim.conf.options import WEIGHTS_LAYOUTS, Purpose
-from convprim.conf.post_ops import PostOp
-from convprim.conf.problem import Pass, kernel_axes, kernel_shape
-from convprim.conf.spec import Spec
-from convprim.cpu import library
-from convprim.cpu.device import HOST
-from convprim.gpu import device as gpus
+from convprim_conf.problem import arguments
+from convprim_conf.problem.errors import ArgumentError, BackendError
+from convprim_conf.problem.options import WEIGHTS_LAYOUTS, Purpose
+from convprim_conf.problem.post_ops import PostOp
+from convprim_conf.problem.problem import Pass, kernel_axes, kernel_shape
+from convprim_conf.problem.spec import Spec
+from convprim_cpu.runtime import library
+from convprim_cpu.runtime.device import HOST
+from convprim_gpu.runtime import device as gpus
 
 _ARRAY_NAMES = ("src", "weights", "bias")
 

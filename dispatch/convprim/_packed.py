@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NoReturn
 
-from convprim.conf.allocator import Block
-from convprim.conf.errors import ArgumentError
-from convprim.conf.problem import Problem
-from convprim.conf.view import View
+from convprim_conf.problem.errors import ArgumentError
+from convprim_conf.problem.problem import Problem
+from convprim_conf.runtime.allocator import Block
+from convprim_conf.runtime.view import View
 
 
 def describe_weights(problem: Problem) -> str:

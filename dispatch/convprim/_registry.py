@@ -3,31 +3,29 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from convprim.conf import (
-    arguments,
-    cpu_direct,
-    cpu_gemm,
-    cpu_rows,
-    cpu_winograd,
-    cuda_depthwise,
-    cuda_direct,
-    cuda_filter,
-    cuda_narrow,
-    cuda_simt,
-    cuda_sm80,
-    cuda_sm90,
-)
-from convprim.conf.backend import Kernel
-from convprim.conf.cpu_boxes import Method
-from convprim.conf.cuda_limits import ALL_CARDS, AMPERE_AND_LATER, HOPPER, Cards
-from convprim.conf.errors import BackendError
-from convprim.conf.machine import Cpu
-from convprim.conf.plan import Conf, Declined
-from convprim.conf.problem import Problem
-from convprim.cpu import implementations as cpu
-from convprim.cpu import reference
-from convprim.gpu import device as gpus
-from convprim.gpu import implementations as cuda
+from convprim_conf.planning.machine import Cpu
+from convprim_conf.planning.plan import Conf, Declined
+from convprim_conf.problem import arguments
+from convprim_conf.problem.errors import BackendError
+from convprim_conf.problem.problem import Problem
+from convprim_conf.runtime.backend import Kernel
+from convprim_cpu.direct import planner as cpu_direct
+from convprim_cpu.gemm import planner as cpu_gemm
+from convprim_cpu.reference import definition as reference
+from convprim_cpu.rows import planner as cpu_rows
+from convprim_cpu.runtime import kernel as cpu
+from convprim_cpu.tasks.method import Method
+from convprim_cpu.winograd import planner as cpu_winograd
+from convprim_gpu.common import kernel as cuda
+from convprim_gpu.common.limits import ALL_CARDS, AMPERE_AND_LATER, HOPPER, Cards
+from convprim_gpu.depthwise import planner as cuda_depthwise
+from convprim_gpu.direct import planner as cuda_direct
+from convprim_gpu.filter import planner as cuda_filter
+from convprim_gpu.narrow import planner as cuda_narrow
+from convprim_gpu.runtime import device as gpus
+from convprim_gpu.simt import planner as cuda_simt
+from convprim_gpu.sm80 import planner as cuda_sm80
+from convprim_gpu.sm90 import planner as cuda_sm90
 
 ESTIMATE_ERROR = 1.1  # a gain below this, at the very best, is not worth a plan
 

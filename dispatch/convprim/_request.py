@@ -7,8 +7,8 @@ from typing import Any
 
 from convprim._environment import BACKENDS, Settings
 from convprim._registry import IMPLEMENTATIONS, Implementation, backend_of
-from convprim.conf import arguments
-from convprim.conf.errors import ArgumentError
+from convprim_conf.problem import arguments
+from convprim_conf.problem.errors import ArgumentError
 
 # Those of one entry of `impl` are equally welcome; the entries are in order of preference.
 Preferences = list[list[Implementation]]

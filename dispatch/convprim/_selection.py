@@ -7,20 +7,20 @@ from typing import NamedTuple
 from convprim._environment import Settings
 from convprim._registry import IMPLEMENTATIONS, Implementation
 from convprim._request import Preferences, Request, backends_for
-from convprim.conf import blocked
-from convprim.conf.backend import Device, Kernel
-from convprim.conf.blocked_kernel import BlockedKernel
-from convprim.conf.cuda_quant import plan_with_quant_tables
-from convprim.conf.dtypes import BYTES
-from convprim.conf.errors import BackendError, UnsupportedError
-from convprim.conf.machine import Cpu, Gpu
-from convprim.conf.plan import Conf, Declined, OverLimit, require, require_within
-from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import Scratch
-from convprim.conf.spec import nbytes
-from convprim.cpu import library
-from convprim.cpu.device import HOST
-from convprim.gpu import device as gpus
+from convprim_conf.planning import blocked
+from convprim_conf.planning.machine import Cpu, Gpu
+from convprim_conf.planning.plan import Conf, Declined, OverLimit, require, require_within
+from convprim_conf.problem.dtypes import BYTES
+from convprim_conf.problem.errors import BackendError, UnsupportedError
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.spec import nbytes
+from convprim_conf.runtime.backend import Device, Kernel
+from convprim_conf.runtime.blocked_kernel import BlockedKernel
+from convprim_conf.runtime.scratchpad import Scratch
+from convprim_cpu.runtime import library
+from convprim_cpu.runtime.device import HOST
+from convprim_gpu.runtime import device as gpus
+from convprim_gpu.runtime.quant_tables import plan_with_quant_tables
 
 TRANSFER_SECONDS = 40e-6  # for each array, to or from pageable memory
 TRANSFER_BYTES_PER_SECOND = 10e9

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Self
 
 from convprim._arrays import DLPack, device_ordinal, find_library, library_of
-from convprim.conf.errors import BackendError
-from convprim.conf.view import View
-from convprim.gpu.device import open_device
+from convprim_conf.problem.errors import BackendError
+from convprim_conf.runtime.view import View
+from convprim_gpu.runtime.device import open_device
 
 
 class Streams:

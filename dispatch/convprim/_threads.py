@@ -3,8 +3,8 @@
 import os
 
 from convprim import _environment
-from convprim.conf import arguments
-from convprim.cpu import cores, library
+from convprim_conf.problem import arguments
+from convprim_cpu.runtime import cores, library
 
 
 def get_num_threads() -> int:

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convprim._streams import Streams
-from convprim.conf.backend import Device
-from convprim.conf.view import View
-from convprim.cpu.device import HOST
-from convprim.gpu.device import open_device
+from convprim_conf.runtime.backend import Device
+from convprim_conf.runtime.view import View
+from convprim_cpu.runtime.device import HOST
+from convprim_gpu.runtime.device import open_device
 
 
 def device_named(name: str) -> Device:

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from convprim.conf import arguments, dtypes
-from convprim.conf.errors import ArgumentError
-from convprim.conf.post_ops import PER, PostOp
+from convprim_conf.problem import arguments, dtypes
+from convprim_conf.problem.errors import ArgumentError
+from convprim_conf.problem.post_ops import PER, PostOp
 
 __all__ = [
     "abs",

@@ -13,9 +13,9 @@ from convprim._checked_call import as_scalar, check_indices, check_shape
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights
 from convprim._streams import Streams
-from convprim.conf import arguments, dtypes, errors
-from convprim.conf.view import View
-from convprim.cpu.reference import compute
+from convprim_conf.problem import arguments, dtypes, errors
+from convprim_conf.runtime.view import View
+from convprim_cpu.reference.definition import compute
 
 __all__ = ["assert_close", "fill", "reference", "relative_error", "ulp_distance"]
 

@@ -13,7 +13,7 @@ from convprim import cli
 from convprim.cli import benchdnn, plot
 from convprim.cli.cases import Case, workloads
 from convprim.cli.repertoires import REPERTOIRES, Repertoire
-from convprim.cpu.implementations import CpuKernel
+from convprim_cpu.runtime.kernel import CpuKernel
 
 TINY = "mb3ic8ih9oc12kh3ph1"
 

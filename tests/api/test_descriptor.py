@@ -212,7 +212,7 @@ def test_pickles_round_trip():
 
 
 def test_pickles_of_format_1_still_open():
-    stored = (ROOT / "tests" / "descriptors_v1.pickle").read_bytes()
+    stored = (ROOT / "tests/data/descriptors_v1.pickle").read_bytes()
     assert b"convprim._" not in stored
     assert b"convprim.conf" not in stored
     assert [desc._problem for desc in pickle.loads(stored)] == [desc._problem for desc in stored_descriptors()]

@@ -25,9 +25,10 @@ from convprim.cli.cases import Case, arranged
 from convprim.cli.check import capped_at, variants
 from convprim.cli.random_problems import random_cases, random_inputs
 from convprim.cli.repertoires import REPERTOIRES, describe_on
-from convprim.conf import cuda_sm80, cuda_sm90
-from convprim.conf.plan import Declined
-from convprim.conf.problem import PASSES, kernel_axes
+from convprim_conf.planning.plan import Declined
+from convprim_conf.problem.problem import PASSES, kernel_axes
+from convprim_gpu.sm80 import planner as cuda_sm80
+from convprim_gpu.sm90 import planner as cuda_sm90
 
 WEIGHTS_LAYOUTS = {False: ("OIX", "OXI", "XIO"), True: ("IOX", "IXO", "XOI")}
 

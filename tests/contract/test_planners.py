@@ -14,23 +14,21 @@ from convprim._registry import IMPLEMENTATIONS
 from convprim.cli import benchdnn
 from convprim.cli.cases import workloads
 from convprim.cli.random_problems import random_cases
-from convprim.conf import (
-    bands,
-    cpu_direct,
-    cpu_gemm,
-    cuda_depthwise,
-    cuda_narrow,
-    cuda_quant,
-    cuda_simt,
-    cuda_sm80,
-    cuda_sm90,
-)
-from convprim.conf.balance import Balance, balance
-from convprim.conf.machine import Cpu
-from convprim.conf.plan import Declined
-from convprim.conf.problem import PASSES
-from convprim.conf.scratchpad import WORKING_BYTES
-from convprim.cpu.device import HOST
+from convprim_conf.planning.balance import Balance, balance
+from convprim_conf.planning.machine import Cpu
+from convprim_conf.planning.plan import Declined
+from convprim_conf.problem.problem import PASSES
+from convprim_conf.runtime.scratchpad import WORKING_BYTES
+from convprim_cpu.direct import planner as cpu_direct
+from convprim_cpu.gemm import planner as cpu_gemm
+from convprim_cpu.runtime.device import HOST
+from convprim_gpu.depthwise import planner as cuda_depthwise
+from convprim_gpu.narrow import planner as cuda_narrow
+from convprim_gpu.runtime import quant_tables as cuda_quant
+from convprim_gpu.simt import planner as cuda_simt
+from convprim_gpu.sm80 import bands
+from convprim_gpu.sm80 import planner as cuda_sm80
+from convprim_gpu.sm90 import planner as cuda_sm90
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import convprim
 from convprim import Quant, Spec, post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
-from convprim.conf.problem import PASSES
+from convprim_conf.problem.problem import PASSES
 
 pytestmark = pytest.mark.usefixtures("isa", "eager_threads")
 
@@ -107,7 +107,7 @@ def test_weights_in_sections_get_each_post_op_once():
 
 @pytest.mark.parametrize("l2_kib", [256, 512])
 def test_sections_keep_inf_inside_its_group(monkeypatch, l2_kib):
-    monkeypatch.setattr("convprim.cpu.library.L2_BYTES", l2_kib << 10)
+    monkeypatch.setattr("convprim_cpu.runtime.library.L2_BYTES", l2_kib << 10)
     convprim.set_num_threads(1)
     for inputs, outputs in ((576, 20), (160, 70)):
         case = Case("ragged", False, (1, 2 * inputs, 3, 3), (2 * outputs, inputs, 3, 3), {"groups": 2, **SAME})

@@ -10,8 +10,8 @@ from convprim import Primitive
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases, random_inputs
 from convprim.cli.repertoires import describe_on
-from convprim.conf.problem import PASSES
-from convprim.cpu import cores
+from convprim_conf.problem.problem import PASSES
+from convprim_cpu.runtime import cores
 
 CASES = [
     Case("batch", False, (9, 12, 11, 10), (20, 12, 3, 3), {"padding": 1}),

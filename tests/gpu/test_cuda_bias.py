@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from convprim import ConvDesc, Primitive, Spec
-from convprim.conf.dtypes import BFLOAT16
+from convprim_conf.problem.dtypes import BFLOAT16
 
 pytestmark = pytest.mark.gpu
 

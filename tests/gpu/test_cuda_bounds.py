@@ -8,7 +8,7 @@ from convprim import post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases, random_inputs
 from convprim.cli.repertoires import REPERTOIRES, describe_on
-from convprim.conf import cuda_sm90
+from convprim_gpu.sm90 import planner as cuda_sm90
 
 pytestmark = pytest.mark.gpu
 

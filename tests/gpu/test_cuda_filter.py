@@ -8,8 +8,8 @@ import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
-from convprim.conf import cuda_filter
-from convprim.conf.padding import MODES
+from convprim_conf.problem.padding import MODES
+from convprim_gpu.filter import planner as cuda_filter
 
 pytestmark = pytest.mark.gpu("cuda:filter")
 

@@ -132,7 +132,7 @@ def test_what_was_held_is_released_without_another_call():
 
 def test_a_host_that_runs_ahead_holds_a_bounded_number_of_results(monkeypatch):
     stream, image, weights = torch.cuda.Stream(), ones((16, 1, 1 << 16)), ones((1, 1, 1))
-    monkeypatch.setattr("convprim.gpu.in_flight.MOST_BYTES", 8 * image.nbytes)
+    monkeypatch.setattr("convprim_gpu.runtime.in_flight.MOST_BYTES", 8 * image.nbytes)
     convprim.conv(image, weights, stream=stream)
     torch.cuda.synchronize(), torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

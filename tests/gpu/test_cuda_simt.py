@@ -3,8 +3,8 @@
 import pytest
 from helpers import RAGGED, check_against_reference
 
-from convprim.conf import cuda_simt
-from convprim.conf.problem import PASSES
+from convprim_conf.problem.problem import PASSES
+from convprim_gpu.simt import planner as cuda_simt
 
 pytestmark = pytest.mark.gpu
 

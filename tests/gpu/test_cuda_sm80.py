@@ -10,9 +10,9 @@ import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
-from convprim.conf.problem import PASSES
-from convprim.conf.sm80_image import ImageProduct
-from convprim.conf.sm80_weights import WeightsProduct
+from convprim_conf.problem.problem import PASSES
+from convprim_gpu.sm80.image import ImageProduct
+from convprim_gpu.sm80.weights import WeightsProduct
 
 pytestmark = pytest.mark.gpu("cuda:sm80")
 

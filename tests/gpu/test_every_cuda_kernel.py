@@ -13,10 +13,10 @@ from convprim import ConvDesc, Primitive, Quant, Spec, post, testing
 from convprim._registry import IMPLEMENTATIONS
 from convprim._transfer import to_numpy
 from convprim.cli import benchdnn
-from convprim.conf import cuda_sm90
-from convprim.conf.abi import ffi
-from convprim.conf.problem import PASSES
-from convprim.gpu import kernel_cache
+from convprim_conf.problem.problem import PASSES
+from convprim_conf.runtime.abi import ffi
+from convprim_gpu.runtime import kernel_cache
+from convprim_gpu.sm90 import planner as cuda_sm90
 
 FORWARD, DATA, WEIGHTS = ([pass_] for pass_ in PASSES)
 MOST_SOURCES = 70  # at up to 1.1 s each

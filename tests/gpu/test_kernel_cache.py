@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from convprim.gpu import kernel_cache, nvrtc
+from convprim_gpu.runtime import kernel_cache, nvrtc
 
 
 def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path, monkeypatch):

@@ -9,9 +9,16 @@ from helpers import BINARY_POST_OPS, CARDS, FLOATS, H100, UNARY_POST_OPS, proble
 
 import convprim
 from convprim import post
-from convprim.conf import cuda_depthwise, cuda_direct, cuda_filter, cuda_narrow, cuda_simt, cuda_sm80, cuda_sm90
-from convprim.conf.problem import PASSES
-from convprim.gpu import kernel_cache, nvrtc, sources
+from convprim_conf.problem.problem import PASSES
+from convprim_gpu.common import source as sources
+from convprim_gpu.depthwise import planner as cuda_depthwise
+from convprim_gpu.direct import planner as cuda_direct
+from convprim_gpu.filter import planner as cuda_filter
+from convprim_gpu.narrow import planner as cuda_narrow
+from convprim_gpu.runtime import kernel_cache, nvrtc
+from convprim_gpu.simt import planner as cuda_simt
+from convprim_gpu.sm80 import planner as cuda_sm80
+from convprim_gpu.sm90 import planner as cuda_sm90
 
 LAYER = "mb8ic64ih14oc256kh3"
 PERS = itertools.cycle(("element", "channel", "sample_channel", "tensor"))

@@ -8,8 +8,9 @@ from helpers import CARDS, H100, UNARY_POST_OPS, problem
 import convprim
 from convprim import post
 from convprim._registry import IMPLEMENTATIONS
-from convprim.conf.machine import Gpu
-from convprim.gpu import kernel_cache, nvrtc, sources
+from convprim_conf.planning.machine import Gpu
+from convprim_gpu.common import source as sources
+from convprim_gpu.runtime import kernel_cache, nvrtc
 
 T4 = Gpu("T4", (7, 5), 40, 65536, 1.59e9, 0.32e12)
 V100 = Gpu("V100", (7, 0), 80, 98304, 1.53e9, 0.9e12)

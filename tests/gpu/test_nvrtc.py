@@ -8,8 +8,8 @@ import pytest
 from helpers import run_python
 
 import convprim
-from convprim.gpu import device as gpus
-from convprim.gpu import kernel_cache, nvrtc
+from convprim_gpu.runtime import device as gpus
+from convprim_gpu.runtime import kernel_cache, nvrtc
 
 NOTHING = 'extern "C" __global__ void nothing() {}'
 WHEELS = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
@@ -44,7 +44,8 @@ def test_the_driver_chooses_between_two(driver, loaded_before, expected):
     libraries = {major: library_in_wheel(major) for major in WHEELS}
     result = run_python(f"""
         import ctypes
-        from convprim.gpu import kernel_cache, nvrtc
+        from convprim_gpu.runtime import kernel_cache
+        from convprim_gpu.runtime import nvrtc
         if {loaded_before}:
             ctypes.CDLL({libraries}[{loaded_before}], ctypes.RTLD_GLOBAL)  # as PyTorch and CuPy do
         nvrtc.driver_version = lambda: {driver}
@@ -111,7 +112,7 @@ def test_the_driver_reports_one_version():
 def test_a_card_that_is_too_old_offers_nothing():
     result = run_python("""
         import convprim
-        from convprim.gpu import kernel_cache
+        from convprim_gpu.runtime import kernel_cache
         kernel_cache.OLDEST_CARD = (99, 0)
         print(convprim.implementations("cuda"))
     """)
@@ -129,8 +130,8 @@ def test_an_unknown_card_runs_on_ptx(tmp_path):
         f"""
         from helpers import check_against_reference
         from convprim.cli import benchdnn
-        from convprim.conf.problem import PASSES
-        from convprim.gpu import nvrtc
+        from convprim_conf.problem.problem import PASSES
+        from convprim_gpu.runtime import nvrtc
         nvrtc.capabilities = lambda: {older}
         for impl, dtype, layer in [
             ("cuda:simt", "float32", "mb2ic24ih14oc40kh3ph1"),

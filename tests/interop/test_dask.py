@@ -10,7 +10,7 @@ from helpers import random
 
 import convprim
 from convprim import ArgumentError, ConvDesc, Quant, UnsupportedError, post, testing
-from convprim.conf.padding import MODES
+from convprim_conf.problem.padding import MODES
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import convprim
-from convprim.interop import _ndimage_filter, ndimage
+from convprim.interop import ndimage
+from convprim.interop.scipy import _filter as _ndimage_filter
 
 scipy_ndimage = pytest.importorskip("scipy.ndimage")
 

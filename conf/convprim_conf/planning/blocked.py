@@ -1,8 +1,8 @@
 """Books the channels-last copies of blocked arrays, so that planners and kernels need not know of blocks."""
 
-from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import WORKING_BYTES, Scratch, book
-from convprim.conf.spec import nbytes
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.spec import nbytes
+from convprim_conf.runtime.scratchpad import WORKING_BYTES, Scratch, book
 
 
 def book_copies(problem: Problem) -> Scratch:

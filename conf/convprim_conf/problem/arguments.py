@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from convprim.conf.errors import ArgumentError
+from convprim_conf.problem.errors import ArgumentError
 
 
 def is_sequence(value: object) -> bool:

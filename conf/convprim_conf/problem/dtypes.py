@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from convprim.conf.errors import ArgumentError
+from convprim_conf.problem.errors import ArgumentError
 
 DType: TypeAlias = np.dtype[Any]
 

@@ -8,7 +8,7 @@
 import math
 from dataclasses import dataclass
 
-from convprim.conf.lazy import lazy
+from convprim_conf.problem.lazy import lazy
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from convprim.conf import arguments, padding
-from convprim.conf.dtypes import as_dtype
-from convprim.conf.errors import ArgumentError
-from convprim.conf.post_ops import MAX_POST_OPS, PostOp
-from convprim.conf.problem import CHANNEL_BLOCKS, Pass
-from convprim.conf.quant import Quant, parse_quant
+from convprim_conf.problem import arguments, padding
+from convprim_conf.problem.dtypes import as_dtype
+from convprim_conf.problem.errors import ArgumentError
+from convprim_conf.problem.post_ops import MAX_POST_OPS, PostOp
+from convprim_conf.problem.problem import CHANNEL_BLOCKS, Pass
+from convprim_conf.problem.quant import Quant, parse_quant
 
 WEIGHTS_LAYOUTS = ("OIX", "OXI", "XIO")
 TRANSPOSED_WEIGHTS_LAYOUTS = ("IOX", "IXO", "XOI")

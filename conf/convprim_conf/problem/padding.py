@@ -2,8 +2,8 @@
 
 from typing import Any, TypeAlias
 
-from convprim.conf import arguments
-from convprim.conf.errors import ArgumentError
+from convprim_conf.problem import arguments
+from convprim_conf.problem.errors import ArgumentError
 
 Pair: TypeAlias = tuple[int, int]
 Padding: TypeAlias = str | int | tuple[int | Pair, ...]

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from convprim.conf import dtypes
-from convprim.conf.geometry import Geometry
-from convprim.conf.lazy import lazy
-from convprim.conf.padding import Pair
-from convprim.conf.post_ops import PostOp
-from convprim.conf.quant import Quant
-from convprim.conf.spec import Spec, nbytes
+from convprim_conf.problem import dtypes
+from convprim_conf.problem.geometry import Geometry
+from convprim_conf.problem.lazy import lazy
+from convprim_conf.problem.padding import Pair
+from convprim_conf.problem.post_ops import PostOp
+from convprim_conf.problem.quant import Quant
+from convprim_conf.problem.spec import Spec, nbytes
 
 Pass: TypeAlias = Literal["forward", "backward_data", "backward_weights"]
 PASSES: tuple[Pass, ...] = ("forward", "backward_data", "backward_weights")

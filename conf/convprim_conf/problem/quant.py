@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from convprim.conf import arguments, dtypes
-from convprim.conf.errors import ArgumentError
+from convprim_conf.problem import arguments, dtypes
+from convprim_conf.problem.errors import ArgumentError
 
 Number = TypeVar("Number", int, float)
 PER_CHANNEL_TYPES = {"weights_scale": np.float32, "weights_zero_point": np.int32}

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from convprim.conf import arguments
-from convprim.conf.dtypes import DType, as_dtype
-from convprim.conf.errors import ArgumentError
+from convprim_conf.problem import arguments
+from convprim_conf.problem.dtypes import DType, as_dtype
+from convprim_conf.problem.errors import ArgumentError
 
 
 @dataclass(frozen=True, init=False, repr=False)

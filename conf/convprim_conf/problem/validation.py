@@ -3,14 +3,14 @@
 import math
 from dataclasses import replace
 
-from convprim.conf import arguments, dtypes, padding
-from convprim.conf.errors import ArgumentError, UnsupportedError
-from convprim.conf.geometry import ceil_div
-from convprim.conf.options import Options, Purpose
-from convprim.conf.padding import Pair
-from convprim.conf.problem import CHANNEL_BLOCKS, Problem, kernel_axes, kernel_shape, without_blocks
-from convprim.conf.quant import check_quant
-from convprim.conf.spec import Spec
+from convprim_conf.problem import arguments, dtypes, padding
+from convprim_conf.problem.errors import ArgumentError, UnsupportedError
+from convprim_conf.problem.geometry import ceil_div
+from convprim_conf.problem.options import Options, Purpose
+from convprim_conf.problem.padding import Pair
+from convprim_conf.problem.problem import CHANNEL_BLOCKS, Problem, kernel_axes, kernel_shape, without_blocks
+from convprim_conf.problem.quant import check_quant
+from convprim_conf.problem.spec import Spec
 
 # These keep every offset and coordinate that a kernel forms inside 64 bits.
 MAX_ELEMENTS = 2**44

@@ -47,8 +47,8 @@ typedef enum {
   CP_MOST_RUN_ROWS = 4,
   CP_MOST_INNER_PANELS = 64,
   CP_LEAST_SQUARE_VECTORS = 256,  // in a box
-  CP_CARRIED_PIXELS = 8192,       // see cpu/src/kernels/long_sums.h
-  CP_A_BLOCK_BYTES = 98304,       // see cpu/src/kernels/matrix.cpp
+  CP_CARRIED_PIXELS = 8192,       // see convprim_cpu/tasks/long_sums.h
+  CP_A_BLOCK_BYTES = 98304,       // see convprim_cpu/gemm/matrix.cpp
   CP_ROW_BYTES = 16,              // of the entries in a task's lists
   CP_CLASS_BYTES = 120
 } cp_size;

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from cffi import FFI
 
-from convprim.conf.dtypes import DType
-from convprim.conf.errors import BackendError
-from convprim.conf.problem import Problem, Slot, kernel_shape
-from convprim.conf.spec import dense_strides, nbytes
+from convprim_conf.problem.dtypes import DType
+from convprim_conf.problem.errors import BackendError
+from convprim_conf.problem.problem import Problem, Slot, kernel_shape
+from convprim_conf.problem.spec import dense_strides, nbytes
 
 if TYPE_CHECKING:
-    from convprim.conf.scratchpad import Scratch
+    from convprim_conf.runtime.scratchpad import Scratch
 
 ffi: Any = FFI()
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from convprim.conf.abi import address
-from convprim.conf.allocator import Allocator, Block, Pool
-from convprim.conf.quant import Quant
-from convprim.conf.spec import Spec
-from convprim.conf.view import View
+from convprim_conf.problem.quant import Quant
+from convprim_conf.problem.spec import Spec
+from convprim_conf.runtime.abi import address
+from convprim_conf.runtime.allocator import Allocator, Block, Pool
+from convprim_conf.runtime.view import View
 
 # One slot's argument: an array, packed weights, or a scalar operand.
 Argument = View | Block | float

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from convprim.conf.abi import address, ffi
-from convprim.conf.allocator import Block
-from convprim.conf.backend import Argument, Device, Kernel
-from convprim.conf.blocked import book_copies
-from convprim.conf.geometry import round_up
-from convprim.conf.problem import Problem
-from convprim.conf.quant import Quant
-from convprim.conf.scratchpad import ALIGNMENT
-from convprim.conf.spec import dense_strides
-from convprim.conf.view import View
+from convprim_conf.planning.blocked import book_copies
+from convprim_conf.problem.geometry import round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.quant import Quant
+from convprim_conf.problem.spec import dense_strides
+from convprim_conf.runtime.abi import address, ffi
+from convprim_conf.runtime.allocator import Block
+from convprim_conf.runtime.backend import Argument, Device, Kernel
+from convprim_conf.runtime.scratchpad import ALIGNMENT
+from convprim_conf.runtime.view import View
 
 
 class BlockedKernel(Kernel):

@@ -1,7 +1,7 @@
 // One execution's arrays, as the C++ of both libraries sees them.
 #pragma once
 
-#include "conf/abi.h"
+#include "convprim_conf/runtime/abi.h"
 
 // The CPU kernels are compiled once per instruction set. A shared function that was not inlined would be merged by the
 // linker, and the baseline could then end up in the AVX-512 copy.

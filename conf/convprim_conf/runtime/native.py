@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convprim.conf import abi
-from convprim.conf.abi import ffi
-from convprim.conf.allocator import Block
-from convprim.conf.backend import Argument, Device, Kernel
-from convprim.conf.problem import WEIGHTS, Problem, Slot
-from convprim.conf.quant import PER_CHANNEL_TYPES, Quant
-from convprim.conf.view import View
+from convprim_conf.problem.problem import WEIGHTS, Problem, Slot
+from convprim_conf.problem.quant import PER_CHANNEL_TYPES, Quant
+from convprim_conf.runtime import abi
+from convprim_conf.runtime.abi import ffi
+from convprim_conf.runtime.allocator import Block
+from convprim_conf.runtime.backend import Argument, Device, Kernel
+from convprim_conf.runtime.view import View
 
 Tables = dict[tuple[str, tuple[float, ...]], Block]  # per-channel values on the device, by field and values
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from convprim.conf.abi import shared_size
-from convprim.conf.geometry import round_up
+from convprim_conf.problem.geometry import round_up
+from convprim_conf.runtime.abi import shared_size
 
 ALIGNMENT = shared_size("scratch_alignment")
 WORKING_BYTES = 256 << 20  # the default bound, beyond one copy of each tensor that needs reordering

@@ -1,8 +1,8 @@
 // Backward-weights of cpu:depthwise for the filters that nine_taps.h takes.
-#include "cpu/src/kernels/boxed.h"
-#include "cpu/src/kernels/nine_taps.h"
-#include "cpu/src/kernels/weight_sums.h"
-#include "cpu/src/signals.h"
+#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/depthwise/nine_taps.h"
+#include "convprim_cpu/tasks/weight_sums.h"
+#include "convprim_cpu/runtime/signals.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -1,4 +1,4 @@
-#include "cpu/src/kernels/nine_taps.h"
+#include "convprim_cpu/depthwise/nine_taps.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -2,7 +2,7 @@
 // each pixel once for three taps.
 #pragma once
 
-#include "cpu/src/kernels/spans.h"
+#include "convprim_cpu/macro/spans.h"
 
 namespace convprim::CP_ISA {
 

@@ -1,14 +1,14 @@
 """Plans `cpu:direct` and `cpu:depthwise`, which run the microkernel straight over the pixels, by choosing its form."""
 
-from convprim.conf.cpu_boxes import Method
-from convprim.conf.cpu_direct_image import DirectImage, SlidingImage
-from convprim.conf.cpu_direct_weights import DirectWeights
-from convprim.conf.cpu_tiles import CROSSED_GROUPS, TILE_VECTORS, Form
-from convprim.conf.dtypes import BYTES, COMPLEX, FLOAT32
-from convprim.conf.geometry import ceil_div
-from convprim.conf.machine import Cpu
-from convprim.conf.plan import require
-from convprim.conf.problem import Problem
+from convprim_conf.planning.machine import Cpu
+from convprim_conf.planning.plan import require
+from convprim_conf.problem.dtypes import BYTES, COMPLEX, FLOAT32
+from convprim_conf.problem.geometry import ceil_div
+from convprim_conf.problem.problem import Problem
+from convprim_cpu.macro.image import DirectImage, SlidingImage
+from convprim_cpu.macro.weights import DirectWeights
+from convprim_cpu.micro.tiles import CROSSED_GROUPS, TILE_VECTORS, Form
+from convprim_cpu.tasks.method import Method
 
 MAX_SPREAD_INPUTS = 8  # of a group
 FEW_TAPS = 9  # that wait on memory, and don't repay a copy

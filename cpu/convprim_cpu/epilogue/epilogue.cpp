@@ -1,6 +1,6 @@
-#include "cpu/src/kernels/epilogue.h"
+#include "convprim_cpu/epilogue/epilogue.h"
 
-#include "cpu/src/kernels/convert.h"
+#include "convprim_cpu/isa/convert.h"
 
 namespace convprim::CP_ISA {
 namespace {

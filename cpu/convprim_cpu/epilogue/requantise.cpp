@@ -1,4 +1,4 @@
-#include "cpu/src/kernels/requantise.h"
+#include "convprim_cpu/epilogue/requantise.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -1,8 +1,8 @@
 // The usual end of an 8-bit layer, done in the registers: either bias, a clamp, and an 8-bit output.
 #pragma once
 
-#include "cpu/src/kernels/epilogue.h"
-#include "cpu/src/kernels/simd.h"
+#include "convprim_cpu/epilogue/epilogue.h"
+#include "convprim_cpu/isa/simd.h"
 
 namespace convprim::CP_ISA {
 

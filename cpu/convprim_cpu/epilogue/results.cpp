@@ -1,6 +1,6 @@
-#include "cpu/src/kernels/results.h"
+#include "convprim_cpu/epilogue/results.h"
 
-#include "cpu/src/kernels/copy_matrix.h"
+#include "convprim_cpu/isa/copy_matrix.h"
 
 namespace convprim::CP_ISA {
 

@@ -1,7 +1,7 @@
 // Where the microkernel stores its sums, and what it does to them on the way.
 #pragma once
 
-#include "cpu/src/kernels/requantise.h"
+#include "convprim_cpu/epilogue/requantise.h"
 
 namespace convprim::CP_ISA {
 

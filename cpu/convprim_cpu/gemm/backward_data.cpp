@@ -1,10 +1,10 @@
 // x = col2im(y * weights). A task owns a box of x and sums into a wide copy of it, so threads never meet, and each
 // value is rounded and passes the epilogue once.
-#include "cpu/src/kernels/box.h"
-#include "cpu/src/kernels/epilogue.h"
-#include "cpu/src/kernels/gemm.h"
-#include "cpu/src/kernels/padding.h"
-#include "cpu/src/thread_pool.h"
+#include "convprim_cpu/tasks/box.h"
+#include "convprim_cpu/epilogue/epilogue.h"
+#include "convprim_cpu/gemm/gemm.h"
+#include "convprim_cpu/tasks/padding.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -1,9 +1,9 @@
 // weights = transposed(y) * im2col(x), one block of columns at a time. Each cell of the balance's grid sums its share
 // of the pixels into an accumulator of its own; then all threads add the accumulators up, always in the same order.
-#include "cpu/src/kernels/convert.h"
-#include "cpu/src/kernels/gemm.h"
-#include "cpu/src/kernels/long_sums.h"
-#include "cpu/src/thread_pool.h"
+#include "convprim_cpu/isa/convert.h"
+#include "convprim_cpu/gemm/gemm.h"
+#include "convprim_cpu/tasks/long_sums.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {

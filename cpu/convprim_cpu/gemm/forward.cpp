@@ -1,7 +1,7 @@
 // out[pixels, channels] = im2col(in)[pixels, columns] * weights[columns, channels], block by block.
-#include "cpu/src/kernels/epilogue.h"
-#include "cpu/src/kernels/gemm.h"
-#include "cpu/src/thread_pool.h"
+#include "convprim_cpu/epilogue/epilogue.h"
+#include "convprim_cpu/gemm/gemm.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -1,7 +1,7 @@
-#include "cpu/src/kernels/im2col.h"
+#include "convprim_cpu/gemm/im2col.h"
 
-#include "cpu/src/kernels/convert.h"
-#include "cpu/src/kernels/padding.h"
+#include "convprim_cpu/isa/convert.h"
+#include "convprim_cpu/tasks/padding.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -1,7 +1,7 @@
-#include "cpu/src/kernels/matrix.h"
+#include "convprim_cpu/gemm/matrix.h"
 
-#include "cpu/src/kernels/copy_matrix.h"
-#include "cpu/src/kernels/tiles.h"
+#include "convprim_cpu/isa/copy_matrix.h"
+#include "convprim_cpu/micro/tiles.h"
 
 namespace convprim::CP_ISA {
 namespace {

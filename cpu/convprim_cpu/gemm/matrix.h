@@ -1,8 +1,8 @@
 // Strided matrices and their product.
 #pragma once
 
-#include "cpu/src/blas.h"
-#include "cpu/src/kernels/numbers.h"
+#include "convprim_cpu/runtime/blas.h"
+#include "convprim_cpu/isa/numbers.h"
 
 namespace convprim::CP_ISA {
 

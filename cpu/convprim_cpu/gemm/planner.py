@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from convprim.conf.abi import shared_size
-from convprim.conf.balance import Balance, balance
-from convprim.conf.cpu_bias import plan_bias_gradient
-from convprim.conf.geometry import Geometry, ceil_div, even_block, round_up
-from convprim.conf.long_sums import CARRIED_PIXELS, totals_bytes
-from convprim.conf.machine import Cpu
-from convprim.conf.plan import Conf, PackedFormat, require_within
-from convprim.conf.problem import SRC, Problem
-from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
+from convprim_conf.planning.balance import Balance, balance
+from convprim_conf.planning.machine import Cpu
+from convprim_conf.planning.plan import Conf, PackedFormat, require_within
+from convprim_conf.problem.geometry import Geometry, ceil_div, even_block, round_up
+from convprim_conf.problem.problem import SRC, Problem
+from convprim_conf.runtime.abi import shared_size
+from convprim_conf.runtime.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
+from convprim_cpu.tasks.bias_gradient import plan_bias_gradient
+from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, totals_bytes
 
 BLOCK_ELEMENTS = 1 << 18  # in one buffer: enough for BLAS to reach its speed, and still close to the core
 A_BLOCK_BYTES = shared_size("a_block_bytes")  # a lean plan does without, and reads the operand in place

@@ -1,6 +1,6 @@
-#include "cpu/src/kernels/convert.h"
-#include "cpu/src/kernels/gemm.h"
-#include "cpu/src/thread_pool.h"
+#include "convprim_cpu/isa/convert.h"
+#include "convprim_cpu/gemm/gemm.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {

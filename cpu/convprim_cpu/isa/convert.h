@@ -1,7 +1,7 @@
 // Moves values between arrays of any type and stride, and buffers of the wide type.
 #pragma once
 
-#include "cpu/src/kernels/simd.h"
+#include "convprim_cpu/isa/simd.h"
 
 namespace convprim::CP_ISA {
 

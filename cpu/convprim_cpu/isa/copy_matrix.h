@@ -1,8 +1,8 @@
 // Copies between matrices of any types and strides.
 #pragma once
 
-#include "cpu/src/kernels/convert.h"
-#include "cpu/src/kernels/matrix.h"
+#include "convprim_cpu/isa/convert.h"
+#include "convprim_cpu/gemm/matrix.h"
 
 namespace convprim::CP_ISA {
 

@@ -2,7 +2,7 @@
 // of all outputs, lane l of crossed vector v holds input l % crossings of output l ^ v.
 #pragma once
 
-#include "cpu/src/kernels/simd.h"
+#include "convprim_cpu/isa/simd.h"
 
 namespace convprim::CP_ISA {
 

@@ -1,7 +1,7 @@
 // The types that sums run in.
 #pragma once
 
-#include "conf/call.h"
+#include "convprim_conf/runtime/call.h"
 
 namespace convprim::CP_ISA {
 

@@ -6,7 +6,7 @@
 #include <immintrin.h>
 #endif
 
-#include "cpu/src/kernels/numbers.h"
+#include "convprim_cpu/isa/numbers.h"
 
 #define CP_UNROLL _Pragma("GCC unroll 16")
 

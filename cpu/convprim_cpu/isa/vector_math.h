@@ -1,7 +1,7 @@
 // Elementary functions on vectors of float or double, to within a few units in the last place. NaN gives NaN.
 #pragma once
 
-#include "cpu/src/kernels/simd.h"
+#include "convprim_cpu/isa/simd.h"
 
 namespace convprim::CP_ISA {
 

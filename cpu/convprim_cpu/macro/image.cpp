@@ -1,13 +1,13 @@
 // Forward and backward-data of cpu:direct and cpu:depthwise. A task is a box of results and a block of their channels.
-#include "cpu/src/kernels/boxed.h"
-#include "cpu/src/kernels/convert.h"
-#include "cpu/src/kernels/lookahead.h"
-#include "cpu/src/kernels/nine_taps.h"
-#include "cpu/src/kernels/panels.h"
-#include "cpu/src/kernels/results.h"
-#include "cpu/src/kernels/spans.h"
-#include "cpu/src/kernels/spread.h"
-#include "cpu/src/thread_pool.h"
+#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/isa/convert.h"
+#include "convprim_cpu/macro/lookahead.h"
+#include "convprim_cpu/depthwise/nine_taps.h"
+#include "convprim_cpu/micro/panels.h"
+#include "convprim_cpu/epilogue/results.h"
+#include "convprim_cpu/macro/spans.h"
+#include "convprim_cpu/macro/spread.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -2,10 +2,14 @@
 
 import math
 
-from convprim.conf.abi import shared_size
-from convprim.conf.cpu_boxes import Buffers, Cut
-from convprim.conf.cpu_panels import THIN_COLUMN_COST, PanelMethod
-from convprim.conf.cpu_tiles import (
+from convprim_conf.planning.machine import Cpu
+from convprim_conf.problem.dtypes import BYTES, INT8, UINT8
+from convprim_conf.problem.geometry import ceil_div, round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.spec import nbytes
+from convprim_conf.runtime.abi import shared_size
+from convprim_cpu.macro.panels import THIN_COLUMN_COST, PanelMethod
+from convprim_cpu.micro.tiles import (
     CLASS_BYTES,
     L1_BYTES,
     LINE_BYTES,
@@ -16,11 +20,7 @@ from convprim.conf.cpu_tiles import (
     TILE_ROWS,
     Form,
 )
-from convprim.conf.dtypes import BYTES, INT8, UINT8
-from convprim.conf.geometry import ceil_div, round_up
-from convprim.conf.machine import Cpu
-from convprim.conf.problem import Problem
-from convprim.conf.spec import nbytes
+from convprim_cpu.tasks.method import Buffers, Cut
 
 MAX_INNER_PANELS = shared_size("most_inner_panels")
 SECTION_SHARE = 0.6  # of L2
@@ -32,7 +32,7 @@ DISTANT_WEIGHTS_PIXELS = 24  # that take as long as one read of weights which ou
 
 
 class DirectImage(PanelMethod):
-    """See cpu/src/kernels/direct_image.cpp."""
+    """See image.cpp."""
 
     def __init__(self, problem: Problem, cpu: Cpu, form: Form) -> None:
         super().__init__(problem, cpu, form)
@@ -136,7 +136,7 @@ class DirectImage(PanelMethod):
 
 
 class SlidingImage(PanelMethod):
-    """See cpu/src/kernels/sliding_image.cpp."""
+    """See depthwise/sliding.cpp."""
 
     takes_strips = False
     unit = (1, 2, SHORT_RUN)

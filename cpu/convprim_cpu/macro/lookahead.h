@@ -1,8 +1,8 @@
 // Fetching from memory while the microkernel works.
 #pragma once
 
-#include "cpu/src/kernels/patch.h"
-#include "cpu/src/kernels/tiles.h"
+#include "convprim_cpu/tasks/patch.h"
+#include "convprim_cpu/micro/tiles.h"
 
 namespace convprim::CP_ISA {
 

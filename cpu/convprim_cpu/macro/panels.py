@@ -1,14 +1,14 @@
-"""How the microkernel's panels cover a problem's outputs, as in cpu/src/kernels/panels.h."""
+"""How the microkernel's panels cover a problem's outputs, as in micro/panels.h."""
 
-from convprim.conf.cpu_boxes import Method
-from convprim.conf.cpu_tiles import DOT_VECTORS, Form, step_cycles
-from convprim.conf.dtypes import FLOATS
-from convprim.conf.geometry import ceil_div, round_up
-from convprim.conf.machine import Cpu
-from convprim.conf.plan import PackedFormat, require
-from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import WORKING_BYTES
-from convprim.conf.spec import nbytes
+from convprim_conf.planning.machine import Cpu
+from convprim_conf.planning.plan import PackedFormat, require
+from convprim_conf.problem.dtypes import FLOATS
+from convprim_conf.problem.geometry import ceil_div, round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.spec import nbytes
+from convprim_conf.runtime.scratchpad import WORKING_BYTES
+from convprim_cpu.micro.tiles import DOT_VECTORS, Form, step_cycles
+from convprim_cpu.tasks.method import Method
 
 CROSSED_CYCLES = 0.72  # for one product
 THIN_COLUMN_COST = 300  # a slice of each pixel is slow to fetch
@@ -79,7 +79,7 @@ class PanelMethod(Method):
 
 
 def _has_nine_taps(problem: Problem) -> bool:
-    """Whether cpu/src/kernels/nine_taps.h takes this depthwise layer."""
+    """Whether depthwise/nine_taps.h takes this depthwise layer."""
     g = problem.geometry
     is_plain = len(problem.src.shape) == 4 and g.taps == (1, 3, 3) and g.dilation == (1, 1, 1)
     return is_plain and g.stride[2] <= 2 and not problem.has_phases and problem.src.dtype in FLOATS

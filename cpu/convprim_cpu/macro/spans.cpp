@@ -1,4 +1,4 @@
-#include "cpu/src/kernels/spans.h"
+#include "convprim_cpu/macro/spans.h"
 
 namespace convprim::CP_ISA {
 namespace {

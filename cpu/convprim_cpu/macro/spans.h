@@ -1,8 +1,8 @@
 // Sorts a box's pixels into classes that meet the same taps, so that no sum is padded with zeros.
 #pragma once
 
-#include "cpu/src/kernels/patch.h"
-#include "cpu/src/kernels/tiles.h"
+#include "convprim_cpu/tasks/patch.h"
+#include "convprim_cpu/micro/tiles.h"
 
 namespace convprim::CP_ISA {
 

@@ -1,6 +1,6 @@
-#include "cpu/src/kernels/spread.h"
+#include "convprim_cpu/macro/spread.h"
 
-#include "cpu/src/kernels/crossing.h"
+#include "convprim_cpu/isa/crossing.h"
 
 namespace convprim::CP_ISA {
 namespace {

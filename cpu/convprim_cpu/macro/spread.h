@@ -1,7 +1,7 @@
 // Repeats the inputs of narrow groups, so that each output finds its own in its lane.
 #pragma once
 
-#include "cpu/src/kernels/patch.h"
+#include "convprim_cpu/tasks/patch.h"
 
 namespace convprim::CP_ISA {
 

@@ -1,15 +1,15 @@
-"""Backward-weights of `cpu:direct` and `cpu:depthwise`, as in cpu/src/kernels/direct_weights.cpp."""
+"""Backward-weights of `cpu:direct` and `cpu:depthwise`, as in weights.cpp."""
 
 import math
 
-from convprim.conf.cpu_boxes import Buffers, Cut
-from convprim.conf.cpu_panels import THIN_COLUMN_COST, PanelMethod
-from convprim.conf.cpu_tiles import L1_BYTES, LINE_BYTES, Form
-from convprim.conf.geometry import ceil_div, round_up
-from convprim.conf.long_sums import CARRIED_PIXELS
-from convprim.conf.machine import Cpu
-from convprim.conf.problem import Problem
-from convprim.conf.spec import nbytes
+from convprim_conf.planning.machine import Cpu
+from convprim_conf.problem.geometry import ceil_div, round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.spec import nbytes
+from convprim_cpu.macro.panels import THIN_COLUMN_COST, PanelMethod
+from convprim_cpu.micro.tiles import L1_BYTES, LINE_BYTES, Form
+from convprim_cpu.tasks.long_sums import CARRIED_PIXELS
+from convprim_cpu.tasks.method import Buffers, Cut
 
 LEAST_SKIPPING_INPUTS = 12  # with fewer, a tile must mix taps to fill its rows
 FEW_ROWS = 32  # of the microkernel, that pass over one panel of y

@@ -1,13 +1,13 @@
 // The register tile of cpu:direct, cpu:winograd and cpu:im2col.
 #pragma once
 
-#include "cpu/convprim_cpu.h"
-#include "cpu/src/kernels/crossing.h"
+#include "convprim_cpu/runtime/library.h"
+#include "convprim_cpu/isa/crossing.h"
 
 namespace convprim::CP_ISA {
 
 constexpr int kTileRows = CP_TILE_ROWS;
-// conf/cpu_tiles.py plans with the same numbers of vectors.
+// tiles.py plans with the same numbers of vectors.
 constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
 constexpr int kDotVectors = kVectorBytes == 64 ? 4 : 3, kMostSums = kTileRows * kTileVectors;
 template <class T>

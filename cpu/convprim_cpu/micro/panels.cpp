@@ -1,7 +1,7 @@
-#include "cpu/src/kernels/panels.h"
+#include "convprim_cpu/micro/panels.h"
 
-#include "cpu/src/kernels/copy_matrix.h"
-#include "cpu/src/thread_pool.h"
+#include "convprim_cpu/isa/copy_matrix.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {

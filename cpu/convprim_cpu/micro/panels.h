@@ -1,8 +1,8 @@
 // Weights as the microkernel reads them: panels of [section][tap][step][vector].
 #pragma once
 
-#include "cpu/src/kernels/box.h"
-#include "cpu/src/kernels/microkernel.h"
+#include "convprim_cpu/tasks/box.h"
+#include "convprim_cpu/micro/microkernel.h"
 
 namespace convprim::CP_ISA {
 

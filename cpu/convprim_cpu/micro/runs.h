@@ -2,7 +2,7 @@
 // share their loads, which needs the rows to be as far apart as the filter's lines.
 #pragma once
 
-#include "cpu/src/kernels/tiles.h"
+#include "convprim_cpu/micro/tiles.h"
 
 namespace convprim::CP_ISA {
 

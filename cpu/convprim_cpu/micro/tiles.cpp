@@ -1,4 +1,4 @@
-#include "cpu/src/kernels/tiles.h"
+#include "convprim_cpu/micro/tiles.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -1,10 +1,10 @@
 // The microkernel in every size, under up to four loops.
 #pragma once
 
-#include "cpu/src/kernels/long_sums.h"
-#include "cpu/src/kernels/microkernel.h"
-#include "cpu/src/kernels/target.h"
-#include "cpu/src/signals.h"
+#include "convprim_cpu/tasks/long_sums.h"
+#include "convprim_cpu/micro/microkernel.h"
+#include "convprim_cpu/epilogue/target.h"
+#include "convprim_cpu/runtime/signals.h"
 
 namespace convprim::CP_ISA {
 

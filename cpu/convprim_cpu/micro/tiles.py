@@ -1,8 +1,8 @@
-"""The CPU's register tile, as in cpu/src/kernels/microkernel.h, and what the work around it costs."""
+"""The CPU's register tile, as in microkernel.h, and what the work around it costs."""
 
 from typing import Literal, TypeAlias
 
-from convprim.conf.abi import shared_size
+from convprim_conf.runtime.abi import shared_size
 
 Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "crossed", "repeated"]
 

@@ -9,15 +9,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from convprim.conf.backend import Argument, Kernel
-from convprim.conf.machine import Cpu
-from convprim.conf.plan import Conf
-from convprim.conf.problem import DST, SRC, WEIGHTS, Problem
-from convprim.conf.quant import Quant
-from convprim.conf.scratchpad import book
-from convprim.conf.spec import Spec
-from convprim.conf.view import View
-from convprim.cpu.reference_post_ops import BINARY, UNARY
+from convprim_conf.planning.machine import Cpu
+from convprim_conf.planning.plan import Conf
+from convprim_conf.problem.problem import DST, SRC, WEIGHTS, Problem
+from convprim_conf.problem.quant import Quant
+from convprim_conf.problem.spec import Spec
+from convprim_conf.runtime.backend import Argument, Kernel
+from convprim_conf.runtime.scratchpad import book
+from convprim_conf.runtime.view import View
+from convprim_cpu.reference.post_ops import BINARY, UNARY
 
 Array: TypeAlias = NDArray[Any]
 

@@ -1,10 +1,10 @@
 // Forward and backward-data of cpu:rows, whose vectors run along the rows of single channels.
-#include "cpu/src/kernels/boxed.h"
-#include "cpu/src/kernels/copy_matrix.h"
-#include "cpu/src/kernels/epilogue.h"
-#include "cpu/src/kernels/panels.h"
-#include "cpu/src/kernels/planes.h"
-#include "cpu/src/thread_pool.h"
+#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/isa/copy_matrix.h"
+#include "convprim_cpu/epilogue/epilogue.h"
+#include "convprim_cpu/micro/panels.h"
+#include "convprim_cpu/rows/planes.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {
 

@@ -1,8 +1,8 @@
 // cpu:rows copies the planes that a task needs, with their padding, and each tap is then an unaligned load.
 #pragma once
 
-#include "cpu/src/kernels/patch.h"
-#include "cpu/src/kernels/runs.h"
+#include "convprim_cpu/tasks/patch.h"
+#include "convprim_cpu/micro/runs.h"
 
 namespace convprim::CP_ISA {
 

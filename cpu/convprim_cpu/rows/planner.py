@@ -2,14 +2,14 @@
 
 import math
 
-from convprim.conf.abi import shared_size
-from convprim.conf.cpu_boxes import Buffers, Cut, Method
-from convprim.conf.cpu_tiles import COPY_CYCLES_PER_BYTE, L1_BYTES, SHORT_RUN, STRIDED_CYCLES_PER_VALUE
-from convprim.conf.dtypes import FLOATS
-from convprim.conf.geometry import round_up
-from convprim.conf.machine import Cpu
-from convprim.conf.plan import PackedFormat, require
-from convprim.conf.problem import Problem
+from convprim_conf.planning.machine import Cpu
+from convprim_conf.planning.plan import PackedFormat, require
+from convprim_conf.problem.dtypes import FLOATS
+from convprim_conf.problem.geometry import round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.runtime.abi import shared_size
+from convprim_cpu.micro.tiles import COPY_CYCLES_PER_BYTE, L1_BYTES, SHORT_RUN, STRIDED_CYCLES_PER_VALUE
+from convprim_cpu.tasks.method import Buffers, Cut, Method
 
 MAX_CHANNELS = 8  # in a group, on the side that has fewer
 MOST_RUN_ROWS = shared_size("most_run_rows")
@@ -28,7 +28,7 @@ class Rows(Method):
         self.unit = (1, 1 if self.for_weights else 2, run)
         if self.for_weights:
             self.width, self.columns, self.pixel_cost, self.column_cost, self.input_cost = 1, self.outputs, 2000, 1, 1
-            # See cpu/src/kernels/row_products.cpp. Squares of taps load little, so their boxes may fill much of L2.
+            # See row_products.cpp. Squares of taps load little, so their boxes may fill much of L2.
             has_squares = min(g.taps[1:]) >= 3 and self.steps[1] == g.dilation[1]
             self.pixels = (cpu.l2_bytes // 5 if has_squares else 2 * L1_BYTES) // self.itemsize
             is_by_squares = has_squares and math.prod(self.size) >= LEAST_SQUARE_VECTORS * self.lanes

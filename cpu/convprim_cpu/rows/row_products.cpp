@@ -1,6 +1,6 @@
-#include "cpu/src/kernels/row_products.h"
+#include "convprim_cpu/rows/row_products.h"
 
-#include "cpu/src/kernels/runs.h"
+#include "convprim_cpu/micro/runs.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -1,7 +1,7 @@
 // Backward-weights of cpu:rows, for one plane of x and one of y.
 #pragma once
 
-#include "cpu/src/kernels/patch.h"
+#include "convprim_cpu/tasks/patch.h"
 
 namespace convprim::CP_ISA {
 

@@ -1,4 +1,4 @@
-#include "cpu/src/blas.h"
+#include "convprim_cpu/runtime/blas.h"
 
 #include <pthread.h>
 #include <sys/resource.h>

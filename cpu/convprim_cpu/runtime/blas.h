@@ -1,7 +1,7 @@
 // Calls the BLAS that NumPy has loaded.
 #pragma once
 
-#include "cpu/convprim_cpu.h"
+#include "convprim_cpu/runtime/library.h"
 
 namespace convprim::blas {
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from convprim.conf.abi import ffi
-from convprim.cpu.library import lib
+from convprim_conf.runtime.abi import ffi
+from convprim_cpu.runtime.library import lib
 
 GEMMS = ("cblas_sgemm", "cblas_dgemm", "cblas_cgemm", "cblas_zgemm")
 OPENBLAS_USES_OPENMP = 2

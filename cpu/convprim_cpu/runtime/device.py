@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from convprim.conf.abi import ffi
-from convprim.conf.allocator import Block, Pool
-from convprim.conf.backend import Device
-from convprim.conf.errors import OutOfMemoryError
-from convprim.conf.scratchpad import ALIGNMENT
-from convprim.conf.view import View
+from convprim_conf.problem.errors import OutOfMemoryError
+from convprim_conf.runtime.abi import ffi
+from convprim_conf.runtime.allocator import Block, Pool
+from convprim_conf.runtime.backend import Device
+from convprim_conf.runtime.scratchpad import ALIGNMENT
+from convprim_conf.runtime.view import View
 
 
 class Host(Device):

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from convprim.conf import abi
-from convprim.conf.allocator import Block
-from convprim.conf.backend import Kernel
-from convprim.conf.balance import Balance
-from convprim.conf.cpu_boxes import ConvBoxedConf
-from convprim.conf.cpu_gemm import ConvGemmConf
-from convprim.conf.native import NativeKernel
-from convprim.conf.problem import Problem
-from convprim.conf.view import View
-from convprim.cpu import blas
-from convprim.cpu.device import HOST
-from convprim.cpu.library import check, lib
+from convprim_conf.planning.balance import Balance
+from convprim_conf.problem.problem import Problem
+from convprim_conf.runtime import abi
+from convprim_conf.runtime.allocator import Block
+from convprim_conf.runtime.backend import Kernel
+from convprim_conf.runtime.native import NativeKernel
+from convprim_conf.runtime.view import View
+from convprim_cpu.gemm.planner import ConvGemmConf
+from convprim_cpu.runtime import blas
+from convprim_cpu.runtime.device import HOST
+from convprim_cpu.runtime.library import check, lib
+from convprim_cpu.tasks.method import ConvBoxedConf
 
 
 class CpuKernel(NativeKernel):

@@ -1,13 +1,13 @@
 // The C interface of libconvprim_cpu. The C++ compiler and cffi both read this file.
 #pragma once
-#include "conf/call.h"
+#include "convprim_conf/runtime/call.h"
 
 extern "C" {
 
 typedef enum { CP_GENERIC, CP_AVX2, CP_AVX512 } cp_isa;
 typedef enum { CP_GEMM, CP_DIRECT, CP_SLIDING, CP_WINOGRAD, CP_ROWS } cp_cpu_impl;
 
-// See ConvGemmConf in conf/cpu_gemm.py.
+// See ConvGemmConf in gemm/planner.py.
 typedef struct {
   int uses_blas, is_pointwise, inner_threading, pixels_first, blocks_span_samples;
   int64_t pixel_block, y_channel_block, column_block, x_box[4], x_channel_block;
@@ -15,7 +15,7 @@ typedef struct {
   cp_region columns, y_block, a_block, accumulator, totals, weights, weights_block;
 } cp_gemm_conf;
 
-// See cpu/src/kernels/microkernel.h.
+// See micro/microkernel.h.
 typedef enum {
   CP_BROADCAST,
   CP_LANEWISE,
@@ -27,7 +27,7 @@ typedef enum {
 } cp_form;
 typedef enum { CP_IN_PLACE, CP_CLIPPED, CP_PADDED } cp_copy;
 
-// See ConvBoxedConf in conf/cpu_boxes.py.
+// See ConvBoxedConf in tasks/method.py.
 typedef struct {
   cp_form form;
   cp_copy copy;

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import threadpoolctl
 
-from convprim.conf import abi
-from convprim.conf.errors import BackendError
-from convprim.conf.machine import ISAS, Cpu
+from convprim_conf.planning.machine import ISAS, Cpu
+from convprim_conf.problem.errors import BackendError
+from convprim_conf.runtime import abi
 
 MAX_THREADS = 4096
 
-lib = abi.open_library("convprim.cpu.libconvprim_cpu", Path(__file__).parent / "convprim_cpu.h")
+lib = abi.open_library("convprim_cpu.runtime.libconvprim_cpu", Path(__file__).with_name("library.h"))
 BEST_ISA = ISAS[lib.cp_cpu_best_isa()]
 HAS_VNNI = bool(lib.cp_cpu_has_vnni())
 L2_BYTES: int = lib.cp_cpu_l2_bytes()

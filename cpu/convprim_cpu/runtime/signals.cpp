@@ -1,4 +1,4 @@
-#include "cpu/src/signals.h"
+#include "convprim_cpu/runtime/signals.h"
 
 #include <sys/syscall.h>
 #include <time.h>

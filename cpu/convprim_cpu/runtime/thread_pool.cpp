@@ -1,4 +1,4 @@
-#include "cpu/src/thread_pool.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/src/float_mode.h"
+#include "convprim_cpu/runtime/float_mode.h"
 
 namespace convprim {
 namespace {

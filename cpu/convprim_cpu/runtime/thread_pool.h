@@ -1,8 +1,8 @@
 // The library's own threads. OpenMP's would hang in a forked child.
 #pragma once
 
-#include "conf/call.h"
-#include "cpu/src/signals.h"
+#include "convprim_conf/runtime/call.h"
+#include "convprim_cpu/runtime/signals.h"
 
 namespace convprim {
 

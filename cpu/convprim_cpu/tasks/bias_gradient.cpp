@@ -1,8 +1,8 @@
-#include "cpu/src/kernels/bias_gradient.h"
+#include "convprim_cpu/tasks/bias_gradient.h"
 
-#include "cpu/src/kernels/convert.h"
-#include "cpu/src/kernels/im2col.h"
-#include "cpu/src/thread_pool.h"
+#include "convprim_cpu/isa/convert.h"
+#include "convprim_cpu/gemm/im2col.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -1,7 +1,7 @@
 // The bias gradient, which every implementation of backward-weights sums the same way.
 #pragma once
 
-#include "cpu/convprim_cpu.h"
+#include "convprim_cpu/runtime/library.h"
 
 namespace convprim::CP_ISA {
 

@@ -1,8 +1,8 @@
 // Boxes of pixels, and the window that an image pass slides over them.
 #pragma once
 
-#include "cpu/convprim_cpu.h"
-#include "cpu/src/kernels/index.h"
+#include "convprim_cpu/runtime/library.h"
+#include "convprim_cpu/tasks/index.h"
 
 namespace convprim::CP_ISA {
 

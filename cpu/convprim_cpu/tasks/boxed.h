@@ -1,7 +1,7 @@
 // The implementations that work box by box: cpu:direct, cpu:depthwise, cpu:winograd and cpu:rows.
 #pragma once
 
-#include "cpu/convprim_cpu.h"
+#include "convprim_cpu/runtime/library.h"
 
 namespace convprim::CP_ISA {
 

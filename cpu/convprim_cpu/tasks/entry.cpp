@@ -1,9 +1,9 @@
-#include "cpu/src/kernels/entry.h"
+#include "convprim_cpu/tasks/entry.h"
 
-#include "cpu/src/kernels/bias_gradient.h"
-#include "cpu/src/kernels/boxed.h"
-#include "cpu/src/kernels/gemm.h"
-#include "cpu/src/kernels/panels.h"
+#include "convprim_cpu/tasks/bias_gradient.h"
+#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/gemm/gemm.h"
+#include "convprim_cpu/micro/panels.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -1,7 +1,7 @@
 // What each instruction set's build of this folder offers.
 #pragma once
 
-#include "cpu/convprim_cpu.h"
+#include "convprim_cpu/runtime/library.h"
 
 namespace convprim {
 

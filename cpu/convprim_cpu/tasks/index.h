@@ -1,7 +1,7 @@
 // Ranges and pixel coordinates.
 #pragma once
 
-#include "conf/call.h"
+#include "convprim_conf/runtime/call.h"
 
 namespace convprim::CP_ISA {
 

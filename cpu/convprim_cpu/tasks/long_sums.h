@@ -2,7 +2,7 @@
 // a buffer sums the runs of some thousand pixels, and those buffers are added up in float64.
 #pragma once
 
-#include "cpu/src/kernels/numbers.h"
+#include "convprim_cpu/isa/numbers.h"
 
 namespace convprim::CP_ISA {
 

@@ -5,8 +5,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from convprim.conf.cpu_bias import plan_bias_gradient
-from convprim.conf.cpu_tiles import (
+from convprim_conf.planning.machine import CPU_CLOCK_HZ, Cpu
+from convprim_conf.planning.plan import Conf, OverLimit, PackedFormat, require
+from convprim_conf.problem.geometry import ceil_div, even_block, round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.spec import nbytes
+from convprim_conf.runtime.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
+from convprim_cpu.micro.tiles import (
     COPY_CYCLES_PER_BYTE,
     LINE_BYTES,
     MEMORY_CYCLES_PER_BYTE,
@@ -15,13 +20,8 @@ from convprim.conf.cpu_tiles import (
     TRANSPOSE_CYCLES_PER_VALUE,
     Form,
 )
-from convprim.conf.geometry import ceil_div, even_block, round_up
-from convprim.conf.long_sums import totals_bytes
-from convprim.conf.machine import CPU_CLOCK_HZ, Cpu
-from convprim.conf.plan import Conf, OverLimit, PackedFormat, require
-from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
-from convprim.conf.spec import nbytes
+from convprim_cpu.tasks.bias_gradient import plan_bias_gradient
+from convprim_cpu.tasks.long_sums import totals_bytes
 
 # Whether a task reads the image where it is, or copies what it needs without or with the padding.
 Copy: TypeAlias = Literal["in_place", "clipped", "padded"]
@@ -158,7 +158,7 @@ class Method(ABC):
         return max(0, copies - 1) * self.copy_cycles(nbytes(self.image), self.g.groups * self.problem.gemm_channels[0])
 
     def slab_values(self, pixels: int, channels: int, width: int) -> int:
-        """See Slabs in cpu/src/kernels/patch.h."""
+        """See Slabs in patch.h."""
         line = LINE_BYTES // self.itemsize
         return ceil_div(channels, width) * (ceil_div(pixels * width, line) | 1) * line
 

@@ -1,7 +1,7 @@
 // Which pixel of an image a place in its padding stands for.
 #pragma once
 
-#include "cpu/src/kernels/index.h"
+#include "convprim_cpu/tasks/index.h"
 
 namespace convprim::CP_ISA {
 

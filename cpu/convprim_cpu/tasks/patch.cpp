@@ -1,8 +1,8 @@
-#include "cpu/src/kernels/patch.h"
+#include "convprim_cpu/tasks/patch.h"
 
-#include "cpu/src/kernels/copy_matrix.h"
-#include "cpu/src/kernels/microkernel.h"
-#include "cpu/src/kernels/padding.h"
+#include "convprim_cpu/isa/copy_matrix.h"
+#include "convprim_cpu/micro/microkernel.h"
+#include "convprim_cpu/tasks/padding.h"
 
 namespace convprim::CP_ISA {
 namespace {

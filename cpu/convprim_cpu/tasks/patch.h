@@ -1,8 +1,8 @@
 // The part of an image that a box of windows reads, copied to channels last in the type that the sums take.
 #pragma once
 
-#include "cpu/src/kernels/box.h"
-#include "cpu/src/kernels/numbers.h"
+#include "convprim_cpu/tasks/box.h"
+#include "convprim_cpu/isa/numbers.h"
 
 namespace convprim::CP_ISA {
 

@@ -1,9 +1,9 @@
-#include "cpu/src/kernels/weight_sums.h"
+#include "convprim_cpu/tasks/weight_sums.h"
 
-#include "cpu/src/kernels/copy_matrix.h"
-#include "cpu/src/kernels/long_sums.h"
-#include "cpu/src/kernels/microkernel.h"
-#include "cpu/src/thread_pool.h"
+#include "convprim_cpu/isa/copy_matrix.h"
+#include "convprim_cpu/tasks/long_sums.h"
+#include "convprim_cpu/micro/microkernel.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -1,11 +1,11 @@
 // Forward and backward-data of cpu:winograd. A task transforms the tiles of a box, and then takes one panel at a time
 // through the products and back.
-#include "cpu/src/kernels/boxed.h"
-#include "cpu/src/kernels/panels.h"
-#include "cpu/src/kernels/results.h"
-#include "cpu/src/kernels/tiles.h"
-#include "cpu/src/kernels/winograd.h"
-#include "cpu/src/thread_pool.h"
+#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/micro/panels.h"
+#include "convprim_cpu/epilogue/results.h"
+#include "convprim_cpu/micro/tiles.h"
+#include "convprim_cpu/winograd/transforms.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -1,9 +1,15 @@
-"""Plans `cpu:winograd`: F(4 x 4, 3 x 3), as in cpu/src/kernels/winograd.h."""
+"""Plans `cpu:winograd`: F(4 x 4, 3 x 3), as in transforms.h."""
 
 import math
 
-from convprim.conf.cpu_boxes import Buffers, ConvBoxedConf, Cut, Method
-from convprim.conf.cpu_tiles import (
+from convprim_conf.planning.machine import Cpu
+from convprim_conf.planning.plan import PackedFormat, require
+from convprim_conf.problem.dtypes import FLOATS
+from convprim_conf.problem.geometry import ceil_div, round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.spec import nbytes
+from convprim_conf.runtime.scratchpad import WORKING_BYTES
+from convprim_cpu.micro.tiles import (
     LINE_BYTES,
     MEMORY_CYCLES_PER_BYTE,
     ROW_BYTES,
@@ -12,13 +18,7 @@ from convprim.conf.cpu_tiles import (
     TILE_ROWS,
     step_cycles,
 )
-from convprim.conf.dtypes import FLOATS
-from convprim.conf.geometry import ceil_div, round_up
-from convprim.conf.machine import Cpu
-from convprim.conf.plan import PackedFormat, require
-from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import WORKING_BYTES
-from convprim.conf.spec import nbytes
+from convprim_cpu.tasks.method import Buffers, ConvBoxedConf, Cut, Method
 
 TILE_SIDE, PRODUCTS = 4, 36
 TRANSFORM_CYCLES = 170  # for one vector of one tile, with its trip through the cache

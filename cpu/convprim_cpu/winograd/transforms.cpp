@@ -1,4 +1,4 @@
-#include "cpu/src/kernels/winograd.h"
+#include "convprim_cpu/winograd/transforms.h"
 
 namespace convprim::CP_ISA {
 namespace {

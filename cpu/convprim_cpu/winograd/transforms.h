@@ -3,8 +3,8 @@
 // summed as they are.
 #pragma once
 
-#include "cpu/src/kernels/patch.h"
-#include "cpu/src/kernels/simd.h"
+#include "convprim_cpu/tasks/patch.h"
+#include "convprim_cpu/isa/simd.h"
 
 namespace convprim::CP_ISA {
 

@@ -1,9 +1,9 @@
 // Backward-weights of cpu:winograd. The products of x's and y's tiles are summed over many boxes before they are
 // transformed back.
-#include "cpu/src/kernels/boxed.h"
-#include "cpu/src/kernels/tiles.h"
-#include "cpu/src/kernels/weight_sums.h"
-#include "cpu/src/kernels/winograd.h"
+#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/micro/tiles.h"
+#include "convprim_cpu/tasks/weight_sums.h"
+#include "convprim_cpu/winograd/transforms.h"
 
 namespace convprim::CP_ISA {
 namespace {

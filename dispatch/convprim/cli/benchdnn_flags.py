@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from convprim.cli import options
 from convprim.cli.cases import workloads
-from convprim.conf.dtypes import FLOATS
-from convprim.conf.errors import ArgumentError
-from convprim.conf.problem import PASSES
+from convprim_conf.problem.dtypes import FLOATS
+from convprim_conf.problem.errors import ArgumentError
+from convprim_conf.problem.problem import PASSES
 
 # The first kind says how benchdnn itself runs and reports, and the second what it computes.
 _HARNESS = (

@@ -14,10 +14,10 @@ from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases, random_inputs, results
 from convprim.cli.repertoires import FLOAT_TYPES, REPERTOIRES, describe_on
 from convprim.cli.report import Report, with_progress
-from convprim.conf import arguments
-from convprim.conf.machine import ISAS
-from convprim.conf.problem import Pass, Problem
-from convprim.cpu import library
+from convprim_conf.planning.machine import ISAS
+from convprim_conf.problem import arguments
+from convprim_conf.problem.problem import Pass, Problem
+from convprim_cpu.runtime import library
 
 TAKE_EVERY_PROBLEM = ("cpu:im2col", "cpu:gemm", "cuda:simt")
 

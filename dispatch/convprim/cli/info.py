@@ -11,9 +11,9 @@ import numpy as np
 import convprim
 from convprim import _environment
 from convprim.cli.report import Report
-from convprim.cpu import blas, library
-from convprim.gpu import device as gpus
-from convprim.gpu import nvrtc
+from convprim_cpu.runtime import blas, library
+from convprim_gpu.runtime import device as gpus
+from convprim_gpu.runtime import nvrtc
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

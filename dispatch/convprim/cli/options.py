@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Mapping, Sequence
 
-from convprim.conf.dtypes import FLOATS, SHORT_NAMES
+from convprim_conf.problem.dtypes import FLOATS, SHORT_NAMES
 
 
 def _reader(spellings: Mapping[str, str]) -> Callable[[str], str]:

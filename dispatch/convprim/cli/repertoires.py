@@ -9,11 +9,11 @@ import numpy as np
 
 from convprim._descriptor import Descriptor
 from convprim.cli.cases import Case
-from convprim.conf.dtypes import BYTES
-from convprim.conf.errors import UnsupportedError
-from convprim.conf.geometry import ceil_div, round_up
-from convprim.conf.padding import Pair
-from convprim.conf.problem import PASSES, Pass, Problem
+from convprim_conf.problem.dtypes import BYTES
+from convprim_conf.problem.errors import UnsupportedError
+from convprim_conf.problem.geometry import ceil_div, round_up
+from convprim_conf.problem.padding import Pair
+from convprim_conf.problem.problem import PASSES, Pass, Problem
 
 FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16")
 BYTE_TYPES = ("int8", "uint8")

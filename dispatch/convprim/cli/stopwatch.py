@@ -9,7 +9,7 @@ import numpy as np
 
 from convprim import Spec, testing
 from convprim._arrays import import_cupy
-from convprim.conf.dtypes import BFLOAT16, wide
+from convprim_conf.problem.dtypes import BFLOAT16, wide
 
 Work = Callable[[], object]
 ROUNDS = 5

@@ -10,9 +10,9 @@ from convprim import Primitive, Spec, testing
 from convprim._transfer import to_numpy
 from convprim.cli.cases import Case, arranged
 from convprim.cli.stopwatch import Stopwatch, Work
-from convprim.conf.dtypes import as_dtype
-from convprim.conf.problem import DST, SRC, WEIGHTS, Pass, Problem
-from convprim.cpu.reference import compute
+from convprim_conf.problem.dtypes import as_dtype
+from convprim_conf.problem.problem import DST, SRC, WEIGHTS, Pass, Problem
+from convprim_cpu.reference.definition import compute
 
 SAMPLED_CHANNELS = 3
 SAMPLED_FRONT = {1: 4096, 2: 16, 3: 3}  # pixels, rows or planes, by rank

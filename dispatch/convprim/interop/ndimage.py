@@ -7,11 +7,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from convprim.interop import _ndimage_arguments as arguments
-from convprim.interop import _ndimage_arrays as arrays
-from convprim.interop import _ndimage_filter as filtering
-from convprim.interop import _ndimage_gaussian as gaussian
-from convprim.interop._ndimage_borders import Border, Padding
+from convprim.interop.scipy import _arguments as arguments
+from convprim.interop.scipy import _arrays as arrays
+from convprim.interop.scipy import _filter as filtering
+from convprim.interop.scipy import _gaussian as gaussian
+from convprim.interop.scipy._borders import Border, Padding
 
 __all__ = ["convolve", "convolve1d", "correlate", "correlate1d", "gaussian_filter"]
 

@@ -1,7 +1,7 @@
 // The asynchronous copies and warp-wide matrix instructions of compute capability 8.0 and up.
 #pragma once
 
-#include "common.cuh"
+#include "convprim_gpu/common/common.cuh"
 
 namespace convprim {
 

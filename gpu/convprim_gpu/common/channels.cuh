@@ -1,7 +1,7 @@
 // Loads and stores adjacent channels.
 #pragma once
 
-#include "common.cuh"
+#include "convprim_gpu/common/common.cuh"
 
 namespace convprim {
 

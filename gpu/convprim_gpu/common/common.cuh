@@ -1,7 +1,7 @@
 // Element types and index arithmetic for all kernels.
 #pragma once
 
-#include "params.h"
+#include "convprim_gpu/common/params.h"
 
 #define UNROLL _Pragma("unroll")
 
@@ -9,7 +9,7 @@ namespace convprim {
 
 enum class PaddingMode { zeros, reflect, symmetric, edge, wrap };
 enum class Store { by_tma, by_lines, by_planes, by_element };
-enum class Gather { vectors, runs, channels, taps };  // see conf/patches.py
+enum class Gather { vectors, runs, channels, taps };  // see sm80/patches.py
 enum class Pass { forward, backward_data, backward_weights };
 
 struct PerAxis {

@@ -2,8 +2,8 @@
 // in the output its values belong.
 #pragma once
 
-#include "common.cuh"
-#include "post_ops.cuh"
+#include "convprim_gpu/common/common.cuh"
+#include "convprim_gpu/common/post_ops.cuh"
 
 namespace convprim {
 

@@ -1,9 +1,9 @@
-// The parameters of kernels/epilogue.cuh.
+// The parameters of epilogue.cuh.
 #pragma once
 
 #include <cmath>
 
-#include "gpu/src/launch.h"
+#include "convprim_gpu/runtime/launch.h"
 
 namespace convprim {
 

@@ -4,28 +4,28 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from convprim.conf import abi
-from convprim.conf.allocator import Block
-from convprim.conf.backend import Kernel
-from convprim.conf.cuda_depthwise import ConvDepthwiseConf
-from convprim.conf.cuda_direct import ConvCudaDirectConf
-from convprim.conf.cuda_filter import ConvFilterConf
-from convprim.conf.cuda_narrow import ConvNarrowConf
-from convprim.conf.cuda_simt import ConvSimtConf
-from convprim.conf.cuda_sm80 import ConvSm80Conf
-from convprim.conf.cuda_sm90 import ConvSm90Conf
-from convprim.conf.dtypes import FLOAT32
-from convprim.conf.errors import BackendError
-from convprim.conf.geometry import round_up
-from convprim.conf.native import NativeKernel
-from convprim.conf.plan import Conf
-from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import ALIGNMENT
-from convprim.conf.tma_boxes import ConvBoxesConf
-from convprim.conf.view import View
-from convprim.gpu import sources
-from convprim.gpu.device import CudaDevice
-from convprim.gpu.library import check, lib
+from convprim_conf.planning.plan import Conf
+from convprim_conf.problem.dtypes import FLOAT32
+from convprim_conf.problem.errors import BackendError
+from convprim_conf.problem.geometry import round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.runtime import abi
+from convprim_conf.runtime.allocator import Block
+from convprim_conf.runtime.backend import Kernel
+from convprim_conf.runtime.native import NativeKernel
+from convprim_conf.runtime.scratchpad import ALIGNMENT
+from convprim_conf.runtime.view import View
+from convprim_gpu.common import source as sources
+from convprim_gpu.depthwise.planner import ConvDepthwiseConf
+from convprim_gpu.direct.planner import ConvCudaDirectConf
+from convprim_gpu.filter.planner import ConvFilterConf
+from convprim_gpu.hopper.boxes import ConvBoxesConf
+from convprim_gpu.narrow.planner import ConvNarrowConf
+from convprim_gpu.runtime.device import CudaDevice
+from convprim_gpu.runtime.library import check, lib
+from convprim_gpu.simt.planner import ConvSimtConf
+from convprim_gpu.sm80.planner import ConvSm80Conf
+from convprim_gpu.sm90.planner import ConvSm90Conf
 
 
 class CudaKernel(NativeKernel):

@@ -1,7 +1,7 @@
-"""How float32 reaches 16-bit tensor cores. See gpu/kernels/limbs.cuh."""
+"""How float32 reaches 16-bit tensor cores. See limbs.cuh."""
 
-from convprim.conf.dtypes import FLOAT32
-from convprim.conf.problem import Problem
+from convprim_conf.problem.dtypes import FLOAT32
+from convprim_conf.problem.problem import Problem
 
 _LIMBS = {"strict": 3, "tf32": 2, "bf16": 1}
 

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
-from convprim.conf.geometry import Geometry
-from convprim.conf.machine import Gpu
-from convprim.conf.plan import require
-from convprim.conf.problem import Problem
+from convprim_conf.planning.machine import Gpu
+from convprim_conf.planning.plan import require
+from convprim_conf.problem.dtypes import BYTES, FLOAT32, HALVES
+from convprim_conf.problem.geometry import Geometry
+from convprim_conf.problem.problem import Problem
 
 MAX_BLOCKS = 2**31 - 1
 MAX_NARROW_COORDINATE = 2**29

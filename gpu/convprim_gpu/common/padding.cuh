@@ -1,7 +1,7 @@
-// Which pixel a place in the padding stands for, and the reverse. Given by gpu/sources.py: kPaddingMode.
+// Which pixel a place in the padding stands for, and the reverse. Given by source.py: kPaddingMode.
 #pragma once
 
-#include "common.cuh"
+#include "convprim_gpu/common/common.cuh"
 
 namespace convprim {
 

@@ -37,7 +37,7 @@ struct StepParams {
   Constant alpha, beta, value;
 };
 
-// See conf/quant.py.
+// See convprim_conf/problem/quant.py.
 struct QuantParams {
   DeviceTensor integer_bias;    // with null data if there is none
   DeviceTensor weights_scales;  // by output channel; with null data, the one value serves
@@ -55,7 +55,7 @@ struct EpilogueParams {
   StepParams steps[kSteps > 0 ? kSteps : 1];
 };
 
-// See conf/geometry.py.
+// See convprim_conf/problem/geometry.py.
 struct WindowAxis {
   i64 x_size, y_size, taps, dilation, pad;
   i64 kept_first, kept_size, padded_end;  // what a padding mode repeats, and the last place that is read, plus 1
@@ -81,7 +81,7 @@ struct SimtAxis {
 
 constexpr int kSimtThreads = 256;
 
-// See Scatter in conf/call.h.
+// See Scatter in convprim_conf/runtime/call.h.
 struct ScatterParams {
   DeviceTensor indices;
   i64 rows;
@@ -180,7 +180,7 @@ struct ReduceParams {
 
 constexpr int kPieceValues = 8;  // 16-bit values that move together
 
-// See conf/patches.py. Pitches and places count bytes of shared memory.
+// See sm80/patches.py. Pitches and places count bytes of shared memory.
 struct PatchAxis {
   SmallDivisor extent, strip_length;
   int step, first, gap, size, pitch;
@@ -199,7 +199,7 @@ struct PatchParams {
   bool lanes_along_channels, has_dense_lines;
 };
 
-// See conf/bands.py.
+// See sm80/bands.py.
 struct Band {
   SmallDivisor fold, patch_taps, strips;
   int hop, shift, out_size;
@@ -241,7 +241,7 @@ struct Sm90Taps {
   int first, count, first_offset;
 };
 
-// See conf/tma_windows.py.
+// See sm90/windows.py.
 struct Sm90Axis {
   Divisor pixels, phases, filter_taps;
   int pixel_step, first_corner, tap_step, offset_step;
@@ -270,7 +270,7 @@ struct Sm90Params {
   float* partials;
 };
 
-// See conf/tma_boxes.py. Places and pitches count bytes of a stage.
+// See hopper/boxes.py. Places and pitches count bytes of a stage.
 struct BoxLoad {
   int slice_channels, place, sample_pitch, row_pitch[3];
 };

@@ -1,10 +1,10 @@
 // One result by a plain loop. The fast kernels multiply by zeros that are no part of the problem, and float32 limbs
 // can't hold the top of the range. Either way a wrong sum is not finite, so such sums are done again here.
 //
-// Given by gpu/sources.py: kPass and kBackward, the types A and B, and kConjugateB.
+// Given by source.py: kPass and kBackward, the types A and B, and kConjugateB.
 #pragma once
 
-#include "padding.cuh"
+#include "convprim_gpu/common/padding.cuh"
 
 namespace convprim {
 

@@ -1,7 +1,7 @@
 // The formulas of the post-ops. Each comparison is false for NaN, which therefore passes through.
 #pragma once
 
-// A unary one is of(x, alpha, beta), with the constants of conf/post_ops.py. A binary one is of(x, y).
+// A unary one is of(x, alpha, beta), with the constants of convprim_conf/problem/post_ops.py. A binary one is of(x, y).
 #define POST_OP(name, parameters, formula) \
   struct name {                            \
     template <class T>                     \

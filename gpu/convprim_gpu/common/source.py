@@ -2,19 +2,19 @@
 
 from collections.abc import Mapping
 
-from convprim.conf.cuda_depthwise import ConvDepthwiseConf
-from convprim.conf.cuda_direct import ConvCudaDirectConf
-from convprim.conf.cuda_filter import ConvFilterConf
-from convprim.conf.cuda_narrow import ConvNarrowConf
-from convprim.conf.cuda_simt import ConvSimtConf
-from convprim.conf.cuda_sm80 import ConvSm80Conf
-from convprim.conf.cuda_sm90 import ConvSm90Conf
-from convprim.conf.dtypes import BFLOAT16, FLOAT16, INT32
-from convprim.conf.problem import Problem, Slot
-from convprim.conf.tma_boxes import ConvBoxesConf
-from convprim.gpu import wgmma
+from convprim_conf.problem.dtypes import BFLOAT16, FLOAT16, INT32
+from convprim_conf.problem.problem import Problem, Slot
+from convprim_gpu.depthwise.planner import ConvDepthwiseConf
+from convprim_gpu.direct.planner import ConvCudaDirectConf
+from convprim_gpu.filter.planner import ConvFilterConf
+from convprim_gpu.hopper import wgmma
+from convprim_gpu.hopper.boxes import ConvBoxesConf
+from convprim_gpu.narrow.planner import ConvNarrowConf
+from convprim_gpu.simt.planner import ConvSimtConf
+from convprim_gpu.sm80.planner import ConvSm80Conf
+from convprim_gpu.sm90.planner import ConvSm90Conf
 
-REORDER = '#include "reorder.cu"\n'
+REORDER = '#include "convprim_gpu/runtime/reorder.cu"\n'
 
 
 def simt(problem: Problem, conf: ConvSimtConf) -> str:
@@ -30,13 +30,13 @@ def simt(problem: Problem, conf: ConvSimtConf) -> str:
         "kBVector": conf.b_loads.vector,
         "kBLanesAlongDepth": conf.b_loads.along_depth,
     }
-    return _convolution("simt.cu", problem, types, constants)
+    return _convolution("simt/simt.cu", problem, types, constants)
 
 
 def bias_gradient(problem: Problem) -> str:
     assert problem.bias is not None
     types = {"In": problem.dst.dtype.name, "Out": problem.bias.dtype.name, "Wide": problem.wide.name}
-    return _source("bias_gradient.cu", types, {})
+    return _source("reductions/bias_gradient.cu", types, {})
 
 
 def sm80(problem: Problem, conf: ConvSm80Conf) -> str:
@@ -54,7 +54,7 @@ def sm80(problem: Problem, conf: ConvSm80Conf) -> str:
     }
     if problem.pass_ == "backward_weights":
         return _convolution(
-            "sm80_weights.cu",
+            "sm80/sm80_weights.cu",
             problem,
             types,
             constants | {"kCorrects": conf.limbs > 0, "kYGather": f"Gather::{conf.y_gather}"},
@@ -68,7 +68,7 @@ def sm80(problem: Problem, conf: ConvSm80Conf) -> str:
     types["Sum"] = _sum_type(problem)
     types["Running"] = "u32" if conf.adds_integers else "float"
     types["Staged"] = types["Half" if conf.stages_rounded else "Sum"]
-    return _convolution("sm80_image.cu", problem, types, constants | own)
+    return _convolution("sm80/sm80_image.cu", problem, types, constants | own)
 
 
 def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
@@ -97,7 +97,7 @@ def sm90(problem: Problem, conf: ConvSm90Conf) -> str:
     }
     width = conf.tile.columns * (conf.tile.slabs if conf.tile.slides and for_weights else 1)
     instruction = wgmma.wrapper(a.spec.dtype, b.spec.dtype, width, limbs=conf.limbs > 0, transposed=transposed)
-    file = "sm90_weights.cu" if for_weights else "sm90_image.cu"
+    file = "sm90/sm90_weights.cu" if for_weights else "sm90/sm90_image.cu"
     return _convolution(file, problem, {"Sum": _sum_type(problem)}, constants, instruction)
 
 
@@ -112,7 +112,7 @@ def direct(problem: Problem, conf: ConvCudaDirectConf) -> str:
         "kLanewise": conf.block.lanewise,
         **({"kWarpsShareTaps": conf.warps_share_taps} if for_weights else {}),
     }
-    file = "direct_weights.cu" if for_weights else "direct_image.cu"
+    file = "direct/direct_weights.cu" if for_weights else "direct/direct_image.cu"
     return _convolution(file, problem, {"Wide": problem.wide.name}, constants)
 
 
@@ -123,7 +123,7 @@ def filter_planes(problem: Problem, conf: ConvFilterConf) -> str:
         "kColumnWarps": conf.tile.column_warps,
         "kResidentBlocks": conf.resident_blocks,
     }
-    return _convolution("filter.cu", problem, {}, constants)
+    return _convolution("filter/filter.cu", problem, {}, constants)
 
 
 def depthwise(problem: Problem, conf: ConvDepthwiseConf) -> str:
@@ -170,7 +170,7 @@ def _over_boxes(
     shared = {"kJob": conf.job, "kLineBytes": conf.image_load.line_channels * problem.src.dtype.itemsize}
     if conf.y_load:
         shared |= {"kLimbs": 0, "kCorrects": False}
-    file = f"{name}_{'weights' if conf.y_load else 'image'}.cu"
+    file = f"{name}/{name}_{'weights' if conf.y_load else 'image'}.cu"
     return _convolution(file, problem, {}, {**shared, **constants}, functions)
 
 
@@ -210,13 +210,13 @@ def _operands(problem: Problem) -> tuple[Slot, Slot, Slot]:
 
 def _source(file: str, types: Mapping[str, str], constants: Mapping[str, object], functions: str = "") -> str:
     lines = [
-        '#include "epilogue.cuh"',
+        '#include "convprim_gpu/common/epilogue.cuh"',
         "namespace convprim {",
         *(f"using {name} = {value};" for name, value in types.items()),
         *(f"[[maybe_unused]] constexpr auto {name} = {_literal(value)};" for name, value in constants.items()),
         functions,
         "}",
-        f'#include "{file}"',
+        f'#include "convprim_gpu/{file}"',
     ]
     return "\n".join(lines) + "\n"
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim.conf.cuda_limits import CACHE_LINE_BYTES, resident_by_memory
-from convprim.conf.cuda_weights import by_taps
-from convprim.conf.dtypes import FLOAT32, HALVES
-from convprim.conf.geometry import ceil_div, round_up
-from convprim.conf.machine import Gpu
-from convprim.conf.plan import Declined, require
-from convprim.conf.problem import Problem
-from convprim.conf.spec import nbytes
-from convprim.conf.tma_boxes import (
+from convprim_conf.planning.machine import Gpu
+from convprim_conf.planning.plan import Declined, require
+from convprim_conf.problem.dtypes import FLOAT32, HALVES
+from convprim_conf.problem.geometry import ceil_div, round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.spec import nbytes
+from convprim_gpu.common.limits import CACHE_LINE_BYTES, resident_by_memory
+from convprim_gpu.common.weights import by_taps
+from convprim_gpu.hopper.boxes import (
     HEADER_BYTES,
     MAX_SPAN,
     STAGES,

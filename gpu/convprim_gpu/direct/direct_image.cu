@@ -1,6 +1,6 @@
 // cuda:direct's forward and backward-data. Weights are [tap][input channel of the group][output channel].
-// Also given by gpu/sources.py: Chain.
-#include "direct_window.cuh"
+// Also given by common/source.py: Chain.
+#include "convprim_gpu/direct/direct_window.cuh"
 
 namespace convprim {
 

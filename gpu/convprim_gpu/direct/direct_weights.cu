@@ -1,7 +1,7 @@
 // cuda:direct's backward-weights. A thread sums one line of taps over every so-manyth run of y, into its part of
 // [part][tap][x channel of the group][y channel], and direct_reduce adds the parts in a fixed order.
-// Also given by gpu/sources.py: kWarpsShareTaps, under which a warp's lanes take neighbouring runs and make one part.
-#include "direct_window.cuh"
+// Also given by common/source.py: kWarpsShareTaps, under which a warp's lanes take neighbouring runs and make one part.
+#include "convprim_gpu/direct/direct_window.cuh"
 
 namespace convprim {
 

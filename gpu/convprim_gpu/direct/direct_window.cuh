@@ -1,13 +1,13 @@
 // What the cuda:direct kernels share. A thread owns a run of kRun pixels along one axis, and a small block of channels.
 // It keeps the run's window in registers, so each value that it loads serves every tap of that axis.
 //
-// Given by gpu/sources.py: kBackward; the types A, B, Out and Wide; kTaps, kStride and kDilation; kRunAxis and kRun;
+// Given by common/source.py: kBackward; the types A, B, Out and Wide; kTaps, kStride and kDilation; kRunAxis and kRun;
 // kInVector and kOutVector; and kLanewise, under which output channel i of a block hears only from input channel i.
 #pragma once
 
-#include "channels.cuh"
-#include "epilogue.cuh"
-#include "padding.cuh"
+#include "convprim_gpu/common/channels.cuh"
+#include "convprim_gpu/common/epilogue.cuh"
+#include "convprim_gpu/common/padding.cuh"
 
 namespace convprim {
 

@@ -1,7 +1,7 @@
 // Launches cuda:direct.
-#include "gpu/src/epilogue.h"
-#include "gpu/src/launch.h"
-#include "gpu/src/weights.h"
+#include "convprim_gpu/common/epilogue.h"
+#include "convprim_gpu/runtime/launch.h"
+#include "convprim_gpu/runtime/weights.h"
 
 namespace convprim {
 

@@ -1,11 +1,11 @@
 // cuda:filter: one filter over each plane. For each tap along the depth, a block copies the padded patch under its tile
 // into shared memory. A thread sums a run of pixels down one column, so each value that it reads serves every tap on h.
 //
-// Given by gpu/sources.py: the types A, Out and Chain; kTaps and kDilation; kRun, kColumnWarps and kResidentBlocks.
-#include "ampere.cuh"
-#include "channels.cuh"
-#include "epilogue.cuh"
-#include "padding.cuh"
+// Given by common/source.py: the types A, Out and Chain; kTaps and kDilation; kRun, kColumnWarps and kResidentBlocks.
+#include "convprim_gpu/common/ampere.cuh"
+#include "convprim_gpu/common/channels.cuh"
+#include "convprim_gpu/common/epilogue.cuh"
+#include "convprim_gpu/common/padding.cuh"
 
 namespace convprim {
 
@@ -20,7 +20,7 @@ constexpr int kStages = kDepthTaps > 1 ? 2 : 1;  // the next plane arrives while
 
 using ColumnOfWeights = Pack<A, (kTapsDown + 3) / 4 * 4>;
 
-// conf/cuda_filter.py adds up the same parts.
+// planner.py adds up the same parts.
 struct Stage {
   ColumnOfWeights weights[kTapsAcross];
   A patch[kWarpRows * kWarps][kPatchColumns];

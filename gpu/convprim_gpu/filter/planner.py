@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim.conf.cuda_limits import AMPERE_AND_LATER, MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
-from convprim.conf.cuda_weights import plain_format, plain_strides
-from convprim.conf.dtypes import FLOAT32, FLOAT64
-from convprim.conf.geometry import ceil_div, round_up
-from convprim.conf.machine import LAUNCH_SECONDS, Gpu
-from convprim.conf.plan import Conf, require
-from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import book
+from convprim_conf.planning.machine import LAUNCH_SECONDS, Gpu
+from convprim_conf.planning.plan import Conf, require
+from convprim_conf.problem.dtypes import FLOAT32, FLOAT64
+from convprim_conf.problem.geometry import ceil_div, round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.runtime.scratchpad import book
+from convprim_gpu.common.limits import AMPERE_AND_LATER, MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim_gpu.common.weights import plain_format, plain_strides
 
 WARPS = 4
 MAX_SHARED_BYTES = 48 << 10  # that a kernel may declare

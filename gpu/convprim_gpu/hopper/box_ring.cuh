@@ -1,13 +1,13 @@
 // The pipeline of cuda:depthwise and cuda:narrow. A block keeps to one slice of the channels, so that its weights, or
 // its sums for them, stay in place. TMA brings it the patch under one box of pixels after another, with zeros beyond
-// the image's edges. conf/tma_boxes.py describes the layout.
+// the image's edges. boxes.py describes the layout.
 //
-// Given by gpu/sources.py: kPass; the types A, B and Out; kJob, the rows that a thread, a warp or a team takes at a
+// Given by common/source.py: kPass; the types A, B and Out; kJob, the rows that a thread, a warp or a team takes at a
 // time; and kLineBytes, of one pixel in a patch.
 #pragma once
 
-#include "ampere.cuh"
-#include "hopper.cuh"
+#include "convprim_gpu/common/ampere.cuh"
+#include "convprim_gpu/hopper/hopper.cuh"
 
 namespace convprim {
 

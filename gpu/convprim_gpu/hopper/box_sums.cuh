@@ -2,8 +2,8 @@
 // and together they make the block's part for weights_reduce.
 #pragma once
 
-#include "box_ring.cuh"
-#include "weights_reduce.cuh"
+#include "convprim_gpu/hopper/box_ring.cuh"
+#include "convprim_gpu/reductions/weights_reduce.cuh"
 
 namespace convprim {
 

@@ -1,8 +1,8 @@
 // Launches cuda:depthwise and cuda:narrow.
-#include "gpu/src/epilogue.h"
-#include "gpu/src/launch.h"
-#include "gpu/src/tma_image.h"
-#include "gpu/src/weights.h"
+#include "convprim_gpu/common/epilogue.h"
+#include "convprim_gpu/runtime/launch.h"
+#include "convprim_gpu/hopper/tma_image.h"
+#include "convprim_gpu/runtime/weights.h"
 
 namespace convprim {
 namespace {

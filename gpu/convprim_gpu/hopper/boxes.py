@@ -9,8 +9,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.cuda_limits import (
+from convprim_conf.planning.machine import LAUNCH_SECONDS, Gpu
+from convprim_conf.planning.plan import Conf, require
+from convprim_conf.problem.geometry import ceil_div, even_block, round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.spec import nbytes
+from convprim_conf.runtime.scratchpad import Scratch, book, working_room
+from convprim_gpu.common.limits import (
     CACHE_LINE_BYTES,
     HOPPER,
     MAX_NARROW_COORDINATE,
@@ -18,16 +23,11 @@ from convprim.conf.cuda_limits import (
     require_one_operand_type,
     require_tma_strides,
 )
-from convprim.conf.cuda_weights import part_bytes
-from convprim.conf.geometry import ceil_div, even_block, round_up
-from convprim.conf.machine import LAUNCH_SECONDS, Gpu
-from convprim.conf.patches import Box
-from convprim.conf.plan import Conf, require
-from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import Scratch, book, working_room
-from convprim.conf.sm90_memory import padded_image_bytes
-from convprim.conf.sm90_tiles import LINE_ALIGNMENT
-from convprim.conf.spec import nbytes
+from convprim_gpu.common.weights import part_bytes
+from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
+from convprim_gpu.sm80.patches import Box
+from convprim_gpu.sm90.memory import padded_image_bytes
+from convprim_gpu.sm90.tiles import LINE_ALIGNMENT
 
 MAX_SPAN = 256  # of a TMA box, on any axis
 STAGES = 2  # more let the blocks drift apart, and so share less in L2

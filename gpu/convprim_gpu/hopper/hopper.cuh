@@ -1,7 +1,7 @@
 // Hopper's asynchronous instructions.
 #pragma once
 
-#include "common.cuh"
+#include "convprim_gpu/common/common.cuh"
 
 namespace convprim {
 

@@ -1,4 +1,4 @@
-#include "gpu/src/tensor_map.h"
+#include "convprim_gpu/hopper/tensor_map.h"
 
 #include <utility>
 

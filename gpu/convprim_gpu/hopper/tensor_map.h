@@ -1,7 +1,7 @@
 // TMA's descriptions of tensors, in boxes whose lines are a pixel's channels. Swizzled lines have 64 or 128 bytes.
 #pragma once
 
-#include "gpu/src/driver.h"
+#include "convprim_gpu/runtime/driver.h"
 
 namespace convprim {
 

@@ -1,8 +1,8 @@
 // x or y as TMA sees it, with room in scratch for a view that TMA can't reach.
 #pragma once
 
-#include "gpu/src/reorder.h"
-#include "gpu/src/tensor_map.h"
+#include "convprim_gpu/runtime/reorder.h"
+#include "convprim_gpu/hopper/tensor_map.h"
 
 namespace convprim {
 

@@ -1,10 +1,10 @@
 // cuda:narrow's forward and backward-data. The slice's weights stay in shared memory, and wgmma reads every tap
 // straight from the patch: a job is 8 x 8 rows, and a descriptor steps from one line of the image to the next.
-// Also given by gpu/sources.py: Chain; kBundles in a slice, each with kBundleSteps of 16 inputs and kBundleColumns; and
+// Also given by common/source.py: Chain; kBundles in a slice, each with kBundleSteps of 16 inputs and kBundleColumns; and
 // kOutVector, the channels that a thread stores at once.
-#include "box_ring.cuh"
-#include "channels.cuh"
-#include "plain_sums.cuh"
+#include "convprim_gpu/hopper/box_ring.cuh"
+#include "convprim_gpu/common/channels.cuh"
+#include "convprim_gpu/common/plain_sums.cuh"
 
 namespace convprim {
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim.conf.cuda_weights import plain_format, plain_strides, with_derived
-from convprim.conf.dtypes import HALVES
-from convprim.conf.geometry import ceil_div, even_block, round_up
-from convprim.conf.machine import Gpu
-from convprim.conf.plan import Declined, require
-from convprim.conf.problem import Problem
-from convprim.conf.tma_boxes import HEADER_BYTES, STAGES, START_SECONDS, Boxes, ConvBoxesConf, Layout, stage_bytes
+from convprim_conf.planning.machine import Gpu
+from convprim_conf.planning.plan import Declined, require
+from convprim_conf.problem.dtypes import HALVES
+from convprim_conf.problem.geometry import ceil_div, even_block, round_up
+from convprim_conf.problem.problem import Problem
+from convprim_gpu.common.weights import plain_format, plain_strides, with_derived
+from convprim_gpu.hopper.boxes import HEADER_BYTES, STAGES, START_SECONDS, Boxes, ConvBoxesConf, Layout, stage_bytes
 
 SLICE_CHANNELS = 64
 STEP_CHANNELS = 16  # of one instruction

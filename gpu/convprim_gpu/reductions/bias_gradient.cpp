@@ -1,5 +1,5 @@
 // Launches the bias gradient.
-#include "gpu/src/launch.h"
+#include "convprim_gpu/runtime/launch.h"
 
 namespace convprim {
 namespace {

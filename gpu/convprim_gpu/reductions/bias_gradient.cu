@@ -1,5 +1,5 @@
-// Sums grad_dst over its pixels in two steps, in a fixed order. Given by gpu/sources.py: the types In, Out and Wide.
-#include "channels.cuh"
+// Sums grad_dst over its pixels in two steps, in a fixed order. Given by common/source.py: the types In, Out and Wide.
+#include "convprim_gpu/common/channels.cuh"
 
 namespace convprim {
 

@@ -2,9 +2,9 @@
 
 import math
 
-from convprim.conf.geometry import ceil_div
-from convprim.conf.machine import Gpu
-from convprim.conf.problem import Problem
+from convprim_conf.planning.machine import Gpu
+from convprim_conf.problem.geometry import ceil_div
+from convprim_conf.problem.problem import Problem
 
 
 def plan_bias_gradient(problem: Problem, gpu: Gpu, room: int) -> tuple[int | None, int]:

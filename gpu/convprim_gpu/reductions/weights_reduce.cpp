@@ -1,4 +1,4 @@
-#include "gpu/src/launch.h"
+#include "convprim_gpu/runtime/launch.h"
 
 namespace convprim {
 

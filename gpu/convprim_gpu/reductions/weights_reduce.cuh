@@ -1,12 +1,12 @@
 // The second step of backward-weights, except in cuda:simt and cuda:direct: adds up
 // [part][y channel][tap][x channel of the group] in a fixed order. A block takes a run of weights, kReduceVector to a
 // thread, and its other threads share out the parts.
-// Given by gpu/sources.py: kCorrects, if a sum may be wrongly not finite.
+// Given by common/source.py: kCorrects, if a sum may be wrongly not finite.
 #pragma once
 
-#include "channels.cuh"
-#include "limbs.cuh"
-#include "plain_sums.cuh"
+#include "convprim_gpu/common/channels.cuh"
+#include "convprim_gpu/common/limbs.cuh"
+#include "convprim_gpu/common/plain_sums.cuh"
 
 namespace convprim {
 

@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convprim.conf.abi import address, ffi
-from convprim.conf.allocator import Block, Pool
-from convprim.conf.backend import Device
-from convprim.conf.errors import BackendError, OutOfMemoryError
-from convprim.conf.lazy import lazy
-from convprim.conf.machine import Gpu
-from convprim.conf.spec import Spec, nbytes
-from convprim.conf.view import View
-from convprim.gpu import kernel_cache, nvrtc, sources
-from convprim.gpu.in_flight import InFlight
-from convprim.gpu.library import check, lib
+from convprim_conf.planning.machine import Gpu
+from convprim_conf.problem.errors import BackendError, OutOfMemoryError
+from convprim_conf.problem.lazy import lazy
+from convprim_conf.problem.spec import Spec, nbytes
+from convprim_conf.runtime.abi import address, ffi
+from convprim_conf.runtime.allocator import Block, Pool
+from convprim_conf.runtime.backend import Device
+from convprim_conf.runtime.view import View
+from convprim_gpu.common import source as sources
+from convprim_gpu.runtime import kernel_cache, nvrtc
+from convprim_gpu.runtime.in_flight import InFlight
+from convprim_gpu.runtime.library import check, lib
 
 _open_devices: dict[int, "CudaDevice"] = {}
 

@@ -1,4 +1,4 @@
-#include "gpu/src/driver.h"
+#include "convprim_gpu/runtime/driver.h"
 
 #include <dlfcn.h>
 #include <pthread.h>

@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "gpu/convprim_cuda.h"
-#include "gpu/kernels/params.h"
+#include "convprim_gpu/runtime/library.h"
+#include "convprim_gpu/common/params.h"
 
 namespace convprim {
 

@@ -8,8 +8,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from convprim.conf.abi import ffi
-from convprim.gpu.library import check, lib
+from convprim_conf.runtime.abi import ffi
+from convprim_gpu.runtime.library import check, lib
 
 POLL_SECONDS = 0.02
 MOST_BYTES = 1 << 30  # for one stream

@@ -4,19 +4,37 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import tempfile
 from pathlib import Path
 
-from convprim.conf.errors import BackendError
-from convprim.gpu import nvrtc
+from convprim_conf.problem.errors import BackendError
+from convprim_gpu.runtime import nvrtc
 
 CHECKSUM_BYTES = 32
 OLDEST_CARD = (7, 0)
 
 
 @functools.cache
-def headers() -> dict[str, str]:
-    return {path.name: path.read_text() for path in sorted((Path(__file__).parent / "kernels").iterdir())}
+def _file_text(name: str) -> str:
+    return (Path(__file__).parents[2] / name).read_text()
+
+
+def headers(source: str) -> dict[str, str]:
+    """The files that `source` includes, directly or not, by the names that it gives them."""
+    found: dict[str, str] = {}
+    unread = [source]
+    while unread:
+        for name in _includes(unread.pop()):
+            if name not in found:
+                found[name] = _file_text(name)
+                unread.append(found[name])
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _includes(text: str) -> list[str]:
+    return re.findall(r'^#include "(.+)"', text, re.MULTILINE)
 
 
 def target(capability: tuple[int, int]) -> str:
@@ -44,11 +62,12 @@ def options(capability: tuple[int, int]) -> list[str]:
 
 
 def cubin(source: str, capability: tuple[int, int], folder: Path | None) -> bytes:
-    key = hashlib.sha256(repr((source, headers(), options(capability), nvrtc.version())).encode()).hexdigest()
+    included = headers(source)
+    key = hashlib.sha256(repr((source, included, options(capability), nvrtc.version())).encode()).hexdigest()
     path = None if folder is None else folder / f"{key}.cubin"
     image = None if path is None else _read(path)
     if image is None:
-        image, _ = nvrtc.compile_cubin(source, headers(), options(capability))
+        image, _ = nvrtc.compile_cubin(source, included, options(capability))
         if path is not None:
             _write(path, image)
     return image

@@ -1,8 +1,8 @@
 // Turns a call into kernel parameters, and launches.
 #pragma once
 
-#include "gpu/convprim_cuda.h"
-#include "gpu/src/driver.h"
+#include "convprim_gpu/runtime/library.h"
+#include "convprim_gpu/runtime/driver.h"
 
 namespace convprim {
 

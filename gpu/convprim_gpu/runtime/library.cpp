@@ -3,9 +3,9 @@
 #include <memory>
 #include <new>
 
-#include "gpu/src/launch.h"
-#include "gpu/src/reorder.h"
-#include "gpu/src/weights.h"
+#include "convprim_gpu/runtime/launch.h"
+#include "convprim_gpu/runtime/reorder.h"
+#include "convprim_gpu/runtime/weights.h"
 
 using namespace convprim;
 

@@ -1,6 +1,6 @@
 // The C interface of libconvprim_cuda. The C++ compiler and cffi both read this file.
 #pragma once
-#include "conf/call.h"
+#include "convprim_conf/runtime/call.h"
 
 extern "C" {
 
@@ -26,24 +26,24 @@ typedef struct {
 
 typedef enum { CP_SIMT, CP_SM80, CP_SM90, CP_CUDA_DIRECT, CP_CUDA_DEPTHWISE, CP_NARROW, CP_FILTER } cp_cuda_impl;
 
-// See ConvSimtConf in conf/cuda_simt.py.
+// See ConvSimtConf in simt/planner.py.
 typedef struct {
   void *gemm, *reduce;
   int64_t tile_rows, tile_columns, splits, depth_per_split;
   cp_region partials;
 } cp_simt_conf;
 
-// See conf/bands.py.
+// See sm80/bands.py.
 typedef struct {
   int pixels, step, first, gap, taps, fold, shift, first_reach, reach_per_fold, reach_per_tap;
 } cp_band;
 
-// See conf/patches.py.
+// See sm80/patches.py.
 typedef struct {
   int strips[3], strip_lengths[3], merged_taps, bundle_pieces, pitches[4], piece_pitch, plane_pitch;
 } cp_patch;
 
-// See ConvSm80Conf in conf/cuda_sm80.py.
+// See ConvSm80Conf in sm80/planner.py.
 typedef struct {
   void *gemm, *reduce;
   cp_band bands[3];
@@ -54,7 +54,7 @@ typedef struct {
   cp_region partials;
 } cp_sm80_conf;
 
-// See conf/tma_windows.py.
+// See sm90/windows.py.
 typedef struct {
   int pixels, pixel_step, first_corner, tap_step, offset_step, phases;
   int taps[8][3];
@@ -62,7 +62,7 @@ typedef struct {
 
 typedef enum { CP_BY_TMA, CP_BY_LINES, CP_BY_PLANES, CP_BY_ELEMENT } cp_sm90_store;
 
-// See ConvSm90Conf in conf/cuda_sm90.py.
+// See ConvSm90Conf in sm90/planner.py.
 typedef struct {
   void *gemm, *reduce, *split_ahead;
   cp_sm90_axis axes[3];
@@ -74,7 +74,7 @@ typedef struct {
   cp_region x, y, y_limbs, partials;
 } cp_sm90_conf;
 
-// See ConvCudaDirectConf in conf/cuda_direct.py.
+// See ConvCudaDirectConf in direct/planner.py.
 typedef struct {
   void *sums, *reduce;
   int in_vector, out_vector, run_shift;
@@ -82,13 +82,13 @@ typedef struct {
   cp_region partials;
 } cp_cuda_direct_conf;
 
-// See ConvFilterConf in conf/cuda_filter.py.
+// See ConvFilterConf in filter/planner.py.
 typedef struct {
   void* sums;
   int64_t tiles[3];
 } cp_filter_conf;
 
-// See conf/tma_boxes.py.
+// See hopper/boxes.py.
 typedef struct {
   int rows, step, first;
 } cp_window;
@@ -106,7 +106,7 @@ typedef struct {
   cp_region x, y, partials;
 } cp_boxes_conf;
 
-// See conf/cuda_bias.py.
+// See reductions/bias_gradient.py.
 typedef struct {
   void *partials, *total;
   int parts;  // 0 if there is no bias gradient

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from convprim.conf import abi
-from convprim.conf.errors import BackendError, OutOfMemoryError
+from convprim_conf.problem.errors import BackendError, OutOfMemoryError
+from convprim_conf.runtime import abi
 
-lib = abi.open_library("convprim.gpu.libconvprim_cuda", Path(__file__).parent / "convprim_cuda.h")
+lib = abi.open_library("convprim_gpu.runtime.libconvprim_cuda", Path(__file__).with_name("library.h"))
 
 
 def check(status: int) -> None:

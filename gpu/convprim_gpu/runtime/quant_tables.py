@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from convprim.conf.geometry import round_up
-from convprim.conf.plan import Conf, OverLimit, require_within
-from convprim.conf.problem import Problem
-from convprim.conf.quant import PER_CHANNEL_TYPES, Quant
-from convprim.conf.scratchpad import ALIGNMENT
+from convprim_conf.planning.plan import Conf, OverLimit, require_within
+from convprim_conf.problem.geometry import round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.quant import PER_CHANNEL_TYPES, Quant
+from convprim_conf.runtime.scratchpad import ALIGNMENT
 
 
 def plan_with_quant_tables(plan: Callable[[int | None], Conf], problem: Problem, limit: int | None) -> Conf:

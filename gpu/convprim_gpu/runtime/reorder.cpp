@@ -1,9 +1,9 @@
-#include "gpu/src/reorder.h"
+#include "convprim_gpu/runtime/reorder.h"
 
 #include <algorithm>
 #include <cstdlib>
 
-#include "gpu/src/launch.h"
+#include "convprim_gpu/runtime/launch.h"
 
 namespace convprim {
 namespace {

@@ -1,5 +1,5 @@
 // Copies between any two strided views, in units of 1 to 8 bytes, and writes words from the host.
-#include "common.cuh"
+#include "convprim_gpu/common/common.cuh"
 
 namespace convprim {
 

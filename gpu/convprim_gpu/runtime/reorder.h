@@ -1,7 +1,7 @@
 // Strided copies on the device.
 #pragma once
 
-#include "gpu/convprim_cuda.h"
+#include "convprim_gpu/runtime/library.h"
 
 namespace convprim {
 

@@ -1,6 +1,6 @@
-#include "gpu/src/weights.h"
+#include "convprim_gpu/runtime/weights.h"
 
-#include "gpu/src/reorder.h"
+#include "convprim_gpu/runtime/reorder.h"
 
 namespace convprim {
 namespace {

@@ -1,7 +1,7 @@
 // Brings weights into the form that a kernel reads.
 #pragma once
 
-#include "gpu/convprim_cuda.h"
+#include "convprim_gpu/runtime/library.h"
 
 namespace convprim {
 

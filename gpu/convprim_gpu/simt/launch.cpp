@@ -2,9 +2,9 @@
 #include <numeric>
 #include <utility>
 
-#include "gpu/src/epilogue.h"
-#include "gpu/src/launch.h"
-#include "gpu/src/weights.h"
+#include "convprim_gpu/common/epilogue.h"
+#include "convprim_gpu/runtime/launch.h"
+#include "convprim_gpu/runtime/weights.h"
 
 namespace convprim {
 namespace {

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.cuda_limits import MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
-from convprim.conf.cuda_weights import by_taps
-from convprim.conf.geometry import ceil_div, phase_period, round_up
-from convprim.conf.machine import LAUNCH_SECONDS, Gpu
-from convprim.conf.plan import Conf, require
-from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import book, working_room
+from convprim_conf.planning.machine import LAUNCH_SECONDS, Gpu
+from convprim_conf.planning.plan import Conf, require
+from convprim_conf.problem.geometry import ceil_div, phase_period, round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.runtime.scratchpad import book, working_room
+from convprim_gpu.common.limits import MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim_gpu.common.weights import by_taps
+from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
 
 VECTOR = 4
 MAX_SPLIT_DEPTH = 2**30

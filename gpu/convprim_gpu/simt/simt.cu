@@ -1,11 +1,11 @@
 // cuda:simt: a register-tiled implicit GEMM for every pass, type and stride.
 //
-// Given by gpu/sources.py: kPass, kPaddingMode and kScatters; the types A, B, Out, Wide and Coordinate; Chain;
+// Given by common/source.py: kPass, kPaddingMode and kScatters; the types A, B, Out, Wide and Coordinate; Chain;
 // kTileRows, kTileColumns and kTileDepth; and for each operand its vector width, whether to conjugate it, and whether a
 // warp's lanes run along the depth.
-#include "epilogue.cuh"
-#include "plain_sums.cuh"
-#include "simt_addressing.cuh"
+#include "convprim_gpu/common/epilogue.cuh"
+#include "convprim_gpu/common/plain_sums.cuh"
+#include "convprim_gpu/simt/simt_addressing.cuh"
 
 namespace convprim {
 

@@ -5,7 +5,7 @@
 // or the other way round for backward-weights.
 #pragma once
 
-#include "common.cuh"
+#include "convprim_gpu/common/common.cuh"
 
 namespace convprim {
 

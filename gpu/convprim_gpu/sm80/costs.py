@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from convprim.conf.cuda_limits import CACHE_LINE_BYTES
-from convprim.conf.machine import Gpu
+from convprim_conf.planning.machine import Gpu
+from convprim_gpu.common.limits import CACHE_LINE_BYTES
 
 START_SECONDS = 5e-6  # to launch, and to fill a block's tables
 MMA_CYCLES = 1.6

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from convprim.conf import patches
-from convprim.conf.geometry import ceil_div
-from convprim.conf.lazy import lazy
-from convprim.conf.patches import PIECE_BYTES, Tiling
-from convprim.conf.sm80_costs import BoxWork, box_cycles
-from convprim.conf.sm80_product import (
+from convprim_conf.problem.geometry import ceil_div
+from convprim_conf.problem.lazy import lazy
+from convprim_gpu.sm80 import patches
+from convprim_gpu.sm80.costs import BoxWork, box_cycles
+from convprim_gpu.sm80.patches import PIECE_BYTES, Tiling
+from convprim_gpu.sm80.product import (
     LINE_ENTRY_BYTES,
     MAX_CHUNK_PIECES,
     MAX_WARPS,

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from convprim.conf.bands import Band
-from convprim.conf.geometry import ceil_div, even_block
+from convprim_conf.problem.geometry import ceil_div, even_block
+from convprim_gpu.sm80.bands import Band
 
 PIECE_BYTES = 16
 BANK_PIECES = 8  # that shared memory reads at once

@@ -4,26 +4,26 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from convprim.conf import sm80_costs
-from convprim.conf.bands import PIECE_VALUES, Band, bundle_groups
-from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.cuda_limits import (
+from convprim_conf.planning.machine import LAUNCH_SECONDS, Gpu
+from convprim_conf.planning.plan import Conf, require
+from convprim_conf.problem.problem import Problem
+from convprim_conf.runtime.scratchpad import WORKING_BYTES, book, working_room
+from convprim_gpu.common.limbs import limb_count, limb_products
+from convprim_gpu.common.limits import (
     AMPERE_AND_LATER,
     MAX_BLOCKS,
     MAX_NARROW_COORDINATE,
     coordinate_bound,
     require_tensor_core_types,
 )
-from convprim.conf.cuda_weights import part_bytes, plain_format, plain_strides, with_derived
-from convprim.conf.limbs import limb_count, limb_products
-from convprim.conf.machine import LAUNCH_SECONDS, Gpu
-from convprim.conf.patches import Box, Gather, Patch
-from convprim.conf.plan import Conf, require
-from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import WORKING_BYTES, book, working_room
-from convprim.conf.sm80_image import ImageProduct
-from convprim.conf.sm80_product import Layout, Product, Warps
-from convprim.conf.sm80_weights import WeightsProduct
+from convprim_gpu.common.weights import part_bytes, plain_format, plain_strides, with_derived
+from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
+from convprim_gpu.sm80 import costs as sm80_costs
+from convprim_gpu.sm80.bands import PIECE_VALUES, Band, bundle_groups
+from convprim_gpu.sm80.image import ImageProduct
+from convprim_gpu.sm80.patches import Box, Gather, Patch
+from convprim_gpu.sm80.product import Layout, Product, Warps
+from convprim_gpu.sm80.weights import WeightsProduct
 
 MMA_FLOPS = 2 * 16 * 8 * 16
 HOST_SECONDS = 12e-6  # to lease scratch, derive the weights and launch

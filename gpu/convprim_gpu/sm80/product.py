@@ -5,15 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from convprim.conf import patches
-from convprim.conf.bands import PIECE_VALUES, bundle_groups, folded_bands, unfolded_bands
-from convprim.conf.cuda_limits import resident_by_memory
-from convprim.conf.geometry import ceil_div, even_block
-from convprim.conf.limbs import limb_count, limb_products
-from convprim.conf.machine import Gpu
-from convprim.conf.patches import PIECE_BYTES, Gather, Patch, Tiling
-from convprim.conf.problem import Problem
-from convprim.conf.sm80_costs import BoxWork
+from convprim_conf.planning.machine import Gpu
+from convprim_conf.problem.geometry import ceil_div, even_block
+from convprim_conf.problem.problem import Problem
+from convprim_gpu.common.limbs import limb_count, limb_products
+from convprim_gpu.common.limits import resident_by_memory
+from convprim_gpu.sm80 import patches
+from convprim_gpu.sm80.bands import PIECE_VALUES, bundle_groups, folded_bands, unfolded_bands
+from convprim_gpu.sm80.costs import BoxWork
+from convprim_gpu.sm80.patches import PIECE_BYTES, Gather, Patch, Tiling
 
 MAX_WARPS = 8
 MAX_EXACT_PRODUCTS = 256  # of two 8-bit differences, whose sum float32 holds exactly

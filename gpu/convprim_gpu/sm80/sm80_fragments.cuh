@@ -1,8 +1,8 @@
 // The weights of cuda:sm80's forward and backward-data, in the order that the lanes hold them.
 #pragma once
 
-#include "epilogue.cuh"
-#include "sm80_product.cuh"
+#include "convprim_gpu/common/epilogue.cuh"
+#include "convprim_gpu/sm80/sm80_product.cuh"
 
 namespace convprim {
 
@@ -23,7 +23,7 @@ struct Weights {
   }
 };
 
-// A warp's weights, step after step. They are fetched ahead of their use, and conf/cuda_sm80.py leaves room for that.
+// A warp's weights, step after step. They are fetched ahead of their use, and planner.py leaves room for that.
 struct WeightStream {
   static constexpr int kAhead = kPlanes * kColumnTiles <= 4 ? 2 : 1;
   const WeightLoad* lane;

@@ -1,9 +1,9 @@
 // cuda:sm80's forward and backward-data: rows are the pixels of a box, read straight from its patch, and the weights
-// come from global memory. Also given by gpu/sources.py: Chain; Sum, and Running and Staged, its types in registers and
+// come from global memory. Also given by common/source.py: Chain; Sum, and Running and Staged, its types in registers and
 // in shared memory; kHasOneChunk, kFolds and kChannelsLast; and kOutVector, the channels that a thread stores at once.
-#include "channels.cuh"
-#include "plain_sums.cuh"
-#include "sm80_fragments.cuh"
+#include "convprim_gpu/common/channels.cuh"
+#include "convprim_gpu/common/plain_sums.cuh"
+#include "convprim_gpu/sm80/sm80_fragments.cuh"
 
 namespace convprim {
 
@@ -17,7 +17,7 @@ struct alignas(16) Row {
   int sample, at[3];
 };
 
-// conf/sm80_image.py adds up the same parts.
+// image.py adds up the same parts.
 struct Tables {
   Row rows[kRows];
   i64 row_offsets[kRows];  // in the output, or kNoOffset

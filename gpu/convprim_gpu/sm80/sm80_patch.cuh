@@ -1,10 +1,10 @@
 // cuda:sm80's gathering loader. It copies the patch of an image that a box of windows covers into shared memory, once,
-// as 16-bit values. conf/patches.py describes the layout.
+// as 16-bit values. patches.py describes the layout.
 #pragma once
 
-#include "ampere.cuh"
-#include "limbs.cuh"
-#include "padding.cuh"
+#include "convprim_gpu/common/ampere.cuh"
+#include "convprim_gpu/common/limbs.cuh"
+#include "convprim_gpu/common/padding.cuh"
 
 namespace convprim {
 

@@ -1,10 +1,10 @@
 // What cuda:sm80's kernels share beside the loader: the boxes, the depth, the columns and the pipeline.
 //
-// Given by gpu/sources.py: kPass; the types A, B, Out and Half; kRowWarps, kColumnWarps and kDepthWarps; a warp's
+// Given by common/source.py: kPass; the types A, B, Out and Half; kRowWarps, kColumnWarps and kDepthWarps; a warp's
 // kRowTiles of 16 and kColumnTiles of 8; kStages, kResidentBlocks and kGather.
 #pragma once
 
-#include "sm80_patch.cuh"
+#include "convprim_gpu/sm80/sm80_patch.cuh"
 
 namespace convprim {
 

@@ -1,8 +1,8 @@
 // cuda:sm80's backward-weights: rows are the pieces of a chunk, columns are channels of y, and depth is the pixels of a
-// run of boxes. Each run, and each of its kDepthWarps, makes one part for weights_reduce. Also given by gpu/sources.py:
+// run of boxes. Each run, and each of its kDepthWarps, makes one part for weights_reduce. Also given by common/source.py:
 // kYGather.
-#include "sm80_product.cuh"
-#include "weights_reduce.cuh"
+#include "convprim_gpu/sm80/sm80_product.cuh"
+#include "convprim_gpu/reductions/weights_reduce.cuh"
 
 namespace convprim {
 
@@ -29,7 +29,7 @@ SM80_KERNEL sm80_gemm(const __grid_constant__ Sm80Params p) {
   i64 first_bundle = first_column;
   const int y_chunk = peel(first_bundle, p.bundle_columns) / kColumns;
 
-  // A stage is the patch of x, then that of y. conf/sm80_weights.py adds up the same tables.
+  // A stage is the patch of x, then that of y. weights.py adds up the same tables.
   const int pixels = 16 * p.chunk_steps.divisor, y_start = kPlanes * p.a.plane_pitch;
   const u32 x_lines = shared_start() + p.tables, y_lines = x_lines + 2 * p.a.lines * sizeof(Line);
   const u32 pixel_places = y_lines + 2 * p.y.lines * sizeof(Line), listed_pieces = pixel_places + kStages * pixels * 16;

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from convprim.conf import patches
-from convprim.conf.geometry import ceil_div, even_block
-from convprim.conf.machine import Gpu
-from convprim.conf.patches import BOX_PIXELS, PIECE_BYTES
-from convprim.conf.problem import Problem
-from convprim.conf.sm80_costs import box_cycles
-from convprim.conf.sm80_product import (
+from convprim_conf.planning.machine import Gpu
+from convprim_conf.problem.geometry import ceil_div, even_block
+from convprim_conf.problem.problem import Problem
+from convprim_gpu.sm80 import patches
+from convprim_gpu.sm80.costs import box_cycles
+from convprim_gpu.sm80.patches import BOX_PIXELS, PIECE_BYTES
+from convprim_gpu.sm80.product import (
     LINE_ENTRY_BYTES,
     MAX_CHUNK_PIECES,
     MAX_WARPS,

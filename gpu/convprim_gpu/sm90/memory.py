@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from convprim.conf.cuda_weights import plain_format, plain_strides, with_derived
-from convprim.conf.geometry import round_up
-from convprim.conf.plan import PackedFormat
-from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import Scratch, book
-from convprim.conf.sm90_tiles import LINE_ALIGNMENT, Operands, Store
-from convprim.conf.spec import nbytes
+from convprim_conf.planning.plan import PackedFormat
+from convprim_conf.problem.geometry import round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.spec import nbytes
+from convprim_conf.runtime.scratchpad import Scratch, book
+from convprim_gpu.common.weights import plain_format, plain_strides, with_derived
+from convprim_gpu.sm90.tiles import LINE_ALIGNMENT, Operands, Store
 
 
 class Weights(NamedTuple):

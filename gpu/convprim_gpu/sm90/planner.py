@@ -5,19 +5,20 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from convprim.conf.cuda_bias import plan_bias_gradient
-from convprim.conf.cuda_limits import HOPPER, require_tensor_core_types
-from convprim.conf.cuda_weights import REDUCE_VECTOR, part_bytes
-from convprim.conf.dtypes import BYTES, FLOAT32, HALVES
-from convprim.conf.geometry import ceil_div, round_up
-from convprim.conf.limbs import limb_count, limb_products
-from convprim.conf.machine import LAUNCH_SECONDS, Gpu
-from convprim.conf.plan import Conf, Declined, Penalty, require
-from convprim.conf.problem import Problem
-from convprim.conf.scratchpad import WORKING_BYTES, working_room
-from convprim.conf.sm90_memory import book_scratch, padded_image_bytes, weights_format
-from convprim.conf.sm90_schedules import Scheduler
-from convprim.conf.sm90_tiles import (
+from convprim_conf.planning.machine import LAUNCH_SECONDS, Gpu
+from convprim_conf.planning.plan import Conf, Declined, Penalty, require
+from convprim_conf.problem.dtypes import BYTES, FLOAT32, HALVES
+from convprim_conf.problem.geometry import ceil_div, round_up
+from convprim_conf.problem.problem import Problem
+from convprim_conf.problem.spec import nbytes
+from convprim_conf.runtime.scratchpad import WORKING_BYTES, working_room
+from convprim_gpu.common.limbs import limb_count, limb_products
+from convprim_gpu.common.limits import HOPPER, require_tensor_core_types
+from convprim_gpu.common.weights import REDUCE_VECTOR, part_bytes
+from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
+from convprim_gpu.sm90.memory import book_scratch, padded_image_bytes, weights_format
+from convprim_gpu.sm90.schedules import Scheduler
+from convprim_gpu.sm90.tiles import (
     LIMB_TILES,
     LINE_ALIGNMENT,
     LINE_BYTES,
@@ -32,8 +33,7 @@ from convprim.conf.sm90_tiles import (
     Store,
     Tile,
 )
-from convprim.conf.spec import nbytes
-from convprim.conf.tma_windows import Axis, windows
+from convprim_gpu.sm90.windows import Axis, windows
 
 MAX_STAGES = 8
 SPLITTING_AHEAD_SECONDS = 40e-6  # a kernel that loads limbs takes longer to reach its pace

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from convprim.conf.geometry import ceil_div
-from convprim.conf.machine import LAUNCH_SECONDS, Gpu
-from convprim.conf.sm90_tiles import CYCLES_PER_STORED_SUM, QUANTISING_CYCLES_PER_SUM, Gemm, Operands, Store, Tile
+from convprim_conf.planning.machine import LAUNCH_SECONDS, Gpu
+from convprim_conf.problem.geometry import ceil_div
+from convprim_gpu.sm90.tiles import CYCLES_PER_STORED_SUM, QUANTISING_CYCLES_PER_SUM, Gemm, Operands, Store, Tile
 
 MAX_WAVES = 4
 MAX_TAIL_SPLITS = 12

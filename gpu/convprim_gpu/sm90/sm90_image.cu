@@ -1,10 +1,10 @@
 // cuda:sm90's forward and backward-data: rows are pixels of the output, and depth is (tap, channel of the input).
-// Strided backward-data is one dense product for each phase of the stride. Also given by gpu/sources.py: Chain and
+// Strided backward-data is one dense product for each phase of the stride. Also given by common/source.py: Chain and
 // kHasPhases.
-#include "epilogue.cuh"
-#include "plain_sums.cuh"
-#include "sm90_output.cuh"
-#include "sm90_zero_points.cuh"
+#include "convprim_gpu/common/epilogue.cuh"
+#include "convprim_gpu/common/plain_sums.cuh"
+#include "convprim_gpu/sm90/sm90_output.cuh"
+#include "convprim_gpu/sm90/sm90_zero_points.cuh"
 
 namespace convprim {
 

@@ -1,7 +1,7 @@
 // Where a tile of cuda:sm90's forward and backward-data lies in the output, and how it gets there.
 #pragma once
 
-#include "sm90_pipeline.cuh"
+#include "convprim_gpu/sm90/sm90_pipeline.cuh"
 
 namespace convprim {
 

@@ -2,15 +2,15 @@
 // and each consumer warpgroup multiplies its slabs of A by the whole of B with wgmma. Where float32 is split into
 // limbs, the consumers split A in their registers, and B's limbs wait in the stage.
 //
-// Given by gpu/sources.py: kPass; the types A, B, Out and Sum; kSpatialAxes; kConsumers, kSlabs, kTileColumns,
+// Given by common/source.py: kPass; the types A, B, Out and Sum; kSpatialAxes; kConsumers, kSlabs, kTileColumns,
 // kStageDepth and kStages; kStore; kSlides; kPlanar, under which a pointwise layer reads channels-first images in
 // place; kSplitsB, under which one more warpgroup splits B; kADepthAcrossLines and kBDepthAcrossLines, where a line of
 // an image's tile is one pixel's channels, or under kPlanar one channel's pixels; and multiply_add(), the wgmma of this
 // type and width.
 #pragma once
 
-#include "hopper.cuh"
-#include "limbs.cuh"
+#include "convprim_gpu/hopper/hopper.cuh"
+#include "convprim_gpu/common/limbs.cuh"
 
 namespace convprim {
 
@@ -41,7 +41,7 @@ constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kSplitsB ? 208 : 232;
 // Where the window of a pixel starts.
 __device__ inline int corner_of(const Sm90Axis& axis, int pixel) { return pixel * axis.pixel_step + axis.first_corner; }
 
-// conf/sm90_tiles.py and conf/cuda_sm90.py add up the same parts.
+// tiles.py and planner.py add up the same parts.
 struct SharedLayout {
   u32 base;
 

@@ -1,7 +1,7 @@
 // cuda:sm90's backward-weights. Rows are boxes of x's channels at one tap, columns are channels of y, and
-// depth is pixels. Splits of the depth go to scratch for weights_reduce. Also given by gpu/sources.py: kIsSplit.
-#include "sm90_pipeline.cuh"
-#include "weights_reduce.cuh"
+// depth is pixels. Splits of the depth go to scratch for weights_reduce. Also given by common/source.py: kIsSplit.
+#include "convprim_gpu/sm90/sm90_pipeline.cuh"
+#include "convprim_gpu/reductions/weights_reduce.cuh"
 
 namespace convprim {
 

@@ -3,7 +3,7 @@
 //   sum (x - zx) (w - zw) = sum x w - zw (sum x - zx count) - zx sum w.
 #pragma once
 
-#include "sm90_output.cuh"
+#include "convprim_gpu/sm90/sm90_output.cuh"
 
 namespace convprim {
 

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from convprim.conf.geometry import ceil_div
-from convprim.conf.limbs import limb_products
+from convprim_conf.problem.geometry import ceil_div
+from convprim_gpu.common.limbs import limb_products
 
 SLAB_ROWS = 64
 LINE_BYTES = 128

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from convprim.conf.cuda_limits import require_tma_strides
-from convprim.conf.geometry import Geometry, ceil_div, phase_period
-from convprim.conf.plan import require
+from convprim_conf.planning.plan import require
+from convprim_conf.problem.geometry import Geometry, ceil_div, phase_period
+from convprim_gpu.common.limits import require_tma_strides
 
 CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by rank, for the corners and the tap offsets alike
 

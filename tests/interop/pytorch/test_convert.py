@@ -169,7 +169,7 @@ def test_a_class_that_cannot_be_subclassed_leaves_the_model_unconverted():
 
 def test_a_stored_model_opens(calls):
     """The file holds what the first release wrote for `ours.convert(stored_model())`."""
-    loaded, original = torch.load(ROOT / "tests/converted_model_v1.pt", weights_only=False), stored_model()
+    loaded, original = torch.load(ROOT / "tests/data/converted_model_v1.pt", weights_only=False), stored_model()
     for converted, layer in zip(loaded, original, strict=True):
         input = whole_numbers((1, 1, *[3] * len(layer.kernel_size)), torch.float32)
         assert torch.equal(converted(input), layer(input))

@@ -21,8 +21,8 @@ from torch_helpers import (
 )
 
 import convprim
-from convprim.interop import _torch_kernels
 from convprim.interop import torch as ours
+from convprim.interop.torch import _kernels as _torch_kernels
 
 
 def test_signatures_are_those_that_pytorch_documents():

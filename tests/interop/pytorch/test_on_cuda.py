@@ -4,8 +4,8 @@ from torch.testing import assert_close
 from torch_helpers import Layer, assert_equals_pytorch, bound, each_format, formatted, operands
 
 import convprim
-from convprim.interop import _torch_kernels
 from convprim.interop import torch as ours
+from convprim.interop.torch import _kernels as _torch_kernels
 
 pytestmark = pytest.mark.gpu
 

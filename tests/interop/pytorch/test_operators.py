@@ -21,8 +21,8 @@ from torch_helpers import (
     whole_numbers,
 )
 
-from convprim.interop import _torch_kernels
 from convprim.interop import torch as ours
+from convprim.interop.torch import _kernels as _torch_kernels
 
 
 class Recorder(TorchDispatchMode):

@@ -14,8 +14,8 @@ from dask.task_spec import Task
 
 import convprim
 from convprim import ArgumentError, ConvDesc, Spec, UnsupportedError
-from convprim.interop._dask_axes import Axis, follow_chunks
-from convprim.interop._dask_windows import Windows, require_plain
+from convprim.interop.dask._axes import Axis, follow_chunks
+from convprim.interop.dask._windows import Windows, require_plain
 
 __all__ = ["conv"]
 

@@ -10,7 +10,7 @@ from dask.task_spec import Task, TaskRef
 from numpy.typing import NDArray
 
 from convprim import ArgumentError, UnsupportedError
-from convprim.interop._dask_axes import Axis, Move, shares_of
+from convprim.interop.dask._axes import Axis, Move, shares_of
 
 
 class Windows:

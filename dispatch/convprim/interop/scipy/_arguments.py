@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from convprim import ArgumentError
-from convprim.interop._ndimage_borders import Padding
+from convprim.interop.scipy._borders import Padding
 
 # SciPy's names, and np.pad's.
 MODES = {

@@ -114,8 +114,8 @@ def _device_of(array: Any) -> str:
 
 
 def _callers_level() -> int:
-    """The stacklevel of the first frame outside this package, for a warning from the function that asks."""
+    """The stacklevel of the first frame outside the adapters, for a warning from the function that asks."""
     level = 1
-    while sys._getframe(level).f_globals.get("__package__") == __package__:
+    while sys._getframe(level).f_globals.get("__name__", "").startswith("convprim.interop."):
         level += 1
     return level

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-from convprim.interop._ndimage_arrays import library_of
+from convprim.interop.scipy._arrays import library_of
 
 Padding: TypeAlias = tuple[tuple[int, int], ...]
 

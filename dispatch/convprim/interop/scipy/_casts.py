@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from convprim.interop._ndimage_arrays import library_of
+from convprim.interop.scipy._arrays import library_of
 
 
 def store(sums: Any, output: Any) -> None:

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import convprim
-from convprim.interop._ndimage_arrays import library_of
-from convprim.interop._ndimage_borders import Border, Padding, extended
-from convprim.interop._ndimage_casts import store
+from convprim.interop.scipy._arrays import library_of
+from convprim.interop.scipy._borders import Border, Padding, extended
+from convprim.interop.scipy._casts import store
 
 SHORT_ROW = 16  # a row below this, such as a pixel's colours, leaves most of a vector idle
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)

@@ -7,13 +7,13 @@ from numpy.polynomial import polynomial
 from numpy.typing import NDArray
 
 from convprim import ArgumentError, UnsupportedError
-from convprim.interop import _ndimage_arguments as arguments
-from convprim.interop import _ndimage_filter as filtering
-from convprim.interop._ndimage_arrays import library_of
-from convprim.interop._ndimage_borders import Border
-from convprim.interop._ndimage_casts import store
-from convprim.interop._ndimage_filter import Pass
-from convprim.interop._ndimage_truncation import sums_to_truncate
+from convprim.interop.scipy import _arguments as arguments
+from convprim.interop.scipy import _filter as filtering
+from convprim.interop.scipy._arrays import library_of
+from convprim.interop.scipy._borders import Border
+from convprim.interop.scipy._casts import store
+from convprim.interop.scipy._filter import Pass
+from convprim.interop.scipy._truncation import sums_to_truncate
 
 NEGLIGIBLE_SIGMA = 1e-15  # SciPy leaves an axis alone up to here
 MAX_RADIUS = 2**30 - 1  # of the longest filter that a descriptor takes

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from convprim.interop import _ndimage_filter as filtering
-from convprim.interop._ndimage_arrays import library_of
-from convprim.interop._ndimage_borders import extended
-from convprim.interop._ndimage_filter import Pass
+from convprim.interop.scipy import _filter as filtering
+from convprim.interop.scipy._arrays import library_of
+from convprim.interop.scipy._borders import extended
+from convprim.interop.scipy._filter import Pass
 
 CACHED_VALUES = 2**15  # a block of float64 that stays in L2, with its temporaries
 

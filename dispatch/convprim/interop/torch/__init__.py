@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, fx
 
-from convprim.interop._torch_arguments import convolve
-from convprim.interop._torch_modules import convert
+from convprim.interop.torch._arguments import convolve
+from convprim.interop.torch._modules import convert
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convert"]
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from convprim import ArgumentError
-from convprim.interop._torch_autograd import convolve_directly
-from convprim.interop._torch_formats import wants_channels_last
-from convprim.interop._torch_ops import CONVOLUTION
-from convprim.interop._torch_shortcut import may_skip_dispatcher
+from convprim.interop.torch._autograd import convolve_directly
+from convprim.interop.torch._formats import wants_channels_last
+from convprim.interop.torch._ops import CONVOLUTION
+from convprim.interop.torch._shortcut import may_skip_dispatcher
 
 MOST_REMEMBERED = 4096
 

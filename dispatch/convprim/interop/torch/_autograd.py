@@ -11,13 +11,13 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from convprim.interop import _torch_kernels
-from convprim.interop._torch_ops import BACKWARD_DATA, BACKWARD_WEIGHTS, CONVOLUTION, autocast, register
-from convprim.interop._torch_shortcut import may_skip_dispatcher
+from convprim.interop.torch import _kernels
+from convprim.interop.torch._ops import BACKWARD_DATA, BACKWARD_WEIGHTS, CONVOLUTION, autocast, register
+from convprim.interop.torch._shortcut import may_skip_dispatcher
 
 # Outside the dispatcher too, torch.compile would trace these after a graph break.
-_forward_kernel = torch.compiler.disable(_torch_kernels.forward)
-_backward_kernel = torch.compiler.disable(_torch_kernels.backward)
+_forward_kernel = torch.compiler.disable(_kernels.forward)
+_backward_kernel = torch.compiler.disable(_kernels.backward)
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _in_func_transform = torch._C._are_functorch_transforms_active
 
@@ -73,7 +73,7 @@ def _backward_by_operators(
     for_bias: bool,
     settings: tuple[Any, ...],
 ) -> tuple[Tensor | None, ...]:
-    """As `_torch_kernels.backward`, where autograd, a tracer or a mode must see each pass."""
+    """As `_kernels.backward`, where autograd, a tracer or a mode must see each pass."""
     grad_input = BACKWARD_DATA(grad_output, weight, input_shape, *settings) if for_input else None
     if input is None:
         return grad_input, None, None

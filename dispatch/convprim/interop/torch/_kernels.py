@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import convprim
-from convprim.interop._torch_formats import dense, dense_shape, image_strides, is_channels_last, new_weight_gradient
-from convprim.interop._torch_problem import Settings, check_operands, output_shape
+from convprim.interop.torch._formats import dense, dense_shape, image_strides, is_channels_last, new_weight_gradient
+from convprim.interop.torch._problem import Settings, check_operands, output_shape
 
 CACHE_CAPACITY = 1024
 POOLED_SCRATCH_BYTES = 64 << 20

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from convprim import ArgumentError, UnsupportedError
-from convprim.interop._torch_arguments import convolve
+from convprim.interop.torch._arguments import convolve
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_PICKLED_AS = "convprim.interop._torch_modules"
 
 torch.fx.wrap("convolve")  # it branches on shapes, so symbolic tracing must record it whole
 
@@ -120,7 +121,7 @@ def _converted_class(kind: type) -> type:
     """A subclass keeps its own methods: the replacement comes between it and PyTorch's class."""
     if kind not in _converted_classes:
         replacement = next(ours for theirs, ours in _REPLACEMENTS.items() if issubclass(kind, theirs))
-        members = {"_unconverted": kind, "__module__": __name__}
+        members = {"_unconverted": kind, "__module__": _PICKLED_AS}
         once_initialised = getattr(kind, "cls_to_become", None)  # of a lazy module
         if once_initialised is not None and _is_convertible(once_initialised):
             members["cls_to_become"] = _converted_class(once_initialised)
@@ -130,6 +131,9 @@ def _converted_class(kind: type) -> type:
 
 
 def _new_converted(kind: type, *arguments: Any) -> Any:
-    """Pickles name this function and the six classes above, so none of them may move."""
     converted: Any = _converted_class(kind)
     return converted.__new__(converted, *arguments)
+
+
+for _pickled in (*_REPLACEMENTS.values(), _new_converted):
+    _pickled.__module__ = _PICKLED_AS

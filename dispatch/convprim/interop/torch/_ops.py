@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convprim.interop import _torch_kernels
-from convprim.interop._torch_formats import new_image, new_weight_gradient
-from convprim.interop._torch_problem import Settings, check_operands, output_shape
+from convprim.interop.torch import _kernels
+from convprim.interop.torch._formats import new_image, new_weight_gradient
+from convprim.interop.torch._problem import Settings, check_operands, output_shape
 
 _SETTINGS = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups, bool channels_last"
@@ -76,13 +76,13 @@ def _fake_backward_weights(
 
 
 CONVOLUTION = _define(
-    "convolution", "Tensor input, Tensor weight, Tensor? bias", "Tensor", _torch_kernels.forward, _fake_forward
+    "convolution", "Tensor input, Tensor weight, Tensor? bias", "Tensor", _kernels.forward, _fake_forward
 )
 BACKWARD_DATA = _define(
     "convolution_backward_data",
     "Tensor grad_output, Tensor weight, SymInt[] input_shape",
     "Tensor",
-    _torch_kernels.backward_data,
+    _kernels.backward_data,
     _fake_backward_data,
 )
 # Only the shape and strides of `weight` are used. Without a bias, the second result is empty.
@@ -90,7 +90,7 @@ BACKWARD_WEIGHTS = _define(
     "convolution_backward_weights",
     "Tensor grad_output, Tensor input, Tensor weight, bool has_bias",
     "(Tensor, Tensor)",
-    _torch_kernels.backward_weights,
+    _kernels.backward_weights,
     _fake_backward_weights,
 )
 

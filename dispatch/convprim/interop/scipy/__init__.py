@@ -1,0 +1,1 @@
+"""Private: what the replacements for SciPy's modules share."""
