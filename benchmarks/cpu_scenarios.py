@@ -18,7 +18,7 @@ from convprim import Spec, post, testing
 from convprim.cli.cases import Case, workloads
 from convprim.cli.stopwatch import HostStopwatch, race
 from convprim.cli.trial import Trial, max_error
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 
 Times = Sequence[float]  # ours and the peer's
 STOPWATCH = HostStopwatch()

@@ -8,7 +8,7 @@ import time
 
 import convprim
 from convprim.cli.cases import Case, workloads
-from convprim_conf.problem.problem import PASSES, Pass
+from convprim_conf.problem import PASSES, Pass
 from convprim_gpu.runtime import device as gpus
 
 

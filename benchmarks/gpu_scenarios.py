@@ -16,7 +16,7 @@ from convprim.cli.cases import Case, workloads
 from convprim.cli.stopwatch import CudaStopwatch, Work, race
 from convprim.cli.torch_peer import TorchPeer
 from convprim.cli.trial import Trial, max_error
-from convprim_conf.problem.problem import PASSES, Pass
+from convprim_conf.problem import PASSES, Pass
 
 Times = tuple[float, float]  # ours and the peer's
 

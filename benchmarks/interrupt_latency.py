@@ -8,7 +8,7 @@ import time
 import convprim
 from convprim.cli import benchdnn
 from convprim.cli.random_problems import random_inputs
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 
 TARGET_SECONDS = 0.2
 DELAYS = (0.13, 0.31)

@@ -13,7 +13,8 @@ from cffi import FFI
 import convprim
 from convprim.cli.cases import Case
 from convprim.cli.trial import Contender, Trial
-from convprim_conf.problem.problem import PASSES, RESULT_SLOTS, Pass
+from convprim_conf.problem import PASSES, Pass
+from convprim_conf.problem.problem import RESULT_SLOTS
 
 DECLARATIONS = """
 typedef struct { void* data; int rank; int64_t shape[6], strides[6]; } Tensor;

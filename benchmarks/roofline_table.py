@@ -7,8 +7,7 @@ from typing import Any
 
 from convprim.cli.bench_report import over_ours
 from convprim.cli.cases import workloads
-from convprim_conf.problem.problem import PASSES
-from convprim_conf.problem.spec import nbytes
+from convprim_conf.problem import PASSES, nbytes
 
 BYTES_PER_SECOND = 3.0e12
 TENSOR_FLOPS = 786e12  # a large bfloat16 GEMM; strict float32 takes six products

@@ -5,7 +5,7 @@ import pytest
 
 import convprim
 from convprim.cli.repertoires import REPERTOIRES
-from convprim_conf.planning.machine import ISAS
+from convprim_conf.planning import ISAS
 from convprim_cpu.runtime.library import BEST_ISA
 
 ON_EVERY_ISA = ("cpu:im2col", "cpu:direct")  # the other CPU implementations meet each one in their own files
@@ -104,4 +104,4 @@ def xp(impl, request):
 @pytest.fixture
 def eager_threads(monkeypatch):
     """Plans use every thread, however small the problem."""
-    monkeypatch.setattr("convprim_conf.planning.machine.Cpu.useful_threads", lambda self, seconds: self.threads)
+    monkeypatch.setattr("convprim_cpu.rates.Rates.useful_threads", lambda self, cpu, seconds: cpu.threads)

@@ -15,7 +15,7 @@ from convprim.cli import benchdnn
 from convprim.cli.cases import Case, from_row
 from convprim.cli.random_problems import random_cases, random_inputs, results
 from convprim.cli.repertoires import REPERTOIRES
-from convprim_conf.planning.machine import Gpu
+from convprim_conf.planning import Gpu
 
 ROOT = Path(__file__).parent.parent
 CPU_AND_CUDA = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -1,1 +1,1 @@
-"""Private: validated problems, the pure planners, and what both backends share at run time."""
+"""Private: what the dispatcher and both backends share."""

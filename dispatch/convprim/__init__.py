@@ -8,9 +8,7 @@ from convprim._one_call import clear_cache, conv, conv_backward_data, conv_backw
 from convprim._primitive import Primitive
 from convprim._registry import implementations
 from convprim._threads import get_num_threads, set_num_threads
-from convprim_conf.problem.errors import ArgumentError, BackendError, Error, OutOfMemoryError, UnsupportedError
-from convprim_conf.problem.quant import Quant
-from convprim_conf.problem.spec import Spec
+from convprim_conf.problem import ArgumentError, BackendError, Error, OutOfMemoryError, Quant, Spec, UnsupportedError
 
 __version__ = _version("convprim")
 

@@ -10,13 +10,9 @@ from typing import Any
 import numpy as np
 
 from convprim import _dlpack
-from convprim_conf.problem import arguments
-from convprim_conf.problem.dtypes import COMPLEX, DType, as_dtype
-from convprim_conf.problem.errors import ArgumentError, BackendError, OutOfMemoryError
-from convprim_conf.problem.problem import Slot
-from convprim_conf.problem.spec import Spec
-from convprim_conf.runtime.abi import ffi
-from convprim_conf.runtime.view import View
+from convprim_conf.problem import COMPLEX, ArgumentError, BackendError, DType, OutOfMemoryError, Slot, Spec, arguments
+from convprim_conf.problem.dtypes import as_dtype
+from convprim_conf.runtime import View, ffi
 from convprim_gpu.runtime.nvrtc import INSTALL_ADVICE
 
 # Gives the list with pointers in place of its slots' arrays, or None at the least doubt about one of them.

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from convprim_conf.problem.errors import ArgumentError
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.quant import Quant, check_quant, parse_quant
+from convprim_conf.problem import ArgumentError, Problem, Quant
+from convprim_conf.problem.quant import check_quant, parse_quant
 
 
 def forward(problem: Problem, src: Any, weights: Any, bias: Any, operands: Any, out: Any, scatter: Any) -> list[Any]:

@@ -14,16 +14,9 @@ from convprim._arrays import library_of
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights, describe_weights
 from convprim._streams import Streams
+from convprim_conf.problem import BIAS, WEIGHTS, ArgumentError, BackendError, Problem, Quant, Slot, Spec, nbytes
 from convprim_conf.problem.dtypes import cast_advice
-from convprim_conf.problem.errors import ArgumentError, BackendError
-from convprim_conf.problem.problem import BIAS, WEIGHTS, Problem, Slot
-from convprim_conf.problem.quant import Quant
-from convprim_conf.problem.spec import Spec, nbytes
-from convprim_conf.runtime.abi import address, ffi, shared_size
-from convprim_conf.runtime.allocator import Block
-from convprim_conf.runtime.backend import Argument, Kernel
-from convprim_conf.runtime.scratchpad import book
-from convprim_conf.runtime.view import View
+from convprim_conf.runtime import Argument, Block, Kernel, View, address, book, ffi, shared_size
 from convprim_gpu.runtime.quant_tables import brings_tables
 
 CUDA_ALIGNMENT = shared_size("cuda_alignment")

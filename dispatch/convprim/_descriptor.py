@@ -7,15 +7,13 @@ from typing import Any, ClassVar, Self
 
 from convprim import _environment, _request, _selection
 from convprim._arrays import spec_of
-from convprim_conf.planning.plan import Conf
+from convprim_conf.planning import Conf
+from convprim_conf.problem import ArgumentError, Quant, Spec, UnsupportedError
 from convprim_conf.problem.arguments import boolean, reject_unknown
 from convprim_conf.problem.dtypes import as_dtype
-from convprim_conf.problem.errors import ArgumentError, UnsupportedError
 from convprim_conf.problem.options import Purpose, parse_options
 from convprim_conf.problem.padding import Pair
 from convprim_conf.problem.post_ops import PostOp
-from convprim_conf.problem.quant import Quant
-from convprim_conf.problem.spec import Spec
 from convprim_conf.problem.validation import build_problem
 from convprim_gpu.runtime import device as gpus
 

@@ -3,11 +3,9 @@
 import ctypes
 from typing import Any
 
+from convprim_conf.problem import ArgumentError, dense_strides
 from convprim_conf.problem.dtypes import as_dtype
-from convprim_conf.problem.errors import ArgumentError
-from convprim_conf.problem.spec import dense_strides
-from convprim_conf.runtime.abi import address, ffi
-from convprim_conf.runtime.view import View
+from convprim_conf.runtime import View, address, ffi
 
 # The start of each struct in dlpack.h. The older capsule holds a struct that begins with its tensor.
 ffi.cdef("""

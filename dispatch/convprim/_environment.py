@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from convprim_conf.planning.machine import ISAS
-from convprim_conf.problem import arguments
-from convprim_conf.problem.errors import ArgumentError
+from convprim_conf.planning import ISAS
+from convprim_conf.problem import ArgumentError, arguments
 
 BACKENDS = ("auto", "cpu", "cuda", "fastest")
 DEFAULT_CACHE_CAPACITY = 1024

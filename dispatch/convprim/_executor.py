@@ -9,12 +9,10 @@ from convprim._arrays import DenseReader, Library, device_ordinal, library_of, s
 from convprim._checked_call import CheckedCalls
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights
+from convprim_conf.problem import BIAS, DST, SRC, WEIGHTS, ArgumentError, Quant, nbytes
 from convprim_conf.problem.arguments import reject_unknown
-from convprim_conf.problem.errors import ArgumentError
-from convprim_conf.problem.problem import BIAS, DST, SRC, WEIGHTS
-from convprim_conf.problem.quant import Quant
-from convprim_conf.problem.spec import nbytes
-from convprim_conf.runtime.abi import NEEDS_CHECKS, ffi
+from convprim_conf.runtime import ffi
+from convprim_conf.runtime.abi import NEEDS_CHECKS
 
 
 class Executor:

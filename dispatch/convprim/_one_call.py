@@ -11,12 +11,10 @@ from convprim import _environment
 from convprim._arrays import device_ordinal, library_of, signature_of, spec_of, stream_handle
 from convprim._descriptor import ConvDesc, ConvTransposeDesc, Descriptor
 from convprim._primitive import Primitive
-from convprim_conf.problem import arguments
-from convprim_conf.problem.errors import ArgumentError, BackendError
+from convprim_conf.problem import ArgumentError, BackendError, Pass, Spec, arguments
 from convprim_conf.problem.options import WEIGHTS_LAYOUTS, Purpose
 from convprim_conf.problem.post_ops import PostOp
-from convprim_conf.problem.problem import Pass, kernel_axes, kernel_shape
-from convprim_conf.problem.spec import Spec
+from convprim_conf.problem.problem import kernel_axes, kernel_shape
 from convprim_cpu.runtime import library
 from convprim_cpu.runtime.device import HOST
 from convprim_gpu.runtime import device as gpus

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import NoReturn
 
-from convprim_conf.problem.errors import ArgumentError
-from convprim_conf.problem.problem import Problem
-from convprim_conf.runtime.allocator import Block
-from convprim_conf.runtime.view import View
+from convprim_conf.problem import ArgumentError, Problem
+from convprim_conf.runtime import Block, View
 
 
 def describe_weights(problem: Problem) -> str:

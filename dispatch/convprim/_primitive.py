@@ -7,7 +7,7 @@ from convprim import _executor
 from convprim._arrays import stream_handle
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights
-from convprim_conf.problem.errors import ArgumentError
+from convprim_conf.problem import ArgumentError
 
 
 class Primitive:

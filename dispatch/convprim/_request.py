@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from convprim._environment import BACKENDS, Settings
-from convprim._registry import IMPLEMENTATIONS, Implementation, backend_of
-from convprim_conf.problem import arguments
-from convprim_conf.problem.errors import ArgumentError
+from convprim._registry import IMPLEMENTATIONS, backend_of
+from convprim_conf.planning import Implementation
+from convprim_conf.problem import ArgumentError, arguments
 
 # Those of one entry of `impl` are equally welcome; the entries are in order of preference.
 Preferences = list[list[Implementation]]

@@ -5,25 +5,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from convprim._environment import Settings
-from convprim._registry import IMPLEMENTATIONS, Implementation
+from convprim._registry import IMPLEMENTATIONS
 from convprim._request import Preferences, Request, backends_for
-from convprim_conf.planning import blocked
-from convprim_conf.planning.machine import Cpu, Gpu
-from convprim_conf.planning.plan import Conf, Declined, OverLimit, require, require_within
-from convprim_conf.problem.dtypes import BYTES
-from convprim_conf.problem.errors import BackendError, UnsupportedError
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.spec import nbytes
-from convprim_conf.runtime.backend import Device, Kernel
-from convprim_conf.runtime.blocked_kernel import BlockedKernel
-from convprim_conf.runtime.scratchpad import Scratch
+from convprim_conf.planning import Conf, Cpu, Declined, Gpu, Implementation, OverLimit, require, require_within
+from convprim_conf.problem import BYTES, BackendError, Problem, UnsupportedError, nbytes
+from convprim_conf.runtime import Device, Kernel, Scratch, blocked
 from convprim_cpu.runtime import library
 from convprim_cpu.runtime.device import HOST
+from convprim_gpu import rates
 from convprim_gpu.runtime import device as gpus
 from convprim_gpu.runtime.quant_tables import plan_with_quant_tables
-
-TRANSFER_SECONDS = 40e-6  # for each array, to or from pageable memory
-TRANSFER_BYTES_PER_SECOND = 10e9
 
 
 class Candidate(NamedTuple):
@@ -39,7 +30,7 @@ class Candidate(NamedTuple):
 
     def build(self, problem: Problem) -> Kernel:
         kernel = self.implementation.build(problem.unblocked, self.conf, self.device)
-        return kernel if problem.channel_block is None else BlockedKernel(problem, kernel, self.device)
+        return kernel if problem.channel_block is None else blocked.BlockedKernel(problem, kernel, self.device)
 
 
 @dataclass(frozen=True)
@@ -93,7 +84,8 @@ def _best_on(
 ) -> list[Candidate]:
     """The cheapest of the first entry that can run the problem, if any can."""
     copied = [slot.spec for slot in problem.slots if slot.spec.device != device.name]
-    copy_seconds = sum(TRANSFER_SECONDS + nbytes(spec) / TRANSFER_BYTES_PER_SECOND for spec in copied)
+    link = rates.rates_of(facts) if isinstance(facts, Gpu) else rates.H100
+    copy_seconds = sum(link.transfer_seconds + nbytes(spec) / link.transfer_bytes_per_second for spec in copied)
     verdicts |= {one.name: "comes later in the impl list" for entry in entries for one in entry}
     reserved = blocked.book_copies(problem).nbytes
     room = blocked.limit_behind_copies(problem, limit)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Self
 
 from convprim._arrays import DLPack, device_ordinal, find_library, library_of
-from convprim_conf.problem.errors import BackendError
-from convprim_conf.runtime.view import View
+from convprim_conf.problem import BackendError
+from convprim_conf.runtime import View
 from convprim_gpu.runtime.device import open_device
 
 

@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convprim._streams import Streams
-from convprim_conf.runtime.backend import Device
-from convprim_conf.runtime.view import View
+from convprim_conf.runtime import Device, View
 from convprim_cpu.runtime.device import HOST
 from convprim_gpu.runtime.device import open_device
 

@@ -7,8 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from convprim_conf.problem import arguments, dtypes
-from convprim_conf.problem.errors import ArgumentError
+from convprim_conf.problem import ArgumentError, arguments, dtypes
 from convprim_conf.problem.post_ops import PER, PostOp
 
 __all__ = [

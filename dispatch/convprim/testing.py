@@ -14,7 +14,7 @@ from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights
 from convprim._streams import Streams
 from convprim_conf.problem import arguments, dtypes, errors
-from convprim_conf.runtime.view import View
+from convprim_conf.runtime import View
 from convprim_cpu.reference.definition import compute
 
 __all__ = ["assert_close", "fill", "reference", "relative_error", "ulp_distance"]

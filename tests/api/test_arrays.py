@@ -10,13 +10,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import (
-    CPU_AND_CUDA,
-    HARD,
-    assert_results_close,
-    make_out,
-    random,
-)
+from helpers import CPU_AND_CUDA, HARD, assert_results_close, make_out, random
 
 import convprim
 from convprim import ConvDesc, Primitive, post, testing

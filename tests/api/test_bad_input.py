@@ -11,7 +11,7 @@ import convprim
 from convprim import ConvDesc, ConvTransposeDesc, Primitive, Quant, Spec, post, testing
 from convprim.cli import benchdnn
 from convprim.cli.random_problems import random_cases, random_inputs, results
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 
 JUNK = [
     *(None, True, 0, 1, 2, 3, -1, -7, 2**31 - 1, 2**31, 2**63, -(2**70), 10**400, 1.0, 0.5, np.nan, np.inf, 1j),

@@ -12,7 +12,8 @@ import convprim
 from convprim import cli
 from convprim.cli import benchdnn, plot
 from convprim.cli.cases import Case, workloads
-from convprim.cli.repertoires import REPERTOIRES, Repertoire
+from convprim.cli.repertoires import REPERTOIRES
+from convprim_conf.planning import Repertoire
 from convprim_cpu.runtime.kernel import CpuKernel
 
 TINY = "mb3ic8ih9oc12kh3ph1"

@@ -2,14 +2,16 @@ import dataclasses
 import gc
 import pickle
 import weakref
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, random, run_python
+from helpers import ROOT, check_against_reference, random, run_python
 
 import convprim
 from convprim import ConvDesc, ConvTransposeDesc, Primitive, Spec, post
+from convprim_conf.problem import PASSES
 
 SRC, WEIGHTS, BIAS = Spec((2, 4, 9, 10), "float32"), Spec((6, 4, 3, 4), "float32"), Spec((6,), "float32")
 TRANSPOSED_WEIGHTS = Spec((4, 6, 3, 4), "float32")
@@ -216,6 +218,19 @@ def test_pickles_of_format_1_still_open():
     assert b"convprim._" not in stored
     assert b"convprim.conf" not in stored
     assert [desc._problem for desc in pickle.loads(stored)] == [desc._problem for desc in stored_descriptors()]
+
+
+def test_stored_primitives_and_descriptors_of_each_kind_run():
+    primitives = pickle.loads((ROOT / "tests/data/primitives_v1.pickle").read_bytes())
+    descs = [primitive.desc for primitive in primitives]
+    assert {(type(desc), desc._problem.pass_) for desc in descs} == set(product((ConvDesc, ConvTransposeDesc), PASSES))
+    assert (descs[0].dst.shape, descs[3].dst.shape, descs[6]._problem.scatter_rows) == (
+        (2, 6, 4, 6),
+        (2, 6, 16, 13),
+        40,
+    )
+    for desc in (*descs, *pickle.loads((ROOT / "tests/data/descriptors_v1.pickle").read_bytes())):
+        check_against_reference(desc)
 
 
 def test_loading_plans_afresh(monkeypatch):

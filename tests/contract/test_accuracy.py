@@ -4,16 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from helpers import (
-    HARD,
-    SPECIALISTS,
-    TMA_BOXES,
-    assert_results_close,
-    fan_in,
-    full,
-    lacking,
-    random,
-)
+from helpers import HARD, SPECIALISTS, TMA_BOXES, assert_results_close, fan_in, full, lacking, random
 from numpy.lib.stride_tricks import sliding_window_view
 
 import convprim

@@ -10,7 +10,7 @@ import convprim
 from convprim import ConvDesc, Spec, post, testing
 from convprim.cli.cases import Case
 from convprim.cli.repertoires import describe_on
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 
 
 def in_blocks(array, block):

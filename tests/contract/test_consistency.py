@@ -24,9 +24,10 @@ from convprim import Spec, testing
 from convprim.cli.cases import Case, arranged
 from convprim.cli.check import capped_at, variants
 from convprim.cli.random_problems import random_cases, random_inputs
-from convprim.cli.repertoires import REPERTOIRES, describe_on
-from convprim_conf.planning.plan import Declined
-from convprim_conf.problem.problem import PASSES, kernel_axes
+from convprim.cli.repertoires import REPERTOIRES, describe_on, reshaped
+from convprim_conf.planning import Declined
+from convprim_conf.problem import PASSES
+from convprim_conf.problem.problem import kernel_axes
 from convprim_gpu.sm80 import planner as cuda_sm80
 from convprim_gpu.sm90 import planner as cuda_sm90
 
@@ -138,7 +139,7 @@ def test_the_three_passes_are_adjoint(impl, takes, layout):
     type_name = takes.dtype_for("float64")
     tolerance = {"float64": 1e-12, "float32": 2e-5, "bfloat16": 2e-2}[type_name]
     for case in random_cases_for(impl, seed=5, count=20):
-        desc = describe_on(impl, takes.reshape(case, "forward", type_name, layout), "forward", type_name, layout)
+        desc = describe_on(impl, reshaped(impl, case, "forward", type_name, layout), "forward", type_name, layout)
         x, w, g = (testing.fill(spec, seed=seed) for seed, spec in enumerate((desc.src, desc.weights, desc.dst)))
         pairs = [
             (convprim.Primitive(desc).execute(x, w), g),

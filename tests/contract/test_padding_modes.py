@@ -10,8 +10,8 @@ from convprim import ConvDesc, Primitive, Spec, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases
 from convprim.cli.repertoires import REPERTOIRES, describe_on
+from convprim_conf.problem import PASSES
 from convprim_conf.problem.padding import MODES
-from convprim_conf.problem.problem import PASSES
 
 pytestmark = pytest.mark.without(*(name for name, takes in REPERTOIRES.items() if not takes.padding_mode_passes))
 

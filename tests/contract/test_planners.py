@@ -14,11 +14,10 @@ from convprim._registry import IMPLEMENTATIONS
 from convprim.cli import benchdnn
 from convprim.cli.cases import workloads
 from convprim.cli.random_problems import random_cases
+from convprim_conf.planning import Cpu, Declined
 from convprim_conf.planning.balance import Balance, balance
-from convprim_conf.planning.machine import Cpu
-from convprim_conf.planning.plan import Declined
-from convprim_conf.problem.problem import PASSES
-from convprim_conf.runtime.scratchpad import WORKING_BYTES
+from convprim_conf.problem import PASSES
+from convprim_conf.runtime import WORKING_BYTES
 from convprim_cpu.direct import planner as cpu_direct
 from convprim_cpu.gemm import planner as cpu_gemm
 from convprim_cpu.runtime.device import HOST

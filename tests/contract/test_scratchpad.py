@@ -3,13 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import (
-    CPU_AND_CUDA,
-    assert_results_close,
-    check_against_reference,
-    random,
-    run_python,
-)
+from helpers import CPU_AND_CUDA, assert_results_close, check_against_reference, random, run_python
 
 import convprim
 from convprim import ConvDesc, Primitive, Spec, testing
@@ -17,10 +11,11 @@ from convprim._transfer import to_numpy
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases, random_inputs
 from convprim.cli.repertoires import describe_on
-from convprim_conf.problem.problem import PASSES
-from convprim_conf.runtime import scratchpad
-from convprim_conf.runtime.allocator import MAX_POOLS, Allocator, Block
+from convprim_conf.problem import PASSES
+from convprim_conf.runtime import Block, scratchpad
+from convprim_conf.runtime.allocator import MAX_POOLS, Allocator
 from convprim_cpu.runtime.device import HOST
+from convprim_gpu.runtime.device import open_device
 
 LAYER = Case("layer", False, (2, 40, 13, 12), (56, 40, 3, 3), {"padding": 1})
 POINTWISE = Case("pointwise", False, (2, 40, 13, 12), (56, 40, 1, 1))
@@ -149,7 +144,7 @@ def test_scratch_does_not_grow_with_the_im2col_matrix():
 def test_10000_shapes_leave_memory_flat(backend, monkeypatch):
     monkeypatch.setenv("CONVPRIM_CACHE_CAPACITY", "50")
     ones, weights = np.ones((100, 1, 103), np.float32), np.ones((1, 1, 3), np.float32)
-    device = HOST if backend == "cpu" else convprim_gpu.runtime.device.open_device("cuda:0")
+    device = HOST if backend == "cpu" else open_device("cuda:0")
 
     def held_after(batches):
         for batch in batches:

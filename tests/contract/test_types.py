@@ -9,7 +9,7 @@ import convprim
 from convprim import ConvDesc, Primitive, Spec, post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases, random_inputs
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 
 
 @pytest.mark.parametrize("type_name", ["complex64", "complex128"])

@@ -7,7 +7,7 @@ from helpers import check_against_reference, errors, named, random
 import convprim
 from convprim import Spec, post, testing
 from convprim.cli.cases import Case
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 
 pytestmark = pytest.mark.usefixtures("isa", "eager_threads")
 

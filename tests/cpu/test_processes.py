@@ -4,10 +4,7 @@ import sys
 import threading
 
 import pytest
-from helpers import (
-    random,
-    run_python,
-)
+from helpers import random, run_python
 
 from convprim import ConvDesc, Primitive
 

@@ -10,7 +10,7 @@ from convprim import Primitive
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases, random_inputs
 from convprim.cli.repertoires import describe_on
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 from convprim_cpu.runtime import cores
 
 CASES = [

@@ -12,7 +12,7 @@ import convprim
 from convprim import ConvDesc, Primitive, Quant, Spec, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 
 pytestmark = pytest.mark.gpu
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from convprim import ConvDesc, Primitive, Spec
-from convprim_conf.problem.dtypes import BFLOAT16
+from convprim_conf.problem import BFLOAT16
 
 pytestmark = pytest.mark.gpu
 

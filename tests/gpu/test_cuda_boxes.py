@@ -7,7 +7,7 @@ from helpers import assert_results_close, check_after_poisoning, check_against_r
 import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 
 pytestmark = pytest.mark.gpu("cuda:depthwise", "cuda:narrow")
 

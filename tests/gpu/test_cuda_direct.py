@@ -6,8 +6,8 @@ from helpers import check_after_poisoning, check_against_reference, named
 import convprim
 from convprim import post
 from convprim.cli.cases import Case
+from convprim_conf.problem import PASSES
 from convprim_conf.problem.padding import MODES
-from convprim_conf.problem.problem import PASSES
 
 pytestmark = pytest.mark.gpu
 

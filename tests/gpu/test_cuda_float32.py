@@ -8,7 +8,7 @@ import convprim
 from convprim import testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs, results
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 
 pytestmark = pytest.mark.gpu
 

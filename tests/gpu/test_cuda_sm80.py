@@ -10,7 +10,7 @@ import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 from convprim_gpu.sm80.image import ImageProduct
 from convprim_gpu.sm80.weights import WeightsProduct
 

@@ -4,13 +4,14 @@ import dataclasses
 
 import numpy as np
 import pytest
+from gpu_helpers import change_rates
 from helpers import H100, RAGGED, check_after_poisoning, check_against_reference, errors, named, problem
 
 import convprim
 from convprim import Quant, Spec, _registry, _request, post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 from convprim_gpu.sm90 import planner as cuda_sm90
 
 pytestmark = pytest.mark.gpu("cuda:sm90")
@@ -79,7 +80,7 @@ def test_zero_points_on_every_tile(tile, monkeypatch):
 def test_a_split_tail_and_limbs_made_ahead(dtype, fpmath, splits_ahead, monkeypatch):
     """On a small card, and with a splitter so slow that small problems take these ways."""
     plan, card = cuda_sm90.plan, dataclasses.replace(H100, multiprocessors=8)
-    monkeypatch.setattr(cuda_sm90, "SPLITTING_SLOWDOWN", 1e3)
+    change_rates(monkeypatch, sm90_splitting_b_slowdown=1e3)
     monkeypatch.setattr(cuda_sm90, "TILES", (cuda_sm90.Tile(2, 1, 128),))
     monkeypatch.setattr(cuda_sm90, "LIMB_TILES", (cuda_sm90.Tile(2, 1, 128),))
     sm90 = next(one for one in _registry.IMPLEMENTATIONS if one.name == "cuda:sm90")

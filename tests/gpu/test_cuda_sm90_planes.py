@@ -8,7 +8,7 @@ import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 from convprim_gpu.sm90 import planner as cuda_sm90
 
 pytestmark = pytest.mark.gpu("cuda:sm90")

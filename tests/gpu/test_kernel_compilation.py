@@ -3,19 +3,18 @@
 import dataclasses
 import itertools
 import re
+from importlib import import_module
 
 import pytest
+from gpu_helpers import BY_NAME
 from helpers import BINARY_POST_OPS, CARDS, FLOATS, H100, UNARY_POST_OPS, problem
 
 import convprim
 from convprim import post
-from convprim_conf.problem.problem import PASSES
-from convprim_gpu.common import source as sources
-from convprim_gpu.depthwise import planner as cuda_depthwise
-from convprim_gpu.direct import planner as cuda_direct
-from convprim_gpu.filter import planner as cuda_filter
-from convprim_gpu.narrow import planner as cuda_narrow
+from convprim_conf.problem import PASSES
+from convprim_gpu.reductions import bias_gradient
 from convprim_gpu.runtime import kernel_cache, nvrtc
+from convprim_gpu.runtime.device import REORDER_SOURCE
 from convprim_gpu.simt import planner as cuda_simt
 from convprim_gpu.sm80 import planner as cuda_sm80
 from convprim_gpu.sm90 import planner as cuda_sm90
@@ -29,8 +28,16 @@ EVERY_POST_OP = [
 ]
 
 
+def source_of(name, one, conf):
+    return import_module(f"convprim_gpu.{name}.builder").source(one, conf)
+
+
+def planned(name, one):
+    return source_of(name, one, BY_NAME[f"cuda:{name}"].plan(one, H100, None))
+
+
 def assert_compiles(source, *entries, capability=(9, 0)):
-    image, log = nvrtc.compile_cubin(source, kernel_cache.headers(), kernel_cache.options(capability))
+    image, log = nvrtc.compile_cubin(source, kernel_cache.headers(source), kernel_cache.options(capability))
     assert log == ""
     assert all(entry.encode() in image for entry in entries)
 
@@ -41,22 +48,22 @@ def test_simt_tiles(tile, pass_):
     small = tile in cuda_simt.SMALL_TILES
     one = problem(LAYER, pass_, "float64" if small else "float32")
     conf = dataclasses.replace(cuda_simt.plan(one, H100, None), tile=tile, wide_coordinates=small)
-    assert_compiles(sources.simt(one, conf), "simt_gemm", "simt_reduce")
+    assert_compiles(source_of("simt", one, conf), "simt_gemm", "simt_reduce")
 
 
 @pytest.mark.parametrize(("dtype", "capability"), list(zip(FLOATS, [(8, 0), (8, 9), (8, 6), (7, 5)], strict=True)))
 def test_types_and_post_ops_on_other_cards(dtype, capability):
     one = problem(LAYER, dtype=dtype, layout="NCX", post_ops=EVERY_POST_OP)
-    assert_compiles(sources.simt(one, cuda_simt.plan(one, H100, None)), "simt_gemm", capability=capability)
-    assert_compiles(sources.bias_gradient(one), "bias_partials", "bias_total", capability=capability)
+    assert_compiles(planned("simt", one), "simt_gemm", capability=capability)
+    assert_compiles(bias_gradient.source(one), "bias_partials", "bias_total", capability=capability)
 
 
 @pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize(("dtype", "mode"), [("complex64", "reflect"), ("complex128", "edge"), ("float16", "wrap")])
 def test_complex_numbers_and_padding_modes(dtype, mode, pass_):
     one = problem("ic64ih14oc256kh3ph1", pass_, dtype, padding_mode=mode)
-    assert_compiles(sources.simt(one, cuda_simt.plan(one, H100, None)), "simt_gemm")
-    assert_compiles(sources.bias_gradient(one), "bias_total")
+    assert_compiles(planned("simt", one), "simt_gemm")
+    assert_compiles(bias_gradient.source(one), "bias_total")
 
 
 @pytest.mark.parametrize("dst", ["int32", "uint8", "bfloat16"])
@@ -64,9 +71,9 @@ def test_quantised(dst):
     src, weights = convprim.Spec((1, 8, 9), "uint8"), convprim.Spec((8, 8, 3), "int8")
     ops = [] if dst == "int32" else [post.add("skip"), post.relu()]
     one = convprim.ConvDesc(src, weights, quant=convprim.Quant(), dst_dtype=dst, post_ops=ops)._problem
-    assert_compiles(sources.simt(one, cuda_simt.plan(one, H100, None)), "simt_gemm")
-    assert_compiles(sources.sm80(one, cuda_sm80.plan(one, H100, None)), "sm80_gemm")
-    assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_gemm")
+    assert_compiles(planned("simt", one), "simt_gemm")
+    assert_compiles(planned("sm80", one), "sm80_gemm")
+    assert_compiles(planned("sm90", one), "sm90_gemm")
 
 
 @pytest.mark.parametrize("index", range(len(cuda_sm90.TILES)))
@@ -81,7 +88,7 @@ def test_sm90_tiles(index, monkeypatch):
         }
         one = problem(text, pass_, dtype=("bfloat16", "float16")[index % 2], **keywords)
         if cuda_sm90._operands(one).suits(tile):
-            assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_gemm")
+            assert_compiles(planned("sm90", one), "sm90_gemm")
 
 
 @pytest.mark.parametrize("tile", cuda_sm90.LIMB_TILES, ids=str)
@@ -89,7 +96,7 @@ def test_sm90_tiles(index, monkeypatch):
 def test_sm90_limbs(tile, pass_, monkeypatch):
     monkeypatch.setattr(cuda_sm90, "LIMB_TILES", (tile,))
     one = problem("ic64ih90oc64kh3sh2", pass_)
-    assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_gemm")
+    assert_compiles(planned("sm90", one), "sm90_gemm")
 
 
 @pytest.mark.parametrize("pass_", PASSES)
@@ -98,7 +105,7 @@ def test_sm90_planes(dtype, fpmath, pass_):
     one = problem("mb64ic256ih56oc64kh1", pass_, dtype, "NCX", fpmath=fpmath)
     conf = cuda_sm90.plan(one, H100, None)
     assert conf.padded_plane == 56 * 56 and conf.scratch.unpacked_bytes < 20 << 20  # no copy of an image
-    assert_compiles(sources.sm90(one, conf), "sm90_gemm")
+    assert_compiles(source_of("sm90", one, conf), "sm90_gemm")
 
 
 @pytest.mark.parametrize("pass_", PASSES)
@@ -108,21 +115,20 @@ def test_sm90_planes(dtype, fpmath, pass_):
 def test_over_boxes(name, groups, dtype, pass_):
     ops = EVERY_POST_OP if (pass_, groups) == ("forward", 8) else []
     one = problem(f"g{groups}ic64ih30oc64kh3sh2ph1", pass_, dtype, post_ops=ops)
-    conf = {"depthwise": cuda_depthwise, "narrow": cuda_narrow}[name].plan(one, H100, None)
-    assert_compiles(getattr(sources, name)(one, conf), "box_sums")
+    assert_compiles(planned(name, one), "box_sums")
 
 
 def test_the_tallest_depthwise_window():
     one = problem("mb1g4ic4ih300iw1oc4kh3kw1dh123dw0")
-    assert_compiles(sources.depthwise(one, cuda_depthwise.plan(one, H100, None)), "box_sums")
+    assert_compiles(planned("depthwise", one), "box_sums")
 
 
 @pytest.mark.parametrize("fpmath", ["tf32", "bf16"])
 @pytest.mark.parametrize("pass_", PASSES[::2])
 def test_rounded_float32(fpmath, pass_):
     one = problem(LAYER, pass_, fpmath=fpmath)
-    assert_compiles(sources.sm90(one, cuda_sm90.plan(one, H100, None)), "sm90_gemm")
-    assert_compiles(sources.sm80(one, cuda_sm80.plan(one, H100, None)), "sm80_gemm")
+    assert_compiles(planned("sm90", one), "sm90_gemm")
+    assert_compiles(planned("sm80", one), "sm80_gemm")
 
 
 @pytest.mark.parametrize("pass_", PASSES)
@@ -139,7 +145,8 @@ def test_sm80_for_each_card(index, pass_):
     one = problem(text, pass_, dtype, layout, padding_mode="reflect" if index == 3 else "zeros")
     conf = cuda_sm80.plan(one, card, None)
     options = [*kernel_cache.options(card.capability), "--ptxas-options=-v"]
-    image, log = nvrtc.compile_cubin(sources.sm80(one, conf), kernel_cache.headers(), options)
+    source = source_of("sm80", one, conf)
+    image, log = nvrtc.compile_cubin(source, kernel_cache.headers(source), options)
     static_bytes = re.search(r"'sm80_gemm'.*?Used [^\n]*?(?:(\d+) bytes smem|\n)", log, re.DOTALL)[1]
     assert b"sm80_gemm" in image and "warning" not in log
     assert int(static_bytes or 0) <= conf.static_bytes <= card.shared_bytes - conf.shared_bytes
@@ -152,7 +159,7 @@ def test_sm80_for_each_card(index, pass_):
 )
 def test_direct(text, dtype, pass_):
     one = problem(text, pass_, dtype)
-    assert_compiles(sources.direct(one, cuda_direct.plan(one, H100, None)), "direct_sums", capability=(7, 5))
+    assert_compiles(planned("direct", one), "direct_sums", capability=(7, 5))
 
 
 @pytest.mark.parametrize(
@@ -160,7 +167,7 @@ def test_direct(text, dtype, pass_):
 )
 def test_direct_under_a_padding_mode(pass_, mode):
     one = problem("g4ic4ih30oc4kh5ph2", pass_, padding_mode=mode)
-    assert_compiles(sources.direct(one, cuda_direct.plan(one, H100, None)), "direct_sums")
+    assert_compiles(planned("direct", one), "direct_sums")
 
 
 @pytest.mark.parametrize(
@@ -173,11 +180,11 @@ def test_direct_under_a_padding_mode(pass_, mode):
 )
 def test_filter(text, dtype, mode):
     one = problem(text, dtype=dtype, layout="NCX", padding_mode=mode, post_ops=[post.add("skip"), post.relu()])
-    assert_compiles(sources.filter_planes(one, cuda_filter.plan(one, H100, None)), "filter_sums", capability=(8, 0))
+    assert_compiles(planned("filter", one), "filter_sums", capability=(8, 0))
 
 
 def test_reorder():
-    assert_compiles(sources.REORDER, "reorder_1", "reorder_8", "write_words", capability=(7, 5))
+    assert_compiles(REORDER_SOURCE, "reorder_1", "reorder_8", "write_words", capability=(7, 5))
 
 
 def test_a_compile_error_carries_the_log():

@@ -1,0 +1,15 @@
+"""What planners share: the facts that they are given, what they give back, and the record that names them."""
+
+from .implementation import Implementation
+from .machine import AMPERE_AND_LATER, HOPPER, ISAS, Cpu, Gpu
+from .plan import Conf, Declined, OverLimit, PackedFormat, Penalty, require, require_within
+from .repertoire import (
+    BYTE_TYPES,
+    FLOAT_TYPES,
+    FORWARD,
+    NOT_BACKWARD_DATA,
+    TENSOR_CORE_TYPES,
+    Layer,
+    Repertoire,
+    Sample,
+)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from convprim_conf.problem.geometry import ceil_div, even_block
+from convprim_conf.problem import ceil_div, even_block
 
 
 @dataclass(frozen=True)

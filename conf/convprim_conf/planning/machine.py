@@ -1,10 +1,11 @@
 """What planners know about a machine, as plain data."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from convprim_conf.planning.plan import require
 
 ISAS = ("generic", "avx2", "avx512")
-CPU_CLOCK_HZ = 2.8e9  # a typical one
-LAUNCH_SECONDS = 3e-6  # of a CUDA kernel
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,6 @@ class Cpu:
     def vector_bytes(self) -> int:
         return {"generic": 16, "avx2": 32, "avx512": 64}[self.isa]
 
-    def core_flops(self, itemsize: int) -> float:
-        """A typical core's peak: two vector units, fused except on the generic path."""
-        return CPU_CLOCK_HZ * self.vector_bytes / itemsize * (2 if self.isa == "generic" else 4)
-
-    def useful_threads(self, seconds: float) -> int:
-        """How many threads `seconds` of one core's work can repay for waking."""
-        return max(1, min(self.threads, int(seconds / 15e-6)))
-
 
 @dataclass(frozen=True)
 class Gpu:
@@ -35,3 +28,22 @@ class Gpu:
     shared_bytes: int  # the most that one block may ask for
     clock_hz: float
     bytes_per_second: float
+
+
+class Cards(NamedTuple):
+    """Those that an implementation runs on."""
+
+    name: str
+    least_capability: tuple[int, int]
+    and_later: bool = True
+
+    def include(self, gpu: Gpu) -> bool:
+        return gpu.capability >= self.least_capability if self.and_later else gpu.capability == self.least_capability
+
+    def require(self, gpu: Gpu) -> None:
+        require(self.include(gpu), f"needs {self.name}, which {gpu.name} is not")
+
+
+ALL_CARDS = Cards("a GPU", (0, 0))
+AMPERE_AND_LATER = Cards("a GPU of compute capability 8.0 or more", (8, 0))
+HOPPER = Cards("a Hopper GPU", (9, 0), and_later=False)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
-from convprim_conf.runtime.scratchpad import Scratch
+from convprim_conf.runtime import Scratch
 
 
 class Declined(Exception):

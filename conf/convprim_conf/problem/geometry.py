@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 from convprim_conf.problem.lazy import lazy
 
+Box = tuple[int, int, int, int]  # samples, d, h, w
+
 
 @dataclass(frozen=True)
 class Geometry:

@@ -2,21 +2,15 @@
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cffi import FFI
 
-from convprim_conf.problem.dtypes import DType
-from convprim_conf.problem.errors import BackendError
-from convprim_conf.problem.problem import Problem, Slot, kernel_shape
-from convprim_conf.problem.spec import dense_strides, nbytes
-
-if TYPE_CHECKING:
-    from convprim_conf.runtime.scratchpad import Scratch
+from convprim_conf.problem import BackendError, DType, Problem, Slot, dense_strides, nbytes
+from convprim_conf.problem.problem import kernel_shape
 
 ffi: Any = FFI()
 
@@ -38,8 +32,8 @@ declare(Path(__file__).parent / "abi.h")
 
 
 @functools.cache
-def constant(enum: str, name: str) -> int:
-    value: int = ffi.typeof(enum).relements[f"CP_{name.upper()}"]
+def constant(enum: str, name: str | DType) -> int:
+    value: int = ffi.typeof(enum).relements[f"CP_{str(name).upper()}"]
     return value
 
 
@@ -50,12 +44,48 @@ def shared_size(name: str) -> int:
     return constant("cp_size", name)
 
 
+def by_name(struct: str, source: Any, **given: Any) -> dict[str, Any]:
+    """What `ffi.new` takes for a C struct. A field that is not given is the attribute of `source` with its name.
+
+    An enum's field takes a name, a `cp_region` is looked up in `source.scratch`, and None leaves zeros.
+    """
+    values = {}
+    for name, convert in _fields(struct):
+        if convert is _region:
+            value = _region(source.scratch.regions, name)
+        elif (value := given.pop(name) if name in given else getattr(source, name)) is None:
+            continue
+        elif convert:
+            value = convert(value)
+        values[name] = value
+    return values | given  # cffi refuses a name that is left over
+
+
 @functools.cache
-def dtype_code(dtype: DType) -> int:
-    return constant("cp_dtype", dtype.name)
+def _fields(struct: str) -> list[tuple[str, Any]]:
+    return [(name, _converter(field.type)) for name, field in ffi.typeof(struct).fields]
 
 
-def access(slot: Slot, strides: Sequence[int], dtype: DType) -> tuple[int, list[int], float, int, bool]:
+def _converter(ctype: Any) -> Callable[..., Any] | None:
+    """None if cffi takes the value as it is."""
+    if ctype.kind == "enum":
+        return lambda value: constant(ctype.cname, value)
+    if ctype.cname == "cp_region":
+        return _region
+    if ctype.kind == "struct":
+        return lambda value: value if isinstance(value, dict | ffi.CData) else by_name(ctype.cname, value)
+    each = _converter(ctype.item) if ctype.kind == "array" else None
+    return None if each is None else lambda values: [each(value) for value in values]
+
+
+def _region(regions: Iterable[Any], name: str) -> dict[str, int]:
+    for region in regions:
+        if region.name == name:
+            return {"offset": region.offset, "bytes": region.nbytes}
+    return {"offset": -1}
+
+
+def access(slot: Slot, strides: Sequence[int], dtype: DType) -> dict[str, Any]:
     """The `cp_access` of an array with these strides in elements. A unit axis gets stride 0, whatever it had."""
     shape = kernel_shape(slot.spec.shape, slot.axes)
     steps = [0 if axis is None or size == 1 else strides[axis] for axis, size in zip(slot.axes, shape, strict=True)]
@@ -63,43 +93,22 @@ def access(slot: Slot, strides: Sequence[int], dtype: DType) -> tuple[int, list[
     if slot.flipped:
         origin = sum((size - 1) * step for size, step in zip(shape[2:], steps[2:], strict=True))
         steps[2:] = [-step for step in steps[2:]]
-    return origin, steps, 0.0, dtype.itemsize, dtype.kind == "i"
+    return {"origin": origin, "stride": steps, "element_bytes": dtype.itemsize, "is_signed": dtype.kind == "i"}
 
 
 def problem_struct(problem: Problem) -> dict[str, Any]:
-    slots = [
-        (
-            dtype_code(s.spec.dtype),
-            s.written,
-            s.may_be_out,
-            s.conjugated,
-            nbytes(s.spec),
-            access(s, dense_strides(s.spec.shape), s.spec.dtype),
-        )
-        for s in problem.slots
-    ]
+    slots = []
+    for slot in problem.slots:
+        spec = slot.spec
+        dense = access(slot, dense_strides(spec.shape), spec.dtype)
+        slots.append(by_name("cp_slot", slot, dtype=spec.dtype, bytes=nbytes(spec), dense=dense))
     epilogue = [
-        (constant("cp_post_op_kind", op.kind), -1 if slot is None else slot, *op.alpha_beta)
+        by_name("cp_step", op, slot=-1 if slot is None else slot, alpha=op.alpha_beta[0], beta=op.alpha_beta[1])
         for op, slot in problem.epilogue
     ]
-    return {
-        "geometry": {own.name: getattr(problem.geometry, own.name) for own in fields(problem.geometry)}
-        | {"padding_mode": constant("cp_padding_mode", problem.geometry.padding_mode)},
-        "pass": constant("cp_pass", problem.kernel_pass),
-        "transposed": problem.transposed,
-        "accumulate": problem.accumulate,
-        "scatter_rows": problem.scatter_rows if problem.scatters else -1,
-        "wide": dtype_code(problem.wide),
-        "slot_count": len(slots),
-        "step_count": len(epilogue),
-        "slots": slots,
-        "epilogue": epilogue,
-    }
-
-
-def regions(scratch: "Scratch", names: Iterable[str]) -> dict[str, tuple[int, int]]:
-    booked = {region.name: (region.offset, region.nbytes) for region in scratch.regions}
-    return {name: booked.get(name, (-1, 0)) for name in names}
+    rows = problem.scatter_rows if problem.scatters else -1
+    lists = {"slots": slots, "slot_count": len(slots), "epilogue": epilogue, "step_count": len(epilogue)}
+    return by_name("cp_problem", problem, scatter_rows=rows, quant=None, **lists, **{"pass": problem.kernel_pass})
 
 
 def address(pointer: Any) -> int:

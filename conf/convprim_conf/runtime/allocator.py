@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
-from convprim_conf.problem.geometry import round_up
+from convprim_conf.problem import round_up
 
 MAX_POOLS = MAX_IDLE_BLOCKS = 16
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from convprim_conf.problem.quant import Quant
-from convprim_conf.problem.spec import Spec
+from convprim_conf.problem import Quant, Spec
 from convprim_conf.runtime.abi import address
 from convprim_conf.runtime.allocator import Allocator, Block, Pool
 from convprim_conf.runtime.view import View

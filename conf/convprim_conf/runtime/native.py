@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convprim_conf.problem.problem import WEIGHTS, Problem, Slot
-from convprim_conf.problem.quant import PER_CHANNEL_TYPES, Quant
+from convprim_conf.problem import PER_CHANNEL_TYPES, WEIGHTS, Problem, Quant, Slot
 from convprim_conf.runtime import abi
 from convprim_conf.runtime.abi import ffi
 from convprim_conf.runtime.allocator import Block
@@ -19,9 +18,9 @@ Tables = dict[tuple[str, tuple[float, ...]], Block]  # per-channel values on the
 
 
 class NativeKernel(Kernel):
-    def __init__(self, problem: Problem, device: Device, struct: str, fields: dict[str, Any], execute: Any) -> None:
+    def __init__(self, problem: Problem, device: Device, struct: str, conf: Any, execute: Any, **given: Any) -> None:
         self._problem, self._device = problem, device
-        self._plan = ffi.new(f"{struct}*", fields | {"problem": abi.problem_struct(problem)})
+        self._plan = ffi.new(f"{struct}*", abi.by_name(struct, conf, problem=abi.problem_struct(problem), **given))
         self._execute = execute
         self.run_dense = functools.partial(execute, self._plan, ffi.NULL)
         self._tables: Tables = {}
@@ -38,7 +37,7 @@ class NativeKernel(Kernel):
             else:
                 is_packed = isinstance(argument, Block)
                 data.append(argument.pointer if isinstance(argument, Block) else ffi.NULL)
-                access.append((0, [0] * 5, 0.0 if is_packed else argument))
+                access.append({} if is_packed else {"value": argument})
         self.check(self._execute(plan, access, data, isinstance(arguments[WEIGHTS], Block), scratch, 0, stream))
 
     def _weights_arguments(self, weights: View) -> tuple[Any, list[Any]]:
@@ -70,5 +69,5 @@ class NativeKernel(Kernel):
         return self._device.upload(values)
 
 
-def _access(slot: Slot, view: View) -> tuple[Any, ...]:
+def _access(slot: Slot, view: View) -> dict[str, Any]:
     return abi.access(slot, [stride // view.dtype.itemsize for stride in view.strides], view.dtype)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from convprim_conf.problem.geometry import round_up
+from convprim_conf.problem import round_up
 from convprim_conf.runtime.abi import shared_size
 
 ALIGNMENT = shared_size("scratch_alignment")

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from convprim_conf.problem.dtypes import DType
-from convprim_conf.problem.spec import Spec, dense_strides
+from convprim_conf.problem import DType, Spec, dense_strides
 
 
 class View(NamedTuple):

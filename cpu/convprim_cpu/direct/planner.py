@@ -1,35 +1,16 @@
-"""Plans `cpu:direct` and `cpu:depthwise`, which run the microkernel straight over the pixels, by choosing its form."""
+"""Plans `cpu:direct` by choosing the microkernel's form."""
 
-from convprim_conf.planning.machine import Cpu
-from convprim_conf.planning.plan import require
-from convprim_conf.problem.dtypes import BYTES, COMPLEX, FLOAT32
-from convprim_conf.problem.geometry import ceil_div
-from convprim_conf.problem.problem import Problem
-from convprim_cpu.macro.image import DirectImage, SlidingImage
+from convprim_conf.planning import Cpu, require
+from convprim_conf.problem import BYTES, COMPLEX, FLOAT32, Problem, ceil_div
+from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.weights import DirectWeights
 from convprim_cpu.micro.tiles import CROSSED_GROUPS, TILE_VECTORS, Form
 from convprim_cpu.tasks.method import Method
-
-MAX_SPREAD_INPUTS = 8  # of a group
-FEW_TAPS = 9  # that wait on memory, and don't repay a copy
-MAX_SLIDING_DILATION = 4
 
 
 def method(problem: Problem, cpu: Cpu) -> Method:
     require(problem.wide not in COMPLEX, "takes no complex numbers")
     return (DirectWeights if problem.pass_ == "backward_weights" else DirectImage)(problem, cpu, _form(problem, cpu))
-
-
-def depthwise_method(problem: Problem, cpu: Cpu) -> Method:
-    g, inputs = problem.geometry, problem.gemm_channels[0]
-    require(problem.wide not in COMPLEX, "takes no complex numbers")
-    require(inputs <= MAX_SPREAD_INPUTS, f"sums up to {MAX_SPREAD_INPUTS} channels of a group")
-    if problem.pass_ == "backward_weights":
-        return DirectWeights(problem, cpu, "lanewise")
-    is_compact = g.stride[2] == 1 and not problem.has_phases and max(g.dilation) <= MAX_SLIDING_DILATION
-    if is_compact and g.tap_count * inputs > FEW_TAPS and problem.src.dtype not in BYTES:
-        return SlidingImage(problem, cpu)
-    return DirectImage(problem, cpu, "lanewise")
 
 
 def _form(problem: Problem, cpu: Cpu) -> Form:

@@ -1,10 +1,10 @@
 // x = col2im(y * weights). A task owns a box of x and sums into a wide copy of it, so threads never meet, and each
 // value is rounded and passes the epilogue once.
-#include "convprim_cpu/tasks/box.h"
 #include "convprim_cpu/epilogue/epilogue.h"
 #include "convprim_cpu/gemm/gemm.h"
-#include "convprim_cpu/tasks/padding.h"
 #include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/tasks/box.h"
+#include "convprim_cpu/tasks/padding.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -26,14 +26,15 @@ class BackwardData {
         epilogue_(call, call.x()) {}
 
   void run() const {
-    const BoxGrid boxes{geometry_.batch, geometry_.x_size, conf_.x_box};
+    const BoxGrid boxes{geometry_.batch, geometry_.x_size, conf_.blocks.x_box};
     const Range channels{0, geometry_.x_channels};
-    const int64_t channel_blocks = channels.blocks(conf_.x_channel_block), blocks = boxes.count() * channel_blocks;
+    const int64_t channel_blocks = channels.blocks(conf_.blocks.x_channels), blocks = boxes.count() * channel_blocks;
     parallel_for(plan_.threads, geometry_.groups * blocks, [&](int64_t index, int worker) {
       const GroupTask task(plan_, index, blocks);
-      run_box(task.group,
-              {boxes[task.block / channel_blocks], channels.block(task.block % channel_blocks, conf_.x_channel_block)},
-              worker);
+      run_box(
+          task.group,
+          {boxes[task.block / channel_blocks], channels.block(task.block % channel_blocks, conf_.blocks.x_channels)},
+          worker);
     });
   }
 
@@ -60,7 +61,7 @@ class BackwardData {
   void add_repeats(int64_t group, const ChannelBox& box, const Tensor& image, int axis, int worker) const {
     const cp_geometry& g = geometry_;
     if (axis == 3 || g.padding_mode == CP_ZEROS) {
-      return for_each_block({0, volume(g.taps)}, conf_.column_block / conf_.x_channel_block,
+      return for_each_block({0, volume(g.taps)}, conf_.blocks.columns / conf_.blocks.x_channels,
                             [&](Range taps) { add_taps(group, box, taps, image, worker); });
     }
     const Range own = box.at[axis];
@@ -107,10 +108,10 @@ class BackwardData {
     const Range columns{taps.first * window.channels, taps.count * window.channels};
     const Range weight_columns{taps.first * geometry_.x_channels + box.channels.first, columns.count};
     const Window y_window = pixel_window(geometry_.y_channels, window.grid);
-    for_each_block({0, box.samples.count * volume(window.grid)}, conf_.pixel_block, [&](Range pixels) {
+    for_each_block({0, box.samples.count * volume(window.grid)}, conf_.blocks.pixels, [&](Range pixels) {
       const Matrix<T> cells = Matrix<T>::dense(buffer(conf_.columns, worker), pixels.count, columns.count,
                                                runs_along_channels(epilogue_.out(), window.channels));
-      for_each_block({0, geometry_.y_channels}, conf_.y_channel_block, [&](Range channels) {
+      for_each_block({0, geometry_.y_channels}, conf_.blocks.y_channels, [&](Range channels) {
         const Range rows{group * geometry_.y_channels + channels.first, channels.count};
         multiplier_.multiply(worker, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)),
                              weights_.block(rows, weight_columns, buffer(conf_.weights_block, worker)), cells,

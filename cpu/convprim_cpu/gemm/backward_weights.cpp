@@ -1,9 +1,9 @@
 // weights = transposed(y) * im2col(x), one block of columns at a time. Each cell of the balance's grid sums its share
 // of the pixels into an accumulator of its own; then all threads add the accumulators up, always in the same order.
-#include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/gemm/gemm.h"
-#include "convprim_cpu/tasks/long_sums.h"
+#include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/tasks/long_sums.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -16,11 +16,11 @@ class BackwardWeights {
         conf_(plan.gemm),
         geometry_(plan.problem.geometry),
         call_(call),
-        reducers_(conf_.batch_threads * conf_.space_threads),
+        reducers_(conf_.balance.batch_threads * conf_.balance.space_threads),
         multiplier_(plan, call) {}
 
   void run() const {
-    for_each_block({0, volume(geometry_.taps) * geometry_.x_channels}, conf_.column_block, [&](Range columns) {
+    for_each_block({0, volume(geometry_.taps) * geometry_.x_channels}, conf_.blocks.columns, [&](Range columns) {
       parallel_for(threads_, threads_, [&](int64_t cell, int worker) { accumulate(cell, columns, worker); });
       parallel_for(threads_, threads_, [&](int64_t cell, int) { reduce(cell, columns); });
     });
@@ -28,19 +28,22 @@ class BackwardWeights {
 
  private:
   T* buffer(cp_region region, int64_t index) const { return call_.region<T>(region, index, threads_); }
-  Range groups_of(int64_t cell) const { return Range{0, geometry_.groups}.part(cell / reducers_, conf_.group_threads); }
+  Range groups_of(int64_t cell) const {
+    return Range{0, geometry_.groups}.part(cell / reducers_, conf_.balance.group_threads);
+  }
 
   // Calls body(pixels) for the blocks of the cell's share.
   template <class Body>
   void for_each_pixel_block(int64_t cell, const Body& body) const {
     const int64_t reducer = cell % reducers_, sample = volume(geometry_.y_size);
-    const Range samples = Range{0, geometry_.batch}.part(reducer / conf_.space_threads, conf_.batch_threads);
-    const Range space = Range{0, sample}.part(reducer % conf_.space_threads, conf_.space_threads);
+    const Range samples =
+        Range{0, geometry_.batch}.part(reducer / conf_.balance.space_threads, conf_.balance.batch_threads);
+    const Range space = Range{0, sample}.part(reducer % conf_.balance.space_threads, conf_.balance.space_threads);
     if (conf_.blocks_span_samples && space.count == sample) {
-      return for_each_block({samples.first * sample, samples.count * sample}, conf_.pixel_block, body);
+      return for_each_block({samples.first * sample, samples.count * sample}, conf_.blocks.pixels, body);
     }
     for (int64_t n = samples.first; n < samples.end(); ++n) {
-      for_each_block({n * sample + space.first, space.count}, conf_.pixel_block, body);
+      for_each_block({n * sample + space.first, space.count}, conf_.blocks.pixels, body);
     }
   }
 
@@ -59,7 +62,7 @@ class BackwardWeights {
         const Tensor x = from_index(call_.x(), kChannel, group * geometry_.x_channels);
         const Tensor y = from_index(call_.y(), kChannel, group * filters);
         const Matrix<T> cells = gather(x, x_window, pixels, columns, buffer(conf_.columns, worker));
-        for_each_block({0, filters}, conf_.y_channel_block, [&](Range channels) {
+        for_each_block({0, filters}, conf_.blocks.y_channels, [&](Range channels) {
           multiplier_.multiply(
               worker, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)).transposed(), cells,
               sums.take_rows((group - groups.first) * filters + channels.first, channels.count), started);

@@ -27,16 +27,16 @@ class Forward {
     const int64_t sample = volume(window_.grid);
     const int64_t spans = conf_.blocks_span_samples ? 1 : geometry_.batch;
     const int64_t span_pixels = conf_.blocks_span_samples ? geometry_.batch * sample : sample;
-    const int64_t span_blocks = ceil_div(span_pixels, conf_.pixel_block);
+    const int64_t span_blocks = ceil_div(span_pixels, conf_.blocks.pixels);
     const Range channels{0, out_channels_};
-    const int64_t channel_blocks = channels.blocks(conf_.y_channel_block);
+    const int64_t channel_blocks = channels.blocks(conf_.blocks.y_channels);
     const int64_t blocks = spans * span_blocks * channel_blocks;
     parallel_for(buffers_, geometry_.groups * blocks, [&](int64_t index, int worker) {
       const GroupTask task(plan_, index, blocks);
       const int64_t pixel_block = task.block / channel_blocks;
       const Range span{pixel_block / span_blocks * span_pixels, span_pixels};
-      run_block(task.group, span.block(pixel_block % span_blocks, conf_.pixel_block),
-                channels.block(task.block % channel_blocks, conf_.y_channel_block), worker);
+      run_block(task.group, span.block(pixel_block % span_blocks, conf_.blocks.pixels),
+                channels.block(task.block % channel_blocks, conf_.blocks.y_channels), worker);
     });
   }
 
@@ -63,7 +63,7 @@ class Forward {
     }
 
     const Range all_columns{0, volume(window_.taps) * window_.channels};
-    for_each_block(all_columns, conf_.column_block, [&](Range columns) {
+    for_each_block(all_columns, conf_.blocks.columns, [&](Range columns) {
       Matrix<T> cells = in_place<T>(in, window_, pixels, columns);
       if (!cells.data) {
         T* buffer = call_.region<T>(conf_.columns, worker, buffers_);

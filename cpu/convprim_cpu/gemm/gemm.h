@@ -1,8 +1,8 @@
 // cpu:gemm and cpu:im2col.
 #pragma once
 
-#include "convprim_cpu/runtime/library.h"
 #include "convprim_cpu/gemm/im2col.h"
+#include "convprim_cpu/runtime/library.h"
 
 namespace convprim::CP_ISA {
 

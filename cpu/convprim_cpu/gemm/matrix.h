@@ -1,8 +1,8 @@
 // Strided matrices and their product.
 #pragma once
 
-#include "convprim_cpu/runtime/blas.h"
 #include "convprim_cpu/isa/numbers.h"
+#include "convprim_cpu/runtime/blas.h"
 
 namespace convprim::CP_ISA {
 

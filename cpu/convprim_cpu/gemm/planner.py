@@ -1,51 +1,20 @@
 """Plans `cpu:gemm` and `cpu:im2col`: blocked im2col and col2im around BLAS, or around the microkernel."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
+from convprim_conf.planning import Cpu, PackedFormat, require_within
 from convprim_conf.planning.balance import Balance, balance
-from convprim_conf.planning.machine import Cpu
-from convprim_conf.planning.plan import Conf, PackedFormat, require_within
-from convprim_conf.problem.geometry import Geometry, ceil_div, even_block, round_up
-from convprim_conf.problem.problem import SRC, Problem
-from convprim_conf.runtime.abi import shared_size
-from convprim_conf.runtime.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
+from convprim_conf.planning.gemm_conf import Blocks, ConvGemmConf
+from convprim_conf.problem import SRC, Geometry, Problem, ceil_div, even_block, round_up
+from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book, shared_size
+from convprim_cpu.rates import rates_of
 from convprim_cpu.tasks.bias_gradient import plan_bias_gradient
 from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, totals_bytes
 
 BLOCK_ELEMENTS = 1 << 18  # in one buffer: enough for BLAS to reach its speed, and still close to the core
 A_BLOCK_BYTES = shared_size("a_block_bytes")  # a lean plan does without, and reads the operand in place
 MIN_PIXELS = 96  # below this, BLAS spends much of its time repacking the weights
-SECONDS_PER_COPIED_ELEMENT = 0.5e-9
-SECONDS_PER_RUN = 6e-9
-SECONDS_PER_GEMM = 0.4e-6
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """One GEMM is `pixels` x `y_channels` x `columns`; a column is a (tap, x channel) pair."""
-
-    pixels: int
-    y_channels: int
-    columns: int
-    # col2im only: a task owns this many (samples, depths, rows, columns) and channels of x.
-    x_box: tuple[int, ...] = (0, 0, 0, 0)
-    x_channels: int = 0
-
-
-@dataclass(frozen=True)
-class ConvGemmConf(Conf):
-    isa: str
-    threads: int
-    # Outer threads take whole blocks. Inner threads share one im2col block and split its output channels.
-    threading: Literal["outer", "inner"]
-    loop_order: Literal["groups_first", "pixels_first"]
-    blocks: Blocks
-    blocks_span_samples: bool
-    im2col_size: int  # elements in one buffer; 0 where the array serves as the matrix
-    balance: Balance | None
-    bias_parts: int | None
 
 
 def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvGemmConf:
@@ -53,7 +22,7 @@ def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvGemmConf:
     weight_bytes = problem.wide_weight_bytes
     bound = WORKING_BYTES + weight_bytes if limit is None else limit
     copy_weights = problem.pass_ != "backward_weights" and weight_bytes <= bound * 0.9
-    threads = cpu.useful_threads(_serial_seconds(problem, cpu))
+    threads = rates_of(cpu).useful_threads(cpu, _serial_seconds(problem, cpu))
     elements = BLOCK_ELEMENTS
     while True:
         conf = _plan_with(problem, cpu, threads, elements, copy_weights)
@@ -210,14 +179,15 @@ def _book(
 
 
 def _serial_seconds(problem: Problem, cpu: Cpu) -> float:
-    geometry = problem.geometry
+    geometry, rates = problem.geometry, rates_of(cpu)
+    peak = rates.clock_hz * cpu.vector_bytes / problem.wide.itemsize * rates.vector_flops_per_cycle
     cells = geometry.y_pixels * geometry.groups * geometry.columns
     outputs = geometry.y_pixels * geometry.groups * geometry.y_channels
     # BLAS packs both operands, and makes one more pass over the result.
-    seconds = geometry.flops / (0.6 * cpu.core_flops(problem.wide.itemsize)) + geometry.groups * SECONDS_PER_GEMM
-    seconds += (cells + outputs + geometry.weight_count) * SECONDS_PER_COPIED_ELEMENT
+    seconds = geometry.flops / (rates.gemm_peak_share * peak) + geometry.groups * rates.gemm_call_seconds
+    seconds += (cells + outputs + geometry.weight_count) * rates.gemm_value_seconds
     if not geometry.is_pointwise:
         by_channel = problem.channels_last and geometry.x_channels >= 8
         runs = cells / (geometry.x_channels if by_channel else geometry.y_size[2])
-        seconds += cells * SECONDS_PER_COPIED_ELEMENT + runs * SECONDS_PER_RUN
+        seconds += cells * rates.gemm_value_seconds + runs * rates.gemm_run_seconds
     return seconds

@@ -1,5 +1,5 @@
-#include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/gemm/gemm.h"
+#include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {

@@ -2,33 +2,14 @@
 
 import math
 
-from convprim_conf.planning.machine import Cpu
-from convprim_conf.problem.dtypes import BYTES, INT8, UINT8
-from convprim_conf.problem.geometry import ceil_div, round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.spec import nbytes
-from convprim_conf.runtime.abi import shared_size
-from convprim_cpu.macro.panels import THIN_COLUMN_COST, PanelMethod
-from convprim_cpu.micro.tiles import (
-    CLASS_BYTES,
-    L1_BYTES,
-    LINE_BYTES,
-    ROW_BYTES,
-    SHORT_RUN,
-    STAGED_CHANNELS,
-    TILE_CYCLES,
-    TILE_ROWS,
-    Form,
-)
+from convprim_conf.planning import Cpu
+from convprim_conf.problem import BYTES, INT8, UINT8, Problem, ceil_div, round_up
+from convprim_conf.runtime import shared_size
+from convprim_cpu.macro.panels import SLICE_BYTES, PanelMethod
+from convprim_cpu.micro.tiles import CLASS_BYTES, ROW_BYTES, STAGED_CHANNELS, TILE_ROWS, Form
 from convprim_cpu.tasks.method import Buffers, Cut
 
 MAX_INNER_PANELS = shared_size("most_inner_panels")
-SECTION_SHARE = 0.6  # of L2
-NEAR_IMAGE_CACHES = 5  # times L2. Smaller images arrive sooner than it takes to ask for them.
-SLICE_BYTES = 512  # of each pixel, that a task copies for thin groups
-# Up to this, all the weights pass over one tile of pixels after another. Wider vectors would outrun the cache sooner.
-TURN_TAKING_BYTES = {"generic": 1100 << 10, "avx2": 1100 << 10, "avx512": 512 << 10}
-DISTANT_WEIGHTS_PIXELS = 24  # that take as long as one read of weights which outgrow the cache
 
 
 class DirectImage(PanelMethod):
@@ -50,17 +31,18 @@ class DirectImage(PanelMethod):
 
         tiles = self.all_pixels * self.groups * ceil_div(self.outputs, self.width) / TILE_ROWS
         self.cycles = self.product_cycles(self.tap_steps) + self.spread_cycles() + self.memory_cycles()
-        self.cycles += tiles * TILE_CYCLES + (form == "dot") * self.all_pixels * self.groups * self.outputs * 4
+        dots = (form == "dot") * self.all_pixels * self.groups * self.outputs
+        self.cycles += tiles * self.rates.tile_cycles + dots * self.rates.dot_output_cycles
         self.cycles += self.staging_cycles()
         if self.copy != "in_place":
-            self.cycles += self.copy_cycles(nbytes(self.image), self.g.groups * self.inputs)
+            self.cycles += self.image_copy_cycles()
 
     def _count_sections(self) -> int:
         """A panel that outgrows L2 would be fetched again for each tile of pixels, so its inputs are divided."""
         if self.form != "broadcast" or self.problem.src.dtype in BYTES:
             return 1
         panel_bytes = self.g.tap_count * self.inputs * min(self.width, self.outputs) * self.itemsize
-        wanted = ceil_div(panel_bytes, int(self.cpu.l2_bytes * SECTION_SHARE))
+        wanted = ceil_div(panel_bytes, int(self.cpu.l2_bytes * self.rates.section_l2_share))
         return next((count for count in range(wanted, 2 * wanted) if self.inputs % count == 0), 1)
 
     def _choose_copy(self) -> None:
@@ -77,7 +59,7 @@ class DirectImage(PanelMethod):
             self.copy = "padded" if skips_pixels else "clipped"
 
     def _choose_task(self, weight_bytes: int) -> None:
-        g, cache, phases = self.g, self.cpu.l2_bytes, math.prod(self.phases)
+        g, rates, cache, phases = self.g, self.rates, self.cpu.l2_bytes, math.prod(self.phases)
         read = min(g.tap_count, 2 * math.prod(self.steps)) / phases
         self.columns = self.groups * self.outputs
         if self.is_thin:
@@ -90,7 +72,7 @@ class DirectImage(PanelMethod):
             # A box's pixels stay in L2 while the panels pass over them. Weights that don't fit there want large boxes.
             self.columns = min(self.columns, max(self.outputs, 4 * STAGED_CHANNELS))
             words = self.tap_steps * self.step_words * (self.columns // self.outputs)
-            takes_turns = weight_bytes <= TURN_TAKING_BYTES[self.cpu.isa] and self.form != "dot"
+            takes_turns = weight_bytes <= rates.turn_taking_bytes and self.form != "dot"
             # A panel's spare lanes lie over the next group, so its last section must end before that group begins.
             takes_turns &= self.sections == 1
             staged = self.columns if takes_turns and self.staging_cycles() else STAGED_CHANNELS / 4
@@ -98,8 +80,9 @@ class DirectImage(PanelMethod):
             box_share = 1 / 3 if weight_bytes <= cache // 2 else 2 / 3 if weight_bytes <= cache else 8 / 3
             pixels = cache * box_share / pixel_bytes
         self.pixels = max(int(pixels), 16 * TILE_ROWS * phases)
-        self.pixel_cost = (TILE_ROWS if weight_bytes <= cache else DISTANT_WEIGHTS_PIXELS) * phases
-        self.column_cost = (THIN_COLUMN_COST if self.is_thin else 16 if self.copy == "in_place" else 48) / g.tap_count
+        self.pixel_cost = (TILE_ROWS if weight_bytes <= cache else rates.distant_weights_pixels) * phases
+        column_cost = rates.thin_task_columns if self.is_thin else rates.image_task_columns[self.copy != "in_place"]
+        self.column_cost = column_cost / g.tap_count
         self.inner_panels = MAX_INNER_PANELS if takes_turns else 1
 
     def buffers(self, cut: Cut) -> Buffers:
@@ -122,7 +105,7 @@ class DirectImage(PanelMethod):
         else:
             pitch = round_up(columns, self.lanes) if self.is_thin else cut.groups * self.tap_steps * self.step_words
         patch = {"patch": (patch_pixels * pitch + self.spreads * self.lanes) * self.itemsize}
-        is_distant = self.problem.image_bytes > NEAR_IMAGE_CACHES * self.cpu.l2_bytes
+        is_distant = self.problem.image_bytes > self.rates.near_image_l2s * self.cpu.l2_bytes
         fields = {
             "patch_pitch": pitch,
             "staged_pitch": staged_pitch,
@@ -133,40 +116,6 @@ class DirectImage(PanelMethod):
             "looks_ahead": inner_panels == panels and self.inner_panels > 1 and is_distant,
         }
         return Buffers(always, patch, fields) if self.copy == "in_place" else Buffers(always | patch, {}, fields)
-
-
-class SlidingImage(PanelMethod):
-    """See depthwise/sliding.cpp."""
-
-    takes_strips = False
-    unit = (1, 2, SHORT_RUN)
-
-    def __init__(self, problem: Problem, cpu: Cpu) -> None:
-        super().__init__(problem, cpu, "lanewise")
-        g = self.g
-        self.slab_width = min(LINE_BYTES // self.itemsize, self.width)
-        self.packed_format = self.panels_format(self.inputs)
-        # One slab of the patch stays in L1, and all of them in L2.
-        self.columns = max(self.width, SLICE_BYTES // self.itemsize)
-        self.pixels = max(L1_BYTES // (LINE_BYTES * self.inputs), 16 * (8 + self.reach[1]))
-        self.pixel_cost, self.column_cost = 2 + 112 * self.reach[1] / g.tap_count, THIN_COLUMN_COST / g.tap_count
-        self.cycles = self.all_pixels * ceil_div(self.outputs, self.lanes) * (g.tap_count * self.inputs * 0.62 + 3)
-        self.cycles += self.spread_cycles() + self.memory_cycles() + self.staging_cycles()
-        self.cycles += 1.5 * self.copy_cycles(nbytes(self.image), g.groups * self.inputs)
-
-    def buffers(self, cut: Cut) -> Buffers:
-        patch_pixels, spare = self.patch_pixels(cut.box), SHORT_RUN * self.slab_width
-        inputs = self.spread_inputs(cut.outputs) if self.spreads else cut.outputs
-        # Slabs keep the source of each spread together, where no group straddles two.
-        is_aligned = self.inputs == self.problem.gemm_channels[1] and self.lanes % self.inputs == 0
-        pitch, staged_pitch = self.slab_width if is_aligned else inputs, round_up(cut.outputs, self.lanes)
-        values = {
-            "patch": self.slab_values(patch_pixels, inputs, pitch) + spare,
-            "spread": self.spreads * (self.inputs * self.slab_values(patch_pixels, 1, self.slab_width) + spare),
-            "staged": math.prod(cut.box) * staged_pitch,
-        }
-        always = {name: count * self.itemsize for name, count in values.items()}
-        return Buffers(always, {}, {"patch_pitch": pitch, "staged_pitch": staged_pitch, "slides": True})
 
 
 def _word_values(problem: Problem, cpu: Cpu) -> int:

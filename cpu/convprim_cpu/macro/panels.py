@@ -1,17 +1,12 @@
 """How the microkernel's panels cover a problem's outputs, as in micro/panels.h."""
 
-from convprim_conf.planning.machine import Cpu
-from convprim_conf.planning.plan import PackedFormat, require
-from convprim_conf.problem.dtypes import FLOATS
-from convprim_conf.problem.geometry import ceil_div, round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.spec import nbytes
-from convprim_conf.runtime.scratchpad import WORKING_BYTES
+from convprim_conf.planning import Cpu, PackedFormat, require
+from convprim_conf.problem import FLOATS, Problem, ceil_div, nbytes, round_up
+from convprim_conf.runtime import WORKING_BYTES
 from convprim_cpu.micro.tiles import DOT_VECTORS, Form, step_cycles
 from convprim_cpu.tasks.method import Method
 
-CROSSED_CYCLES = 0.72  # for one product
-THIN_COLUMN_COST = 300  # a slice of each pixel is slow to fetch
+SLICE_BYTES = 512  # of each pixel, that a task copies for thin groups
 
 
 class PanelMethod(Method):
@@ -53,29 +48,24 @@ class PanelMethod(Method):
     def product_cycles(self, tap_steps: int) -> float:
         vectors, in_panel = ceil_div(self.outputs, self.vector_outputs), self.width // self.vector_outputs
         whole, rest = divmod(vectors, in_panel)
-        row = whole * step_cycles(self.form, in_panel) + (rest > 0) * step_cycles(self.form, rest)
+        rates = self.rates
+        row = whole * step_cycles(self.form, in_panel, rates) + (rest > 0) * step_cycles(self.form, rest, rates)
         if self.form == "crossed":
-            row = vectors * CROSSED_CYCLES
+            row = vectors * rates.crossed_product_cycles
         if self.form == "repeated":
-            row = step_cycles(self.form, vectors * self.input_unit) / self.input_unit
+            row = step_cycles(self.form, vectors * self.input_unit, rates) / self.input_unit
         return self.g.y_pixels * self.g.tap_count * self.groups * tap_steps * row
 
     def staging_cycles(self) -> float:
         if self.problem.channels_last and self.out.dtype == self.problem.wide and self.outputs % self.lanes == 0:
             return 0
-        return self.copy_cycles(nbytes(self.out), self.groups * self.outputs) + self.all_pixels * 3
+        return self.out_copy_cycles() + self.all_pixels * self.rates.copy_pixel_cycles
 
     def spread_cycles(self) -> float:
         pixels = nbytes(self.image) // (self.image.dtype.itemsize * self.g.groups * self.inputs)
         by_vector = self.cpu.isa != "generic" and self.itemsize == 4 and self.inputs <= self.problem.gemm_channels[1]
-        return (
-            self.spreads
-            * pixels
-            * self.inputs
-            * self.outputs
-            * (6 / self.lanes if by_vector else 1.5)
-            * (1 + self.for_weights)
-        )
+        each = self.rates.spread_cycles[0] / self.lanes if by_vector else self.rates.spread_cycles[1]
+        return self.spreads * pixels * self.inputs * self.outputs * each * (1 + self.for_weights)
 
 
 def _has_nine_taps(problem: Problem) -> bool:

@@ -2,28 +2,24 @@
 
 import math
 
-from convprim_conf.planning.machine import Cpu
-from convprim_conf.problem.geometry import ceil_div, round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.spec import nbytes
-from convprim_cpu.macro.panels import THIN_COLUMN_COST, PanelMethod
-from convprim_cpu.micro.tiles import L1_BYTES, LINE_BYTES, Form
+from convprim_conf.planning import Cpu
+from convprim_conf.problem import Problem, ceil_div, round_up
+from convprim_cpu.macro.panels import PanelMethod
+from convprim_cpu.micro.tiles import LINE_BYTES, Form
 from convprim_cpu.tasks.long_sums import CARRIED_PIXELS
 from convprim_cpu.tasks.method import Buffers, Cut
 
 LEAST_SKIPPING_INPUTS = 12  # with fewer, a tile must mix taps to fill its rows
 FEW_ROWS = 32  # of the microkernel, that pass over one panel of y
-NEAR_PIXEL_BYTES = 1024
 BLOCK_CHANNELS = 256
 THIN_SLICE_BYTES = 2048
 
 
 class DirectWeights(PanelMethod):
-    pixel_cost = 40
-
     def __init__(self, problem: Problem, cpu: Cpu, form: Form) -> None:
         super().__init__(problem, cpu, form)
-        g = self.g
+        g, rates = self.g, self.rates
+        self.pixel_cost = rates.weights_task_pixels
         self.width = min(self.width, round_up(self.outputs, self.lanes))
         self.slab_width = self.width if self.is_thin else LINE_BYTES // self.itemsize
         self.joins_groups = self.outputs % self.width == 0
@@ -37,31 +33,31 @@ class DirectWeights(PanelMethod):
             self.columns = max(self.width, THIN_SLICE_BYTES // self.itemsize // copies // ceil_div(max(g.taps), 8) ** 2)
             pixel_bytes = min(self.columns, self.outputs) * self.itemsize * (1 + copies * read)
             self.pixels = min(max(96, cpu.l2_bytes // 2 // pixel_bytes), CARRIED_PIXELS)
-            self.column_cost = THIN_COLUMN_COST / g.tap_count
+            self.column_cost = rates.thin_task_columns / g.tap_count
         else:
             # A box's panel of y and slab of x stay close to L1, but a filter's halo wants a larger box.
             pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
-            box_bytes = max(L1_BYTES * (2 if skips else 8), (g.tap_count > 1) * cpu.l2_bytes // 8)
+            box_bytes = max(rates.l1_bytes * (2 if skips else 8), (g.tap_count > 1) * cpu.l2_bytes // 8)
             box_bytes *= 2 if g.taps[0] > 1 else 1
             self.pixels = box_bytes // pixel_bytes
             self.most_inputs = BLOCK_CHANNELS * (2 if self.x_in_place else 1)
             self.columns = BLOCK_CHANNELS * (1 if self.inputs > 32 else 4)
-            self.column_cost = self.input_cost = 16 / g.tap_count + 12 * (g.groups > 1)
+            columns, for_groups = rates.weights_task_columns
+            self.column_cost = self.input_cost = columns / g.tap_count + for_groups * (g.groups > 1)
 
         self.cycles = self.product_cycles(self.inputs) + self.spread_cycles() + self.memory_cycles()
-        self.cycles += 2 * g.weight_count
+        self.cycles += rates.weight_cycles * g.weight_count
         if not self.x_in_place:
-            self.cycles += self.copy_cycles(nbytes(self.image), g.groups * self.inputs) + 3 * g.x_pixels
+            self.cycles += self.image_copy_cycles() + rates.copy_pixel_cycles * g.x_pixels
         if not self.y_in_place:
-            self.cycles += self.copy_cycles(nbytes(self.out), self.groups * self.outputs) + 3 * g.y_pixels
+            self.cycles += self.out_copy_cycles() + rates.copy_pixel_cycles * g.y_pixels
 
     def _reads_in_place(self, skips_padding: bool) -> tuple[bool, bool]:
         """For x and y. Pixels that are far apart crowd into a few sets of L1, so each use fetches them from L2."""
         problem, g = self.problem, self.g
         if self.is_thin or not problem.channels_last or problem.src.dtype != problem.wide:
             return False, False
-        # Only AVX-512 does enough with each value of x to hide that.
-        is_near = g.stride[2] * g.groups * self.inputs * self.itemsize <= NEAR_PIXEL_BYTES or self.cpu.isa == "avx512"
+        is_near = g.stride[2] * g.groups * self.inputs * self.itemsize <= self.rates.near_pixel_bytes
         needs_padding = not skips_padding and problem.is_padded
         is_reused = self.groups * self.outputs > self.width and g.columns > FEW_ROWS
         return is_near and not needs_padding, self.outputs % self.lanes == 0 and not is_reused

@@ -1,0 +1,1 @@
+"""The microkernel: a tile of sums in registers."""

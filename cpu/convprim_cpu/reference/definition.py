@@ -9,14 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from convprim_conf.planning.machine import Cpu
-from convprim_conf.planning.plan import Conf
-from convprim_conf.problem.problem import DST, SRC, WEIGHTS, Problem
-from convprim_conf.problem.quant import Quant
-from convprim_conf.problem.spec import Spec
-from convprim_conf.runtime.backend import Argument, Kernel
-from convprim_conf.runtime.scratchpad import book
-from convprim_conf.runtime.view import View
+from convprim_conf.planning import Conf, Cpu
+from convprim_conf.problem import DST, SRC, WEIGHTS, Problem, Quant, Spec
+from convprim_conf.runtime import Argument, Kernel, View, book
 from convprim_cpu.reference.post_ops import BINARY, UNARY
 
 Array: TypeAlias = NDArray[Any]

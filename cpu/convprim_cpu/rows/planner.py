@@ -2,13 +2,10 @@
 
 import math
 
-from convprim_conf.planning.machine import Cpu
-from convprim_conf.planning.plan import PackedFormat, require
-from convprim_conf.problem.dtypes import FLOATS
-from convprim_conf.problem.geometry import round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.runtime.abi import shared_size
-from convprim_cpu.micro.tiles import COPY_CYCLES_PER_BYTE, L1_BYTES, SHORT_RUN, STRIDED_CYCLES_PER_VALUE
+from convprim_conf.planning import Cpu, PackedFormat, require
+from convprim_conf.problem import FLOATS, Box, Problem, round_up
+from convprim_conf.runtime import shared_size
+from convprim_cpu.micro.tiles import SHORT_RUN
 from convprim_cpu.tasks.method import Buffers, Cut, Method
 
 MAX_CHANNELS = 8  # in a group, on the side that has fewer
@@ -16,43 +13,41 @@ MOST_RUN_ROWS = shared_size("most_run_rows")
 TRANSPOSED_CHANNELS = 8  # that pass between planes and channels last together
 STAGED_PIXELS = 384  # of a row; whole runs of every length
 LEAST_SQUARE_VECTORS = shared_size("least_square_vectors")
-ROW_CYCLES = 40  # to copy or to start one
 
 
 class Rows(Method):
+    kernel = "rows"
     joins_samples = joins_groups = False
 
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         super().__init__(problem, cpu)
-        g, run = self.g, SHORT_RUN * self.lanes
+        g, rates, run = self.g, self.rates, SHORT_RUN * self.lanes
+        self.pixel_cost = rates.rows_task_pixels[self.for_weights]
         self.unit = (1, 1 if self.for_weights else 2, run)
         if self.for_weights:
-            self.width, self.columns, self.pixel_cost, self.column_cost, self.input_cost = 1, self.outputs, 2000, 1, 1
+            self.width, self.columns, self.column_cost, self.input_cost = 1, self.outputs, 1, 1
             # See row_products.cpp. Squares of taps load little, so their boxes may fill much of L2.
             has_squares = min(g.taps[1:]) >= 3 and self.steps[1] == g.dilation[1]
-            self.pixels = (cpu.l2_bytes // 5 if has_squares else 2 * L1_BYTES) // self.itemsize
+            self.pixels = (cpu.l2_bytes // 5 if has_squares else 2 * rates.l1_bytes) // self.itemsize
             is_by_squares = has_squares and math.prod(self.size) >= LEAST_SQUARE_VECTORS * self.lanes
-            vector_cycles = 0.75 if is_by_squares else 1.1 if cpu.isa == "avx512" else 0.85
+            vector_cycles = rates.rows_weights_product_cycles[not is_by_squares]
         else:
             self.width = self.columns = self.outputs
-            self.pixels, self.pixel_cost = cpu.l2_bytes // (4 * self.itemsize * self.inputs), 500
+            self.pixels = cpu.l2_bytes // (4 * self.itemsize * self.inputs)
             self.packed_format = PackedFormat(f"cpu:{problem.kernel_pass} rows", problem.wide_weight_bytes)
-            vector_cycles = 0.62 if self.size[1] > 1 and self.steps[1] == g.dilation[1] else 0.9
+            vector_cycles = rates.rows_product_cycles[self.size[1] == 1 or self.steps[1] != g.dilation[1]]
         rows, vectors = self.all_pixels // self.size[2], round_up(self.size[2], run) // self.lanes
         # A short row leaves too few sums to keep the multipliers busy.
-        products = g.weight_count * rows * max(vectors * vector_cycles, 2.5)
+        products = g.weight_count * rows * max(vectors * vector_cycles, rates.rows_least_tap_cycles)
         is_strided = problem.channels_last and g.groups * max(self.inputs, self.outputs) > 1
-        copying = problem.image_bytes * (
-            STRIDED_CYCLES_PER_VALUE / self.image.dtype.itemsize if is_strided else COPY_CYCLES_PER_BYTE
-        )
-        self.cycles = (
-            products + copying + self.memory_cycles() + rows * g.groups * (self.inputs + self.outputs) * ROW_CYCLES
-        )
+        byte_cycles = rates.strided_value_cycles / self.image.dtype.itemsize if is_strided else rates.copy_byte_cycles
+        self.cycles = products + problem.image_bytes * byte_cycles + self.memory_cycles()
+        self.cycles += rows * g.groups * (self.inputs + self.outputs) * rates.row_cycles
 
-    def has_strips(self, box: tuple[int, int, int, int]) -> tuple[bool, ...]:
+    def has_strips(self, box: Box) -> tuple[bool, ...]:
         return super().has_strips(self._widened(box))
 
-    def _widened(self, box: tuple[int, int, int, int]) -> tuple[int, int, int, int]:
+    def _widened(self, box: Box) -> Box:
         return *box[:3], round_up(box[3], self.unit[2])
 
     def buffers(self, cut: Cut) -> Buffers:

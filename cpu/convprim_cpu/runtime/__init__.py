@@ -1,0 +1,1 @@
+"""The library, its threads, and the host as a device."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from convprim_conf.runtime.abi import ffi
+from convprim_conf.runtime import by_name, ffi
 from convprim_cpu.runtime.library import lib
 
 GEMMS = ("cblas_sgemm", "cblas_dgemm", "cblas_cgemm", "cblas_zgemm")
@@ -36,7 +36,7 @@ def connect() -> Blas | None:
         *gemms, get_threads, set_threads = (
             ffi.cast("void*", at) for at in (*found.gemms, found.get_threads, found.set_threads)
         )
-        lib.cp_cpu_use_blas([(gemms, found.has_64_bit_sizes, get_threads, set_threads, found.threads_are_per_caller)])
+        lib.cp_cpu_use_blas([by_name("cp_blas", found, gemms=gemms, get_threads=get_threads, set_threads=set_threads)])
     return found
 
 

@@ -2,12 +2,8 @@
 
 import numpy as np
 
-from convprim_conf.problem.errors import OutOfMemoryError
-from convprim_conf.runtime.abi import ffi
-from convprim_conf.runtime.allocator import Block, Pool
-from convprim_conf.runtime.backend import Device
-from convprim_conf.runtime.scratchpad import ALIGNMENT
-from convprim_conf.runtime.view import View
+from convprim_conf.problem import OutOfMemoryError
+from convprim_conf.runtime import ALIGNMENT, Block, Device, Pool, View, ffi
 
 
 class Host(Device):

@@ -7,11 +7,19 @@ extern "C" {
 typedef enum { CP_GENERIC, CP_AVX2, CP_AVX512 } cp_isa;
 typedef enum { CP_GEMM, CP_DIRECT, CP_SLIDING, CP_WINOGRAD, CP_ROWS } cp_cpu_impl;
 
-// See ConvGemmConf in gemm/planner.py.
+// See convprim_conf/planning/gemm_conf.py.
+typedef struct {
+  int64_t pixels, y_channels, columns, x_box[4], x_channels;
+} cp_gemm_blocks;
+
+typedef struct {
+  int64_t group_threads, batch_threads, space_threads;
+} cp_balance;
+
 typedef struct {
   int uses_blas, is_pointwise, inner_threading, pixels_first, blocks_span_samples;
-  int64_t pixel_block, y_channel_block, column_block, x_box[4], x_channel_block;
-  int64_t group_threads, batch_threads, space_threads;
+  cp_gemm_blocks blocks;
+  cp_balance balance;
   cp_region columns, y_block, a_block, accumulator, totals, weights, weights_block;
 } cp_gemm_conf;
 

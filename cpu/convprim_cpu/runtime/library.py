@@ -6,8 +6,8 @@ from pathlib import Path
 
 import threadpoolctl
 
-from convprim_conf.planning.machine import ISAS, Cpu
-from convprim_conf.problem.errors import BackendError
+from convprim_conf.planning import ISAS, Cpu
+from convprim_conf.problem import BackendError
 from convprim_conf.runtime import abi
 
 MAX_THREADS = 4096

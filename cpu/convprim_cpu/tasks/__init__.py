@@ -1,0 +1,1 @@
+"""How the tuned implementations cut a pass into tasks."""

@@ -1,6 +1,6 @@
 """Plans the bias gradient, which every CPU implementation of backward-weights runs the same way."""
 
-from convprim_conf.problem.problem import Problem
+from convprim_conf.problem import Problem
 
 MAX_PARTS = 64
 SUM_BYTES = 16  # a complex128 at most

@@ -1,8 +1,8 @@
 """The float64 totals of backward-weights on the CPU; see long_sums.h."""
 
+from convprim_conf.problem import Problem
 from convprim_conf.problem.dtypes import SIGNIFICANT_BITS
-from convprim_conf.problem.problem import Problem
-from convprim_conf.runtime.abi import shared_size
+from convprim_conf.runtime import shared_size
 
 CARRIED_PIXELS = shared_size("carried_pixels")
 

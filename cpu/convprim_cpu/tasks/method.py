@@ -5,32 +5,20 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from convprim_conf.planning.machine import CPU_CLOCK_HZ, Cpu
-from convprim_conf.planning.plan import Conf, OverLimit, PackedFormat, require
-from convprim_conf.problem.geometry import ceil_div, even_block, round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.spec import nbytes
-from convprim_conf.runtime.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
-from convprim_cpu.micro.tiles import (
-    COPY_CYCLES_PER_BYTE,
-    LINE_BYTES,
-    MEMORY_CYCLES_PER_BYTE,
-    STRIDED_CYCLES_PER_VALUE,
-    TILE_VECTORS,
-    TRANSPOSE_CYCLES_PER_VALUE,
-    Form,
-)
+from convprim_conf.planning import Conf, Cpu, OverLimit, PackedFormat, require
+from convprim_conf.problem import Box, Problem, ceil_div, even_block, nbytes, round_up
+from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book
+from convprim_cpu.micro.tiles import LINE_BYTES, TILE_VECTORS, Form
+from convprim_cpu.rates import rates_of
 from convprim_cpu.tasks.bias_gradient import plan_bias_gradient
 from convprim_cpu.tasks.long_sums import totals_bytes
 
 # Whether a task reads the image where it is, or copies what it needs without or with the padding.
 Copy: TypeAlias = Literal["in_place", "clipped", "padded"]
-Box: TypeAlias = tuple[int, int, int, int]  # samples, d, h, w
 
 MAX_SEARCH_STEPS = 16
 GOOD_BALANCE = 1.025
 WORST_BALANCE = 1.25  # unless no cut does better
-LATE_THREAD_COST = 0.04  # of one task: more tasks let the other threads make up for a late one
 LEAST_WIDTH = 24  # of a box that gives up width for a smaller halo
 LEAN_LEVELS_WITH_PARTS = 3
 NO_STRIPS = (False, False, False)
@@ -71,7 +59,7 @@ class ConvBoxedConf(Conf):
     # Backward-weights spares the copy of an image that has adjacent channels of the right type.
     x_in_place: bool = field(default=False, repr=False)
     y_in_place: bool = field(default=False, repr=False)
-    slides: bool = field(default=False, repr=False)
+    kernel: str = field(repr=False)
     inner_panels: int = field(default=0, repr=False)  # that take turns on one tile of pixels
     sections: int = field(default=1, repr=False)  # of the inputs, that pass over a box one after the other
 
@@ -87,6 +75,7 @@ class Buffers(NamedTuple):
 class Method(ABC):
     """One way to run a pass. Subclasses say what size of task suits them, and what it needs and costs."""
 
+    kernel = "direct"  # the native code that runs it
     form: Form = "broadcast"
     copy: Copy = "padded"
     x_in_place = False  # of backward-weights, where `copy` says how the padding is treated
@@ -103,7 +92,7 @@ class Method(ABC):
     cycles = 0.0  # for one thread
 
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
-        self.problem, self.cpu = problem, cpu
+        self.problem, self.cpu, self.rates = problem, cpu, rates_of(cpu)
         self.g = g = problem.geometry
         self.backward, self.for_weights = problem.kernel_pass == "backward_data", problem.pass_ == "backward_weights"
         require(not self.backward or g.padding_mode == "zeros", "takes backward-data only with zero padding")
@@ -115,7 +104,6 @@ class Method(ABC):
         self.size, self.image_size = (g.x_size, g.y_size) if self.backward else (g.y_size, g.x_size)
         self.steps: tuple[int, ...] = (1, 1, 1) if self.backward else g.stride
         self.phases: tuple[int, ...] = g.stride if self.backward else (1, 1, 1)
-        self.reach = g.reach
         self.all_pixels = g.batch * math.prod(self.size)
         self.most_inputs = self.inputs
 
@@ -126,7 +114,7 @@ class Method(ABC):
         """Whether a strip for each tap makes a shorter patch. One with strips always holds its padding."""
         if not self.takes_strips:
             return NO_STRIPS
-        axes = zip(box[1:], self.g.taps, self.steps, self.phases, self.reach, strict=True)
+        axes = zip(box[1:], self.g.taps, self.steps, self.phases, self.g.reach, strict=True)
         strips = tuple(
             phases == 1 and side * taps <= (side - 1) * step + reach for side, taps, step, phases, reach in axes
         )
@@ -144,7 +132,7 @@ class Method(ABC):
     def _patch_pixels(self, box: Box, strips: tuple[bool, ...]) -> int:
         pixels, clips = box[0], self._clips and not any(strips)
         for axis, side in enumerate(box[1:]):
-            extent = ((side - 1) * self.steps[axis] + self.reach[axis]) // self.phases[axis] + 1
+            extent = ((side - 1) * self.steps[axis] + self.g.reach[axis]) // self.phases[axis] + 1
             pixels *= (
                 side * self.g.taps[axis] if strips[axis] else min(extent, self.image_size[axis]) if clips else extent
             )
@@ -155,31 +143,40 @@ class Method(ABC):
         if self.copy == "in_place" or max(self.g.dilation) == 1:
             return 0
         copies = self._boxes(box) * self.patch_pixels(box) / max(1, self.g.batch * math.prod(self.image_size))
-        return max(0, copies - 1) * self.copy_cycles(nbytes(self.image), self.g.groups * self.problem.gemm_channels[0])
+        return max(0, copies - 1) * self.image_copy_cycles()
 
     def slab_values(self, pixels: int, channels: int, width: int) -> int:
         """See Slabs in patch.h."""
         line = LINE_BYTES // self.itemsize
         return ceil_div(channels, width) * (ceil_div(pixels * width, line) | 1) * line
 
-    def copy_cycles(self, spec_bytes: int, channels: int) -> float:
+    def image_copy_cycles(self) -> float:
+        return self._copy_cycles(nbytes(self.image), self.g.groups * self.inputs)
+
+    def out_copy_cycles(self) -> float:
+        return self._copy_cycles(nbytes(self.out), self.groups * self.outputs)
+
+    def _copy_cycles(self, spec_bytes: int, channels: int) -> float:
         """To copy an image of this size to or from channels last."""
         values = spec_bytes / self.image.dtype.itemsize
         if self.problem.channels_last or channels == 1:
-            return values * self.itemsize * COPY_CYCLES_PER_BYTE
-        return values * (TRANSPOSE_CYCLES_PER_VALUE if channels >= 8 else STRIDED_CYCLES_PER_VALUE)
+            return values * self.itemsize * self.rates.copy_byte_cycles
+        return values * (self.rates.transpose_value_cycles if channels >= 8 else self.rates.strided_value_cycles)
 
     def memory_cycles(self) -> float:
-        return (self.problem.image_bytes + nbytes(self.problem.weights)) * MEMORY_CYCLES_PER_BYTE
+        return (self.problem.image_bytes + nbytes(self.problem.weights)) * self.rates.memory_byte_cycles
 
     def least_seconds(self) -> float:
         """No cut beats this, which needs no search."""
-        return self.cycles / CPU_CLOCK_HZ / self.cpu.useful_threads(self.cycles / CPU_CLOCK_HZ)
+        return self.cycles / self.rates.clock_hz / self._useful_threads()
+
+    def _useful_threads(self) -> int:
+        return self.rates.useful_threads(self.cpu, self.cycles / self.rates.clock_hz)
 
     def plan(self, limit: int | None) -> ConvBoxedConf:
         """Shrinks the tasks, and then sheds threads, until the scratch fits."""
         usual = WORKING_BYTES + (self.packed_format.nbytes if self.packed_format else 0)
-        threads, lean = self.cpu.useful_threads(self.cycles / CPU_CLOCK_HZ), 0
+        threads, lean = self._useful_threads(), 0
         while True:
             conf = self._conf(threads, lean)
             fits_by_default = conf.scratch.strided_bytes <= usual + nbytes(self.image)
@@ -202,7 +199,7 @@ class Method(ABC):
         threads, buffers = max(1, min(threads, tasks)), self.buffers(cut)
         bias_parts, bias_bytes = plan_bias_gradient(self.problem, threads)
         return ConvBoxedConf(
-            seconds=(self.cycles + self._halo_cycles(cut.box)) / CPU_CLOCK_HZ * slowdown / threads,
+            seconds=(self.cycles + self._halo_cycles(cut.box)) / self.rates.clock_hz * slowdown / threads,
             scratch=self._book(cut, buffers, threads, tasks, bias_bytes),
             packed_format=self.packed_format,
             isa=self.cpu.isa,
@@ -220,6 +217,7 @@ class Method(ABC):
             has_strips=self.has_strips(cut.box),
             bias_parts=bias_parts,
             panel_width=self.width,
+            kernel=self.kernel,
             **buffers.fields,
         )
 
@@ -262,7 +260,8 @@ class Method(ABC):
             tasks, imbalance, task_pixels = self._balance(cut, threads)
             columns, inputs = cut.groups * cut.outputs, cut.inputs
             costs = [self.pixel_cost / task_pixels, self.column_cost / columns, self.input_cost / inputs]
-            lateness = (threads > 1) * LATE_THREAD_COST * threads / max(tasks, 1)
+            # More tasks let the other threads make up for a late one.
+            lateness = (threads > 1) * self.rates.late_thread_tasks * threads / max(tasks, 1)
             found.append(((imbalance + lateness) * (1 + sum(costs) - unavoidable), cut, tasks, imbalance))
             can_shrink = (
                 splits_pixels and pixels > 1,
@@ -304,7 +303,7 @@ class Method(ABC):
         wanted = [1, 1]
         if self.copy != "in_place" and not self.x_in_place:
             wanted = [
-                min(self.size[i], max(self.unit[i], 2 * min(self.reach[i], 2 * self.g.taps[i]) // self.steps[i]))
+                min(self.size[i], max(self.unit[i], 2 * min(self.g.reach[i], 2 * self.g.taps[i]) // self.steps[i]))
                 for i in (0, 1)
             ]
         sides = [1, 1, 1]

@@ -2,52 +2,36 @@
 
 import math
 
-from convprim_conf.planning.machine import Cpu
-from convprim_conf.planning.plan import PackedFormat, require
-from convprim_conf.problem.dtypes import FLOATS
-from convprim_conf.problem.geometry import ceil_div, round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.spec import nbytes
-from convprim_conf.runtime.scratchpad import WORKING_BYTES
-from convprim_cpu.micro.tiles import (
-    LINE_BYTES,
-    MEMORY_CYCLES_PER_BYTE,
-    ROW_BYTES,
-    STAGED_CHANNELS,
-    TILE_CYCLES,
-    TILE_ROWS,
-    step_cycles,
-)
+from convprim_conf.planning import Cpu, PackedFormat, require
+from convprim_conf.problem import FLOATS, Problem, ceil_div, nbytes, round_up
+from convprim_conf.runtime import WORKING_BYTES
+from convprim_cpu.micro.tiles import LINE_BYTES, ROW_BYTES, STAGED_CHANNELS, TILE_ROWS, step_cycles
 from convprim_cpu.tasks.method import Buffers, ConvBoxedConf, Cut, Method
 
 TILE_SIDE, PRODUCTS = 4, 36
-TRANSFORM_CYCLES = 170  # for one vector of one tile, with its trip through the cache
 WEIGHTS_TASK_TILES = 64
 WEIGHTS_TASK_CHANNELS = 128
 
 
 class Winograd(Method):
+    kernel = "winograd"
     unit = (1, TILE_SIDE, TILE_SIDE)
     joins_groups = takes_strips = False
 
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         super().__init__(problem, cpu)
-        g = self.g
+        g, rates = self.g, self.rates
         self.depth_taps = g.taps[0]
         self.all_tiles = g.batch * self.size[0] * ceil_div(self.size[1], TILE_SIDE) * ceil_div(self.size[2], TILE_SIDE)
         in_vectors, out_vectors = ceil_div(self.inputs, self.lanes), ceil_div(self.outputs, self.lanes)
         self.filter_vectors = g.groups * self.depth_taps * self.inputs * out_vectors
-        row = step_cycles("broadcast", min(out_vectors, self.width // self.lanes)) / min(
-            out_vectors, self.width // self.lanes
-        )
+        panel_vectors = min(out_vectors, self.width // self.lanes)
+        row = step_cycles("broadcast", panel_vectors, rates) / panel_vectors
         self.cycles = self.all_tiles * PRODUCTS * self.filter_vectors * row + self.memory_cycles()
-        self.cycles += (
-            self.all_tiles
-            * g.groups
-            * (in_vectors * (1.5 if self.depth_taps > 1 else 1) + out_vectors)
-            * TRANSFORM_CYCLES
-        )
-        self.cycles += self.copy_cycles(nbytes(self.image), g.groups * self.inputs) * 1.5
+        transforms = self.all_tiles * g.groups * (in_vectors * (1.5 if self.depth_taps > 1 else 1) + out_vectors)
+        self.cycles += transforms * rates.winograd_transform_cycles
+        self.cycles += self.image_copy_cycles() * rates.halo_slowdown
+        self.filter_cycles = self.filter_vectors * rates.winograd_transform_cycles
 
     def tiles(self, cut: Cut) -> tuple[int, int, int]:
         """A box's, its patch's, and the pixels in one plane of the patch."""
@@ -73,13 +57,12 @@ class WinogradImage(Winograd):
         tiles = 48 if weight_bytes <= 16 * cpu.l2_bytes else 108
         self.pixels = tiles * (2 if self.depth_taps > 1 else 1) * TILE_SIDE**2
         self.columns = self.outputs
-        self.pixel_cost = (TILE_ROWS if weight_bytes <= 16 * cpu.l2_bytes else 16) * TILE_SIDE**2
-        self.column_cost = 16 / self.depth_taps
-        self.cycles += (
-            self.all_tiles * PRODUCTS * self.groups * ceil_div(self.outputs, self.width) * TILE_CYCLES / TILE_ROWS
-        )
+        rates, panels = self.rates, self.groups * ceil_div(self.outputs, self.width)
+        self.pixel_cost = (TILE_ROWS if weight_bytes <= 16 * cpu.l2_bytes else rates.winograd_task_tiles) * TILE_SIDE**2
+        self.column_cost = rates.winograd_task_columns[0] / self.depth_taps
+        self.cycles += self.all_tiles * PRODUCTS * panels * rates.tile_cycles / TILE_ROWS
         # Half of the transform of the weights is counted, since the caller may or may not pack them ahead.
-        self.cycles += weight_bytes * MEMORY_CYCLES_PER_BYTE + self.filter_vectors * TRANSFORM_CYCLES / 2
+        self.cycles += weight_bytes * rates.memory_byte_cycles + self.filter_cycles / 2
 
     def buffers(self, cut: Cut) -> Buffers:
         (tiles, patch_tiles, plane), pitch = self.tiles(cut), round_up(self.inputs, self.lanes)
@@ -91,15 +74,8 @@ class WinogradImage(Winograd):
             "staged": math.prod(cut.box) * staged_panels * self.width,
         }
         always = {name: count * self.itemsize for name, count in values.items()} | {"rows": tiles * ROW_BYTES}
-        return Buffers(
-            always,
-            {},
-            {
-                "patch_pitch": pitch,
-                "staged_pitch": staged_panels * self.width,
-                "staged_panels": staged_panels,
-            },
-        )
+        fields = {"patch_pitch": pitch, "staged_pitch": staged_panels * self.width, "staged_panels": staged_panels}
+        return Buffers(always, {}, fields)
 
 
 class WinogradWeights(Winograd):
@@ -110,13 +86,10 @@ class WinogradWeights(Winograd):
         self.width = min(self.width, round_up(self.outputs, self.lanes))
         self.pixels = WEIGHTS_TASK_TILES * TILE_SIDE**2
         self.most_inputs = self.columns = WEIGHTS_TASK_CHANNELS // (2 if self.depth_taps > 1 else 1)
-        self.pixel_cost, self.column_cost, self.input_cost = (
-            16 * TILE_SIDE**2,
-            12 / self.depth_taps,
-            12 / self.depth_taps,
-        )
-        self.cycles += self.filter_vectors * TRANSFORM_CYCLES + self.g.weight_count * 2
-        self.cycles += self.copy_cycles(nbytes(self.out), self.groups * self.outputs)
+        self.pixel_cost = self.rates.winograd_task_tiles * TILE_SIDE**2
+        self.column_cost = self.input_cost = self.rates.winograd_task_columns[1] / self.depth_taps
+        self.cycles += self.filter_cycles + self.g.weight_count * self.rates.weight_cycles
+        self.cycles += self.out_copy_cycles()
 
     def buffers(self, cut: Cut) -> Buffers:
         tiles, patch_tiles, plane = self.tiles(cut)

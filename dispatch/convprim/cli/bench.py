@@ -14,7 +14,7 @@ from convprim.cli.report import Report, with_progress
 from convprim.cli.stopwatch import CudaStopwatch, HostStopwatch, Stopwatch, race
 from convprim.cli.torch_peer import TorchPeer
 from convprim.cli.trial import Peer, Trial, max_error
-from convprim_conf.problem.problem import PASSES, Pass
+from convprim_conf.problem import PASSES, Pass
 from convprim_gpu.runtime import device as gpus
 
 MAX_PEER_ERROR = 0.05  # peers may trade accuracy for speed, but must compute the same thing

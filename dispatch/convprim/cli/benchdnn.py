@@ -3,7 +3,7 @@
 import re
 
 from convprim.cli.cases import Case
-from convprim_conf.problem.errors import ArgumentError
+from convprim_conf.problem import ArgumentError
 
 EXAMPLE = "mb8ic64ih56oc64kh3ph1"
 _ENTRY = re.compile(r"(g|mb|ic|oc|[iokspd][dhw])([0-9]{1,15})")

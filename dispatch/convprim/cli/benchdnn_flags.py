@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from convprim.cli import options
 from convprim.cli.cases import workloads
-from convprim_conf.problem.dtypes import FLOATS
-from convprim_conf.problem.errors import ArgumentError
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import FLOATS, PASSES, ArgumentError
 
 # The first kind says how benchdnn itself runs and reports, and the second what it computes.
 _HARNESS = (

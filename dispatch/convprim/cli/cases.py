@@ -7,8 +7,8 @@ from typing import Any
 
 from convprim import ConvDesc, ConvTransposeDesc, Spec
 from convprim._descriptor import Descriptor
+from convprim_conf.problem import Pass
 from convprim_conf.problem.options import Purpose
-from convprim_conf.problem.problem import Pass
 
 
 @dataclass(frozen=True)

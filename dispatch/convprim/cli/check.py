@@ -12,14 +12,11 @@ from convprim import _environment, post, testing
 from convprim.cli import options
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_cases, random_inputs, results
-from convprim.cli.repertoires import FLOAT_TYPES, REPERTOIRES, describe_on
+from convprim.cli.repertoires import REPERTOIRES, describe_on
 from convprim.cli.report import Report, with_progress
-from convprim_conf.planning.machine import ISAS
-from convprim_conf.problem import arguments
-from convprim_conf.problem.problem import Pass, Problem
+from convprim_conf.planning import FLOAT_TYPES, ISAS, Repertoire
+from convprim_conf.problem import Pass, Problem, arguments
 from convprim_cpu.runtime import library
-
-TAKE_EVERY_PROBLEM = ("cpu:im2col", "cpu:gemm", "cuda:simt")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +77,7 @@ def _check_one(tally: Report, case: Case, pass_: Pass, dtype: str, layout: str, 
             desc = describe_on(tally["impl"], case, pass_, dtype, layout, bias=True, post_ops=post_ops)
     except convprim.UnsupportedError as error:
         tally["declined"] += 1
-        if tally["impl"] in TAKE_EVERY_PROBLEM:
+        if REPERTOIRES[tally["impl"]]._replace(samples=()) == Repertoire():  # it takes every problem
             tally["failures"].append(str(error))
         return
     tally["ran"] += 1

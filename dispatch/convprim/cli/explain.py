@@ -5,7 +5,7 @@ import argparse
 from convprim._environment import BACKENDS
 from convprim.cli import benchdnn, options
 from convprim.cli.report import Report
-from convprim_conf.problem.problem import PASSES
+from convprim_conf.problem import PASSES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

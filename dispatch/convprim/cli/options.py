@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Callable, Mapping, Sequence
 
-from convprim_conf.problem.dtypes import FLOATS, SHORT_NAMES
+from convprim_conf.problem import FLOATS
+from convprim_conf.problem.dtypes import SHORT_NAMES
 
 
 def _reader(spellings: Mapping[str, str]) -> Callable[[str], str]:

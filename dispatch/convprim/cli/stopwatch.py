@@ -9,7 +9,8 @@ import numpy as np
 
 from convprim import Spec, testing
 from convprim._arrays import import_cupy
-from convprim_conf.problem.dtypes import BFLOAT16, wide
+from convprim_conf.problem import BFLOAT16
+from convprim_conf.problem.dtypes import wide
 
 Work = Callable[[], object]
 ROUNDS = 5

@@ -10,8 +10,8 @@ from convprim import Primitive, Spec, testing
 from convprim._transfer import to_numpy
 from convprim.cli.cases import Case, arranged
 from convprim.cli.stopwatch import Stopwatch, Work
+from convprim_conf.problem import DST, SRC, WEIGHTS, Pass, Problem
 from convprim_conf.problem.dtypes import as_dtype
-from convprim_conf.problem.problem import DST, SRC, WEIGHTS, Pass, Problem
 from convprim_cpu.reference.definition import compute
 
 SAMPLED_CHANNELS = 3

@@ -1,0 +1,1 @@
+"""What the CUDA implementations share."""

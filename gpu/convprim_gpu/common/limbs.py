@@ -1,7 +1,6 @@
 """How float32 reaches 16-bit tensor cores. See limbs.cuh."""
 
-from convprim_conf.problem.dtypes import FLOAT32
-from convprim_conf.problem.problem import Problem
+from convprim_conf.problem import FLOAT32, Problem
 
 _LIMBS = {"strict": 3, "tf32": 2, "bf16": 1}
 

@@ -2,11 +2,9 @@
 
 from typing import Literal
 
-from convprim_conf.planning.plan import PackedFormat, require
-from convprim_conf.problem.geometry import Geometry, round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.spec import nbytes
-from convprim_conf.runtime.scratchpad import WORKING_BYTES
+from convprim_conf.planning import PackedFormat, require
+from convprim_conf.problem import Geometry, Problem, nbytes, round_up
+from convprim_conf.runtime import WORKING_BYTES
 
 DERIVED_ALIGNMENT = 256
 REDUCE_VECTOR = 4

@@ -6,22 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim_conf.planning.machine import Gpu
-from convprim_conf.planning.plan import Declined, require
-from convprim_conf.problem.dtypes import FLOAT32, HALVES
-from convprim_conf.problem.geometry import ceil_div, round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.spec import nbytes
+from convprim_conf.planning import Declined, Gpu, require
+from convprim_conf.problem import FLOAT32, HALVES, Problem, ceil_div, nbytes, round_up
 from convprim_gpu.common.limits import CACHE_LINE_BYTES, resident_by_memory
 from convprim_gpu.common.weights import by_taps
-from convprim_gpu.hopper.boxes import (
-    HEADER_BYTES,
-    MAX_SPAN,
-    STAGES,
-    Boxes,
-    ConvBoxesConf,
-    Layout,
-)
+from convprim_gpu.hopper.boxes import HEADER_BYTES, MAX_SPAN, STAGES, Boxes, ConvBoxesConf, Layout
 
 MAX_TAPS = 81
 MOST_PAIRED_TAPS = 25
@@ -32,8 +21,6 @@ LINE_JOBS = ((1, 1, 15), (1, 1, 7), (1, 1, 2))
 MAX_JOB_BYTES = 256  # of a stage, for each thread. Few taps wait on memory, and do better with half.
 SPARE_REGISTERS = 36
 RESIDENT_THREADS = {80: 768, 128: 512, 168: 384, 248: 256}  # by a thread's registers
-INSTRUCTION_CYCLES = 0.32  # for a warp, on a busy multiprocessor
-OWN_INSTRUCTION_CYCLES = 2.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +67,7 @@ class DepthwiseBoxes(Boxes):
         """Slices are whole pixels, whole cache lines, or a warp wide."""
         widths = {min(self.g.groups, count) for count in (CACHE_LINE_BYTES // self.itemsize, 32 * work.vector)}
         widths |= {self.g.groups} if self.g.groups <= MAX_SPAN else set()
-        job_pixels = work.instructions * INSTRUCTION_CYCLES / (work.vector * self.itemsize)
+        job_pixels = work.instructions * self.rates.instruction_cycles / (work.vector * self.itemsize)
         for channels, most_threads in itertools.product(sorted(widths), (128, 256)):
             lanes = channels // work.vector
             if cut := self.cut(work.job, most_threads // lanes, job_pixels, trims=False):
@@ -97,8 +84,8 @@ class DepthwiseBoxes(Boxes):
     def weigh(self, layout: Layout, work: Work) -> float:
         # The fullest of the four schedulers sets the pace.
         warps = round_up(layout.resident * layout.threads // 32, 4) / layout.resident
-        busy = warps * work.instructions * INSTRUCTION_CYCLES
-        return self.seconds(layout, busy, max(busy, work.instructions * OWN_INSTRUCTION_CYCLES))
+        busy = warps * work.instructions * self.rates.instruction_cycles
+        return self.seconds(layout, busy, max(busy, work.instructions * self.rates.depthwise_own_instruction_cycles))
 
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvDepthwiseConf:

@@ -5,28 +5,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim_conf.planning.machine import LAUNCH_SECONDS, Gpu
-from convprim_conf.planning.plan import Conf, require
-from convprim_conf.problem.dtypes import FLOATS
-from convprim_conf.problem.geometry import ceil_div
-from convprim_conf.problem.problem import Problem
-from convprim_conf.runtime.scratchpad import book, working_room
-from convprim_gpu.common.limits import MAX_NARROW_COORDINATE, coordinate_bound
+from convprim_conf.planning import Conf, Gpu, require
+from convprim_conf.problem import FLOATS, Problem, ceil_div
+from convprim_conf.runtime import book, working_room
+from convprim_gpu.common.limits import MAX_NARROW_COORDINATE, MAX_UNROLLED_PRODUCTS, coordinate_bound
 from convprim_gpu.common.weights import by_taps
+from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
 
 FEW_CHANNELS = 32
 MAX_WEIGHTS = 2**28
 MAX_THREADS = 2**37
 MAX_REGISTERS = 136  # for values; addresses need the rest
-MAX_UNROLLED_PRODUCTS = 1100
 RUNS = (2, 4, 7, 8, 14, 16, 28)
 VECTORS = (1, 2, 4)
 THREADS_PER_MULTIPROCESSOR = 1024  # that backward-weights starts
-INSTRUCTIONS_PER_CYCLE = 85  # of 128 at best
-PASS_SLOWDOWNS = {"forward": 0.75, "backward_data": 0.9, "backward_weights": 1.1}  # against that count, on an H100
-MEMORY_SLOWDOWN = 1.22
-REPEATING_SLOWDOWN = 1.4  # under a padding mode
 
 
 class Block(NamedTuple):
@@ -114,13 +107,14 @@ class _Walk:
         return self.g.tap_count // self.taps * (1 if block.lanewise else self.inputs // block.in_vector)
 
     def seconds(self, block: Block, gpu: Gpu) -> float:
+        issue_rate = rates_of(gpu).direct_instructions_per_cycle
         run_count = self.g.batch * math.prod(self.runs(block)) * self.out_blocks(block)
         widening = self.problem.src.dtype.itemsize == 2
         products = block.run * self.taps * self.pairs(block) * (2 if self.problem.wide.itemsize == 8 else 1)
         # With a block or two of outputs, the lanes take separate pixels, and a load takes a cycle for each cache line.
         pixel_bytes = self.g.groups * self.inputs * self.problem.src.dtype.itemsize if self.problem.channels_last else 4
         cache_lines = min(32, pixel_bytes // 4) if self.out_blocks(block) <= 2 else 1
-        loading = self.window(block) * max(5 + widening * block.in_vector, cache_lines * INSTRUCTIONS_PER_CYCLE // 32)
+        loading = self.window(block) * max(5 + widening * block.in_vector, cache_lines * issue_rate // 32)
         lines: float = self.lines(block)
         if self.for_weights:
             instructions = lines * (products + loading + block.run * (5 + widening * block.out_vector) + 90)
@@ -133,9 +127,7 @@ class _Walk:
         crowding = 1 + max(0, self.registers(block) - 64) / 256
         threads = run_count * (lines if self.for_weights else 1)
         busy = min(1.0, max(threads, 1) / (gpu.multiprocessors * 512))
-        return (
-            run_count * instructions * crowding / (INSTRUCTIONS_PER_CYCLE * gpu.multiprocessors * gpu.clock_hz * busy)
-        )
+        return run_count * instructions * crowding / (issue_rate * gpu.multiprocessors * gpu.clock_hz * busy)
 
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
@@ -190,21 +182,21 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
 
 def least_seconds(problem: Problem, gpu: Gpu) -> float:
     """No plan beats this, which is much quicker to find."""
-    multiplying = problem.least_flops / 2 / (INSTRUCTIONS_PER_CYCLE * gpu.multiprocessors * gpu.clock_hz)
+    issue_rate = rates_of(gpu).direct_instructions_per_cycle
+    multiplying = problem.least_flops / 2 / (issue_rate * gpu.multiprocessors * gpu.clock_hz)
     return _seconds(problem, gpu, multiplying * (0.5 if problem.has_phases else 1))
 
 
 def _seconds(problem: Problem, gpu: Gpu, computing: float) -> float:
-    g, for_weights = problem.geometry, problem.pass_ == "backward_weights"
-    # A warp shares the weights of a single filter. Narrow loads of x, once for each line of taps, waste bandwidth.
-    computing *= PASS_SLOWDOWNS[problem.kernel_pass] * (
-        1.25 if g.x_channels * g.y_channels > 1 else 0.82 if g.groups == 1 else 1
-    )
-    computing *= 1 if g.padding_mode == "zeros" else REPEATING_SLOWDOWN
-    moving = problem.image_bytes / gpu.bytes_per_second * MEMORY_SLOWDOWN
-    moving *= 1.15 if for_weights and problem.src.dtype.itemsize == 2 else 1
+    g, rates, for_weights = problem.geometry, rates_of(gpu), problem.pass_ == "backward_weights"
+    lanewise = rates.direct_one_filter_slowdown if g.groups == 1 else 1
+    by_channels = rates.direct_channels_slowdown if g.x_channels * g.y_channels > 1 else lanewise
+    computing *= rates.direct_slowdowns[problem.kernel_pass] * by_channels
+    computing *= 1 if g.padding_mode == "zeros" else rates.direct_padding_mode_slowdown
+    moving = problem.image_bytes / gpu.bytes_per_second * rates.direct_memory_slowdown
+    moving *= rates.direct_narrow_load_slowdown if for_weights and problem.src.dtype.itemsize == 2 else 1
     # It needs a second launch, to pack the weights or to reduce, and leased scratch for either.
-    return (4 if for_weights else 2.5) * LAUNCH_SECONDS + math.hypot(computing, moving)
+    return rates.direct_start_launches[for_weights] * rates.launch_seconds + math.hypot(computing, moving)
 
 
 def _near_blocks(out_blocks: int, block: Block) -> int:

@@ -4,27 +4,23 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim_conf.planning.machine import LAUNCH_SECONDS, Gpu
-from convprim_conf.planning.plan import Conf, require
-from convprim_conf.problem.dtypes import FLOAT32, FLOAT64
-from convprim_conf.problem.geometry import ceil_div, round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.runtime.scratchpad import book
-from convprim_gpu.common.limits import AMPERE_AND_LATER, MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim_conf.planning import AMPERE_AND_LATER, Conf, Gpu, require
+from convprim_conf.problem import FLOAT32, FLOAT64, Problem, ceil_div, round_up
+from convprim_conf.runtime import book
+from convprim_gpu.common.limits import MAX_BLOCKS, MAX_NARROW_COORDINATE, MAX_UNROLLED_PRODUCTS, coordinate_bound
+from convprim_gpu.common.waves import waves_of
 from convprim_gpu.common.weights import plain_format, plain_strides
+from convprim_gpu.rates import rates_of
 
 WARPS = 4
 MAX_SHARED_BYTES = 48 << 10  # that a kernel may declare
 MAX_PATCH_COLUMNS = 256
-MAX_UNROLLED_PRODUCTS = 1100
 MAX_REGISTERS = 112  # for sums and weights
 THREAD_REGISTERS = 512  # shared among the resident blocks
 SPARE_REGISTERS = 32
 MAX_RESIDENT_BLOCKS = 8
 SOURCE_BYTES = 16
-INSTRUCTIONS_PER_CYCLE = 100  # of 128 at best
 INSTRUCTIONS_PER_SHARED_WORD = 4  # which could issue while a warp reads one
-MEMORY_SLOWDOWN = 1.15
 
 
 class Tile(NamedTuple):
@@ -122,6 +118,7 @@ def _seconds(problem: Problem, tile: Tile, gpu: Gpu) -> float:
     loading = rows // WARPS * (4 + 6 * ceil_div(columns, 32)) + 60
     instructions = depth * (across * multiplying + loading) + 6 * tile.run + 250
     # A multiprocessor needs several blocks to hide their loads.
-    turns = max(ceil_div(_blocks(problem, tile), gpu.multiprocessors), 2)
-    computing = turns * 32 * WARPS * instructions / (INSTRUCTIONS_PER_CYCLE * gpu.clock_hz)
-    return LAUNCH_SECONDS + math.hypot(computing, problem.image_bytes / gpu.bytes_per_second * MEMORY_SLOWDOWN)
+    turns, rates = max(waves_of(_blocks(problem, tile), gpu), 2), rates_of(gpu)
+    computing = turns * 32 * WARPS * instructions / (rates.filter_instructions_per_cycle * gpu.clock_hz)
+    moving = problem.image_bytes / gpu.bytes_per_second * rates.filter_memory_slowdown
+    return rates.launch_seconds + math.hypot(computing, moving)

@@ -1,0 +1,1 @@
+"""What the implementations for Hopper share: TMA, `wgmma`, and a pipeline over boxes."""

@@ -9,36 +9,25 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from convprim_conf.planning.machine import LAUNCH_SECONDS, Gpu
-from convprim_conf.planning.plan import Conf, require
-from convprim_conf.problem.geometry import ceil_div, even_block, round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.spec import nbytes
-from convprim_conf.runtime.scratchpad import Scratch, book, working_room
+from convprim_conf.planning import HOPPER, Conf, Gpu, require
+from convprim_conf.problem import Box, Problem, ceil_div, even_block, nbytes, round_up
+from convprim_conf.runtime import Scratch, book, working_room
 from convprim_gpu.common.limits import (
     CACHE_LINE_BYTES,
-    HOPPER,
     MAX_NARROW_COORDINATE,
     coordinate_bound,
     require_one_operand_type,
-    require_tma_strides,
 )
+from convprim_gpu.common.waves import reducing_seconds, splits_to_fill, waves_of
 from convprim_gpu.common.weights import part_bytes
+from convprim_gpu.hopper.tma import LINE_ALIGNMENT, padded_image_bytes, require_tma_strides
+from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
-from convprim_gpu.sm80.patches import Box
-from convprim_gpu.sm90.memory import padded_image_bytes
-from convprim_gpu.sm90.tiles import LINE_ALIGNMENT
 
 MAX_SPAN = 256  # of a TMA box, on any axis
 STAGES = 2  # more let the blocks drift apart, and so share less in L2
 STAGE_ALIGNMENT = 1024
 HEADER_BYTES = 1536  # barriers, a line of zeros, and room to align the stages
-
-START_SECONDS = 4e-6  # to launch, and for the first patch to arrive
-MEMORY_SLOWDOWN = 1.12
-SHARED_LINE_SLOWDOWN = 1.3  # where a cache line lies in two slices
-LOAD_BYTES_PER_CYCLE = 32
-LOAD_LATENCY_CYCLES = 1500
 
 
 class Window(NamedTuple):
@@ -107,7 +96,7 @@ class Boxes:
     """The ways to cut one problem into boxes."""
 
     def __init__(self, problem: Problem, gpu: Gpu, limit: int | None) -> None:
-        self.problem, self.gpu = problem, gpu
+        self.problem, self.gpu, self.rates = problem, gpu, rates_of(gpu)
         self.g = g = problem.geometry
         self.itemsize, self.for_weights = problem.src.dtype.itemsize, problem.pass_ == "backward_weights"
         HOPPER.require(gpu)
@@ -140,7 +129,7 @@ class Boxes:
         self.part_bytes = part_bytes(g) * self.for_weights
         self.most_splits = (room - self.bias_bytes) // self.part_bytes if self.for_weights else MAX_NARROW_COORDINATE
         require(self.most_splits > 0 or limit is not None, "its partial sums would pass the default bound on scratch")
-        self._moving = problem.image_bytes / gpu.bytes_per_second * MEMORY_SLOWDOWN
+        self._moving = problem.image_bytes / gpu.bytes_per_second * self.rates.boxes_memory_slowdown
 
     def _window(self, axis: int) -> Window:
         g = self.g
@@ -184,23 +173,23 @@ class Boxes:
 
     def splits(self, layout: Layout) -> int:
         """How many blocks share out the boxes of a slice."""
-        room = layout.resident * self.gpu.multiprocessors // (self.slices(layout) * self.depth_taps)
-        return max(1, min(room, layout.cut.boxes, self.most_splits))
+        most = min(layout.cut.boxes, self.most_splits)
+        return splits_to_fill(layout.resident, self.slices(layout) * self.depth_taps, most, self.gpu)
 
     def seconds(self, layout: Layout, busy_cycles: float, own_cycles: float) -> float:
         """For each box, a multiprocessor is busy for `busy_cycles`, and a team that has it alone for `own_cycles`."""
-        splits = self.splits(layout)
-        blocks = ceil_div(splits * self.slices(layout) * self.depth_taps, self.gpu.multiprocessors)
-        boxes, loading = ceil_div(layout.cut.boxes, splits), layout.stage_bytes / LOAD_BYTES_PER_CYCLE
+        splits, rates = self.splits(layout), self.rates
+        blocks = waves_of(splits * self.slices(layout) * self.depth_taps, self.gpu)
+        boxes, loading = ceil_div(layout.cut.boxes, splits), layout.stage_bytes / rates.boxes_load_bytes_per_cycle
         turns = ceil_div(blocks, layout.resident) * ceil_div(boxes, layout.teams)
-        waiting = turns * max(own_cycles, (own_cycles + loading + LOAD_LATENCY_CYCLES) / layout.stages)
+        waiting = turns * max(own_cycles, (own_cycles + loading + rates.boxes_load_cycles) / layout.stages)
         slice_bytes = layout.image_load.slice_channels * self.itemsize
         shares_lines = slice_bytes < self._pixel_bytes and (slice_bytes | self._pixel_bytes) % CACHE_LINE_BYTES
-        moving = self._moving * self.gpu.clock_hz * (SHARED_LINE_SLOWDOWN if shares_lines else 1)
+        moving = self._moving * self.gpu.clock_hz * (rates.boxes_shared_line_slowdown if shares_lines else 1)
         cycles = (blocks * boxes * busy_cycles, blocks * boxes * loading, waiting, moving)
         overlapped = math.sqrt(math.sqrt(sum(own**4 for own in cycles)))
-        reducing = self.for_weights * (LAUNCH_SECONDS + 2 * splits * self.part_bytes / self.gpu.bytes_per_second)
-        return START_SECONDS + (overlapped + own_cycles) / self.gpu.clock_hz + reducing
+        reducing = self.for_weights * reducing_seconds(splits * self.part_bytes, self.gpu)
+        return rates.boxes_start_seconds + (overlapped + own_cycles) / self.gpu.clock_hz + reducing
 
     def scratch(self, layout: Layout, unpacked: dict[str, int]) -> Scratch:
         always = {"partials": self.splits(layout) * self.part_bytes, "bias_sums": self.bias_bytes}

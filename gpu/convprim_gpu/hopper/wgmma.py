@@ -2,7 +2,7 @@
 
 import functools
 
-from convprim_conf.problem.dtypes import DType
+from convprim_conf.problem import DType
 
 _KINDS = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "int8": "s8", "uint8": "u8"}
 

@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim_conf.planning.machine import Gpu
-from convprim_conf.planning.plan import Declined, require
-from convprim_conf.problem.dtypes import HALVES
-from convprim_conf.problem.geometry import ceil_div, even_block, round_up
-from convprim_conf.problem.problem import Problem
+from convprim_conf.planning import Declined, Gpu, require
+from convprim_conf.problem import HALVES, Problem, ceil_div, even_block, round_up
 from convprim_gpu.common.weights import plain_format, plain_strides, with_derived
-from convprim_gpu.hopper.boxes import HEADER_BYTES, STAGES, START_SECONDS, Boxes, ConvBoxesConf, Layout, stage_bytes
+from convprim_gpu.hopper.boxes import HEADER_BYTES, STAGES, Boxes, ConvBoxesConf, Layout, stage_bytes
+from convprim_gpu.rates import Rates, rates_of
 
 SLICE_CHANNELS = 64
 STEP_CHANNELS = 16  # of one instruction
@@ -19,8 +17,6 @@ MAX_TAPS, MAX_PHASES = 64, 32  # in the kernel's table
 MAX_TEAMS = 4
 JOB = (1, 8, 8)
 MAX_WARP_SUMS = 144  # for each lane
-MMA_CYCLES = 1.6
-BOX_CYCLES = 300
 
 
 class Bundles(NamedTuple):
@@ -55,13 +51,13 @@ def _line_channels(channels: int) -> int:
     return SLICE_CHANNELS if 2 * channels > SLICE_CHANNELS else SLICE_CHANNELS // 2
 
 
-def _wgmma_cycles(columns: int) -> float:
+def _wgmma_cycles(columns: int, rates: Rates) -> float:
     """It reads both of its operands from shared memory."""
-    return 19 + 0.38 * columns
+    once, each = rates.narrow_wgmma_cycles
+    return once + each * columns
 
 
 def _bundles(problem: Problem) -> Bundles:
-
     groups, (inputs, outputs) = problem.groups, problem.gemm_channels
     # TMA starts a slice on a multiple of eight channels.
     aligned = math.gcd(inputs, outputs) if problem.pass_ == "backward_weights" else inputs
@@ -83,7 +79,7 @@ class ImageBoxes(Boxes):
         )
         self.line_channels = _line_channels(bundles.in_slice * bundles.inputs)
         self.weight_bytes = g.tap_count * bundles.columns * self.line_channels * 2
-        self.job_cycles = g.tap_count * bundles.in_slice * bundles.steps * _wgmma_cycles(bundles.columns)
+        self.job_cycles = g.tap_count * bundles.in_slice * bundles.steps * _wgmma_cycles(bundles.columns, self.rates)
 
     def layouts(self) -> Iterator[Layout]:
         cuts = {self.cut(JOB, jobs, self.job_cycles * 16 / self.line_channels, trims=True) for jobs in (1, 2, 4)}
@@ -103,8 +99,10 @@ class ImageBoxes(Boxes):
         return HEADER_BYTES + layout.teams * layout.stages * layout.stage_bytes + max(self.weight_bytes, beyond)
 
     def weigh(self, layout: Layout) -> float:
-        finishing = self.phases * (120 + 2 * self.bundles.in_slice * self.bundles.columns)
-        busy = layout.cut.jobs * math.hypot(self.job_cycles, finishing) + layout.stage_bytes / 128 + BOX_CYCLES
+        once, each = self.rates.narrow_finishing_cycles
+        finishing = self.phases * (once + each * self.bundles.in_slice * self.bundles.columns)
+        filling = layout.stage_bytes / self.rates.shared_bytes_per_cycle
+        busy = layout.cut.jobs * math.hypot(self.job_cycles, finishing) + filling + self.rates.narrow_box_cycles
         return self.seconds(layout, busy, layout.cut.jobs * (self.job_cycles + 4 * finishing))
 
     def conf(self, layout: Layout) -> ConvNarrowConf:
@@ -148,7 +146,7 @@ class WeightsBoxes(Boxes):
             "the sums for its filters are too many for the registers",
         )
         mmas, reads = self.taps * self.column_tiles, 4 * self.taps + 2 * self.column_tiles
-        self.step_cycles = self.sharer_warps * math.hypot(mmas * MMA_CYCLES, reads)
+        self.step_cycles = self.sharer_warps * math.hypot(mmas * self.rates.mma_cycles, reads)
 
     def layouts(self) -> Iterator[Layout]:
         inputs, outputs = (self.bundles.in_slice * count for count in (self.bundles.inputs, self.bundles.outputs))
@@ -173,7 +171,7 @@ class WeightsBoxes(Boxes):
 
     def weigh(self, layout: Layout) -> float:
         steps = ceil_div(min(layout.job[1], layout.cut.box[2]), 2) + 0.3
-        busy = round_up(layout.cut.jobs, self.sharers(layout)) * steps * self.step_cycles + BOX_CYCLES
+        busy = round_up(layout.cut.jobs, self.sharers(layout)) * steps * self.step_cycles + self.rates.narrow_box_cycles
         return self.seconds(layout, busy, busy)
 
     def conf(self, layout: Layout) -> ConvNarrowConf:
@@ -198,8 +196,9 @@ def least_seconds(problem: Problem, gpu: Gpu) -> float:
     if problem.src.dtype not in HALVES or max(inputs, outputs) > SLICE_CHANNELS:
         return 0.0
     steps = problem.least_flops / (2 * g.groups * inputs * outputs) * max(1, g.groups * inputs // STEP_CHANNELS)
-    cycles = steps / 16 * 4 if problem.pass_ == "backward_weights" else steps / 64 * _wgmma_cycles(outputs)
-    return START_SECONDS + cycles / (gpu.multiprocessors * gpu.clock_hz)
+    rates = rates_of(gpu)
+    cycles = steps / 16 * 4 if problem.pass_ == "backward_weights" else steps / 64 * _wgmma_cycles(outputs, rates)
+    return rates.boxes_start_seconds + cycles / (gpu.multiprocessors * gpu.clock_hz)
 
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvNarrowConf:

@@ -1,0 +1,1 @@
+"""The kernels that add up partial sums, and the bias gradient."""

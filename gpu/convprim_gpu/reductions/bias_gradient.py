@@ -1,10 +1,13 @@
-"""Plans the bias gradient, which every CUDA implementation of backward-weights runs the same way."""
+"""The bias gradient, which every CUDA implementation of backward-weights runs the same way."""
 
 import math
+from typing import Any
 
-from convprim_conf.planning.machine import Gpu
-from convprim_conf.problem.geometry import ceil_div
-from convprim_conf.problem.problem import Problem
+from convprim_conf.planning import Gpu
+from convprim_conf.problem import Problem, ceil_div
+from convprim_conf.runtime import by_name
+from convprim_gpu.common.source import kernel_source
+from convprim_gpu.runtime.device import CudaDevice
 
 
 def plan_bias_gradient(problem: Problem, gpu: Gpu, room: int) -> tuple[int | None, int]:
@@ -17,3 +20,14 @@ def plan_bias_gradient(problem: Problem, gpu: Gpu, room: int) -> tuple[int | Non
     wanted = min(ceil_div(pixels, 256), ceil_div(128 * gpu.multiprocessors, channels), 512)
     parts = max(1, min(wanted, room // 2 // part_bytes))
     return parts, parts * part_bytes
+
+
+def source(problem: Problem) -> str:
+    assert problem.bias is not None
+    types = {"In": problem.dst.dtype.name, "Out": problem.bias.dtype.name, "Wide": problem.wide.name}
+    return kernel_source("reductions/bias_gradient.cu", types, {})
+
+
+def struct(problem: Problem, conf: Any, device: CudaDevice) -> dict[str, Any]:
+    kernels = {name: device.function(source(problem), f"bias_{name}") for name in ("partials", "total")}
+    return by_name("cp_bias_conf", conf, parts=conf.bias_parts, **kernels)

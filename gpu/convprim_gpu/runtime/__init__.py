@@ -1,0 +1,1 @@
+"""The library, the compiler, and a GPU as a device."""

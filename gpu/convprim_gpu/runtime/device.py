@@ -8,19 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convprim_conf.planning.machine import Gpu
-from convprim_conf.problem.errors import BackendError, OutOfMemoryError
+from convprim_conf.planning import Gpu
+from convprim_conf.problem import BackendError, OutOfMemoryError, Spec, nbytes
 from convprim_conf.problem.lazy import lazy
-from convprim_conf.problem.spec import Spec, nbytes
-from convprim_conf.runtime.abi import address, ffi
-from convprim_conf.runtime.allocator import Block, Pool
-from convprim_conf.runtime.backend import Device
-from convprim_conf.runtime.view import View
-from convprim_gpu.common import source as sources
+from convprim_conf.runtime import Block, Device, Pool, View, address, ffi
 from convprim_gpu.runtime import kernel_cache, nvrtc
 from convprim_gpu.runtime.in_flight import InFlight
 from convprim_gpu.runtime.library import check, lib
 
+REORDER_SOURCE = '#include "convprim_gpu/runtime/reorder.cu"\n'
 _open_devices: dict[int, "CudaDevice"] = {}
 
 
@@ -85,8 +81,9 @@ class CudaDevice(Device):
 
     @lazy
     def reorder_kernels(self) -> Any:
-        functions = [self.function(sources.REORDER, f"reorder_{unit}") for unit in (1, 2, 4, 8)]
-        return ffi.new("cp_reorder_kernels*", [functions, self.function(sources.REORDER, "write_words")])
+        functions = [self.function(REORDER_SOURCE, f"reorder_{unit}") for unit in (1, 2, 4, 8)]
+        write_words = self.function(REORDER_SOURCE, "write_words")
+        return ffi.new("cp_reorder_kernels*", {"by_unit": functions, "write_words": write_words})
 
     def prepare_copies(self) -> None:
         _ = self.reorder_kernels

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from convprim_conf.runtime.abi import ffi
+from convprim_conf.runtime import ffi
 from convprim_gpu.runtime.library import check, lib
 
 POLL_SECONDS = 0.02

@@ -8,7 +8,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from convprim_conf.problem.errors import BackendError
+from convprim_conf.problem import BackendError
 from convprim_gpu.runtime import nvrtc
 
 CHECKSUM_BYTES = 32

@@ -56,8 +56,12 @@ typedef struct {
 
 // See sm90/windows.py.
 typedef struct {
+  int first, number, first_offset;
+} cp_sm90_taps;
+
+typedef struct {
   int pixels, pixel_step, first_corner, tap_step, offset_step, phases;
-  int taps[8][3];
+  cp_sm90_taps taps[8];
 } cp_sm90_axis;
 
 typedef enum { CP_BY_TMA, CP_BY_LINES, CP_BY_PLANES, CP_BY_ELEMENT } cp_sm90_store;

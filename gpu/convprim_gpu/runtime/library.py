@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from convprim_conf.problem.errors import BackendError, OutOfMemoryError
+from convprim_conf.problem import BackendError, OutOfMemoryError
 from convprim_conf.runtime import abi
 
 lib = abi.open_library("convprim_gpu.runtime.libconvprim_cuda", Path(__file__).with_name("library.h"))

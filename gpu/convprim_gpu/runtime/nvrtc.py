@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from convprim_conf.problem.errors import BackendError
+from convprim_conf.problem import BackendError
 
 INSTALL_ADVICE = "install convprim with its cuda12 or cuda13 extra, whichever your driver supports"
 OLDEST = (12, 4)  # older ones lack wgmma of uint8 by int8, and instantiate the false branch of an `if constexpr`

@@ -4,11 +4,9 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from convprim_conf.planning.plan import Conf, OverLimit, require_within
-from convprim_conf.problem.geometry import round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.quant import PER_CHANNEL_TYPES, Quant
-from convprim_conf.runtime.scratchpad import ALIGNMENT
+from convprim_conf.planning import Conf, OverLimit, require_within
+from convprim_conf.problem import PER_CHANNEL_TYPES, Problem, Quant, round_up
+from convprim_conf.runtime import ALIGNMENT
 
 
 def plan_with_quant_tables(plan: Callable[[int | None], Conf], problem: Problem, limit: int | None) -> Conf:

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim_conf.planning.machine import LAUNCH_SECONDS, Gpu
-from convprim_conf.planning.plan import Conf, require
-from convprim_conf.problem.geometry import ceil_div, phase_period, round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.runtime.scratchpad import book, working_room
+from convprim_conf.planning import Conf, Gpu, require
+from convprim_conf.problem import Problem, ceil_div, nbytes, phase_period, round_up
+from convprim_conf.runtime import book, working_room
 from convprim_gpu.common.limits import MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim_gpu.common.waves import reducing_seconds, splits_to_fill, waves_of
 from convprim_gpu.common.weights import by_taps
+from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
 
 VECTOR = 4
@@ -38,16 +38,9 @@ class Gemm(NamedTuple):
     mean_depth: float
 
 
-# With the cycles that a multiprocessor full of such blocks spends on each step of one.
-FLOAT32_TILES = {
-    Tile(128, 128, 16): 3950,
-    Tile(128, 64, 16): 2450,
-    Tile(64, 128, 16): 2200,
-    Tile(64, 64, 16): 1300,
-    Tile(128, 32, 16): 1850,
-    Tile(128, 16, 16): 1550,
-}
-SMALL_TILES = {Tile(64, 64, 8): 900, Tile(64, 32, 8): 550, Tile(64, 16, 8): 400}  # for values over 32 bits
+FLOAT32_TILES = tuple(Tile(*sides, 16) for sides in ((128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (128, 16)))
+SMALL_TILES = (Tile(64, 64, 8), Tile(64, 32, 8), Tile(64, 16, 8))  # for values over 32 bits
+_ALL_TILES = FLOAT32_TILES + SMALL_TILES
 
 
 @dataclass(frozen=True)
@@ -71,8 +64,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
     bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
 
     # The kernel reads the weights by their own strides if a packed copy has no room, or would not repay its launch.
-    weight_bytes = geometry.weight_count * problem.weights.dtype.itemsize
-    reads_weights = problem.pass_ != "backward_weights"
+    weight_bytes, reads_weights = nbytes(problem.weights), problem.pass_ != "backward_weights"
     repays = geometry.weight_count * ceil_div(gemm.rows, 64) > FEW_WEIGHT_READS
     copy_bytes = weight_bytes if reads_weights and repays and (limit is None or weight_bytes <= room) else 0
     room -= bias_bytes + (0 if limit is None else copy_bytes)
@@ -80,10 +72,10 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
     split_bytes = gemm.matrices * gemm.rows * gemm.columns * itemsize
     wide_coordinates = coordinate_bound(geometry) >= MAX_NARROW_COORDINATE
     tiles = SMALL_TILES if wide_coordinates or itemsize > 4 else FLOAT32_TILES
-    tiles = {tile: cycles for tile, cycles in tiles.items() if tile.columns * itemsize <= 512}
     choices = [
-        (_seconds(gemm, tile, cycles, splits, split_bytes, gpu), tile, splits)
-        for tile, cycles in tiles.items()
+        (_seconds(gemm, tile, splits, split_bytes, gpu), tile, splits)
+        for tile in tiles
+        if tile.columns * itemsize <= 512
         for splits in _useful_splits(gemm, tile, gpu, room // max(split_bytes, 1))
         if _tile_count(gemm, tile) * splits <= MAX_BLOCKS
     ]
@@ -115,7 +107,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
 def least_seconds(problem: Problem, gpu: Gpu) -> float:
     """No plan beats this, which is much quicker to find."""
     cycles = problem.least_flops / 2 * max(LEAST_ROW_CYCLES / as_gemm(problem).columns, LEAST_PRODUCT_CYCLES)
-    return LAUNCH_SECONDS + cycles / (gpu.multiprocessors * gpu.clock_hz)
+    return rates_of(gpu).launch_seconds + cycles / (gpu.multiprocessors * gpu.clock_hz)
 
 
 def as_gemm(problem: Problem) -> Gemm:
@@ -136,23 +128,19 @@ def _tile_count(gemm: Gemm, tile: Tile) -> int:
 
 
 def _useful_splits(gemm: Gemm, tile: Tile, gpu: Gpu, most: int) -> set[int]:
-    """Those that come closest to a whole number of blocks on each multiprocessor."""
     least = ceil_div(max(gemm.depth, 1), MAX_SPLIT_DEPTH)
-    most = min(most, gemm.depth // (4 * tile.depth))
-    fills = (blocks * gpu.multiprocessors // max(_tile_count(gemm, tile), 1) for blocks in (0, 1, 2, 3, 4, 6, 8, 12))
-    return {max(least, min(most, splits)) for splits in fills}
+    most, tiles = min(most, gemm.depth // (4 * tile.depth)), _tile_count(gemm, tile)
+    return {max(least, splits_to_fill(waves, tiles, most, gpu)) for waves in (0, 1, 2, 3, 4, 6, 8, 12)}
 
 
-def _seconds(gemm: Gemm, tile: Tile, step_cycles: int, splits: int, split_bytes: int, gpu: Gpu) -> float:
-    blocks = ceil_div(_tile_count(gemm, tile) * splits, gpu.multiprocessors)
-    steps = math.ceil(gemm.mean_depth / splits / tile.depth)
-    block_cycles = steps * step_cycles + 600 + tile.rows * tile.columns * 0.25
+def _seconds(gemm: Gemm, tile: Tile, splits: int, split_bytes: int, gpu: Gpu) -> float:
+    rates, steps = rates_of(gpu), math.ceil(gemm.mean_depth / splits / tile.depth)
+    (each_block, each_sum), (once, each_step) = rates.simt_finishing_cycles, rates.simt_lone_block_cycles
+    block = steps * rates.simt_step_cycles[_ALL_TILES.index(tile)] + each_block + tile.rows * tile.columns * each_sum
     # A block that is alone on its multiprocessor can't hide the latency of its loads.
-    cycles = max(blocks * block_cycles, block_cycles + steps * 500 + 2000)
-    seconds = LAUNCH_SECONDS + cycles / gpu.clock_hz
-    if splits > 1:
-        seconds += LAUNCH_SECONDS + splits * (split_bytes / gpu.bytes_per_second + 4e-8)
-    return seconds
+    cycles = max(waves_of(_tile_count(gemm, tile) * splits, gpu) * block, block + steps * each_step + once)
+    reducing = reducing_seconds(splits * split_bytes, gpu, 1) + splits * rates.simt_split_seconds
+    return rates.launch_seconds + cycles / gpu.clock_hz + (splits > 1) * reducing
 
 
 def _loads(problem: Problem, gemm: Gemm) -> tuple[Loads, Loads]:

@@ -7,7 +7,7 @@ row, and share one longer window, the band. Strided backward-data folds the phas
 import math
 from typing import NamedTuple
 
-from convprim_conf.problem.geometry import Geometry, ceil_div
+from convprim_conf.problem import Geometry, ceil_div
 
 PIECE_VALUES = 8  # 16 bytes of 16-bit values, and the columns of one instruction
 MAX_BUNDLED_CHANNELS = 32

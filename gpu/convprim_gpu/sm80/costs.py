@@ -1,22 +1,11 @@
-"""What a block of `cuda:sm80` is expected to cost. The rates are fitted to an H100."""
+"""What a block of `cuda:sm80` is expected to cost."""
 
 import math
 from typing import NamedTuple
 
-from convprim_conf.planning.machine import Gpu
+from convprim_conf.planning import Gpu
 from convprim_gpu.common.limits import CACHE_LINE_BYTES
-
-START_SECONDS = 5e-6  # to launch, and to fill a block's tables
-MMA_CYCLES = 1.6
-SHARED_CYCLES = 1  # for 128 bytes
-INSTRUCTION_CYCLES = 0.32
-L2_BYTE_CYCLES = 0.007
-# What holds up a block that has a multiprocessor to itself.
-BARRIER_CYCLES = 500
-LOAD_CYCLES = 930
-OWN_INSTRUCTION_CYCLES = 6
-SHORT_RUN_BYTES = 32  # memory moves less than a cache line as if it were this much longer
-MEMORY_SLOWDOWN = 1.22
+from convprim_gpu.rates import Rates, rates_of
 
 
 class BoxWork(NamedTuple):
@@ -31,27 +20,22 @@ class BoxWork(NamedTuple):
     warps: int
 
 
-def box_cycles(work: BoxWork, resident: int) -> float:
-    multiplying = work.mmas * MMA_CYCLES
-    units = (
-        multiplying,
-        work.shared_accesses * SHARED_CYCLES,
-        work.instructions * INSTRUCTION_CYCLES,
-        work.l2_bytes * L2_BYTE_CYCLES,
-    )
-    alone = (
-        work.barriers * BARRIER_CYCLES
-        + work.awaited_loads * LOAD_CYCLES
-        + work.instructions / work.warps * OWN_INSTRUCTION_CYCLES
-    )
-    return math.hypot(*units, alone / resident)
+def busy_cycles(mmas: float, shared_accesses: float, rates: Rates) -> tuple[float, float]:
+    """Of the tensor cores, and of shared memory, where an access takes 128 bytes."""
+    return mmas * rates.mma_cycles, shared_accesses * (128 / rates.shared_bytes_per_cycle)
+
+
+def box_cycles(work: BoxWork, resident: int, rates: Rates) -> float:
+    others = work.instructions * rates.instruction_cycles, work.l2_bytes * rates.sm80_l2_byte_cycles
+    # What holds up a block that has a multiprocessor to itself.
+    alone = work.barriers * rates.sm80_barrier_cycles + work.awaited_loads * rates.sm80_load_cycles
+    alone += work.instructions / work.warps * rates.sm80_own_instruction_cycles
+    return math.hypot(*busy_cycles(work.mmas, work.shared_accesses, rates), *others, alone / resident)
 
 
 def seconds(gpu: Gpu, cycles: float, nbytes: int, run_bytes: float) -> float:
     """Of a kernel that moves `nbytes`, in runs of `run_bytes`, while it computes."""
-    moving = (
-        nbytes
-        / gpu.bytes_per_second
-        * (MEMORY_SLOWDOWN + SHORT_RUN_BYTES * max(0, 1 / run_bytes - 1 / CACHE_LINE_BYTES))
-    )
-    return START_SECONDS + math.cbrt(moving**3 + (cycles / gpu.clock_hz) ** 3)
+    rates = rates_of(gpu)
+    slowdown = rates.sm80_memory_slowdown + rates.sm80_short_run_bytes * max(0, 1 / run_bytes - 1 / CACHE_LINE_BYTES)
+    moving = nbytes / gpu.bytes_per_second * slowdown
+    return rates.sm80_start_seconds + math.cbrt(moving**3 + (cycles / gpu.clock_hz) ** 3)

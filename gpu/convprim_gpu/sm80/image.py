@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from convprim_conf.problem.geometry import ceil_div
+from convprim_conf.problem import ceil_div
 from convprim_conf.problem.lazy import lazy
+from convprim_gpu.common.waves import splits_to_fill, waves_of
+from convprim_gpu.rates import rates_of
 from convprim_gpu.sm80 import patches
 from convprim_gpu.sm80.costs import BoxWork, box_cycles
 from convprim_gpu.sm80.patches import PIECE_BYTES, Tiling
@@ -75,7 +77,7 @@ class ImageProduct(Product):
 
     def splits(self, layout: Layout, resident: int) -> int:
         """How many blocks share out the boxes of one tile of columns."""
-        return max(1, min(layout.tiling.boxes, resident * self.gpu.multiprocessors // self.column_tiles(layout)))
+        return splits_to_fill(resident, self.column_tiles(layout), layout.tiling.boxes, self.gpu)
 
     @lazy
     def stages_rounded(self) -> bool:
@@ -108,5 +110,7 @@ class ImageProduct(Product):
             total,
         )
         splits = self.splits(layout, resident)
-        blocks = max(1, ceil_div(splits * self.column_tiles(layout), self.gpu.multiprocessors))
-        return blocks * ceil_div(layout.tiling.boxes, splits) * box_cycles(work, min(resident, blocks))
+        blocks = max(1, waves_of(splits * self.column_tiles(layout), self.gpu))
+        return (
+            blocks * ceil_div(layout.tiling.boxes, splits) * box_cycles(work, min(resident, blocks), rates_of(self.gpu))
+        )

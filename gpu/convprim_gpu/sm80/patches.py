@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from convprim_conf.problem.geometry import ceil_div, even_block
+from convprim_conf.problem import Box, ceil_div, even_block
 from convprim_gpu.sm80.bands import Band
 
 PIECE_BYTES = 16
@@ -18,8 +18,6 @@ BANK_PIECES = 8  # that shared memory reads at once
 BOX_PIXELS = (64, 128, 256, 512)
 _BOX_PIXELS = np.array(BOX_PIXELS, float)[:, None]
 _LONGEST_SIDES = (1, 2, 4, 8, 16, 24, 32, 64, 128, 256, 512)
-
-Box: TypeAlias = tuple[int, int, int, int]  # samples, d, h, w
 
 
 # How the loader expects to fetch a piece: adjacent channels in one aligned load; adjacent values of merged taps; or one

@@ -4,29 +4,23 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from convprim_conf.planning.machine import LAUNCH_SECONDS, Gpu
-from convprim_conf.planning.plan import Conf, require
-from convprim_conf.problem.problem import Problem
-from convprim_conf.runtime.scratchpad import WORKING_BYTES, book, working_room
+from convprim_conf.planning import AMPERE_AND_LATER, Conf, Gpu, require
+from convprim_conf.problem import Box, Problem
+from convprim_conf.runtime import WORKING_BYTES, book, working_room
 from convprim_gpu.common.limbs import limb_count, limb_products
-from convprim_gpu.common.limits import (
-    AMPERE_AND_LATER,
-    MAX_BLOCKS,
-    MAX_NARROW_COORDINATE,
-    coordinate_bound,
-    require_tensor_core_types,
-)
+from convprim_gpu.common.limits import MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound, require_tensor_core_types
+from convprim_gpu.common.waves import reducing_seconds, splits_to_fill
 from convprim_gpu.common.weights import part_bytes, plain_format, plain_strides, with_derived
+from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
-from convprim_gpu.sm80 import costs as sm80_costs
+from convprim_gpu.sm80 import costs
 from convprim_gpu.sm80.bands import PIECE_VALUES, Band, bundle_groups
 from convprim_gpu.sm80.image import ImageProduct
-from convprim_gpu.sm80.patches import Box, Gather, Patch
+from convprim_gpu.sm80.patches import Gather, Patch
 from convprim_gpu.sm80.product import Layout, Product, Warps
 from convprim_gpu.sm80.weights import WeightsProduct
 
 MMA_FLOPS = 2 * 16 * 8 * 16
-HOST_SECONDS = 12e-6  # to lease scratch, derive the weights and launch
 MAX_FOLD = 512
 MAX_REACH = 2**20
 
@@ -91,9 +85,9 @@ def least_seconds(problem: Problem, gpu: Gpu) -> float:
     limbs = limb_count(problem)
     mmas = problem.least_flops / MMA_FLOPS * (bundled if is_plain else 1)
     reads = is_plain * mmas * max(1, limbs) * 4 / min(4, outputs / 4 if outputs > 8 else 1)
-    cycles = math.hypot(mmas * limb_products(limbs) * sm80_costs.MMA_CYCLES, reads * sm80_costs.SHARED_CYCLES)
-    reducing = LAUNCH_SECONDS * (problem.pass_ == "backward_weights")
-    return sm80_costs.seconds(gpu, cycles / gpu.multiprocessors, problem.image_bytes, math.inf) + reducing
+    cycles = math.hypot(*costs.busy_cycles(mmas * limb_products(limbs), reads, rates_of(gpu)))
+    reducing = rates_of(gpu).launch_seconds * (problem.pass_ == "backward_weights")
+    return costs.seconds(gpu, cycles / gpu.multiprocessors, problem.image_bytes, math.inf) + reducing
 
 
 def _fitting(product: Product) -> list[tuple[Layout, int]]:
@@ -104,7 +98,7 @@ def _fitting(product: Product) -> list[tuple[Layout, int]]:
 
 
 def _seconds(product: Product, layout: Layout, cycles: float) -> float:
-    return sm80_costs.seconds(product.gpu, cycles, product.problem.image_bytes, product.run_bytes(layout))
+    return costs.seconds(product.gpu, cycles, product.problem.image_bytes, product.run_bytes(layout))
 
 
 def _shared_fields(product: Product, layout: Layout) -> dict[str, Any]:
@@ -157,7 +151,7 @@ def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     copy = plain_format(problem)._replace(holds_zero_point=True)
     packed_format, derived_offset = with_derived(problem, copy, name, derived_bytes)
     return ConvSm80Conf(
-        seconds=max(seconds, HOST_SECONDS),
+        seconds=max(seconds, rates_of(gpu).sm80_host_seconds),
         scratch=book({}, unpacked={"derived": derived_bytes}),
         packed_format=packed_format,
         blocks=splits * fields["column_tiles"],
@@ -179,13 +173,9 @@ def _plan_weights(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf
     for layout, resident in _fitting(product):
         split_bytes = layout.warps.depths * part_bytes(problem.geometry)
         most = min(layout.tiling.boxes, (room - bias_bytes) // split_bytes)
-        for splits in {
-            max(1, min(most, blocks * gpu.multiprocessors // product.tiles(layout))) for blocks in (1, resident)
-        }:
-            reducing = LAUNCH_SECONDS + 2 * splits * split_bytes / gpu.bytes_per_second
-            choices.append(
-                (_seconds(product, layout, product.cycles(layout, resident, splits)) + reducing, layout, splits)
-            )
+        for splits in {splits_to_fill(waves, product.tiles(layout), most, gpu) for waves in (1, resident)}:
+            seconds = _seconds(product, layout, product.cycles(layout, resident, splits))
+            choices.append((seconds + reducing_seconds(splits * split_bytes, gpu), layout, splits))
     seconds, layout, splits = min(choices)
     partial_bytes = splits * layout.warps.depths * part_bytes(problem.geometry)
     require(

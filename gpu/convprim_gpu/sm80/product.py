@@ -5,9 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from convprim_conf.planning.machine import Gpu
-from convprim_conf.problem.geometry import ceil_div, even_block
-from convprim_conf.problem.problem import Problem
+from convprim_conf.planning import Gpu
+from convprim_conf.problem import Problem, ceil_div, even_block
 from convprim_gpu.common.limbs import limb_count, limb_products
 from convprim_gpu.common.limits import resident_by_memory
 from convprim_gpu.sm80 import patches

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from convprim_conf.planning.machine import Gpu
-from convprim_conf.problem.geometry import ceil_div, even_block
-from convprim_conf.problem.problem import Problem
+from convprim_conf.planning import Gpu
+from convprim_conf.problem import Problem, ceil_div, even_block
+from convprim_gpu.common.waves import waves_of
+from convprim_gpu.rates import rates_of
 from convprim_gpu.sm80 import patches
 from convprim_gpu.sm80.costs import box_cycles
 from convprim_gpu.sm80.patches import BOX_PIXELS, PIECE_BYTES
@@ -86,6 +87,6 @@ class WeightsProduct(Product):
         steps = ceil_div(self.box_steps(layout), warps.depths)
         work = self.work(warps, steps, [(x_pieces, self.gather), (y_pieces, self.y_gather)], layout.stages, 1)
         work = work._replace(barriers=work.barriers + 2)  # listing the two patches' lines takes as long
-        blocks = ceil_div(self.tiles(layout) * splits, self.gpu.multiprocessors)
-        boxes = ceil_div(layout.tiling.boxes, splits) * box_cycles(work, min(resident, blocks))
+        blocks = waves_of(self.tiles(layout) * splits, self.gpu)
+        boxes = ceil_div(layout.tiling.boxes, splits) * box_cycles(work, min(resident, blocks), rates_of(self.gpu))
         return blocks * (boxes + warps.tile_rows * warps.tile_columns / 8)

@@ -1,0 +1,28 @@
+"""`cuda:sm90` is an implicit GEMM on Hopper's tensor cores, fed by TMA."""
+
+from convprim_conf.planning import FORWARD, HOPPER, TENSOR_CORE_TYPES, Implementation, Layer, Repertoire, Sample
+from convprim_conf.problem import BYTES, Problem
+from convprim_gpu.sm90.builder import build
+from convprim_gpu.sm90.planner import least_seconds, plan
+
+
+def _reshape(layer: Layer, problem: Problem) -> Layer:
+    has_bytes = problem.src.dtype in BYTES
+    layer = layer.padded(64 if has_bytes else 32) if layer.groups > 1 else layer
+    layer = layer._replace(batch=max(layer.batch, 1), groups=min(layer.groups, 8))
+    return layer._replace(transposed=layer.transposed and not has_bytes).at_most(taps=7, stride=8, dilation=3)
+
+
+_SAMPLES = (
+    Sample("halves", "mb3ic72ih13oc80kh3sh2ph1", "bfloat16"),
+    Sample("limbs", "mb3ic72ih13oc80kh3sh2ph1", "float32", lambda c: c.limbs == 3 and not c.splits_ahead),
+    Sample("split", "mb8ic64ih40oc72kh1", "float16", lambda c: c.splits > 1, passes=["backward_weights"]),
+    Sample("planes", "mb3ic72ih12oc80kh1", "float16", lambda c: c.padded_plane, layout="NCX"),
+    Sample("planes-of-limbs", "mb3ic72ih12oc80kh1", "float32", lambda c: c.padded_plane, passes=FORWARD, layout="NCX"),
+    Sample(
+        "reordered", "mb3ic72ih13oc80kh3ph1", "bfloat16", lambda c: not c.padded_plane, passes=FORWARD, layout="NCX"
+    ),
+    Sample("8-bit", "mb3ic72ih13oc80kh3ph1", "int8", passes=FORWARD),
+)
+_TAKES = Repertoire(_reshape, TENSOR_CORE_TYPES, padding_mode_passes=(), samples=_SAMPLES)
+SM90 = Implementation("cuda:sm90", plan, build, _TAKES, least_seconds, HOPPER)

@@ -1,6 +1,6 @@
 // Launches cuda:sm90.
-#include "convprim_gpu/common/epilogue.h"
 #include "convprim_gpu/runtime/launch.h"
+#include "convprim_gpu/common/epilogue.h"
 #include "convprim_gpu/hopper/tma_image.h"
 #include "convprim_gpu/runtime/weights.h"
 
@@ -25,7 +25,7 @@ Sm90Params make_params(const cp_cuda_plan& plan, int chunk_channels) {
             given.offset_step,     backward ? int(g.stride[i]) : 1,
             int(out_size[i]),      {}};
     for (int phase = 0; phase < given.phases; ++phase) {
-      axis.taps[phase] = {given.taps[phase][0], given.taps[phase][1], given.taps[phase][2]};
+      axis.taps[phase] = {given.taps[phase].first, given.taps[phase].number, given.taps[phase].first_offset};
     }
     pixels *= given.pixels;
   }

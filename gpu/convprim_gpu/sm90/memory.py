@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-from convprim_conf.planning.plan import PackedFormat
-from convprim_conf.problem.geometry import round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.spec import nbytes
-from convprim_conf.runtime.scratchpad import Scratch, book
+from convprim_conf.planning import PackedFormat
+from convprim_conf.problem import Problem, nbytes, round_up
+from convprim_conf.runtime import Scratch, book
 from convprim_gpu.common.weights import plain_format, plain_strides, with_derived
-from convprim_gpu.sm90.tiles import LINE_ALIGNMENT, Operands, Store
+from convprim_gpu.hopper.tma import LINE_ALIGNMENT, padded_image_bytes, pixel_bytes
+from convprim_gpu.sm90.tiles import Operands, Store
 
 
 class Weights(NamedTuple):
@@ -46,20 +45,6 @@ def weights_format(problem: Problem, operands: Operands) -> Weights:
     return Weights(packed_format, strides, size, sum_bytes, offset)
 
 
-def _pixel_bytes(problem: Problem) -> dict[str, int]:
-    g = problem.geometry
-    return {
-        "x": g.groups * g.x_channels * problem.x.dtype.itemsize,
-        "y": g.groups * g.y_channels * problem.y.dtype.itemsize,
-    }
-
-
-def padded_image_bytes(problem: Problem) -> dict[str, int]:
-    """Of x and y, channels last with aligned lines."""
-    pixels = {"x": problem.geometry.x_pixels, "y": problem.geometry.y_pixels}
-    return {name: pixels[name] * round_up(size, LINE_ALIGNMENT) for name, size in _pixel_bytes(problem).items()}
-
-
 def book_scratch(
     problem: Problem, operands: Operands, store: Store, weights: Weights, always: dict[str, int]
 ) -> tuple[Scratch, list[tuple[int, int]]]:
@@ -68,15 +53,14 @@ def book_scratch(
     copied: dict[str, int] = {}
     unpacked = {"derived": weights.derived_bytes}
     strided: dict[str, int] = {}
-    for (name, size), pixel_bytes in zip(
-        padded_image_bytes(problem).items(), _pixel_bytes(problem).values(), strict=True
-    ):
+    for name, size in padded_image_bytes(problem).items():
         if name == written and store not in ("by_tma", "by_lines"):
             continue
         if operands.planar:
             strided[name] = nbytes(getattr(problem, name))
         else:
-            (strided if problem.channels_last and pixel_bytes % LINE_ALIGNMENT == 0 else copied)[name] = size
+            is_aligned = pixel_bytes(problem)[name] % LINE_ALIGNMENT == 0
+            (strided if problem.channels_last and is_aligned else copied)[name] = size
     as_packed = problem.kernel_pass == "forward" and problem.weights_layout in ("OXI", "IXO") and not problem.flip
     (strided if as_packed and weights.copy_bytes == nbytes(problem.weights) else unpacked)["weights"] = (
         weights.copy_bytes

@@ -5,28 +5,23 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from convprim_conf.planning.machine import LAUNCH_SECONDS, Gpu
-from convprim_conf.planning.plan import Conf, Declined, Penalty, require
-from convprim_conf.problem.dtypes import BYTES, FLOAT32, HALVES
-from convprim_conf.problem.geometry import ceil_div, round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.spec import nbytes
-from convprim_conf.runtime.scratchpad import WORKING_BYTES, working_room
+from convprim_conf.planning import HOPPER, Conf, Declined, Gpu, Penalty, require
+from convprim_conf.problem import BYTES, FLOAT32, HALVES, Problem, ceil_div, nbytes, round_up
+from convprim_conf.runtime import WORKING_BYTES, working_room
 from convprim_gpu.common.limbs import limb_count, limb_products
-from convprim_gpu.common.limits import HOPPER, require_tensor_core_types
+from convprim_gpu.common.limits import require_tensor_core_types
 from convprim_gpu.common.weights import REDUCE_VECTOR, part_bytes
+from convprim_gpu.hopper.tma import LINE_ALIGNMENT, padded_image_bytes
+from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
-from convprim_gpu.sm90.memory import book_scratch, padded_image_bytes, weights_format
+from convprim_gpu.sm90.memory import book_scratch, weights_format
 from convprim_gpu.sm90.schedules import Scheduler
 from convprim_gpu.sm90.tiles import (
     LIMB_TILES,
-    LINE_ALIGNMENT,
     LINE_BYTES,
     MOST_SLIDE,
     SLAB_ROWS,
     SLIDING_TAPS,
-    SPLITTING_SLOWDOWN,
-    TENSOR_FLOPS_PER_CYCLE,
     TILES,
     Gemm,
     Operands,
@@ -36,7 +31,6 @@ from convprim_gpu.sm90.tiles import (
 from convprim_gpu.sm90.windows import Axis, windows
 
 MAX_STAGES = 8
-SPLITTING_AHEAD_SECONDS = 40e-6  # a kernel that loads limbs takes longer to reach its pace
 MAX_INDEX = 2**31 - 2**10
 PADS_TOO_FAR = "would pad its copies past the default bound on scratch"
 LAST_RESORT_PENALTY = 99  # times the time of its kernel
@@ -102,7 +96,7 @@ def _has_planes(problem: Problem) -> bool:
 
 
 def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
-    g = problem.geometry
+    g, rates = problem.geometry, rates_of(gpu)
     plain, sliding = _walk(problem, operands, limit, slides=False), _sliding_walk(problem, operands, limit)
     _require_addressable(problem, operands, (sliding or plain).gemm)
     weights = weights_format(problem, operands)
@@ -138,11 +132,10 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
     # Room to align the stages, three barriers for each, and two outgoing slabs for each consumer.
     fixed_bytes = 1024 + 24 * MAX_STAGES + (walk.store != "by_element") * tile.consumers * 2 * SLAB_ROWS * LINE_BYTES
     stages = min(MAX_STAGES, (gpu.shared_bytes - fixed_bytes) // operands.stage_bytes(tile))
+    deriving = rates.launch_seconds * (weights.derived_bytes > 0)
+    copying = sum(rates.launch_seconds + rates.sm90_reorder_passes * size / gpu.bytes_per_second for size, _ in copies)
     return ConvSm90Conf(
-        seconds=schedule.seconds
-        + splitting_seconds
-        + LAUNCH_SECONDS * (weights.derived_bytes > 0)
-        + sum(LAUNCH_SECONDS + 2.6 * size / gpu.bytes_per_second for size, _ in copies),
+        seconds=schedule.seconds + splitting_seconds + deriving + copying,
         scratch=book_scratch(problem, operands, walk.store, weights, always)[0]
         if walk is sliding or any(always.values())
         else bare,
@@ -182,11 +175,11 @@ def least_seconds(problem: Problem, gpu: Gpu) -> float:
     padding = (
         round_up(channels, LINE_BYTES // 2 // problem.src.dtype.itemsize) / channels * round_up(columns, 32) / columns
     )
-    return LAUNCH_SECONDS + _multiplying_seconds(problem, gpu, 0) * padding
+    return rates_of(gpu).launch_seconds + _multiplying_seconds(problem, gpu, 0) * padding
 
 
 def _multiplying_seconds(problem: Problem, gpu: Gpu, limbs: int) -> float:
-    rate = TENSOR_FLOPS_PER_CYCLE * gpu.multiprocessors * gpu.clock_hz
+    rate = rates_of(gpu).sm90_flops_per_cycle * gpu.multiprocessors * gpu.clock_hz
     return problem.least_flops * limb_products(limbs) / rate
 
 
@@ -195,10 +188,13 @@ def _splitting_ahead(problem: Problem, operands: Operands, gpu: Gpu, room: int) 
     g = problem.geometry
     if not (operands.splits_b and operands.limbs == 3 and problem.channels_last and g.y_channels % 64 == 0):
         return 0, 0.0
-    size = nbytes(problem.y) * operands.limbs // 2
-    seconds = SPLITTING_AHEAD_SECONDS + 1.2 * (nbytes(problem.y) + size) / gpu.bytes_per_second
-    multiplying = _multiplying_seconds(problem, gpu, operands.limbs)
-    pays = seconds < multiplying * (SPLITTING_SLOWDOWN - 1) and size + part_bytes(g) <= room * 2 // 3
+    size, rates = nbytes(problem.y) * operands.limbs // 2, rates_of(gpu)
+    moving = rates.sm90_splitting_ahead_slowdown * (nbytes(problem.y) + size) / gpu.bytes_per_second
+    seconds, multiplying = (
+        rates.sm90_splitting_ahead_seconds + moving,
+        _multiplying_seconds(problem, gpu, operands.limbs),
+    )
+    pays = seconds < multiplying * (rates.sm90_splitting_b_slowdown - 1) and size + part_bytes(g) <= room * 2 // 3
     return (size, seconds) if pays else (0, 0.0)
 
 

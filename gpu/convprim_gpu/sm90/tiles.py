@@ -1,28 +1,16 @@
-"""The tiles of `cuda:sm90`, and what each is expected to cost. The rates are fitted to an H100."""
+"""The tiles of `cuda:sm90`, and what each is expected to cost."""
 
 from typing import Literal, NamedTuple
 
-from convprim_conf.problem.geometry import ceil_div
+from convprim_conf.problem import ceil_div
 from convprim_gpu.common.limbs import limb_products
+from convprim_gpu.rates import Rates
 
 SLAB_ROWS = 64
 LINE_BYTES = 128
-LINE_ALIGNMENT = 16  # TMA wants each pixel's channels to start on this many bytes
 SLIDING_TAPS, MOST_SLIDE = 3, 8
 
-TENSOR_FLOPS_PER_CYCLE = 3900  # with 16-bit operands
-L2_BYTES_PER_CYCLE = 62
-IMAGE_BYTES_PER_CYCLE = 30  # where no other block wants the same ones
-SHARED_BYTES_PER_CYCLE = 128
-CYCLES_PER_LINE = 2
-SPLITTING_CYCLES_PER_ROW = 3
-SPLITTING_SLOWDOWN = 1.15  # where the kernel also splits B
-QUANTISING_CYCLES_PER_SUM = 0.5
-NARROW_LOAD_SLOWDOWN = 1.15  # where a load takes a small share of a wide pixel, or half a line
-SHORT_LINE_SLOWDOWN = 2.7  # where TMA must fill each line up with zeros
-
 Store = Literal["by_tma", "by_lines", "by_planes", "by_element"]
-CYCLES_PER_STORED_SUM = {"by_tma": 0.05, "by_lines": 0.12, "by_planes": 0.15, "by_element": 0.3}
 
 
 class Tile(NamedTuple):
@@ -118,26 +106,23 @@ class Operands(NamedTuple):
     def stage_bytes(self, tile: Tile) -> int:
         return self.a_bytes(tile) + self.b_bytes(tile) + self.splits_b * self.limb_bytes(tile)
 
-    def step_cycles(self, tile: Tile, gemm: Gemm) -> float:
+    def step_cycles(self, tile: Tile, gemm: Gemm, rates: Rates) -> float:
         a_bytes, b_bytes, taps = self.a_bytes(tile), self.b_bytes(tile), self.taps_per_step(tile)
-        loading = (a_bytes + b_bytes) / L2_BYTES_PER_CYCLE * (SHORT_LINE_SLOWDOWN if gemm.has_short_lines else 1)
+        loading = (a_bytes + b_bytes) / rates.sm90_l2_bytes_per_cycle
+        loading *= rates.sm90_short_line_slowdown if gemm.has_short_lines else 1
         passes = limb_products(self.limbs) if self.limbs else self.itemsize / 2
-        multiplying = 2 * taps * tile.rows * tile.columns * self.depth * passes / TENSOR_FLOPS_PER_CYCLE
+        multiplying = 2 * taps * tile.rows * tile.columns * self.depth * passes / rates.sm90_flops_per_cycle
         if self.limbs:
             # One consumer splits and adds while the other multiplies.
-            exposure = 1.4 if tile.consumers == 1 else 1.04 if tile.slabs == 1 else 1
-            multiplying = (
-                (multiplying + tile.rows * SPLITTING_CYCLES_PER_ROW)
-                * exposure
-                * (SPLITTING_SLOWDOWN if self.splits_b else 1)
-            )
-            return max(multiplying, loading)
+            slabs = rates.sm90_one_slab_slowdown if tile.slabs == 1 else 1
+            multiplying += tile.rows * rates.sm90_splitting_cycles
+            multiplying *= rates.sm90_one_consumer_slowdown if tile.consumers == 1 else slabs
+            return max(multiplying * (rates.sm90_splitting_b_slowdown if self.splits_b else 1), loading)
         b_reads = tile.consumers * (1 if tile.slides and self.sums_pixels else tile.slabs)
-        reading = (
-            taps * self.depth * tile.rows * self.itemsize + a_bytes + (1 + b_reads) * b_bytes
-        ) / SHARED_BYTES_PER_CYCLE
-        unshared = a_bytes / IMAGE_BYTES_PER_CYCLE if gemm.columns <= tile.columns else 0
+        read_bytes = taps * self.depth * tile.rows * self.itemsize + a_bytes + (1 + b_reads) * b_bytes
+        reading = read_bytes / rates.shared_bytes_per_cycle
+        unshared = a_bytes / rates.sm90_image_bytes_per_cycle if gemm.columns <= tile.columns else 0
         has_half_lines = self.itemsize == 2 and self.chunk_channels * 2 < LINE_BYTES
         is_narrow = tile.slides and self.sums_pixels and gemm.columns > 2 * tile.columns
-        slowdown = NARROW_LOAD_SLOWDOWN if has_half_lines or is_narrow else 1
-        return max(multiplying, loading, reading, unshared, tile.rows * CYCLES_PER_LINE) * slowdown
+        slowdown = rates.sm90_narrow_load_slowdown if has_half_lines or is_narrow else 1
+        return max(multiplying, loading, reading, unshared, tile.rows * rates.sm90_line_cycles) * slowdown

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from convprim_conf.planning.plan import require
-from convprim_conf.problem.geometry import Geometry, ceil_div, phase_period
-from convprim_gpu.common.limits import require_tma_strides
+from convprim_conf.planning import require
+from convprim_conf.problem import Geometry, ceil_div, phase_period
+from convprim_gpu.hopper.tma import require_tma_strides
 
 CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by rank, for the corners and the tap offsets alike
 

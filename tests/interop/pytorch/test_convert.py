@@ -4,20 +4,13 @@ import pickle
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, run_python
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from torch_helpers import (
-    assert_same_model,
-    formatted,
-    images,
-    results,
-    small_model,
-    whole_numbers,
-)
+from torch_helpers import assert_same_model, formatted, images, results, small_model, whole_numbers
 
 import convprim
 from convprim.interop import torch as ours
@@ -174,6 +167,15 @@ def test_a_stored_model_opens(calls):
         input = whole_numbers((1, 1, *[3] * len(layer.kernel_size)), torch.float32)
         assert torch.equal(converted(input), layer(input))
     assert len(calls) == len(original)
+
+
+def test_a_stored_model_opens_before_any_import_and_is_stored_under_the_same_names():
+    script = f"""
+        import pickle, torch
+        stored = pickle.dumps(torch.load("{ROOT}/tests/data/converted_model_v1.pt", weights_only=False))
+        print(b"convprim.interop._torch_modules" in stored, b"convprim.interop.torch" in stored)
+    """
+    assert run_python(script).stdout == "True False\n"
 
 
 def stored_model():

@@ -1,18 +1,38 @@
-"""Runs a kernel on channels-last copies of blocked arrays."""
+"""Runs a kernel on channels-last copies of blocked arrays, so that planners and kernels need not know of blocks."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from convprim_conf.planning.blocked import book_copies
-from convprim_conf.problem.geometry import round_up
-from convprim_conf.problem.problem import Problem
-from convprim_conf.problem.quant import Quant
-from convprim_conf.problem.spec import dense_strides
+from convprim_conf.problem import Problem, Quant, dense_strides, nbytes, round_up
 from convprim_conf.runtime.abi import address, ffi
 from convprim_conf.runtime.allocator import Block
 from convprim_conf.runtime.backend import Argument, Device, Kernel
-from convprim_conf.runtime.scratchpad import ALIGNMENT
+from convprim_conf.runtime.scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book
 from convprim_conf.runtime.view import View
+
+
+def book_copies(problem: Problem) -> Scratch:
+    """A region, named by its index, for each slot that is blocked."""
+    slots = enumerate(zip(problem.slots, problem.unblocked.slots, strict=True))
+    return book({str(index): nbytes(own.spec) for index, (own, plain) in slots if own.spec != plain.spec})
+
+
+def limit_behind_copies(problem: Problem, limit: int | None) -> int | None:
+    """What is left for the kernel. By default, it may copy the weights, but no image a second time."""
+    if problem.channel_block is None:
+        return limit
+    if limit is None:
+        return WORKING_BYTES + problem.wide_weight_bytes
+    return limit - book_copies(problem).nbytes
+
+
+def with_copies(problem: Problem, scratch: Scratch) -> Scratch:
+    """The totals of a call, with the copies in front."""
+    if problem.channel_block is None:
+        return scratch
+    copies = book_copies(problem)
+    totals = (scratch.packed_bytes, scratch.unpacked_bytes, scratch.quant_bytes, scratch.strided_bytes, scratch.nbytes)
+    return Scratch(copies.regions, *(copies.nbytes + total for total in totals))
 
 
 class BlockedKernel(Kernel):

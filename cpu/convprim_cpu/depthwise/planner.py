@@ -1,0 +1,65 @@
+"""Plans `cpu:depthwise` by choosing between the microkernel and sliding runs."""
+
+import math
+
+from convprim_conf.planning import Cpu, require
+from convprim_conf.problem import BYTES, COMPLEX, Problem, ceil_div, round_up
+from convprim_cpu.macro.image import DirectImage
+from convprim_cpu.macro.panels import SLICE_BYTES, PanelMethod
+from convprim_cpu.macro.weights import DirectWeights
+from convprim_cpu.micro.tiles import LINE_BYTES, SHORT_RUN
+from convprim_cpu.tasks.method import Buffers, Cut, Method
+
+MAX_SPREAD_INPUTS = 8  # of a group
+FEW_TAPS = 9  # that wait on memory, and don't repay a copy
+MAX_SLIDING_DILATION = 4
+
+
+def method(problem: Problem, cpu: Cpu) -> Method:
+    g, inputs = problem.geometry, problem.gemm_channels[0]
+    require(problem.wide not in COMPLEX, "takes no complex numbers")
+    require(inputs <= MAX_SPREAD_INPUTS, f"sums up to {MAX_SPREAD_INPUTS} channels of a group")
+    if problem.pass_ == "backward_weights":
+        return DirectWeights(problem, cpu, "lanewise")
+    is_compact = g.stride[2] == 1 and not problem.has_phases and max(g.dilation) <= MAX_SLIDING_DILATION
+    if is_compact and g.tap_count * inputs > FEW_TAPS and problem.src.dtype not in BYTES:
+        return SlidingImage(problem, cpu)
+    return DirectImage(problem, cpu, "lanewise")
+
+
+class SlidingImage(PanelMethod):
+    """See depthwise/sliding.cpp."""
+
+    kernel = "sliding"
+    takes_strips = False
+    unit = (1, 2, SHORT_RUN)
+
+    def __init__(self, problem: Problem, cpu: Cpu) -> None:
+        super().__init__(problem, cpu, "lanewise")
+        g, rates = self.g, self.rates
+        self.slab_width = min(LINE_BYTES // self.itemsize, self.width)
+        self.packed_format = self.panels_format(self.inputs)
+        # One slab of the patch stays in L1, and all of them in L2.
+        self.columns = max(self.width, SLICE_BYTES // self.itemsize)
+        self.pixels = max(rates.l1_bytes // (LINE_BYTES * self.inputs), 16 * (8 + g.reach[1]))
+        (once, each_row), (product, result) = rates.sliding_task_pixels, rates.sliding_cycles
+        self.pixel_cost = once + each_row * g.reach[1] / g.tap_count
+        self.column_cost = rates.thin_task_columns / g.tap_count
+        vectors = self.all_pixels * ceil_div(self.outputs, self.lanes)
+        self.cycles = vectors * (g.tap_count * self.inputs * product + result)
+        self.cycles += self.spread_cycles() + self.memory_cycles() + self.staging_cycles()
+        self.cycles += rates.halo_slowdown * self.image_copy_cycles()
+
+    def buffers(self, cut: Cut) -> Buffers:
+        patch_pixels, spare = self.patch_pixels(cut.box), SHORT_RUN * self.slab_width
+        inputs = self.spread_inputs(cut.outputs) if self.spreads else cut.outputs
+        # Slabs keep the source of each spread together, where no group straddles two.
+        is_aligned = self.inputs == self.problem.gemm_channels[1] and self.lanes % self.inputs == 0
+        pitch, staged_pitch = self.slab_width if is_aligned else inputs, round_up(cut.outputs, self.lanes)
+        values = {
+            "patch": self.slab_values(patch_pixels, inputs, pitch) + spare,
+            "spread": self.spreads * (self.inputs * self.slab_values(patch_pixels, 1, self.slab_width) + spare),
+            "staged": math.prod(cut.box) * staged_pitch,
+        }
+        always = {name: count * self.itemsize for name, count in values.items()}
+        return Buffers(always, {}, {"patch_pitch": pitch, "staged_pitch": staged_pitch})

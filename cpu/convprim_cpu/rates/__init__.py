@@ -1,0 +1,80 @@
+"""The fitted numbers of the CPU's cost models: one record for each instruction set.
+
+A name ends in its unit, and the comment says what to time in order to measure it, on one thread unless it says more.
+"""
+
+from typing import NamedTuple
+
+from convprim_conf.planning import Cpu
+
+
+class Rates(NamedTuple):
+    """The defaults suit AVX2. They were fitted together, on the benchmark sets; the others state their changes."""
+
+    clock_hz: float = 2.8e9  # a chain of dependent additions
+    l1_bytes: int = 32 << 10  # the largest buffer that is read again at full speed
+    vector_flops_per_cycle: float = 4  # benchmarks/fma_peak.py, for each lane
+    waking_seconds: float = 15e-6  # the least work for each thread at which two beat one
+    late_thread_tasks: float = 0.04  # even tasks on several threads: how long the last one ends after the others
+    memory_byte_cycles: float = 0.12  # a pass over a buffer that no cache holds
+    copy_byte_cycles: float = 0.06  # a patch's copy from channels last
+    transpose_value_cycles: float = 0.6  # the same from channels first, with eight channels or more
+    strided_value_cycles: float = 1.2  # the same with fewer
+    copy_pixel_cycles: float = 3  # the same with one channel, less its bytes
+    weight_cycles: float = 2  # backward-weights of one pixel, for each weight
+
+    sum_latency_cycles: float = 4.5  # the microkernel one vector wide, for each step
+    step_slowdown: float = 1.08  # a deep layer, over the time of its products or loads at two a cycle
+    tile_cycles: float = 30  # a layer with one input channel, for each tile of the microkernel
+    dot_output_cycles: float = 4  # the dot form with one vector of inputs, for each output
+    crossed_product_cycles: float = 0.72  # the crossed form with a large filter, for each vector
+    spread_cycles: tuple[float, float] = (6, 1.5)  # a channel multiplier's copies: by vector, and else by value
+    sliding_cycles: tuple[float, float] = (0.62, 3)  # two large depthwise filters: each product, and each result
+    halo_slowdown: float = 1.5  # the patches of `cpu:winograd` or of sliding runs, over one copy of the image
+
+    # Found by timing a layer on both sides of the limit.
+    section_l2_share: float = 0.6  # that a panel may take before its inputs are divided
+    turn_taking_bytes: int = 1100 << 10  # of weights that may all pass over one tile of pixels after another
+    near_image_l2s: float = 5  # smaller images arrive sooner than it takes to prefetch them
+    near_pixel_bytes: float = 1024  # between pixels that backward-weights reads in place
+
+    # What a task does just once, in its own pixels or in columns times taps: a layer in small and in large tasks.
+    distant_weights_pixels: float = 24  # where the weights outgrow L2
+    weights_task_pixels: float = 40  # of backward-weights
+    weights_task_columns: tuple[float, float] = (16, 12)  # and what groups add, which is not by tap
+    image_task_columns: tuple[float, float] = (16, 48)  # reading the image in place, and copying it
+    thin_task_columns: float = 300  # where a task takes a slice of each pixel
+    sliding_task_pixels: tuple[float, float] = (2, 112)  # and for each row of the halo, times taps
+    rows_task_pixels: tuple[float, float] = (500, 2000)  # of `cpu:rows`: forward, and backward-weights
+    winograd_task_tiles: float = 16  # of `cpu:winograd`, where the weights are distant or are the result
+    winograd_task_columns: tuple[float, float] = (16, 12)  # forward, and backward-weights
+
+    # A large filter on `cpu:rows`, for each product of vectors, where rows share their loads and where they don't.
+    rows_product_cycles: tuple[float, float] = (0.62, 0.9)
+    rows_weights_product_cycles: tuple[float, float] = (0.75, 0.85)
+    rows_least_tap_cycles: float = 2.5  # the same over rows of one vector, for each tap
+    row_cycles: float = 40  # a 1 x 1 filter over such rows, for each row
+    winograd_transform_cycles: float = 170  # a layer with few channels, for each vector of each tile
+
+    gemm_peak_share: float = 0.6  # a large 1 x 1 layer on `cpu:gemm`
+    gemm_call_seconds: float = 0.4e-6  # many tiny groups, for each
+    gemm_value_seconds: float = 0.5e-9  # a layer with one output, for each value that is copied
+    gemm_run_seconds: float = 6e-9  # the same with few channels, for each run that im2col copies
+
+    def useful_threads(self, cpu: Cpu, seconds: float) -> int:
+        """How many threads `seconds` of one core's work can repay for waking."""
+        return max(1, min(cpu.threads, int(seconds / self.waking_seconds)))
+
+
+BY_ISA = {
+    "generic": Rates(vector_flops_per_cycle=2),
+    "avx2": Rates(),
+    # Wider vectors outrun the cache sooner, but do enough with each value to hide a distant pixel.
+    "avx512": Rates(
+        turn_taking_bytes=512 << 10, near_pixel_bytes=float("inf"), rows_weights_product_cycles=(0.75, 1.1)
+    ),
+}
+
+
+def rates_of(cpu: Cpu) -> Rates:
+    return BY_ISA[cpu.isa]

@@ -1,0 +1,26 @@
+"""The record of an implementation that plans by a `Method`."""
+
+from collections.abc import Callable
+
+from convprim_conf.planning import Cpu, Declined, Implementation, Repertoire
+from convprim_conf.problem import Problem
+from convprim_conf.runtime import Kernel
+from convprim_cpu.runtime.kernel import CpuKernel
+from convprim_cpu.tasks.method import ConvBoxedConf, Method
+
+
+def over_boxes(name: str, method: Callable[[Problem, Cpu], Method], takes: Repertoire) -> Implementation:
+    def least_seconds(problem: Problem, cpu: Cpu) -> float:
+        try:
+            return method(problem, cpu).least_seconds()
+        except Declined:
+            return 0.0  # planning then gives the reason
+
+    def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
+        return method(problem, cpu).plan(limit)
+
+    return Implementation(name, plan, build, takes, least_seconds, scatters=True, least_gain=1)
+
+
+def build(problem: Problem, conf: ConvBoxedConf, device: object) -> Kernel:
+    return CpuKernel(problem, conf.kernel, conf, boxed=conf)

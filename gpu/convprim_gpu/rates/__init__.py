@@ -1,0 +1,87 @@
+"""The fitted numbers of the CUDA cost models: one record for each kind of card.
+
+A name ends in its unit, and the comment says what to time in order to measure it. Cycles are one multiprocessor's, and
+a slowdown is a measured time over the model's without it. Counts of instructions belong to a kernel, not to a card.
+"""
+
+from typing import NamedTuple
+
+from convprim_conf.planning import Gpu
+
+
+class Rates(NamedTuple):
+    """The defaults are an H100's. They were fitted together, on the benchmark sets; another card states its changes."""
+
+    launch_seconds: float = 3e-6  # one more empty kernel in a call
+    transfer_seconds: float = 40e-6  # a tiny array's copy to or from pageable memory
+    transfer_bytes_per_second: float = 10e9  # a large one's
+    shared_bytes_per_cycle: float = 128  # a loop of shared-memory loads without conflicts
+    mma_cycles: float = 1.6  # one `mma.sync` among many warps'
+    instruction_cycles: float = 0.32  # any other instruction of a warp, likewise
+    partial_sum_passes: float = 2  # the time that a further split adds, over one pass of its bytes through memory
+
+    sm90_flops_per_cycle: float = 3900  # a deep 16-bit layer on the largest tile
+    sm90_l2_bytes_per_cycle: float = 62  # the same on the smallest tile, which waits for its loads
+    sm90_image_bytes_per_cycle: float = 30  # a layer with one tile of columns, whose blocks share no loads
+    sm90_line_cycles: float = 2  # a layer with few channels, for each line that TMA loads
+    sm90_short_line_slowdown: float = 2.7  # channels that don't fill a line, which TMA pads with zeros
+    sm90_narrow_load_slowdown: float = 1.15  # loads of half a line, or of a small share of a wide pixel
+    sm90_tile_cycles: float = 300  # a shallow layer, for each tile, less its stores
+    # The same for each sum, by the way that it is stored.
+    sm90_store_cycles: dict[str, float] = {"by_tma": 0.05, "by_lines": 0.12, "by_planes": 0.15, "by_element": 0.3}  # noqa: RUF012
+    sm90_quantising_cycles: float = 0.5  # what an 8-bit result adds to that, times the warpgroups
+    sm90_splitting_cycles: float = 3  # a deep float32 layer less its products, for each row of each step
+    sm90_one_consumer_slowdown: float = 1.4  # that layer where no other consumer multiplies meanwhile
+    sm90_one_slab_slowdown: float = 1.04  # that layer on tiles with one slab for each consumer
+    sm90_splitting_b_slowdown: float = 1.15  # its backward-weights, where the kernel splits both operands
+    sm90_splitting_ahead_seconds: float = 40e-6  # a small one's extra time when a kernel of its own splits y
+    sm90_splitting_ahead_slowdown: float = 1.2  # that kernel, over the time to move its bytes
+    sm90_partial_sum_passes: float = 2.5  # as `partial_sum_passes`
+    sm90_reorder_passes: float = 2.6  # an image's copy to channels last, over one pass of its bytes
+
+    sm80_start_seconds: float = 5e-6  # a layer of one box
+    sm80_host_seconds: float = 12e-6  # the host's time for a call with unpacked weights
+    sm80_l2_byte_cycles: float = 0.007  # a layer that L2 holds, for each byte that a block loads
+    sm80_barrier_cycles: float = 500  # one block alone on its multiprocessor, for each barrier
+    sm80_load_cycles: float = 930  # that block, for each load that it waits for
+    sm80_own_instruction_cycles: float = 6  # that block, for each instruction of one warp
+    sm80_memory_slowdown: float = 1.22  # a large, shallow layer, over the time to move its bytes
+    sm80_short_run_bytes: float = 32  # that layer read in runs below a cache line: how much longer each seems
+
+    boxes_start_seconds: float = 4e-6  # a layer of one box, on `cuda:depthwise` or `cuda:narrow`
+    boxes_memory_slowdown: float = 1.12  # a large 3 x 3 depthwise layer, over the time to move its bytes
+    boxes_shared_line_slowdown: float = 1.3  # that layer where two slices share a cache line
+    boxes_load_bytes_per_cycle: float = 32  # that layer where L2 holds it
+    boxes_load_cycles: float = 1500  # one team alone with one stage, for each box, less its work
+    depthwise_own_instruction_cycles: float = 2.5  # one block alone, for each instruction of one warp
+    narrow_wgmma_cycles: tuple[float, float] = (19, 0.38)  # a large filter at two widths: each `wgmma`, and each column
+    narrow_finishing_cycles: tuple[float, float] = (120, 2)  # a 1 x 1 filter likewise: each job, and each column
+    narrow_box_cycles: float = 300  # the same layer in smaller boxes, for each box
+
+    direct_instructions_per_cycle: float = 85  # a large filter's, over all threads, of 128 at best
+    # That filter in each pass, against the count of its instructions.
+    direct_slowdowns: dict[str, float] = {"forward": 0.75, "backward_data": 0.9, "backward_weights": 1.1}  # noqa: RUF012
+    direct_channels_slowdown: float = 1.25  # the same with several channels in a group
+    direct_one_filter_slowdown: float = 0.82  # the same with one filter, whose weights a warp shares
+    direct_padding_mode_slowdown: float = 1.4  # the same under "reflect"
+    direct_memory_slowdown: float = 1.22  # a large image's 3 x 3 filter, over the time to move its bytes
+    direct_narrow_load_slowdown: float = 1.15  # that one's backward-weights in 16 bits
+    direct_start_launches: tuple[float, float] = (2.5, 4)  # a tiny layer, forward and backward-weights, in launches
+
+    filter_instructions_per_cycle: float = 100  # a large filter's, over all threads, of 128 at best
+    filter_memory_slowdown: float = 1.15  # a large image's 3 x 3 filter, over the time to move its bytes
+
+    # A deep layer that fills the card, for one step of one block, in the order of the planner's tiles.
+    simt_step_cycles: tuple[float, ...] = (3950, 2450, 2200, 1300, 1850, 1550, 900, 550, 400)
+    simt_finishing_cycles: tuple[float, float] = (600, 0.25)  # a shallow one on two tiles: each block, and each sum
+    simt_lone_block_cycles: tuple[float, float] = (2000, 500)  # what a block alone adds: once, and for each step
+    simt_split_seconds: float = 4e-8  # a tiny result, for each split of its depth
+
+
+H100 = Rates()
+BY_CAPABILITY = {(9, 0): H100}
+
+
+def rates_of(gpu: Gpu) -> Rates:
+    """A card that has not been measured takes the H100's, which its own clock, size and bandwidth then scale."""
+    return BY_CAPABILITY.get(gpu.capability, H100)
