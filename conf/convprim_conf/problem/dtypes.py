@@ -1,5 +1,7 @@
 """The element types, and the type that each accumulates in."""
 
+import re
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -21,7 +23,9 @@ INT8: DType = np.dtype(np.int8)
 UINT8: DType = np.dtype(np.uint8)
 BYTES = (INT8, UINT8)
 INPUTS = (*FLOATS, *COMPLEX, *BYTES)
-SIGNIFICANT_BITS = {FLOAT64: 53, FLOAT32: 24, FLOAT16: 11, BFLOAT16: 8, COMPLEX[0]: 24, COMPLEX[1]: 53}
+TYPE_TABLE = re.findall(r"ROW\((CP_\w+), (\w+), \d+, (\d+), (\w+)\)", Path(__file__).with_suffix(".h").read_text())
+SIGNIFICANT_BITS = {np.dtype(name): int(bits) for _, name, bits, _ in TYPE_TABLE if int(bits)}
+_WIDE = {np.dtype(name): np.dtype(wide) for _, name, _, wide in TYPE_TABLE}
 SHORT_NAMES = {
     "float64": "f64 fp64 double",
     "float32": "f32 fp32 single",
@@ -91,4 +95,4 @@ def _domain(dtype: DType) -> int:
 
 def wide(dtype: DType) -> DType:
     """The type that sums run in."""
-    return FLOAT32 if dtype in HALVES else INT32 if dtype in BYTES else dtype
+    return _WIDE.get(dtype, dtype)

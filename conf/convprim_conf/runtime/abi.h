@@ -2,18 +2,8 @@
 #pragma once
 #include <stdint.h>
 
-typedef enum {
-  CP_FLOAT64,
-  CP_FLOAT32,
-  CP_FLOAT16,
-  CP_BFLOAT16,
-  CP_COMPLEX64,
-  CP_COMPLEX128,
-  CP_INT32,
-  CP_INT8,
-  CP_UINT8,
-  CP_INT64  // only of scatter's indices
-} cp_dtype;
+#include "convprim_conf/problem/dtypes.h"
+
 typedef enum { CP_FORWARD, CP_BACKWARD_DATA, CP_BACKWARD_WEIGHTS } cp_pass;
 typedef enum { CP_ZEROS, CP_REFLECT, CP_SYMMETRIC, CP_EDGE, CP_WRAP } cp_padding_mode;
 

@@ -10,6 +10,7 @@ from typing import Any
 from cffi import FFI
 
 from convprim_conf.problem import BackendError, DType, Problem, Slot, dense_strides, nbytes
+from convprim_conf.problem.dtypes import TYPE_TABLE
 from convprim_conf.problem.problem import kernel_shape
 
 ffi: Any = FFI()
@@ -28,7 +29,8 @@ def open_library(module: str, header: Path) -> Any:
     return ffi.dlopen(spec.origin)
 
 
-declare(Path(__file__).parent / "abi.h")
+ffi.cdef(f"typedef enum {{ {', '.join(row[0] for row in TYPE_TABLE)} }} cp_dtype;")
+declare(Path(__file__).with_name("abi.h"))
 
 
 @functools.cache

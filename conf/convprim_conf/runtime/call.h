@@ -3,9 +3,6 @@
 
 #include "convprim_conf/runtime/abi.h"
 
-// The CPU kernels are compiled once per instruction set. A shared function that was not inlined would be merged by the
-// linker, and the baseline could then end up in the AVX-512 copy.
-#define CP_INLINE inline __attribute__((always_inline))
 #define CP_EXPORT __attribute__((visibility("default")))
 
 namespace convprim {
@@ -23,10 +20,6 @@ CP_INLINE constexpr T greater(T a, T b) {
 CP_INLINE constexpr int64_t ceil_div(int64_t count, int64_t step) { return (count + step - 1) / step; }
 CP_INLINE constexpr int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
 CP_INLINE constexpr int64_t volume(const int64_t* size) { return size[0] * size[1] * size[2]; }
-CP_INLINE constexpr int64_t size_of(cp_dtype dtype) {
-  constexpr int8_t kSizes[] = {8, 4, 2, 2, 8, 16, 4, 1, 1, 8};
-  return kSizes[dtype];
-}
 
 struct Tensor {
   char* data;  // null for a scalar operand

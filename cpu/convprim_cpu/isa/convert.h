@@ -3,7 +3,7 @@
 
 #include "convprim_cpu/isa/simd.h"
 
-namespace convprim::CP_ISA {
+namespace convprim {
 
 template <class To, class From>
 CP_INLINE To bits_as(From from) {
@@ -12,10 +12,10 @@ CP_INLINE To bits_as(From from) {
   return to;
 }
 
-struct BFloat16 {
+struct bfloat16 {
   uint16_t bits;
 
-  CP_INLINE explicit BFloat16(float value) {
+  CP_INLINE explicit bfloat16(float value) {
     const uint32_t wide = bits_as<uint32_t>(value);
     const uint32_t nearest_even = wide + 0x7fff + (wide >> 16 & 1);
     bits = (value != value ? wide | 0x400000 : nearest_even) >> 16;
@@ -24,10 +24,10 @@ struct BFloat16 {
 };
 
 // Without branches, so that loops over it vectorise.
-struct Float16 {
+struct float16 {
   uint16_t bits;
 
-  CP_INLINE explicit Float16(float value) {
+  CP_INLINE explicit float16(float value) {
     const uint32_t wide = bits_as<uint32_t>(value), magnitude = wide & 0x7fffffff;
     const uint32_t normal = (magnitude - kExponentGap + 0xfff + (magnitude >> 13 & 1)) >> 13;
     // Next to 0.5, a float's last place is worth 2^-24, so the addition does the rounding.
@@ -46,17 +46,20 @@ struct Float16 {
   static constexpr uint32_t kExponentGap = (127 - 15) << 23, kInfinity = 0x7c00, kQuietNan = 0x7e00;
 };
 
+}  // namespace convprim
+
+namespace convprim::CP_ISA {
+
 // Calls body(pointer) with the tensor's data as its own type, which is one of those that are summed in T.
 template <class T, class Body>
 CP_INLINE void with_typed_data(const Tensor& tensor, const Body& body) {
-  if constexpr (kDtype<T> == CP_FLOAT32) {
-    if (tensor.dtype == CP_FLOAT16) return body(reinterpret_cast<Float16*>(tensor.data));
-    if (tensor.dtype == CP_BFLOAT16) return body(reinterpret_cast<BFloat16*>(tensor.data));
+#define CP_CALL_IF_NARROWER(constant, name, bytes, bits, wide)                       \
+  if constexpr (kDtype<wide> == kDtype<T> && !kSame<name, wide>) {                   \
+    if (tensor.dtype == constant) return body(reinterpret_cast<name*>(tensor.data)); \
   }
+  CP_FOR_TYPES(CP_CALL_IF_NARROWER)
   if constexpr (kIsInteger<T>) {
-    if (tensor.dtype == CP_INT8) return body(reinterpret_cast<int8_t*>(tensor.data));
-    if (tensor.dtype == CP_UINT8) return body(reinterpret_cast<uint8_t*>(tensor.data));
-    body(reinterpret_cast<int32_t*>(tensor.data));
+    body(reinterpret_cast<int32*>(tensor.data));
   } else {
     body(reinterpret_cast<T*>(tensor.data));
   }

@@ -1,8 +1,8 @@
 // Copies between matrices of any types and strides.
 #pragma once
 
-#include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/gemm/matrix.h"
+#include "convprim_cpu/isa/convert.h"
 
 namespace convprim::CP_ISA {
 

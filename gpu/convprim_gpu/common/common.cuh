@@ -1,6 +1,7 @@
 // Element types and index arithmetic for all kernels.
 #pragma once
 
+#include "convprim_conf/problem/dtypes.h"
 #include "convprim_gpu/common/params.h"
 
 #define UNROLL _Pragma("unroll")
@@ -15,32 +16,6 @@ enum class Pass { forward, backward_data, backward_weights };
 struct PerAxis {
   int at[3];
 };
-
-using float32 = float;
-using float64 = double;
-using int8 = signed char;
-using uint8 = unsigned char;
-using int32 = int;
-
-template <class A, class B>
-constexpr bool kSame = false;
-template <class A>
-constexpr bool kSame<A, A> = true;
-
-template <class Real>
-struct alignas(2 * sizeof(Real)) Complex {
-  Real real, imaginary;
-
-  Complex() = default;
-  __device__ Complex(Real real, Real imaginary = 0) : real(real), imaginary(imaginary) {}
-  __device__ Complex conjugate() const { return {real, -imaginary}; }
-  __device__ void operator+=(Complex other) { real += other.real, imaginary += other.imaginary; }
-  __device__ Complex operator*(Complex other) const {
-    return {real * other.real - imaginary * other.imaginary, real * other.imaginary + imaginary * other.real};
-  }
-};
-using complex64 = Complex<float>;
-using complex128 = Complex<double>;
 
 struct float16 {
   unsigned short bits;

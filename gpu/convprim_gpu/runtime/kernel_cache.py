@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import tempfile
+from importlib import resources
 from pathlib import Path
 
 from convprim_conf.problem import BackendError
@@ -17,7 +18,8 @@ OLDEST_CARD = (7, 0)
 
 @functools.cache
 def _file_text(name: str) -> str:
-    return (Path(__file__).parents[2] / name).read_text()
+    package, _, path = name.partition("/")
+    return resources.files(package).joinpath(path).read_text()
 
 
 def headers(source: str) -> dict[str, str]:
