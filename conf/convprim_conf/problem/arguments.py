@@ -12,6 +12,11 @@ import numpy as np
 
 from convprim_conf.problem.errors import ArgumentError
 
+LAYOUT_SPELLINGS = {
+    "NCX": "ncw ncl nchw ncdhw abx abc abcd abcde channels_first",
+    "NXC": "nwc nlc nhwc ndhwc axb acb acdb acdeb channels_last channels_last_3d",
+}
+
 
 def is_sequence(value: object) -> bool:
     if type(value) in (tuple, int):
@@ -66,8 +71,8 @@ def choice(name: str, value: object, options: Sequence[str]) -> str:
 def _as_layout(text: str) -> str:
     """Another library's name for a layout, such as NHWC, HWIO or nChw16c, in our letters."""
     text = text.strip().lower()
-    others = {"channels_first": "ncx", "channels_last": "nxc", "channels_last_3d": "nxc", "abx": "ncx", "axb": "nxc"}
-    return others.get(text) or re.sub("d?h?w|l", "x", text)
+    known = [name.lower() for name, others in LAYOUT_SPELLINGS.items() if text in others.split()]
+    return known[0] if known else re.sub("d?h?w|l", "x", text)
 
 
 def integers(name: str, value: Any, minimum: int) -> int | tuple[int, ...]:

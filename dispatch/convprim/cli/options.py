@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable, Mapping, Sequence
 
 from convprim_conf.problem import FLOATS
+from convprim_conf.problem.arguments import LAYOUT_SPELLINGS
 from convprim_conf.problem.dtypes import SHORT_NAMES
 
 
@@ -22,12 +23,7 @@ pass_name = _reader(
     }
 )
 dtype_name = _reader({dtype.name: SHORT_NAMES[dtype.name] for dtype in FLOATS})
-layout_name = _reader(
-    {
-        "NCX": "ncw ncl nchw ncdhw abx abc abcd abcde channels_first",
-        "NXC": "nwc nlc nhwc ndhwc axb acb acdb acdeb channels_last channels_last_3d",
-    }
-)
+layout_name = _reader(LAYOUT_SPELLINGS)
 backend_name = _reader({"cpu": "", "cuda": "gpu", "auto": "", "fastest": ""})
 
 
