@@ -109,7 +109,14 @@ class Descriptor:
         return self._choice.winner.scratch.nbytes
 
     def explain(self) -> str:
-        """What was picked, and why not the others."""
+        """Says which implementation was picked, and why not the others.
+
+        Examples
+        --------
+        >>> print(convprim.ConvDesc(np.ones((1, 1, 8)), np.ones((1, 1, 3))).explain())  # doctest: +ELLIPSIS
+        conv1d forward float64, src (1, 1, 8) NCX, ...
+        picked cpu:...
+        """
         winner = self._choice.winner
         lines = [
             str(self._problem),
@@ -121,18 +128,52 @@ class Descriptor:
         return "\n".join(lines)
 
     def replace(self, **changes: Any) -> Self:
-        """A descriptor of the same pass, planned afresh from the constructor's arguments with these changes."""
+        """A descriptor of the same pass, planned afresh with some of the constructor's arguments changed.
+
+        Parameters
+        ----------
+        **changes
+            Any of the constructor's arguments, by name.
+
+        Examples
+        --------
+        >>> convprim.ConvDesc(np.ones((1, 1, 8)), np.ones((1, 1, 3))).replace(stride=2).dst.shape
+        (1, 1, 3)
+        """
         return self._create(self._purpose, self._arguments | changes)
 
     def backward_data(self, *, accumulate: bool = False, **unknown: Any) -> Self:
-        """The pass from grad_dst and the weights to grad_src. With `accumulate`, it adds into `out`."""
+        """The descriptor of the pass from grad_dst and the weights to grad_src.
+
+        Parameters
+        ----------
+        accumulate : bool
+            Adds the gradient into `out`, which `execute` then needs.
+
+        Examples
+        --------
+        >>> desc = convprim.ConvDesc(np.ones((1, 1, 4)), np.ones((1, 1, 2))).backward_data()
+        >>> convprim.Primitive(desc).execute(np.ones((1, 1, 3)), weights=np.ones((1, 1, 2)))
+        array([[[1., 2., 2., 1.]]])
+        """
         reject_unknown(unknown, ["accumulate"], "backward_data")
         return self._create(Purpose("backward_data", boolean("accumulate", accumulate)), self._arguments)
 
     def backward_weights(self, *, accumulate: bool = False, dtype: Any = None, **unknown: Any) -> Self:
-        """The pass from grad_dst and src to grad_weights, and to grad_bias if there is a bias.
+        """The descriptor of the pass from grad_dst and src to grad_weights, and to grad_bias if there is a bias.
 
-        With `accumulate`, it adds into `out`. `dtype` may ask for float32 gradients from 16-bit inputs.
+        Parameters
+        ----------
+        accumulate : bool
+            Adds the gradients into `out`, which `execute` then needs.
+        dtype : dtype, optional
+            "float32" gives float32 gradients from 16-bit inputs.
+
+        Examples
+        --------
+        >>> desc = convprim.ConvDesc(np.ones((1, 1, 4)), np.ones((1, 1, 2))).backward_weights()
+        >>> convprim.Primitive(desc).execute(np.ones((1, 1, 3)), src=np.ones((1, 1, 4)))
+        (array([[[3., 3.]]]), None)
         """
         reject_unknown(unknown, ["accumulate", "dtype"], "backward_weights")
         name = None if dtype is None else as_dtype("dtype", dtype).name
@@ -165,7 +206,50 @@ def _given(scope: dict[str, Any]) -> dict[str, Any]:
 
 
 class ConvDesc(Descriptor):
-    """A 1D, 2D or 3D convolution. `src`, `weights` and `bias` are arrays or Specs; see docs/interface.md."""
+    """Describes a 1D, 2D or 3D convolution: checks it, and picks an implementation and a plan for `Primitive` to run.
+
+    Parameters
+    ----------
+    src, weights, bias : array or Spec
+        The input, the filters, and optionally one value per output channel. Only shapes, types and devices are kept.
+    stride, dilation : int, or one per spatial axis
+        The step between windows, and between a filter's taps. Dilation 1 is dense.
+    padding : int, one int or (before, after) per axis, or {"valid", "same", "same_lower", "full", "causal"}
+        Negative padding crops. "same" gives ceil(size / stride) outputs, and pads any odd one after, not before as
+        "same_lower" does. "full" pads both sides by the dilated filter's size less 1, and "causal" only the start.
+    groups : int
+        Splits the channels into this many independent convolutions. The weights' I axis holds one group's inputs.
+    padding_mode : {"zeros", "reflect", "symmetric", "edge", "wrap"}
+        What the padding holds. The last four are `np.pad`'s.
+    flip : bool
+        False is cross-correlation, as in deep learning. True reverses the filter, as `np.convolve` does.
+    layout, weights_layout : str
+        The axes of src and dst: "NCX", "NXC", or blocked "NCX4c", "NCX8c" and so on to "NCX64c". Those of the weights:
+        "OIX", "OXI" or "XIO". N is the batch, C the channels, O and I output and input channels, X the spatial axes.
+    dst_dtype : dtype, optional
+        The result's type: by default src's, but for 8-bit inputs int32, or float32 with `quant`.
+    post_ops : sequence of results of `convprim.post`'s functions
+        Up to 32 element-wise steps that run after the bias, inside the kernel.
+    quant : Quant, optional
+        The scales and zero points of 8-bit inputs.
+    fpmath : {"strict", "tf32", "bf16"}
+        How far float32 operands may be rounded, for speed.
+    algorithm : {"direct", "auto"}
+        "direct" makes each output a plain sum over its window. "auto" also permits Winograd, on the CPU.
+    scatter_rows : int, optional
+        Makes `out` a table of this many rows, to which `scatter` sends the output pixels; see `Primitive.execute`.
+    backend : {"auto", "cpu", "cuda", "fastest"}, optional
+        Where to run. "auto", the default, is where the arrays are; the others copy arrays as needed.
+    impl : str, optional
+        The implementations to permit, as names or patterns in order of preference: "cpu:direct,cpu:*".
+    scratchpad_limit : int or str, optional
+        The most temporary memory that the plan may use, in bytes or like "64MiB".
+
+    Examples
+    --------
+    >>> convprim.ConvDesc(np.ones((8, 3, 32, 32)), np.ones((16, 3, 3, 3)), stride=2, padding="same").dst
+    Spec((8, 16, 16, 16), 'float64', device='cpu')
+    """
 
     __module__ = "convprim"
     _transposed = False
@@ -199,7 +283,25 @@ class ConvDesc(Descriptor):
 
 
 class ConvTransposeDesc(Descriptor):
-    """A transposed convolution: the adjoint of the convolution with the same `.padding`, plus bias and post-ops."""
+    """Describes a transposed convolution: the adjoint of the one with the same `.padding`, plus bias and post-ops.
+
+    Parameters
+    ----------
+    src, weights, bias, stride, dilation, groups, flip, layout, dst_dtype, post_ops, quant, fpmath, algorithm
+        As in `ConvDesc`.
+    padding, output_padding
+        `padding` crops the output; "same" leaves size * stride, and "full" and "causal" are errors. `output_padding`,
+        an int or one per axis, lengthens the output's end by less than max(stride, dilation).
+    weights_layout : {"IOX", "IXO", "XOI"}
+        The axes of the weights. O holds one group's outputs.
+    scatter_rows, backend, impl, scratchpad_limit
+        As in `ConvDesc`.
+
+    Examples
+    --------
+    >>> convprim.ConvTransposeDesc(np.ones((8, 16, 10)), np.ones((16, 3, 4)), stride=2, padding="same").dst.shape
+    (8, 3, 20)
+    """
 
     __module__ = "convprim"
     _transposed = True

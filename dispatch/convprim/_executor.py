@@ -122,7 +122,35 @@ class Forward(Executor):
         scratchpad: Any = None,
         **unknown: Any,
     ) -> Any:
-        """Returns dst."""
+        """Runs the descriptor's pass. The arguments and the result depend on that pass::
+
+            execute(src, weights, bias=None, *, operands, quant, out, scatter, stream, scratchpad) -> dst
+            execute(grad_dst, *, weights, out, stream, scratchpad) -> grad_src
+            execute(grad_dst, *, src, out, stream, scratchpad) -> (grad_weights, grad_bias or None)
+
+        Parameters
+        ----------
+        src, weights, bias, grad_dst : NumPy, CuPy, PyTorch or DLPack array
+            As the descriptor says; grad_dst is like its dst. The weights may come from `pack_weights`.
+        operands : dict, optional
+            The array for each name that the post-ops use.
+        quant : Quant, optional
+            Replaces the descriptor's for this call.
+        out : array, or a pair for backward-weights, optional
+            Receives the result. By default that is a new array of src's kind, or grad_dst's for backward-data.
+        scatter : integer array, optional
+            With `scatter_rows`, the row of `out` for each output pixel, as (N, *output size). Negative drops the pixel.
+        stream : CuPy or PyTorch stream, or a handle, optional
+            The CUDA stream to work on; by default the current one.
+        scratchpad : byte buffer, optional
+            Temporary memory of `desc.scratchpad_bytes`; by default it is borrowed from a pool.
+
+        Examples
+        --------
+        >>> x, w = np.array([[[1.0, 2, 3, 4]]]), np.ones((1, 1, 2))
+        >>> convprim.Primitive(convprim.ConvDesc(x, w)).execute(x, w)
+        array([[[3., 5., 7.]]])
+        """
         if unknown:
             self._reject(unknown)
         if self._has_no_extras and bias is None and operands is None and scatter is None:
@@ -146,7 +174,6 @@ class BackwardData(Executor):
         scratchpad: Any = None,
         **unknown: Any,
     ) -> Any:
-        """Returns grad_src."""
         if unknown:
             self._reject(unknown)
         arrays = [out, weights, grad_dst]
@@ -158,7 +185,6 @@ class BackwardWeights(Executor):
     def execute(
         self, grad_dst: Any, *, src: Any, out: Any = None, stream: Any = None, scratchpad: Any = None, **unknown: Any
     ) -> tuple[Any, Any]:
-        """Returns (grad_weights, grad_bias or None)."""
         if unknown:
             self._reject(unknown)
         arrays = _binding.backward_weights(self._problem, grad_dst, src, out)
@@ -166,4 +192,5 @@ class BackwardWeights(Executor):
         return arrays[WEIGHTS], None if self._problem.bias is None else arrays[BIAS]
 
 
+BackwardData.execute.__doc__ = BackwardWeights.execute.__doc__ = Forward.execute.__doc__
 BY_PASS: dict[str, Any] = {"forward": Forward, "backward_data": BackwardData, "backward_weights": BackwardWeights}

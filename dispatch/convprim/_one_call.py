@@ -67,7 +67,23 @@ def conv(
     stream: Any = None,
     **options: Any,
 ) -> Any:
-    """Convolves in one call. `options` are the keywords of ConvDesc."""
+    """Convolves in 1D, 2D or 3D, and returns an array of src's kind. It keeps the primitive for later calls.
+
+    Parameters
+    ----------
+    src, weights, bias : NumPy, CuPy, PyTorch or DLPack array
+        Of one type, and by default (batch, inputs, *size), (outputs, inputs / groups, *taps) and (outputs,) or None.
+    operands, out, scatter, stream
+        The post-ops' arrays, the array to write, the rows to scatter to and the CUDA stream; see `Primitive.execute`.
+    **options
+        The keywords of `ConvDesc`. The usual ones are stride=1, padding=0 (or "same"), dilation=1, groups=1,
+        layout="NCX" ("NXC" for channels last) and flip=False, which is cross-correlation, as in deep learning.
+
+    Examples
+    --------
+    >>> convprim.conv(np.array([[[1.0, 2, 4, 8]]]), np.array([[[-1.0, 0, 1]]]), padding="same")
+    array([[[ 2.,  3.,  6., -4.]]])
+    """
     primitive = _primitive(ConvDesc, "forward", (src, weights, bias), options, src, stream)
     return primitive.execute(src, weights, bias, operands=operands, out=out, scatter=scatter, stream=stream)
 
@@ -83,7 +99,18 @@ def conv_transpose(
     stream: Any = None,
     **options: Any,
 ) -> Any:
-    """A transposed convolution in one call. `options` are the keywords of ConvTransposeDesc."""
+    """A transposed convolution in one call.
+
+    Parameters
+    ----------
+    src, weights, bias, operands, out, scatter, stream, **options
+        As in `conv`, but the weights are (inputs, outputs / groups, *taps), and the options are `ConvTransposeDesc`'s.
+
+    Examples
+    --------
+    >>> convprim.conv_transpose(np.array([[[1.0, 2, 3]]]), np.ones((1, 1, 2)), stride=2)
+    array([[[1., 1., 2., 2., 3., 3.]]])
+    """
     primitive = _primitive(ConvTransposeDesc, "forward", (src, weights, bias), options, src, stream)
     return primitive.execute(src, weights, bias, operands=operands, out=out, scatter=scatter, stream=stream)
 
@@ -91,7 +118,20 @@ def conv_transpose(
 def conv_backward_data(
     grad_dst: Any, *, weights: Any, src_shape: Sequence[int], out: Any = None, stream: Any = None, **options: Any
 ) -> Any:
-    """The gradient of `conv` with respect to a src of `src_shape`."""
+    """The gradient of `conv` with respect to src.
+
+    Parameters
+    ----------
+    grad_dst, src_shape
+        The gradient with respect to `conv`'s result, and the shape of its src.
+    weights, out, stream, **options
+        As in `conv`.
+
+    Examples
+    --------
+    >>> convprim.conv_backward_data(np.ones((1, 1, 3)), weights=np.ones((1, 1, 2)), src_shape=(1, 1, 4))
+    array([[[1., 2., 2., 1.]]])
+    """
     filters = spec_of("weights", weights)
     src = Spec(
         arguments.integers("src_shape", src_shape, 0), filters.dtype, device=spec_of("grad_dst", grad_dst).device
@@ -110,7 +150,20 @@ def conv_backward_weights(
     stream: Any = None,
     **options: Any,
 ) -> tuple[Any, Any]:
-    """The gradients of `conv` with respect to weights of `weights_shape` and, if `bias`, to the bias."""
+    """The gradients of `conv` with respect to its weights and bias, as (grad_weights, grad_bias or None).
+
+    Parameters
+    ----------
+    grad_dst, weights_shape, bias
+        The gradient with respect to `conv`'s result, the shape of its weights, and whether to compute grad_bias.
+    src, out, stream, **options
+        As in `conv`, but `out` is a pair like the result.
+
+    Examples
+    --------
+    >>> convprim.conv_backward_weights(np.ones((1, 1, 3)), src=np.ones((1, 1, 4)), weights_shape=(1, 1, 2), bias=True)
+    (array([[[3., 3.]]]), array([3.]))
+    """
     image = spec_of("src", src)
     filters = Spec(arguments.integers("weights_shape", weights_shape, 0), image.dtype, device=image.device)
     offsets = None
@@ -124,7 +177,12 @@ def conv_backward_weights(
 
 
 def clear_cache() -> None:
-    """Drops the primitives that the one-call forms keep, and frees idle scratch memory on every device."""
+    """Drops the primitives that `conv` and its kin keep, and frees idle scratch memory on every device.
+
+    Examples
+    --------
+    >>> convprim.clear_cache()
+    """
     _cache.clear()
     for device in (HOST, *gpus.open_devices()):
         device.allocator.clear()

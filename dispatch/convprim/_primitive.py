@@ -11,14 +11,17 @@ from convprim_conf.problem import ArgumentError
 
 
 class Primitive:
-    """Compiles and plans once, to execute many times. It is immutable, so threads may share it.
+    """A descriptor's plan, compiled once to `execute` many times. It is immutable, so threads may share it.
 
-    The arguments of `execute` depend on the descriptor's pass:
+    Parameters
+    ----------
+    desc : ConvDesc or ConvTransposeDesc
+        The pass to run.
 
-        forward:          execute(src, weights, bias=None, *, operands=None, quant=None, out=None, scatter=None,
-                                  stream=None, scratchpad=None)
-        backward-data:    execute(grad_dst, *, weights, out=None, stream=None, scratchpad=None)
-        backward-weights: execute(grad_dst, *, src, out=None, stream=None, scratchpad=None)
+    Examples
+    --------
+    >>> convprim.Primitive(convprim.ConvDesc(np.ones((1, 1, 4)), np.ones((1, 1, 2)))).desc.dst.shape
+    (1, 1, 3)
     """
 
     __module__ = "convprim"
@@ -35,10 +38,22 @@ class Primitive:
         return self._desc
 
     # A property in C, which adds no Python call.
-    execute: Any = property(operator.attrgetter("_execute"), doc="Runs the pass and returns its result; see the class.")
+    execute: Any = property(operator.attrgetter("_execute"), doc=_executor.Forward.execute.__doc__)
 
     def pack_weights(self, weights: Any, *, stream: Any = None) -> PackedWeights:
-        """A snapshot of the weights in the kernel's own format, to pass to `execute` in their place."""
+        """A snapshot of the weights in the kernel's own format, which `execute` takes in their place to save time.
+
+        Parameters
+        ----------
+        weights, stream
+            As in `execute`.
+
+        Examples
+        --------
+        >>> prim = convprim.Primitive(convprim.ConvDesc(np.ones((1, 1, 4)), np.ones((1, 1, 2))))
+        >>> prim.execute(np.ones((1, 1, 4)), prim.pack_weights(np.array([[[1.0, 2]]])))
+        array([[[3., 3., 3.]]])
+        """
         packed: PackedWeights = self._executor.checked.pack(weights, None if stream is None else stream_handle(stream))
         return packed
 

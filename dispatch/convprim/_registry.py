@@ -14,7 +14,18 @@ def backend_of(name: str) -> str:
 
 
 def implementations(backend: str | None = None) -> list[str]:
-    """The names of the implementations that this machine can run, for "cpu", "cuda" or both."""
+    """The names of the implementations that this machine can run, for a descriptor's `impl`.
+
+    Parameters
+    ----------
+    backend : {"cpu", "cuda"}, optional
+        Lists only that backend's.
+
+    Examples
+    --------
+    >>> "cpu:direct" in convprim.implementations("cpu")
+    True
+    """
     wanted = ("cpu", "cuda") if backend is None else (arguments.choice("backend", backend, ("cpu", "cuda")),)
     names = [one.name for one in IMPLEMENTATIONS if one.backend == "cpu" and "cpu" in wanted]
     try:

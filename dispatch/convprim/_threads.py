@@ -8,12 +8,30 @@ from convprim_cpu.runtime import cores, library
 
 
 def get_num_threads() -> int:
-    """The most threads that a CPU convolution keeps busy."""
+    """The most threads that a CPU convolution keeps busy.
+
+    Examples
+    --------
+    >>> convprim.get_num_threads() >= 1
+    True
+    """
     return library.get_threads()
 
 
 def set_num_threads(n: int) -> None:
-    """Descriptors made from now on plan for `n` threads. Older ones keep their plan, and use at most `n`."""
+    """Limits the threads of CPU convolutions, for the whole process.
+
+    Parameters
+    ----------
+    n : int
+        New descriptors plan for `n` threads. Older ones keep their plan, and use at most `n`.
+
+    Examples
+    --------
+    >>> convprim.set_num_threads(1)
+    >>> convprim.get_num_threads()
+    1
+    """
     library.set_threads(arguments.integer("the number of threads", n, 1))
 
 

@@ -1,11 +1,11 @@
-"""Post-ops: they run in order on the wide accumulator, after the bias, inside the convolution kernel."""
+"""Element-wise steps for `post_ops=`. They run in order, inside the kernel, on each sum x after its bias."""
 
 import copyreg
 import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, TypeVar
 
 from convprim_conf.problem import ArgumentError, arguments, dtypes
 from convprim_conf.problem.post_ops import PER, PostOp
@@ -42,26 +42,56 @@ __all__ = [
 
 
 _OPERAND_TYPES = (*dtypes.FLOATS, *dtypes.BYTES, dtypes.INT32)
-_Parameters = ParamSpec("_Parameters")
+_Maker = TypeVar("_Maker", bound=Callable[..., PostOp])
+_MEANINGS = {
+    "min": "The least result, or None for no limit.",
+    "max": "The greatest result, or None for no limit.",
+    "scale": "The factor in the formula above.",
+    "shift": "The constant term.",
+    "slope": "The factor for x below 0.",
+    "approximate": '"none", or "tanh" for the usual approximation.',
+    "alpha": "The result tends to -alpha as x falls.",
+    "exponent": "A number of up to 2**24 in size.",
+    "name": "The operand's key in `operands`, which `conv` and `execute` take.",
+    "per": 'Its shape: like dst for "element", (C,) for "channel", (N, C) for "sample_channel", a scalar for "tensor".',
+    "zero_point": "Is taken from the operand before `scale` applies.",
+    "dtype": "The operand's type: by default dst's for an element operand, else the type that post-ops run in.",
+}
+_EXAMPLE = """Examples
+--------
+>>> x, w = np.array([[[-2, 0.5, 4]]]), np.ones((1, 1, 1))  # this filter leaves x as it is
+>>> dst = convprim.conv(x, w, post_ops=[convprim.post.{}]{})
+>>> dst.round(2).ravel().tolist()
+[{}]"""
 
 
-def _checking_keywords(function: Callable[_Parameters, PostOp]) -> Callable[_Parameters, PostOp]:
-    known = inspect.signature(function).parameters
+def _post_op(call: str, result: str) -> Callable[[_Maker], _Maker]:
+    """Makes a function refuse unknown keywords, and completes its docstring with `call` as the example."""
 
-    @functools.wraps(function)
-    def checked(*values: _Parameters.args, **keywords: _Parameters.kwargs) -> PostOp:
-        arguments.reject_unknown(keywords, known, f"post.{function.__name__}")
-        return function(*values, **keywords)
+    def complete(function: Any) -> Any:
+        known = inspect.signature(function).parameters
+        if function.__doc__:  # python -OO drops it
+            entries = "".join(f"{name}\n    {_MEANINGS[name]}\n" for name in known)
+            function.__doc__ += f"\n\nParameters\n----------\n{entries}\n" if known else "\n\n"
+            function.__doc__ += _EXAMPLE.format(call, ", operands={'y': np.array([2.0])}" * ("name" in known), result)
 
-    return checked
+        @functools.wraps(function)
+        def checked(*values: Any, **keywords: Any) -> Any:
+            arguments.reject_unknown(keywords, known, f"post.{function.__name__}")
+            return function(*values, **keywords)
+
+        return checked if known else function
+
+    return complete
 
 
+@_post_op("relu()", "0.0, 0.5, 4.0")
 def relu() -> PostOp:
     """max(x, 0). NaN stays NaN."""
     return PostOp("relu")
 
 
-@_checking_keywords
+@_post_op("clip(0, 1)", "0.0, 0.5, 1.0")
 def clip(min: float | None, max: float | None) -> PostOp:
     """Limits x to [min, max]; None leaves that side open. NaN stays NaN."""
     op = _unary("clip", min=-math.inf if min is None else min, max=math.inf if max is None else max)
@@ -71,96 +101,109 @@ def clip(min: float | None, max: float | None) -> PostOp:
     return op
 
 
-@_checking_keywords
+@_post_op("linear(2, 1)", "-3.0, 2.0, 9.0")
 def linear(scale: float, shift: float = 0) -> PostOp:
     """scale * x + shift."""
     return _unary("linear", scale=scale, shift=shift)
 
 
+@_post_op("sigmoid()", "0.12, 0.62, 0.98")
 def sigmoid() -> PostOp:
     """1 / (1 + exp(-x))."""
     return PostOp("sigmoid")
 
 
+@_post_op("tanh()", "-0.96, 0.46, 1.0")
 def tanh() -> PostOp:
     """The hyperbolic tangent."""
     return PostOp("tanh")
 
 
+@_post_op("silu()", "-0.24, 0.31, 3.93")
 def silu() -> PostOp:
     """x * sigmoid(x)."""
     return PostOp("silu")
 
 
+@_post_op("softplus()", "0.13, 0.97, 4.02")
 def softplus() -> PostOp:
     """log(1 + exp(x)), or x itself above 20."""
     return PostOp("softplus")
 
 
+@_post_op("mish()", "-0.25, 0.38, 4.0")
 def mish() -> PostOp:
     """x * tanh(softplus(x))."""
     return PostOp("mish")
 
 
+@_post_op("hardswish()", "-0.33, 0.29, 4.0")
 def hardswish() -> PostOp:
     """x * hardsigmoid(x)."""
     return PostOp("hardswish")
 
 
+@_post_op("hardsigmoid()", "0.17, 0.58, 1.0")
 def hardsigmoid() -> PostOp:
     """clip(x + 3, 0, 6) / 6."""
     return PostOp("hardsigmoid")
 
 
+@_post_op("abs()", "2.0, 0.5, 4.0")
 def abs() -> PostOp:
     """|x|."""
     return PostOp("abs")
 
 
+@_post_op("exp()", "0.14, 1.65, 54.6")
 def exp() -> PostOp:
     """e to the x."""
     return PostOp("exp")
 
 
+@_post_op("log()", "nan, -0.69, 1.39")
 def log() -> PostOp:
     """The natural logarithm."""
     return PostOp("log")
 
 
+@_post_op("sqrt()", "nan, 0.71, 2.0")
 def sqrt() -> PostOp:
     """The square root."""
     return PostOp("sqrt")
 
 
+@_post_op("square()", "4.0, 0.25, 16.0")
 def square() -> PostOp:
     """x * x."""
     return PostOp("square")
 
 
+@_post_op("round()", "-2.0, 0.0, 4.0")
 def round() -> PostOp:
     """To the nearest integer, halves to even."""
     return PostOp("round")
 
 
-@_checking_keywords
+@_post_op("leaky_relu(0.1)", "-0.2, 0.5, 4.0")
 def leaky_relu(slope: float) -> PostOp:
     """x above 0, else slope * x."""
     return _unary("leaky_relu", slope=slope)
 
 
-@_checking_keywords
+@_post_op("gelu()", "-0.05, 0.35, 4.0")
 def gelu(approximate: str = "none") -> PostOp:
     """x times the normal distribution's CDF at x, or with "tanh" its usual approximation."""
     return PostOp("gelu" if arguments.choice("approximate", approximate, ("none", "tanh")) == "none" else "gelu_tanh")
 
 
-@_checking_keywords
+@_post_op("elu()", "-0.86, 0.5, 4.0")
 def elu(alpha: float = 1) -> PostOp:
     """x above 0, else alpha * (exp(x) - 1)."""
     return _unary("elu", alpha=alpha)
 
 
-@_checking_keywords
+@_post_op("pow(3)", "-8.0, 0.12, 64.0")
 def pow(exponent: float) -> PostOp:
     """x to the power of a finite exponent."""
     op = _unary("pow", exponent=exponent)
@@ -169,47 +212,43 @@ def pow(exponent: float) -> PostOp:
     return op
 
 
-@_checking_keywords
+@_post_op("add('y', per='channel')", "0.0, 2.5, 6.0")
 def add(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
-    """x + scale * (operands[name] - zero_point).
-
-    The operand is shaped like dst for per="element", (C,) for "channel", (N, C) for "sample_channel", and is a scalar
-    for "tensor". Its type is `dtype`: by default dst's for an element operand, else the type that post-ops run in.
-    """
+    """x + scale * (operands[name] - zero_point)."""
     return _binary("add", name, per, dtype, scale=scale, zero_point=zero_point)
 
 
-@_checking_keywords
+@_post_op("sub('y', per='channel')", "-4.0, -1.5, 2.0")
 def sub(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
-    """x minus the operand; see `add`."""
+    """x - scale * (operands[name] - zero_point)."""
     return _binary("sub", name, per, dtype, scale=scale, zero_point=zero_point)
 
 
-@_checking_keywords
+@_post_op("mul('y', per='channel')", "-4.0, 1.0, 8.0")
 def mul(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
-    """x times the operand; see `add`."""
+    """x * (scale * (operands[name] - zero_point))."""
     return _binary("mul", name, per, dtype, scale=scale, zero_point=zero_point)
 
 
-@_checking_keywords
+@_post_op("div('y', per='channel')", "-1.0, 0.25, 2.0")
 def div(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
-    """x divided by the operand; see `add`."""
+    """x / (scale * (operands[name] - zero_point))."""
     return _binary("div", name, per, dtype, scale=scale, zero_point=zero_point)
 
 
-@_checking_keywords
+@_post_op("maximum('y', per='channel')", "2.0, 2.0, 4.0")
 def maximum(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
-    """The greater of x and the operand, or NaN if either is; see `add`."""
+    """The greater of x and scale * (operands[name] - zero_point), or NaN if either is."""
     return _binary("maximum", name, per, dtype, scale=scale, zero_point=zero_point)
 
 
-@_checking_keywords
+@_post_op("minimum('y', per='channel')", "-2.0, 0.5, 2.0")
 def minimum(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
-    """The lesser of x and the operand, or NaN if either is; see `add`."""
+    """The lesser of x and scale * (operands[name] - zero_point), or NaN if either is."""
     return _binary("minimum", name, per, dtype, scale=scale, zero_point=zero_point)
 
 
-@_checking_keywords
+@_post_op("prelu('y')", "-4.0, 0.5, 4.0")
 def prelu(name: str, *, dtype: Any = None) -> PostOp:
     """x above 0, else x times the channel's value in operands[name]."""
     return _binary("prelu", name, "channel", dtype, scale=1, zero_point=0)

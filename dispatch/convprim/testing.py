@@ -24,7 +24,19 @@ _DEFAULT_RTOL = {dtypes.FLOAT64: 1e-12, dtypes.FLOAT32: 2e-5, dtypes.FLOAT16: 2*
 
 
 def reference(desc: Descriptor, *arrays: Any, **keywords: Any) -> Any:
-    """What `Primitive(desc).execute` gives for the same arguments, in NumPy's widest type. `out` is not written."""
+    """What `Primitive(desc).execute` should give, by the definition, on the host in float64, complex128 or int64.
+
+    Parameters
+    ----------
+    desc, *arrays, **keywords
+        A descriptor, and the arguments of its `Primitive.execute`. `out` is not written.
+
+    Examples
+    --------
+    >>> x, w = np.float32([[[1, 2, 3]]]), np.float32([[[1, 1]]])
+    >>> convprim.testing.reference(convprim.ConvDesc(x, w), x, w)
+    array([[[3., 5.]]])
+    """
     if not isinstance(desc, Descriptor):
         raise errors.ArgumentError(f"reference takes a descriptor first, not a {type(desc).__name__}")
     problem = desc._problem
@@ -57,11 +69,21 @@ def reference(desc: Descriptor, *arrays: Any, **keywords: Any) -> Any:
 
 
 def fill(spec: Any, kind: str = "random", *, seed: int = 0) -> Any:
-    """A new array like `spec`: NumPy's on the CPU, CuPy's on a GPU.
+    """A new array of test data: NumPy's on the CPU, CuPy's on a GPU.
 
-    "random" is standard normal. "sequential" counts from 0, and starts again where the type would skip integers.
-    "linear" rises evenly from -1 to 1. "identity" is the "OIX" filter that copies its input under padding="same".
-    For integers, "random" and "linear" cover the type's range.
+    Parameters
+    ----------
+    spec, seed
+        A Spec or an array, whose shape, type and device the result takes, and the seed for "random".
+    kind : {"random", "sequential", "linear", "identity"}
+        "random" is standard normal. "sequential" counts from 0, and starts again where the type would skip integers.
+        "linear" rises evenly from -1 to 1. "identity" is the "OIX" filter that copies its input under padding="same".
+        For integers, "random" and "linear" cover the type's range.
+
+    Examples
+    --------
+    >>> convprim.testing.fill(convprim.Spec((1, 1, 3), "float64"), "identity")
+    array([[[0., 1., 0.]]])
     """
     spec = spec_of("spec", spec)
     kind = arguments.choice("kind", kind, ("random", "sequential", "linear", "identity"))
@@ -88,7 +110,18 @@ def fill(spec: Any, kind: str = "random", *, seed: int = 0) -> Any:
 
 
 def relative_error(actual: Any, expected: Any) -> float:
-    """|actual - expected| / |expected| in the L2 norm. NaN and Inf count as no error where both have the same."""
+    """|actual - expected| / |expected| in the L2 norm.
+
+    Parameters
+    ----------
+    actual, expected : array
+        Of one shape. NaN and Inf count as no error where both have the same.
+
+    Examples
+    --------
+    >>> convprim.testing.relative_error([3.0, 0.0], [4.0, 0.0])
+    0.25
+    """
     got, wanted = (_widest(array) for array in _pair(actual, expected))
     keep = np.isfinite(wanted) | ~_identical(got, wanted)
     got, wanted = got[keep], wanted[keep]
@@ -99,9 +132,17 @@ def relative_error(actual: Any, expected: Any) -> float:
 
 
 def ulp_distance(actual: Any, expected: Any) -> int:
-    """The most steps between neighbouring values of actual's type that separate any pair of elements.
+    """The largest distance between two arrays' elements, in units in the last place (ULPs) of actual's type.
 
-    `expected` is first rounded to that type. -0 equals 0, NaN equals NaN, and NaN is 2**64 - 1 from any number.
+    Parameters
+    ----------
+    actual, expected : array
+        `expected` is first rounded to that type. -0 equals 0, NaN equals NaN, and NaN is 2**64 - 1 from any number.
+
+    Examples
+    --------
+    >>> convprim.testing.ulp_distance(np.float32([1]), [1 + 2**-22])
+    2
     """
     return int(_ulps(*_pair(actual, expected)).max(initial=0))
 
@@ -111,9 +152,19 @@ def assert_close(
 ) -> None:
     """Raises AssertionError, naming the worst element, unless |actual - expected| <= atol + rtol * |expected|.
 
-    `rtol` defaults by actual's type. `atol` defaults to that default, or `rtol` if less, times the root mean square of
-    `expected`, since the error of a sum follows the size of its terms. `ulps` bounds `ulp_distance` instead, or as well
-    if a tolerance is given.
+    Parameters
+    ----------
+    actual, expected : array
+        Of one shape, on any device.
+    rtol, atol : float, optional
+        `rtol` defaults by actual's type, to 2e-5 for float32. `atol` defaults to that default, or `rtol` if less, times
+        the root mean square of `expected`, since the error of a sum follows the size of its terms.
+    ulps : int, optional
+        Bounds `ulp_distance` instead, or as well if a tolerance is given.
+
+    Examples
+    --------
+    >>> convprim.testing.assert_close(np.float32([1, 2]), [1, 2.00001])
     """
     got, wanted = _on_host("actual", actual), _on_host("expected", expected)
     if got.shape != wanted.shape:

@@ -2,30 +2,56 @@
 
 
 class Error(Exception):
-    """Base of every convprim exception."""
+    """Base of every convprim exception.
 
-    __module__ = "convprim"
+    Examples
+    --------
+    >>> issubclass(convprim.ArgumentError, convprim.Error)
+    True
+    """
 
 
 class ArgumentError(Error, ValueError):
-    """An argument or environment variable is wrong."""
+    """An argument or environment variable is wrong.
 
-    __module__ = "convprim"
+    Examples
+    --------
+    >>> convprim.set_num_threads(0)
+    Traceback (most recent call last):
+    convprim.ArgumentError: the number of threads must be at least 1, not 0
+    """
 
 
 class UnsupportedError(Error, NotImplementedError):
-    """The problem is valid, but none of the permitted implementations can run it."""
+    """The problem is valid, but passes a size limit, or none of the permitted implementations can run it.
 
-    __module__ = "convprim"
+    Examples
+    --------
+    >>> convprim.conv(np.ones((1, 1, 4)), np.ones((1, 1, 2)), stride=2**31)
+    Traceback (most recent call last):
+    convprim.UnsupportedError: stride of 2147483648 is above the limit of 2**31 - 1
+    """
 
 
 class BackendError(Error, RuntimeError):
-    """A device, driver or compiler is missing or has failed."""
+    """A device, driver or compiler is missing or has failed.
 
-    __module__ = "convprim"
+    Examples
+    --------
+    >>> issubclass(convprim.BackendError, RuntimeError)
+    True
+    """
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """Host or device memory ran out."""
+    """Host or device memory ran out.
 
-    __module__ = "convprim"
+    Examples
+    --------
+    >>> issubclass(convprim.OutOfMemoryError, MemoryError)
+    True
+    """
+
+
+for _public in (Error, *Error.__subclasses__()):
+    _public.__module__ = "convprim"  # as tracebacks and pickles name them

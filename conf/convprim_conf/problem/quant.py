@@ -16,7 +16,21 @@ PER_CHANNEL_TYPES = {"weights_scale": np.float32, "weights_zero_point": np.int32
 
 @dataclass(frozen=True, init=False)
 class Quant:
-    """A stored value q stands for scale * (q - zero_point). The weights' fields may hold one per output channel."""
+    """The quantisation of an 8-bit convolution, in which a stored value q stands for scale * (q - zero_point).
+
+    Parameters
+    ----------
+    src_scale, weights_scale, dst_scale : float
+        The weights may have one per output channel. dst's is for an 8-bit dst, and must be above 0.
+    src_zero_point, weights_zero_point, dst_zero_point : int
+        Each within its array's type. The weights may have one per output channel, and dst's is for an 8-bit dst.
+
+    Examples
+    --------
+    >>> quant = convprim.Quant(src_scale=0.5, src_zero_point=128)
+    >>> convprim.conv(np.uint8([[[128, 130, 133]]]), np.int8([[[1, 1]]]), quant=quant)
+    array([[[1. , 3.5]]], dtype=float32)
+    """
 
     __module__ = "convprim"
 

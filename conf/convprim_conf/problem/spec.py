@@ -13,7 +13,18 @@ from convprim_conf.problem.errors import ArgumentError
 
 @dataclass(frozen=True, init=False, repr=False)
 class Spec:
-    """Stands in for an array in a descriptor. `device` is "cpu", "cuda" (the current GPU) or "cuda:1"."""
+    """Stands in for an array in a descriptor, so that a convolution can be planned before its data exists.
+
+    Parameters
+    ----------
+    shape, dtype, device
+        Those of the array. `device` is "cpu", "cuda" (the current GPU) or the like of "cuda:1".
+
+    Examples
+    --------
+    >>> convprim.Spec((8, 3, 32, 32), "bf16")
+    Spec((8, 3, 32, 32), 'bfloat16', device='cpu')
+    """
 
     __module__ = "convprim"
 

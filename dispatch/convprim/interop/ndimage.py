@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from convprim.interop._docstrings import documented
 from convprim.interop.scipy import _arguments as arguments
 from convprim.interop.scipy import _arrays as arrays
 from convprim.interop.scipy import _filter as filtering
@@ -16,8 +17,24 @@ from convprim.interop.scipy._borders import Border, Padding
 __all__ = ["convolve", "convolve1d", "correlate", "correlate1d", "gaussian_filter"]
 
 _PLAIN_TYPES = {str, float, int, type(None)}
+_MEANINGS = {
+    "input": "A NumPy or CuPy array of 1 to 3 dimensions.",
+    "weights": "The filter: an array with one dimension for each filtered axis.",
+    "axis": "The axis to filter.",
+    "axes": "The axes to filter; by default all.",
+    "output": "The array to write, or the type of a new one; by default input's, or complex if the weights are.",
+    "mode": 'How input continues past its edges: "reflect", "mirror", "nearest", "wrap" or "constant".',
+    "cval": 'The value past the edges, for mode="constant".',
+    "origin": "How far the filter is shifted from the centre: an int, or one for each filtered axis.",
+    "sigma": "The standard deviation: a number, or one for each filtered axis.",
+    "order": "Which derivative of the Gaussian, where 0 is itself: an int, or one for each filtered axis.",
+    "truncate": "How many sigmas the filter reaches each way.",
+    "radius": "How many elements it reaches each way, in place of `truncate`: an int, or one for each filtered axis.",
+}
+_example = functools.partial(documented, _MEANINGS, "from convprim.interop import ndimage")
 
 
+@_example("ndimage.correlate([[1, 2], [4, 8]], [[1, 10]]).tolist()", "[[11, 21], [44, 84]]")
 def correlate(
     input: Any,
     weights: Any,
@@ -32,6 +49,7 @@ def correlate(
     return _filter(input, weights, output, mode, cval, origin, axes, flip=False)
 
 
+@_example("ndimage.convolve([[1, 2], [4, 8]], [[1, 10]]).tolist()", "[[12, 22], [48, 88]]")
 def convolve(
     input: Any,
     weights: Any,
@@ -46,6 +64,7 @@ def convolve(
     return _filter(input, weights, output, mode, cval, origin, axes, flip=True)
 
 
+@_example("ndimage.correlate1d([1, 2, 4, 8], [-1, 0, 1])", "array([1, 3, 6, 4])")
 def correlate1d(
     input: Any,
     weights: Any,
@@ -59,6 +78,7 @@ def correlate1d(
     return _filter(input, weights, output, mode, cval, origin, arguments.integer("axis", axis), flip=False)
 
 
+@_example("ndimage.convolve1d([1, 2, 4, 8], [1, 0, -1])", "array([1, 3, 6, 4])")
 def convolve1d(
     input: Any,
     weights: Any,
@@ -72,6 +92,7 @@ def convolve1d(
     return _filter(input, weights, output, mode, cval, origin, arguments.integer("axis", axis), flip=True)
 
 
+@_example("ndimage.gaussian_filter([0.0, 0, 1, 0, 0], sigma=1).round(2)", "array([0.06, 0.24, 0.4 , 0.24, 0.06])")
 def gaussian_filter(
     input: Any,
     sigma: float | Sequence[float],
@@ -84,10 +105,7 @@ def gaussian_filter(
     radius: int | Sequence[int | None] | None = None,
     axes: int | Sequence[int] | None = None,
 ) -> Any:
-    """Convolves each of `axes` in turn with a Gaussian, or with its derivative of that `order`.
-
-    The filter reaches `radius` elements each way, or else `truncate` sigmas. Each pass rounds to the output's type.
-    """
+    """Convolves each axis in turn with a Gaussian, rounding to the output's type each time. `mode` may go by axis."""
     image = arrays.as_image(input)
     filtered = arguments.axes(axes, image.ndim)
     passes = gaussian.plan(filtered, sigma, order, mode, arguments.cval(cval, image.dtype), truncate, radius)

@@ -34,10 +34,20 @@ def conv(
     stream: None = None,
     **options: Any,
 ) -> Any:
-    """`convprim.conv` from a Dask array of any chunking to a lazy one. `options` are the keywords of ConvDesc.
+    """`convprim.conv` from a Dask array to a lazy one, chunked as src over the stride but with all channels together.
 
-    Weights, bias and operands are NumPy or Dask arrays. dst is chunked as src is, divided by the stride, but with all
-    channels in one chunk.
+    Parameters
+    ----------
+    src, weights, bias, operands, **options
+        As in `convprim.conv`. src is a Dask array of any chunking; the other arrays are NumPy's or Dask's.
+    out, stream : None
+        Anything else raises, as scattering does, since the result is lazy.
+
+    Examples
+    --------
+    >>> import dask.array as da, convprim.interop.dask
+    >>> convprim.interop.dask.conv(da.ones((1, 1, 6), chunks=3), np.ones((1, 1, 3)), padding="same").compute()
+    array([[[2., 3., 3., 3., 3., 2.]]])
     """
     if out is not None:
         raise UnsupportedError("out can't be written, since the result is lazy; use its .store() or .to_zarr()")

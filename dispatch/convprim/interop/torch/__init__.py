@@ -1,19 +1,33 @@
 """PyTorch's convolutions, with torch.nn.functional's signatures, and `convert`. See docs/from-pytorch.md."""
 
+import functools
 from collections.abc import Sequence
 
 from torch import Tensor, fx
 
+from convprim.interop._docstrings import documented
 from convprim.interop.torch._arguments import convolve
 from convprim.interop.torch._modules import convert
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convert"]
 
 _PerAxis = int | Sequence[int]
+_MEANINGS = {
+    "input": "A tensor of (batch, inputs, *size), or without the batch.",
+    "weight": "A tensor of (outputs, inputs / groups, *taps); if transposed, of (inputs, outputs / groups, *taps).",
+    "bias": "A tensor of (outputs,), or None.",
+    "stride": "The step between windows: an int, or one per axis.",
+    "padding": 'Zeros on both sides: an int, one per axis, "valid" or "same". If transposed, ints that crop instead.',
+    "output_padding": "What is added to the end of the output's size: an int, or one per axis.",
+    "dilation": "The step between a filter's taps: an int, or one per axis.",
+    "groups": "Splits the channels into this many independent convolutions.",
+}
+_example = functools.partial(documented, _MEANINGS, "import torch\n>>> from convprim.interop.torch import {}")
 
 fx.wrap("convolve")  # holds only for calls from this file
 
 
+@_example("conv1d(torch.ones(3, 8), torch.ones(4, 3, 3)).shape", "torch.Size([4, 6])")
 def conv1d(
     input: Tensor,
     weight: Tensor,
@@ -23,10 +37,11 @@ def conv1d(
     dilation: _PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """As `torch.nn.functional.conv1d`."""
+    """A 1D convolution with autograd, as `torch.nn.functional.conv1d`."""
     return convolve(1, input, weight, bias, stride, padding, dilation, groups)
 
 
+@_example("conv2d(torch.ones(3, 8, 8), torch.ones(4, 3, 3, 3)).shape", "torch.Size([4, 6, 6])")
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -36,10 +51,11 @@ def conv2d(
     dilation: _PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """As `torch.nn.functional.conv2d`."""
+    """A 2D convolution with autograd, as `torch.nn.functional.conv2d`."""
     return convolve(2, input, weight, bias, stride, padding, dilation, groups)
 
 
+@_example("conv3d(torch.ones(3, 8, 8, 8), torch.ones(4, 3, 3, 3, 3)).shape", "torch.Size([4, 6, 6, 6])")
 def conv3d(
     input: Tensor,
     weight: Tensor,
@@ -49,10 +65,11 @@ def conv3d(
     dilation: _PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """As `torch.nn.functional.conv3d`."""
+    """A 3D convolution with autograd, as `torch.nn.functional.conv3d`."""
     return convolve(3, input, weight, bias, stride, padding, dilation, groups)
 
 
+@_example("conv_transpose1d(torch.ones(3, 6), torch.ones(3, 4, 3)).shape", "torch.Size([4, 8])")
 def conv_transpose1d(
     input: Tensor,
     weight: Tensor,
@@ -63,10 +80,11 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: _PerAxis = 1,
 ) -> Tensor:
-    """As `torch.nn.functional.conv_transpose1d`."""
+    """A transposed 1D convolution with autograd, as `torch.nn.functional.conv_transpose1d`."""
     return convolve(1, input, weight, bias, stride, padding, dilation, groups, True, output_padding)
 
 
+@_example("conv_transpose2d(torch.ones(3, 6, 6), torch.ones(3, 4, 3, 3)).shape", "torch.Size([4, 8, 8])")
 def conv_transpose2d(
     input: Tensor,
     weight: Tensor,
@@ -77,10 +95,11 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: _PerAxis = 1,
 ) -> Tensor:
-    """As `torch.nn.functional.conv_transpose2d`."""
+    """A transposed 2D convolution with autograd, as `torch.nn.functional.conv_transpose2d`."""
     return convolve(2, input, weight, bias, stride, padding, dilation, groups, True, output_padding)
 
 
+@_example("conv_transpose3d(torch.ones(3, 6, 6, 6), torch.ones(3, 4, 3, 3, 3)).shape", "torch.Size([4, 8, 8, 8])")
 def conv_transpose3d(
     input: Tensor,
     weight: Tensor,
@@ -91,5 +110,5 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: _PerAxis = 1,
 ) -> Tensor:
-    """As `torch.nn.functional.conv_transpose3d`."""
+    """A transposed 3D convolution with autograd, as `torch.nn.functional.conv_transpose3d`."""
     return convolve(3, input, weight, bias, stride, padding, dilation, groups, True, output_padding)

@@ -88,9 +88,18 @@ _converted_classes = dict(_REPLACEMENTS)
 
 
 def convert(model: _Model) -> _Model:
-    """Makes the model's convolutions run on convprim, in place, and returns it.
+    """Makes a PyTorch model's convolutions run on convprim, in place, and returns the model.
 
-    Parameters, buffers, hooks and state_dict keys stay as they are. To keep the original, convert a copy.deepcopy.
+    Parameters
+    ----------
+    model : torch.nn.Module
+        Its parameters, buffers, hooks and state_dict keys stay as they are. To keep the original, pass a copy.deepcopy.
+
+    Examples
+    --------
+    >>> import torch, convprim.interop.torch
+    >>> convprim.interop.torch.convert(torch.nn.Conv2d(3, 8, 3))
+    convprim.Conv2d(3, 8, kernel_size=(3, 3), stride=(1, 1))
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"convert takes a torch.nn.Module, not a {type(model).__name__}")
