@@ -1,3 +1,4 @@
+import collections
 import os
 
 import numpy as np
@@ -8,6 +9,7 @@ from convprim.cli.repertoires import REPERTOIRES
 from convprim_conf.planning import ISAS
 from convprim_cpu.runtime.library import BEST_ISA
 
+SWEEP_PARTS = 3
 ON_EVERY_ISA = ("cpu:im2col", "cpu:direct")  # the other CPU implementations meet each one in their own files
 VARIANTS = [
     *(pytest.param((impl, isa), id=f"{impl}-{isa}") for impl in ON_EVERY_ISA for isa in ISAS),
@@ -21,23 +23,46 @@ VARIANTS = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sweep", default="0", help=f"'all', or a number that picks one of a sweep's {SWEEP_PARTS} parts")
+
+
 def pytest_collection_modifyitems(config, items):
-    """Drops a variant where `without` names it, or where it lacks the test's `type_name` or `layout`."""
+    parts = sweep_parts(items)
+    chosen = config.getoption("sweep")
+    wanted = range(SWEEP_PARTS) if chosen == "all" else [int(chosen) % SWEEP_PARTS]
+    left_out = {item for item in items if cannot_take(item) or parts.get(item, wanted[0]) not in wanted}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
-    def is_left_out(item):
-        given = item.callspec.params if hasattr(item, "callspec") else {}
-        if not isinstance(given.get("impl"), tuple):
-            return False
-        name, _ = given["impl"]
-        takes = REPERTOIRES[name]
-        return (
-            any(name in marker.args for marker in item.iter_markers("without"))
-            or given.get("type_name") not in (None, *takes.dtypes)
-            or given.get("layout") not in (None, *takes.layouts)
-        )
 
-    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
-    items[:] = [item for item in items if not is_left_out(item)]
+def sweep_parts(items):
+    """Deals each sweep's cases out diagonally, so that a part meets every value of each parameter if it can."""
+    seen, parts = collections.defaultdict(list), {}
+    for item in items:
+        if item.get_closest_marker("sweep") and not item.get_closest_marker("gpu"):
+            diagonal = 0
+            for marker in item.iter_markers("parametrize"):
+                names = marker.args[0].split(",") if isinstance(marker.args[0], str) else marker.args[0]
+                values, value = seen[item.function, names[0]], [item.callspec.params[name] for name in names]
+                values += [value] * (value not in values)
+                diagonal += values.index(value)
+            parts[item] = diagonal % SWEEP_PARTS
+    return parts
+
+
+def cannot_take(item):
+    """Whether `without` names the test's variant, or the variant lacks the test's `type_name` or `layout`."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    if not isinstance(given.get("impl"), tuple):
+        return False
+    name, _ = given["impl"]
+    takes = REPERTOIRES[name]
+    return (
+        any(name in marker.args for marker in item.iter_markers("without"))
+        or given.get("type_name") not in (None, *takes.dtypes)
+        or given.get("layout") not in (None, *takes.layouts)
+    )
 
 
 def pytest_runtest_setup(item):

@@ -18,6 +18,8 @@ from convprim.cli.repertoires import REPERTOIRES
 from convprim_conf.planning import Gpu
 
 ROOT = Path(__file__).parent.parent
+KEPT_REFERENCES, KEPT_REFERENCE_BYTES = 1000, 400 << 20
+_references = {}
 CPU_AND_CUDA = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 BINARY_POST_OPS = ("add", "sub", "mul", "div", "maximum", "minimum")
@@ -117,9 +119,21 @@ def assert_results_close(actual, expected, context="", **tolerances):
             raise AssertionError(f"{error}\n{context}") from None
 
 
+def reference_for(desc, seed):
+    """On `random_inputs`. It takes most of a test's time, so the variants that meet one problem share it."""
+    key = desc._problem, seed
+    if key not in _references:
+        kept_bytes = 2 * sum(problem.image_bytes for problem, _ in _references)  # the reference's types are wider
+        if len(_references) > KEPT_REFERENCES or kept_bytes > KEPT_REFERENCE_BYTES:
+            _references.clear()
+        arrays, keywords = random_inputs(desc, seed)
+        _references[key] = testing.reference(desc, *arrays, **keywords)
+    return _references[key]
+
+
 def check_against_reference(desc, seed=0, packed=False):
+    expected = reference_for(desc, seed)
     arrays, keywords = random_inputs(desc, seed)
-    expected = testing.reference(desc, *arrays, **keywords)
     primitive = convprim.Primitive(desc)
     if packed and "weights" in keywords:
         keywords["weights"] = primitive.pack_weights(keywords["weights"])
@@ -144,8 +158,8 @@ def check_after_poisoning(desc, keyword="src"):
 
 def errors(desc):
     """The relative error of each result, on random inputs."""
+    expected = reference_for(desc, 0)
     arrays, keywords = random_inputs(desc)
-    expected = testing.reference(desc, *arrays, **keywords)
     actual = convprim.Primitive(desc).execute(*arrays, **keywords)
     return [testing.relative_error(*pair) for pair in zip(results(actual), results(expected), strict=True)]
 

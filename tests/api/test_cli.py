@@ -196,8 +196,8 @@ def quick(monkeypatch):
 def test_a_wrong_result_exits_1(capsys, monkeypatch, command, quick):
     create = CpuKernel.__init__
 
-    def create_with_wrong_padding(self, *arguments):
-        create(self, *arguments)
+    def create_with_wrong_padding(self, *arguments, **keywords):
+        create(self, *arguments, **keywords)
         self._plan.problem.geometry.kept_size[2] -= 1
 
     monkeypatch.setattr(CpuKernel, "__init__", create_with_wrong_padding)

@@ -215,8 +215,8 @@ def test_pickles_round_trip():
 
 def test_pickles_of_format_1_still_open():
     stored = (ROOT / "tests/data/descriptors_v1.pickle").read_bytes()
-    assert b"convprim._" not in stored
-    assert b"convprim.conf" not in stored
+    for written in (stored, pickle.dumps(stored_descriptors())):
+        assert not any(private in written for private in (b"convprim._", b"convprim.conf", b"convprim_"))
     assert [desc._problem for desc in pickle.loads(stored)] == [desc._problem for desc in stored_descriptors()]
 
 

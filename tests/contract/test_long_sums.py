@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from helpers import reference_for
 
-from convprim import Primitive, testing
+from convprim import Primitive
 from convprim.cli import benchdnn
 from convprim.cli.random_problems import random_inputs
 
@@ -25,7 +26,7 @@ def test_the_error_does_not_grow_with_the_pixels(name, text, dtype, isa):
     errors = []
     for seed in (0, 10):
         arrays, keywords = random_inputs(desc, seed)
-        exact, _ = testing.reference(desc, *arrays, **keywords)
+        exact, _ = reference_for(desc, seed)
         errors.append(Primitive(desc).execute(*arrays, **keywords)[0] - exact)
     # So few sums would give a noisy measure of their own size.
     usual_size = np.sqrt(desc._problem.geometry.y_pixels) * (2 if dtype == "complex64" else 1)

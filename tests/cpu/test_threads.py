@@ -26,6 +26,7 @@ CASES = [
 @pytest.mark.parametrize("threads", [1, 2, 3, 7, 16])
 @pytest.mark.parametrize("name", ["cpu:gemm", "cpu:im2col", "cpu:direct", "cpu:*"])
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
+@pytest.mark.sweep
 def test_results_at_any_thread_count(threads, name, layout, eager_threads):
     convprim.set_num_threads(threads)
     for case in [*CASES, *random_cases(seed=threads, count=6)]:

@@ -44,6 +44,7 @@ def assert_compiles(source, *entries, capability=(9, 0)):
 
 @pytest.mark.parametrize("tile", [*cuda_simt.FLOAT32_TILES, *cuda_simt.SMALL_TILES], ids=str)
 @pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.sweep
 def test_simt_tiles(tile, pass_):
     small = tile in cuda_simt.SMALL_TILES
     one = problem(LAYER, pass_, "float64" if small else "float32")
@@ -60,6 +61,7 @@ def test_types_and_post_ops_on_other_cards(dtype, capability):
 
 @pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize(("dtype", "mode"), [("complex64", "reflect"), ("complex128", "edge"), ("float16", "wrap")])
+@pytest.mark.sweep
 def test_complex_numbers_and_padding_modes(dtype, mode, pass_):
     one = problem("ic64ih14oc256kh3ph1", pass_, dtype, padding_mode=mode)
     assert_compiles(planned("simt", one), "simt_gemm")
@@ -77,6 +79,7 @@ def test_quantised(dst):
 
 
 @pytest.mark.parametrize("index", range(len(cuda_sm90.TILES)))
+@pytest.mark.sweep
 def test_sm90_tiles(index, monkeypatch):
     tile = cuda_sm90.TILES[index]
     monkeypatch.setattr(cuda_sm90, "TILES", (tile,))
@@ -93,6 +96,7 @@ def test_sm90_tiles(index, monkeypatch):
 
 @pytest.mark.parametrize("tile", cuda_sm90.LIMB_TILES, ids=str)
 @pytest.mark.parametrize("pass_", PASSES[1:])
+@pytest.mark.sweep
 def test_sm90_limbs(tile, pass_, monkeypatch):
     monkeypatch.setattr(cuda_sm90, "LIMB_TILES", (tile,))
     one = problem("ic64ih90oc64kh3sh2", pass_)
@@ -101,6 +105,7 @@ def test_sm90_limbs(tile, pass_, monkeypatch):
 
 @pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize(("dtype", "fpmath"), [("float16", "strict"), ("float32", "strict"), ("float32", "tf32")])
+@pytest.mark.sweep
 def test_sm90_planes(dtype, fpmath, pass_):
     one = problem("mb64ic256ih56oc64kh1", pass_, dtype, "NCX", fpmath=fpmath)
     conf = cuda_sm90.plan(one, H100, None)
@@ -112,6 +117,7 @@ def test_sm90_planes(dtype, fpmath, pass_):
 @pytest.mark.parametrize(
     ("name", "groups", "dtype"), [("depthwise", 64, "float32"), ("depthwise", 64, "float16"), ("narrow", 8, "bfloat16")]
 )
+@pytest.mark.sweep
 def test_over_boxes(name, groups, dtype, pass_):
     ops = EVERY_POST_OP if (pass_, groups) == ("forward", 8) else []
     one = problem(f"g{groups}ic64ih30oc64kh3sh2ph1", pass_, dtype, post_ops=ops)
@@ -133,6 +139,7 @@ def test_rounded_float32(fpmath, pass_):
 
 @pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize("index", range(len(CARDS)))
+@pytest.mark.sweep
 def test_sm80_for_each_card(index, pass_):
     card = CARDS[index]
     text, dtype, layout = [
@@ -157,6 +164,7 @@ def test_sm80_for_each_card(index, pass_):
     ("text", "dtype"),
     [("g8ic8ih30oc8kh5sh2", "bfloat16"), ("ic1id30oc1kd3", "float64"), ("g2ic8iw99oc8kw3", "float32")],
 )
+@pytest.mark.sweep
 def test_direct(text, dtype, pass_):
     one = problem(text, pass_, dtype)
     assert_compiles(planned("direct", one), "direct_sums", capability=(7, 5))

@@ -2,7 +2,7 @@
 
 import pytest
 from gpu_helpers import BY_NAME, KERNEL_FILES, SAMPLES, describe, kernel_file, loaded_kernels
-from helpers import CARDS, H100, UNARY_POST_OPS, problem
+from helpers import CARDS, H100, UNARY_POST_OPS, named, problem
 
 import convprim
 from convprim import post
@@ -57,7 +57,9 @@ def sample_sources(card):
     return sources
 
 
-@pytest.mark.parametrize("card", [V100, T4, H100, *CARDS], ids=lambda card: card.name)
+@pytest.mark.parametrize(
+    "card", [H100, *(pytest.param(card, marks=pytest.mark.sweep) for card in (T4, V100, *CARDS))], ids=named
+)
 def test_each_kernel_compiles(card):
     """To machine code if this NVRTC knows the card, and otherwise to PTX."""
     if card is V100 and nvrtc.version() >= (13, 0):

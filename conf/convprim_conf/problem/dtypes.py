@@ -25,7 +25,7 @@ BYTES = (INT8, UINT8)
 INPUTS = (*FLOATS, *COMPLEX, *BYTES)
 TYPE_TABLE = re.findall(r"ROW\((CP_\w+), (\w+), \d+, (\d+), (\w+)\)", Path(__file__).with_suffix(".h").read_text())
 SIGNIFICANT_BITS = {np.dtype(name): int(bits) for _, name, bits, _ in TYPE_TABLE if int(bits)}
-_WIDE = {np.dtype(name): np.dtype(wide) for _, name, _, wide in TYPE_TABLE}
+_WIDE: dict[DType, DType] = {np.dtype(name): np.dtype(wide) for _, name, _, wide in TYPE_TABLE}
 SHORT_NAMES = {
     "float64": "f64 fp64 double",
     "float32": "f32 fp32 single",
