@@ -126,7 +126,7 @@ def test_sm90_tiles_fit_the_card_and_fill_it():
     for case in workloads("cuda")["resnet50"]:
         conf = cuda_sm90.plan(problem(case, dtype="bfloat16"), H100, None)
         assert conf.shared_bytes <= H100.shared_bytes and conf.stages >= 3
-        assert conf.tile.columns <= case.weights[0] and conf.blocks >= 0.7 * H100.multiprocessors
+        assert conf.schedule.tile.columns <= case.weights[0] and conf.blocks >= 0.7 * H100.multiprocessors
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_a_split_tail_and_limbs_made_ahead(dtype, fpmath, splits_ahead, monkeypa
     monkeypatch.setattr(_request, "_preferences", lambda name, impl: [[small]])
     case = Case("tail", False, (9, 120, 19, 23), (128, 120, 3, 3), {"padding": 1})
     desc = case.describe("backward_weights", dtype, "NXC", bias=True, fpmath=fpmath, impl="cuda:sm90")
-    assert desc.conf.tail_splits > 1 and desc.conf.splits_ahead == splits_ahead
+    assert desc.conf.schedule.tail_splits > 1 and desc.conf.operands.splits_ahead == splits_ahead
     assert errors(desc)[0] < {"bfloat16": 3e-3, "float32": 3e-7 if fpmath == "strict" else 5e-4}[dtype]
 
 

@@ -21,7 +21,7 @@ REORDER_UNITS = (1, 2, 4, 8)
 MACRO_OF_AN_ENTRY = r"#define (\w+) .*__global__"
 
 # These variants win only on layers too large for a quick reference, so they need a nudge.
-LIMBS_AHEAD = Sample("limbs-ahead", "mb9ic120ih19oc128kh3ph1", "float32", lambda conf: conf.splits_ahead)
+LIMBS_AHEAD = Sample("limbs-ahead", "mb9ic120ih19oc128kh3ph1", "float32", lambda conf: conf.operands.splits_ahead)
 SLIDING = Sample("sliding", "mb2ic64ih13oc64kh3ph1", "float16", lambda conf: conf.slide)
 VARIANTS = [*SAMPLES, ("cuda:sm90", LIMBS_AHEAD, "backward_weights"), *(("cuda:sm90", SLIDING, p) for p in PASSES)]
 

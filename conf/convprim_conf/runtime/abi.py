@@ -14,6 +14,10 @@ from convprim_conf.problem.dtypes import TYPE_TABLE
 from convprim_conf.problem.problem import kernel_shape
 
 ffi: Any = FFI()
+# A backend's own rules for `by_name`: how a value becomes a C type, and the fields of a struct that native code fills.
+CONVERTERS: dict[str, Callable[[Any], Any]] = {}
+LEFT_OUT: dict[str, list[str]] = {}
+_ABSENT = object()
 
 
 def declare(header: Path) -> None:
@@ -46,30 +50,44 @@ def shared_size(name: str) -> int:
     return constant("cp_size", name)
 
 
-def by_name(struct: str, source: Any, **given: Any) -> dict[str, Any]:
+def by_name(struct: str, source: Any, *others: Any, **given: Any) -> dict[str, Any]:
     """What `ffi.new` takes for a C struct. A field that is not given is the attribute of `source` with its name.
 
+    Where `source` lacks it, the first of `others` that has it serves.
     An enum's field takes a name, a `cp_region` is looked up in `source.scratch`, and None leaves zeros.
     """
     values = {}
     for name, convert in _fields(struct):
         if convert is _region:
-            value = _region(source.scratch.regions, name)
-        elif (value := given.pop(name) if name in given else getattr(source, name)) is None:
+            values[name] = _region(source.scratch.regions, name)
             continue
-        elif convert:
-            value = convert(value)
-        values[name] = value
+        if name in given:
+            value = given.pop(name)
+        else:
+            value = _attribute(name, source, others) if others else getattr(source, name)
+        if value is not None:
+            values[name] = convert(value) if convert else value
     return values | given  # cffi refuses a name that is left over
+
+
+def _attribute(name: str, source: Any, others: Iterable[Any]) -> Any:
+    for other in others:
+        if (value := getattr(source, name, _ABSENT)) is not _ABSENT:
+            return value
+        source = other
+    return getattr(source, name)
 
 
 @functools.cache
 def _fields(struct: str) -> list[tuple[str, Any]]:
-    return [(name, _converter(field.type)) for name, field in ffi.typeof(struct).fields]
+    left_out = LEFT_OUT.get(struct, ())
+    return [(name, _converter(field.type)) for name, field in ffi.typeof(struct).fields if name not in left_out]
 
 
 def _converter(ctype: Any) -> Callable[..., Any] | None:
     """None if cffi takes the value as it is."""
+    if ctype.cname in CONVERTERS:
+        return CONVERTERS[ctype.cname]
     if ctype.kind == "enum":
         return lambda value: constant(ctype.cname, value)
     if ctype.cname == "cp_region":

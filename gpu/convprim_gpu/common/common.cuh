@@ -8,9 +8,8 @@
 
 namespace convprim {
 
+// Python gives these by name.
 enum class PaddingMode { zeros, reflect, symmetric, edge, wrap };
-enum class Store { by_tma, by_lines, by_planes, by_element };
-enum class Gather { vectors, runs, channels, taps };  // see sm80/patches.py
 enum class Pass { forward, backward_data, backward_weights };
 
 struct PerAxis {
@@ -62,7 +61,7 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   T at[kCount];
 };
 
-using Piece = Pack<u32, 4>;
+using Piece = Pack<u32, kPieceBytes / 4>;
 
 // Shared-memory addresses are 32-bit offsets, as PTX takes them.
 template <class T>

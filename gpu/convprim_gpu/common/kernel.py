@@ -6,31 +6,39 @@ from numpy.typing import NDArray
 
 from convprim_conf.problem import BackendError, Problem, round_up
 from convprim_conf.runtime import ALIGNMENT, Block, NativeKernel, View, abi
+from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.reductions import bias_gradient
 from convprim_gpu.runtime.device import CudaDevice
-from convprim_gpu.runtime.library import check, lib
+from convprim_gpu.runtime.library import check, launcher, lib
+
+
+def image_sizes(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of the image that windows slide over, and of the other."""
+    g = problem.geometry
+    return (g.y_size, g.x_size) if problem.kernel_pass == "backward_data" else (g.x_size, g.y_size)
+
+
+def load_kernels(
+    device: CudaDevice, source: str, conf: CudaConf, sums: str, reduce: str | None, most_shared_bytes: int = 0
+) -> dict[str, Any]:
+    """By the names of their entries."""
+    return {
+        "sums": device.function(source, sums, most_shared_bytes),
+        "reduce": reduce and device.function(source, reduce),
+        "derive": None if conf.derived_offset is None else device.function(source, "derive_weights"),
+    }
 
 
 class CudaKernel(NativeKernel):
     def __init__(
-        self, problem: Problem, impl: str, conf: Any, device: CudaDevice, source: str, **own: dict[str, Any]
+        self, problem: Problem, conf: CudaConf, device: CudaDevice, folder: str, own: Any, kernels: dict[str, Any]
     ) -> None:
-        offset = getattr(conf, "derived_offset", None)
+        """`own` is the C struct that the folder's launcher reads, and `kernels` come from `load_kernels`."""
+        self._own = own
+        bias = None if conf.bias_parts is None else bias_gradient.struct(problem, conf, device)
+        fields = {"launcher": launcher(folder), "context": device.context, "reorder": device.reorder_kernels[0]}
         super().__init__(
-            problem,
-            device,
-            "cp_cuda_plan",
-            conf,
-            lib.cp_cuda_execute,
-            impl=impl,
-            context=device.context,
-            reorder=device.reorder_kernels[0],
-            packed_group_stride=conf.packed_strides[0],
-            packed_stride=conf.packed_strides[1:],
-            derive=None if offset is None else device.function(source, "derive_weights"),
-            derived_offset=offset,
-            bias=None if conf.bias_parts is None else bias_gradient.struct(problem, conf, device),
-            **dict.fromkeys(("simt", "sm80", "sm90", "cuda_direct", "filter", "boxes")) | own,
+            problem, device, "cp_cuda_plan", conf, lib.cp_cuda_execute, own=own, bias=bias, **fields, **kernels
         )
         self._gpu, self._regions = device, {region.name: region.offset for region in conf.scratch.regions}
 

@@ -2,7 +2,7 @@
 // Limb i of one operand meets limb j of the other where i + j < kLimbs. Tensor cores truncate as they add, so they
 // sum only a short run of products, smallest first, and float32 registers add up the runs.
 //
-// Given by source.py: kLimbs, which is 0 for operands that are not split.
+// Given by the builder: kLimbs, which is 0 for operands that are not split.
 #pragma once
 
 #include "convprim_gpu/common/common.cuh"

@@ -2,7 +2,9 @@
 
 from convprim_conf.planning import Gpu, require
 from convprim_conf.problem import BYTES, FLOAT32, HALVES, Geometry, Problem
+from convprim_gpu.runtime import headers
 
+PIECE_VALUES, PIECE_BYTES = (headers.constants("common/params.h")[name] for name in ("kPieceValues", "kPieceBytes"))
 MAX_BLOCKS = 2**31 - 1
 MAX_NARROW_COORDINATE = 2**29
 MAX_UNROLLED_PRODUCTS = 1100  # more are slow to compile, and outgrow the instruction cache

@@ -47,6 +47,7 @@ def gemm_operands(problem: Problem) -> tuple[Slot, Slot, Slot]:
 def kernel_source(file: str, types: Mapping[str, str], constants: Mapping[str, object], functions: str = "") -> str:
     lines = [
         '#include "convprim_gpu/common/epilogue.cuh"',
+        f'#include "convprim_gpu/{file.partition("/")[0]}/params.h"',
         "namespace convprim {",
         *(f"using {name} = {value};" for name, value in types.items()),
         *(f"[[maybe_unused]] constexpr auto {name} = {_literal(value)};" for name, value in constants.items()),

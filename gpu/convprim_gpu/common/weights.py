@@ -5,14 +5,19 @@ from typing import Literal
 from convprim_conf.planning import PackedFormat, require
 from convprim_conf.problem import Geometry, Problem, nbytes, round_up
 from convprim_conf.runtime import WORKING_BYTES
+from convprim_gpu.runtime import headers
 
 DERIVED_ALIGNMENT = 256
-REDUCE_VECTOR = 4
+REDUCE_VECTOR = headers.constants("reductions/params.h")["kReduceVector"]
+
+
+def part_pitch(g: Geometry) -> int:
+    """The floats in one part of the sums that `weights_reduce` adds up."""
+    return round_up(g.weight_count, REDUCE_VECTOR)
 
 
 def part_bytes(g: Geometry) -> int:
-    """Of one part of the sums that `weights_reduce` adds up."""
-    return round_up(g.weight_count, REDUCE_VECTOR) * 4
+    return part_pitch(g) * 4
 
 
 def plain_format(problem: Problem) -> PackedFormat:

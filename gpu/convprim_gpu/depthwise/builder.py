@@ -1,11 +1,12 @@
 """From a plan of `cuda:depthwise` to its kernels."""
 
 from convprim_conf.problem import Problem
-from convprim_conf.runtime import Kernel
+from convprim_conf.runtime import Kernel, ffi
 from convprim_gpu.common.kernel import CudaKernel
 from convprim_gpu.common.source import filter_constants
 from convprim_gpu.depthwise.planner import ConvDepthwiseConf
-from convprim_gpu.hopper.box_builder import boxes_source, boxes_struct
+from convprim_gpu.hopper.box_builder import boxes_kernels, boxes_source, boxes_struct
+from convprim_gpu.runtime import headers
 from convprim_gpu.runtime.device import CudaDevice
 
 
@@ -22,5 +23,6 @@ def source(problem: Problem, conf: ConvDepthwiseConf) -> str:
 
 
 def build(problem: Problem, conf: ConvDepthwiseConf, device: CudaDevice) -> Kernel:
-    text = source(problem, conf)
-    return CudaKernel(problem, "cuda_depthwise", conf, device, text, boxes=boxes_struct(text, conf, device))
+    headers.declare("depthwise/params.h")
+    own = ffi.new("BoxConf*", boxes_struct(problem, conf, swizzles=False))
+    return CudaKernel(problem, conf, device, "depthwise", own, boxes_kernels(source(problem, conf), conf, device))

@@ -1,7 +1,7 @@
 // cuda:depthwise's forward and backward-data. A thread keeps its filters in registers and reads each line of its window
 // once. A line of results leaves as soon as it is complete, which frees its registers. Also given: Chain.
-#include "convprim_gpu/depthwise/depthwise_window.cuh"
 #include "convprim_gpu/common/plain_sums.cuh"
+#include "convprim_gpu/depthwise/depthwise_window.cuh"
 
 namespace convprim {
 

@@ -1,6 +1,6 @@
 // cuda:depthwise's backward-weights. A thread keeps the sums of its filters in registers, over all of its jobs.
-#include "convprim_gpu/hopper/box_sums.cuh"
 #include "convprim_gpu/depthwise/depthwise_window.cuh"
+#include "convprim_gpu/hopper/box_sums.cuh"
 
 namespace convprim {
 

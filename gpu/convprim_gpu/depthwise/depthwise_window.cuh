@@ -1,10 +1,10 @@
 // What the cuda:depthwise kernels share. A thread has kVector channels and one job of each box, and neighbouring lanes
-// have neighbouring channels. Also given by common/source.py: kVector, kTaps, kStride, kDilation, kLead and
+// have neighbouring channels. Also given by builder.py: kVector, kTaps, kStride, kDilation, kLead and
 // kResidentThreads.
 #pragma once
 
-#include "convprim_gpu/hopper/box_ring.cuh"
 #include "convprim_gpu/common/channels.cuh"
+#include "convprim_gpu/hopper/box_ring.cuh"
 
 namespace convprim {
 

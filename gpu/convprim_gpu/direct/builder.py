@@ -1,10 +1,13 @@
 """From a plan of `cuda:direct` to its kernels."""
 
+import math
+
 from convprim_conf.problem import Problem
 from convprim_conf.runtime import Kernel, by_name
-from convprim_gpu.common.kernel import CudaKernel
+from convprim_gpu.common.kernel import CudaKernel, image_sizes, load_kernels
 from convprim_gpu.common.source import convolution_source, filter_constants
 from convprim_gpu.direct.planner import ConvCudaDirectConf
+from convprim_gpu.runtime import headers
 from convprim_gpu.runtime.device import CudaDevice
 
 
@@ -17,15 +20,19 @@ def source(problem: Problem, conf: ConvCudaDirectConf) -> str:
         "kInVector": conf.block.in_vector,
         "kOutVector": conf.block.out_vector,
         "kLanewise": conf.block.lanewise,
-        **({"kWarpsShareTaps": conf.warps_share_taps} if for_weights else {}),
+        **({"kWarpsShareTaps": conf.near_blocks == 1} if for_weights else {}),
     }
     file = "direct/direct_weights.cu" if for_weights else "direct/direct_image.cu"
     return convolution_source(file, problem, {"Wide": problem.wide.name}, constants)
 
 
 def build(problem: Problem, conf: ConvCudaDirectConf, device: CudaDevice) -> Kernel:
-    text = source(problem, conf)
-    sums, reduce = device.function(text, "direct_sums"), conf.parts and device.function(text, "direct_reduce")
-    vectors = {"in_vector": conf.block.in_vector, "out_vector": conf.block.out_vector}
-    own = by_name("cp_cuda_direct_conf", conf, sums=sums, reduce=reduce, **vectors)
-    return CudaKernel(problem, "cuda_direct", conf, device, text, cuda_direct=own)
+    headers.declare("direct/params.h")
+    g, (inputs, outputs), (a_size, out_size) = problem.geometry, problem.gemm_channels, image_sizes(problem)
+    out_blocks = g.groups * outputs // conf.block.out_vector
+    sizes = {"a_size": a_size, "out_size": out_size, "a_channels": inputs, "out_blocks": out_blocks}
+    blocks = {"group_blocks": outputs // conf.block.out_vector, "far_blocks": out_blocks // conf.near_blocks}
+    for_weights = {"run_count": g.batch * math.prod(conf.runs), "cells": g.weight_count}
+    params = by_name("DirectParams", conf, g, problem, **sizes, **blocks, **for_weights)
+    kernels = load_kernels(device, source(problem, conf), conf, "direct_sums", "direct_reduce" if conf.parts else None)
+    return CudaKernel(problem, conf, device, "direct", headers.new("DirectConf", conf.block, params=params), kernels)

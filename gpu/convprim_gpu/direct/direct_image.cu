@@ -1,5 +1,5 @@
 // cuda:direct's forward and backward-data. Weights are [tap][input channel of the group][output channel].
-// Also given by common/source.py: Chain.
+// Also given by builder.py: Chain.
 #include "convprim_gpu/direct/direct_window.cuh"
 
 namespace convprim {
@@ -63,7 +63,7 @@ __device__ inline void accumulate(const DirectParams& p, const Position<int>& ru
 extern "C" __global__ void __launch_bounds__(kDirectThreads)
     direct_sums(const __grid_constant__ DirectParams p, const __grid_constant__ Chain::Params chain) {
   i64 index = i64(blockIdx.x) * kDirectThreads + threadIdx.x;
-  if (index >= p.threads) return;
+  if (index >= p.all_threads) return;
   // Lanes take a few blocks of channels and then neighbouring pixels, whose windows overlap in L1.
   i64 block = peel(index, p.near_blocks);
   Position<int> pixel = peel_run(p, index);

@@ -1,6 +1,6 @@
 // cuda:direct's backward-weights. A thread sums one line of taps over every so-manyth run of y, into its part of
 // [part][tap][x channel of the group][y channel], and direct_reduce adds the parts in a fixed order.
-// Also given by common/source.py: kWarpsShareTaps, under which a warp's lanes take neighbouring runs and make one part.
+// Also given by builder.py: kWarpsShareTaps, under which a warp's lanes take neighbouring runs and make one part.
 #include "convprim_gpu/direct/direct_window.cuh"
 
 namespace convprim {
@@ -9,7 +9,7 @@ constexpr int kLanesPerPart = kWarpsShareTaps ? 32 : 1;
 
 extern "C" __global__ void __launch_bounds__(kDirectThreads) direct_sums(const __grid_constant__ DirectParams p) {
   i64 index = i64(blockIdx.x) * kDirectThreads + threadIdx.x;
-  if (index >= p.threads) return;
+  if (index >= p.all_threads) return;
   const int lane = index % kLanesPerPart;
   index /= kLanesPerPart;
   i64 block = peel(index, p.near_blocks);
@@ -86,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(kReducedCells* kReducers)
   const Position<int> place{cell % filters,
                             {tap / kTapsOn<2> / kTapsOn<1>, tap / kTapsOn<2> % kTapsOn<1>, tap % kTapsOn<2>}};
   Out& out = reinterpret_cast<Out*>(p.out.data)[place.offset_in(p.out) + channel * p.out.stride[1]];
-  out = Out(p.accumulates ? sum + Wide(out) : sum);
+  out = Out(p.accumulate ? sum + Wide(out) : sum);
 }
 
 }  // namespace convprim

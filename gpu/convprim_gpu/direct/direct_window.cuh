@@ -1,13 +1,14 @@
 // What the cuda:direct kernels share. A thread owns a run of kRun pixels along one axis, and a small block of channels.
 // It keeps the run's window in registers, so each value that it loads serves every tap of that axis.
 //
-// Given by common/source.py: kBackward; the types A, B, Out and Wide; kTaps, kStride and kDilation; kRunAxis and kRun;
+// Given by builder.py: kBackward; the types A, B, Out and Wide; kTaps, kStride and kDilation; kRunAxis and kRun;
 // kInVector and kOutVector; and kLanewise, under which output channel i of a block hears only from input channel i.
 #pragma once
 
 #include "convprim_gpu/common/channels.cuh"
 #include "convprim_gpu/common/epilogue.cuh"
 #include "convprim_gpu/common/padding.cuh"
+#include "convprim_gpu/direct/params.h"
 
 namespace convprim {
 

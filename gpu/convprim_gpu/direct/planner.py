@@ -5,14 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim_conf.planning import Conf, Gpu, require
+from convprim_conf.planning import Gpu, require
 from convprim_conf.problem import FLOATS, Problem, ceil_div
 from convprim_conf.runtime import book, working_room
+from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limits import MAX_NARROW_COORDINATE, MAX_UNROLLED_PRODUCTS, coordinate_bound
 from convprim_gpu.common.weights import by_taps
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
+from convprim_gpu.runtime import headers
 
+THREADS = headers.constants("direct/params.h")["kDirectThreads"]
 FEW_CHANNELS = 32
 MAX_WEIGHTS = 2**28
 MAX_THREADS = 2**37
@@ -32,20 +35,14 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ConvCudaDirectConf(Conf):
+class ConvCudaDirectConf(CudaConf):
     block: Block
     run_axis: int
     runs: tuple[int, ...]
     run_shift: int
     near_blocks: int  # blocks of channels that neighbouring lanes take
-    threads: int
+    all_threads: int
     parts: int | None
-    packed_strides: tuple[int, ...]
-    bias_parts: int | None
-
-    @property
-    def warps_share_taps(self) -> bool:
-        return self.near_blocks == 1
 
 
 class _Walk:
@@ -173,7 +170,9 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
         runs=runs,
         run_shift=walk.shift,
         near_blocks=near_blocks,
-        threads=threads,
+        blocks=ceil_div(threads, THREADS),
+        threads=THREADS,
+        all_threads=threads,
         parts=parts,
         packed_strides=packed_strides,
         bias_parts=bias_parts,

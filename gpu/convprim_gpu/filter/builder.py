@@ -1,10 +1,11 @@
 """From a plan of `cuda:filter` to its kernels."""
 
 from convprim_conf.problem import Problem
-from convprim_conf.runtime import Kernel, by_name
-from convprim_gpu.common.kernel import CudaKernel
+from convprim_conf.runtime import Kernel
+from convprim_gpu.common.kernel import CudaKernel, load_kernels
 from convprim_gpu.common.source import convolution_source, filter_constants
 from convprim_gpu.filter.planner import ConvFilterConf
+from convprim_gpu.runtime import headers
 from convprim_gpu.runtime.device import CudaDevice
 
 
@@ -19,6 +20,7 @@ def source(problem: Problem, conf: ConvFilterConf) -> str:
 
 
 def build(problem: Problem, conf: ConvFilterConf, device: CudaDevice) -> Kernel:
-    text = source(problem, conf)
-    own = by_name("cp_filter_conf", conf, sums=device.function(text, "filter_sums"))
-    return CudaKernel(problem, "filter", conf, device, text, filter=own)
+    headers.declare("filter/params.h")
+    kernels = load_kernels(device, source(problem, conf), conf, "filter_sums", None)
+    own = headers.new("FilterParams", conf, channels=problem.groups)
+    return CudaKernel(problem, conf, device, "filter", own, kernels)

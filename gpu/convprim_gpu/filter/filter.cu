@@ -1,11 +1,12 @@
 // cuda:filter: one filter over each plane. For each tap along the depth, a block copies the padded patch under its tile
 // into shared memory. A thread sums a run of pixels down one column, so each value that it reads serves every tap on h.
 //
-// Given by common/source.py: the types A, Out and Chain; kTaps and kDilation; kRun, kColumnWarps and kResidentBlocks.
+// Given by builder.py: the types A, Out and Chain; kTaps and kDilation; kRun, kColumnWarps and kResidentBlocks.
 #include "convprim_gpu/common/ampere.cuh"
 #include "convprim_gpu/common/channels.cuh"
 #include "convprim_gpu/common/epilogue.cuh"
 #include "convprim_gpu/common/padding.cuh"
+#include "convprim_gpu/filter/params.h"
 
 namespace convprim {
 
@@ -38,6 +39,7 @@ struct alignas(16) Source {
     return {pixel * p.x.stride[2 + axis] * i64(sizeof(A)), true};
   }
 };
+static_assert(sizeof(Source) == kSourceBytes);
 
 __device__ inline void start_copy(A& target, const void* source, bool exists = true) {
   async::copy<sizeof(A)>(__cvta_generic_to_shared(&target), source, exists);

@@ -4,22 +4,24 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim_conf.planning import AMPERE_AND_LATER, Conf, Gpu, require
+from convprim_conf.planning import AMPERE_AND_LATER, Gpu, require
 from convprim_conf.problem import FLOAT32, FLOAT64, Problem, ceil_div, round_up
 from convprim_conf.runtime import book
+from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limits import MAX_BLOCKS, MAX_NARROW_COORDINATE, MAX_UNROLLED_PRODUCTS, coordinate_bound
 from convprim_gpu.common.waves import waves_of
 from convprim_gpu.common.weights import plain_format, plain_strides
 from convprim_gpu.rates import rates_of
+from convprim_gpu.runtime import headers
 
-WARPS = 4
+_HEADER = headers.constants("filter/params.h")
+WARPS, SOURCE_BYTES = _HEADER["kFilterThreads"] // 32, _HEADER["kSourceBytes"]
 MAX_SHARED_BYTES = 48 << 10  # that a kernel may declare
 MAX_PATCH_COLUMNS = 256
 MAX_REGISTERS = 112  # for sums and weights
 THREAD_REGISTERS = 512  # shared among the resident blocks
 SPARE_REGISTERS = 32
 MAX_RESIDENT_BLOCKS = 8
-SOURCE_BYTES = 16
 INSTRUCTIONS_PER_SHARED_WORD = 4  # which could issue while a warp reads one
 
 
@@ -40,12 +42,10 @@ TILES = (Tile(32, 4), Tile(32, 2), Tile(16, 4), Tile(16, 2), Tile(8, 4), Tile(8,
 
 
 @dataclass(frozen=True)
-class ConvFilterConf(Conf):
+class ConvFilterConf(CudaConf):
     tile: Tile
     tiles: tuple[int, ...]  # along each axis of a plane's result
     resident_blocks: int
-    packed_strides: tuple[int, ...]
-    bias_parts: None = None
 
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFilterConf:
@@ -65,6 +65,8 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFilterConf:
         seconds=seconds,
         scratch=book({}),
         packed_format=plain_format(problem),
+        blocks=_blocks(problem, tile),
+        threads=32 * WARPS,
         tile=tile,
         tiles=_tiles(problem, tile),
         resident_blocks=_resident_blocks(problem, tile, gpu),

@@ -2,16 +2,18 @@
 // its sums for them, stay in place. TMA brings it the patch under one box of pixels after another, with zeros beyond
 // the image's edges. boxes.py describes the layout.
 //
-// Given by common/source.py: kPass; the types A, B and Out; kJob, the rows that a thread, a warp or a team takes at a
+// Given by box_builder.py: kPass; the types A, B and Out; kJob, the rows that a thread, a warp or a team takes at a
 // time; and kLineBytes, of one pixel in a patch.
 #pragma once
 
 #include "convprim_gpu/common/ampere.cuh"
+#include "convprim_gpu/hopper/box_params.h"
 #include "convprim_gpu/hopper/hopper.cuh"
 
 namespace convprim {
 
-constexpr int kMostBarriers = 16, kLineOfZerosBytes = 128, kStageAlignment = 1024;
+constexpr int kMostBarriers = 16, kLineOfZerosBytes = 128;
+static_assert(8 * kMostBarriers + kLineOfZerosBytes + kStageAlignment <= kHeaderBytes);
 
 __device__ inline Barrier barrier(int index) { return {shared_start() + 8 * index}; }
 __device__ inline u32 first_stage() {

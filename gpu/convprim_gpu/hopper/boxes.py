@@ -9,25 +9,22 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from convprim_conf.planning import HOPPER, Conf, Gpu, require
+from convprim_conf.planning import HOPPER, Gpu, require
 from convprim_conf.problem import Box, Problem, ceil_div, even_block, nbytes, round_up
 from convprim_conf.runtime import Scratch, book, working_room
-from convprim_gpu.common.limits import (
-    CACHE_LINE_BYTES,
-    MAX_NARROW_COORDINATE,
-    coordinate_bound,
-    require_one_operand_type,
-)
+from convprim_gpu.common import limits
+from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.waves import reducing_seconds, splits_to_fill, waves_of
 from convprim_gpu.common.weights import part_bytes
 from convprim_gpu.hopper.tma import LINE_ALIGNMENT, padded_image_bytes, require_tma_strides
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
+from convprim_gpu.runtime import headers
 
 MAX_SPAN = 256  # of a TMA box, on any axis
 STAGES = 2  # more let the blocks drift apart, and so share less in L2
-STAGE_ALIGNMENT = 1024
-HEADER_BYTES = 1536  # barriers, a line of zeros, and room to align the stages
+_HEADER = headers.constants("hopper/box_params.h")
+STAGE_ALIGNMENT, HEADER_BYTES = _HEADER["kStageAlignment"], _HEADER["kHeaderBytes"]
 
 
 class Window(NamedTuple):
@@ -65,31 +62,17 @@ class Layout(NamedTuple):
 
     @property
     def stage_bytes(self) -> int:
-        return stage_bytes(self.image_load, self.y_load)
+        return self.image_load.strips * self.image_load.strip_bytes + (self.y_load.strip_bytes if self.y_load else 0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvBoxesConf(Conf):
-    box: Box
-    job: tuple[int, ...]
+class ConvBoxesConf(CudaConf):
+    layout: Layout
     slices: int
     splits: int
-    threads: int
-    teams: int
-    stages: int
-    shared_bytes: int
     out_vector: int
-    bias_parts: int | None
     depth_taps: int = field(repr=False)
     windows: tuple[Window, ...] = field(repr=False)
-    image_load: Load = field(repr=False)
-    y_load: Load | None = field(repr=False)
-    stage_bytes: int = field(repr=False)
-    packed_strides: tuple[int, ...] = field(repr=False)
-
-
-def stage_bytes(image_load: Load, y_load: Load | None) -> int:
-    return image_load.strips * image_load.strip_bytes + (y_load.strip_bytes if y_load else 0)
 
 
 class Boxes:
@@ -100,7 +83,7 @@ class Boxes:
         self.g = g = problem.geometry
         self.itemsize, self.for_weights = problem.src.dtype.itemsize, problem.pass_ == "backward_weights"
         HOPPER.require(gpu)
-        require_one_operand_type(problem)
+        limits.require_one_operand_type(problem)
         require(problem.channels_last, "needs the channels last")
         require(g.padding_mode == "zeros", "pads only with zeros")
         require(g.batch > 0, "TMA can't describe an empty batch")
@@ -111,15 +94,9 @@ class Boxes:
             g.groups * inputs % whole == g.groups * outputs * self.for_weights % whole == 0,
             f"TMA needs a multiple of {whole} channels",
         )
-        counts = (
-            coordinate_bound(g),
-            g.x_pixels,
-            g.y_pixels,
-            g.weight_count,
-            nbytes(problem.x) >> 11,
-            nbytes(problem.y) >> 11,
-        )
-        require(max(counts) < MAX_NARROW_COORDINATE, "indexes with 32 bits")
+        counts = (limits.coordinate_bound(g), g.x_pixels, g.y_pixels, g.weight_count)
+        largest = max(*counts, nbytes(problem.x) >> 11, nbytes(problem.y) >> 11)
+        require(largest < limits.MAX_NARROW_COORDINATE, "indexes with 32 bits")
         self.windows = tuple(map(self._window, range(3)))
         self.phases = math.prod(g.stride) if problem.kernel_pass == "backward_data" else 1
         self._pixel_bytes = g.groups * inputs * self.itemsize
@@ -127,7 +104,7 @@ class Boxes:
         room = working_room(limit)
         self.bias_parts, self.bias_bytes = plan_bias_gradient(problem, gpu, room)
         self.part_bytes = part_bytes(g) * self.for_weights
-        self.most_splits = (room - self.bias_bytes) // self.part_bytes if self.for_weights else MAX_NARROW_COORDINATE
+        self.most_splits = (room - self.bias_bytes) // self.part_bytes if self.for_weights else limits.MAX_BLOCKS
         require(self.most_splits > 0 or limit is not None, "its partial sums would pass the default bound on scratch")
         self._moving = problem.image_bytes / gpu.bytes_per_second * self.rates.boxes_memory_slowdown
 
@@ -184,7 +161,7 @@ class Boxes:
         turns = ceil_div(blocks, layout.resident) * ceil_div(boxes, layout.teams)
         waiting = turns * max(own_cycles, (own_cycles + loading + rates.boxes_load_cycles) / layout.stages)
         slice_bytes = layout.image_load.slice_channels * self.itemsize
-        shares_lines = slice_bytes < self._pixel_bytes and (slice_bytes | self._pixel_bytes) % CACHE_LINE_BYTES
+        shares_lines = slice_bytes < self._pixel_bytes and (slice_bytes | self._pixel_bytes) % limits.CACHE_LINE_BYTES
         moving = self._moving * self.gpu.clock_hz * (rates.boxes_shared_line_slowdown if shares_lines else 1)
         cycles = (blocks * boxes * busy_cycles, blocks * boxes * loading, waiting, moving)
         overlapped = math.sqrt(math.sqrt(sum(own**4 for own in cycles)))
@@ -196,16 +173,10 @@ class Boxes:
         return book(always, unpacked=unpacked, strided=padded_image_bytes(self.problem))
 
     def fields(self, layout: Layout) -> dict[str, Any]:
-        return {
-            **{name: getattr(layout, name) for name in ("job", "image_load", "y_load", "threads", "teams", "stages")},
-            "box": layout.cut.box,
-            "stage_bytes": layout.stage_bytes,
-            "slices": self.slices(layout),
-            "splits": self.splits(layout),
-            "depth_taps": self.depth_taps,
-            "windows": self.windows,
-            "bias_parts": self.bias_parts,
-        }
+        slices, splits = self.slices(layout), self.splits(layout)
+        grid = {"slices": slices, "splits": splits, "blocks": slices * self.depth_taps * splits}
+        own = {"depth_taps": self.depth_taps, "windows": self.windows, "bias_parts": self.bias_parts}
+        return {"layout": layout, "threads": layout.threads, **grid, **own}
 
 
 def _sides(

@@ -2,10 +2,9 @@
 #pragma once
 
 #include "convprim_gpu/common/common.cuh"
+#include "convprim_gpu/hopper/params.h"
 
 namespace convprim {
-
-constexpr int kWarpgroup = 128;
 
 // A tile in shared memory has lines of 64 or 128 bytes, whose pieces are permuted by which 128 bytes they lie in.
 template <int kLineBytes>

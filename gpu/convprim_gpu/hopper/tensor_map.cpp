@@ -1,7 +1,5 @@
 #include "convprim_gpu/hopper/tensor_map.h"
 
-#include <utility>
-
 namespace convprim {
 namespace {
 
@@ -17,62 +15,104 @@ int type_of(const Box& box) {
 
 int swizzle_of(const Box& box) { return box.channels * box.element_bytes == 128 ? kSwizzle128 : kSwizzle64; }
 
+bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % kMapAlignment == 0; }
+
+// In bytes, for an axis around inner ones that take `span`.
+bool suits_stride(i64 stride, i64 span) {
+  return stride >= span && stride % kMapAlignment == 0 && stride < kMaxStrideBytes;
+}
+
 }  // namespace
 
-MapAxes::MapAxes(const Tensor& tensor, int64_t channels, const int64_t* image, int spatial_axes, int64_t batch)
-    : data(tensor.data) {
-  suits_tma = reinterpret_cast<uintptr_t>(data) % kMapAlignment == 0 && (channels == 1 || tensor.stride[kChannel] == 1);
-  size[0] = channels;
-  const int64_t bytes = size_of(tensor.dtype);
-  int64_t span = round_up(channels * bytes, kMapAlignment);
-  bool moved = false;
-  for (; rank < spatial_axes + 2; ++rank) {
-    const bool is_batch = rank > spatial_axes;
-    size[rank] = is_batch ? batch : image[3 - rank];
-    const int64_t stride = size[rank] == 1 ? span : tensor.stride[is_batch ? kSample : 5 - rank] * bytes;
-    suits_tma &= stride >= span && stride % kMapAlignment == 0 && stride < kMaxStrideBytes;
-    pixels_evenly_spaced &= !moved || stride == span;
-    if (!moved) pixel_bytes = stride;
-    moved |= size[rank] > 1;
-    stride_bytes[rank - 1] = stride;
-    span = stride * size[rank];
-  }
+std::pair<Image, Image> images_of(const CudaCall& call, int spatial_axes, bool are_planar) {
+  const cp_geometry& g = call.problem.geometry;
+  const Image x{call, call.x(), g.groups * g.x_channels, g.x_size, call.plan.x, spatial_axes, are_planar};
+  const Image y{call, call.y(), g.groups * g.y_channels, g.y_size, call.plan.y, spatial_axes, are_planar};
+  return call.problem.pass == CP_BACKWARD_DATA ? std::pair{y, x} : std::pair{x, y};
 }
 
-bool has_whole_planes(const Tensor& image, int64_t batch, int64_t channels, const int64_t* size) {
-  const int64_t bytes = size_of(image.dtype);
-  int64_t span = volume(size);
-  for (const auto& [axis, count] : {std::pair{kChannel, channels}, {kSample, batch}}) {
-    const int64_t stride = count > 1 ? image.stride[axis] : span;
-    if (stride < span || stride * bytes % kMapAlignment || stride * bytes >= kMaxStrideBytes) return false;
+MapAxes Image::axes(const Tensor& where) const {
+  MapAxes map;
+  map.data = where.data;
+  map.suits_tma = is_aligned(where.data) && (channels == 1 || where.stride[kChannel] == 1);
+  map.size[0] = channels;
+  int64_t span = round_up(channels * bytes(), kMapAlignment);
+  bool moved = false;
+  for (int& axis = map.rank; axis < spatial_axes + 2; ++axis) {
+    const bool is_batch = axis > spatial_axes;
+    const int64_t count = map.size[axis] = is_batch ? batch() : size[3 - axis];
+    const int64_t stride = count == 1 ? span : where.stride[is_batch ? kSample : 5 - axis] * bytes();
+    map.suits_tma &= suits_stride(stride, span);
+    map.pixels_evenly_spaced &= !moved || stride == span;
+    if (!moved) map.pixel_bytes = stride;
+    moved |= count > 1;
+    map.stride_bytes[axis - 1] = stride;
     span = stride * count;
   }
-  return reinterpret_cast<uintptr_t>(image.data) % kMapAlignment == 0 &&
-         same_strides(image, channels_first(image.data, image.dtype, channels, size),
-                      {1, 1, size[0], size[1], size[2]});
+  return map;
 }
 
-TensorMap plane_map(const Tensor& image, int64_t batch, int64_t channels, int64_t pixels, const Box& box) {
-  const u64 plane_bytes = (channels > 1 ? image.stride[kChannel] : pixels) * box.element_bytes;
-  const u64 stride_bytes[] = {plane_bytes,
-                              batch > 1 ? image.stride[kSample] * box.element_bytes : plane_bytes * channels};
-  const u64 size[] = {u64(pixels), u64(channels), u64(batch)};
+Tensor Image::in_scratch() const {
+  return channels_last(call.region<void>(spare), tensor.dtype, round_up(channels, kMapAlignment / bytes()), size);
+}
+
+void Image::copy(const Tensor& source, const Tensor& target) const {
+  int64_t shape[] = {batch(), channels, size[0], size[1], size[2]}, from[5], to[5];
+  for (int i = 0; i < 5; ++i) from[i] = source.stride[i] * bytes(), to[i] = target.stride[i] * bytes();
+  copy_strided(call.plan.reorder, 5, shape, bytes(), source.data, from, target.data, to, call.stream);
+}
+
+MapAxes Image::for_reading() const {
+  if (const MapAxes own = axes(tensor); own.suits_tma) return own;
+  copy(tensor, in_scratch());
+  return axes(in_scratch());
+}
+
+// Whether each channel's pixels are one aligned run.
+bool Image::has_whole_planes() const {
+  int64_t span = volume(size) * bytes();
+  for (const auto& [axis, count] : {std::pair{kChannel, channels}, {kSample, batch()}}) {
+    const int64_t stride = count > 1 ? tensor.stride[axis] * bytes() : span;
+    if (!suits_stride(stride, span)) return false;
+    span = stride * count;
+  }
+  const Tensor dense = channels_first(tensor.data, tensor.dtype, channels, size);
+  return is_aligned(tensor.data) && same_strides(tensor, dense, {1, 1, size[0], size[1], size[2]});
+}
+
+TensorMap Image::plane_map(const Box& box) const {
+  const bool in_place = has_whole_planes();
+  const Tensor planes = in_place ? tensor : channels_first(call.region<void>(spare), tensor.dtype, channels, size);
+  if (!in_place) copy(tensor, planes);
+  const u64 plane_bytes = (channels > 1 ? planes.stride[kChannel] : volume(size)) * bytes();
+  const u64 stride_bytes[] = {plane_bytes, batch() > 1 ? planes.stride[kSample] * bytes() : plane_bytes * channels};
+  const u64 sizes[] = {u64(volume(size)), u64(channels), u64(batch())};
   const u32 extent[] = {u32(box.channels), u32(box.lines), 1}, steps[] = {1, 1, 1};
   TensorMap map;
-  driver().encode_tiled(&map, type_of(box), 3, image.data, size, stride_bytes, extent, steps, kNotInterleaved,
+  driver().encode_tiled(&map, type_of(box), 3, planes.data, sizes, stride_bytes, extent, steps, kNotInterleaved,
                         swizzle_of(box), kPromote256, kFillWithZeros);
   return map;
 }
 
-TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], const Box& box) {
-  const u32 extent[] = {u32(box.channels), 1, u32(box.lines)}, steps[] = {1, 1, 1};
+TensorMap Image::map(const Box& box, const Windows& windows) const {
+  if (is_planar) return plane_map(box);
+  const MapAxes image = for_reading();
+  // The corners bound where a window may start, from the image's first and last pixel. They go innermost axis first.
+  int lower[3], upper[3];
+  u32 steps[] = {1, 1, 1, 1, 1};
+  for (int i = 0, axis = 2; i < spatial_axes; ++i, --axis) {
+    lower[i] = windows.first[axis];
+    upper[i] = int(lower[i] + i64(windows.count[axis] - 1) * windows.step[axis] - (size[axis] - 1));
+    steps[i + 1] = windows.step[axis];
+  }
   TensorMap map;
-  driver().encode_tiled(&map, type_of(box), 3, data, size, stride_bytes, extent, steps, kNotInterleaved,
-                        swizzle_of(box), kPromote128, kFillWithZeros);
+  driver().encode_im2col(&map, type_of(box), image.rank, image.data, image.size, image.stride_bytes, lower, upper,
+                         box.channels, box.lines, steps, kNotInterleaved, swizzle_of(box), kPromote128, kFillWithZeros);
   return map;
 }
 
-TensorMap box_map(const MapAxes& image, const Box& lines, const int (&extents)[4], int w_step, bool swizzles) {
+TensorMap Image::box_map(const Box& lines, const int (&extents)[4], int w_step, bool swizzles) const {
+  const MapAxes image = for_reading();
   const u32 spans[] = {u32(lines.channels), u32(extents[0] * w_step), u32(extents[1]), u32(extents[2]),
                        u32(extents[3])};
   const u32 steps[] = {1, u32(w_step), 1, 1, 1};
@@ -82,19 +122,11 @@ TensorMap box_map(const MapAxes& image, const Box& lines, const int (&extents)[4
   return map;
 }
 
-TensorMap im2col_map(const MapAxes& image, const Sm90Axis (&axes)[3], const Box& box) {
-  // The corners bound where a window may start, from the image's first and last pixel. They go innermost axis first.
-  int lower[3], upper[3];
-  u32 steps[] = {1, 1, 1, 1, 1};
-  for (int i = 0; i < image.rank - 2; ++i) {
-    const Sm90Axis& axis = axes[2 - i];
-    lower[i] = axis.first_corner;
-    upper[i] = int(lower[i] + (axis.pixels.divisor - 1) * axis.pixel_step - (i64(image.size[i + 1]) - 1));
-    steps[i + 1] = axis.pixel_step;
-  }
+TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], const Box& box) {
+  const u32 extent[] = {u32(box.channels), 1, u32(box.lines)}, steps[] = {1, 1, 1};
   TensorMap map;
-  driver().encode_im2col(&map, type_of(box), image.rank, image.data, image.size, image.stride_bytes, lower, upper,
-                         box.channels, box.lines, steps, kNotInterleaved, swizzle_of(box), kPromote128, kFillWithZeros);
+  driver().encode_tiled(&map, type_of(box), 3, data, size, stride_bytes, extent, steps, kNotInterleaved,
+                        swizzle_of(box), kPromote128, kFillWithZeros);
   return map;
 }
 

@@ -1,11 +1,12 @@
 // TMA's descriptions of tensors, in boxes whose lines are a pixel's channels. Swizzled lines have 64 or 128 bytes.
 #pragma once
 
-#include "convprim_gpu/runtime/driver.h"
+#include <utility>
+
+#include "convprim_gpu/hopper/params.h"
+#include "convprim_gpu/runtime/launch.h"
 
 namespace convprim {
-
-constexpr int kMapAlignment = 16;  // bytes
 
 struct Box {
   int64_t element_bytes;
@@ -19,23 +20,42 @@ struct MapAxes {
   int rank = 1;
   u64 size[5], stride_bytes[4], pixel_bytes = 0;
   bool suits_tma, pixels_evenly_spaced = true;
-
-  MapAxes(const Tensor& tensor, int64_t channels, const int64_t* image, int spatial_axes, int64_t batch);
 };
 
-// Whether each channel's pixels are one aligned run.
-bool has_whole_planes(const Tensor& image, int64_t batch, int64_t channels, const int64_t* size);
+// Along each axis, `count` windows start at `first`, and are `step` apart.
+struct Windows {
+  int count[3], first[3], step[3];
+};
+
+// x or y as TMA sees it. A map for reading first copies it to scratch, unless TMA can reach it where it is.
+struct Image {
+  const CudaCall& call;
+  Tensor tensor;
+  int64_t channels;
+  const int64_t* size;
+  cp_region spare;
+  int spatial_axes;
+  bool is_planar;  // a line is then pixels of one channel, which a box's `channels` counts
+
+  int64_t bytes() const { return size_of(tensor.dtype); }
+  int64_t batch() const { return call.problem.geometry.batch; }
+  MapAxes axes(const Tensor& where) const;
+  Tensor in_scratch() const;
+  void copy(const Tensor& source, const Tensor& target) const;
+  // For reading one tap of consecutive windows, or a planar image's planes.
+  TensorMap map(const Box& box, const Windows& windows) const;
+  // For reading boxes of five axes, in the map's order. It takes every `w_step`-th pixel, which `extents` counts alone.
+  TensorMap box_map(const Box& lines, const int (&extents)[4], int w_step, bool swizzles) const;
+
+ private:
+  MapAxes for_reading() const;
+  bool has_whole_planes() const;
+  TensorMap plane_map(const Box& box) const;
+};
+
+// The image that windows slide over, and the other.
+std::pair<Image, Image> images_of(const CudaCall& call, int spatial_axes, bool are_planar = false);
 
 TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], const Box& box);
-
-// For a channels-first image that `has_whole_planes`. A line is then pixels of one channel, which `box.channels`
-// counts.
-TensorMap plane_map(const Tensor& image, int64_t batch, int64_t channels, int64_t pixels, const Box& box);
-
-// For boxes of five axes, in the map's order. It takes every `w_step`-th pixel, which `extents` counts alone.
-TensorMap box_map(const MapAxes& image, const Box& lines, const int (&extents)[4], int w_step, bool swizzles);
-
-// On each of `axes`, the windows start at first_corner, and are pixel_step apart.
-TensorMap im2col_map(const MapAxes& image, const Sm90Axis (&axes)[3], const Box& box);
 
 }  // namespace convprim

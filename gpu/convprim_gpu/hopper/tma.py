@@ -2,9 +2,10 @@
 
 from convprim_conf.planning import require
 from convprim_conf.problem import Geometry, Problem, round_up
+from convprim_gpu.runtime import headers
 
-LINE_ALIGNMENT = 16  # each pixel's channels must start on this many bytes
-MAX_STRIDE = 8
+_HEADER = headers.constants("hopper/params.h")
+WARPGROUP, LINE_ALIGNMENT, MAX_STRIDE = _HEADER["kWarpgroup"], _HEADER["kMapAlignment"], _HEADER["kMostMapStride"]
 
 
 def require_tma_strides(g: Geometry) -> None:

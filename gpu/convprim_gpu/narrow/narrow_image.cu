@@ -1,14 +1,15 @@
 // cuda:narrow's forward and backward-data. The slice's weights stay in shared memory, and wgmma reads every tap
 // straight from the patch: a job is 8 x 8 rows, and a descriptor steps from one line of the image to the next.
-// Also given by common/source.py: Chain; kBundles in a slice, each with kBundleSteps of 16 inputs and kBundleColumns; and
+// Also given by builder.py: Chain; kBundles in a slice, each with kBundleSteps of 16 inputs and kBundleColumns; and
 // kOutVector, the channels that a thread stores at once.
-#include "convprim_gpu/hopper/box_ring.cuh"
 #include "convprim_gpu/common/channels.cuh"
 #include "convprim_gpu/common/plain_sums.cuh"
+#include "convprim_gpu/hopper/box_ring.cuh"
+#include "convprim_gpu/narrow/params.h"
 
 namespace convprim {
 
-constexpr int kMostTeams = 4, kStepBytes = 32, kTapBytes = kBundleColumns * kLineBytes;
+constexpr int kStepBytes = 32, kTapBytes = kBundleColumns * kLineBytes;
 // The columns are shuffled so that a thread's neighbouring sums are a run of neighbouring channels.
 constexpr int kRun = kOutVector > 2 ? kOutVector : 2, kOwnColumns = kBundleColumns / 4;
 using Sums = float[kBundles][2 * kOwnColumns];

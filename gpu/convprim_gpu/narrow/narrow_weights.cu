@@ -1,6 +1,6 @@
 // cuda:narrow's backward-weights, on mma.sync. A warp sums every tap of one depth, for 16 channels of x and
 // kColumnTiles of 8 channels of y. The warps that have the same ones share out the jobs, which are 8 pixels wide, and
-// take two lines at a time. Also given by common/source.py: kTaps, kStride and kDilation; kGroupInputs and kGroupOutputs;
+// take two lines at a time. Also given by builder.py: kTaps, kStride and kDilation; kGroupInputs and kGroupOutputs;
 // kBundleGroups; kBundles in a slice, each with kBundleSteps of 16 inputs and kColumnWarps; kResidentThreads; and
 // kYLineBytes, of one pixel in a box of y.
 #include "convprim_gpu/hopper/box_sums.cuh"

@@ -8,13 +8,15 @@ from typing import NamedTuple
 from convprim_conf.planning import Declined, Gpu, require
 from convprim_conf.problem import HALVES, Problem, ceil_div, even_block, round_up
 from convprim_gpu.common.weights import plain_format, plain_strides, with_derived
-from convprim_gpu.hopper.boxes import HEADER_BYTES, STAGES, Boxes, ConvBoxesConf, Layout, stage_bytes
+from convprim_gpu.hopper.boxes import HEADER_BYTES, STAGES, Boxes, ConvBoxesConf, Layout
+from convprim_gpu.hopper.tma import WARPGROUP
 from convprim_gpu.rates import Rates, rates_of
+from convprim_gpu.runtime import headers
 
 SLICE_CHANNELS = 64
 STEP_CHANNELS = 16  # of one instruction
-MAX_TAPS, MAX_PHASES = 64, 32  # in the kernel's table
-MAX_TEAMS = 4
+_HEADER = headers.constants("narrow/params.h")
+MAX_TAPS, MAX_PHASES, MAX_TEAMS = _HEADER["kMostTaps"], _HEADER["kMostPhases"], _HEADER["kMostTeams"]
 JOB = (1, 8, 8)
 MAX_WARP_SUMS = 144  # for each lane
 
@@ -39,8 +41,6 @@ class Bundles(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class ConvNarrowConf(ConvBoxesConf):
     bundles: Bundles
-    # Forward and backward-data only.
-    derived_offset: int | None = None
     # Backward-weights only.
     column_tiles: int | None = None
     column_warps: int | None = None
@@ -90,7 +90,7 @@ class ImageBoxes(Boxes):
             layout = Layout(JOB, cut, load, None, 0, 0, 0, 1)
             room = (self.gpu.shared_bytes - self.shared_bytes(layout)) // layout.stage_bytes
             if (teams := min(room, MAX_TEAMS)) > 0:
-                yield layout._replace(threads=128 * teams, teams=teams, stages=min(STAGES, room // teams))
+                yield layout._replace(threads=WARPGROUP * teams, teams=teams, stages=min(STAGES, room // teams))
 
     def shared_bytes(self, layout: Layout) -> int:
         """A job at the edge of a box reads on beyond its stage, into what must still be shared memory."""
@@ -110,14 +110,10 @@ class ImageBoxes(Boxes):
         outputs = self.g.groups * problem.gemm_channels[1]
         out_vector = math.gcd(16 // problem.result.dtype.itemsize, bundles.outputs, outputs, bundles.columns // 4)
         derived_bytes = self.slices(layout) * self.weight_bytes
-        phase_order = (
-            [pad % stride for pad, stride in zip(self.g.pad, self.g.stride, strict=True)],
-            problem.stride,
-            problem.dilation,
-        )
+        shifts = [pad % stride for pad, stride in zip(self.g.pad, self.g.stride, strict=True)]
+        phase_order = (shifts, problem.stride, problem.dilation)
         name = f"{problem.kernel_pass} bundles {bundles, out_vector, phase_order if self.phases > 1 else None}"
-        copy = plain_format(problem)
-        packed_format, derived_offset = with_derived(problem, copy, name, derived_bytes)
+        packed_format, derived_offset = with_derived(problem, plain_format(problem), name, derived_bytes)
         return ConvNarrowConf(
             seconds=self.weigh(layout),
             scratch=self.scratch(layout, {"derived": derived_bytes}),
@@ -155,8 +151,9 @@ class WeightsBoxes(Boxes):
         for cut in filter(None, {self.cut(JOB, turns * sharers, self.step_cycles, trims=True) for turns in (1, 2, 4)}):
             image_load = self.image_load(cut.box, inputs, _line_channels(inputs), self.windows[2].step)
             y_load = self.y_load(cut.box, outputs, _line_channels(outputs))
-            room = (self.gpu.shared_bytes - 2 * HEADER_BYTES) // stage_bytes(image_load, y_load)
-            layout = Layout(JOB, cut, image_load, y_load, threads, 1, min(STAGES, room), 1)
+            layout = Layout(JOB, cut, image_load, y_load, threads, 1, 0, 1)
+            room = (self.gpu.shared_bytes - 2 * HEADER_BYTES) // layout.stage_bytes
+            layout = layout._replace(stages=min(STAGES, room))
             if room and self.shared_bytes(layout) <= self.gpu.shared_bytes:
                 yield layout
 

@@ -1,4 +1,5 @@
 // Launches the bias gradient.
+#include "convprim_gpu/reductions/params.h"
 #include "convprim_gpu/runtime/launch.h"
 
 namespace convprim {
@@ -16,7 +17,8 @@ bool has_aligned_pixel_runs(const Tensor& image, const int64_t* size) {
 
 }  // namespace
 
-void run_bias_gradient(const cp_cuda_plan& plan, const Call& call, cp_stream stream) {
+void run_bias_gradient(const CudaCall& call) {
+  const cp_cuda_plan& plan = call.plan;
   const cp_geometry& g = plan.problem.geometry;
   const int64_t* size = plan.problem.transposed ? g.x_size : g.y_size;
   const Tensor grad_dst = call.tensor(CP_DST);
@@ -34,8 +36,8 @@ void run_bias_gradient(const cp_cuda_plan& plan, const Call& call, cp_stream str
                                              : has_aligned_pixel_runs(grad_dst, size);
   p.partials = call.region<void>(plan.bias.bias_sums);
   const int block_channels = p.runs_along_channels ? kBiasWideBlock : kBiasNarrowBlock;
-  launch(plan.bias.partials, ceil_div(p.channels, block_channels) * p.parts, kBiasThreads, 0, stream, p);
-  launch(plan.bias.total, ceil_div(p.channels, kBiasNarrowBlock), kBiasThreads, 0, stream, p);
+  launch(plan.bias.partials, ceil_div(p.channels, block_channels) * p.parts, kBiasThreads, 0, call.stream, p);
+  launch(plan.bias.total, ceil_div(p.channels, kBiasNarrowBlock), kBiasThreads, 0, call.stream, p);
 }
 
 }  // namespace convprim

@@ -1,5 +1,6 @@
-// Sums grad_dst over its pixels in two steps, in a fixed order. Given by common/source.py: the types In, Out and Wide.
+// Sums grad_dst over its pixels in two steps, in a fixed order. Given by bias_gradient.py: the types In, Out and Wide.
 #include "convprim_gpu/common/channels.cuh"
+#include "convprim_gpu/reductions/params.h"
 
 namespace convprim {
 

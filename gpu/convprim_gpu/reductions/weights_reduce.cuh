@@ -1,12 +1,13 @@
 // The second step of backward-weights, except in cuda:simt and cuda:direct: adds up
 // [part][y channel][tap][x channel of the group] in a fixed order. A block takes a run of weights, kReduceVector to a
 // thread, and its other threads share out the parts.
-// Given by common/source.py: kCorrects, if a sum may be wrongly not finite.
+// Given by the builder: kCorrects, if a sum may be wrongly not finite.
 #pragma once
 
 #include "convprim_gpu/common/channels.cuh"
 #include "convprim_gpu/common/limbs.cuh"
 #include "convprim_gpu/common/plain_sums.cuh"
+#include "convprim_gpu/reductions/params.h"
 
 namespace convprim {
 

@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "convprim_gpu/runtime/library.h"
 #include "convprim_gpu/common/params.h"
+#include "convprim_gpu/runtime/library.h"
 
 namespace convprim {
 

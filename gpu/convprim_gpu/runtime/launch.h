@@ -1,27 +1,12 @@
 // Turns a call into kernel parameters, and launches.
 #pragma once
 
-#include "convprim_gpu/runtime/library.h"
 #include "convprim_gpu/runtime/driver.h"
+#include "convprim_gpu/runtime/library.h"
 
 namespace convprim {
 
 constexpr int kDeriveThreads = 256;  // of the kernels that prepare an operand for the tensor cores
-
-void run_simt(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
-void run_sm80(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
-void run_sm90(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
-void run_direct(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
-void run_depthwise(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
-void run_narrow(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
-void run_filter(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
-void run_bias_gradient(const cp_cuda_plan& plan, const Call& call, cp_stream stream);
-
-// Between the parts that weights_reduce adds up.
-int64_t part_pitch(const cp_geometry& g);
-// From `first_tail_cell` on, each filter has `extra_parts` more.
-void run_weights_reduce(void* kernel, const Call& call, const float* partials, int parts, cp_stream stream,
-                        int64_t first_tail_cell = 0, int extra_parts = 0);
 
 template <class... Params>
 void launch(void* kernel, int64_t blocks, int threads, int shared_bytes, cp_stream stream, Params&... params) {
@@ -29,17 +14,48 @@ void launch(void* kernel, int64_t blocks, int threads, int shared_bytes, cp_stre
   if (blocks > 0) driver().launch(kernel, u32(blocks), 1, 1, threads, 1, 1, shared_bytes, stream, arguments, nullptr);
 }
 
-inline Divisor divisor(int64_t value) {
-  if (value <= 1) return {(1ull << 63) + 1, value, 0};
-  const int bits = 64 - __builtin_clzll(value - 1);
-  return {u64((static_cast<unsigned __int128>(1) << (63 + bits)) / value) + 1, value, bits};
+struct CudaCall : Call {
+  const cp_cuda_plan& plan;
+  const cp_stream stream;
+
+  // The image that windows slide over, and the other.
+  Tensor input() const { return problem.pass == CP_BACKWARD_DATA ? y() : x(); }
+  Tensor output() const { return problem.pass == CP_BACKWARD_DATA ? x() : y(); }
+  // In the packed format, copied to scratch if they must be, or as they are if they are written or there is no room.
+  Tensor weights() const;
+  // What the plan's `derive` kernel makes of `weights`, from the packed weights or by way of scratch.
+  void* derived(const Tensor& weights) const;
+
+  template <class... Params>
+  void launch_sums(Params&... params) const {
+    launch(plan.sums, plan.blocks, plan.threads, plan.shared_bytes, stream, params...);
+  }
+};
+
+template <class Conf>
+const Conf& conf_of(const cp_cuda_plan& plan) {
+  return *static_cast<const Conf*>(plan.own);
 }
 
-inline SmallDivisor small_divisor(int value) { return {u32(ceil_div(1ll << 31, value)), value}; }
+// Strides are in bytes, and nothing need be aligned.
+void copy_strided(const cp_reorder_kernels& kernels, int rank, const int64_t* shape, int64_t element_bytes,
+                  const void* source, const int64_t* source_strides, void* target, const int64_t* target_strides,
+                  cp_stream stream);
+void pack_weights(const cp_cuda_plan& plan, const Tensor& weights, void* packed, cp_stream stream);
+
+void run_bias_gradient(const CudaCall& call);
+// From `first_tail_cell` on, each filter has `extra_parts` more.
+void run_weights_reduce(const CudaCall& call, int parts, i64 part_pitch, i64 first_tail_cell = 0, int extra_parts = 0);
+
+inline Divisor divisor(int64_t value) {
+  const int shift = value > 1 ? 64 - __builtin_clzll(value - 1) : 0;
+  const u64 quotient = (static_cast<unsigned __int128>(1) << (63 + shift)) / greater<int64_t>(value, 1);
+  return {.multiplier = quotient + 1, .divisor = value, .shift = shift};
+}
 
 // The kernel loads `vector` channels at once if the strides let it.
 inline DeviceTensor on_device(const Tensor& tensor, int vector = 1) {
-  DeviceTensor result{tensor.data, {}, tensor.stride[kChannel] == 1};
+  DeviceTensor result{.data = tensor.data, .stride = {}, .takes_vectors = tensor.stride[kChannel] == 1};
   result.takes_vectors &=
       reinterpret_cast<uintptr_t>(tensor.data) % lesser<int>(16, vector * size_of(tensor.dtype)) == 0;
   for (int axis = 0; axis < 5; ++axis) {
@@ -50,13 +66,24 @@ inline DeviceTensor on_device(const Tensor& tensor, int vector = 1) {
 }
 
 inline PlainParams plain_params(const cp_geometry& g, const Tensor& x, const Tensor& y, const Tensor& weights) {
-  PlainParams p{on_device(x), on_device(y), on_device(weights), {}, g.batch, g.x_channels, g.y_channels};
+  PlainParams p{};
+  p.x = on_device(x), p.y = on_device(y), p.weights = on_device(weights);
+  p.batch = g.batch, p.x_channels = g.x_channels, p.y_channels = g.y_channels;
   for (int i = 0; i < 3; ++i) {
-    const int64_t padded_end = (g.y_size[i] - 1) * g.stride[i] + (g.taps[i] - 1) * g.dilation[i] + 1 - g.pad[i];
-    p.axes[i] = {g.x_size[i],     g.y_size[i],    g.taps[i],  g.dilation[i],       g.pad[i],
-                 g.kept_first[i], g.kept_size[i], padded_end, divisor(g.stride[i])};
+    WindowAxis& axis = p.axes[i];
+    axis.x_size = g.x_size[i], axis.y_size = g.y_size[i], axis.taps = g.taps[i];
+    axis.stride = divisor(g.stride[i]), axis.dilation = g.dilation[i], axis.pad = g.pad[i];
+    axis.kept_first = g.kept_first[i], axis.kept_size = g.kept_size[i];
+    axis.padded_end = (axis.y_size - 1) * g.stride[i] + (axis.taps - 1) * axis.dilation + 1 - axis.pad;
   }
   return p;
 }
 
 }  // namespace convprim
+
+// Each implementation exports one, as cp_cuda_ and the name of its folder.
+struct cp_launcher {
+  void (*run)(const convprim::CudaCall& call);
+  // Launches the plan's `derive` kernel, if it can have one.
+  void (*derive)(const cp_cuda_plan& plan, const convprim::Tensor& weights, void* target, cp_stream stream) = nullptr;
+};

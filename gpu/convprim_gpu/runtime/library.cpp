@@ -5,7 +5,6 @@
 
 #include "convprim_gpu/runtime/launch.h"
 #include "convprim_gpu/runtime/reorder.h"
-#include "convprim_gpu/runtime/weights.h"
 
 using namespace convprim;
 
@@ -186,7 +185,9 @@ cp_status cp_cuda_write(void* context, const cp_reorder_kernels* kernels, const 
                         uintptr_t target, cp_stream stream) {
   return guarded(context, [&] {
     for (int64_t first = 0; first < count; first += kWordsPerWrite) {
-      WriteParams p{reinterpret_cast<u32*>(target) + first, int(lesser<int64_t>(count - first, kWordsPerWrite)), {}};
+      WriteParams p{};
+      p.target = reinterpret_cast<u32*>(target) + first;
+      p.count = int(lesser<int64_t>(count - first, kWordsPerWrite));
       std::copy_n(words + first, p.count, p.words);
       launch(kernels->write_words, 1, kWordsPerWrite, 0, stream, p);
     }
@@ -207,18 +208,16 @@ cp_status cp_cuda_pack(const cp_cuda_plan* plan, void* weights, const cp_access*
   return guarded(plan->context, [&] {
     const Tensor given = make_tensor(plan->problem, CP_WEIGHTS, weights, *access);
     pack_weights(*plan, given, packed, stream);
-    if (plan->derive) derive_weights(*plan, given, static_cast<char*>(packed) + plan->derived_offset, stream);
+    if (plan->derive) plan->launcher->derive(*plan, given, static_cast<char*>(packed) + plan->derived_offset, stream);
   });
 }
 
 cp_status cp_cuda_execute(const cp_cuda_plan* plan, const cp_access* access, void* const* data, int packed,
                           void* scratch, int64_t scratch_bytes, cp_stream stream) {
-  const Call call(plan->problem, data, access, packed, scratch);
+  const CudaCall call{Call(plan->problem, data, access, packed, scratch), *plan, stream};
   if (!access && !call.dense_arrays_are_sound(CP_CUDA_ALIGNMENT, scratch_bytes)) return CP_NEEDS_CHECKS;
   return guarded(plan->context, [&] {
-    constexpr decltype(&run_simt) kRunners[] = {run_simt,      run_sm80,   run_sm90,  run_direct,
-                                                run_depthwise, run_narrow, run_filter};
-    kRunners[plan->impl](*plan, call, stream);
-    if (plan->bias.parts) run_bias_gradient(*plan, call, stream);
+    plan->launcher->run(call);
+    if (plan->bias.parts) run_bias_gradient(call);
   });
 }

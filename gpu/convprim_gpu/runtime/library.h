@@ -24,92 +24,6 @@ typedef struct {
   void *by_unit[4], *write_words;
 } cp_reorder_kernels;
 
-typedef enum { CP_SIMT, CP_SM80, CP_SM90, CP_CUDA_DIRECT, CP_CUDA_DEPTHWISE, CP_NARROW, CP_FILTER } cp_cuda_impl;
-
-// See ConvSimtConf in simt/planner.py.
-typedef struct {
-  void *gemm, *reduce;
-  int64_t tile_rows, tile_columns, splits, depth_per_split;
-  cp_region partials;
-} cp_simt_conf;
-
-// See sm80/bands.py.
-typedef struct {
-  int pixels, step, first, gap, taps, fold, shift, first_reach, reach_per_fold, reach_per_tap;
-} cp_band;
-
-// See sm80/patches.py.
-typedef struct {
-  int strips[3], strip_lengths[3], merged_taps, bundle_pieces, pitches[4], piece_pitch, plane_pitch;
-} cp_patch;
-
-// See ConvSm80Conf in sm80/planner.py.
-typedef struct {
-  void *gemm, *reduce;
-  cp_band bands[3];
-  cp_patch patch, y_patch;
-  int box[4], bundle_groups, block_bundles, out_vector;
-  int warp_columns, column_warps, depth_warps, threads, stage_bytes, tables, shared_bytes, splits;
-  int64_t bundle_columns, column_tiles, row_tiles, chunks, chunk_steps, blocks;
-  cp_region partials;
-} cp_sm80_conf;
-
-// See sm90/windows.py.
-typedef struct {
-  int first, number, first_offset;
-} cp_sm90_taps;
-
-typedef struct {
-  int pixels, pixel_step, first_corner, tap_step, offset_step, phases;
-  cp_sm90_taps taps[8];
-} cp_sm90_axis;
-
-typedef enum { CP_BY_TMA, CP_BY_LINES, CP_BY_PLANES, CP_BY_ELEMENT } cp_sm90_store;
-
-// See ConvSm90Conf in sm90/planner.py.
-typedef struct {
-  void *gemm, *reduce, *split_ahead;
-  cp_sm90_axis axes[3];
-  cp_sm90_store store;
-  int limbs, rounds_to_tf32, stage_depth, spatial_axes, tile_rows, tile_columns, tiles, tiles_per_turn, threads, blocks,
-      shared_bytes, splits, tail_row_tiles, tail_splits;
-  int slide;         // how far the taps along w reach into one load, or 0
-  int padded_plane;  // a sample's pixels in whole loads, or 0 unless the images are read as planes
-  cp_region x, y, y_limbs, partials;
-} cp_sm90_conf;
-
-// See ConvCudaDirectConf in direct/planner.py.
-typedef struct {
-  void *sums, *reduce;
-  int in_vector, out_vector, run_shift;
-  int64_t runs[3], near_blocks, threads, parts;
-  cp_region partials;
-} cp_cuda_direct_conf;
-
-// See ConvFilterConf in filter/planner.py.
-typedef struct {
-  void* sums;
-  int64_t tiles[3];
-} cp_filter_conf;
-
-// See hopper/boxes.py.
-typedef struct {
-  int rows, step, first;
-} cp_window;
-
-typedef struct {
-  int slice_channels, line_channels, strips, extents[3], strip_bytes;
-} cp_box_load;
-
-typedef struct {
-  void *sums, *reduce;
-  cp_window windows[3];
-  cp_box_load image_load, y_load;
-  int box[4], job[3], slices, depth_taps, splits, teams, stages, stage_bytes, threads, shared_bytes;
-  int out_vector, bundle_outputs, bundle_columns;
-  cp_region x, y, partials;
-} cp_boxes_conf;
-
 // See reductions/bias_gradient.py.
 typedef struct {
   void *partials, *total;
@@ -117,24 +31,19 @@ typedef struct {
   cp_region bias_sums;
 } cp_bias_conf;
 
+typedef struct cp_launcher cp_launcher;  // see launch.h
+
+// See CudaConf in common/conf.py.
 typedef struct {
   cp_problem problem;
-  cp_cuda_impl impl;
   void* context;
   cp_reorder_kernels reorder;
-  int64_t packed_stride[5], packed_group_stride;  // of packed weights, which keep their type
-  cp_region weights;
-  // What a kernel makes of the weights. In packed weights it follows the copy, at `derived_offset`.
-  void* derive;
-  int64_t derived_offset;
-  cp_region derived;
+  const cp_launcher* launcher;
+  const void* own;               // a struct of the implementation's params.h
+  void *sums, *reduce, *derive;  // kernels
+  int64_t blocks, threads, shared_bytes, packed_strides[6], derived_offset;
+  cp_region x, y, weights, derived, partials;
   cp_bias_conf bias;
-  cp_simt_conf simt;
-  cp_sm80_conf sm80;
-  cp_sm90_conf sm90;
-  cp_cuda_direct_conf cuda_direct;
-  cp_filter_conf filter;
-  cp_boxes_conf boxes;
 } cp_cuda_plan;
 
 // Why this thread's last call failed.

@@ -1,3 +1,4 @@
+// Strided copies on the device.
 #include "convprim_gpu/runtime/reorder.h"
 
 #include <algorithm>
@@ -70,14 +71,6 @@ void copy_strided(const cp_reorder_kernels& kernels, int rank, const int64_t* sh
   }
   const int64_t blocks = params.transposing ? params.total : ceil_div(params.total, kReorderThreads);
   launch(kernels.by_unit[unit_log2], lesser(blocks, kMaxBlocks), kReorderThreads, 0, stream, params);
-}
-
-void copy_tensor(const cp_cuda_plan& plan, const int64_t (&shape)[5], const Tensor& source, const Tensor& target,
-                 cp_stream stream) {
-  const int64_t bytes = size_of(source.dtype);
-  int64_t from[5], to[5];
-  for (int axis = 0; axis < 5; ++axis) from[axis] = source.stride[axis] * bytes, to[axis] = target.stride[axis] * bytes;
-  copy_strided(plan.reorder, 5, shape, bytes, source.data, from, target.data, to, stream);
 }
 
 }  // namespace convprim

@@ -1,5 +1,6 @@
 // Copies between any two strided views, in units of 1 to 8 bytes, and writes words from the host.
 #include "convprim_gpu/common/common.cuh"
+#include "convprim_gpu/runtime/reorder.h"
 
 namespace convprim {
 

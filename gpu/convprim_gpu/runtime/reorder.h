@@ -1,16 +1,31 @@
-// Strided copies on the device.
+// The parameters of reorder.cu.
 #pragma once
 
-#include "convprim_gpu/runtime/library.h"
+#include "convprim_gpu/common/params.h"
 
 namespace convprim {
 
-// Strides are in bytes, and nothing need be aligned.
-void copy_strided(const cp_reorder_kernels& kernels, int rank, const int64_t* shape, int64_t element_bytes,
-                  const void* source, const int64_t* source_strides, void* target, const int64_t* target_strides,
-                  cp_stream stream);
+constexpr int kReorderAxes = 7;  // a blocked 3D array's, and one for the bytes of an element
 
-void copy_tensor(const cp_cuda_plan& plan, const int64_t (&shape)[5], const Tensor& source, const Tensor& target,
-                 cp_stream stream);
+constexpr int kReorderThreads = 256, kReorderTile = 64;
+
+// Axis 0 is the target's fastest. When transposing, axis 1 is the source's fastest, and `count` counts tiles of those.
+struct ReorderParams {
+  const void* source;
+  void* target;
+  i64 size[kReorderAxes], source_stride[kReorderAxes], target_stride[kReorderAxes];
+  Divisor count[kReorderAxes];
+  i64 total;
+  int rank;
+  bool transposing;
+};
+
+constexpr int kWordsPerWrite = 960;  // a launch carries 4 KiB
+
+struct WriteParams {
+  u32* target;
+  int count;
+  u32 words[kWordsPerWrite];
+};
 
 }  // namespace convprim

@@ -1,9 +1,13 @@
 """From a plan of `cuda:simt` to its kernels."""
 
-from convprim_conf.problem import Problem
+import math
+from typing import Any
+
+from convprim_conf.problem import Geometry, Problem, ceil_div
 from convprim_conf.runtime import Kernel, by_name
-from convprim_gpu.common.kernel import CudaKernel
+from convprim_gpu.common.kernel import CudaKernel, load_kernels
 from convprim_gpu.common.source import convolution_source, gemm_operands, sum_type
+from convprim_gpu.runtime import headers
 from convprim_gpu.runtime.device import CudaDevice
 from convprim_gpu.simt.planner import ConvSimtConf
 
@@ -24,8 +28,31 @@ def source(problem: Problem, conf: ConvSimtConf) -> str:
     return convolution_source("simt/simt.cu", problem, types, constants)
 
 
+def _axis(g: Geometry, i: int, backward_data: bool) -> dict[str, Any]:
+    stride, dilation = g.stride[i], g.dilation[i]
+    if not backward_data:
+        walk = {"a_size": g.x_size[i], "pixels": g.y_size[i], "pixel_step": stride, "tap_step": dilation}
+        return by_name("SimtAxis", None, **walk, taps=[g.taps[i]], phases=1, common=None, period=None, inverse=None)
+    common = math.gcd(stride, dilation)
+    period, gap = stride // common, dilation // common
+    taps = ceil_div(g.taps[i], period)
+    walk = {"a_size": g.y_size[i], "pixels": ceil_div(g.x_size[i], stride), "pixel_step": 1, "tap_step": -gap}
+    phases = {"phases": min(stride, g.x_size[i]), "common": common, "period": period, "inverse": pow(gap, -1, period)}
+    return by_name("SimtAxis", None, **walk, taps=[taps, taps - 1], **phases)
+
+
 def build(problem: Problem, conf: ConvSimtConf, device: CudaDevice) -> Kernel:
-    text = source(problem, conf)
-    kernels = {name: device.function(text, f"simt_{name}") for name in ("gemm", "reduce")}
-    own = by_name("cp_simt_conf", conf, tile_rows=conf.tile.rows, tile_columns=conf.tile.columns, **kernels)
-    return CudaKernel(problem, "simt", conf, device, text, simt=own)
+    headers.declare("simt/params.h")
+    g, gemm = problem.geometry, conf.gemm
+    own = headers.new(
+        "SimtParams",
+        *(conf, gemm, g),
+        axes=[_axis(g, i, problem.kernel_pass == "backward_data") for i in range(3)],
+        pixel_count=g.y_pixels if problem.kernel_pass == "backward_weights" else gemm.rows,
+        a_channels=problem.gemm_channels[0],
+        row_tiles=ceil_div(gemm.rows, conf.tile.rows),
+        column_tiles=ceil_div(gemm.columns, conf.tile.columns),
+        phases=gemm.matrices // g.groups,
+    )
+    kernels = load_kernels(device, source(problem, conf), conf, "simt_gemm", "simt_reduce")
+    return CudaKernel(problem, conf, device, "simt", own, kernels)

@@ -4,16 +4,19 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim_conf.planning import Conf, Gpu, require
+from convprim_conf.planning import Gpu, require
 from convprim_conf.problem import Problem, ceil_div, nbytes, phase_period, round_up
 from convprim_conf.runtime import book, working_room
+from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limits import MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
 from convprim_gpu.common.waves import reducing_seconds, splits_to_fill, waves_of
 from convprim_gpu.common.weights import by_taps
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
+from convprim_gpu.runtime import headers
 
-VECTOR = 4
+_HEADER = headers.constants("simt/params.h")
+THREADS, VECTOR = _HEADER["kSimtThreads"], _HEADER["kSimtVector"]
 MAX_SPLIT_DEPTH = 2**30
 LEAST_ROW_CYCLES, LEAST_PRODUCT_CYCLES = 0.7, 1 / 128  # for one step of the depth
 FEW_WEIGHT_READS = 1 << 15
@@ -44,15 +47,14 @@ _ALL_TILES = FLOAT32_TILES + SMALL_TILES
 
 
 @dataclass(frozen=True)
-class ConvSimtConf(Conf):
+class ConvSimtConf(CudaConf):
+    gemm: Gemm
     tile: Tile
     splits: int
     depth_per_split: int
     a_loads: Loads
     b_loads: Loads
     wide_coordinates: bool
-    packed_strides: tuple[int, ...]
-    bias_parts: int | None
 
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
@@ -93,6 +95,9 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
         seconds=seconds,
         scratch=scratch,
         packed_format=packed_format if reads_weights else None,
+        blocks=_tile_count(gemm, tile) * splits,
+        threads=THREADS,
+        gemm=gemm,
         tile=tile,
         splits=splits,
         depth_per_split=depth_per_split,

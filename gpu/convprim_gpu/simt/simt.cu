@@ -1,6 +1,6 @@
 // cuda:simt: a register-tiled implicit GEMM for every pass, type and stride.
 //
-// Given by common/source.py: kPass, kPaddingMode and kScatters; the types A, B, Out, Wide and Coordinate; Chain;
+// Given by builder.py: kPass, kPaddingMode and kScatters; the types A, B, Out, Wide and Coordinate; Chain;
 // kTileRows, kTileColumns and kTileDepth; and for each operand its vector width, whether to conjugate it, and whether a
 // warp's lanes run along the depth.
 #include "convprim_gpu/common/epilogue.cuh"

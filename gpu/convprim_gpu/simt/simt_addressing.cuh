@@ -6,6 +6,7 @@
 #pragma once
 
 #include "convprim_gpu/common/common.cuh"
+#include "convprim_gpu/simt/params.h"
 
 namespace convprim {
 

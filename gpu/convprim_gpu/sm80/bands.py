@@ -8,8 +8,8 @@ import math
 from typing import NamedTuple
 
 from convprim_conf.problem import Geometry, ceil_div
+from convprim_gpu.common.limits import PIECE_VALUES
 
-PIECE_VALUES = 8  # 16 bytes of 16-bit values, and the columns of one instruction
 MAX_BUNDLED_CHANNELS = 32
 MAX_FOLDED_COLUMNS = 32
 

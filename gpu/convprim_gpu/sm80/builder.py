@@ -1,56 +1,109 @@
 """From a plan of `cuda:sm80` to its kernels."""
 
-from convprim_conf.problem import BFLOAT16, FLOAT16, Problem
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from convprim_conf.problem import BFLOAT16, FLOAT16, Problem, ceil_div
 from convprim_conf.runtime import Kernel, by_name
-from convprim_gpu.common.kernel import CudaKernel
+from convprim_gpu.common.kernel import CudaKernel, image_sizes, load_kernels
+from convprim_gpu.common.limits import PIECE_BYTES
 from convprim_gpu.common.source import convolution_source, sum_type
+from convprim_gpu.common.weights import part_pitch
+from convprim_gpu.runtime import headers
 from convprim_gpu.runtime.device import CudaDevice
+from convprim_gpu.sm80.bands import Band
+from convprim_gpu.sm80.patches import Patch, best_line_step
 from convprim_gpu.sm80.planner import ConvSm80Conf
+from convprim_gpu.sm80.weights import WeightsProduct
 
 
 def source(problem: Problem, conf: ConvSm80Conf) -> str:
+    product, layout = conf.product, conf.layout
     types = {"Half": (FLOAT16 if problem.src.dtype == FLOAT16 else BFLOAT16).name}
     constants = {
-        "kLimbs": conf.limbs,
-        "kRowWarps": conf.warps.rows,
-        "kColumnWarps": conf.warps.columns,
-        "kDepthWarps": conf.warps.depths,
-        "kRowTiles": conf.warps.row_tiles,
-        "kColumnTiles": conf.warps.column_tiles,
-        "kStages": conf.stages,
-        "kResidentBlocks": conf.resident_blocks,
-        "kGather": f"Gather::{conf.gather}",
+        "kLimbs": product.limbs,
+        "kRowWarps": layout.warps.rows,
+        "kColumnWarps": layout.warps.columns,
+        "kDepthWarps": layout.warps.depths,
+        "kRowTiles": layout.warps.row_tiles,
+        "kColumnTiles": layout.warps.column_tiles,
+        "kStages": layout.stages,
+        "kResidentBlocks": product.resident_by_registers(layout),
+        "kGather": f"Gather::{product.gather}",
     }
-    if problem.pass_ == "backward_weights":
-        return convolution_source(
-            "sm80/sm80_weights.cu",
-            problem,
-            types,
-            constants | {"kCorrects": conf.limbs > 0, "kYGather": f"Gather::{conf.y_gather}"},
-        )
+    if isinstance(product, WeightsProduct):
+        constants |= {"kCorrects": product.limbs > 0, "kYGather": f"Gather::{product.y_gather}"}
+        return convolution_source("sm80/sm80_weights.cu", problem, types, constants)
     own = {
-        "kHasOneChunk": conf.chunks == 1,
-        "kFolds": any(band.fold > 1 for band in conf.bands),
+        "kHasOneChunk": product.chunks(layout) == 1,
+        "kFolds": any(band.fold > 1 for band in product.bands),
         "kChannelsLast": problem.channels_last,
-        "kOutVector": conf.out_vector,
+        "kOutVector": product.out_vector,
     }
     types["Sum"] = sum_type(problem)
-    types["Running"] = "u32" if conf.adds_integers else "float"
-    types["Staged"] = types["Half" if conf.stages_rounded else "Sum"]
+    types["Running"] = "u32" if product.adds_integers else "float"
+    types["Staged"] = types["Half" if product.stages_rounded else "Sum"]
     return convolution_source("sm80/sm80_image.cu", problem, types, constants | own)
 
 
+def _patch(conf: ConvSm80Conf, patch: Patch, bands: Sequence[Band], channels: int, size: Sequence[int]) -> Any:
+    sample_pitch, *pitches = (pitch * PIECE_BYTES for pitch in patch.pitches)
+    axes = [
+        by_name("PatchAxis", band, extent=patch.extent(i), strip_length=length, size=size[i], pitch=pitches[i])
+        for i, (band, length) in enumerate(zip(bands, patch.strip_lengths, strict=True))
+    ]
+    pieces, width = conf.layout.block_bundles * patch.bundle_pieces, patch.extent(2)
+    lines = patch.lines(conf.layout.tiling.box)
+    step = best_line_step(pieces * width, lines, conf.threads)
+    fields = {"channels": conf.product.g.groups * channels, "bundle_channels": conf.product.bundle_groups * channels}
+    fields |= {"piece_pitch": patch.piece_pitch * PIECE_BYTES, "plane_pitch": patch.plane_pitch * PIECE_BYTES}
+    fields |= {"near_lanes": pieces, "far_lanes": width, "jobs": pieces * width * step}
+    return by_name("PatchParams", patch, axes=axes, sample_pitch=sample_pitch, lines=lines, line_step=step, **fields)
+
+
+def _band(band: Band, patch: Patch, axis: int, size: int) -> Any:
+    strips, taps = patch.strips[axis], band.taps // (patch.merged_taps if axis == 2 else 1)
+    return by_name("Band", band, patch_taps=taps, strips=strips, hop=strips * band.gap // band.step, out_size=size)
+
+
+def _boxes(conf: ConvSm80Conf) -> dict[str, Any]:
+    samples, *box = conf.layout.tiling.box
+    boxes = [ceil_div(band.pixels, side) for band, side in zip(conf.product.bands, box, strict=True)]
+    step = [conf.splits]
+    for count in reversed(boxes):
+        step[:1] = divmod(step[0], count)
+    each, longer = divmod(conf.layout.tiling.boxes, conf.splits)
+    shares = {"box_step": step, "boxes_per_split": each, "longer_splits": longer}
+    return {"box_samples": samples, "box": box, "boxes": boxes, **shares}
+
+
+def _params(problem: Problem, conf: ConvSm80Conf) -> Any:
+    g, product, layout, (in_size, out_size) = problem.geometry, conf.product, conf.layout, image_sizes(problem)
+    outputs, fields = product.outputs, _boxes(conf)
+    fields["a"] = _patch(conf, layout.patch, product.bands, product.inputs, in_size)
+    fields["bands"] = [_band(band, layout.patch, i, out_size[i]) for i, band in enumerate(product.bands)]
+    fields["fold_volume"] = math.prod(band.fold for band in product.bands)
+    fields["bundle_warps"] = layout.warps.columns // layout.block_bundles
+    fields |= {"column_tiles": product.column_tiles(layout), "bundle_columns": product.bundle_columns(layout)}
+    fields |= {"group_outputs": outputs, "bundle_outputs": product.bundle_groups * outputs}
+    fields |= {"output_channels": g.groups * outputs, "filter_size": g.columns, "part_pitch": part_pitch(g)}
+    fields |= {"chunks": product.chunks(layout), "chunk_steps": product.chunk_steps(layout)}
+    fields |= {"stage_pitch": product.stage_bytes(layout), "tables": product.tables_offset(layout)}
+    if not isinstance(product, WeightsProduct):
+        return by_name("Sm80Params", conf, **fields, weight_steps=product.weight_steps(layout), y=None, row_tiles=None)
+    assert layout.y_patch is not None
+    each_pixel = [band._replace(step=1, first=0, gap=0) for band in product.bands]
+    y = _patch(conf, layout.y_patch, each_pixel, outputs, out_size)
+    return by_name("Sm80Params", conf, **fields, weight_steps=None, y=y, row_tiles=product.row_tiles(layout))
+
+
 def build(problem: Problem, conf: ConvSm80Conf, device: CudaDevice) -> Kernel:
-    text = source(problem, conf)
-    own = by_name(
-        "cp_sm80_conf",
-        conf,
-        # Plans that differ in shared memory share the kernel, so it is allowed the most.
-        gemm=device.function(text, "sm80_gemm", device.facts.shared_bytes - conf.static_bytes),
-        reduce=conf.y_patch and device.function(text, "weights_reduce"),
-        warp_columns=8 * conf.warps.column_tiles,
-        column_warps=conf.warps.columns,
-        depth_warps=conf.warps.depths,
-        threads=32 * conf.warps.total,
-    )
-    return CudaKernel(problem, "sm80", conf, device, text, sm80=own)
+    headers.declare("sm80/params.h")
+    warps, reduce = conf.layout.warps, "weights_reduce" if conf.layout.y_patch else None
+    # Plans that differ in shared memory share the kernel, so it is allowed the most.
+    most = device.facts.shared_bytes - conf.static_bytes
+    kernels = load_kernels(device, source(problem, conf), conf, "sm80_gemm", reduce, most)
+    sizes = {"warp_columns": 8 * warps.column_tiles, "parts": conf.splits * warps.depths}
+    own = headers.new("Sm80Conf", conf.product, params=_params(problem, conf), **sizes)
+    return CudaKernel(problem, conf, device, "sm80", own, kernels)

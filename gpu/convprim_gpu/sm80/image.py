@@ -3,27 +3,26 @@
 import math
 from collections.abc import Iterator
 
-from convprim_conf.problem import ceil_div
-from convprim_conf.problem.lazy import lazy
+from convprim_conf.planning import Gpu
+from convprim_conf.problem import Problem, ceil_div
+from convprim_gpu.common.limits import PIECE_BYTES
 from convprim_gpu.common.waves import splits_to_fill, waves_of
 from convprim_gpu.rates import rates_of
 from convprim_gpu.sm80 import patches
 from convprim_gpu.sm80.costs import BoxWork, box_cycles
-from convprim_gpu.sm80.patches import PIECE_BYTES, Tiling
-from convprim_gpu.sm80.product import (
-    LINE_ENTRY_BYTES,
-    MAX_CHUNK_PIECES,
-    MAX_WARPS,
-    Layout,
-    Product,
-    Warps,
-    power_of_two,
-)
-
-ROW_BYTES, COLUMN_BYTES = 28, 32  # in the kernel's tables
+from convprim_gpu.sm80.patches import Tiling
+from convprim_gpu.sm80.product import HEADER, MAX_CHUNK_PIECES, MAX_WARPS, Layout, Product, Warps, power_of_two
 
 
 class ImageProduct(Product):
+    def __init__(self, problem: Problem, gpu: Gpu) -> None:
+        super().__init__(problem, gpu)
+        collects_copies = problem.kernel_pass == "backward_data" and self.g.padding_mode != "zeros"
+        is_plain = not problem.epilogue and not collects_copies
+        self.stages_rounded = self.itemsize == problem.dst.dtype.itemsize == 2 and is_plain
+        widest = min(8, 16 // problem.result.dtype.itemsize)
+        self.out_vector = math.gcd(widest, self.bundle_groups * self.outputs, self.g.groups * self.outputs)
+
     def layouts(self) -> Iterator[Layout]:
         for bundles, column_warps in self.column_splits():
             most = power_of_two(MAX_WARPS // column_warps)
@@ -69,30 +68,23 @@ class ImageProduct(Product):
         return max(super().tables_offset(layout), self.staged_bytes(layout.warps))
 
     def shared_bytes(self, layout: Layout) -> int:
-        lines = 2 * layout.patch.lines(layout.tiling.box) * LINE_ENTRY_BYTES
-        return self.tables_offset(layout) + lines + self.chunk_tiles(layout.patch.bundle_pieces) * 8
+        lines = 2 * layout.patch.lines(layout.tiling.box) * HEADER["kLineEntryBytes"]
+        return self.tables_offset(layout) + lines + self.chunk_steps(layout) * 8
 
     def static_bytes(self, layout: Layout) -> int:
-        return layout.warps.tile_rows * ROW_BYTES + layout.warps.tile_columns // self.out_vector * COLUMN_BYTES
+        vectors = layout.warps.tile_columns // self.out_vector
+        return layout.warps.tile_rows * HEADER["kRowEntryBytes"] + vectors * HEADER["kColumnEntryBytes"]
+
+    def weight_steps(self, layout: Layout) -> int:
+        return self.column_tiles(layout) * layout.warps.columns * self.chunks(layout) * self.chunk_steps(layout)
 
     def splits(self, layout: Layout, resident: int) -> int:
         """How many blocks share out the boxes of one tile of columns."""
         return splits_to_fill(resident, self.column_tiles(layout), layout.tiling.boxes, self.gpu)
 
-    @lazy
-    def stages_rounded(self) -> bool:
-        problem = self.problem
-        collects_copies = problem.kernel_pass == "backward_data" and self.g.padding_mode != "zeros"
-        return self.itemsize == problem.dst.dtype.itemsize == 2 and not problem.epilogue and not collects_copies
-
-    @lazy
-    def out_vector(self) -> int:
-        widest = min(8, 16 // self.problem.result.dtype.itemsize)
-        return math.gcd(widest, self.bundle_groups * self.outputs, self.g.groups * self.outputs)
-
     def cycles(self, layout: Layout, resident: int) -> float:
         warps, chunks = layout.warps, self.chunks(layout)
-        steps = chunks * self.chunk_tiles(layout.patch.bundle_pieces)
+        steps = chunks * self.chunk_steps(layout)
         pieces = chunks * layout.patch.bundle_pieces * layout.block_bundles * layout.tiling.patch_pixels
         mmas, accesses, instructions, l2_bytes, barriers, awaited, total = self.work(
             warps, steps, [(pieces, self.gather)], layout.stages, chunks
@@ -100,17 +92,9 @@ class ImageProduct(Product):
         sums = warps.tile_rows * warps.tile_columns
         instructions += 100 * total + sums * (0.02 + 1.4 / self.out_vector)
         l2_bytes += steps * warps.tile_columns * 32 * self.planes + sums * self.itemsize
-        work = BoxWork(
-            mmas,
-            accesses + sums / (14 if self.stages_rounded else 8),
-            instructions,
-            l2_bytes,
-            barriers + 2,
-            awaited + (chunks > 1),
-            total,
-        )
+        accesses += sums / (14 if self.stages_rounded else 8)
+        work = BoxWork(mmas, accesses, instructions, l2_bytes, barriers + 2, awaited + (chunks > 1), total)
         splits = self.splits(layout, resident)
         blocks = max(1, waves_of(splits * self.column_tiles(layout), self.gpu))
-        return (
-            blocks * ceil_div(layout.tiling.boxes, splits) * box_cycles(work, min(resident, blocks), rates_of(self.gpu))
-        )
+        each_box = box_cycles(work, min(resident, blocks), rates_of(self.gpu))
+        return blocks * ceil_div(layout.tiling.boxes, splits) * each_box

@@ -13,8 +13,8 @@ import numpy as np
 from convprim_conf.problem import Box, ceil_div, even_block
 from convprim_gpu.sm80.bands import Band
 
-PIECE_BYTES = 16
 BANK_PIECES = 8  # that shared memory reads at once
+SET_UP_LINES = 4  # that a thread could load in the time that it takes to start on a column
 BOX_PIXELS = (64, 128, 256, 512)
 _BOX_PIXELS = np.array(BOX_PIXELS, float)[:, None]
 _LONGEST_SIDES = (1, 2, 4, 8, 16, 24, 32, 64, 128, 256, 512)
@@ -115,6 +115,12 @@ def lay_out(tiling: Tiling, merged_taps: int, bundle_pieces: int, bundles: int) 
     return Patch(
         tiling.strips, tiling.strip_lengths, merged_taps, bundle_pieces, tuple(pitches), piece_pitch, plane_pitch
     )
+
+
+def best_line_step(columns: int, lines: int, threads: int) -> int:
+    """The share of a patch's lines that keeps a block's threads busy for the shortest time."""
+    steps = (min(lines, max(1, rounds * threads // columns)) for rounds in range(5))
+    return min(steps, key=lambda step: ceil_div(columns * step, threads) * (SET_UP_LINES + ceil_div(lines, step)))
 
 
 def of_the_box(tiling: Tiling) -> Tiling:

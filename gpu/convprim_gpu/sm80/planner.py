@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from convprim_conf.planning import AMPERE_AND_LATER, Conf, Gpu, require
-from convprim_conf.problem import Box, Problem
+from convprim_conf.planning import AMPERE_AND_LATER, Gpu, require
+from convprim_conf.problem import Problem
 from convprim_conf.runtime import WORKING_BYTES, book, working_room
+from convprim_gpu.common import limits
+from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limbs import limb_count, limb_products
 from convprim_gpu.common.limits import MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound, require_tensor_core_types
 from convprim_gpu.common.waves import reducing_seconds, splits_to_fill
@@ -14,10 +16,9 @@ from convprim_gpu.common.weights import part_bytes, plain_format, plain_strides,
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
 from convprim_gpu.sm80 import costs
-from convprim_gpu.sm80.bands import PIECE_VALUES, Band, bundle_groups
+from convprim_gpu.sm80.bands import bundle_groups
 from convprim_gpu.sm80.image import ImageProduct
-from convprim_gpu.sm80.patches import Gather, Patch
-from convprim_gpu.sm80.product import Layout, Product, Warps
+from convprim_gpu.sm80.product import Layout, Product
 from convprim_gpu.sm80.weights import WeightsProduct
 
 MMA_FLOPS = 2 * 16 * 8 * 16
@@ -26,38 +27,11 @@ MAX_REACH = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvSm80Conf(Conf):
-    warps: Warps
-    box: Box
-    stages: int
-    bundle_groups: int
-    block_bundles: int
-    chunks: int
-    blocks: int
-    shared_bytes: int
-    limbs: int
-    gather: Gather
+class ConvSm80Conf(CudaConf):
+    product: ImageProduct | WeightsProduct = field(compare=False)
+    layout: Layout
     splits: int
-    bands: tuple[Band, ...] = field(repr=False)
-    patch: Patch = field(repr=False)
-    stage_bytes: int = field(repr=False)
-    tables: int = field(repr=False)
-    bundle_columns: int = field(repr=False)
-    column_tiles: int = field(repr=False)
-    chunk_steps: int = field(repr=False)
-    resident_blocks: int = field(repr=False)
     static_bytes: int = field(repr=False)
-    packed_strides: tuple[int, ...] = field(repr=False)
-    # Forward and backward-data only.
-    out_vector: int | None = None
-    stages_rounded: bool | None = None
-    adds_integers: bool | None = None
-    derived_offset: int | None = None
-    # Backward-weights only.
-    y_patch: Patch | None = field(default=None, repr=False)
-    y_gather: Gather | None = None
-    row_tiles: int | None = None
-    bias_parts: int | None = None
 
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
@@ -81,7 +55,7 @@ def least_seconds(problem: Problem, gpu: Gpu) -> float:
     bundled = bundle_groups(problem.geometry)
     inputs, outputs = (bundled * count for count in problem.gemm_channels)
     # Narrow bundles are spared the reckoning of their folds.
-    is_plain = inputs >= PIECE_VALUES <= outputs and not problem.has_phases
+    is_plain = inputs >= limits.PIECE_VALUES <= outputs and not problem.has_phases
     limbs = limb_count(problem)
     mmas = problem.least_flops / MMA_FLOPS * (bundled if is_plain else 1)
     reads = is_plain * mmas * max(1, limbs) * 4 / min(4, outputs / 4 if outputs > 8 else 1)
@@ -101,27 +75,16 @@ def _seconds(product: Product, layout: Layout, cycles: float) -> float:
     return costs.seconds(product.gpu, cycles, product.problem.image_bytes, product.run_bytes(layout))
 
 
-def _shared_fields(product: Product, layout: Layout) -> dict[str, Any]:
-    return {
-        "warps": layout.warps,
-        "box": layout.tiling.box,
-        "stages": layout.stages,
-        "bundle_groups": product.bundle_groups,
-        "block_bundles": layout.block_bundles,
-        "chunks": product.chunks(layout),
-        "shared_bytes": product.shared_bytes(layout),
-        "limbs": product.limbs,
-        "gather": product.gather,
-        "bands": product.bands,
-        "patch": layout.patch,
-        "stage_bytes": product.stage_bytes(layout),
-        "tables": product.tables_offset(layout),
-        "bundle_columns": product.bundle_columns(layout),
-        "column_tiles": product.column_tiles(layout),
-        "resident_blocks": product.resident_by_registers(layout),
-        "static_bytes": product.static_bytes(layout),
-        "packed_strides": plain_strides(product.problem),
-    }
+def _conf(product: ImageProduct | WeightsProduct, layout: Layout, **own: Any) -> ConvSm80Conf:
+    return ConvSm80Conf(
+        product=product,
+        layout=layout,
+        threads=32 * layout.warps.total,
+        shared_bytes=product.shared_bytes(layout),
+        static_bytes=product.static_bytes(layout),
+        packed_strides=plain_strides(product.problem),
+        **own,
+    )
 
 
 def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
@@ -130,38 +93,24 @@ def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
         (_seconds(product, layout, product.cycles(layout, resident)), layout, resident)
         for layout, resident in _fitting(product)
     )
-    splits = product.splits(layout, resident)
-    warps, fields = layout.warps, _shared_fields(product, layout)
-    chunk_steps = product.chunk_tiles(layout.patch.bundle_pieces)
+    splits, warps, column_tiles = product.splits(layout, resident), layout.warps, product.column_tiles(layout)
     # The kernel fetches up to two steps ahead, so there are two to spare.
-    steps = fields["column_tiles"] * warps.columns * fields["chunks"] * chunk_steps + 2
-    derived_bytes = steps * product.planes * warps.column_tiles * 256
-    links = [
-        (band.taps, band.fold, band.first_reach, band.reach_per_fold, band.reach_per_tap) for band in product.bands
-    ]
-    shape = (
-        warps.column_tiles,
-        fields["column_tiles"] * warps.columns,
-        fields["bundle_columns"],
-        layout.patch.bundle_pieces,
-    )
-    name = (
-        f"{problem.kernel_pass} fragments {product.limbs, links, problem.dilation, shape}{problem.weights_adjustment}"
-    )
+    derived_bytes = (product.weight_steps(layout) + 2) * product.planes * warps.column_tiles * 256
+    links = [(own.taps, own.fold, own.first_reach, own.reach_per_fold, own.reach_per_tap) for own in product.bands]
+    columns = (warps.column_tiles, column_tiles * warps.columns, product.bundle_columns(layout))
+    form = (product.limbs, links, problem.dilation, (*columns, layout.patch.bundle_pieces))
+    name = f"{problem.kernel_pass} fragments {form}{problem.weights_adjustment}"
     copy = plain_format(problem)._replace(holds_zero_point=True)
     packed_format, derived_offset = with_derived(problem, copy, name, derived_bytes)
-    return ConvSm80Conf(
+    return _conf(
+        product,
+        layout,
         seconds=max(seconds, rates_of(gpu).sm80_host_seconds),
         scratch=book({}, unpacked={"derived": derived_bytes}),
         packed_format=packed_format,
-        blocks=splits * fields["column_tiles"],
+        blocks=splits * column_tiles,
         splits=splits,
-        chunk_steps=chunk_steps,
-        out_vector=product.out_vector,
-        adds_integers=product.adds_integers,
-        stages_rounded=product.stages_rounded,
         derived_offset=derived_offset,
-        **fields,
     )
 
 
@@ -181,16 +130,6 @@ def _plan_weights(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf
     require(
         limit is not None or partial_bytes <= WORKING_BYTES, "its partial sums would pass the default bound on scratch"
     )
-    return ConvSm80Conf(
-        seconds=seconds,
-        scratch=book({"partials": partial_bytes, "bias_sums": bias_bytes}),
-        packed_format=None,
-        blocks=product.tiles(layout) * splits,
-        chunk_steps=product.box_steps(layout),
-        y_patch=layout.y_patch,
-        y_gather=product.y_gather,
-        row_tiles=product.row_tiles(layout),
-        splits=splits,
-        bias_parts=bias_parts,
-        **_shared_fields(product, layout),
-    )
+    scratch, blocks = book({"partials": partial_bytes, "bias_sums": bias_bytes}), product.tiles(layout) * splits
+    own = {"blocks": blocks, "splits": splits, "bias_parts": bias_parts}
+    return _conf(product, layout, seconds=seconds, scratch=scratch, packed_format=None, **own)

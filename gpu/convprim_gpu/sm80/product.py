@@ -8,16 +8,17 @@ from typing import NamedTuple
 from convprim_conf.planning import Gpu
 from convprim_conf.problem import Problem, ceil_div, even_block
 from convprim_gpu.common.limbs import limb_count, limb_products
-from convprim_gpu.common.limits import resident_by_memory
+from convprim_gpu.common.limits import PIECE_BYTES, PIECE_VALUES, resident_by_memory
+from convprim_gpu.runtime import headers
 from convprim_gpu.sm80 import patches
-from convprim_gpu.sm80.bands import PIECE_VALUES, bundle_groups, folded_bands, unfolded_bands
+from convprim_gpu.sm80.bands import bundle_groups, folded_bands, unfolded_bands
 from convprim_gpu.sm80.costs import BoxWork
-from convprim_gpu.sm80.patches import PIECE_BYTES, Gather, Patch, Tiling
+from convprim_gpu.sm80.patches import Gather, Patch, Tiling
 
+HEADER = headers.constants("sm80/params.h")
 MAX_WARPS = 8
 MAX_EXACT_PRODUCTS = 256  # of two 8-bit differences, whose sum float32 holds exactly
 MAX_CHUNK_PIECES = 2**14  # over all taps; the kernel divides such counts in 32 bits
-LINE_ENTRY_BYTES = 16
 
 CHANNELS_FIRST_LINE_COST = 32
 PIECES_IN_FLIGHT = 128  # for a warp that loads through its registers
@@ -63,6 +64,8 @@ class Layout(NamedTuple):
 class Product(ABC):
     """What the layouts of one problem have in common. Subclasses list them and weigh them."""
 
+    out_vector = 1
+
     def __init__(self, problem: Problem, gpu: Gpu) -> None:
         self.problem, self.gpu = problem, gpu
         self.g = g = problem.geometry
@@ -91,6 +94,10 @@ class Product(ABC):
         self.gather = self.gather_of(self.inputs, self.merged_taps)
         self.adds_integers = self.itemsize == 1 and g.tap_count * self.inputs > MAX_EXACT_PRODUCTS
         self.promotes = self.limbs == 3 or self.adds_integers
+
+    def __repr__(self) -> str:
+        shown = ("bundle_groups", "limbs", "gather", "adds_integers", "out_vector")
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
 
     def gather_of(self, channels: int, merged_taps: int) -> Gather:
         g, channels_last = self.g, self.problem.channels_last
@@ -121,6 +128,9 @@ class Product(ABC):
 
     def chunks(self, layout: Layout) -> int:
         return ceil_div(self.pieces, layout.patch.bundle_pieces)
+
+    def chunk_steps(self, layout: Layout) -> int:
+        return self.chunk_tiles(layout.patch.bundle_pieces)
 
     def chunk_tiles(self, bundle_pieces: int) -> int:
         """How many pairs of pieces a chunk has."""

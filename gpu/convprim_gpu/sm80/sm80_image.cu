@@ -1,5 +1,5 @@
 // cuda:sm80's forward and backward-data: rows are the pixels of a box, read straight from its patch, and the weights
-// come from global memory. Also given by common/source.py: Chain; Sum, and Running and Staged, its types in registers and
+// come from global memory. Also given by builder.py: Chain; Sum, and Running and Staged, its types in registers and
 // in shared memory; kHasOneChunk, kFolds and kChannelsLast; and kOutVector, the channels that a thread stores at once.
 #include "convprim_gpu/common/channels.cuh"
 #include "convprim_gpu/common/plain_sums.cuh"
@@ -17,13 +17,13 @@ struct alignas(16) Row {
   int sample, at[3];
 };
 
-// image.py adds up the same parts.
 struct Tables {
   Row rows[kRows];
   i64 row_offsets[kRows];  // in the output, or kNoOffset
   int row_places[kRows];   // in the patch
   Column columns[kVectorsPerRow];
 };
+static_assert(sizeof(Tables) == kRows * kRowEntryBytes + kVectorsPerRow * kColumnEntryBytes);
 
 // Returns whether the output has the pixel.
 __device__ inline bool locate(const Sm80Params& p, const Tables& tables, int row, const Column& column,

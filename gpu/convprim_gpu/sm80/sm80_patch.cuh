@@ -5,6 +5,7 @@
 #include "convprim_gpu/common/ampere.cuh"
 #include "convprim_gpu/common/limbs.cuh"
 #include "convprim_gpu/common/padding.cuh"
+#include "convprim_gpu/sm80/params.h"
 
 namespace convprim {
 
@@ -49,6 +50,7 @@ struct alignas(16) Line {
   int place;
   int exists;
 };
+static_assert(sizeof(Line) == kLineEntryBytes);
 
 // A thread follows one piece of one column of the patch down its share of the lines.
 struct Job {

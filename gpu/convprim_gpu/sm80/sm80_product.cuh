@@ -1,6 +1,6 @@
 // What cuda:sm80's kernels share beside the loader: the boxes, the depth, the columns and the pipeline.
 //
-// Given by common/source.py: kPass; the types A, B, Out and Half; kRowWarps, kColumnWarps and kDepthWarps; a warp's
+// Given by builder.py: kPass; the types A, B, Out and Half; kRowWarps, kColumnWarps and kDepthWarps; a warp's
 // kRowTiles of 16 and kColumnTiles of 8; kStages, kResidentBlocks and kGather.
 #pragma once
 

@@ -1,8 +1,8 @@
 // cuda:sm80's backward-weights: rows are the pieces of a chunk, columns are channels of y, and depth is the pixels of a
-// run of boxes. Each run, and each of its kDepthWarps, makes one part for weights_reduce. Also given by common/source.py:
+// run of boxes. Each run, and each of its kDepthWarps, makes one part for weights_reduce. Also given by builder.py:
 // kYGather.
-#include "convprim_gpu/sm80/sm80_product.cuh"
 #include "convprim_gpu/reductions/weights_reduce.cuh"
+#include "convprim_gpu/sm80/sm80_product.cuh"
 
 namespace convprim {
 

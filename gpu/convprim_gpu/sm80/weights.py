@@ -5,20 +5,13 @@ from collections.abc import Iterator
 
 from convprim_conf.planning import Gpu
 from convprim_conf.problem import Problem, ceil_div, even_block
+from convprim_gpu.common.limits import PIECE_BYTES
 from convprim_gpu.common.waves import waves_of
 from convprim_gpu.rates import rates_of
 from convprim_gpu.sm80 import patches
 from convprim_gpu.sm80.costs import box_cycles
-from convprim_gpu.sm80.patches import BOX_PIXELS, PIECE_BYTES
-from convprim_gpu.sm80.product import (
-    LINE_ENTRY_BYTES,
-    MAX_CHUNK_PIECES,
-    MAX_WARPS,
-    Layout,
-    Product,
-    Warps,
-    power_of_two,
-)
+from convprim_gpu.sm80.patches import BOX_PIXELS
+from convprim_gpu.sm80.product import HEADER, MAX_CHUNK_PIECES, MAX_WARPS, Layout, Product, Warps, power_of_two
 
 
 class WeightsProduct(Product):
@@ -65,14 +58,15 @@ class WeightsProduct(Product):
             loading, self.planes * (2 * warps.column_tiles + 8) + 24
         )
 
-    def box_steps(self, layout: Layout) -> int:
+    def chunk_steps(self, layout: Layout) -> int:
+        """They run over a box."""
         return ceil_div(math.prod(layout.tiling.box), 16)
 
     def shared_bytes(self, layout: Layout) -> int:
         box, rows = layout.tiling.box, layout.warps.tile_rows
         lines = layout.patch.lines(box) + math.prod(box[:3])
-        places = layout.stages * self.box_steps(layout) * 16 * 16
-        return max(self.tables_offset(layout) + 2 * lines * LINE_ENTRY_BYTES + places + rows // 2, rows * 8)
+        places = layout.stages * self.chunk_steps(layout) * 16 * 16
+        return max(self.tables_offset(layout) + 2 * lines * HEADER["kLineEntryBytes"] + places + rows // 2, rows * 8)
 
     def row_tiles(self, layout: Layout) -> int:
         return ceil_div(16 * self.chunk_tiles(layout.patch.bundle_pieces), layout.warps.tile_rows)
@@ -84,7 +78,7 @@ class WeightsProduct(Product):
         warps = layout.warps
         x_pieces = layout.patch.bundle_pieces * layout.block_bundles * layout.tiling.patch_pixels
         y_pieces = math.prod(layout.tiling.box) * warps.tile_columns // 8
-        steps = ceil_div(self.box_steps(layout), warps.depths)
+        steps = ceil_div(self.chunk_steps(layout), warps.depths)
         work = self.work(warps, steps, [(x_pieces, self.gather), (y_pieces, self.y_gather)], layout.stages, 1)
         work = work._replace(barriers=work.barriers + 2)  # listing the two patches' lines takes as long
         blocks = waves_of(self.tiles(layout) * splits, self.gpu)

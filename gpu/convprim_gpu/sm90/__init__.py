@@ -13,15 +13,14 @@ def _reshape(layer: Layer, problem: Problem) -> Layer:
     return layer._replace(transposed=layer.transposed and not has_bytes).at_most(taps=7, stride=8, dilation=3)
 
 
+_STRIDED = "mb3ic72ih13oc80kh3sh2ph1"
 _SAMPLES = (
-    Sample("halves", "mb3ic72ih13oc80kh3sh2ph1", "bfloat16"),
-    Sample("limbs", "mb3ic72ih13oc80kh3sh2ph1", "float32", lambda c: c.limbs == 3 and not c.splits_ahead),
-    Sample("split", "mb8ic64ih40oc72kh1", "float16", lambda c: c.splits > 1, passes=["backward_weights"]),
+    Sample("halves", _STRIDED, "bfloat16"),
+    Sample("limbs", _STRIDED, "float32", lambda c: c.operands.limbs == 3 and not c.operands.splits_ahead),
+    Sample("split", "mb8ic64ih40oc72kh1", "float16", lambda c: c.schedule.splits > 1, passes=["backward_weights"]),
     Sample("planes", "mb3ic72ih12oc80kh1", "float16", lambda c: c.padded_plane, layout="NCX"),
     Sample("planes-of-limbs", "mb3ic72ih12oc80kh1", "float32", lambda c: c.padded_plane, passes=FORWARD, layout="NCX"),
-    Sample(
-        "reordered", "mb3ic72ih13oc80kh3ph1", "bfloat16", lambda c: not c.padded_plane, passes=FORWARD, layout="NCX"
-    ),
+    Sample("copied", "mb3ic72ih13oc80kh3ph1", "bfloat16", lambda c: not c.padded_plane, passes=FORWARD, layout="NCX"),
     Sample("8-bit", "mb3ic72ih13oc80kh3ph1", "int8", passes=FORWARD),
 )
 _TAKES = Repertoire(_reshape, TENSOR_CORE_TYPES, padding_mode_passes=(), samples=_SAMPLES)

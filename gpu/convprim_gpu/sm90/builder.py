@@ -1,56 +1,82 @@
 """From a plan of `cuda:sm90` to its kernels."""
 
-from convprim_conf.problem import FLOAT32, Problem
+import math
+from typing import Any
+
+from convprim_conf.problem import FLOAT32, Problem, ceil_div
 from convprim_conf.runtime import Kernel, by_name
-from convprim_gpu.common.kernel import CudaKernel
+from convprim_gpu.common.kernel import CudaKernel, image_sizes, load_kernels
 from convprim_gpu.common.source import convolution_source, gemm_operands, sum_type
+from convprim_gpu.common.weights import part_pitch
 from convprim_gpu.hopper import wgmma
+from convprim_gpu.runtime import headers
 from convprim_gpu.runtime.device import CudaDevice
 from convprim_gpu.sm90.planner import ConvSm90Conf
 
 
 def source(problem: Problem, conf: ConvSm90Conf) -> str:
-    a, b, _ = gemm_operands(problem)
-    for_weights = problem.pass_ == "backward_weights"
-    transposed = (not for_weights, False) if conf.padded_plane else (for_weights, for_weights)
+    (a, b, _), tile, operands = gemm_operands(problem), conf.schedule.tile, conf.operands
+    for_weights = operands.sums_pixels
+    transposed = (not for_weights, False) if operands.planar else (for_weights, for_weights)
     constants = {
-        "kLimbs": conf.limbs,
+        "kLimbs": operands.limbs,
         "kSpatialAxes": problem.rank,
-        "kConsumers": conf.tile.consumers,
-        "kSlabs": conf.tile.slabs,
-        "kTileColumns": conf.tile.columns,
-        "kStageDepth": conf.stage_depth,
+        "kConsumers": tile.consumers,
+        "kSlabs": tile.slabs,
+        "kTileColumns": tile.columns,
+        "kStageDepth": operands.depth,
         "kStages": conf.stages,
+        "kPlannedStageBytes": operands.stage_bytes(tile),
         "kStore": f"Store::{conf.store}",
-        "kSlides": conf.tile.slides,
-        "kPlanar": conf.padded_plane > 0,
-        "kSplitsB": conf.splits_b,
+        "kSlides": tile.slides,
+        "kPlanar": operands.planar,
+        "kSplitsB": operands.splits_b,
         "kADepthAcrossLines": transposed[0],
         "kBDepthAcrossLines": transposed[1],
-        **(
-            {"kIsSplit": conf.reduces, "kCorrects": conf.corrects}
-            if for_weights
-            else {"kHasPhases": problem.has_phases}
-        ),
+        "kIsSplit": conf.reduces,
+        "kCorrects": operands.needs_reducing(tile),
+        "kHasPhases": problem.has_phases and not for_weights,
     }
-    width = conf.tile.columns * (conf.tile.slabs if conf.tile.slides and for_weights else 1)
-    instruction = wgmma.wrapper(a.spec.dtype, b.spec.dtype, width, limbs=conf.limbs > 0, transposed=transposed)
+    width = tile.columns * (tile.slabs if tile.slides and for_weights else 1)
+    instruction = wgmma.wrapper(a.spec.dtype, b.spec.dtype, width, limbs=operands.limbs > 0, transposed=transposed)
     file = "sm90/sm90_weights.cu" if for_weights else "sm90/sm90_image.cu"
     return convolution_source(file, problem, {"Sum": sum_type(problem)}, constants, instruction)
 
 
+def _axes(problem: Problem, conf: ConvSm90Conf) -> list[dict[str, Any]]:
+    g = problem.geometry
+    out_steps = g.stride if problem.kernel_pass == "backward_data" else (1, 1, 1)
+    return [
+        by_name("Sm90Axis", axis, filter_taps=taps, out_step=step, out_size=size)
+        for axis, taps, step, size in zip(conf.windows, g.taps, out_steps, image_sizes(problem)[1], strict=True)
+    ]
+
+
 def build(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
-    text = source(problem, conf)
-    own = by_name(
-        "cp_sm90_conf",
-        conf,
-        gemm=device.function(text, "sm90_gemm", conf.shared_bytes),
-        reduce=device.function(text, "weights_reduce") if conf.reduces else None,
-        split_ahead=device.function(text, "split_ahead") if conf.splits_ahead else None,
-        axes=conf.windows,
-        rounds_to_tf32=problem.src.dtype == FLOAT32 and not conf.limbs,
-        spatial_axes=problem.rank,
-        tile_rows=conf.tile.rows,
-        tile_columns=conf.tile.columns,
+    headers.declare("sm90/params.h")
+    g, (channels, columns), text = problem.geometry, problem.gemm_channels, source(problem, conf)
+    schedule, tile, operands = conf.schedule, conf.schedule.tile, conf.operands
+    width = operands.chunk_channels
+    chunks, column_tiles = ceil_div(channels, width), ceil_div(columns, tile.columns)
+    fields: dict[str, Any] = {"axes": _axes(problem, conf), "a_channels": channels, "channel_chunks": chunks}
+    fields |= {"columns": columns, "column_tiles": column_tiles, "tile_pixels": tile.rows - conf.slide}
+    fields["pixels"] = g.batch * (conf.padded_plane or math.prod(axis.pixels for axis in conf.windows))
+    fields["plane_pixels"] = math.prod(g.y_size)
+
+    # In backward-weights, a tile's rows are chunks of channels, tap after tap.
+    row_tiles, tail_tiles = ceil_div(g.tap_count * chunks * width, tile.rows), schedule.tail_row_tiles * column_tiles
+    tail_tap, tail_chunk = divmod((row_tiles - schedule.tail_row_tiles) * tile.rows // width, chunks)
+    fields |= {"row_tiles": row_tiles, "part_pitch": part_pitch(g), "y_octets": g.groups * g.y_channels // 8}
+    fields |= {"tail_tiles": tail_tiles, "first_tail_tile": schedule.tiles - tail_tiles * schedule.tail_splits}
+
+    reduce = "weights_reduce" if conf.reduces else None
+    kernels = load_kernels(device, text, conf, "sm90_gemm", reduce, conf.shared_bytes)
+    own = headers.new(
+        "Sm90Conf",
+        *(conf, operands, tile, problem),
+        params=by_name("Sm90Params", schedule, conf, g, problem, **fields),
+        split_ahead=device.function(text, "split_ahead") if operands.splits_ahead else None,
+        rounds_to_tf32=problem.src.dtype == FLOAT32 and not operands.limbs,
+        first_tail_cell=tail_tap * g.x_channels + tail_chunk * width,
     )
-    return CudaKernel(problem, "sm90", conf, device, text, sm90=own)
+    return CudaKernel(problem, conf, device, "sm90", own, kernels)

@@ -5,29 +5,20 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from convprim_conf.planning import HOPPER, Conf, Declined, Gpu, Penalty, require
+from convprim_conf.planning import HOPPER, Declined, Gpu, Penalty, require
 from convprim_conf.problem import BYTES, FLOAT32, HALVES, Problem, ceil_div, nbytes, round_up
 from convprim_conf.runtime import WORKING_BYTES, working_room
+from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limbs import limb_count, limb_products
 from convprim_gpu.common.limits import require_tensor_core_types
 from convprim_gpu.common.weights import REDUCE_VECTOR, part_bytes
-from convprim_gpu.hopper.tma import LINE_ALIGNMENT, padded_image_bytes
+from convprim_gpu.hopper.tma import LINE_ALIGNMENT, WARPGROUP, padded_image_bytes
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
+from convprim_gpu.sm90 import tiles
 from convprim_gpu.sm90.memory import book_scratch, weights_format
-from convprim_gpu.sm90.schedules import Scheduler
-from convprim_gpu.sm90.tiles import (
-    LIMB_TILES,
-    LINE_BYTES,
-    MOST_SLIDE,
-    SLAB_ROWS,
-    SLIDING_TAPS,
-    TILES,
-    Gemm,
-    Operands,
-    Store,
-    Tile,
-)
+from convprim_gpu.sm90.schedules import Schedule, Scheduler
+from convprim_gpu.sm90.tiles import LIMB_TILES, TILES, Gemm, Operands, Store, Tile
 from convprim_gpu.sm90.windows import Axis, windows
 
 MAX_STAGES = 8
@@ -37,30 +28,15 @@ LAST_RESORT_PENALTY = 99  # times the time of its kernel
 
 
 @dataclass(frozen=True)
-class ConvSm90Conf(Conf):
-    tile: Tile
-    limbs: int
-    splits_ahead: bool
-    splits_b: bool = field(repr=False)
-    stage_depth: int
+class ConvSm90Conf(CudaConf):
+    schedule: Schedule
+    operands: Operands
     stages: int
-    tiles: int
-    tiles_per_turn: int
-    blocks: int
-    threads: int
-    shared_bytes: int
     store: Store
-    splits: int
-    tail_row_tiles: int
-    tail_splits: int
-    slide: int
-    padded_plane: int  # 0 unless the images are read as planes
+    slide: int  # how far the taps along w reach into one load, or 0
+    padded_plane: int  # a sample's pixels in whole loads, or 0 unless the images are read as planes
     reduces: bool
-    corrects: bool = field(repr=False)
     windows: tuple[Axis, ...] = field(repr=False)
-    packed_strides: tuple[int, ...]
-    derived_offset: int | None
-    bias_parts: int | None
 
 
 class Walk(NamedTuple):
@@ -130,7 +106,8 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
     always = {"partials": reduces * schedule.parts * part_bytes(g), "y_limbs": limb_bytes, "bias_sums": bias_bytes}
 
     # Room to align the stages, three barriers for each, and two outgoing slabs for each consumer.
-    fixed_bytes = 1024 + 24 * MAX_STAGES + (walk.store != "by_element") * tile.consumers * 2 * SLAB_ROWS * LINE_BYTES
+    outbox_bytes = tile.consumers * 2 * tiles.SLAB_ROWS * tiles.LINE_BYTES
+    fixed_bytes = 1024 + 24 * MAX_STAGES + (walk.store != "by_element") * outbox_bytes
     stages = min(MAX_STAGES, (gpu.shared_bytes - fixed_bytes) // operands.stage_bytes(tile))
     deriving = rates.launch_seconds * (weights.derived_bytes > 0)
     copying = sum(rates.launch_seconds + rates.sm90_reorder_passes * size / gpu.bytes_per_second for size, _ in copies)
@@ -141,25 +118,16 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
         else bare,
         packed_format=weights.packed_format,
         penalty=None if is_bounded else Penalty(LAST_RESORT_PENALTY * schedule.seconds, PADS_TOO_FAR),
-        tile=tile,
-        limbs=operands.limbs,
-        splits_ahead=operands.splits_ahead,
-        splits_b=operands.splits_b,
-        stage_depth=operands.depth,
+        schedule=schedule,
+        operands=operands,
         stages=stages,
-        tiles=schedule.tiles,
-        tiles_per_turn=schedule.tiles_per_turn,
         blocks=min(gpu.multiprocessors, schedule.tiles // schedule.tiles_per_turn),
-        threads=(1 + operands.splits_b + tile.consumers) * 128,
+        threads=(1 + operands.splits_b + tile.consumers) * WARPGROUP,
         shared_bytes=fixed_bytes + stages * operands.stage_bytes(tile),
         store=walk.store,
-        splits=schedule.splits,
-        tail_row_tiles=schedule.tail_row_tiles,
-        tail_splits=schedule.tail_splits,
         slide=_slide(problem) * tile.slides,
         padded_plane=_padded_plane(problem, operands),
         reduces=reduces,
-        corrects=operands.needs_reducing(tile),
         windows=walk.windows,
         packed_strides=weights.strides,
         derived_offset=weights.derived_offset,
@@ -172,9 +140,8 @@ def least_seconds(problem: Problem, gpu: Gpu) -> float:
     g, (channels, columns) = problem.geometry, problem.gemm_channels
     if problem.src.dtype not in (FLOAT32, *HALVES) or g.groups > 1:
         return 0.0
-    padding = (
-        round_up(channels, LINE_BYTES // 2 // problem.src.dtype.itemsize) / channels * round_up(columns, 32) / columns
-    )
+    half_line = tiles.LINE_BYTES // 2 // problem.src.dtype.itemsize
+    padding = round_up(channels, half_line) / channels * round_up(columns, 32) / columns
     return rates_of(gpu).launch_seconds + _multiplying_seconds(problem, gpu, 0) * padding
 
 
@@ -190,17 +157,15 @@ def _splitting_ahead(problem: Problem, operands: Operands, gpu: Gpu, room: int) 
         return 0, 0.0
     size, rates = nbytes(problem.y) * operands.limbs // 2, rates_of(gpu)
     moving = rates.sm90_splitting_ahead_slowdown * (nbytes(problem.y) + size) / gpu.bytes_per_second
-    seconds, multiplying = (
-        rates.sm90_splitting_ahead_seconds + moving,
-        _multiplying_seconds(problem, gpu, operands.limbs),
-    )
+    seconds = rates.sm90_splitting_ahead_seconds + moving
+    multiplying = _multiplying_seconds(problem, gpu, operands.limbs)
     pays = seconds < multiplying * (rates.sm90_splitting_b_slowdown - 1) and size + part_bytes(g) <= room * 2 // 3
     return (size, seconds) if pays else (0, 0.0)
 
 
 def _operands(problem: Problem, *, planar: bool = False) -> Operands:
     itemsize, limbs = problem.src.dtype.itemsize, limb_count(problem)
-    full = LINE_BYTES // itemsize
+    full = tiles.LINE_BYTES // itemsize
     if problem.pass_ == "backward_weights":
         return Operands(itemsize, limbs, full, True, planar)
     if limbs == 3 or (limbs and planar):
@@ -212,7 +177,7 @@ def _operands(problem: Problem, *, planar: bool = False) -> Operands:
 
 
 def _padded_plane(problem: Problem, operands: Operands) -> int:
-    load_pixels = operands.depth if operands.sums_pixels else SLAB_ROWS
+    load_pixels = operands.depth if operands.sums_pixels else tiles.SLAB_ROWS
     return round_up(math.prod(problem.geometry.y_size), load_pixels) if operands.planar else 0
 
 
@@ -224,7 +189,7 @@ def _moved_bytes(problem: Problem) -> int:
 
 
 def _slide(problem: Problem) -> int:
-    return (SLIDING_TAPS - 1) * problem.dilation[-1]
+    return (tiles.SLIDING_TAPS - 1) * problem.dilation[-1]
 
 
 def _walk(problem: Problem, operands: Operands, limit: int | None, *, slides: bool) -> Walk:
@@ -235,7 +200,7 @@ def _walk(problem: Problem, operands: Operands, limit: int | None, *, slides: bo
 def _sliding_walk(problem: Problem, operands: Operands, limit: int | None) -> Walk | None:
     """If the problem has three taps that are close together."""
     g = problem.geometry
-    suits = g.taps[2] == SLIDING_TAPS and g.stride[2] == 1 and _slide(problem) <= MOST_SLIDE
+    suits = g.taps[2] == tiles.SLIDING_TAPS and g.stride[2] == 1 and _slide(problem) <= tiles.MOST_SLIDE
     if suits and not problem.has_phases and not operands.limbs:
         with contextlib.suppress(Declined):
             return _walk(problem, operands, limit, slides=True)
@@ -254,7 +219,7 @@ def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...], slide
         steps = ceil_div(pixels, operands.depth)
         return Gemm(g.groups, 1, chunks * width, columns, steps, steps, 0, has_short_lines)
     longest = math.prod(max(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, width)
-    taps, wasted_rows = (SLIDING_TAPS, _slide(problem)) if slides else (1, 0)
+    taps, wasted_rows = (tiles.SLIDING_TAPS, _slide(problem)) if slides else (1, 0)
     return Gemm(g.groups, phases, pixels, columns, chunks // taps, longest // taps, wasted_rows, has_short_lines)
 
 
@@ -270,20 +235,11 @@ def _require_addressable(problem: Problem, operands: Operands, gemm: Gemm) -> No
     else:
         # A stage would otherwise read into the next group, whose NaN would survive a weight of zero.
         step = operands.depth
-        require(
-            g.groups == 1 or channels % step == 0,
-            f"groups need a multiple of {step} input channels each, not {channels}",
-        )
+        reason = f"groups need a multiple of {step} input channels each, not {channels}"
+        require(g.groups == 1 or channels % step == 0, reason)
     sample_bytes = max(padded_image_bytes(problem).values()) // max(g.batch, 1)
-    counts = (
-        gemm.steps * operands.depth,
-        g.x_pixels,
-        g.y_pixels,
-        gemm.rows,
-        3 * g.tap_count * round_up(channels, 128),
-        g.groups * columns,
-        gemm.tiles(Tile(1, 1, 32)),
-    )
+    pixels = (gemm.steps * operands.depth, g.x_pixels, g.y_pixels, gemm.rows)
+    counts = (*pixels, 3 * g.tap_count * round_up(channels, 128), g.groups * columns, gemm.tiles(Tile(1, 1, 32)))
     require(max(counts) <= MAX_INDEX and sample_bytes < 2**40, "indexes pixels and tiles with 32 bits")
 
 

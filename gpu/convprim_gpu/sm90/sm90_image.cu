@@ -1,5 +1,5 @@
 // cuda:sm90's forward and backward-data: rows are pixels of the output, and depth is (tap, channel of the input).
-// Strided backward-data is one dense product for each phase of the stride. Also given by common/source.py: Chain and
+// Strided backward-data is one dense product for each phase of the stride. Also given by builder.py: Chain and
 // kHasPhases.
 #include "convprim_gpu/common/epilogue.cuh"
 #include "convprim_gpu/common/plain_sums.cuh"
@@ -18,7 +18,7 @@ __device__ inline void load_weights(const Sm90Params& p, const TensorMap& weight
 }
 
 // Under kPlanar.
-constexpr int kLinePixels = 128 / sizeof(A), kSlabBoxes = (kSlabRows + kLinePixels - 1) / kLinePixels;
+constexpr int kLinePixels = kWholeLineBytes / sizeof(A), kSlabBoxes = (kSlabRows + kLinePixels - 1) / kLinePixels;
 
 __device__ inline void produce_planes(const Sm90Params& p, const TensorMap& image, const TensorMap& weights,
                                       Ring& ring) {
@@ -50,7 +50,7 @@ __device__ inline void produce_windows(const Sm90Params& p, const TensorMap& ima
       const Sm90Axis& along = p.axes[axis];
       const Sm90Taps& taps = tile.taps(p, axis);
 #pragma unroll 1
-      for (int t = 0; t < taps.count; t += axis == 2 ? kSlidingTaps : 1) {
+      for (int t = 0; t < taps.number; t += axis == 2 ? kSlidingTaps : 1) {
         body(outer_tap * along.filter_taps.divisor + taps.first + t * along.tap_step,
              kSlides && axis == 2 ? 0 : taps.first_offset + t * along.offset_step);
       }

@@ -18,7 +18,7 @@ struct Tile {
   }
   __device__ const Sm90Taps& taps(const Sm90Params& p, int axis) const { return p.axes[axis].taps[phase[axis]]; }
   __device__ int steps(const Sm90Params& p) const {
-    return taps(p, 0).count * taps(p, 1).count * (taps(p, 2).count / kSlidingTaps) * p.channel_chunks.divisor;
+    return taps(p, 0).number * taps(p, 1).number * (taps(p, 2).number / kSlidingTaps) * p.channel_chunks.divisor;
   }
 };
 

@@ -2,37 +2,38 @@
 // and each consumer warpgroup multiplies its slabs of A by the whole of B with wgmma. Where float32 is split into
 // limbs, the consumers split A in their registers, and B's limbs wait in the stage.
 //
-// Given by common/source.py: kPass; the types A, B, Out and Sum; kSpatialAxes; kConsumers, kSlabs, kTileColumns,
-// kStageDepth and kStages; kStore; kSlides; kPlanar, under which a pointwise layer reads channels-first images in
-// place; kSplitsB, under which one more warpgroup splits B; kADepthAcrossLines and kBDepthAcrossLines, where a line of
-// an image's tile is one pixel's channels, or under kPlanar one channel's pixels; and multiply_add(), the wgmma of this
-// type and width.
+// Given by builder.py: kPass; the types A, B, Out and Sum; kSpatialAxes; kConsumers, kSlabs, kTileColumns,
+// kStageDepth, kStages and kPlannedStageBytes; kStore; kSlides; kPlanar, under which a pointwise layer reads
+// channels-first images in place; kSplitsB, under which one more warpgroup splits B; kADepthAcrossLines and
+// kBDepthAcrossLines, where a line of an image's tile is one pixel's channels, or under kPlanar one channel's pixels;
+// and multiply_add(), the wgmma of this type and width.
 #pragma once
 
-#include "convprim_gpu/hopper/hopper.cuh"
 #include "convprim_gpu/common/limbs.cuh"
+#include "convprim_gpu/hopper/hopper.cuh"
+#include "convprim_gpu/sm90/params.h"
 
 namespace convprim {
 
-constexpr int kSlabRows = 64;  // of one wgmma; a consumer has kSlabs of them
 constexpr int kTileSlabs = kConsumers * kSlabs, kTileRows = kTileSlabs * kSlabRows;
 constexpr bool kSumsPixels = kPass == Pass::backward_weights;
 constexpr int kOperandBytes = kLimbs ? 2 : sizeof(A), kInstructionDepth = 32 / kOperandBytes;
 constexpr int kInstructions = kStageDepth / kInstructionDepth;
-constexpr int kALineBytes = kADepthAcrossLines ? 128 : kStageDepth * sizeof(A);
-constexpr int kBLineBytes = kBDepthAcrossLines ? 128 : kStageDepth * kOperandBytes;
-constexpr int kBoxBytes = kStageDepth * 128;  // where the depth runs across the lines
+constexpr int kALineBytes = kADepthAcrossLines ? kWholeLineBytes : kStageDepth * sizeof(A);
+constexpr int kBLineBytes = kBDepthAcrossLines ? kWholeLineBytes : kStageDepth * kOperandBytes;
+constexpr int kBoxBytes = kStageDepth * kWholeLineBytes;  // where the depth runs across the lines
 // With few channels, L2 can't keep up with a load for each tap. Under kSlides, the three taps along w read one load at
 // three offsets. Each row of the image then has a few more pixels than the output, which are thrown away.
-constexpr int kSlidingTaps = kSlides ? 3 : 1;
+constexpr int kSlidingTaps = kSlides ? kTapsPerSlide : 1;
 constexpr bool kSlabsSlide = kSlides && kSumsPixels;  // a consumer's slabs are those three taps
 constexpr int kSlabBytes = kSlabRows * kStageDepth * sizeof(A);
-constexpr int kConsumerBytes = kSlabsSlide ? kBoxBytes + kMostSlide * 128 : kSlabs * kSlabBytes;
+constexpr int kConsumerBytes = kSlabsSlide ? kBoxBytes + kMostSlide * kWholeLineBytes : kSlabs * kSlabBytes;
 constexpr int kABytes = kConsumers * kConsumerBytes, kBPlanes = kSumsPixels ? kPlanes : kPlanes * kSlidingTaps;
 constexpr int kPlaneBytes = (kSumsPixels && kTileColumns < 64 ? 64 : kTileColumns) * kStageDepth * kOperandBytes;
 constexpr int kUnsplitBytes = kSplitsB ? kTileColumns * kStageDepth * 4 : 0;
 constexpr int kStageBytes = kABytes + kBPlanes * kPlaneBytes + kUnsplitBytes;
-constexpr int kOutboxBytes = kSlabRows * 128;
+static_assert(kStageBytes == kPlannedStageBytes);
+constexpr int kOutboxBytes = kSlabRows * kWholeLineBytes;
 
 constexpr int kWarpgroups = 1 + kSplitsB + kConsumers;
 constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kSplitterRegisters = 56;
@@ -41,7 +42,7 @@ constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kSplitsB ? 208 : 232;
 // Where the window of a pixel starts.
 __device__ inline int corner_of(const Sm90Axis& axis, int pixel) { return pixel * axis.pixel_step + axis.first_corner; }
 
-// tiles.py and planner.py add up the same parts.
+// planner.py adds up the same parts.
 struct SharedLayout {
   u32 base;
 
@@ -85,8 +86,8 @@ __device__ inline void pin(Sums& sums) {
 }
 
 // A descriptor counts in 16 bytes.
-constexpr int kAInstructionStep = (kADepthAcrossLines ? kInstructionDepth * 128 : 32) / 16;
-constexpr int kBInstructionStep = (kBDepthAcrossLines ? kInstructionDepth * 128 : 32) / 16;
+constexpr int kAInstructionStep = (kADepthAcrossLines ? kInstructionDepth * kWholeLineBytes : 32) / 16;
+constexpr int kBInstructionStep = (kBDepthAcrossLines ? kInstructionDepth * kWholeLineBytes : 32) / 16;
 
 // Where a sliding tap starts in its load. The swizzle follows the address, so wgmma may start at any line.
 __device__ inline u32 slide_of(const Sm90Params& p, int tap) {

@@ -1,11 +1,11 @@
 // cuda:sm90's backward-weights. Rows are boxes of x's channels at one tap, columns are channels of y, and
-// depth is pixels. Splits of the depth go to scratch for weights_reduce. Also given by common/source.py: kIsSplit.
-#include "convprim_gpu/sm90/sm90_pipeline.cuh"
+// depth is pixels. Splits of the depth go to scratch for weights_reduce. Also given by builder.py: kIsSplit.
 #include "convprim_gpu/reductions/weights_reduce.cuh"
+#include "convprim_gpu/sm90/sm90_pipeline.cuh"
 
 namespace convprim {
 
-constexpr int kBoxChannels = 128 / sizeof(A), kSlabBoxes = kSlabRows / kBoxChannels;
+constexpr int kBoxChannels = kWholeLineBytes / sizeof(A), kSlabBoxes = kSlabRows / kBoxChannels;
 constexpr int kColumnBoxes = kTileColumns / kBoxChannels;
 // A stage takes several loads, so they are shared out: a producer has a slab of x, as many boxes of y, or both.
 constexpr int kColumnSlabs = (kColumnBoxes + kSlabBoxes - 1) / kSlabBoxes;
@@ -212,7 +212,7 @@ __device__ inline void consume(const Sm90Params& p, Ring& ring, int consumer) {
         const i64 first =
             first_filter * out.stride[0] + first_channel * out.stride[1] + tap_at(p, tap).spatial_offset_in(out);
         for_each_sum([&](int row, int column, float sum) {
-          store_gradient(out, p.accumulates, first + column * out.stride[0] + row * out.stride[1], sum);
+          store_gradient(out, p.accumulate, first + column * out.stride[0] + row * out.stride[1], sum);
         });
       }
     }

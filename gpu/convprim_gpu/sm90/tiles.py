@@ -5,10 +5,11 @@ from typing import Literal, NamedTuple
 from convprim_conf.problem import ceil_div
 from convprim_gpu.common.limbs import limb_products
 from convprim_gpu.rates import Rates
+from convprim_gpu.runtime import headers
 
-SLAB_ROWS = 64
-LINE_BYTES = 128
-SLIDING_TAPS, MOST_SLIDE = 3, 8
+_HEADER = headers.constants("sm90/params.h")
+SLAB_ROWS, LINE_BYTES = _HEADER["kSlabRows"], _HEADER["kWholeLineBytes"]
+SLIDING_TAPS, MOST_SLIDE = _HEADER["kTapsPerSlide"], _HEADER["kMostSlide"]
 
 Store = Literal["by_tma", "by_lines", "by_planes", "by_element"]
 
@@ -25,20 +26,11 @@ class Tile(NamedTuple):
 
 
 TILES = (
-    Tile(1, 1, 64),
-    Tile(1, 1, 128),
-    Tile(2, 1, 64),
-    Tile(2, 1, 128),
-    Tile(2, 1, 256),
-    Tile(2, 2, 64),
-    Tile(2, 2, 96),
-    Tile(2, 2, 128),
-    Tile(3, 1, 64),
-    Tile(3, 1, 128),
-    Tile(2, 2, 32, slides=True),
-    Tile(2, 2, 64, slides=True),
-    Tile(3, 1, 64, slides=True),
-    Tile(3, 3, 64, slides=True),
+    *(Tile(1, 1, columns) for columns in (64, 128)),
+    *(Tile(2, 1, columns) for columns in (64, 128, 256)),
+    *(Tile(2, 2, columns) for columns in (64, 96, 128)),
+    *(Tile(3, 1, columns) for columns in (64, 128)),
+    *(Tile(*sides, slides=True) for sides in ((2, 2, 32), (2, 2, 64), (3, 1, 64), (3, 3, 64))),
 )
 # A consumer of limbs holds two sets of sums.
 LIMB_TILES = (Tile(1, 1, 64), Tile(2, 1, 32), Tile(2, 1, 64), Tile(2, 1, 128), Tile(2, 2, 32), Tile(2, 2, 64))

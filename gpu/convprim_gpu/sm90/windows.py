@@ -18,7 +18,7 @@ class Taps(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """Window i starts at first_corner + i * pixel_step. See `cp_sm90_axis`."""
+    """Window i starts at first_corner + i * pixel_step."""
 
     pixels: int
     pixel_step: int

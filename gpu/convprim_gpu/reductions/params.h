@@ -1,0 +1,32 @@
+// The parameters of the reductions.
+#pragma once
+
+#include "convprim_gpu/common/params.h"
+
+namespace convprim {
+
+constexpr int kBiasThreads = 256, kBiasRun = 4;
+constexpr int kBiasWideBlock = 32, kBiasNarrowBlock = 8;  // a block's channels, with runs along channels or pixels
+
+struct BiasGradientParams {
+  DeviceTensor grad_dst, grad_bias;
+  Divisor size[3];
+  i64 pixels, channels, pixels_per_part;
+  int parts;
+  bool accumulates, runs_along_channels, loads_whole_runs;
+  void* partials;  // [part][channel]
+};
+
+constexpr int kReduceThreads = 256, kReduceVector = 4;
+
+struct ReduceParams {
+  PlainParams plain;
+  const float* partials;
+  i64 cells, part_pitch;
+  Divisor channels, taps[3], filter_size;
+  i64 first_tail_cell;  // of each filter; from there on there are `tail_parts`
+  int parts, tail_parts, lanes_log2;
+  bool accumulates;
+};
+
+}  // namespace convprim

@@ -1,0 +1,72 @@
+"""Reads a header of kernel parameters, which the host compiler and NVRTC read too."""
+
+import functools
+import re
+import threading
+from importlib import resources
+from typing import Any
+
+from convprim_conf.problem import ceil_div
+from convprim_conf.runtime import abi
+
+_declaring = threading.Lock()
+
+
+@functools.cache
+def constants(header: str) -> dict[str, int]:
+    """The header's own constants that are plain numbers."""
+    return {name: int(value) for name, value in re.findall(r"\b(k[A-Z]\w*) = (\d+)[,;]", _text(header))}
+
+
+def declare(header: str) -> None:
+    """Hands cffi the structs of a header and of those that it includes. Parsing is slow, so it waits for first use."""
+    with _declaring:
+        _declare(header)
+
+
+@functools.cache
+def _declare(header: str) -> None:
+    text = _text(header)
+    for included in re.findall(r'#include "convprim_gpu/(.+)"', text):
+        _declare(included)
+    text = re.sub(r"(?m)^(#|namespace|\}  // namespace).*|//.*", "", text)
+    text = re.sub(r"using (\w+) = (.*);", r"typedef \2 \1;", text)
+    text = re.sub(r"constexpr int (.*);", r"enum { \1 };", text)
+    text = re.sub(r"enum class (\w+) \{(.*)\};", _enum, text)
+    abi.ffi.cdef(re.sub(r"(?s)struct (\w+) \{(.*?)\};", _struct, text))
+
+
+def new(struct: str, *sources: Any, **given: Any) -> Any:
+    """A struct that is filled by name."""
+    return abi.ffi.new(f"{struct}*", abi.by_name(struct, *sources, **given))
+
+
+def _text(header: str) -> str:
+    return resources.files("convprim_gpu").joinpath(header).read_text().partition("// Python reads no further.")[0]
+
+
+def _enum(found: re.Match[str]) -> str:
+    name, members = found[1], re.findall(r"\w+", found[2])
+    abi.CONVERTERS[name] = members.index
+    return f"typedef enum {{ {', '.join(f'{name}_{member}' for member in members)} }} {name};"
+
+
+def _struct(found: re.Match[str]) -> str:
+    name, body = found.groups()
+    abi.LEFT_OUT[name] = re.findall(r"(\w+)[,;[]", "".join(re.findall("PER_CALL.*", body)))
+    return f"typedef struct {{ {body.replace('PER_CALL', '')} }} {name};"
+
+
+@functools.lru_cache(maxsize=4096)
+def _divisor(value: int) -> Any:
+    """As `divisor` in launch.h, which serves what only a call knows."""
+    shift = max(value - 1, 0).bit_length()
+    return new("Divisor", None, multiplier=(1 << 63 + shift) // max(value, 1) + 1, divisor=value, shift=shift)[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _small_divisor(value: int) -> Any:
+    return new("SmallDivisor", None, multiplier=ceil_div(1 << 31, value), divisor=value)[0]
+
+
+abi.CONVERTERS.update(Divisor=_divisor, SmallDivisor=_small_divisor)

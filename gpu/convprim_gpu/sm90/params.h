@@ -1,0 +1,63 @@
+// The parameters of cuda:sm90.
+#pragma once
+
+#include "convprim_gpu/hopper/params.h"
+
+namespace convprim {
+
+constexpr int kSlabRows = 64;  // of one wgmma
+constexpr int kWholeLineBytes = 128, kTapsPerSlide = 3, kMostSlide = 8;
+
+enum class Store { by_tma, by_lines, by_planes, by_element };
+
+struct Sm90Taps {
+  int first, number, first_offset;
+};
+
+// See windows.py.
+struct Sm90Axis {
+  Divisor pixels, phases, filter_taps;
+  int pixel_step, first_corner, tap_step, offset_step;
+  int out_step, out_size;
+  Sm90Taps taps[kMostMapStride];  // by phase
+};
+
+struct Sm90Params {
+  PER_CALL PlainParams plain;
+  PER_CALL DeviceTensor out;
+  Sm90Axis axes[3];
+  Divisor column_tiles, groups, channel_chunks;
+  int pixels, a_channels, columns, tiles;
+  int tiles_per_turn;  // that a block takes in a row
+  int tap_count, tile_pixels;
+  // With planar images, `pixels` counts each sample's plane as `padded_plane`, so that no load spans two samples.
+  Divisor padded_plane;
+  int plane_pixels;
+  PER_CALL void* derived_weights;
+  // Backward-weights only.
+  Divisor row_tiles, tail_tiles, y_octets;
+  int splits, first_tail_tile, tail_splits;
+  PER_CALL void* y_limbs;
+  i64 part_pitch;
+  bool accumulate;
+  PER_CALL float* partials;
+};
+
+#ifndef __CUDACC_RTC__
+struct Sm90Conf {
+  Sm90Params params;
+  void* split_ahead;
+  cp_region y_limbs;
+  Store store;
+  int limbs, depth, rank, rows, columns;
+  bool slides, planar, rounds_to_tf32;
+  i64 first_tail_cell;
+};
+#endif
+
+// Python reads no further.
+
+// The columns of a tile that are stored at a time.
+constexpr int chunk_columns(int out_bytes, int tile_columns) { return out_bytes == 4 || tile_columns % 64 ? 32 : 64; }
+
+}  // namespace convprim
