@@ -3,8 +3,6 @@
 
 #include "convprim_gpu/common/common.cuh"
 
-namespace convprim {
-
 extern __shared__ Piece shared_pieces[];
 
 __device__ inline u32 shared_start() { return __cvta_generic_to_shared(shared_pieces); }
@@ -72,5 +70,3 @@ __device__ inline void load_transposed(u32 (&words)[2], u32 row) {
 DEFINE_MMA(bfloat16, "bf16")
 DEFINE_MMA(float16, "f16")
 #undef DEFINE_MMA
-
-}  // namespace convprim

@@ -3,8 +3,6 @@
 
 #include "convprim_gpu/common/common.cuh"
 
-namespace convprim {
-
 template <class T, int kCount, bool kIsHalf = sizeof(T) == 2>
 struct Channels {
   Pack<T, kCount> values;
@@ -64,5 +62,3 @@ __device__ inline void store_channels(const DeviceTensor& out, Out* first, const
     UNROLL for (int i = 0; i < kCount; ++i) first[i * out.stride[1]] = Out(results.at[i]);
   }
 }
-
-}  // namespace convprim

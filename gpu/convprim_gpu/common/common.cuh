@@ -132,3 +132,6 @@ struct Position {
 };
 
 }  // namespace convprim
+
+// Each kernel is compiled alone, so the files that follow need no namespace.
+using namespace convprim;

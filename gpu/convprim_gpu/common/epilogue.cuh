@@ -5,8 +5,6 @@
 #include "convprim_gpu/common/common.cuh"
 #include "convprim_gpu/common/post_ops.cuh"
 
-namespace convprim {
-
 template <class Wide>
 __device__ inline Wide value_of(const Constant& constant) {
   if constexpr (sizeof(Wide) == 8) {
@@ -149,5 +147,3 @@ struct PixelChannels {
     }
   }
 };
-
-}  // namespace convprim

@@ -7,8 +7,6 @@
 
 #include "convprim_gpu/common/common.cuh"
 
-namespace convprim {
-
 constexpr int kPlanes = kLimbs ? kLimbs : 1;
 
 // Both operands are lifted, so that bfloat16 reaches the last bit of a subnormal. The largest values overflow instead.
@@ -46,5 +44,3 @@ __device__ inline void for_each_limb_pair(const Body& body) {
     }
   }
 }
-
-}  // namespace convprim

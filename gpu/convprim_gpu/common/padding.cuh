@@ -3,8 +3,6 @@
 
 #include "convprim_gpu/common/common.cuh"
 
-namespace convprim {
-
 __device__ inline i64 modulo(i64 value, i64 period) { return (value % period + period) % period; }
 
 __device__ inline i64 period_of(i64 size) {
@@ -61,5 +59,3 @@ __device__ inline bool may_have_copies(const WindowAxis (&axes)[3], const Positi
   }
   return near_edge;
 }
-
-}  // namespace convprim

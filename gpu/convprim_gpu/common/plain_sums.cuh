@@ -6,8 +6,6 @@
 
 #include "convprim_gpu/common/padding.cuh"
 
-namespace convprim {
-
 template <bool kConjugate, class Sum, class T>
 __device__ inline Sum widened(T value) {
   if constexpr (kConjugate) {
@@ -113,5 +111,3 @@ __device__ inline Sum plain_weight_sum(const PlainParams& p, const Position<int>
   }
   return total;
 }
-
-}  // namespace convprim

@@ -12,7 +12,7 @@
 #define UNARY(name, formula) POST_OP(name, (T x, [[maybe_unused]] T alpha = 0, [[maybe_unused]] T beta = 0), formula)
 #define BINARY(name, formula) POST_OP(name, (T x, T y), formula)
 
-namespace convprim::op {
+namespace op {
 
 // clang-format off
 UNARY(relu,        x < 0 ? T(0) : x)
@@ -50,7 +50,7 @@ BINARY(prelu,   x > 0 ? x : x * y)
 // Adds its operand as it is: the bias, or the output when accumulating.
 struct sum {};
 
-}  // namespace convprim::op
+}  // namespace op
 
 #undef POST_OP
 #undef UNARY

@@ -48,11 +48,9 @@ def kernel_source(file: str, types: Mapping[str, str], constants: Mapping[str, o
     lines = [
         '#include "convprim_gpu/common/epilogue.cuh"',
         f'#include "convprim_gpu/{file.partition("/")[0]}/params.h"',
-        "namespace convprim {",
         *(f"using {name} = {value};" for name, value in types.items()),
         *(f"[[maybe_unused]] constexpr auto {name} = {_literal(value)};" for name, value in constants.items()),
         functions,
-        "}",
         f'#include "convprim_gpu/{file}"',
     ]
     return "\n".join(lines) + "\n"

@@ -3,8 +3,6 @@
 #include "convprim_gpu/common/plain_sums.cuh"
 #include "convprim_gpu/depthwise/depthwise_window.cuh"
 
-namespace convprim {
-
 using Filters = float[Down::kTapCount][Across::kTapCount][kVector];
 
 template <int kValue>
@@ -119,5 +117,3 @@ DEPTHWISE_KERNEL box_sums(const __grid_constant__ TensorMap image, const __grid_
     convolve(stage + window, p.line_pitch, filters, results);
   });
 }
-
-}  // namespace convprim

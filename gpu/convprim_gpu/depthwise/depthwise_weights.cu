@@ -2,8 +2,6 @@
 #include "convprim_gpu/depthwise/depthwise_window.cuh"
 #include "convprim_gpu/hopper/box_sums.cuh"
 
-namespace convprim {
-
 constexpr int kTapCount = Down::kTapCount * Across::kTapCount;
 using Sums = float[kTapCount][kVector];
 
@@ -47,5 +45,3 @@ DEPTHWISE_KERNEL box_sums(const __grid_constant__ TensorMap x, const __grid_cons
   }
   Block::add_up(p, slice, p.job_count);
 }
-
-}  // namespace convprim

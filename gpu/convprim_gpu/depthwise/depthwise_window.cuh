@@ -6,8 +6,6 @@
 #include "convprim_gpu/common/channels.cuh"
 #include "convprim_gpu/hopper/box_ring.cuh"
 
-namespace convprim {
-
 constexpr int kSliceChannels = kLineBytes / sizeof(A), kLanes = kSliceChannels / kVector;
 
 // A job along one axis. Going backward, each of its rows has a result for every phase of the stride.
@@ -54,5 +52,3 @@ __device__ inline void read_pixels(u32 first, float (&pixels)[kLength][kVector])
 }
 
 #define DEPTHWISE_KERNEL extern "C" __global__ void __launch_bounds__(kResidentThreads, 1)
-
-}  // namespace convprim

@@ -2,8 +2,6 @@
 // Also given by builder.py: Chain.
 #include "convprim_gpu/direct/direct_window.cuh"
 
-namespace convprim {
-
 using Sums = Wide[kRun][kOutVector];
 
 // Calls body(tap, input pixel) for each tap on this axis that reaches the pixel from inside the input.
@@ -87,5 +85,3 @@ extern "C" __global__ void __launch_bounds__(kDirectThreads)
     store_channels(p.out, out, finish<Out, Chain>(sums[i], chain, PixelChannels<int, kOutVector>{pixel, channel}));
   }
 }
-
-}  // namespace convprim

@@ -3,8 +3,6 @@
 // Also given by builder.py: kWarpsShareTaps, under which a warp's lanes take neighbouring runs and make one part.
 #include "convprim_gpu/direct/direct_window.cuh"
 
-namespace convprim {
-
 constexpr int kLanesPerPart = kWarpsShareTaps ? 32 : 1;
 
 extern "C" __global__ void __launch_bounds__(kDirectThreads) direct_sums(const __grid_constant__ DirectParams p) {
@@ -88,5 +86,3 @@ extern "C" __global__ void __launch_bounds__(kReducedCells* kReducers)
   Out& out = reinterpret_cast<Out*>(p.out.data)[place.offset_in(p.out) + channel * p.out.stride[1]];
   out = Out(p.accumulate ? sum + Wide(out) : sum);
 }
-
-}  // namespace convprim

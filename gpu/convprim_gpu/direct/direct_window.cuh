@@ -10,8 +10,6 @@
 #include "convprim_gpu/common/padding.cuh"
 #include "convprim_gpu/direct/params.h"
 
-namespace convprim {
-
 constexpr int kCrossAxis = 3 - kRunAxis;  // with the depth, the axes that a thread loops over
 constexpr int kRunTaps = kTaps.at[kRunAxis], kRunStride = kStride.at[kRunAxis], kRunDilation = kDilation.at[kRunAxis];
 constexpr int kReach = (kRunTaps - 1) * kRunDilation;
@@ -88,5 +86,3 @@ __device__ inline i64 first_input_channel(const DirectParams& p, i64 block) {
   peel(block, p.group_blocks);
   return block * p.a_channels;
 }
-
-}  // namespace convprim

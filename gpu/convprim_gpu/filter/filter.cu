@@ -8,8 +8,6 @@
 #include "convprim_gpu/common/padding.cuh"
 #include "convprim_gpu/filter/params.h"
 
-namespace convprim {
-
 constexpr int kWarps = kFilterThreads / 32;
 constexpr int kTileRows = kWarps / kColumnWarps * kRun, kTileColumns = 32 * kColumnWarps;
 constexpr int kTapsDown = kTaps.at[1], kGapDown = kDilation.at[1], kReachDown = (kTapsDown - 1) * kGapDown;
@@ -129,5 +127,3 @@ extern "C" __global__ void __launch_bounds__(kFilterThreads, kResidentBlocks)
     if (i < rows_left) store_vector(out, finish<Out, Chain>(sums[i], chain, PixelChannels<int, 1>{pixel, channel}));
   }
 }
-
-}  // namespace convprim

@@ -10,8 +10,6 @@
 #include "convprim_gpu/hopper/box_params.h"
 #include "convprim_gpu/hopper/hopper.cuh"
 
-namespace convprim {
-
 constexpr int kMostBarriers = 16, kLineOfZerosBytes = 128;
 static_assert(8 * kMostBarriers + kLineOfZerosBytes + kStageAlignment <= kHeaderBytes);
 
@@ -124,5 +122,3 @@ class BoxRing {
     }
   }
 };
-
-}  // namespace convprim

@@ -5,8 +5,6 @@
 #include "convprim_gpu/hopper/box_ring.cuh"
 #include "convprim_gpu/reductions/weights_reduce.cuh"
 
-namespace convprim {
-
 // A slice has kFilters filters, of which the block sums kCells weights each: those of one depth tap.
 template <int kFilters, int kCells, int kFilterPitch>
 struct BlockSums {
@@ -34,5 +32,3 @@ struct BlockSums {
     }
   }
 };
-
-}  // namespace convprim

@@ -4,8 +4,6 @@
 #include "convprim_gpu/common/common.cuh"
 #include "convprim_gpu/hopper/params.h"
 
-namespace convprim {
-
 // A tile in shared memory has lines of 64 or 128 bytes, whose pieces are permuted by which 128 bytes they lie in.
 template <int kLineBytes>
 __device__ inline u32 swizzled(u32 tile, int line, int piece) {
@@ -147,5 +145,3 @@ __device__ inline void store_matrices(u32 row, const u32 (&pairs)[4]) {
                : "r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");
 }
-
-}  // namespace convprim

@@ -7,8 +7,6 @@
 #include "convprim_gpu/hopper/box_ring.cuh"
 #include "convprim_gpu/narrow/params.h"
 
-namespace convprim {
-
 constexpr int kStepBytes = 32, kTapBytes = kBundleColumns * kLineBytes;
 // The columns are shuffled so that a thread's neighbouring sums are a run of neighbouring channels.
 constexpr int kRun = kOutVector > 2 ? kOutVector : 2, kOwnColumns = kBundleColumns / 4;
@@ -154,5 +152,3 @@ extern "C" __global__ void derive_weights(const __grid_constant__ BoxParams p, c
   char* tile = static_cast<char*>(p.weights) + i64(blockIdx.x) * kTapBytes;
   *reinterpret_cast<Pack<B, kPieceValues>*>(tile + swizzled<kLineBytes>(0, column, piece)) = values;
 }
-
-}  // namespace convprim

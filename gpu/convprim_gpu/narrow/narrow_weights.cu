@@ -5,8 +5,6 @@
 // kYLineBytes, of one pixel in a box of y.
 #include "convprim_gpu/hopper/box_sums.cuh"
 
-namespace convprim {
-
 constexpr int kJobLines = kJob.at[1];
 constexpr int kTapsAcross = kTaps.at[2], kTapCount = kTaps.at[1] * kTapsAcross;
 constexpr int kBundleInputs = kBundleGroups * kGroupInputs, kBundleOutputs = kBundleGroups * kGroupOutputs;
@@ -97,5 +95,3 @@ extern "C" __global__ void __launch_bounds__(kResidentThreads, 1)
   }
   Block::add_up(p, slice, sharers);
 }
-
-}  // namespace convprim

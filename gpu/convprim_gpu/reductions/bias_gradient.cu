@@ -2,8 +2,6 @@
 #include "convprim_gpu/common/channels.cuh"
 #include "convprim_gpu/reductions/params.h"
 
-namespace convprim {
-
 // Adds up one column of a block's table in shared memory.
 __device__ Wide column_sum(const Wide* table, int rows, int columns, int column) {
   Wide sum = 0;
@@ -77,5 +75,3 @@ extern "C" __global__ void __launch_bounds__(kBiasThreads) bias_total(const __gr
   if (p.accumulates) sum += Wide(out);
   out = Out(sum);
 }
-
-}  // namespace convprim

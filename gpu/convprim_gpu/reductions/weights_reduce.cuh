@@ -9,8 +9,6 @@
 #include "convprim_gpu/common/plain_sums.cuh"
 #include "convprim_gpu/reductions/params.h"
 
-namespace convprim {
-
 __device__ inline void store_gradient(const DeviceTensor& gradients, bool accumulates, i64 offset, float sum) {
   Out& out = reinterpret_cast<Out*>(gradients.data)[offset];
   out = Out(accumulates ? sum + float(out) : sum);
@@ -72,5 +70,3 @@ extern "C" __global__ void __launch_bounds__(kReduceThreads) weights_reduce(cons
   }
   if (threadIdx.x < lanes && cell < p.cells) store_gradients(p, cell, sums);
 }
-
-}  // namespace convprim

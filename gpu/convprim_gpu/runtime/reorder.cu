@@ -2,8 +2,6 @@
 #include "convprim_gpu/common/common.cuh"
 #include "convprim_gpu/runtime/reorder.h"
 
-namespace convprim {
-
 // Adds what the axes from `first` on contribute to the two offsets.
 __device__ inline void locate(const ReorderParams& p, int first, i64 index, i64& from, i64& to) {
   for (int axis = first; axis < p.rank; ++axis) {
@@ -65,5 +63,3 @@ extern "C" __global__ void reorder_8(const __grid_constant__ ReorderParams p) { 
 extern "C" __global__ void write_words(const __grid_constant__ WriteParams p) {
   if (threadIdx.x < p.count) p.target[threadIdx.x] = p.words[threadIdx.x];
 }
-
-}  // namespace convprim

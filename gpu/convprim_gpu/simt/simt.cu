@@ -7,8 +7,6 @@
 #include "convprim_gpu/common/plain_sums.cuh"
 #include "convprim_gpu/simt/simt_addressing.cuh"
 
-namespace convprim {
-
 constexpr bool kIsQuantised = kSame<Wide, u32>;  // unsigned, since int32 sums must wrap
 constexpr bool kCorrects = kPass == Pass::backward_data && !kIsQuantised;
 constexpr int kThreadsPerSide = 16;
@@ -293,5 +291,3 @@ extern "C" __global__ void __launch_bounds__(kSimtThreads)
   if (kCorrects) correct(p.plain, row.place, group, column, is_nan(sum), sum);
   store(p, chain, row, group, column, sum);
 }
-
-}  // namespace convprim

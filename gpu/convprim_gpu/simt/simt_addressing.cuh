@@ -8,8 +8,6 @@
 #include "convprim_gpu/common/common.cuh"
 #include "convprim_gpu/simt/params.h"
 
-namespace convprim {
-
 using Place = Position<Coordinate>;
 
 // Far enough outside that no place can bring it back in, and near enough that two of it don't overflow.
@@ -121,5 +119,3 @@ __device__ inline OutRow out_row(const SimtParams& p, i64 phase, i64 row) {
     return {place, place.offset_in(p.out), exists};
   }
 }
-
-}  // namespace convprim

@@ -4,8 +4,6 @@
 #include "convprim_gpu/common/epilogue.cuh"
 #include "convprim_gpu/sm80/sm80_product.cuh"
 
-namespace convprim {
-
 // A lane's weights for one step are [plane][column tile][2 words], cut into loads that each coalesce over the warp.
 constexpr int kLoadTiles = kColumnTiles > 1 ? 2 : 1, kLoadsPerPlane = kColumnTiles / kLoadTiles;
 constexpr int kStepLoads = kPlanes * kLoadsPerPlane * 32;
@@ -82,5 +80,3 @@ extern "C" __global__ void derive_weights(const __grid_constant__ Sm80Params p,
     lanes[i / 4 * kLoadsPerPlane * 32 + i % 4].at[tile % kLoadTiles * 2 + half] = operands.planes[i / 4].at[i % 4];
   }
 }
-
-}  // namespace convprim

@@ -5,8 +5,6 @@
 #include "convprim_gpu/common/plain_sums.cuh"
 #include "convprim_gpu/sm80/sm80_fragments.cuh"
 
-namespace convprim {
-
 constexpr int kRows = 16 * kRowTiles * kRowWarps, kVectorsPerRow = kColumns / kOutVector;
 // Where nothing is left to do to a sum but round it, it is staged as Out.
 constexpr bool kStagesRounded = sizeof(Staged) == 2;
@@ -241,5 +239,3 @@ SM80_KERNEL sm80_gemm(const __grid_constant__ Sm80Params p, const __grid_constan
     }
   }
 }
-
-}  // namespace convprim

@@ -7,8 +7,6 @@
 #include "convprim_gpu/common/padding.cuh"
 #include "convprim_gpu/sm80/params.h"
 
-namespace convprim {
-
 constexpr int kThreads = 32 * kRowWarps * kColumnWarps * kDepthWarps;
 constexpr bool kIsQuantised = sizeof(A) == 1;
 
@@ -230,5 +228,3 @@ struct PatchLoader {
     }
   }
 };
-
-}  // namespace convprim

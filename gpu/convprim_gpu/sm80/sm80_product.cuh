@@ -6,8 +6,6 @@
 
 #include "convprim_gpu/sm80/sm80_patch.cuh"
 
-namespace convprim {
-
 constexpr int kWarpColumns = 8 * kColumnTiles, kColumns = kColumnWarps * kWarpColumns;
 
 // A block takes every p.splits-th box, so that the blocks that run together work on neighbours.
@@ -149,5 +147,3 @@ __device__ inline void run_pipeline(int steps, const Prepare& prepare, const Loa
 }
 
 #define SM80_KERNEL extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-
-}  // namespace convprim

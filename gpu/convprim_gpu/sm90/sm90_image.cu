@@ -6,8 +6,6 @@
 #include "convprim_gpu/sm90/sm90_output.cuh"
 #include "convprim_gpu/sm90/sm90_zero_points.cuh"
 
-namespace convprim {
-
 __device__ inline void load_weights(const Sm90Params& p, const TensorMap& weights, const Ring& ring, Barrier filled,
                                     int channel, int tap, int filter) {
   UNROLL for (int plane = 0; plane < kBPlanes; ++plane) {
@@ -195,5 +193,3 @@ SM90_KERNEL sm90_gemm(const __grid_constant__ TensorMap image, const __grid_cons
       image, weights, produce, [](Ring&) {},
       [&](Ring& ring, int consumer) { consume<Sum>(p, chain, out, ring, consumer); });
 }
-
-}  // namespace convprim

@@ -3,8 +3,6 @@
 
 #include "convprim_gpu/sm90/sm90_pipeline.cuh"
 
-namespace convprim {
-
 struct Tile {
   int first_pixel, group, first_channel;  // the channel counts within the group
   int phase[3] = {};
@@ -214,5 +212,3 @@ struct Outbox {
     }
   }
 };
-
-}  // namespace convprim

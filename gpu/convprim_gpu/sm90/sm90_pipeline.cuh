@@ -13,8 +13,6 @@
 #include "convprim_gpu/hopper/hopper.cuh"
 #include "convprim_gpu/sm90/params.h"
 
-namespace convprim {
-
 constexpr int kTileSlabs = kConsumers * kSlabs, kTileRows = kTileSlabs * kSlabRows;
 constexpr bool kSumsPixels = kPass == Pass::backward_weights;
 constexpr int kOperandBytes = kLimbs ? 2 : sizeof(A), kInstructionDepth = 32 / kOperandBytes;
@@ -219,5 +217,3 @@ __device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, cons
 }
 
 #define SM90_KERNEL extern "C" __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, 1)
-
-}  // namespace convprim

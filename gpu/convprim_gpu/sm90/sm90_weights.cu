@@ -3,8 +3,6 @@
 #include "convprim_gpu/reductions/weights_reduce.cuh"
 #include "convprim_gpu/sm90/sm90_pipeline.cuh"
 
-namespace convprim {
-
 constexpr int kBoxChannels = kWholeLineBytes / sizeof(A), kSlabBoxes = kSlabRows / kBoxChannels;
 constexpr int kColumnBoxes = kTileColumns / kBoxChannels;
 // A stage takes several loads, so they are shared out: a producer has a slab of x, as many boxes of y, or both.
@@ -225,5 +223,3 @@ SM90_KERNEL sm90_gemm(const __grid_constant__ TensorMap x, const __grid_constant
       x, y, [&](Ring& ring, int producer) { produce(p, x, y, ring, producer); }, [&](Ring& ring) { split_y(p, ring); },
       [&](Ring& ring, int consumer) { consume<Sums>(p, ring, consumer); });
 }
-
-}  // namespace convprim

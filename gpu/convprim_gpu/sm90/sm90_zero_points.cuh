@@ -5,8 +5,6 @@
 
 #include "convprim_gpu/sm90/sm90_output.cuh"
 
-namespace convprim {
-
 // A warp sums one filter's weights, into [tap][filter]. The total over the taps comes last.
 __device__ inline void sum_taps(const Sm90Params& p) {
   const DeviceTensor& weights = p.plain.weights;
@@ -95,5 +93,3 @@ struct ZeroPoints {
     UNROLL for (int i = 0; i < Chunk::kValues; ++i) subtract_one(i, quant.weights_zero_point);
   }
 };
-
-}  // namespace convprim
