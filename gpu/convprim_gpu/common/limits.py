@@ -10,13 +10,12 @@ MAX_NARROW_COORDINATE = 2**29
 MAX_UNROLLED_PRODUCTS = 1100  # more are slow to compile, and outgrow the instruction cache
 CACHE_LINE_BYTES = 128
 RESERVED_SHARED_BYTES = 1024  # that the system takes for each block
+TOO_MANY_PARTS = "its partial sums would pass the default bound on scratch"
 
 
 def require_one_operand_type(problem: Problem) -> None:
-    require(
-        problem.pass_ == "forward" or problem.dst.dtype == problem.src.dtype,
-        f"needs grad_dst in {problem.src.dtype} like the other operand, not in {problem.dst.dtype}",
-    )
+    src, dst = problem.src.dtype, problem.dst.dtype
+    require(problem.pass_ == "forward" or dst == src, f"needs grad_dst in {src} like the other operand, not in {dst}")
 
 
 def require_tensor_core_types(problem: Problem) -> None:
@@ -29,7 +28,8 @@ def resident_by_memory(gpu: Gpu, shared_bytes: int) -> int:
     return (gpu.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
 
 
-def coordinate_bound(g: Geometry) -> int:
-    """A bound on every coordinate that a kernel forms."""
+def has_narrow_coordinates(g: Geometry, *counts: int) -> bool:
+    """Whether every coordinate that a kernel forms, and each of `counts`, is well within 32 bits."""
     axes = zip(g.x_size, g.y_size, g.taps, g.stride, g.dilation, g.pad, strict=True)
-    return int(max(x + y * stride + taps * dilation + abs(pad) for x, y, taps, stride, dilation, pad in axes))
+    bounds = (x + y * stride + taps * dilation + abs(pad) for x, y, taps, stride, dilation, pad in axes)
+    return bool(max(*bounds, *counts) < MAX_NARROW_COORDINATE)

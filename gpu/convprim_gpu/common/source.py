@@ -15,19 +15,14 @@ def convolution_source(
 ) -> str:
     """Adds what every convolution kernel is given."""
     a, b, out = gemm_operands(problem)
-    shared_types = {
-        "A": a.spec.dtype.name,
-        "B": b.spec.dtype.name,
-        "Out": out.spec.dtype.name,
-        "Chain": _chain(problem),
-    }
+    operands = {"A": a.spec.dtype.name, "B": b.spec.dtype.name, "Out": out.spec.dtype.name, "Chain": _chain(problem)}
     shared_constants = {
         "kPass": f"Pass::{problem.kernel_pass}",
         "kBackward": problem.kernel_pass == "backward_data",
         "kPaddingMode": f"PaddingMode::{problem.geometry.padding_mode}",
         "kConjugateB": b.conjugated,
     }
-    return kernel_source(file, {**shared_types, **types}, {**shared_constants, **constants}, functions)
+    return kernel_source(file, {**operands, **types}, {**shared_constants, **constants}, functions)
 
 
 def sum_type(problem: Problem) -> str:
@@ -39,9 +34,8 @@ def gemm_operands(problem: Problem) -> tuple[Slot, Slot, Slot]:
     """The GEMM's A, B and output."""
     src, weights, dst, *_ = problem.slots
     x, y = (dst, src) if problem.transposed else (src, dst)
-    return {"forward": (x, weights, y), "backward_data": (y, weights, x), "backward_weights": (x, y, weights)}[
-        problem.kernel_pass
-    ]
+    by_pass = {"forward": (x, weights, y), "backward_data": (y, weights, x), "backward_weights": (x, y, weights)}
+    return by_pass[problem.kernel_pass]
 
 
 def kernel_source(file: str, types: Mapping[str, str], constants: Mapping[str, object], functions: str = "") -> str:

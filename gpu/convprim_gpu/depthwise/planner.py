@@ -90,9 +90,8 @@ class DepthwiseBoxes(Boxes):
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvDepthwiseConf:
     g = problem.geometry
-    require(
-        g.x_channels == g.y_channels == 1 and problem.rank < 3, "is for 1D and 2D layers with one channel in each group"
-    )
+    is_depthwise = g.x_channels == g.y_channels == 1
+    require(is_depthwise and problem.rank < 3, "is for 1D and 2D layers with one channel in each group")
     require(problem.src.dtype in (FLOAT32, *HALVES), f"takes float32 and 16-bit floats, not {problem.src.dtype}")
     require(g.tap_count <= MAX_TAPS, f"takes filters of up to {MAX_TAPS} taps")
     boxes = DepthwiseBoxes(problem, gpu, limit)
@@ -103,9 +102,8 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvDepthwiseConf:
         raise Declined("the filter's window is too large for the registers or for shared memory")
     seconds, layout = min(choices)
     packed_format, packed_strides = by_taps(problem, "XIO")
-    scratch = boxes.scratch(
-        layout, {"weights": nbytes(problem.weights) * (not boxes.for_weights and g.tap_count > FEW_TAPS)}
-    )
+    copies_weights = not boxes.for_weights and g.tap_count > FEW_TAPS
+    scratch = boxes.scratch(layout, {"weights": nbytes(problem.weights) * copies_weights})
     if limit is not None and scratch.nbytes > limit:
         scratch = boxes.scratch(layout, {})
     return ConvDepthwiseConf(

@@ -9,7 +9,7 @@ from convprim_conf.planning import Gpu, require
 from convprim_conf.problem import FLOATS, Problem, ceil_div
 from convprim_conf.runtime import book, working_room
 from convprim_gpu.common.conf import CudaConf
-from convprim_gpu.common.limits import MAX_NARROW_COORDINATE, MAX_UNROLLED_PRODUCTS, coordinate_bound
+from convprim_gpu.common.limits import MAX_UNROLLED_PRODUCTS, has_narrow_coordinates
 from convprim_gpu.common.weights import by_taps
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
@@ -73,10 +73,8 @@ class _Walk:
         runs = RUNS if self.for_weights or self.g.groups == 1 else RUNS[:-1]
         for run in {run * (self.stride if self.backward and run % self.stride else 1) for run in runs}:
             for block in (Block(run, *pair, lanewise) for pair in pairs):
-                if (
-                    self.registers(block) <= MAX_REGISTERS
-                    and run * self.taps * self.pairs(block) <= MAX_UNROLLED_PRODUCTS
-                ):
+                products = run * self.taps * self.pairs(block)
+                if self.registers(block) <= MAX_REGISTERS and products <= MAX_UNROLLED_PRODUCTS:
                     yield block
 
     def pairs(self, block: Block) -> int:
@@ -92,9 +90,7 @@ class _Walk:
         return (held + self.for_weights * self.taps * self.pairs(block)) * self.problem.wide.itemsize // 4
 
     def runs(self, block: Block) -> tuple[int, ...]:
-        return tuple(
-            ceil_div(size + self.shift, block.run) if i == self.axis else size for i, size in enumerate(self.size)
-        )
+        return tuple(ceil_div(n + self.shift, block.run) if i == self.axis else n for i, n in enumerate(self.size))
 
     def out_blocks(self, block: Block) -> int:
         return self.g.groups * self.outputs // block.out_vector
@@ -135,10 +131,8 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
         kept = g.kept_size[-problem.rank :]
         is_nearby = all(max(pads) < size for pads, size in zip(problem.padding, kept, strict=True))
         require(is_nearby, "repeats pixels only where the padding is shorter than the image")
-    require(
-        min(g.x_channels, g.y_channels) <= FEW_CHANNELS, f"is for groups with up to {FEW_CHANNELS} channels on a side"
-    )
-    require(coordinate_bound(g) < MAX_NARROW_COORDINATE and g.weight_count <= MAX_WEIGHTS, "indexes with 32 bits")
+    require(min(problem.gemm_channels) <= FEW_CHANNELS, f"is for groups with up to {FEW_CHANNELS} channels on a side")
+    require(has_narrow_coordinates(g) and g.weight_count <= MAX_WEIGHTS, "indexes with 32 bits")
     choices = [(walk.seconds(block, gpu), block) for block in walk.blocks()]
     require(bool(choices) and max(g.stride) <= 16, "the filter's window, or its stride, is too long for the registers")
     seconds, block = min(choices)

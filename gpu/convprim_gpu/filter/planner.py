@@ -8,7 +8,7 @@ from convprim_conf.planning import AMPERE_AND_LATER, Gpu, require
 from convprim_conf.problem import FLOAT32, FLOAT64, Problem, ceil_div, round_up
 from convprim_conf.runtime import book
 from convprim_gpu.common.conf import CudaConf
-from convprim_gpu.common.limits import MAX_BLOCKS, MAX_NARROW_COORDINATE, MAX_UNROLLED_PRODUCTS, coordinate_bound
+from convprim_gpu.common.limits import MAX_BLOCKS, MAX_UNROLLED_PRODUCTS, has_narrow_coordinates
 from convprim_gpu.common.waves import waves_of
 from convprim_gpu.common.weights import plain_format, plain_strides
 from convprim_gpu.rates import rates_of
@@ -58,9 +58,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFilterConf:
     choices = [(_seconds(problem, tile, gpu), tile) for tile in TILES if _fits(problem, tile)]
     require(bool(choices), "the filter's window is too large for shared memory or the registers")
     seconds, tile = min(choices)
-    require(
-        coordinate_bound(g) < MAX_NARROW_COORDINATE and _blocks(problem, tile) <= MAX_BLOCKS, "indexes with 32 bits"
-    )
+    require(has_narrow_coordinates(g) and _blocks(problem, tile) <= MAX_BLOCKS, "indexes with 32 bits")
     return ConvFilterConf(
         seconds=seconds,
         scratch=book({}),

@@ -90,13 +90,10 @@ class Boxes:
         require_tma_strides(g)
         inputs, outputs = problem.gemm_channels
         whole = LINE_ALIGNMENT // self.itemsize
-        require(
-            g.groups * inputs % whole == g.groups * outputs * self.for_weights % whole == 0,
-            f"TMA needs a multiple of {whole} channels",
-        )
-        counts = (limits.coordinate_bound(g), g.x_pixels, g.y_pixels, g.weight_count)
-        largest = max(*counts, nbytes(problem.x) >> 11, nbytes(problem.y) >> 11)
-        require(largest < limits.MAX_NARROW_COORDINATE, "indexes with 32 bits")
+        is_aligned = g.groups * inputs % whole == g.groups * outputs * self.for_weights % whole == 0
+        require(is_aligned, f"TMA needs a multiple of {whole} channels")
+        counts = (g.x_pixels, g.y_pixels, g.weight_count, nbytes(problem.x) >> 11, nbytes(problem.y) >> 11)
+        require(limits.has_narrow_coordinates(g, *counts), "indexes with 32 bits")
         self.windows = tuple(map(self._window, range(3)))
         self.phases = math.prod(g.stride) if problem.kernel_pass == "backward_data" else 1
         self._pixel_bytes = g.groups * inputs * self.itemsize
@@ -105,7 +102,7 @@ class Boxes:
         self.bias_parts, self.bias_bytes = plan_bias_gradient(problem, gpu, room)
         self.part_bytes = part_bytes(g) * self.for_weights
         self.most_splits = (room - self.bias_bytes) // self.part_bytes if self.for_weights else limits.MAX_BLOCKS
-        require(self.most_splits > 0 or limit is not None, "its partial sums would pass the default bound on scratch")
+        require(self.most_splits > 0 or limit is not None, limits.TOO_MANY_PARTS)
         self._moving = problem.image_bytes / gpu.bytes_per_second * self.rates.boxes_memory_slowdown
 
     def _window(self, axis: int) -> Window:
@@ -127,9 +124,8 @@ class Boxes:
                     jobs = w_jobs * h_jobs * d_jobs
                     samples = even_block(self.g.batch, min(most_jobs // jobs, MAX_SPAN))
                     boxes = ceil_div(self.g.batch, samples) * d_boxes * h_boxes * w_boxes
-                    cost = boxes * (
-                        job_pixels * (samples * jobs + most_jobs) / 2 + samples * d_extent * h_extent * w_extent
-                    )
+                    pixels = samples * d_extent * h_extent * w_extent
+                    cost = boxes * (job_pixels * (samples * jobs + most_jobs) / 2 + pixels)
                     if cost < least:
                         best, least = Cut((samples, d, h, w), boxes, samples * jobs), cost
         return best

@@ -45,7 +45,7 @@ def _tap_table(problem: Problem, conf: ConvNarrowConf) -> dict[str, Any]:
         count, strips, along = phases[axis], load.strips if axis == 2 else 1, []
         for tap in range(g.taps[axis]):
             reach = tap * g.dilation[axis]
-            if backward:
+            if backward:  # the tap serves the one phase that brings this to a whole pixel of y
                 reach = g.pad[axis] - conf.windows[axis].first * count - reach
             turn, strip = divmod(ceil_div(reach, count), strips)
             along.append((-reach % count, tap, strip * load.strip_bytes + turn * pitch))

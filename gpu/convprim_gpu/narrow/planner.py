@@ -72,21 +72,17 @@ def _bundles(problem: Problem) -> Bundles:
 class ImageBoxes(Boxes):
     def __init__(self, problem: Problem, gpu: Gpu, limit: int | None, bundles: Bundles) -> None:
         super().__init__(problem, gpu, limit)
-        g, self.bundles = self.g, bundles
-        require(
-            g.tap_count <= MAX_TAPS and self.phases <= MAX_PHASES,
-            f"takes up to {MAX_TAPS} taps and {MAX_PHASES} phases",
-        )
-        self.line_channels = _line_channels(bundles.in_slice * bundles.inputs)
+        g, self.bundles, self.inputs = self.g, bundles, bundles.in_slice * bundles.inputs
+        fits_table = g.tap_count <= MAX_TAPS and self.phases <= MAX_PHASES
+        require(fits_table, f"takes up to {MAX_TAPS} taps and {MAX_PHASES} phases")
+        self.line_channels = _line_channels(self.inputs)
         self.weight_bytes = g.tap_count * bundles.columns * self.line_channels * 2
         self.job_cycles = g.tap_count * bundles.in_slice * bundles.steps * _wgmma_cycles(bundles.columns, self.rates)
 
     def layouts(self) -> Iterator[Layout]:
         cuts = {self.cut(JOB, jobs, self.job_cycles * 16 / self.line_channels, trims=True) for jobs in (1, 2, 4)}
         for cut in filter(None, cuts):
-            load = self.image_load(
-                cut.box, self.bundles.in_slice * self.bundles.inputs, self.line_channels, self.windows[2].step
-            )
+            load = self.image_load(cut.box, self.inputs, self.line_channels, self.windows[2].step)
             layout = Layout(JOB, cut, load, None, 0, 0, 0, 1)
             room = (self.gpu.shared_bytes - self.shared_bytes(layout)) // layout.stage_bytes
             if (teams := min(room, MAX_TEAMS)) > 0:
@@ -137,10 +133,8 @@ class WeightsBoxes(Boxes):
         self.sharer_warps = bundles.in_slice * bundles.steps * self.column_warps
         sums = 4 * self.taps * self.column_tiles
         self.resident_threads = 512 if sums <= 72 else 384 if sums <= 112 else 256
-        require(
-            sums <= MAX_WARP_SUMS and 32 * self.sharer_warps <= self.resident_threads,
-            "the sums for its filters are too many for the registers",
-        )
+        fits = sums <= MAX_WARP_SUMS and 32 * self.sharer_warps <= self.resident_threads
+        require(fits, "the sums for its filters are too many for the registers")
         mmas, reads = self.taps * self.column_tiles, 4 * self.taps + 2 * self.column_tiles
         self.step_cycles = self.sharer_warps * math.hypot(mmas * self.rates.mma_cycles, reads)
 

@@ -131,12 +131,9 @@ class CudaDevice(Device):
         if nbytes(spec) == 0:
             return
         if source.device == target.device:
-            check(
-                lib.cp_cuda_copy(
-                    *(self.context, self.reorder_kernels, len(spec.shape), spec.shape, spec.dtype.itemsize),
-                    *(source.address, source.strides, target.address, target.strides, stream),
-                )
-            )
+            views = (source.address, source.strides, target.address, target.strides)
+            shape = (len(spec.shape), spec.shape, spec.dtype.itemsize)
+            check(lib.cp_cuda_copy(self.context, self.reorder_kernels, *shape, *views, stream))
         elif source.device == "cpu":
             source = View.of_numpy(np.asarray(source.as_numpy(), spec.dtype, order="C"))
             self._transfer(source, target, spec, stream)

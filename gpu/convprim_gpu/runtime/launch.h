@@ -2,7 +2,6 @@
 #pragma once
 
 #include "convprim_gpu/runtime/driver.h"
-#include "convprim_gpu/runtime/library.h"
 
 namespace convprim {
 
@@ -70,11 +69,15 @@ inline PlainParams plain_params(const cp_geometry& g, const Tensor& x, const Ten
   p.x = on_device(x), p.y = on_device(y), p.weights = on_device(weights);
   p.batch = g.batch, p.x_channels = g.x_channels, p.y_channels = g.y_channels;
   for (int i = 0; i < 3; ++i) {
-    WindowAxis& axis = p.axes[i];
-    axis.x_size = g.x_size[i], axis.y_size = g.y_size[i], axis.taps = g.taps[i];
-    axis.stride = divisor(g.stride[i]), axis.dilation = g.dilation[i], axis.pad = g.pad[i];
-    axis.kept_first = g.kept_first[i], axis.kept_size = g.kept_size[i];
-    axis.padded_end = (axis.y_size - 1) * g.stride[i] + (axis.taps - 1) * axis.dilation + 1 - axis.pad;
+    p.axes[i] = {.x_size = g.x_size[i],
+                 .y_size = g.y_size[i],
+                 .taps = g.taps[i],
+                 .dilation = g.dilation[i],
+                 .pad = g.pad[i],
+                 .kept_first = g.kept_first[i],
+                 .kept_size = g.kept_size[i],
+                 .padded_end = (g.y_size[i] - 1) * g.stride[i] + (g.taps[i] - 1) * g.dilation[i] + 1 - g.pad[i],
+                 .stride = divisor(g.stride[i])};
   }
   return p;
 }

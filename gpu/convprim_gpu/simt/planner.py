@@ -8,7 +8,7 @@ from convprim_conf.planning import Gpu, require
 from convprim_conf.problem import Problem, ceil_div, nbytes, phase_period, round_up
 from convprim_conf.runtime import book, working_room
 from convprim_gpu.common.conf import CudaConf
-from convprim_gpu.common.limits import MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim_gpu.common.limits import MAX_BLOCKS, has_narrow_coordinates
 from convprim_gpu.common.waves import reducing_seconds, splits_to_fill, waves_of
 from convprim_gpu.common.weights import by_taps
 from convprim_gpu.rates import rates_of
@@ -72,7 +72,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
     room -= bias_bytes + (0 if limit is None else copy_bytes)
 
     split_bytes = gemm.matrices * gemm.rows * gemm.columns * itemsize
-    wide_coordinates = coordinate_bound(geometry) >= MAX_NARROW_COORDINATE
+    wide_coordinates = not has_narrow_coordinates(geometry)
     tiles = SMALL_TILES if wide_coordinates or itemsize > 4 else FLOAT32_TILES
     choices = [
         (_seconds(gemm, tile, splits, split_bytes, gpu), tile, splits)
@@ -87,13 +87,12 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
     splits = ceil_div(max(gemm.depth, 1), depth_per_split)
 
     always = {"partials": splits * split_bytes if splits > 1 else 0, "bias_sums": bias_bytes}
-    scratch = book(always, unpacked={"weights": copy_bytes})
     # The GEMM's columns are innermost.
     packed_format, packed_strides = by_taps(problem, "XOI" if problem.kernel_pass == "backward_data" else "XIO")
     a_loads, b_loads = _loads(problem, gemm)
     return ConvSimtConf(
         seconds=seconds,
-        scratch=scratch,
+        scratch=book(always, unpacked={"weights": copy_bytes}),
         packed_format=packed_format if reads_weights else None,
         blocks=_tile_count(gemm, tile) * splits,
         threads=THREADS,

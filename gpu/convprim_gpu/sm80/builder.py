@@ -70,7 +70,7 @@ def _band(band: Band, patch: Patch, axis: int, size: int) -> Any:
 def _boxes(conf: ConvSm80Conf) -> dict[str, Any]:
     samples, *box = conf.layout.tiling.box
     boxes = [ceil_div(band.pixels, side) for band, side in zip(conf.product.bands, box, strict=True)]
-    step = [conf.splits]
+    step = [conf.splits]  # as a number of samples, and of boxes along each axis
     for count in reversed(boxes):
         step[:1] = divmod(step[0], count)
     each, longer = divmod(conf.layout.tiling.boxes, conf.splits)

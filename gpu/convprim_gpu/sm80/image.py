@@ -46,9 +46,8 @@ class ImageProduct(Product):
                 found.add((min(self.pieces, power_of_two(min(16, room // stages))), stages))
         for pieces, count in found:
             if self.taps * pieces <= MAX_CHUNK_PIECES:
-                yield Layout(
-                    warps, bundles, tiling, patches.lay_out(tiling, self.merged_taps, pieces, bundles), None, count
-                )
+                patch = patches.lay_out(tiling, self.merged_taps, pieces, bundles)
+                yield Layout(warps, bundles, tiling, patch, None, count)
 
     def registers(self, layout: Layout) -> int:
         warps = layout.warps
@@ -86,9 +85,8 @@ class ImageProduct(Product):
         warps, chunks = layout.warps, self.chunks(layout)
         steps = chunks * self.chunk_steps(layout)
         pieces = chunks * layout.patch.bundle_pieces * layout.block_bundles * layout.tiling.patch_pixels
-        mmas, accesses, instructions, l2_bytes, barriers, awaited, total = self.work(
-            warps, steps, [(pieces, self.gather)], layout.stages, chunks
-        )
+        before_stores = self.work(warps, steps, [(pieces, self.gather)], layout.stages, chunks)
+        mmas, accesses, instructions, l2_bytes, barriers, awaited, total = before_stores
         sums = warps.tile_rows * warps.tile_columns
         instructions += 100 * total + sums * (0.02 + 1.4 / self.out_vector)
         l2_bytes += steps * warps.tile_columns * 32 * self.planes + sums * self.itemsize

@@ -23,7 +23,7 @@ struct PatchParams {
   SmallDivisor bundle_pieces;
   int sample_pitch, piece_pitch, plane_pitch;
   // A job is a piece, a w and a first line, the piece being nearest if the lanes run along the channels.
-  SmallDivisor near_lanes, far_lanes;
+  SmallDivisor near_lanes, far_lanes;  // the launcher swaps them if not
   int lines, line_step, jobs;
   PER_CALL bool lanes_along_channels, has_dense_lines;
 };

@@ -10,7 +10,6 @@ from convprim_conf.runtime import WORKING_BYTES, book, working_room
 from convprim_gpu.common import limits
 from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limbs import limb_count, limb_products
-from convprim_gpu.common.limits import MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound, require_tensor_core_types
 from convprim_gpu.common.waves import reducing_seconds, splits_to_fill
 from convprim_gpu.common.weights import part_bytes, plain_format, plain_strides, with_derived
 from convprim_gpu.rates import rates_of
@@ -37,16 +36,14 @@ class ConvSm80Conf(CudaConf):
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     g = problem.geometry
     AMPERE_AND_LATER.require(gpu)
-    require_tensor_core_types(problem)
+    limits.require_tensor_core_types(problem)
     reach = max(taps * dilation + stride for taps, dilation, stride in zip(g.taps, g.dilation, g.stride, strict=True))
-    counts = (coordinate_bound(g), g.batch, max(g.x_pixels, g.y_pixels) >> 8, g.columns, g.y_channels)
-    require(max(counts) < MAX_NARROW_COORDINATE and reach <= MAX_REACH, "indexes with 32 bits")
-    require(
-        problem.kernel_pass != "backward_data" or math.prod(g.stride) <= MAX_FOLD,
-        f"takes up to {MAX_FOLD} phases of a stride",
-    )
+    counts = (g.batch, max(g.x_pixels, g.y_pixels) >> 8, g.columns, g.y_channels)
+    require(limits.has_narrow_coordinates(g, *counts) and reach <= MAX_REACH, "indexes with 32 bits")
+    phases = math.prod(g.stride) if problem.kernel_pass == "backward_data" else 1
+    require(phases <= MAX_FOLD, f"takes up to {MAX_FOLD} phases of a stride")
     conf = (_plan_weights if problem.pass_ == "backward_weights" else _plan_image)(problem, gpu, limit)
-    require(conf.blocks <= MAX_BLOCKS, "needs more thread blocks than CUDA can launch")
+    require(conf.blocks <= limits.MAX_BLOCKS, "needs more thread blocks than CUDA can launch")
     return conf
 
 
@@ -89,10 +86,8 @@ def _conf(product: ImageProduct | WeightsProduct, layout: Layout, **own: Any) ->
 
 def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     product = ImageProduct(problem, gpu)
-    seconds, layout, resident = min(
-        (_seconds(product, layout, product.cycles(layout, resident)), layout, resident)
-        for layout, resident in _fitting(product)
-    )
+    choices = [(_seconds(product, own, product.cycles(own, count)), own, count) for own, count in _fitting(product)]
+    seconds, layout, resident = min(choices)
     splits, warps, column_tiles = product.splits(layout, resident), layout.warps, product.column_tiles(layout)
     # The kernel fetches up to two steps ahead, so there are two to spare.
     derived_bytes = (product.weight_steps(layout) + 2) * product.planes * warps.column_tiles * 256
@@ -102,16 +97,9 @@ def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     name = f"{problem.kernel_pass} fragments {form}{problem.weights_adjustment}"
     copy = plain_format(problem)._replace(holds_zero_point=True)
     packed_format, derived_offset = with_derived(problem, copy, name, derived_bytes)
-    return _conf(
-        product,
-        layout,
-        seconds=max(seconds, rates_of(gpu).sm80_host_seconds),
-        scratch=book({}, unpacked={"derived": derived_bytes}),
-        packed_format=packed_format,
-        blocks=splits * column_tiles,
-        splits=splits,
-        derived_offset=derived_offset,
-    )
+    seconds, scratch = max(seconds, rates_of(gpu).sm80_host_seconds), book({}, unpacked={"derived": derived_bytes})
+    own = {"blocks": splits * column_tiles, "splits": splits, "derived_offset": derived_offset}
+    return _conf(product, layout, seconds=seconds, scratch=scratch, packed_format=packed_format, **own)
 
 
 def _plan_weights(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
@@ -127,9 +115,7 @@ def _plan_weights(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf
             choices.append((seconds + reducing_seconds(splits * split_bytes, gpu), layout, splits))
     seconds, layout, splits = min(choices)
     partial_bytes = splits * layout.warps.depths * part_bytes(problem.geometry)
-    require(
-        limit is not None or partial_bytes <= WORKING_BYTES, "its partial sums would pass the default bound on scratch"
-    )
+    require(limit is not None or partial_bytes <= WORKING_BYTES, limits.TOO_MANY_PARTS)
     scratch, blocks = book({"partials": partial_bytes, "bias_sums": bias_bytes}), product.tiles(layout) * splits
     own = {"blocks": blocks, "splits": splits, "bias_parts": bias_parts}
     return _conf(product, layout, seconds=seconds, scratch=scratch, packed_format=None, **own)

@@ -85,9 +85,8 @@ class Product(ABC):
         self.pieces = ceil_div(bundle_inputs * self.merged_taps, PIECE_VALUES)
         self.is_channels_first = not problem.channels_last and g.groups * max(g.x_channels, g.y_channels) > 1
         row_cost = 1 + self.taps * self.columns // 128 + self.columns // (PIECE_VALUES * self.pieces)
-        self.tilings = patches.Tilings(
-            patch_bands, g.batch, row_cost, CHANNELS_FIRST_LINE_COST if self.is_channels_first else 1
-        )
+        line_cost = CHANNELS_FIRST_LINE_COST if self.is_channels_first else 1
+        self.tilings = patches.Tilings(patch_bands, g.batch, row_cost, line_cost)
         self.limbs = limb_count(problem)
         self.planes, self.products = max(1, self.limbs), limb_products(self.limbs)
         self.itemsize = problem.src.dtype.itemsize
@@ -167,9 +166,8 @@ class Product(ABC):
                 rounds = math.ceil(pieces / chunks / (PIECES_IN_FLIGHT * warps.total))
                 awaited += rounds * (2 if gather == "channels" else 1)
         awaited = chunks * max(awaited, stages == 1)
-        return BoxWork(
-            count * tiles * self.products, accesses, instructions, l2_bytes, chunks * (3 - stages), awaited, warps.total
-        )
+        mmas, barriers = count * tiles * self.products, chunks * (3 - stages)
+        return BoxWork(mmas, accesses, instructions, l2_bytes, barriers, awaited, warps.total)
 
     def run_bytes(self, layout: Layout) -> float:
         """How much of the image a block reads in one place."""

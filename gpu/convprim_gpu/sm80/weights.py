@@ -31,16 +31,13 @@ class WeightsProduct(Product):
                 yield Layout(warps, bundles, tiling, patch, y_patch, self.stages)
 
     def _warps(self) -> set[tuple[Warps, int, int]]:
-        found = set()
+        found, fewest_pixels = set(), self.tilings.best(BOX_PIXELS[0]).patch_pixels
         most_tiles = {1: 25, 2: 11, 4: 9 if self.planes == 1 else 5}[self.warp_tiles]
         for bundles, column_warps in self.column_splits():
             room = MAX_WARPS // column_warps
-            piece_bytes = (
-                self.stages * self.planes * bundles * PIECE_BYTES * self.tilings.best(BOX_PIXELS[0]).patch_pixels
-            )
-            fitting = max(
-                1, min(16, max(2, 2 * room * most_tiles // self.taps), self.gpu.shared_bytes * 2 // 5 // piece_bytes)
-            )
+            piece_bytes = self.stages * self.planes * bundles * PIECE_BYTES * fewest_pixels
+            by_memory = self.gpu.shared_bytes * 2 // 5 // piece_bytes
+            fitting = max(1, min(16, max(2, 2 * room * most_tiles // self.taps), by_memory))
             pieces = self.pieces if self.pieces <= fitting else power_of_two(fitting)
             tiles = even_block(self.chunk_tiles(pieces), room * most_tiles)
             for row_warps in {ceil_div(tiles, most_tiles), min(room, ceil_div(tiles, max(2, most_tiles // 2)))}:
@@ -54,9 +51,8 @@ class WeightsProduct(Product):
     def registers(self, layout: Layout) -> int:
         warps = layout.warps
         loading = 52 if layout.stages > 1 else 88
-        return warps.row_tiles * (4 * warps.column_tiles + 1) + max(
-            loading, self.planes * (2 * warps.column_tiles + 8) + 24
-        )
+        multiplying = self.planes * (2 * warps.column_tiles + 8) + 24
+        return warps.row_tiles * (4 * warps.column_tiles + 1) + max(loading, multiplying)
 
     def chunk_steps(self, layout: Layout) -> int:
         """They run over a box."""

@@ -62,9 +62,8 @@ def book_scratch(
             is_aligned = pixel_bytes(problem)[name] % LINE_ALIGNMENT == 0
             (strided if problem.channels_last and is_aligned else copied)[name] = size
     as_packed = problem.kernel_pass == "forward" and problem.weights_layout in ("OXI", "IXO") and not problem.flip
-    (strided if as_packed and weights.copy_bytes == nbytes(problem.weights) else unpacked)["weights"] = (
-        weights.copy_bytes
-    )
+    is_in_place = as_packed and weights.copy_bytes == nbytes(problem.weights)
+    (strided if is_in_place else unpacked)["weights"] = weights.copy_bytes
     copies = [(size, nbytes(getattr(problem, name))) for name, size in copied.items()]
     scratch = book(always | copied, unpacked=unpacked, strided=strided)
     # Graphs may capture channels-first views on the other tensor-core plans, so they must on this one.

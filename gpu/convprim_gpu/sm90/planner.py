@@ -10,7 +10,7 @@ from convprim_conf.problem import BYTES, FLOAT32, HALVES, Problem, ceil_div, nby
 from convprim_conf.runtime import WORKING_BYTES, working_room
 from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limbs import limb_count, limb_products
-from convprim_gpu.common.limits import require_tensor_core_types
+from convprim_gpu.common.limits import TOO_MANY_PARTS, require_tensor_core_types
 from convprim_gpu.common.weights import REDUCE_VECTOR, part_bytes
 from convprim_gpu.hopper.tma import LINE_ALIGNMENT, WARPGROUP, padded_image_bytes
 from convprim_gpu.rates import rates_of
@@ -77,20 +77,17 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
     _require_addressable(problem, operands, (sliding or plain).gemm)
     weights = weights_format(problem, operands)
 
-    bare, copies = book_scratch(problem, operands, plain.store, weights, {})
+    scratch, copies = book_scratch(problem, operands, plain.store, weights, {})
     padding_bytes = sum(padded - size for padded, size in copies)
     # 16-bit problems may pass the default bound, but only as a last resort.
     is_bounded = limit is not None or padding_bytes <= WORKING_BYTES // 2
     require(is_bounded or operands.itemsize == 2, PADS_TOO_FAR)
-    room = working_room(limit) - (min(padding_bytes, WORKING_BYTES // 2) if limit is None else bare.nbytes)
+    room = working_room(limit) - (min(padding_bytes, WORKING_BYTES // 2) if limit is None else scratch.nbytes)
     bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
     limb_bytes, splitting_seconds = _splitting_ahead(problem, operands, gpu, room - bias_bytes)
     operands = operands._replace(splits_ahead=limb_bytes > 0)
     most_parts = (room - bias_bytes - limb_bytes) // part_bytes(g) if operands.sums_pixels else 1
-    require(
-        most_parts > 0 or limit is not None or not operands.splits_b,
-        "its partial sums would pass the default bound on scratch",
-    )
+    require(most_parts > 0 or limit is not None or not operands.splits_b, TOO_MANY_PARTS)
 
     takes_tails = g.groups == 1 and g.x_channels % REDUCE_VECTOR == 0
     scheduler = Scheduler(operands, gpu, _moved_bytes(problem), part_bytes(g), most_parts, takes_tails)
@@ -104,6 +101,8 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
     schedule, walk = min(choices, key=lambda choice: choice[0].seconds)
     tile, reduces = schedule.tile, schedule.parts > 1 or operands.needs_reducing(schedule.tile)
     always = {"partials": reduces * schedule.parts * part_bytes(g), "y_limbs": limb_bytes, "bias_sums": bias_bytes}
+    if walk is sliding or any(always.values()):
+        scratch, _ = book_scratch(problem, operands, walk.store, weights, always)
 
     # Room to align the stages, three barriers for each, and two outgoing slabs for each consumer.
     outbox_bytes = tile.consumers * 2 * tiles.SLAB_ROWS * tiles.LINE_BYTES
@@ -113,9 +112,7 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
     copying = sum(rates.launch_seconds + rates.sm90_reorder_passes * size / gpu.bytes_per_second for size, _ in copies)
     return ConvSm90Conf(
         seconds=schedule.seconds + splitting_seconds + deriving + copying,
-        scratch=book_scratch(problem, operands, walk.store, weights, always)[0]
-        if walk is sliding or any(always.values())
-        else bare,
+        scratch=scratch,
         packed_format=weights.packed_format,
         penalty=None if is_bounded else Penalty(LAST_RESORT_PENALTY * schedule.seconds, PADS_TOO_FAR),
         schedule=schedule,
@@ -229,9 +226,8 @@ def _require_addressable(problem: Problem, operands: Operands, gemm: Gemm) -> No
     if operands.sums_pixels:
         require(g.batch > 0, "TMA can't describe an empty batch")
         step = LINE_ALIGNMENT // operands.itemsize
-        require(
-            g.groups == 1 or channels % step == columns % step == 0, f"groups need a multiple of {step} channels each"
-        )
+        is_aligned = channels % step == columns % step == 0
+        require(g.groups == 1 or is_aligned, f"groups need a multiple of {step} channels each")
     else:
         # A stage would otherwise read into the next group, whose NaN would survive a weight of zero.
         step = operands.depth
