@@ -1,6 +1,5 @@
 // What the cuda:depthwise kernels share. A thread has kVector channels and one job of each box, and neighbouring lanes
-// have neighbouring channels. Also given by builder.py: kVector, kTaps, kStride, kDilation, kLead and
-// kResidentThreads.
+// have neighbouring channels. Also given by builder.py: kVector, kTaps, kStride, kDilation, kLead and kResidentThreads.
 #pragma once
 
 #include "convprim_gpu/common/channels.cuh"
