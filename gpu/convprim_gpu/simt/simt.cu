@@ -17,17 +17,19 @@ constexpr int kTilesPerTable = kTableDepth / kTileDepth;
 constexpr int kStagedRows = 64;  // finished sums leave through shared memory, this many rows at a time
 
 struct Shared {
+  struct Loop {
+    alignas(16) Wide a[2][kTileDepth][kTileRows + kBankShift];
+    alignas(16) Wide b[2][kTileDepth][kTileColumns + kBankShift];
+    Step rows[kTileRows];
+    Step depths[2 * kTableDepth];
+  };
+  struct Finish {
+    alignas(16) Wide sums[kStagedRows][kTileColumns + kBankShift];
+    OutRow rows[kTileRows];
+  };
   union {
-    struct {
-      alignas(16) Wide a[2][kTileDepth][kTileRows + kBankShift];
-      alignas(16) Wide b[2][kTileDepth][kTileColumns + kBankShift];
-      Step rows[kTileRows];
-      Step depths[2 * kTableDepth];
-    } loop;
-    struct {
-      alignas(16) Wide sums[kStagedRows][kTileColumns + kBankShift];
-      OutRow rows[kTileRows];
-    } finish;
+    Loop loop;
+    Finish finish;
   };
   Phase phase;
 };
