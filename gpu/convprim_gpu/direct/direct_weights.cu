@@ -2,6 +2,7 @@
 // [part][tap][x channel of the group][y channel], and direct_reduce adds the parts in a fixed order.
 // Also given by builder.py: kWarpsShareTaps, under which a warp's lanes take neighbouring runs and make one part.
 #include "convprim_gpu/direct/direct_window.cuh"
+#include "convprim_gpu/reductions/parts.cuh"
 
 constexpr int kLanesPerPart = kWarpsShareTaps ? 32 : 1;
 
@@ -65,24 +66,12 @@ extern "C" __global__ void __launch_bounds__(kDirectThreads) direct_sums(const _
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kReducedCells* kReducers)
-    direct_reduce(const __grid_constant__ DirectParams p) {
-  __shared__ Wide sums[kReducers][kReducedCells];
-  const int own = threadIdx.x % kReducedCells, reducer = threadIdx.x / kReducedCells;
-  const int cell = blockIdx.x * kReducedCells + own;
-  Wide sum = 0;
-#pragma unroll 8
-  for (i64 part = reducer; cell < p.cells && part < p.parts.divisor; part += kReducers) {
-    sum += static_cast<const Wide*>(p.partials)[part * p.cells + cell];
-  }
-  sums[reducer][own] = sum;
-  __syncthreads();
-  if (reducer > 0 || cell >= p.cells) return;
-  for (int other = 1; other < kReducers; ++other) sum += sums[other][own];
-  const int filters = p.out_blocks * kOutVector, channel = cell / filters % p.a_channels,
-            tap = cell / filters / p.a_channels;
+REDUCE_KERNEL direct_reduce(const __grid_constant__ Parts parts, const __grid_constant__ DirectParams p) {
+  Reduction<Wide> own{parts};
+  if (!own.add_up(parts.count)) return;
+  const int cell = own.cell, filters = p.out_blocks * kOutVector;
+  const int channel = cell / filters % p.a_channels, tap = cell / filters / p.a_channels;
   const Position<int> place{cell % filters,
                             {tap / kTapsOn<2> / kTapsOn<1>, tap / kTapsOn<2> % kTapsOn<1>, tap % kTapsOn<2>}};
-  Out& out = reinterpret_cast<Out*>(p.out.data)[place.offset_in(p.out) + channel * p.out.stride[1]];
-  out = Out(p.accumulate ? sum + Wide(out) : sum);
+  store_gradient(p.out, p.accumulate, place.offset_in(p.out) + channel * p.out.stride[1], own.sums.at[0]);
 }

@@ -1,4 +1,5 @@
 // Launches cuda:direct.
+#include "convprim_gpu/reductions/launch.h"
 #include "convprim_gpu/common/epilogue.h"
 #include "convprim_gpu/direct/params.h"
 
@@ -17,7 +18,8 @@ static void run(const CudaCall& call) {
   p.out = on_device(call.weights());
   p.partials = call.region<void>(call.plan.partials);
   call.launch_sums(p);
-  launch(call.plan.reduce, ceil_div(p.cells, kReducedCells), kReducedCells * kReducers, 0, call.stream, p);
+  const Parts parts{.data = p.partials, .cells = p.cells, .pitch = p.cells, .count = int(p.parts.divisor)};
+  launch_reduction(call.plan.reduce, parts, 1, call.stream, p);
 }
 
 extern "C" CP_EXPORT const cp_launcher cp_cuda_direct{.run = run};

@@ -6,8 +6,6 @@
 namespace convprim {
 
 constexpr int kDirectThreads = 128;
-// A block of direct_reduce takes one sector's worth of weights, and its threads share out the parts.
-constexpr int kReducedCells = 8, kReducers = 64;
 
 // `a` is the image that windows slide over. Backward-weights reads y as `b`, and `out_size` is then y's.
 struct DirectParams {

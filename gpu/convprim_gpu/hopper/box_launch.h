@@ -4,6 +4,7 @@
 #include "convprim_gpu/common/epilogue.h"
 #include "convprim_gpu/hopper/box_params.h"
 #include "convprim_gpu/hopper/tensor_map.h"
+#include "convprim_gpu/reductions/launch.h"
 
 namespace convprim {
 

@@ -1,14 +1,6 @@
 // Sums grad_dst over its pixels in two steps, in a fixed order. Given by bias_gradient.py: the types In, Out and Wide.
 #include "convprim_gpu/common/channels.cuh"
-#include "convprim_gpu/reductions/params.h"
-
-// Adds up one column of a block's table in shared memory.
-__device__ Wide column_sum(const Wide* table, int rows, int columns, int column) {
-  Wide sum = 0;
-#pragma unroll 16
-  for (int row = 0; row < rows; ++row) sum += table[row * columns + column];
-  return sum;
-}
+#include "convprim_gpu/reductions/parts.cuh"
 
 // A thread loads runs of adjacent channels where those are adjacent in memory, and else runs of adjacent pixels.
 template <bool kAlongChannels>
@@ -48,8 +40,10 @@ __device__ void sum_part(const BiasGradientParams& p, Wide* table) {
   }
   __syncthreads();
   if (threadIdx.x >= kChannels || first_channel + threadIdx.x >= p.channels) return;
-  static_cast<Wide*>(p.partials)[part * p.channels + first_channel + threadIdx.x] =
-      column_sum(table, kPixels, kChannels, threadIdx.x);
+  Wide sum = 0;
+#pragma unroll 16
+  for (int pixel = 0; pixel < kPixels; ++pixel) sum += table[pixel * kChannels + threadIdx.x];
+  static_cast<Wide*>(p.partials)[part * p.channels + first_channel + threadIdx.x] = sum;
 }
 
 extern "C" __global__ void __launch_bounds__(kBiasThreads) bias_partials(const __grid_constant__ BiasGradientParams p) {
@@ -57,21 +51,8 @@ extern "C" __global__ void __launch_bounds__(kBiasThreads) bias_partials(const _
   p.runs_along_channels ? sum_part<true>(p, table) : sum_part<false>(p, table);
 }
 
-extern "C" __global__ void __launch_bounds__(kBiasThreads) bias_total(const __grid_constant__ BiasGradientParams p) {
-  constexpr int kChannels = kBiasNarrowBlock, kSlices = kBiasThreads / kChannels;
-  __shared__ Wide table[kBiasThreads];  // [slice of the parts][channel]
-  const i64 channel = i64(blockIdx.x) * kChannels + threadIdx.x % kChannels;
-  const int parts = channel < p.channels ? p.parts : 0;
-  Wide sum = 0;
-#pragma unroll 8
-  for (int part = threadIdx.x / kChannels; part < parts; part += kSlices) {
-    sum += static_cast<const Wide*>(p.partials)[part * p.channels + channel];
-  }
-  table[threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.x >= kChannels || channel >= p.channels) return;
-  sum = column_sum(table, kSlices, kChannels, threadIdx.x);
-  Out& out = reinterpret_cast<Out*>(p.grad_bias.data)[channel * p.grad_bias.stride[1]];
-  if (p.accumulates) sum += Wide(out);
-  out = Out(sum);
+REDUCE_KERNEL bias_total(const __grid_constant__ Parts parts, const __grid_constant__ BiasGradientParams p) {
+  Reduction<Wide> own{parts};
+  if (!own.add_up(parts.count)) return;
+  store_gradient(p.grad_bias, p.accumulates, own.cell * p.grad_bias.stride[1], own.sums.at[0]);
 }

@@ -19,13 +19,19 @@ struct BiasGradientParams {
 
 constexpr int kReduceThreads = 256, kReduceVector = 4;
 
+// Partial sums, as [part][cell].
+struct Parts {
+  const void* data;
+  i64 cells, pitch;
+  int count;
+  int lanes_log2 = 0;  // of a block, which `launch_reduction` chooses
+};
+
 struct ReduceParams {
   PlainParams plain;
-  const float* partials;
-  i64 cells, part_pitch;
   Divisor channels, taps[3], filter_size;
   i64 first_tail_cell;  // of each filter; from there on there are `tail_parts`
-  int parts, tail_parts, lanes_log2;
+  int tail_parts;
   bool accumulates;
 };
 

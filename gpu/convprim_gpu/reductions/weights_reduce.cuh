@@ -1,26 +1,15 @@
-// The second step of backward-weights, except in cuda:simt and cuda:direct: adds up
-// [part][y channel][tap][x channel of the group] in a fixed order. A block takes a run of weights, kReduceVector to a
-// thread, and its other threads share out the parts.
+// The second step of backward-weights on tensor cores and over boxes: adds up
+// [part][y channel][tap][x channel of the group].
 // Given by the builder: kCorrects, if a sum may be wrongly not finite.
 #pragma once
 
 #include "convprim_gpu/common/channels.cuh"
 #include "convprim_gpu/common/limbs.cuh"
 #include "convprim_gpu/common/plain_sums.cuh"
-#include "convprim_gpu/reductions/params.h"
+#include "convprim_gpu/reductions/parts.cuh"
 
-__device__ inline void store_gradient(const DeviceTensor& gradients, bool accumulates, i64 offset, float sum) {
-  Out& out = reinterpret_cast<Out*>(gradients.data)[offset];
-  out = Out(accumulates ? sum + float(out) : sum);
-}
-
-__device__ inline int parts_of(const ReduceParams& p, i64 cell) {
-  return p.tail_parts == p.parts || peel(cell, p.filter_size) < p.first_tail_cell ? p.parts : p.tail_parts;
-}
-
-using WeightSums = Pack<float, kReduceVector>;
-
-__device__ inline void store_gradients(const ReduceParams& p, i64 first_cell, WeightSums sums) {
+__device__ inline void store_gradients(const Parts& parts, const ReduceParams& p, i64 first_cell,
+                                       Pack<float, kReduceVector> sums) {
   const DeviceTensor& gradients = p.plain.weights;
   bool has_doubts = false;
   UNROLL for (float& sum : sums.at) has_doubts |= is_doubtful(sum = without_lift(sum));
@@ -31,42 +20,25 @@ __device__ inline void store_gradients(const ReduceParams& p, i64 first_cell, We
     return store_channels(gradients, first, sums);
   }
 #pragma unroll 1
-  for (i64 cell = first_cell; cell < lesser(first_cell + kReduceVector, p.cells); ++cell) {
+  for (i64 cell = first_cell; cell < lesser(first_cell + kReduceVector, parts.cells); ++cell) {
     float sum = sums.at[0];
     UNROLL for (int i = 1; i < kReduceVector; ++i) sums.at[i - 1] = sums.at[i];
     channel = peel(index = cell, p.channels);
     tap = Position<int>::of_pixel(index, p.taps[0], p.taps[1], p.taps[2]);
     if (kCorrects && is_doubtful(sum)) {
       // Where the parts follow the samples, the first doubtful one is close to a NaN that ends the loop.
+      const float* partials = static_cast<const float*>(parts.data) + cell;
       int part = 0;
-      while (part < p.parts - 1 && !is_doubtful(p.partials[part * p.part_pitch + cell])) ++part;
-      sum = plain_weight_sum<double>(p.plain, tap, channel, part * p.plain.batch / p.parts);
+      while (part < parts.count - 1 && !is_doubtful(partials[part * parts.pitch])) ++part;
+      sum = plain_weight_sum<double>(p.plain, tap, channel, part * p.plain.batch / parts.count);
     }
     store_gradient(gradients, p.accumulates, tap.offset_in(gradients) + channel * gradients.stride[1], sum);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kReduceThreads) weights_reduce(const __grid_constant__ ReduceParams p) {
-  __shared__ WeightSums shares[kReduceThreads];
-  const int lanes = 1 << p.lanes_log2, sharers = kReduceThreads >> p.lanes_log2;
-  const i64 cell = (i64(blockIdx.x) * lanes + (threadIdx.x & lanes - 1)) * kReduceVector;
-  WeightSums sums{};
-  if (cell < p.cells) {
-    const int parts = parts_of(p, cell);
-#pragma unroll 8
-    for (int part = threadIdx.x >> p.lanes_log2; part < parts; part += sharers) {
-      const auto more = *reinterpret_cast<const WeightSums*>(p.partials + part * p.part_pitch + cell);
-      UNROLL for (int i = 0; i < kReduceVector; ++i) sums.at[i] += more.at[i];
-    }
-  }
-  if (sharers > 1) {
-    shares[threadIdx.x] = sums;
-    __syncthreads();
-#pragma unroll 8
-    for (int sharer = 1; threadIdx.x < lanes && sharer < sharers; ++sharer) {
-      const WeightSums more = shares[sharer * lanes + threadIdx.x];
-      UNROLL for (int i = 0; i < kReduceVector; ++i) sums.at[i] += more.at[i];
-    }
-  }
-  if (threadIdx.x < lanes && cell < p.cells) store_gradients(p, cell, sums);
+REDUCE_KERNEL weights_reduce(const __grid_constant__ Parts parts, const __grid_constant__ ReduceParams p) {
+  Reduction<float, kReduceVector> own{parts};
+  i64 filter = own.cell;
+  const bool is_tail = p.tail_parts != parts.count && peel(filter, p.filter_size) >= p.first_tail_cell;
+  if (own.add_up(is_tail ? p.tail_parts : parts.count)) store_gradients(parts, p, own.cell, own.sums);
 }

@@ -42,10 +42,6 @@ void copy_strided(const cp_reorder_kernels& kernels, int rank, const int64_t* sh
                   cp_stream stream);
 void pack_weights(const cp_cuda_plan& plan, const Tensor& weights, void* packed, cp_stream stream);
 
-void run_bias_gradient(const CudaCall& call);
-// From `first_tail_cell` on, each filter has `extra_parts` more.
-void run_weights_reduce(const CudaCall& call, int parts, i64 part_pitch, i64 first_tail_cell = 0, int extra_parts = 0);
-
 inline Divisor divisor(int64_t value) {
   const int shift = value > 1 ? 64 - __builtin_clzll(value - 1) : 0;
   const u64 quotient = (static_cast<unsigned __int128>(1) << (63 + shift)) / greater<int64_t>(value, 1);

@@ -3,6 +3,7 @@
 #include <memory>
 #include <new>
 
+#include "convprim_gpu/reductions/launch.h"
 #include "convprim_gpu/runtime/launch.h"
 #include "convprim_gpu/runtime/reorder.h"
 

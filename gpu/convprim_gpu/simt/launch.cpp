@@ -1,4 +1,5 @@
 // Launches cuda:simt.
+#include "convprim_gpu/reductions/launch.h"
 #include "convprim_gpu/common/epilogue.h"
 #include "convprim_gpu/simt/params.h"
 
@@ -31,7 +32,8 @@ static void run(const CudaCall& call) {
   if (backward_weights && problem.accumulate) epilogue.steps[0].operand = p.out;
   call.launch_sums(p, epilogue);
   const i64 cells = p.groups.divisor * p.phases.divisor * p.rows.divisor * p.columns.divisor;
-  if (p.splits > 1) launch(call.plan.reduce, ceil_div(cells, kSimtThreads), kSimtThreads, 0, call.stream, p, epilogue);
+  const Parts parts{.data = p.partials, .cells = cells, .pitch = cells, .count = p.splits};
+  if (p.splits > 1) launch_reduction(call.plan.reduce, parts, 1, call.stream, p, epilogue);
 }
 
 extern "C" CP_EXPORT const cp_launcher cp_cuda_simt{.run = run};

@@ -5,6 +5,7 @@
 // warp's lanes run along the depth.
 #include "convprim_gpu/common/epilogue.cuh"
 #include "convprim_gpu/common/plain_sums.cuh"
+#include "convprim_gpu/reductions/parts.cuh"
 #include "convprim_gpu/simt/simt_addressing.cuh"
 
 constexpr bool kIsQuantised = kSame<Wide, u32>;  // unsigned, since int32 sums must wrap
@@ -277,19 +278,16 @@ extern "C" __global__ void __launch_bounds__(kSimtThreads, 2)
   write(p, chain, shared, sums);
 }
 
-// Split-K's second step: one thread for each output adds the splits in order.
-extern "C" __global__ void __launch_bounds__(kSimtThreads)
-    simt_reduce(const __grid_constant__ SimtParams p, const __grid_constant__ Chain::Params chain) {
-  const i64 cells = p.groups.divisor * p.phases.divisor * p.rows.divisor * p.columns.divisor;
-  const i64 cell = i64(blockIdx.x) * kSimtThreads + threadIdx.x;
-  if (cell >= cells) return;
-  i64 group = cell;
+// Split-K's second step.
+REDUCE_KERNEL simt_reduce(const __grid_constant__ Parts parts, const __grid_constant__ SimtParams p,
+                          const __grid_constant__ Chain::Params chain) {
+  Reduction<Wide> own{parts};
+  if (!own.add_up(parts.count)) return;
+  i64 group = own.cell;
   const i64 column = peel(group, p.columns), row_index = peel(group, p.rows), phase = peel(group, p.phases);
   const OutRow row = out_row(p, phase, row_index);
   if (!row.exists) return;
-  Wide sum = 0;
-#pragma unroll 16
-  for (int split = 0; split < p.splits; ++split) sum += static_cast<const Wide*>(p.partials)[split * cells + cell];
+  Wide& sum = own.sums.at[0];
   if (kCorrects) correct(p.plain, row.place, group, column, is_nan(sum), sum);
   store(p, chain, row, group, column, sum);
 }

@@ -1,4 +1,5 @@
 // Launches cuda:sm80.
+#include "convprim_gpu/reductions/launch.h"
 #include "convprim_gpu/common/epilogue.h"
 #include "convprim_gpu/sm80/params.h"
 

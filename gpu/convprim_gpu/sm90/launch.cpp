@@ -1,4 +1,5 @@
 // Launches cuda:sm90.
+#include "convprim_gpu/reductions/launch.h"
 #include "convprim_gpu/common/epilogue.h"
 #include "convprim_gpu/hopper/tensor_map.h"
 #include "convprim_gpu/sm90/params.h"

@@ -1,6 +1,4 @@
-// Launches the bias gradient.
-#include "convprim_gpu/reductions/params.h"
-#include "convprim_gpu/runtime/launch.h"
+#include "convprim_gpu/reductions/launch.h"
 
 namespace convprim {
 namespace {
@@ -37,7 +35,24 @@ void run_bias_gradient(const CudaCall& call) {
   p.partials = call.region<void>(plan.bias.bias_sums);
   const int block_channels = p.runs_along_channels ? kBiasWideBlock : kBiasNarrowBlock;
   launch(plan.bias.partials, ceil_div(p.channels, block_channels) * p.parts, kBiasThreads, 0, call.stream, p);
-  launch(plan.bias.total, ceil_div(p.channels, kBiasNarrowBlock), kBiasThreads, 0, call.stream, p);
+  const Parts parts{.data = p.partials, .cells = p.channels, .pitch = p.channels, .count = p.parts};
+  launch_reduction(plan.bias.total, parts, 1, call.stream, p);
+}
+
+void run_weights_reduce(const CudaCall& call, int count, i64 part_pitch, i64 first_tail_cell, int extra_parts) {
+  const cp_geometry& g = call.problem.geometry;
+  ReduceParams p{.plain = plain_params(g, call.x(), call.y(), call.weights()),
+                 .channels = divisor(g.x_channels),
+                 .taps = {divisor(g.taps[0]), divisor(g.taps[1]), divisor(g.taps[2])},
+                 .filter_size = divisor(volume(g.taps) * g.x_channels),
+                 .first_tail_cell = first_tail_cell,
+                 .tail_parts = count + extra_parts,
+                 .accumulates = call.problem.accumulate != 0};
+  p.plain.weights = on_device(call.weights(), kReduceVector);
+  p.plain.weights.takes_vectors &= g.x_channels % kReduceVector == 0;
+  const void* partials = call.region<void>(call.plan.partials);
+  const Parts parts{.data = partials, .cells = weight_count(g), .pitch = part_pitch, .count = count};
+  launch_reduction(call.plan.reduce, parts, kReduceVector, call.stream, p);
 }
 
 }  // namespace convprim
