@@ -10,6 +10,7 @@ from convprim_conf.problem import FLOATS, Problem, ceil_div
 from convprim_conf.runtime import book, working_room
 from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limits import MAX_UNROLLED_PRODUCTS, has_narrow_coordinates
+from convprim_gpu.common.waves import splits_to_fill
 from convprim_gpu.common.weights import by_taps
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
@@ -148,8 +149,8 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
         bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
         part_bytes, lanes = problem.wide_weight_bytes, 32 if near_blocks == 1 else 1
         part_threads = out_blocks * walk.lines(block) * lanes
-        wanted = ceil_div(THREADS_PER_MULTIPROCESSOR * gpu.multiprocessors, part_threads)
-        parts = max(1, min(wanted, threads // out_blocks // lanes, (room - bias_bytes) // part_bytes))
+        most = min(threads // out_blocks // lanes, (room - bias_bytes) // part_bytes)
+        parts = splits_to_fill(THREADS_PER_MULTIPROCESSOR, part_threads, most, gpu)
         threads = parts * part_threads
         scratch = book({"partials": parts * part_bytes, "bias_sums": bias_bytes})
     else:

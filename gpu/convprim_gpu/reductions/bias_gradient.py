@@ -7,7 +7,10 @@ from convprim_conf.planning import Gpu
 from convprim_conf.problem import Problem, ceil_div
 from convprim_conf.runtime import by_name
 from convprim_gpu.common.source import kernel_source
+from convprim_gpu.common.waves import splits_to_fill
 from convprim_gpu.runtime.device import CudaDevice
+
+LEAST_PIXELS, MAX_PARTS, CHANNELS_PER_MULTIPROCESSOR = 256, 512, 128
 
 
 def plan_bias_gradient(problem: Problem, gpu: Gpu, room: int) -> tuple[int | None, int]:
@@ -17,8 +20,8 @@ def plan_bias_gradient(problem: Problem, gpu: Gpu, room: int) -> tuple[int | Non
     channels = problem.dst_channels
     part_bytes = channels * problem.wide.itemsize
     pixels = math.prod(problem.dst.shape) // channels
-    wanted = min(ceil_div(pixels, 256), ceil_div(128 * gpu.multiprocessors, channels), 512)
-    parts = max(1, min(wanted, room // 2 // part_bytes))
+    most = min(ceil_div(pixels, LEAST_PIXELS), MAX_PARTS, room // 2 // part_bytes)
+    parts = splits_to_fill(CHANNELS_PER_MULTIPROCESSOR, channels, most, gpu)
     return parts, parts * part_bytes
 
 
