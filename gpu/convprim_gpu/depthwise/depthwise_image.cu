@@ -1,9 +1,7 @@
 // cuda:depthwise's forward and backward-data. A thread keeps its filters in registers and reads each line of its window
 // once. A line of results leaves as soon as it is complete, which frees its registers. Also given: Chain.
-#include "convprim_gpu/depthwise/depthwise_window.cuh"
 #include "convprim_gpu/common/plain_sums.cuh"
-
-namespace convprim {
+#include "convprim_gpu/depthwise/depthwise_window.cuh"
 
 using Filters = float[Down::kTapCount][Across::kTapCount][kVector];
 
@@ -119,5 +117,3 @@ DEPTHWISE_KERNEL box_sums(const __grid_constant__ TensorMap image, const __grid_
     convolve(stage + window, p.line_pitch, filters, results);
   });
 }
-
-}  // namespace convprim

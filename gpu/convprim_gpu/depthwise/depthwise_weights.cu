@@ -1,8 +1,6 @@
 // cuda:depthwise's backward-weights. A thread keeps the sums of its filters in registers, over all of its jobs.
-#include "convprim_gpu/hopper/box_sums.cuh"
 #include "convprim_gpu/depthwise/depthwise_window.cuh"
-
-namespace convprim {
+#include "convprim_gpu/hopper/box_sums.cuh"
 
 constexpr int kTapCount = Down::kTapCount * Across::kTapCount;
 using Sums = float[kTapCount][kVector];
@@ -47,5 +45,3 @@ DEPTHWISE_KERNEL box_sums(const __grid_constant__ TensorMap x, const __grid_cons
   }
   Block::add_up(p, slice, p.job_count);
 }
-
-}  // namespace convprim

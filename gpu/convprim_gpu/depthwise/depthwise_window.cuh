@@ -1,12 +1,9 @@
 // What the cuda:depthwise kernels share. A thread has kVector channels and one job of each box, and neighbouring lanes
-// have neighbouring channels. Also given by common/source.py: kVector, kTaps, kStride, kDilation, kLead and
-// kResidentThreads.
+// have neighbouring channels. Also given by builder.py: kVector, kTaps, kStride, kDilation, kLead and kResidentThreads.
 #pragma once
 
-#include "convprim_gpu/hopper/box_ring.cuh"
 #include "convprim_gpu/common/channels.cuh"
-
-namespace convprim {
+#include "convprim_gpu/hopper/box_ring.cuh"
 
 constexpr int kSliceChannels = kLineBytes / sizeof(A), kLanes = kSliceChannels / kVector;
 
@@ -54,5 +51,3 @@ __device__ inline void read_pixels(u32 first, float (&pixels)[kLength][kVector])
 }
 
 #define DEPTHWISE_KERNEL extern "C" __global__ void __launch_bounds__(kResidentThreads, 1)
-
-}  // namespace convprim

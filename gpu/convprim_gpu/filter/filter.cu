@@ -1,13 +1,12 @@
 // cuda:filter: one filter over each plane. For each tap along the depth, a block copies the padded patch under its tile
 // into shared memory. A thread sums a run of pixels down one column, so each value that it reads serves every tap on h.
 //
-// Given by common/source.py: the types A, Out and Chain; kTaps and kDilation; kRun, kColumnWarps and kResidentBlocks.
+// Given by builder.py: the types A, Out and Chain; kTaps and kDilation; kRun, kColumnWarps and kResidentBlocks.
 #include "convprim_gpu/common/ampere.cuh"
 #include "convprim_gpu/common/channels.cuh"
 #include "convprim_gpu/common/epilogue.cuh"
 #include "convprim_gpu/common/padding.cuh"
-
-namespace convprim {
+#include "convprim_gpu/filter/params.h"
 
 constexpr int kWarps = kFilterThreads / 32;
 constexpr int kTileRows = kWarps / kColumnWarps * kRun, kTileColumns = 32 * kColumnWarps;
@@ -38,6 +37,7 @@ struct alignas(16) Source {
     return {pixel * p.x.stride[2 + axis] * i64(sizeof(A)), true};
   }
 };
+static_assert(sizeof(Source) == kSourceBytes);
 
 __device__ inline void start_copy(A& target, const void* source, bool exists = true) {
   async::copy<sizeof(A)>(__cvta_generic_to_shared(&target), source, exists);
@@ -127,5 +127,3 @@ extern "C" __global__ void __launch_bounds__(kFilterThreads, kResidentBlocks)
     if (i < rows_left) store_vector(out, finish<Out, Chain>(sums[i], chain, PixelChannels<int, 1>{pixel, channel}));
   }
 }
-
-}  // namespace convprim

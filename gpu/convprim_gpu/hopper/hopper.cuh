@@ -2,10 +2,7 @@
 #pragma once
 
 #include "convprim_gpu/common/common.cuh"
-
-namespace convprim {
-
-constexpr int kWarpgroup = 128;
+#include "convprim_gpu/hopper/params.h"
 
 // A tile in shared memory has lines of 64 or 128 bytes, whose pieces are permuted by which 128 bytes they lie in.
 template <int kLineBytes>
@@ -148,5 +145,3 @@ __device__ inline void store_matrices(u32 row, const u32 (&pairs)[4]) {
                : "r"(row), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");
 }
-
-}  // namespace convprim

@@ -1,7 +1,6 @@
 // Copies between any two strided views, in units of 1 to 8 bytes, and writes words from the host.
 #include "convprim_gpu/common/common.cuh"
-
-namespace convprim {
+#include "convprim_gpu/runtime/reorder.h"
 
 // Adds what the axes from `first` on contribute to the two offsets.
 __device__ inline void locate(const ReorderParams& p, int first, i64 index, i64& from, i64& to) {
@@ -64,5 +63,3 @@ extern "C" __global__ void reorder_8(const __grid_constant__ ReorderParams p) { 
 extern "C" __global__ void write_words(const __grid_constant__ WriteParams p) {
   if (threadIdx.x < p.count) p.target[threadIdx.x] = p.words[threadIdx.x];
 }
-
-}  // namespace convprim

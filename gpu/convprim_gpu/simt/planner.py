@@ -4,16 +4,19 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim_conf.planning import Conf, Gpu, require
+from convprim_conf.planning import Gpu, require
 from convprim_conf.problem import Problem, ceil_div, nbytes, phase_period, round_up
 from convprim_conf.runtime import book, working_room
-from convprim_gpu.common.limits import MAX_BLOCKS, MAX_NARROW_COORDINATE, coordinate_bound
+from convprim_gpu.common.conf import CudaConf
+from convprim_gpu.common.limits import MAX_BLOCKS, has_narrow_coordinates
 from convprim_gpu.common.waves import reducing_seconds, splits_to_fill, waves_of
 from convprim_gpu.common.weights import by_taps
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
+from convprim_gpu.runtime import headers
 
-VECTOR = 4
+_HEADER = headers.constants("simt/params.h")
+THREADS, VECTOR = _HEADER["kSimtThreads"], _HEADER["kSimtVector"]
 MAX_SPLIT_DEPTH = 2**30
 LEAST_ROW_CYCLES, LEAST_PRODUCT_CYCLES = 0.7, 1 / 128  # for one step of the depth
 FEW_WEIGHT_READS = 1 << 15
@@ -44,15 +47,14 @@ _ALL_TILES = FLOAT32_TILES + SMALL_TILES
 
 
 @dataclass(frozen=True)
-class ConvSimtConf(Conf):
+class ConvSimtConf(CudaConf):
+    gemm: Gemm
     tile: Tile
     splits: int
     depth_per_split: int
     a_loads: Loads
     b_loads: Loads
     wide_coordinates: bool
-    packed_strides: tuple[int, ...]
-    bias_parts: int | None
 
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
@@ -70,7 +72,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
     room -= bias_bytes + (0 if limit is None else copy_bytes)
 
     split_bytes = gemm.matrices * gemm.rows * gemm.columns * itemsize
-    wide_coordinates = coordinate_bound(geometry) >= MAX_NARROW_COORDINATE
+    wide_coordinates = not has_narrow_coordinates(geometry)
     tiles = SMALL_TILES if wide_coordinates or itemsize > 4 else FLOAT32_TILES
     choices = [
         (_seconds(gemm, tile, splits, split_bytes, gpu), tile, splits)
@@ -85,14 +87,16 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
     splits = ceil_div(max(gemm.depth, 1), depth_per_split)
 
     always = {"partials": splits * split_bytes if splits > 1 else 0, "bias_sums": bias_bytes}
-    scratch = book(always, unpacked={"weights": copy_bytes})
     # The GEMM's columns are innermost.
     packed_format, packed_strides = by_taps(problem, "XOI" if problem.kernel_pass == "backward_data" else "XIO")
     a_loads, b_loads = _loads(problem, gemm)
     return ConvSimtConf(
         seconds=seconds,
-        scratch=scratch,
+        scratch=book(always, unpacked={"weights": copy_bytes}),
         packed_format=packed_format if reads_weights else None,
+        blocks=_tile_count(gemm, tile) * splits,
+        threads=THREADS,
+        gemm=gemm,
         tile=tile,
         splits=splits,
         depth_per_split=depth_per_split,

@@ -1,13 +1,12 @@
 // cuda:simt: a register-tiled implicit GEMM for every pass, type and stride.
 //
-// Given by common/source.py: kPass, kPaddingMode and kScatters; the types A, B, Out, Wide and Coordinate; Chain;
+// Given by builder.py: kPass, kPaddingMode and kScatters; the types A, B, Out, Wide and Coordinate; Chain;
 // kTileRows, kTileColumns and kTileDepth; and for each operand its vector width, whether to conjugate it, and whether a
 // warp's lanes run along the depth.
 #include "convprim_gpu/common/epilogue.cuh"
 #include "convprim_gpu/common/plain_sums.cuh"
+#include "convprim_gpu/reductions/parts.cuh"
 #include "convprim_gpu/simt/simt_addressing.cuh"
-
-namespace convprim {
 
 constexpr bool kIsQuantised = kSame<Wide, u32>;  // unsigned, since int32 sums must wrap
 constexpr bool kCorrects = kPass == Pass::backward_data && !kIsQuantised;
@@ -19,17 +18,19 @@ constexpr int kTilesPerTable = kTableDepth / kTileDepth;
 constexpr int kStagedRows = 64;  // finished sums leave through shared memory, this many rows at a time
 
 struct Shared {
+  struct Loop {
+    alignas(16) Wide a[2][kTileDepth][kTileRows + kBankShift];
+    alignas(16) Wide b[2][kTileDepth][kTileColumns + kBankShift];
+    Step rows[kTileRows];
+    Step depths[2 * kTableDepth];
+  };
+  struct Finish {
+    alignas(16) Wide sums[kStagedRows][kTileColumns + kBankShift];
+    OutRow rows[kTileRows];
+  };
   union {
-    struct {
-      alignas(16) Wide a[2][kTileDepth][kTileRows + kBankShift];
-      alignas(16) Wide b[2][kTileDepth][kTileColumns + kBankShift];
-      Step rows[kTileRows];
-      Step depths[2 * kTableDepth];
-    } loop;
-    struct {
-      alignas(16) Wide sums[kStagedRows][kTileColumns + kBankShift];
-      OutRow rows[kTileRows];
-    } finish;
+    Loop loop;
+    Finish finish;
   };
   Phase phase;
 };
@@ -277,21 +278,16 @@ extern "C" __global__ void __launch_bounds__(kSimtThreads, 2)
   write(p, chain, shared, sums);
 }
 
-// Split-K's second step: one thread for each output adds the splits in order.
-extern "C" __global__ void __launch_bounds__(kSimtThreads)
-    simt_reduce(const __grid_constant__ SimtParams p, const __grid_constant__ Chain::Params chain) {
-  const i64 cells = p.groups.divisor * p.phases.divisor * p.rows.divisor * p.columns.divisor;
-  const i64 cell = i64(blockIdx.x) * kSimtThreads + threadIdx.x;
-  if (cell >= cells) return;
-  i64 group = cell;
+// Split-K's second step.
+REDUCE_KERNEL simt_reduce(const __grid_constant__ Parts parts, const __grid_constant__ SimtParams p,
+                          const __grid_constant__ Chain::Params chain) {
+  Reduction<Wide> own{parts};
+  if (!own.add_up(parts.count)) return;
+  i64 group = own.cell;
   const i64 column = peel(group, p.columns), row_index = peel(group, p.rows), phase = peel(group, p.phases);
   const OutRow row = out_row(p, phase, row_index);
   if (!row.exists) return;
-  Wide sum = 0;
-#pragma unroll 16
-  for (int split = 0; split < p.splits; ++split) sum += static_cast<const Wide*>(p.partials)[split * cells + cell];
+  Wide& sum = own.sums.at[0];
   if (kCorrects) correct(p.plain, row.place, group, column, is_nan(sum), sum);
   store(p, chain, row, group, column, sum);
 }
-
-}  // namespace convprim

@@ -6,8 +6,7 @@
 #pragma once
 
 #include "convprim_gpu/common/common.cuh"
-
-namespace convprim {
+#include "convprim_gpu/simt/params.h"
 
 using Place = Position<Coordinate>;
 
@@ -120,5 +119,3 @@ __device__ inline OutRow out_row(const SimtParams& p, i64 phase, i64 row) {
     return {place, place.offset_in(p.out), exists};
   }
 }
-
-}  // namespace convprim

@@ -1,11 +1,9 @@
 // cuda:sm80's forward and backward-data: rows are the pixels of a box, read straight from its patch, and the weights
-// come from global memory. Also given by common/source.py: Chain; Sum, and Running and Staged, its types in registers and
+// come from global memory. Also given by builder.py: Chain; Sum, and Running and Staged, its types in registers and
 // in shared memory; kHasOneChunk, kFolds and kChannelsLast; and kOutVector, the channels that a thread stores at once.
 #include "convprim_gpu/common/channels.cuh"
 #include "convprim_gpu/common/plain_sums.cuh"
 #include "convprim_gpu/sm80/sm80_fragments.cuh"
-
-namespace convprim {
 
 constexpr int kRows = 16 * kRowTiles * kRowWarps, kVectorsPerRow = kColumns / kOutVector;
 // Where nothing is left to do to a sum but round it, it is staged as Out.
@@ -17,13 +15,13 @@ struct alignas(16) Row {
   int sample, at[3];
 };
 
-// image.py adds up the same parts.
 struct Tables {
   Row rows[kRows];
   i64 row_offsets[kRows];  // in the output, or kNoOffset
   int row_places[kRows];   // in the patch
   Column columns[kVectorsPerRow];
 };
+static_assert(sizeof(Tables) == kRows * kRowEntryBytes + kVectorsPerRow * kColumnEntryBytes);
 
 // Returns whether the output has the pixel.
 __device__ inline bool locate(const Sm80Params& p, const Tables& tables, int row, const Column& column,
@@ -241,5 +239,3 @@ SM80_KERNEL sm80_gemm(const __grid_constant__ Sm80Params p, const __grid_constan
     }
   }
 }
-
-}  // namespace convprim

@@ -5,8 +5,7 @@
 #include "convprim_gpu/common/ampere.cuh"
 #include "convprim_gpu/common/limbs.cuh"
 #include "convprim_gpu/common/padding.cuh"
-
-namespace convprim {
+#include "convprim_gpu/sm80/params.h"
 
 constexpr int kThreads = 32 * kRowWarps * kColumnWarps * kDepthWarps;
 constexpr bool kIsQuantised = sizeof(A) == 1;
@@ -49,6 +48,7 @@ struct alignas(16) Line {
   int place;
   int exists;
 };
+static_assert(sizeof(Line) == kLineEntryBytes);
 
 // A thread follows one piece of one column of the patch down its share of the lines.
 struct Job {
@@ -228,5 +228,3 @@ struct PatchLoader {
     }
   }
 };
-
-}  // namespace convprim

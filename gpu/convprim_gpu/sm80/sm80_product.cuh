@@ -1,12 +1,10 @@
 // What cuda:sm80's kernels share beside the loader: the boxes, the depth, the columns and the pipeline.
 //
-// Given by common/source.py: kPass; the types A, B, Out and Half; kRowWarps, kColumnWarps and kDepthWarps; a warp's
+// Given by builder.py: kPass; the types A, B, Out and Half; kRowWarps, kColumnWarps and kDepthWarps; a warp's
 // kRowTiles of 16 and kColumnTiles of 8; kStages, kResidentBlocks and kGather.
 #pragma once
 
 #include "convprim_gpu/sm80/sm80_patch.cuh"
-
-namespace convprim {
 
 constexpr int kWarpColumns = 8 * kColumnTiles, kColumns = kColumnWarps * kWarpColumns;
 
@@ -149,5 +147,3 @@ __device__ inline void run_pipeline(int steps, const Prepare& prepare, const Loa
 }
 
 #define SM80_KERNEL extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-
-}  // namespace convprim

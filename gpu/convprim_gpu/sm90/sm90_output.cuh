@@ -3,8 +3,6 @@
 
 #include "convprim_gpu/sm90/sm90_pipeline.cuh"
 
-namespace convprim {
-
 struct Tile {
   int first_pixel, group, first_channel;  // the channel counts within the group
   int phase[3] = {};
@@ -18,7 +16,7 @@ struct Tile {
   }
   __device__ const Sm90Taps& taps(const Sm90Params& p, int axis) const { return p.axes[axis].taps[phase[axis]]; }
   __device__ int steps(const Sm90Params& p) const {
-    return taps(p, 0).count * taps(p, 1).count * (taps(p, 2).count / kSlidingTaps) * p.channel_chunks.divisor;
+    return taps(p, 0).number * taps(p, 1).number * (taps(p, 2).number / kSlidingTaps) * p.channel_chunks.divisor;
   }
 };
 
@@ -214,5 +212,3 @@ struct Outbox {
     }
   }
 };
-
-}  // namespace convprim
