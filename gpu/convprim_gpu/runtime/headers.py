@@ -33,7 +33,8 @@ def _declare(header: str) -> None:
     text = re.sub(r"using (\w+) = (.*);", r"typedef \2 \1;", text)
     text = re.sub(r"constexpr int (.*);", r"enum { \1 };", text)
     text = re.sub(r"enum class (\w+) \{(.*)\};", _enum, text)
-    abi.ffi.cdef(re.sub(r"(?s)struct (\w+) \{(.*?)\};", _struct, text))
+    text = re.sub(r"(?s)struct (\w+) \{(.*?)\};", _struct, text)
+    abi.ffi.cdef(text, override=True)  # a Ctrl-C may have cut an earlier try short
 
 
 def new(struct: str, *sources: Any, **given: Any) -> Any:
