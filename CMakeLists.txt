@@ -37,7 +37,7 @@ add_backend_library(convprim_cuda convprim_gpu/runtime ${cuda_host_code})
 # The CPU kernels are built once per instruction set, each time in a namespace of that name.
 function(add_cpu_kernels isa)
   add_library(kernels_${isa} OBJECT ${cpu_kernels})
-  target_compile_definitions(kernels_${isa} PRIVATE CP_ISA=${isa})
+  target_compile_definitions(kernels_${isa} PRIVATE CP_ISA=${isa} CP_ISA_HEADER="convprim_cpu/isa/${isa}.h")
   target_compile_options(kernels_${isa} PRIVATE -fno-math-errno ${ARGN})
   target_link_libraries(convprim_cpu PRIVATE kernels_${isa})
 endfunction()

@@ -29,18 +29,7 @@ enum { CP_SRC, CP_WEIGHTS, CP_DST, CP_BIAS, CP_MAX_STEPS = 33, CP_MAX_SLOTS = 37
 // Sizes that Python books memory by, and that native code relies on.
 typedef enum {
   CP_SCRATCH_ALIGNMENT = 128,
-  CP_CUDA_ALIGNMENT = 16,  // of arrays that CUDA kernels take as dense
-  // The rest are the CPU's.
-  CP_LINE_BYTES = 64,
-  CP_TILE_ROWS = 6,
-  CP_SHORT_RUN = 2,  // vectors
-  CP_MOST_RUN_ROWS = 4,
-  CP_MOST_INNER_PANELS = 64,
-  CP_LEAST_SQUARE_VECTORS = 256,  // in a box
-  CP_CARRIED_PIXELS = 8192,       // see convprim_cpu/tasks/long_sums.h
-  CP_A_BLOCK_BYTES = 98304,       // see convprim_cpu/gemm/matrix.cpp
-  CP_ROW_BYTES = 16,              // of the entries in a task's lists
-  CP_CLASS_BYTES = 120
+  CP_CUDA_ALIGNMENT = 16  // of arrays that CUDA kernels take as dense
 } cp_size;
 
 // See geometry.py.

@@ -1,8 +1,8 @@
 // Backward-weights of cpu:depthwise for the filters that nine_taps.h takes.
-#include "convprim_cpu/tasks/boxed.h"
 #include "convprim_cpu/depthwise/nine_taps.h"
-#include "convprim_cpu/tasks/weight_sums.h"
 #include "convprim_cpu/runtime/signals.h"
+#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/tasks/weight_sums.h"
 
 namespace convprim::CP_ISA {
 namespace {

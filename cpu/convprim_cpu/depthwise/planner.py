@@ -4,10 +4,11 @@ import math
 
 from convprim_conf.planning import Cpu, require
 from convprim_conf.problem import BYTES, COMPLEX, Problem, ceil_div, round_up
+from convprim_cpu.isa import LINE_BYTES
 from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import SLICE_BYTES, PanelMethod
 from convprim_cpu.macro.weights import DirectWeights
-from convprim_cpu.micro.tiles import LINE_BYTES, SHORT_RUN
+from convprim_cpu.micro.tiles import SHORT_RUN
 from convprim_cpu.tasks.method import Buffers, Cut, Method
 
 MAX_SPREAD_INPUTS = 8  # of a group

@@ -1,11 +1,11 @@
 // cpu:depthwise's forward and backward-data for larger filters. A task copies its patch to slabs that each fit in L1.
-#include "convprim_cpu/tasks/boxed.h"
-#include "convprim_cpu/micro/panels.h"
-#include "convprim_cpu/tasks/patch.h"
 #include "convprim_cpu/epilogue/results.h"
-#include "convprim_cpu/micro/runs.h"
 #include "convprim_cpu/macro/spread.h"
+#include "convprim_cpu/micro/panels.h"
+#include "convprim_cpu/micro/runs.h"
 #include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/tasks/patch.h"
 
 namespace convprim::CP_ISA {
 

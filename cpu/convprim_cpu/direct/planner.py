@@ -2,10 +2,10 @@
 
 from convprim_conf.planning import Cpu, require
 from convprim_conf.problem import BYTES, COMPLEX, FLOAT32, Problem, ceil_div
+from convprim_cpu.isa import isa_constant
 from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.weights import DirectWeights
-from convprim_cpu.micro.tiles import CROSSED_GROUPS, TILE_VECTORS, Form
-from convprim_cpu.tasks.method import Method
+from convprim_cpu.tasks.method import Form, Method
 
 
 def method(problem: Problem, cpu: Cpu) -> Method:
@@ -16,14 +16,15 @@ def method(problem: Problem, cpu: Cpu) -> Method:
 def _form(problem: Problem, cpu: Cpu) -> Form:
     """Few outputs in a group leave lanes or registers idle, unless these take several groups, or several inputs."""
     inputs, outputs = problem.gemm_channels
-    lanes = cpu.vector_bytes // problem.wide.itemsize
-    if problem.groups > 1 and inputs == outputs in CROSSED_GROUPS[cpu.isa] and problem.wide == FLOAT32:
+    lanes = isa_constant(cpu, "kVectorBytes") // problem.wide.itemsize
+    most_crossings = isa_constant(cpu, "kMostCrossings") if problem.wide == FLOAT32 else 1
+    if problem.groups > 1 and inputs == outputs > 1 and most_crossings % inputs == 0:
         return "crossed"
     for_weights = problem.pass_ == "backward_weights"
     is_quicker = outputs < lanes and ceil_div(inputs, lanes) * (outputs + 2) < inputs
     if is_quicker and not for_weights and problem.src.dtype not in BYTES:
         return "dot"
     vectors = ceil_div(outputs, lanes)
-    crossings = TILE_VECTORS[cpu.isa] // vectors
-    can_repeat = cpu.isa != "generic" and problem.wide == FLOAT32 and crossings > 1 and inputs % crossings == 0
+    crossings = isa_constant(cpu, "kTileVectors") // vectors
+    can_repeat = 1 < crossings <= most_crossings and inputs % crossings == 0
     return "repeated" if can_repeat and (vectors == 1 or for_weights) else "broadcast"

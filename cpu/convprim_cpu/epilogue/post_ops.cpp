@@ -1,5 +1,5 @@
-#include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/epilogue/epilogue.h"
+#include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/isa/vector_math.h"
 
 namespace convprim::CP_ISA {

@@ -6,9 +6,11 @@
 
 namespace convprim::CP_ISA {
 
+constexpr int kRequantiserWords = 3;
+
 class Requantiser {
  public:
-  // Returns whether the chain is of that form. `tables` has room for three words for each channel.
+  // Returns whether the chain is of that form. `tables` has room for kRequantiserWords for each channel.
   bool prepare(const cp_problem& problem, const Epilogue& epilogue, int64_t channels, void* tables);
 
   CP_INLINE Vector<Integer> integer_bias(int64_t channel) const { return load(offsets_ + channel); }
@@ -22,7 +24,7 @@ class Requantiser {
     const Floats value = clamp(real + load(shifts_ + channel), broadcast(lowest_), broadcast(highest_));
     // Two terms make the inverse good enough to find exact ties, if the product is fused.
     const Floats quotient =
-        kVectorBytes > 16 ? multiply_add(value, broadcast(inverse_[0]), value * inverse_[1]) : value / scale_;
+        kFusesProducts ? multiply_add(value, broadcast(inverse_[0]), value * inverse_[1]) : value / scale_;
     return Vector<Integer>(quotient + anchor_);
   }
 

@@ -9,6 +9,8 @@ namespace convprim::CP_ISA {
 struct Row {
   int64_t in, out;
 };
+constexpr int kRowBytes = 16;
+static_assert(sizeof(Row) == kRowBytes);
 
 template <class T>
 struct Target {
@@ -56,7 +58,8 @@ struct Target {
       CP_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] =
           in_register(requantiser->levels(sums[r][v] + offset, first));
     }
-    CP_UNROLL for (int r = 0; r < kRows; ++r) store_low_bytes(reinterpret_cast<uint8_t*>(data) + rows[r].out, sums[r]);
+    CP_UNROLL for (int r = 0; r < kRows; ++r)
+        store_low_bytes_of_each(reinterpret_cast<uint8_t*>(data) + rows[r].out, sums[r]);
   }
 };
 

@@ -56,7 +56,7 @@ class BackwardWeights {
     LongSums<T> long_sums(sums.data, sums.rows * sums.columns, totals);
     int64_t summed = 0;
     for_each_pixel_block(cell, [&](Range pixels) {
-      if (totals && summed + pixels.count > CP_CARRIED_PIXELS) long_sums.carry(), summed = 0;
+      if (totals && summed + pixels.count > kCarriedPixels) long_sums.carry(), summed = 0;
       const bool started = summed > 0;
       for (int64_t group = groups.first; group < groups.end(); ++group) {
         const Tensor x = from_index(call_.x(), kChannel, group * geometry_.x_channels);

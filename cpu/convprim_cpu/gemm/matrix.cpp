@@ -94,7 +94,7 @@ void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<
   // Columns of a that lie far apart would crowd into a few sets of the cache.
   const bool copies_a = a_block && a.row_stride == 1 && a.column_stride > kCopiedRows && c.columns > kWidth;
   const bool has_few_rows = c.rows <= kTileRows && b.column_stride == 1;
-  static_assert(kDepth * kCopiedRows * sizeof(T) <= CP_A_BLOCK_BYTES);
+  static_assert(kDepth * kCopiedRows * sizeof(T) <= kABlockBytes);
   alignas(64) T b_panel[kDepth * kWidth];
 
   for_each_block({0, c.rows}, copies_a ? kCopiedRows : kRowsInPlace, [&](Range rows) {

@@ -24,6 +24,8 @@ struct Matrix {
   bool suits_blas() const { return is_row_major() || transposed().is_row_major(); }
 };
 
+constexpr int kABlockBytes = 98304;  // of a thread's copy of part of `a`
+
 // One call's products, by BLAS or else by the microkernel.
 class Multiplier {
  public:

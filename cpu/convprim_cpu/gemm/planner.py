@@ -7,13 +7,14 @@ from convprim_conf.planning import Cpu, PackedFormat, require_within
 from convprim_conf.planning.balance import Balance, balance
 from convprim_conf.planning.gemm_conf import Blocks, ConvGemmConf
 from convprim_conf.problem import SRC, Geometry, Problem, ceil_div, even_block, round_up
-from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book, shared_size
+from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book
+from convprim_cpu.isa import isa_constant
 from convprim_cpu.rates import rates_of
-from convprim_cpu.tasks.bias_gradient import plan_bias_gradient
-from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, totals_bytes
+from convprim_cpu.runtime.headers import constant
+from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, plan_bias_gradient, totals_bytes
 
 BLOCK_ELEMENTS = 1 << 18  # in one buffer: enough for BLAS to reach its speed, and still close to the core
-A_BLOCK_BYTES = shared_size("a_block_bytes")  # a lean plan does without, and reads the operand in place
+A_BLOCK_BYTES = constant("gemm/matrix.h", "kABlockBytes")  # a lean plan does without, and reads the operand in place
 MIN_PIXELS = 96  # below this, BLAS spends much of its time repacking the weights
 
 
@@ -180,7 +181,7 @@ def _book(
 
 def _serial_seconds(problem: Problem, cpu: Cpu) -> float:
     geometry, rates = problem.geometry, rates_of(cpu)
-    peak = rates.clock_hz * cpu.vector_bytes / problem.wide.itemsize * rates.vector_flops_per_cycle
+    peak = rates.clock_hz * isa_constant(cpu, "kVectorBytes") / problem.wide.itemsize * rates.vector_flops_per_cycle
     cells = geometry.y_pixels * geometry.groups * geometry.columns
     outputs = geometry.y_pixels * geometry.groups * geometry.y_channels
     # BLAS packs both operands, and makes one more pass over the result.

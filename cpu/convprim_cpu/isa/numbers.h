@@ -3,6 +3,8 @@
 
 #include "convprim_conf/runtime/call.h"
 
+#define CP_UNROLL _Pragma("GCC unroll 16")
+
 namespace convprim::CP_ISA {
 
 // Unsigned, since int32 sums must wrap.
@@ -11,7 +13,7 @@ using Integer = uint32_t;
 template <class T>
 constexpr bool kIsInteger = kDtype<T> == CP_INT32;
 
-constexpr int64_t kLineBytes = CP_LINE_BYTES;
+constexpr int64_t kLineBytes = 64;
 template <class T>
 constexpr int64_t kLineValues = kLineBytes / sizeof(T);
 

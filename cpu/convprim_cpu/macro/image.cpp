@@ -1,13 +1,13 @@
 // Forward and backward-data of cpu:direct and cpu:depthwise. A task is a box of results and a block of their channels.
-#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/depthwise/nine_taps.h"
+#include "convprim_cpu/epilogue/results.h"
 #include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/macro/lookahead.h"
-#include "convprim_cpu/depthwise/nine_taps.h"
-#include "convprim_cpu/micro/panels.h"
-#include "convprim_cpu/epilogue/results.h"
 #include "convprim_cpu/macro/spans.h"
 #include "convprim_cpu/macro/spread.h"
+#include "convprim_cpu/micro/panels.h"
 #include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/tasks/boxed.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -35,7 +35,7 @@ struct Pass {
   ZeroPoints<T> zero_points_of_bytes() const {
     if (conf.word_values != 4) return {};
     const int64_t channels = sweep.groups * sweep.outputs;
-    T* corrections = call.region<T>(conf.tables) + 3 * channels;  // behind the requantiser's
+    T* corrections = call.region<T>(conf.tables) + kRequantiserWords * channels;
     const T of_image = T(image.zero_point - lowest_byte(image.dtype)), products = T(4 * panels.steps * sweep.tap_count);
     const T* sums = weights + panels.values();
     ZeroPoints<T> found{corrections};
@@ -173,7 +173,7 @@ class Task {
 
   void multiply(Range panels, int64_t section, int64_t first_staged) const {
     checkpoint_before(steps_ * panels.count * kMostSums);
-    Column columns[CP_MOST_INNER_PANELS];
+    Column columns[kMostInnerPanels];
     for (int64_t i = 0; i < panels.count; ++i) {
       const Panel own = panel(panels.first + i);
       columns[i] = {{conf_.form, own.vectors, conf_.word_values},

@@ -4,12 +4,15 @@ import math
 
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import BYTES, INT8, UINT8, Problem, ceil_div, round_up
-from convprim_conf.runtime import shared_size
+from convprim_cpu.isa import isa_constant
 from convprim_cpu.macro.panels import SLICE_BYTES, PanelMethod
-from convprim_cpu.micro.tiles import CLASS_BYTES, ROW_BYTES, STAGED_CHANNELS, TILE_ROWS, Form
-from convprim_cpu.tasks.method import Buffers, Cut
+from convprim_cpu.micro.tiles import ROW_BYTES, STAGED_CHANNELS, TILE_ROWS
+from convprim_cpu.runtime.headers import constant
+from convprim_cpu.tasks.method import Buffers, Cut, Form
 
-MAX_INNER_PANELS = shared_size("most_inner_panels")
+MAX_INNER_PANELS = constant("macro/lookahead.h", "kMostInnerPanels")
+CLASS_BYTES = constant("macro/spans.h", "kClassBytes")
+TABLE_WORDS = constant("epilogue/requantise.h", "kRequantiserWords") + 1  # of a channel, with its correction
 
 
 class DirectImage(PanelMethod):
@@ -25,7 +28,7 @@ class DirectImage(PanelMethod):
         self.sections = self._count_sections()
         self.packed_format = self.panels_format(self.tap_steps, self.sections)
         if problem.src.dtype in BYTES:
-            self.table_bytes = 4 * (4 * self.groups * self.outputs + self.width)
+            self.table_bytes = 4 * (TABLE_WORDS * self.groups * self.outputs + self.width)
         self._choose_copy()
         self._choose_task(self.packed_format.nbytes)
 
@@ -120,7 +123,7 @@ class DirectImage(PanelMethod):
 
 def _word_values(problem: Problem, cpu: Cpu) -> int:
     """8-bit values are multiplied four at a time by VNNI, or else widened and multiplied in pairs, which is exact."""
-    if problem.src.dtype not in BYTES or cpu.isa == "generic":
+    if problem.src.dtype not in BYTES or isa_constant(cpu, "kMostWordValues") == 1:
         return 1
     has_plain_weights = problem.weights.dtype == INT8 and not problem.weights_adjustment
     return 4 if cpu.has_vnni and has_plain_weights and not problem.transposed else 2

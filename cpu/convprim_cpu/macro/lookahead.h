@@ -1,8 +1,8 @@
 // Fetching from memory while the microkernel works.
 #pragma once
 
-#include "convprim_cpu/tasks/patch.h"
 #include "convprim_cpu/micro/tiles.h"
+#include "convprim_cpu/tasks/patch.h"
 
 namespace convprim::CP_ISA {
 
@@ -33,6 +33,8 @@ class NextPatches {
   int count_ = 0, next_ = 0;
   intptr_t end_ = 0;
 };
+
+constexpr int kMostInnerPanels = 64;  // that take turns
 
 // Where a tile's panels take turns, memory is touched in too odd an order for the processor to follow. So each turn
 // asks for a share of what a later tile will be the first to touch.

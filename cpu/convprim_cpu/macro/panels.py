@@ -3,8 +3,9 @@
 from convprim_conf.planning import Cpu, PackedFormat, require
 from convprim_conf.problem import FLOATS, Problem, ceil_div, nbytes, round_up
 from convprim_conf.runtime import WORKING_BYTES
-from convprim_cpu.micro.tiles import DOT_VECTORS, Form, step_cycles
-from convprim_cpu.tasks.method import Method
+from convprim_cpu.isa import isa_constant
+from convprim_cpu.micro.tiles import step_cycles
+from convprim_cpu.tasks.method import Form, Method
 
 SLICE_BYTES = 512  # of each pixel, that a task copies for thin groups
 
@@ -21,7 +22,7 @@ class PanelMethod(Method):
         if self.is_thin:
             self.groups, self.outputs, self.splits_inputs = 1, self.groups * self.outputs, False
         self.vector_outputs = 1 if form == "dot" else self.lanes
-        self.width = {"dot": DOT_VECTORS[cpu.isa], "crossed": self.lanes}.get(form, self.width)
+        self.width = {"dot": isa_constant(cpu, "kDotVectors"), "crossed": self.lanes}.get(form, self.width)
         if form == "repeated":
             self.input_unit = self.width // round_up(self.outputs, self.lanes)
             self.width //= self.input_unit
@@ -29,7 +30,7 @@ class PanelMethod(Method):
     def panels_format(self, tap_steps: int, sections: int = 1) -> PackedFormat:
         g, problem = self.g, self.problem
         vectors = self.groups * ceil_div(self.outputs, self.vector_outputs) * g.tap_count * tap_steps
-        size = vectors * self.cpu.vector_bytes
+        size = vectors * self.vector_bytes
         require(
             size <= problem.wide_weight_bytes + WORKING_BYTES // 2,
             "padding these narrow groups to whole vectors would take too much memory",
@@ -63,7 +64,8 @@ class PanelMethod(Method):
 
     def spread_cycles(self) -> float:
         pixels = nbytes(self.image) // (self.image.dtype.itemsize * self.g.groups * self.inputs)
-        by_vector = self.cpu.isa != "generic" and self.itemsize == 4 and self.inputs <= self.problem.gemm_channels[1]
+        permutes = isa_constant(self.cpu, "kMostCrossings") > 1
+        by_vector = permutes and self.itemsize == 4 and self.inputs <= self.problem.gemm_channels[1]
         each = self.rates.spread_cycles[0] / self.lanes if by_vector else self.rates.spread_cycles[1]
         return self.spreads * pixels * self.inputs * self.outputs * each * (1 + self.for_weights)
 

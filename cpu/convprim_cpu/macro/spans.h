@@ -1,8 +1,8 @@
 // Sorts a box's pixels into classes that meet the same taps, so that no sum is padded with zeros.
 #pragma once
 
-#include "convprim_cpu/tasks/patch.h"
 #include "convprim_cpu/micro/tiles.h"
+#include "convprim_cpu/tasks/patch.h"
 
 namespace convprim::CP_ISA {
 
@@ -22,7 +22,8 @@ struct PixelClass {
   int64_t first_step, first_row, rows;
 };
 
-static_assert(sizeof(PixelClass) == CP_CLASS_BYTES && sizeof(Row) == CP_ROW_BYTES);
+constexpr int kClassBytes = 120;
+static_assert(sizeof(PixelClass) == kClassBytes);
 
 // `channels` is the loop within a tap. Returns how many classes there are.
 int64_t list_classes(const Sweep& sweep, const Box& box, const Source& source, const Pitches& out, const Loop& channels,

@@ -1,6 +1,6 @@
 #include "convprim_cpu/macro/spread.h"
 
-#include "convprim_cpu/isa/crossing.h"
+#include "convprim_cpu/isa/simd.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -8,20 +8,18 @@ namespace {
 template <class T>
 CP_INLINE void pick_lanes(const T* from, int64_t from_pitch, const int32_t* picks, int64_t inputs, T* to,
                           int64_t to_pitch, int64_t input_pitch, int64_t pixels) {
-#if defined(__AVX2__)
-  if constexpr (sizeof(T) == 4) {
+  if constexpr (kMostCrossings > 1 && sizeof(T) == 4) {
     if (picks[kLanes<T> - 1] < kLanes<T>) {
       const Vector<int32_t> order = load(picks);
       for (int64_t i = 0; i < pixels; ++i, from += from_pitch, to += to_pitch) {
         // Each input's lanes are the next ones along.
         for (int64_t input = 0; input < inputs; ++input) {
-          store(to + input * input_pitch, Vector<T>(permute(Vector<float>(load(from + input)), order)));
+          store(to + input * input_pitch, permute(load(from + input), order));
         }
       }
       return;
     }
   }
-#endif
   for (int64_t i = 0; i < pixels * inputs; ++i) {
     const int64_t pixel = i / inputs, input = i % inputs;
     for (int lane = 0; lane < kLanes<T>; ++lane)

@@ -1,8 +1,8 @@
 // Backward-weights of cpu:direct and cpu:depthwise. A row of the microkernel is a channel of x at one tap, its panel is
 // y, and its steps are the pixels of a box.
-#include "convprim_cpu/tasks/boxed.h"
 #include "convprim_cpu/macro/lookahead.h"
 #include "convprim_cpu/macro/spread.h"
+#include "convprim_cpu/tasks/boxed.h"
 #include "convprim_cpu/tasks/weight_sums.h"
 
 namespace convprim::CP_ISA {

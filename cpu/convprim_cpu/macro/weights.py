@@ -4,10 +4,10 @@ import math
 
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import Problem, ceil_div, round_up
+from convprim_cpu.isa import LINE_BYTES
 from convprim_cpu.macro.panels import PanelMethod
-from convprim_cpu.micro.tiles import LINE_BYTES, Form
 from convprim_cpu.tasks.long_sums import CARRIED_PIXELS
-from convprim_cpu.tasks.method import Buffers, Cut
+from convprim_cpu.tasks.method import Buffers, Cut, Form
 
 LEAST_SKIPPING_INPUTS = 12  # with fewer, a tile must mix taps to fill its rows
 FEW_ROWS = 32  # of the microkernel, that pass over one panel of y

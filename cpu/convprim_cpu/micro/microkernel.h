@@ -1,17 +1,12 @@
 // The register tile of cpu:direct, cpu:winograd and cpu:im2col.
 #pragma once
 
+#include "convprim_cpu/micro/crossing.h"
 #include "convprim_cpu/runtime/library.h"
-#include "convprim_cpu/isa/crossing.h"
 
 namespace convprim::CP_ISA {
 
-constexpr int kTileRows = CP_TILE_ROWS;
-// tiles.py plans with the same numbers of vectors.
-constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
-constexpr int kDotVectors = kVectorBytes == 64 ? 4 : 3, kMostSums = kTileRows * kTileVectors;
-template <class T>
-constexpr int kPanelWidth = kTileVectors * kLanes<T>;
+constexpr int kTileRows = 6, kMostSums = kTileRows * kTileVectors;
 
 // Whether the outputs of all groups lie along the lanes, as if they were one group's.
 constexpr bool is_thin(cp_form form) { return form == CP_LANEWISE || form == CP_CROSSED; }
@@ -80,7 +75,7 @@ CP_INLINE Vector<T> column_of(const T* panel, int vector) {
 template <cp_form kForm, int kWordValues, class T, int kRows, int kVectors>
 CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&rows)[kRows], int64_t at, const T* panel) {
   constexpr int kPrefetchValues = 1024 / sizeof(T);
-  if constexpr (kForm >= CP_DOT && kRows <= kVectors + kVectorBytes / 32) {
+  if constexpr (kForm >= CP_DOT && kRows <= kVectors + kExtraRows) {
     // The registers can hold the shorter side.
     Vector<T> vectors[kRows];
     CP_UNROLL for (int r = 0; r < kRows; ++r) vectors[r] = row_of<kForm, kWordValues>(rows[r] + at);
@@ -92,12 +87,12 @@ CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&row
     Vector<T> columns[kVectors];
     CP_UNROLL for (int v = 0; v < kVectors; ++v) {
       columns[v] = column_of<kForm, kWordValues>(panel, v);
-      if (kVectorBytes == 64 && kForm == CP_BROADCAST) __builtin_prefetch(panel + v * kLanes<T> + kPrefetchValues);
+      if (kPrefetchesPanels && kForm == CP_BROADCAST) __builtin_prefetch(panel + v * kLanes<T> + kPrefetchValues);
     }
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       CP_UNROLL for (int v = 0; v < kVectors; ++v) {
         if constexpr (kForm == CP_LANEWISE) {
-          add_product<T>(sums[r][v], rows[r] + at + v * kLanes<T>, columns[v]);
+          add_product_from(sums[r][v], rows[r] + at + v * kLanes<T>, columns[v]);
         } else {
           add_product<kIsInteger<T> ? kWordValues : 1>(sums[r][v], row_of<kForm, kWordValues>(rows[r] + at),
                                                        columns[v]);

@@ -1,8 +1,8 @@
 // Weights as the microkernel reads them: panels of [section][tap][step][vector].
 #pragma once
 
-#include "convprim_cpu/tasks/box.h"
 #include "convprim_cpu/micro/microkernel.h"
+#include "convprim_cpu/tasks/box.h"
 
 namespace convprim::CP_ISA {
 

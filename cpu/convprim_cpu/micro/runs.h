@@ -6,8 +6,8 @@
 
 namespace convprim::CP_ISA {
 
-constexpr int kLongRun = kVectorBytes == 64 ? 8 : 6, kShortRun = CP_SHORT_RUN;
-constexpr int kMostRunRows = kVectorBytes == 64 ? CP_MOST_RUN_ROWS : 2;
+constexpr int kShortRun = 2, kMostRunRows = 4;  // a run's vectors are a multiple of the first
+static_assert(kRunRows <= kMostRunRows);
 constexpr int longest_run(int64_t rows) { return lesser(kLongRun, kMostSums / int(rows)); }
 
 // A step of a loop moves the pixels and the weights.
@@ -35,7 +35,7 @@ struct Runs {
   }
 
  private:
-  template <int kRows = kForm == CP_BROADCAST ? kMostRunRows : 2, int kVectors = longest_run(kRows)>
+  template <int kRows = kForm == CP_BROADCAST ? kRunRows : 2, int kVectors = longest_run(kRows)>
   static auto function_for(int64_t rows, int64_t vectors) {
     if constexpr (kRows > 1) {
       if (rows < kRows) return function_for<kRows - 1>(rows, vectors);

@@ -61,7 +61,7 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
 
 constexpr bool crosses(cp_form form) { return form == CP_CROSSED || form == CP_CROSSED_WEIGHTS; }
 constexpr int most_vectors(cp_form form) {
-  return crosses(form) ? 2 * kTileVectors : form == CP_DOT ? kDotVectors : kTileVectors;
+  return crosses(form) ? kMostCrossings : form == CP_DOT ? kDotVectors : kTileVectors;
 }
 constexpr int rows_for(int vectors) { return lesser(kTileRows, kMostSums / vectors); }
 
@@ -81,15 +81,15 @@ const typename Tiles<T>::Function* functions_for(int vectors) {
 template <class T>
 const typename Tiles<T>::Function* functions_for(cp_form form, int vectors, [[maybe_unused]] int word_values) {
   if constexpr (kIsInteger<T>) {
-    if constexpr (kVectorBytes == 64) {
+    if constexpr (kMostWordValues >= 4) {
       if (word_values == 4) return functions_for<T, CP_BROADCAST, 4>(vectors);
     }
-    if constexpr (kVectorBytes > 16) {
+    if constexpr (kMostWordValues >= 2) {
       if (word_values == 2) return functions_for<T, CP_BROADCAST, 2>(vectors);
     }
   } else {
     if (form == CP_DOT) return functions_for<T, CP_DOT, 1>(vectors);
-    if constexpr (kVectorBytes > 16 && sizeof(T) == 4) {
+    if constexpr (kMostCrossings > 1 && sizeof(T) == 4) {
       if (form == CP_CROSSED) return functions_for<T, CP_CROSSED, 1>(vectors);
       if (form == CP_CROSSED_WEIGHTS) return functions_for<T, CP_CROSSED_WEIGHTS, 1>(vectors);
       if (form == CP_REPEATED) return functions_for<T, CP_REPEATED, kTileVectors>(vectors);

@@ -1,20 +1,12 @@
 """The CPU's register tile, as in microkernel.h, and what the work around it costs."""
 
-from typing import Literal, TypeAlias
-
-from convprim_conf.runtime import shared_size
 from convprim_cpu.rates import Rates
+from convprim_cpu.runtime.headers import constant
+from convprim_cpu.tasks.method import Form
 
-Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "crossed", "repeated"]
-
-TILE_ROWS = shared_size("tile_rows")
-CROSSED_GROUPS = {"generic": (), "avx2": (2, 4), "avx512": (2, 4, 8)}  # channels
-TILE_VECTORS = {"generic": 2, "avx2": 2, "avx512": 4}
-DOT_VECTORS = {"generic": 3, "avx2": 3, "avx512": 4}
-SHORT_RUN = shared_size("short_run")
+TILE_ROWS, SHORT_RUN = constant("micro/microkernel.h", "kTileRows"), constant("micro/runs.h", "kShortRun")
+ROW_BYTES = constant("epilogue/target.h", "kRowBytes")
 STAGED_CHANNELS = 64  # that go through the epilogue together
-LINE_BYTES = shared_size("line_bytes")
-ROW_BYTES, CLASS_BYTES = shared_size("row_bytes"), shared_size("class_bytes")
 
 
 def step_cycles(form: Form, vectors: int, rates: Rates) -> float:

@@ -1,10 +1,10 @@
 // Forward and backward-data of cpu:rows, whose vectors run along the rows of single channels.
-#include "convprim_cpu/tasks/boxed.h"
-#include "convprim_cpu/isa/copy_matrix.h"
 #include "convprim_cpu/epilogue/epilogue.h"
+#include "convprim_cpu/isa/copy_matrix.h"
 #include "convprim_cpu/micro/panels.h"
 #include "convprim_cpu/rows/planes.h"
 #include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/tasks/boxed.h"
 
 namespace convprim::CP_ISA {
 
@@ -35,7 +35,7 @@ void rows_image(const cp_cpu_plan& plan, const Call& call) {
                            call.region<T>(conf.patch, worker, plan.threads));
     const bool is_staged = !only_stores || out.stride[kWidth] != 1 || width != box.at[2].count;
     const int64_t rows_at_once =
-        planes.pitches.pixels.at[1] == planes.pitches.taps[1] ? lesser<int64_t>(kMostRunRows, sweep.taps[1] + 1) : 1;
+        planes.pitches.pixels.at[1] == planes.pitches.taps[1] ? lesser<int64_t>(kRunRows, sweep.taps[1] + 1) : 1;
     const Pitches taps = Pitches::dense(sweep.taps[0], sweep.taps[1], sweep.taps[2], 1);
     const auto along = [&](int i) { return Loop{sweep.taps[i], planes.pitches.taps[i], taps.at[i]}; };
     const FilterLoops loops{{sweep.inputs, planes.slabs.pitch, taps.sample}, along(0), along(1), along(2)};

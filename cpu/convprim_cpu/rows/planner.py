@@ -4,15 +4,15 @@ import math
 
 from convprim_conf.planning import Cpu, PackedFormat, require
 from convprim_conf.problem import FLOATS, Box, Problem, round_up
-from convprim_conf.runtime import shared_size
+from convprim_cpu.isa import TRANSPOSED_SIDE
 from convprim_cpu.micro.tiles import SHORT_RUN
+from convprim_cpu.runtime.headers import constant
 from convprim_cpu.tasks.method import Buffers, Cut, Method
 
 MAX_CHANNELS = 8  # in a group, on the side that has fewer
-MOST_RUN_ROWS = shared_size("most_run_rows")
-TRANSPOSED_CHANNELS = 8  # that pass between planes and channels last together
-STAGED_PIXELS = 384  # of a row; whole runs of every length
-LEAST_SQUARE_VECTORS = shared_size("least_square_vectors")
+MOST_RUN_ROWS = constant("micro/runs.h", "kMostRunRows")
+STAGED_PIXELS = constant("rows/planes.h", "kStagedPixels")
+LEAST_SQUARE_VECTORS = constant("rows/planes.h", "kLeastSquareVectors")
 
 
 class Rows(Method):
@@ -53,7 +53,7 @@ class Rows(Method):
     def buffers(self, cut: Cut) -> Buffers:
         box = self._widened(cut.box)
         values = {"patch": self.slab_values(self.patch_pixels(box), cut.inputs, 1)}
-        channels = min(cut.outputs, TRANSPOSED_CHANNELS) if self.problem.channels_last else 1
+        channels = min(cut.outputs, TRANSPOSED_SIDE) if self.problem.channels_last else 1
         pitch = min(box[3], STAGED_PIXELS)
         if self.for_weights:
             values["y_patch"] = self.slab_values(math.prod(box), channels, 1)

@@ -1,6 +1,6 @@
 #include "convprim_cpu/rows/row_products.h"
 
-#include "convprim_cpu/micro/runs.h"
+#include "convprim_cpu/rows/planes.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -39,7 +39,6 @@ void add_tap_by_tap(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
 }
 
 // In a square of taps, a row of x at each tap across meets the row of y for each tap down.
-constexpr int kSquareSide = kVectorBytes == 64 ? 5 : 3;
 template <class T>
 using SquareLanes = Vector<T>[kSquareSide];
 
@@ -126,7 +125,7 @@ void add_by_squares(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
 template <class T>
 void RowProducts<T>::add_to(T* sums, int64_t tap_pitch) const {
   const bool shares_rows = x_pitches.pixels.at[1] == x_pitches.taps[1] && taps[1] >= 3 && taps[2] >= 3;
-  const bool repays_edges = box.at[0].count * box.at[1].count * box.at[2].count >= CP_LEAST_SQUARE_VECTORS * kLanes<T>;
+  const bool repays_edges = box.at[0].count * box.at[1].count * box.at[2].count >= kLeastSquareVectors * kLanes<T>;
   (shares_rows && repays_edges ? add_by_squares<T> : add_tap_by_tap<T>)(*this, sums, tap_pitch);
 }
 

@@ -1,9 +1,9 @@
 // Backward-weights of cpu:rows.
-#include "convprim_cpu/tasks/boxed.h"
 #include "convprim_cpu/rows/planes.h"
 #include "convprim_cpu/rows/row_products.h"
-#include "convprim_cpu/tasks/weight_sums.h"
 #include "convprim_cpu/runtime/signals.h"
+#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/tasks/weight_sums.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -1,11 +1,11 @@
 // The exported functions, and the choice of instruction set.
 #include <unistd.h>
 
-#include "convprim_cpu/runtime/library.h"
 #include "convprim_cpu/runtime/blas.h"
 #include "convprim_cpu/runtime/float_mode.h"
-#include "convprim_cpu/tasks/entry.h"
+#include "convprim_cpu/runtime/library.h"
 #include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/tasks/entry.h"
 
 using namespace convprim;
 

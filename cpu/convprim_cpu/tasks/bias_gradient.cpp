@@ -1,8 +1,9 @@
 #include "convprim_cpu/tasks/bias_gradient.h"
 
-#include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/gemm/im2col.h"
+#include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/tasks/long_sums.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -34,6 +35,7 @@ template <class T>
 void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
   constexpr int kBlock = kIsComplex<T> ? 32 : 64;
   using Sum = decltype(widest(T{}));
+  static_assert(sizeof(Sum) <= kBiasSumBytes);
   const cp_geometry& geometry = plan.problem.geometry;
   const bool transposed = plan.problem.transposed;
   const int64_t channels = geometry.groups * (transposed ? geometry.x_channels : geometry.y_channels);

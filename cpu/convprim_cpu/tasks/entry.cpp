@@ -1,9 +1,9 @@
 #include "convprim_cpu/tasks/entry.h"
 
-#include "convprim_cpu/tasks/bias_gradient.h"
-#include "convprim_cpu/tasks/boxed.h"
 #include "convprim_cpu/gemm/gemm.h"
 #include "convprim_cpu/micro/panels.h"
+#include "convprim_cpu/tasks/bias_gradient.h"
+#include "convprim_cpu/tasks/boxed.h"
 
 namespace convprim::CP_ISA {
 namespace {

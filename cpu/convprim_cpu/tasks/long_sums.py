@@ -1,12 +1,22 @@
-"""The float64 totals of backward-weights on the CPU; see long_sums.h."""
+"""The float64 sums of backward-weights and of the bias gradient; see long_sums.h."""
 
 from convprim_conf.problem import Problem
 from convprim_conf.problem.dtypes import SIGNIFICANT_BITS
-from convprim_conf.runtime import shared_size
+from convprim_cpu.runtime.headers import constant
 
-CARRIED_PIXELS = shared_size("carried_pixels")
+CARRIED_PIXELS = constant("tasks/long_sums.h", "kCarriedPixels")
+BIAS_SUM_BYTES = constant("tasks/long_sums.h", "kBiasSumBytes")
+MAX_BIAS_PARTS = 64
 
 
 def totals_bytes(problem: Problem, pixels: int, sum_bytes: int) -> int:
     """For a buffer of `sum_bytes` that sums so many pixels."""
     return 2 * sum_bytes if pixels > 2 * CARRIED_PIXELS and SIGNIFICANT_BITS[problem.wide] <= 24 else 0
+
+
+def plan_bias_gradient(problem: Problem, threads: int) -> tuple[int | None, int]:
+    """How many partial sums each channel has, if there is a bias, and their bytes."""
+    if not problem.has_bias_gradient:
+        return None, 0
+    parts = min(MAX_BIAS_PARTS, threads)
+    return parts, parts * problem.dst_channels * BIAS_SUM_BYTES

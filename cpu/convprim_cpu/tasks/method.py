@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from convprim_conf.planning import Conf, Cpu, OverLimit, PackedFormat, require
 from convprim_conf.problem import Box, Problem, ceil_div, even_block, nbytes, round_up
 from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book
-from convprim_cpu.micro.tiles import LINE_BYTES, TILE_VECTORS, Form
+from convprim_cpu.isa import LINE_BYTES, TRANSPOSED_SIDE, isa_constant
 from convprim_cpu.rates import rates_of
-from convprim_cpu.tasks.bias_gradient import plan_bias_gradient
-from convprim_cpu.tasks.long_sums import totals_bytes
+from convprim_cpu.tasks.long_sums import plan_bias_gradient, totals_bytes
 
+Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "crossed", "repeated"]  # see micro/microkernel.h
 # Whether a task reads the image where it is, or copies what it needs without or with the padding.
 Copy: TypeAlias = Literal["in_place", "clipped", "padded"]
 
@@ -96,9 +96,9 @@ class Method(ABC):
         self.g = g = problem.geometry
         self.backward, self.for_weights = problem.kernel_pass == "backward_data", problem.pass_ == "backward_weights"
         require(not self.backward or g.padding_mode == "zeros", "takes backward-data only with zero padding")
-        self.itemsize = problem.wide.itemsize
-        self.lanes = cpu.vector_bytes // self.itemsize
-        self.width = TILE_VECTORS[cpu.isa] * self.lanes  # of a panel
+        self.itemsize, self.vector_bytes = problem.wide.itemsize, isa_constant(cpu, "kVectorBytes")
+        self.lanes = self.vector_bytes // self.itemsize
+        self.width = isa_constant(cpu, "kTileVectors") * self.lanes  # of a panel
         self.groups, (self.inputs, self.outputs) = g.groups, problem.gemm_channels
         self.image, self.out = (problem.y, problem.x) if self.backward else (problem.x, problem.y)
         self.size, self.image_size = (g.x_size, g.y_size) if self.backward else (g.y_size, g.x_size)
@@ -158,10 +158,10 @@ class Method(ABC):
 
     def _copy_cycles(self, spec_bytes: int, channels: int) -> float:
         """To copy an image of this size to or from channels last."""
-        values = spec_bytes / self.image.dtype.itemsize
+        values, rates = spec_bytes / self.image.dtype.itemsize, self.rates
         if self.problem.channels_last or channels == 1:
-            return values * self.itemsize * self.rates.copy_byte_cycles
-        return values * (self.rates.transpose_value_cycles if channels >= 8 else self.rates.strided_value_cycles)
+            return values * self.itemsize * rates.copy_byte_cycles
+        return values * (rates.transpose_value_cycles if channels >= TRANSPOSED_SIDE else rates.strided_value_cycles)
 
     def memory_cycles(self) -> float:
         return (self.problem.image_bytes + nbytes(self.problem.weights)) * self.rates.memory_byte_cycles

@@ -1,9 +1,9 @@
 #include "convprim_cpu/tasks/weight_sums.h"
 
 #include "convprim_cpu/isa/copy_matrix.h"
-#include "convprim_cpu/tasks/long_sums.h"
 #include "convprim_cpu/micro/microkernel.h"
 #include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/tasks/long_sums.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -64,7 +64,7 @@ void sum_weights(const cp_cpu_plan& plan, const Call& call, BlockFunction<T> sum
     if (own.count) {
       double* totals = call.region<double>(conf.totals, worker, plan.threads);
       LongSums<T> long_sums(block.sums, block.panel(block.groups.count, 0) - block.sums, totals);
-      const int64_t carried_boxes = greater<int64_t>(1, CP_CARRIED_PIXELS / (conf.box[0] * volume(conf.box + 1)));
+      const int64_t carried_boxes = greater<int64_t>(1, kCarriedPixels / (conf.box[0] * volume(conf.box + 1)));
       for_each_block(own, totals ? carried_boxes : own.count, [&](Range some) {
         if (some.first > own.first) long_sums.carry();
         checkpoint();

@@ -1,17 +1,17 @@
 // Forward and backward-data of cpu:winograd. A task transforms the tiles of a box, and then takes one panel at a time
 // through the products and back.
-#include "convprim_cpu/tasks/boxed.h"
-#include "convprim_cpu/micro/panels.h"
 #include "convprim_cpu/epilogue/results.h"
+#include "convprim_cpu/micro/panels.h"
 #include "convprim_cpu/micro/tiles.h"
-#include "convprim_cpu/winograd/transforms.h"
 #include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/winograd/transforms.h"
 
 namespace convprim::CP_ISA {
 namespace {
 
 // The filters that are transformed at a time.
-constexpr int64_t kInputs = 8, kMostTaps = 27;
+constexpr int64_t kInputs = 8, kMostTaps = kMostDepthTaps * kFilterSide * kFilterSide;
 template <class T>
 constexpr int64_t kTapPitch = kInputs * kPanelWidth<T>;
 

@@ -5,10 +5,14 @@ import math
 from convprim_conf.planning import Cpu, PackedFormat, require
 from convprim_conf.problem import FLOATS, Problem, ceil_div, nbytes, round_up
 from convprim_conf.runtime import WORKING_BYTES
-from convprim_cpu.micro.tiles import LINE_BYTES, ROW_BYTES, STAGED_CHANNELS, TILE_ROWS, step_cycles
+from convprim_cpu.isa import LINE_BYTES
+from convprim_cpu.micro.tiles import ROW_BYTES, STAGED_CHANNELS, TILE_ROWS, step_cycles
+from convprim_cpu.runtime.headers import constant
 from convprim_cpu.tasks.method import Buffers, ConvBoxedConf, Cut, Method
 
-TILE_SIDE, PRODUCTS = 4, 36
+TILE_SIDE, POINTS = (constant("winograd/transforms.h", name) for name in ("kTileSide", "kPoints"))
+PRODUCTS, HALO = POINTS**2, POINTS - TILE_SIDE
+MAX_DEPTH_TAPS = constant("winograd/transforms.h", "kMostDepthTaps")
 WEIGHTS_TASK_TILES = 64
 WEIGHTS_TASK_CHANNELS = 128
 
@@ -37,7 +41,7 @@ class Winograd(Method):
         """A box's, its patch's, and the pixels in one plane of the patch."""
         samples, depth, height, width = cut.box
         down, across = ceil_div(height, TILE_SIDE), ceil_div(width, TILE_SIDE)
-        plane = (down * TILE_SIDE + 2) * (across * TILE_SIDE + 2)
+        plane = (down * TILE_SIDE + HALO) * (across * TILE_SIDE + HALO)
         return samples * depth * down * across, samples * (depth + self.depth_taps - 1) * down * across, plane
 
     def transformed_values(self, tiles: int, channels: int, width: int) -> int:
@@ -47,7 +51,7 @@ class Winograd(Method):
 class WinogradImage(Winograd):
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         super().__init__(problem, cpu)
-        weight_bytes = self.filter_vectors * PRODUCTS * cpu.vector_bytes
+        weight_bytes = self.filter_vectors * PRODUCTS * self.vector_bytes
         require(
             weight_bytes <= nbytes(problem.weights) + WORKING_BYTES // 2,
             "the transformed weights would take too much memory",
@@ -111,7 +115,7 @@ def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
     widens = any(slot.written and slot.spec.dtype != problem.src.dtype for slot in problem.slots[:3])
     require(problem.src.dtype == problem.wide or not widens, "its error would show in a wider result")
     require(
-        g.taps[1:] == (3, 3) and g.taps[0] <= 3 and g.stride == g.dilation == (1, 1, 1),
-        "takes 3 x 3 filters, up to 3 deep, without stride or dilation",
+        g.taps[1:] == (3, 3) and g.taps[0] <= MAX_DEPTH_TAPS and g.stride == g.dilation == (1, 1, 1),
+        f"takes 3 x 3 filters, up to {MAX_DEPTH_TAPS} deep, without stride or dilation",
     )
     return (WinogradWeights if problem.pass_ == "backward_weights" else WinogradImage)(problem, cpu).plan(limit)

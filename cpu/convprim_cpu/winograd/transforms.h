@@ -3,12 +3,12 @@
 // summed as they are.
 #pragma once
 
-#include "convprim_cpu/tasks/patch.h"
 #include "convprim_cpu/isa/simd.h"
+#include "convprim_cpu/tasks/patch.h"
 
 namespace convprim::CP_ISA {
 
-constexpr int kTileSide = 4, kPoints = 6, kProducts = kPoints * kPoints, kFilterSide = 3;
+constexpr int kTileSide = 4, kPoints = 6, kProducts = kPoints * kPoints, kFilterSide = 3, kMostDepthTaps = 3;
 
 // Each transform works along one axis. Backward-weights uses the adjoints of the last two.
 template <class T>

@@ -1,7 +1,7 @@
 // Backward-weights of cpu:winograd. The products of x's and y's tiles are summed over many boxes before they are
 // transformed back.
-#include "convprim_cpu/tasks/boxed.h"
 #include "convprim_cpu/micro/tiles.h"
+#include "convprim_cpu/tasks/boxed.h"
 #include "convprim_cpu/tasks/weight_sums.h"
 #include "convprim_cpu/winograd/transforms.h"
 

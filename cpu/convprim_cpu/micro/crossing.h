@@ -6,22 +6,6 @@
 
 namespace convprim::CP_ISA {
 
-// Lane l takes lane l ^ bits. It is quick where `bits` is a constant.
-template <class V>
-CP_INLINE V crossed(V lanes, [[maybe_unused]] int bits) {
-#if defined(__AVX512F__)
-  if (bits & 4) lanes = _mm512_maskz_shuffle_f32x4(0xffff, lanes, lanes, 0xb1);
-  if (bits % 4 == 1) return _mm512_maskz_permute_ps(0xffff, lanes, 0xb1);
-  if (bits % 4 == 2) return _mm512_maskz_permute_ps(0xffff, lanes, 0x4e);
-  if (bits % 4 == 3) return _mm512_maskz_permute_ps(0xffff, lanes, 0x1b);
-#elif defined(__AVX2__)
-  if (bits == 1) return _mm256_permute_ps(lanes, 0xb1);
-  if (bits == 2) return _mm256_permute_ps(lanes, 0x4e);
-  if (bits == 3) return _mm256_permute_ps(lanes, 0x1b);
-#endif
-  return lanes;
-}
-
 // Adds up kCount crossed vectors of sums, each lane to its output.
 template <int kCount, int kFirst = 0, class V, int kVectors>
 CP_INLINE V add_crossed(const V (&sums)[kVectors]) {
@@ -39,7 +23,7 @@ enum class Order { kUsual, kCrossed };
 template <class T>
 void rearrange([[maybe_unused]] Order order, [[maybe_unused]] T* values, [[maybe_unused]] int64_t count,
                [[maybe_unused]] int64_t width, [[maybe_unused]] int crossings) {
-  if constexpr (kSame<T, float>) {
+  if constexpr (kSame<T, float> && kMostCrossings > 1) {
     Vector<int32_t> numbers;
     for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
     const auto rearrange_set = [&](T* set) {

@@ -1,0 +1,39 @@
+// AVX2 with FMA. generic.h and simd.h say what each name means.
+#pragma once
+
+#include "convprim_cpu/isa/x86.h"
+
+namespace convprim::CP_ISA {
+
+constexpr int kVectorBytes = 32, kTileVectors = 2, kDotVectors = 3, kExtraRows = 1;
+constexpr int kLongRun = 6, kRunRows = 2, kSquareSide = 3, kMostWordValues = 2, kMostCrossings = 4;
+constexpr bool kFusesProducts = true, kPrefetchesPanels = false;
+
+CP_INLINE __m256 multiply_add(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
+CP_INLINE __m256d multiply_add(__m256d a, __m256d b, __m256d c) { return _mm256_fmadd_pd(a, b, c); }
+// These instructions return their second operand for NaN.
+CP_INLINE __m256 clamp(__m256 x, __m256 low, __m256 high) { return _mm256_min_ps(high, _mm256_max_ps(low, x)); }
+
+template <class V>
+CP_INLINE void store_low_bytes(uint8_t* to, V words) {
+  const __m256i halves = _mm256_shuffle_epi8(__m256i(words), _mm256_set1_epi32(0x0c080400));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(to),
+                   _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+}
+
+// Lane l takes lane l ^ bits. It is quick where `bits` is a constant.
+template <class V>
+CP_INLINE V crossed(V lanes, int bits) {
+  if (bits == 1) return _mm256_permute_ps(lanes, 0xb1);
+  if (bits == 2) return _mm256_permute_ps(lanes, 0x4e);
+  if (bits == 3) return _mm256_permute_ps(lanes, 0x1b);
+  return lanes;
+}
+
+// Lane l takes lane order[l], of four bytes.
+template <class V, class Order>
+CP_INLINE V permute(V lanes, Order order) {
+  return V(_mm256_permutevar8x32_ps(__m256(lanes), __m256i(order)));
+}
+
+}  // namespace convprim::CP_ISA

@@ -1,0 +1,53 @@
+// What avx2.h and avx512.h share.
+#pragma once
+
+#include <immintrin.h>
+
+#include "convprim_cpu/isa/numbers.h"
+
+namespace convprim::CP_ISA {
+
+template <class V>
+CP_INLINE V in_register(V value) {
+  asm("" : "+v"(value));
+  return value;
+}
+
+// In assembly, since compilers that may move a sum between registers end up spilling some.
+template <int kValues = 1, class V>
+CP_INLINE void add_product(V& sum, V a, V b) {
+  [[maybe_unused]] V product;
+  if constexpr (kValues == 4) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else if constexpr (kValues == 2) {
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
+  } else if constexpr (kSame<decltype(+a[0]), float>) {
+    asm("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else if constexpr (kSame<decltype(+a[0]), double>) {
+    asm("vfmadd231pd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else {
+    sum = in_register(sum + a * b);
+  }
+}
+
+template <class V>
+CP_INLINE void add_product_from(V& sum, const float* a, V b) {
+  asm("vfmadd231ps %1, %2, %0" : "+v"(sum) : "m"(*reinterpret_cast<const float (*)[sizeof(V) / 4]>(a)), "v"(b));
+}
+
+CP_INLINE void transpose_block(const float* from, int64_t from_pitch, float* to, int64_t to_pitch) {
+  // The loads swap the halves, which leaves two 4 x 4 blocks side by side.
+  CP_UNROLL for (int half = 0; half < 2; ++half, from += 4, to += 4 * to_pitch) {
+    __m256 lines[4];
+    CP_UNROLL for (int i = 0; i < 4; ++i) lines[i] =
+        _mm256_set_m128(_mm_loadu_ps(from + (4 + i) * from_pitch), _mm_loadu_ps(from + i * from_pitch));
+    const __m256 low[] = {_mm256_unpacklo_ps(lines[0], lines[1]), _mm256_unpacklo_ps(lines[2], lines[3])};
+    const __m256 high[] = {_mm256_unpackhi_ps(lines[0], lines[1]), _mm256_unpackhi_ps(lines[2], lines[3])};
+    _mm256_storeu_ps(to, _mm256_shuffle_ps(low[0], low[1], 0x44));
+    _mm256_storeu_ps(to + to_pitch, _mm256_shuffle_ps(low[0], low[1], 0xee));
+    _mm256_storeu_ps(to + 2 * to_pitch, _mm256_shuffle_ps(high[0], high[1], 0x44));
+    _mm256_storeu_ps(to + 3 * to_pitch, _mm256_shuffle_ps(high[0], high[1], 0xee));
+  }
+}
+
+}  // namespace convprim::CP_ISA
