@@ -1,10 +1,32 @@
-#include "convprim_cpu/depthwise/nine_taps.h"
+// 3 x 3 depthwise filters, whose taps all fit in the registers. A vector of channels walks along a row, and so loads
+// each pixel once for three taps.
+// Built with -O2, which leaves the loops as they are written.
+#include "convprim_cpu/epilogue/results.h"
+#include "convprim_cpu/macro/spans.h"
+#include "convprim_cpu/micro/panels.h"
+#include "convprim_cpu/runtime/kernel.h"
+#include "convprim_cpu/tasks/weight_sums.h"
 
 namespace convprim::CP_ISA {
 namespace {
 
 constexpr int kSide = 3;
 constexpr int64_t kMostPixels = 32;  // of one walk, whose cache lines must stay in L1 for the next vector
+constexpr int kMostWalks = 64;       // vectors that take turns on a row
+
+// One vector of channels. `pixels` is at offset 0 of the source or the box, and the filter is [tap][`tap_pitch`].
+template <class T>
+struct FilterLanes {
+  const T *pixels, *filter;
+  int64_t tap_pitch;
+  Target<T> target;
+};
+template <class T>
+struct GradientLanes {
+  const T *pixels, *y;
+  T* sums;
+  int64_t tap_pitch;
+};
 
 // Part of a row of results. Its columns count from the first that it reads.
 struct Stretch {
@@ -142,11 +164,9 @@ void sum_stretch(const Stretch& stretch, const GradientLanes<T>& lanes) {
       store(total, load(total) + sums[tap % kSide][tap / kSide]);
 }
 
-}  // namespace
-
 template <class T>
-void convolve_nine_taps(const Sweep& sweep, const Box& box, const Source& source, const Pitches& out,
-                        const FilterLanes<T>* lanes, int64_t count) {
+void convolve_box(const Sweep& sweep, const Box& box, const Source& source, const Pitches& out,
+                  const FilterLanes<T>* lanes, int64_t count) {
   constexpr decltype(&convolve_stretch<T, 1, true>) kKernels[2][2] = {
       {convolve_stretch<T, 1, false>, convolve_stretch<T, 1, true>},
       {convolve_stretch<T, 2, false>, convolve_stretch<T, 2, true>}};
@@ -157,19 +177,90 @@ void convolve_nine_taps(const Sweep& sweep, const Box& box, const Source& source
 }
 
 template <class T>
-void sum_nine_taps(const Sweep& sweep, const Box& box, const Source& source, const Pitches& y,
-                   const GradientLanes<T>* lanes, int64_t count) {
-  const auto kernel = sweep.axes[2].step == 1 ? sum_stretch<T, 1> : sum_stretch<T, 2>;
-  for_each_stretch<T>(sweep, box, source, y, [&](const Stretch& stretch) {
-    for (int64_t i = 0; i < count; ++i) kernel(stretch, lanes[i]);
+void nine_tap_image(const cp_boxed_conf& conf, const Call& call) {
+  const Sweep sweep(call.problem);
+  const Tensor image = sweep.image(call);
+  const Panels<T> panels(sweep, conf, sweep.tap_count);
+  const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
+  const Results<T> results(call, sweep, conf, panels.fills_vectors());
+  panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
+    const Range channels = panels.channels(0, own_panels);
+    const T* pixels = reinterpret_cast<const T*>(image.data) + channels.first;
+    Source source(sweep, image);
+    if (conf.copy != CP_IN_PLACE || image.stride[kChannel] != 1) {
+      const Patch patch(sweep, box, conf.copy, conf.has_strips);
+      const Slabs<T> copy{call.region<T>(conf.patch, worker, conf.threads), conf.patch_pitch, 0};
+      gather(image, patch, channels, copy);
+      pixels = copy.data, source = {patch, copy.width, conf.has_strips};
+    }
+    T* buffer = call.region<T>(conf.staged, worker, conf.threads);
+    for_each_block(channels, conf.staged_panels * kPanelWidth<T>, [&](Range staged) {
+      for_each_block(staged, kMostWalks * kLanes<T>, [&](Range own) {
+        FilterLanes<T> lanes[kMostWalks];
+        int64_t count = 0;
+        for (int64_t first = own.first; first < own.end(); first += kLanes<T>) {
+          const auto panel = panels.at(0, first / kPanelWidth<T>);
+          lanes[count++] = {.pixels = pixels + first - channels.first,
+                            .filter = weights + panel.offset + first - panel.channels.first,
+                            .tap_pitch = panel.vectors * kLanes<T>,
+                            .target = results.target(box, first, buffer + first - staged.first)};
+        }
+        convolve_box(sweep, box, source, results.pitches(box), lanes, count);
+      });
+      results.flush(box, staged, buffer);
+    });
   });
 }
 
-#define INSTANTIATE(T)                                                                                             \
-  template void convolve_nine_taps(const Sweep&, const Box&, const Source&, const Pitches&, const FilterLanes<T>*, \
-                                   int64_t);                                                                       \
-  template void sum_nine_taps(const Sweep&, const Box&, const Source&, const Pitches&, const GradientLanes<T>*,    \
-                              int64_t);
-CP_FOR_FLOAT_TYPES(INSTANTIATE)
+template <class T>
+void add_box(const WeightTask& task, const WeightBlock<T>& block, const Box& box) {
+  checkpoint();
+  const Sweep& sweep = task.sweep;
+  const Range channels = block.outputs;
+  const auto in_place = [&](const Tensor& tensor, int64_t offset) {
+    const bool has_vectors = has_adjacent_channels<T>(tensor) && channels.count % kLanes<T> == 0;
+    return Slabs<T>{has_vectors ? reinterpret_cast<T*>(tensor.data) + offset : nullptr, block.width, block.width};
+  };
+  const auto copied = [&](const Tensor& tensor, const Patch& patch, cp_region region) {
+    const auto slabs = Slabs<T>::of(task.buffer<T>(region), patch.pixels(), block.width);
+    return gather(tensor, patch, channels, slabs), slabs;
+  };
+  Slabs<T> x = in_place(task.call.x(), channels.first),
+           y = in_place(task.call.y(), box.corner(channels.first).offset_in(task.call.y()));
+  Source source(sweep, task.call.x());
+  Pitches y_pitches = Pitches::of(task.call.y());
+  if (!x.data || sweep.padding_mode != CP_ZEROS) {
+    const Patch patch(sweep, box, CP_PADDED, task.conf.has_strips);
+    x = copied(task.call.x(), patch, task.conf.patch), source = {patch, block.width, task.conf.has_strips};
+  }
+  if (!y.data)
+    y = copied(task.call.y(), {box, sweep.out_size}, task.conf.y_patch), y_pitches = Pitches::dense(box, block.width);
+
+  const auto kernel = sweep.axes[2].step == 1 ? sum_stretch<T, 1> : sum_stretch<T, 2>;
+  for_each_block({0, channels.count}, kMostWalks * kLanes<T>, [&](Range own) {
+    GradientLanes<T> lanes[kMostWalks];
+    int64_t count = 0;
+    for (int64_t first = own.first; first < own.end(); first += kLanes<T>) {
+      lanes[count++] = {x.data + x.offset(first), y.data + y.offset(first),
+                        block.panel(0, first / block.width) + first % block.width, block.width};
+    }
+    for_each_stretch<T>(sweep, box, source, y_pitches, [&](const Stretch& stretch) {
+      for (int64_t i = 0; i < count; ++i) kernel(stretch, lanes[i]);
+    });
+  });
+}
+
+template <class T>
+void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes) {
+  __builtin_memset(block.sums, 0, block.panels() * block.taps * block.width * sizeof(T));
+  for (int64_t i = boxes.first; i < boxes.end(); ++i) add_box(task, block, task.boxes[i]);
+}
+
+}  // namespace
+
+#define EXPORT(T)                                                 \
+  CP_KERNEL(nine_tap_image, T, nine_tap_image<T>, pack_panels<T>) \
+  CP_KERNEL(nine_tap_weights, T, sum_weights_by<&sum_block<T>>, no_packing)
+CP_FOR_FLOAT_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

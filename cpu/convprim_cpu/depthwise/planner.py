@@ -1,9 +1,9 @@
-"""Plans `cpu:depthwise` by choosing between the microkernel and sliding runs."""
+"""Plans `cpu:depthwise` by choosing between the microkernel, nine taps in registers, and sliding runs."""
 
 import math
 
 from convprim_conf.planning import Cpu, require
-from convprim_conf.problem import BYTES, COMPLEX, Problem, ceil_div, round_up
+from convprim_conf.problem import BYTES, COMPLEX, FLOATS, Problem, ceil_div, round_up
 from convprim_cpu.isa import LINE_BYTES
 from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import SLICE_BYTES, PanelMethod
@@ -20,6 +20,8 @@ def method(problem: Problem, cpu: Cpu) -> Method:
     g, inputs = problem.geometry, problem.gemm_channels[0]
     require(problem.wide not in COMPLEX, "takes no complex numbers")
     require(inputs <= MAX_SPREAD_INPUTS, f"sums up to {MAX_SPREAD_INPUTS} channels of a group")
+    if _has_nine_taps(problem):
+        return (NineTapWeights if problem.pass_ == "backward_weights" else NineTapImage)(problem, cpu, "lanewise")
     if problem.pass_ == "backward_weights":
         return DirectWeights(problem, cpu, "lanewise")
     is_compact = g.stride[2] == 1 and not problem.has_phases and max(g.dilation) <= MAX_SLIDING_DILATION
@@ -28,8 +30,26 @@ def method(problem: Problem, cpu: Cpu) -> Method:
     return DirectImage(problem, cpu, "lanewise")
 
 
+def _has_nine_taps(problem: Problem) -> bool:
+    """Whether nine_taps.cpp takes this layer."""
+    g = problem.geometry
+    is_plain = len(problem.src.shape) == 4 and g.taps == (1, 3, 3) and g.dilation == (1, 1, 1)
+    is_plain &= g.x_channels == g.y_channels == 1
+    return is_plain and g.stride[2] <= 2 and not problem.has_phases and problem.src.dtype in FLOATS
+
+
+class NineTapImage(DirectImage):
+    kernel = "nine_tap"
+    takes_strips = lists_rows = False
+
+
+class NineTapWeights(DirectWeights):
+    kernel = "nine_tap"
+    takes_strips = False
+
+
 class SlidingImage(PanelMethod):
-    """See depthwise/sliding.cpp."""
+    """See sliding.cpp."""
 
     kernel = "sliding"
     takes_strips = False

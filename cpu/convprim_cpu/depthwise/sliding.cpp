@@ -1,35 +1,26 @@
 // cpu:depthwise's forward and backward-data for larger filters. A task copies its patch to slabs that each fit in L1.
+// Built with -O2, which leaves the loops as they are written.
 #include "convprim_cpu/epilogue/results.h"
 #include "convprim_cpu/macro/spread.h"
 #include "convprim_cpu/micro/panels.h"
 #include "convprim_cpu/micro/runs.h"
-#include "convprim_cpu/runtime/thread_pool.h"
-#include "convprim_cpu/tasks/boxed.h"
-#include "convprim_cpu/tasks/patch.h"
+#include "convprim_cpu/runtime/kernel.h"
 
 namespace convprim::CP_ISA {
 
 template <class T>
-constexpr int64_t kSlabWidth = lesser<int64_t>(kLineValues<T>, kPanelWidth<T>);
-
-template <class T>
-void sliding_image(const cp_cpu_plan& plan, const Call& call) {
-  constexpr int64_t kWidth = kSlabWidth<T>;
-  const cp_boxed_conf& conf = plan.boxed;
-  const Sweep sweep(plan.problem);
+void sliding_image(const cp_boxed_conf& conf, const Call& call) {
+  constexpr int64_t kWidth = lesser<int64_t>(kLineValues<T>, kPanelWidth<T>);
+  const Sweep sweep(call.problem);
   const Panels<T> panels(sweep, conf, sweep.tap_count);
-  const T* weights = packed_weights<T>(plan, call, pack_panels<T>);
+  const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
   const Results<T> results(call, sweep, conf, panels.fills_vectors());
-  const BoxGrid boxes{sweep.batch, sweep.out_size, conf.box};
-  const Range all{0, panels.outputs};
   const int64_t rows = sweep.axes[1].step == sweep.axes[1].gap ? 2 : 1;
   const bool spreads = conf.spread.offset >= 0;
 
-  parallel_for(plan.threads, boxes.count() * all.blocks(conf.output_block), [&](int64_t task, int worker) {
-    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
-    const Box box = boxes[task / all.blocks(conf.output_block)];
-    const Range outputs = all.block(task % all.blocks(conf.output_block), conf.output_block),
-                inputs = inputs_for(sweep, outputs);
+  panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
+    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, conf.threads); };
+    const Range outputs = panels.channels(0, own_panels), inputs = inputs_for(sweep, outputs);
     // A row's last run reads on into the next row, or into what is spare behind the buffer, and drops those results.
     const Patch patch(sweep, box, CP_PADDED, conf.has_strips);
     const Slabs<T> gathered = Slabs<T>::of(buffer(conf.patch), patch.pixels(), conf.patch_pitch);
@@ -60,7 +51,7 @@ void sliding_image(const cp_cpu_plan& plan, const Call& call) {
             const T* row =
                 pixels + n * in.sample + d * sweep.axes[0].step * in.at[0] + h * sweep.axes[1].step * in.at[1];
             for (int64_t lane = 0; lane < slab.count; lane += kLanes<T>) {
-              Runs<T, CP_LANEWISE, kSlabWidth<T>>::convolve(
+              Runs<T, CP_LANEWISE, kWidth>::convolve(
                   lesser(rows, box.at[1].count - h), box.at[2].count, row + lane,
                   weights + panel.offset + slab.first - panel.channels.first + lane, loops, targets[lane / kLanes<T>],
                   n * out.sample + d * out.at[0] + h * out.at[1], out.at[1], out.at[2]);
@@ -73,7 +64,7 @@ void sliding_image(const cp_cpu_plan& plan, const Call& call) {
   });
 }
 
-#define INSTANTIATE(T) template void sliding_image<T>(const cp_cpu_plan&, const Call&);
-CP_FOR_FLOAT_TYPES(INSTANTIATE)
+#define EXPORT(T) CP_KERNEL(sliding_image, T, sliding_image<T>, pack_panels<T>)
+CP_FOR_FLOAT_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

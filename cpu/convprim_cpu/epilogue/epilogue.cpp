@@ -1,7 +1,5 @@
 #include "convprim_cpu/epilogue/epilogue.h"
 
-#include "convprim_cpu/isa/convert.h"
-
 namespace convprim::CP_ISA {
 namespace {
 

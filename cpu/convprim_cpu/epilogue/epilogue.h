@@ -1,7 +1,7 @@
 // Bias, post-ops and the store to the output, on small tiles of finished sums.
 #pragma once
 
-#include "convprim_cpu/gemm/matrix.h"
+#include "convprim_cpu/isa/matrix.h"
 #include "convprim_cpu/tasks/index.h"
 
 namespace convprim::CP_ISA {

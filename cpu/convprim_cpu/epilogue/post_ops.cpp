@@ -1,5 +1,4 @@
 #include "convprim_cpu/epilogue/epilogue.h"
-#include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/isa/vector_math.h"
 
 namespace convprim::CP_ISA {

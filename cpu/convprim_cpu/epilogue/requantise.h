@@ -2,7 +2,6 @@
 #pragma once
 
 #include "convprim_cpu/epilogue/epilogue.h"
-#include "convprim_cpu/isa/simd.h"
 
 namespace convprim::CP_ISA {
 

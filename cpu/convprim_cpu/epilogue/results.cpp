@@ -1,7 +1,5 @@
 #include "convprim_cpu/epilogue/results.h"
 
-#include "convprim_cpu/isa/copy_matrix.h"
-
 namespace convprim::CP_ISA {
 
 template <class T>

@@ -1,26 +1,29 @@
 """Blocked im2col and col2im: `cpu:gemm` around BLAS, and `cpu:im2col` around the microkernel."""
 
+from pathlib import Path
+
 from convprim_conf.planning import Implementation
 from convprim_conf.planning.balance import Balance
 from convprim_conf.planning.gemm_conf import ConvGemmConf
 from convprim_conf.problem import Problem
-from convprim_conf.runtime import Kernel, by_name
+from convprim_conf.runtime import Kernel, abi
 from convprim_cpu.gemm.planner import least_seconds, plan
 from convprim_cpu.runtime import blas
 from convprim_cpu.runtime.kernel import CpuKernel
 
+abi.declare(Path(__file__).with_name("conf.h"))
+
 
 def _build(problem: Problem, conf: ConvGemmConf, device: object, *, uses_blas: bool = False) -> Kernel:
-    own = by_name(
-        "cp_gemm_conf",
-        conf,
-        uses_blas=uses_blas,
-        is_pointwise=problem.geometry.is_pointwise,
-        inner_threading=conf.threading == "inner",
-        pixels_first=conf.loop_order == "pixels_first",
-        balance=conf.balance or Balance(1, 1, 1),
-    )
-    return CpuKernel(problem, "gemm", conf, gemm=own)
+    is_forward = problem.kernel_pass == "backward_data" and problem.geometry.is_pointwise
+    name = "gemm_forward" if is_forward else f"gemm_{problem.kernel_pass}"
+    given = {
+        "uses_blas": uses_blas,
+        "inner_threading": conf.threading == "inner",
+        "pixels_first": conf.loop_order == "pixels_first",
+        "balance": conf.balance or Balance(1, 1, 1),
+    }
+    return CpuKernel(problem, name, conf, "cp_gemm_conf", given)
 
 
 def _build_on_blas(problem: Problem, conf: ConvGemmConf, device: object) -> Kernel:

@@ -2,7 +2,6 @@
 // value is rounded and passes the epilogue once.
 #include "convprim_cpu/epilogue/epilogue.h"
 #include "convprim_cpu/gemm/gemm.h"
-#include "convprim_cpu/runtime/thread_pool.h"
 #include "convprim_cpu/tasks/box.h"
 #include "convprim_cpu/tasks/padding.h"
 
@@ -15,31 +14,21 @@ struct ChannelBox : Box {
 };
 
 template <class T>
-class BackwardData {
+class BackwardData : public GemmPass {
  public:
-  BackwardData(const cp_cpu_plan& plan, const Call& call)
-      : plan_(plan),
-        conf_(plan.gemm),
-        geometry_(plan.problem.geometry),
-        call_(call),
-        weights_(plan, call),
-        epilogue_(call, call.x()) {}
+  using GemmPass::GemmPass;
 
   void run() const {
     const BoxGrid boxes{geometry_.batch, geometry_.x_size, conf_.blocks.x_box};
     const Range channels{0, geometry_.x_channels};
-    const int64_t channel_blocks = channels.blocks(conf_.blocks.x_channels), blocks = boxes.count() * channel_blocks;
-    parallel_for(plan_.threads, geometry_.groups * blocks, [&](int64_t index, int worker) {
-      const GroupTask task(plan_, index, blocks);
-      run_box(
-          task.group,
-          {boxes[task.block / channel_blocks], channels.block(task.block % channel_blocks, conf_.blocks.x_channels)},
-          worker);
+    const int64_t channel_block = conf_.blocks.x_channels, blocks = channels.blocks(channel_block);
+    for_each_task(conf_.threads, boxes.count() * blocks, [&](int64_t group, int64_t task, int worker) {
+      run_box(group, {boxes[task / blocks], channels.block(task % blocks, channel_block)}, worker);
     });
   }
 
  private:
-  T* buffer(cp_region region, int worker) const { return call_.region<T>(region, worker, plan_.threads); }
+  T* buffer(cp_region region, int worker) const { return call_.region<T>(region, worker, conf_.threads); }
 
   void run_box(int64_t group, const ChannelBox& box, int worker) const {
     const int64_t size[] = {box.at[0].count, box.at[1].count, box.at[2].count};
@@ -113,31 +102,20 @@ class BackwardData {
                                                runs_along_channels(epilogue_.out(), window.channels));
       for_each_block({0, geometry_.y_channels}, conf_.blocks.y_channels, [&](Range channels) {
         const Range rows{group * geometry_.y_channels + channels.first, channels.count};
-        multiplier_.multiply(worker, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)),
-                             weights_.block(rows, weight_columns, buffer(conf_.weights_block, worker)), cells,
-                             channels.first > 0);
+        multiply(worker, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)),
+                 weights_.block(rows, weight_columns, buffer(conf_.weights_block, worker)), cells, channels.first > 0);
       });
       col2im(cells, window, pixels, columns, image);
     });
   }
 
-  const cp_cpu_plan& plan_;
-  const cp_gemm_conf& conf_;
-  const cp_geometry& geometry_;
-  const Call& call_;
-  const WeightsMatrix<T> weights_;
-  const Epilogue epilogue_;
-  const Multiplier multiplier_{plan_, call_};
+  const WeightsMatrix<T> weights_{conf_, call_};
+  const Epilogue epilogue_{call_, call_.x()};
 };
 
 }  // namespace
 
-template <class T>
-void gemm_backward_data(const cp_cpu_plan& plan, const Call& call) {
-  BackwardData<T>(plan, call).run();
-}
-
-#define INSTANTIATE(T) template void gemm_backward_data<T>(const cp_cpu_plan&, const Call&);
-CP_FOR_WIDE_TYPES(INSTANTIATE)
+#define EXPORT(T) CP_KERNEL(gemm_backward_data, T, run_pass<BackwardData<T>>, pack_matrix<T>)
+CP_FOR_WIDE_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

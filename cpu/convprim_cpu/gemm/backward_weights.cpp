@@ -1,23 +1,15 @@
 // weights = transposed(y) * im2col(x), one block of columns at a time. Each cell of the balance's grid sums its share
 // of the pixels into an accumulator of its own; then all threads add the accumulators up, always in the same order.
 #include "convprim_cpu/gemm/gemm.h"
-#include "convprim_cpu/isa/convert.h"
-#include "convprim_cpu/runtime/thread_pool.h"
 #include "convprim_cpu/tasks/long_sums.h"
 
 namespace convprim::CP_ISA {
 namespace {
 
 template <class T>
-class BackwardWeights {
+class BackwardWeights : public GemmPass {
  public:
-  BackwardWeights(const cp_cpu_plan& plan, const Call& call)
-      : threads_(plan.threads),
-        conf_(plan.gemm),
-        geometry_(plan.problem.geometry),
-        call_(call),
-        reducers_(conf_.balance.batch_threads * conf_.balance.space_threads),
-        multiplier_(plan, call) {}
+  using GemmPass::GemmPass;
 
   void run() const {
     for_each_block({0, volume(geometry_.taps) * geometry_.x_channels}, conf_.blocks.columns, [&](Range columns) {
@@ -63,9 +55,8 @@ class BackwardWeights {
         const Tensor y = from_index(call_.y(), kChannel, group * filters);
         const Matrix<T> cells = gather(x, x_window, pixels, columns, buffer(conf_.columns, worker));
         for_each_block({0, filters}, conf_.blocks.y_channels, [&](Range channels) {
-          multiplier_.multiply(
-              worker, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)).transposed(), cells,
-              sums.take_rows((group - groups.first) * filters + channels.first, channels.count), started);
+          multiply(worker, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)).transposed(), cells,
+                   sums.take_rows((group - groups.first) * filters + channels.first, channels.count), started);
         });
       }
       summed += pixels.count;
@@ -96,22 +87,13 @@ class BackwardWeights {
     });
   }
 
-  const int threads_;
-  const cp_gemm_conf& conf_;
-  const cp_geometry& geometry_;
-  const Call& call_;
-  const int64_t reducers_;
-  const Multiplier multiplier_;
+  const int threads_ = conf_.threads;
+  const int64_t reducers_ = conf_.balance.batch_threads * conf_.balance.space_threads;
 };
 
 }  // namespace
 
-template <class T>
-void gemm_backward_weights(const cp_cpu_plan& plan, const Call& call) {
-  BackwardWeights<T>(plan, call).run();
-}
-
-#define INSTANTIATE(T) template void gemm_backward_weights<T>(const cp_cpu_plan&, const Call&);
-CP_FOR_INEXACT_TYPES(INSTANTIATE)
+#define EXPORT(T) CP_KERNEL(gemm_backward_weights, T, run_pass<BackwardWeights<T>>, no_packing)
+CP_FOR_INEXACT_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

@@ -1,27 +1,15 @@
-// out[pixels, channels] = im2col(in)[pixels, columns] * weights[columns, channels], block by block.
+// out[pixels, channels] = im2col(in)[pixels, columns] * weights[columns, channels], block by block. It is also the
+// backward-data of a plain 1x1, which is the same product with the weights transposed.
 #include "convprim_cpu/epilogue/epilogue.h"
 #include "convprim_cpu/gemm/gemm.h"
-#include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {
 
 template <class T>
-class Forward {
+class Forward : public GemmPass {
  public:
-  Forward(const cp_cpu_plan& plan, const Call& call)
-      : plan_(plan),
-        conf_(plan.gemm),
-        geometry_(plan.problem.geometry),
-        call_(call),
-        reversed_(plan.problem.pass == CP_BACKWARD_DATA),
-        in_(reversed_ ? call.y() : call.x()),
-        window_(reversed_ ? pixel_window(geometry_.y_channels, geometry_.y_size) : conv_window(geometry_)),
-        out_channels_(reversed_ ? geometry_.x_channels : geometry_.y_channels),
-        team_(conf_.inner_threading ? plan.threads : 1),
-        buffers_(plan.threads / team_),
-        weights_(plan, call),
-        epilogue_(call, reversed_ ? call.x() : call.y()) {}
+  using GemmPass::GemmPass;
 
   void run() const {
     const int64_t sample = volume(window_.grid);
@@ -30,13 +18,11 @@ class Forward {
     const int64_t span_blocks = ceil_div(span_pixels, conf_.blocks.pixels);
     const Range channels{0, out_channels_};
     const int64_t channel_blocks = channels.blocks(conf_.blocks.y_channels);
-    const int64_t blocks = spans * span_blocks * channel_blocks;
-    parallel_for(buffers_, geometry_.groups * blocks, [&](int64_t index, int worker) {
-      const GroupTask task(plan_, index, blocks);
-      const int64_t pixel_block = task.block / channel_blocks;
+    for_each_task(buffers_, spans * span_blocks * channel_blocks, [&](int64_t group, int64_t block, int worker) {
+      const int64_t pixel_block = block / channel_blocks;
       const Range span{pixel_block / span_blocks * span_pixels, span_pixels};
-      run_block(task.group, span.block(pixel_block % span_blocks, conf_.blocks.pixels),
-                channels.block(task.block % channel_blocks, conf_.blocks.y_channels), worker);
+      run_block(group, span.block(pixel_block % span_blocks, conf_.blocks.pixels),
+                channels.block(block % channel_blocks, conf_.blocks.y_channels), worker);
     });
   }
 
@@ -77,9 +63,8 @@ class Forward {
         T* buffer = call_.region<T>(conf_.weights_block, worker, buffers_);
         if (buffer) buffer += part.first * columns.count;
         const Matrix<T> own = sums.take_columns(part.first, part.count);
-        multiplier_.multiply(worker + member, cells,
-                             filters(group, columns, {channels.first + part.first, part.count}, buffer), own,
-                             columns.first > 0);
+        multiply(worker + member, cells, filters(group, columns, {channels.first + part.first, part.count}, buffer),
+                 own, columns.first > 0);
         if (buffered && columns.end() == all_columns.end()) {
           epilogue_.finish(own, pixels, {out_channels.first + part.first, part.count}, window_.grid);
         }
@@ -93,28 +78,18 @@ class Forward {
     return weights_.block({first_row + channels.first, channels.count}, columns, buffer).transposed();
   }
 
-  const cp_cpu_plan& plan_;
-  const cp_gemm_conf& conf_;
-  const cp_geometry& geometry_;
-  const Call& call_;
-  const bool reversed_;
-  const Tensor in_;
-  const Window window_;
-  const int64_t out_channels_;
-  const int team_, buffers_;
-  const WeightsMatrix<T> weights_;
-  const Epilogue epilogue_;
-  const Multiplier multiplier_{plan_, call_};
+  const bool reversed_ = call_.problem.pass == CP_BACKWARD_DATA;
+  const Tensor in_ = reversed_ ? call_.y() : call_.x();
+  const Window window_ = reversed_ ? pixel_window(geometry_.y_channels, geometry_.y_size) : conv_window(geometry_);
+  const int64_t out_channels_ = output_side(call_.problem).channels;
+  const int team_ = conf_.inner_threading ? conf_.threads : 1, buffers_ = conf_.threads / team_;
+  const WeightsMatrix<T> weights_{conf_, call_};
+  const Epilogue epilogue_{call_, reversed_ ? call_.x() : call_.y()};
 };
 
 }  // namespace
 
-template <class T>
-void gemm_forward(const cp_cpu_plan& plan, const Call& call) {
-  Forward<T>(plan, call).run();
-}
-
-#define INSTANTIATE(T) template void gemm_forward<T>(const cp_cpu_plan&, const Call&);
-CP_FOR_WIDE_TYPES(INSTANTIATE)
+#define EXPORT(T) CP_KERNEL(gemm_forward, T, run_pass<Forward<T>>, pack_matrix<T>)
+CP_FOR_WIDE_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

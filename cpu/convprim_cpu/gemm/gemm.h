@@ -1,28 +1,25 @@
 // cpu:gemm and cpu:im2col.
 #pragma once
 
-#include "convprim_cpu/gemm/im2col.h"
-#include "convprim_cpu/runtime/library.h"
+#include "convprim_cpu/gemm/conf.h"
+#include "convprim_cpu/runtime/blas.h"
+#include "convprim_cpu/runtime/kernel.h"
+#include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/tasks/im2col.h"
 
 namespace convprim::CP_ISA {
 
-// Also the backward-data of a plain 1x1, which is the same product with the weights transposed.
-template <class T>
-void gemm_forward(const cp_cpu_plan& plan, const Call& call);
-template <class T>
-void gemm_backward_data(const cp_cpu_plan& plan, const Call& call);
-template <class T>
-void gemm_backward_weights(const cp_cpu_plan& plan, const Call& call);
+constexpr int kABlockBytes = 98304;  // of a thread's copy of part of a product's left operand
 
 // Writes the weights as one row-major matrix: a row for each channel of y, and im2col's columns.
 template <class T>
-void pack_matrix(const cp_cpu_plan& plan, const Tensor& weights, T* packed);
+void pack_matrix(const cp_gemm_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed);
 
 // Hands out blocks of that matrix. It packs the whole of it first, unless the plan has no room for that.
 template <class T>
 class WeightsMatrix {
  public:
-  WeightsMatrix(const cp_cpu_plan& plan, const Call& call);
+  WeightsMatrix(const cp_gemm_conf& conf, const Call& call);
   Matrix<T> block(Range rows, Range columns, T* buffer) const;
 
  private:
@@ -32,15 +29,36 @@ class WeightsMatrix {
   T* whole_;
 };
 
-// Orders (group, block) pairs by the conf's loop order.
-struct GroupTask {
-  int64_t group, block;
+// What the three passes share, for one call.
+class GemmPass {
+ public:
+  GemmPass(const cp_gemm_conf& conf, const Call& call) : conf_(conf), call_(call) {}
 
-  GroupTask(const cp_cpu_plan& plan, int64_t task, int64_t blocks) {
-    const int64_t groups = plan.problem.geometry.groups;
-    group = plan.gemm.pixels_first ? task % groups : task / blocks;
-    block = plan.gemm.pixels_first ? task / groups : task % blocks;
+ protected:
+  // c = a * b, or c += a * b. All three must suit BLAS. `thread` names a share of the scratch.
+  template <class T>
+  void multiply(int thread, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add) const;
+
+  // Calls body(group, block, worker), in the conf's loop order.
+  template <class Body>
+  void for_each_task(int threads, int64_t blocks, const Body& body) const {
+    const int64_t groups = geometry_.groups;
+    parallel_for(threads, groups * blocks, [&](int64_t task, int worker) {
+      const bool pixels_first = conf_.pixels_first;
+      body(pixels_first ? task % groups : task / blocks, pixels_first ? task / groups : task % blocks, worker);
+    });
   }
+
+  const cp_gemm_conf& conf_;
+  const Call& call_;
+  const cp_geometry& geometry_ = call_.problem.geometry;
+  const blas::Access blas_{conf_.uses_blas != 0};
 };
+
+// For CP_KERNEL.
+template <class Pass>
+void run_pass(const cp_gemm_conf& conf, const Call& call) {
+  Pass(conf, call).run();
+}
 
 }  // namespace convprim::CP_ISA

@@ -14,7 +14,7 @@ from convprim_cpu.runtime.headers import constant
 from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, plan_bias_gradient, totals_bytes
 
 BLOCK_ELEMENTS = 1 << 18  # in one buffer: enough for BLAS to reach its speed, and still close to the core
-A_BLOCK_BYTES = constant("gemm/matrix.h", "kABlockBytes")  # a lean plan does without, and reads the operand in place
+A_BLOCK_BYTES = constant("gemm/gemm.h", "kABlockBytes")  # a lean plan does without, and reads the operand in place
 MIN_PIXELS = 96  # below this, BLAS spends much of its time repacking the weights
 
 

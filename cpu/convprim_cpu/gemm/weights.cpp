@@ -1,6 +1,4 @@
 #include "convprim_cpu/gemm/gemm.h"
-#include "convprim_cpu/isa/convert.h"
-#include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -28,26 +26,26 @@ void copy_block(const cp_problem& problem, const Tensor& weights, Range rows, Ra
 }  // namespace
 
 template <class T>
-void pack_matrix(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
-  const cp_geometry& geometry = plan.problem.geometry;
+void pack_matrix(const cp_gemm_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed) {
+  const cp_geometry& geometry = problem.geometry;
   const Range rows{0, geometry.groups * geometry.y_channels}, columns{0, volume(geometry.taps) * geometry.x_channels};
-  parallel_for(plan.threads, plan.threads, [&](int64_t part, int) {
-    const Range own = rows.part(part, plan.threads);
-    copy_block(plan.problem, weights, own, columns, packed + own.first * columns.count);
+  parallel_for(conf.threads, conf.threads, [&](int64_t part, int) {
+    const Range own = rows.part(part, conf.threads);
+    copy_block(problem, weights, own, columns, packed + own.first * columns.count);
   });
 }
 
 template <class T>
-WeightsMatrix<T>::WeightsMatrix(const cp_cpu_plan& plan, const Call& call)
-    : problem_(plan.problem), geometry_(plan.problem.geometry), weights_(call.tensor(CP_WEIGHTS)) {
+WeightsMatrix<T>::WeightsMatrix(const cp_gemm_conf& conf, const Call& call)
+    : problem_(call.problem), geometry_(call.problem.geometry), weights_(call.tensor(CP_WEIGHTS)) {
   const int64_t* taps = geometry_.taps;
   const int64_t shape[] = {geometry_.groups * geometry_.y_channels, geometry_.x_channels, taps[0], taps[1], taps[2]};
   const Tensor as_packed = channels_last(nullptr, kDtype<T>, geometry_.x_channels, taps);
   if (call.packed ||
       (weights_.dtype == kDtype<T> && !weights_.conjugated && same_strides(weights_, as_packed, shape))) {
     whole_ = static_cast<T*>(call.packed ? call.data[CP_WEIGHTS] : weights_.data);
-  } else if ((whole_ = call.region<T>(plan.gemm.weights))) {
-    pack_matrix(plan, weights_, whole_);
+  } else if ((whole_ = call.region<T>(conf.weights))) {
+    pack_matrix(conf, problem_, weights_, whole_);
   }
 }
 
@@ -59,8 +57,8 @@ Matrix<T> WeightsMatrix<T>::block(Range rows, Range columns, T* buffer) const {
   return Matrix<T>::dense(buffer, rows.count, columns.count, true);
 }
 
-#define INSTANTIATE(T)                                              \
-  template void pack_matrix(const cp_cpu_plan&, const Tensor&, T*); \
+#define INSTANTIATE(T)                                                                  \
+  template void pack_matrix(const cp_gemm_conf&, const cp_problem&, const Tensor&, T*); \
   template class WeightsMatrix<T>;
 CP_FOR_WIDE_TYPES(INSTANTIATE)
 

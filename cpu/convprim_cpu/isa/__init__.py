@@ -4,7 +4,7 @@ from convprim_conf.planning import Cpu
 from convprim_cpu.runtime.headers import constant
 
 LINE_BYTES = constant("isa/numbers.h", "kLineBytes")
-TRANSPOSED_SIDE = constant("isa/copy_matrix.h", "kTransposedSide")
+TRANSPOSED_SIDE = constant("isa/matrix.h", "kTransposedSide")
 
 
 def isa_constant(cpu: Cpu, name: str) -> int:

@@ -10,7 +10,7 @@ constexpr int kVectorBytes = 16;
 constexpr int kTileVectors = 2, kDotVectors = 3;  // across a tile of the microkernel
 constexpr int kExtraRows = 0;              // a tile keeps its rows in registers if it has so many more than vectors
 constexpr int kLongRun = 6, kRunRows = 2;  // see micro/runs.h
-constexpr int kSquareSide = 3;             // see rows/row_products.cpp
+constexpr int kSquareSide = 3;             // see rows/weights.cpp
 constexpr int kMostWordValues = 1;         // that `add_product` takes in an integer lane
 constexpr int kMostCrossings = 1;          // more needs `crossed` for so many lanes, and `permute`
 constexpr bool kFusesProducts = false, kPrefetchesPanels = false;

@@ -19,10 +19,10 @@ constexpr int64_t kLineValues = kLineBytes / sizeof(T);
 
 CP_INLINE int lowest_byte(cp_dtype dtype) { return dtype == CP_INT8 ? -128 : 0; }
 
-// For explicit instantiations.
-#define CP_FOR_FLOAT_TYPES(MACRO) MACRO(float) MACRO(double)
+// For explicit instantiations, and for CP_KERNEL, whose symbols have these names in them.
+#define CP_FOR_FLOAT_TYPES(MACRO) MACRO(float32) MACRO(float64)
 #define CP_FOR_REAL_TYPES(MACRO) CP_FOR_FLOAT_TYPES(MACRO) MACRO(Integer)
-#define CP_FOR_INEXACT_TYPES(MACRO) MACRO(float) MACRO(double) MACRO(Complex<float>) MACRO(Complex<double>)
+#define CP_FOR_INEXACT_TYPES(MACRO) CP_FOR_FLOAT_TYPES(MACRO) MACRO(complex64) MACRO(complex128)
 #define CP_FOR_WIDE_TYPES(MACRO) CP_FOR_INEXACT_TYPES(MACRO) MACRO(Integer)
 
 }  // namespace convprim::CP_ISA

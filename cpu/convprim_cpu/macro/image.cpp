@@ -1,13 +1,10 @@
 // Forward and backward-data of cpu:direct and cpu:depthwise. A task is a box of results and a block of their channels.
-#include "convprim_cpu/depthwise/nine_taps.h"
 #include "convprim_cpu/epilogue/results.h"
-#include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/macro/lookahead.h"
 #include "convprim_cpu/macro/spans.h"
 #include "convprim_cpu/macro/spread.h"
 #include "convprim_cpu/micro/panels.h"
-#include "convprim_cpu/runtime/thread_pool.h"
-#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/runtime/kernel.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -22,13 +19,12 @@ struct ZeroPoints {
 // What all tasks share.
 template <class T>
 struct Pass {
-  const cp_cpu_plan& plan;
+  const cp_boxed_conf& conf;
   const Call& call;
-  const cp_boxed_conf& conf = plan.boxed;
-  const Sweep sweep{plan.problem};
+  const Sweep sweep{call.problem};
   const Tensor image = sweep.image(call);
   const Panels<T> panels{sweep, conf, sweep.tap_count};
-  const T* const weights = packed_weights<T>(plan, call, pack_panels<T>);
+  const T* const weights = packed_weights<T>(conf, call, pack_panels<T>);
   const ZeroPoints<T> zero_points = zero_points_of_bytes();
   const Results<T> results{call, sweep, conf, panels.fills_vectors() && !zero_points.of_weights};
 
@@ -40,7 +36,7 @@ struct Pass {
     const T* sums = weights + panels.values();
     ZeroPoints<T> found{corrections};
     for (int64_t i = 0; i < channels; ++i) {
-      const T of_weights = T(weights_zero_point(plan.problem.quant, i));
+      const T of_weights = T(weights_zero_point(call.problem.quant, i));
       corrections[i] = of_image * (of_weights * products - sums[i]);
       found.of_weights |= of_weights != 0;
     }
@@ -52,7 +48,7 @@ struct Pass {
     if (conf.copy != CP_IN_PLACE || (image.stride[kChannel] != 1 && sweep.groups * sweep.inputs > 1)) return false;
     bool has_whole_words = sweep.batch == 1 || image.stride[kSample] % conf.word_values == 0;
     for (int i = 0; i < 3; ++i)
-      has_whole_words &= plan.problem.geometry.x_size[i] == 1 || image.stride[kDepth + i] % conf.word_values == 0;
+      has_whole_words &= call.problem.geometry.x_size[i] == 1 || image.stride[kDepth + i] % conf.word_values == 0;
     return has_whole_words;
   }
 };
@@ -72,7 +68,6 @@ class Task {
         worker_(worker),
         channels_(channels_of({0, groups.count * panels.count})),
         pixels_(pass.reads_in_place() ? in_place() : copied()) {
-    if (conf_.has_nine_taps) return;
     class_count_ = list_classes(sweep_, box, pixels_, pass.results.pitches(box), {pass.panels.steps, input_step_, 1},
                                 classes_, rows_);
     for (int64_t i = 0; i < class_count_; ++i)
@@ -82,13 +77,9 @@ class Task {
   void run() const {
     for_each_block({0, groups_.count * panels_.count}, conf_.staged_panels, [&](Range staged) {
       const Range channels = channels_of(staged);
-      if (conf_.has_nine_taps) {
-        for_each_block(channels, kMostWalks * kLanes<T>, [&](Range inner) { walk_rows(inner, channels.first); });
-      } else {
-        for_each_block(staged, conf_.inner_panels, [&](Range inner) {
-          for (int64_t section = 0; section < conf_.sections; ++section) multiply(inner, section, channels.first);
-        });
-      }
+      for_each_block(staged, conf_.inner_panels, [&](Range inner) {
+        for (int64_t section = 0; section < conf_.sections; ++section) multiply(inner, section, channels.first);
+      });
       pass_.results.flush(box_, channels, staged_);
     });
   }
@@ -104,7 +95,7 @@ class Task {
 
   template <class U>
   U* buffer(cp_region region) const {
-    return pass_.call.template region<U>(region, worker_, pass_.plan.threads);
+    return pass_.call.template region<U>(region, worker_, conf_.threads);
   }
   Panel panel(int64_t index) const {
     return pass_.panels.at(groups_.first + index / panels_.count, panels_.first + index % panels_.count);
@@ -156,19 +147,6 @@ class Task {
     const Value offset = Value(sizeof(Value) > 1 ? pass_.image.zero_point : lowest_byte(pass_.image.dtype));
     Value* const data = values.data;
     for (int64_t i = 0, count = offset ? patch.pixels() * values.width : 0; i < count; ++i) data[i] -= offset;
-  }
-
-  void walk_rows([[maybe_unused]] Range channels, [[maybe_unused]] int64_t first_staged) const {
-    if constexpr (!kIsInteger<T>) {
-      FilterLanes<T> lanes[kMostWalks];
-      int64_t count = 0;
-      for (int64_t first = channels.first; first < channels.end(); first += kLanes<T>) {
-        const Panel own = pass_.panels.at(0, first / kPanelWidth<T>);
-        lanes[count++] = {source_ + first - channels_.first, pass_.weights + own.offset + first - own.channels.first,
-                          own.vectors * kLanes<T>, pass_.results.target(box_, first, staged_ + first - first_staged)};
-      }
-      convolve_nine_taps(sweep_, box_, pixels_, pass_.results.pitches(box_), lanes, count);
-    }
   }
 
   void multiply(Range panels, int64_t section, int64_t first_staged) const {
@@ -252,7 +230,7 @@ class Task {
   void subtract_zero_points(const Panel& panel, Column column) const {
     T halves[2][kPanelWidth<T>] = {};
     for (int64_t i = 0; i < panel.channels.count; ++i) {
-      const int32_t whole = weights_zero_point(pass_.plan.problem.quant, panel.channels.first + i);
+      const int32_t whole = weights_zero_point(pass_.call.problem.quant, panel.channels.first + i);
       halves[0][i] = T(uint8_t(-whole / 2) * 0x01010101u), halves[1][i] = T(uint8_t(whole / 2 - whole) * 0x01010101u);
     }
     column.target.bias = nullptr, column.target.addend = column.target.data;
@@ -274,25 +252,17 @@ class Task {
   const Source pixels_;  // comes last, as making it sets `source_` and `input_step_`
 };
 
-}  // namespace
-
 template <class T>
-void direct_image(const cp_cpu_plan& plan, const Call& call) {
-  const Pass<T> pass{plan, call};
-  const cp_boxed_conf& conf = plan.boxed;
-  const BoxGrid boxes{pass.sweep.batch, pass.sweep.out_size, conf.box};
-  const Range groups{0, pass.panels.groups}, panels{0, pass.panels.per_group()};
-  const int64_t panel_block = ceil_div(conf.output_block, pass.panels.width);
-  const int64_t panel_blocks = panels.blocks(panel_block), blocks = groups.blocks(conf.group_block) * panel_blocks;
-  parallel_for(plan.threads, boxes.count() * blocks, [&](int64_t task, int worker) {
-    const int64_t block = task % blocks;
-    Task<T>(pass, boxes[task / blocks], groups.block(block / panel_blocks, conf.group_block),
-            panels.block(block % panel_blocks, panel_block), worker)
-        .run();
+void direct_image(const cp_boxed_conf& conf, const Call& call) {
+  const Pass<T> pass{conf, call};
+  pass.panels.for_each_task(pass.sweep, conf, [&](const Box& box, Range groups, Range panels, int worker) {
+    Task<T>(pass, box, groups, panels, worker).run();
   });
 }
 
-#define INSTANTIATE(T) template void direct_image<T>(const cp_cpu_plan&, const Call&);
-CP_FOR_REAL_TYPES(INSTANTIATE)
+}  // namespace
+
+#define EXPORT(T) CP_KERNEL(direct_image, T, direct_image<T>, pack_panels<T>)
+CP_FOR_REAL_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

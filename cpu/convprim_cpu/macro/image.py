@@ -18,6 +18,8 @@ TABLE_WORDS = constant("epilogue/requantise.h", "kRequantiserWords") + 1  # of a
 class DirectImage(PanelMethod):
     """See image.cpp."""
 
+    lists_rows = True
+
     def __init__(self, problem: Problem, cpu: Cpu, form: Form) -> None:
         super().__init__(problem, cpu, form)
         self.word_values = _word_values(problem, cpu) if form == "broadcast" else 1
@@ -97,7 +99,7 @@ class DirectImage(PanelMethod):
         spare = (self.groups > 1) * (-self.outputs % self.vector_outputs)
         staged_pitch = round_up(min(staged_panels * self.width, columns + spare), self.vector_outputs)
         always = {}
-        if not self.has_nine_taps:
+        if self.lists_rows:
             sides = zip(cut.box[1:], self.phases, self.g.taps, strict=True)
             classes = math.prod(min(side, phases * (2 * taps + 1)) for side, phases, taps in sides)
             always = {"classes": classes * CLASS_BYTES, "rows": pixels * ROW_BYTES}
@@ -115,7 +117,6 @@ class DirectImage(PanelMethod):
             "staged_panels": staged_panels,
             "inner_panels": inner_panels,
             "sections": self.sections,
-            "has_nine_taps": self.has_nine_taps,
             "looks_ahead": inner_panels == panels and self.inner_panels > 1 and is_distant,
         }
         return Buffers(always, patch, fields) if self.copy == "in_place" else Buffers(always | patch, {}, fields)

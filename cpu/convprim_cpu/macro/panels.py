@@ -1,7 +1,7 @@
 """How the microkernel's panels cover a problem's outputs, as in micro/panels.h."""
 
 from convprim_conf.planning import Cpu, PackedFormat, require
-from convprim_conf.problem import FLOATS, Problem, ceil_div, nbytes, round_up
+from convprim_conf.problem import Problem, ceil_div, nbytes, round_up
 from convprim_conf.runtime import WORKING_BYTES
 from convprim_cpu.isa import isa_constant
 from convprim_cpu.micro.tiles import step_cycles
@@ -17,8 +17,6 @@ class PanelMethod(Method):
         # Whether each input of a group is copied out to the lanes of its outputs.
         self.spreads = form == "lanewise" and self.inputs * self.outputs > 1
         self.is_thin = form in ("lanewise", "crossed")
-        self.has_nine_taps = form == "lanewise" and not self.spreads and _has_nine_taps(problem)
-        self.takes_strips &= not self.has_nine_taps
         if self.is_thin:
             self.groups, self.outputs, self.splits_inputs = 1, self.groups * self.outputs, False
         self.vector_outputs = 1 if form == "dot" else self.lanes
@@ -68,10 +66,3 @@ class PanelMethod(Method):
         by_vector = permutes and self.itemsize == 4 and self.inputs <= self.problem.gemm_channels[1]
         each = self.rates.spread_cycles[0] / self.lanes if by_vector else self.rates.spread_cycles[1]
         return self.spreads * pixels * self.inputs * self.outputs * each * (1 + self.for_weights)
-
-
-def _has_nine_taps(problem: Problem) -> bool:
-    """Whether depthwise/nine_taps.h takes this depthwise layer."""
-    g = problem.geometry
-    is_plain = len(problem.src.shape) == 4 and g.taps == (1, 3, 3) and g.dilation == (1, 1, 1)
-    return is_plain and g.stride[2] <= 2 and not problem.has_phases and problem.src.dtype in FLOATS

@@ -2,7 +2,7 @@
 // y, and its steps are the pixels of a box.
 #include "convprim_cpu/macro/lookahead.h"
 #include "convprim_cpu/macro/spread.h"
-#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/runtime/kernel.h"
 #include "convprim_cpu/tasks/weight_sums.h"
 
 namespace convprim::CP_ISA {
@@ -21,9 +21,10 @@ int crossings_of(cp_form form, const WeightBlock<T>& block) {
 template <class T>
 class BoxProducts {
  public:
-  BoxProducts(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, const Box& box, int worker)
-      : conf_(plan.boxed),
-        sweep_(plan.problem),
+  BoxProducts(const WeightTask& task, const WeightBlock<T>& block, const Box& box)
+      : conf_(task.conf),
+        call_(task.call),
+        sweep_(task.sweep),
         block_(block),
         box_(box),
         patch_(sweep_, box, CP_PADDED, conf_.has_strips) {
@@ -32,23 +33,23 @@ class BoxProducts {
     };
     outputs_ = through_groups(block.outputs, sweep_.outputs);
     inputs_ = is_thin(conf_.form) ? inputs_for(sweep_, outputs_) : through_groups(block.inputs, sweep_.inputs);
-    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
-    if (conf_.x_in_place && has_adjacent_channels<T>(call.x())) {
-      point_at_x(call.x());
+    if (conf_.x_in_place && has_adjacent_channels<T>(call_.x())) {
+      point_at_x(call_.x());
     } else {
-      copy_x(call.x(), buffer(conf_.patch), buffer(conf_.spread));
+      copy_x(call_.x(), task.buffer<T>(conf_.patch), task.buffer<T>(conf_.spread));
     }
-    if (const Tensor y = call.y(); conf_.y_in_place && has_adjacent_channels<T>(y)) {
+    if (const Tensor y = call_.y(); conf_.y_in_place && has_adjacent_channels<T>(y)) {
       y_ = as_one_slab(y, box.corner(outputs_.first)), y_pitches_ = Pitches::of(y);
     } else {
-      y_ = Slabs<T>::of(buffer(conf_.y_patch), box.pixels(), block.width), y_pitches_ = Pitches::dense(box, y_.width);
+      y_ = Slabs<T>::of(task.buffer<T>(conf_.y_patch), box.pixels(), block.width),
+      y_pitches_ = Pitches::dense(box, y_.width);
       gather(y, Patch(box, sweep_.out_size), outputs_, y_);
     }
   }
 
-  void expect(const Call& call, const Box& next) {
-    next_.add(call.x(), Patch(sweep_, next, CP_CLIPPED, {}), inputs_);
-    next_.add(call.y(), Patch(next, sweep_.out_size), outputs_);
+  void expect(const Box& next) {
+    next_.add(call_.x(), Patch(sweep_, next, CP_CLIPPED, {}), inputs_);
+    next_.add(call_.y(), Patch(next, sweep_.out_size), outputs_);
   }
 
   void add(bool is_first) {
@@ -168,7 +169,8 @@ class BoxProducts {
   }
 
   const cp_boxed_conf& conf_;
-  const Sweep sweep_;
+  const Call& call_;
+  const Sweep& sweep_;
   const WeightBlock<T>& block_;
   const Box box_;
   const Patch patch_;
@@ -183,27 +185,20 @@ class BoxProducts {
 };
 
 template <class T>
-void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, int worker) {
-  const BoxGrid grid{plan.problem.geometry.batch, plan.problem.geometry.y_size, plan.boxed.box};
+void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes) {
   for (int64_t i = boxes.first; i < boxes.end(); ++i) {
     checkpoint();
-    BoxProducts<T> products(plan, call, block, grid[i], worker);
-    if (i + 1 < boxes.end()) products.expect(call, grid[i + 1]);
+    BoxProducts<T> products(task, block, task.boxes[i]);
+    if (i + 1 < boxes.end()) products.expect(task.boxes[i + 1]);
     products.add(i == boxes.first);
   }
-  if (const int crossings = crossings_of(plan.boxed.form, block); crossings > 1)
+  if (const int crossings = crossings_of(task.conf.form, block); crossings > 1)
     rearrange(Order::kUsual, block.sums, block.panel(block.groups.count, 0) - block.sums, block.width, crossings);
 }
 
 }  // namespace
 
-template <class T>
-void direct_weights(const cp_cpu_plan& plan, const Call& call) {
-  if (plan.boxed.has_nine_taps) return nine_tap_weights<T>(plan, call);
-  sum_weights<T>(plan, call, sum_block<T>);
-}
-
-#define INSTANTIATE(T) template void direct_weights<T>(const cp_cpu_plan&, const Call&);
-CP_FOR_FLOAT_TYPES(INSTANTIATE)
+#define EXPORT(T) CP_KERNEL(direct_weights, T, sum_weights_by<&sum_block<T>>, no_packing)
+CP_FOR_FLOAT_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

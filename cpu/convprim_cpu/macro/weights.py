@@ -72,6 +72,5 @@ class DirectWeights(PanelMethod):
             values["spread"] = self.inputs * self.slab_values(patch_pixels, columns, self.width)
         values["patch"] = self.slab_values(patch_pixels, inputs, pitch) + self.spreads * self.lanes
         always = {name: count * self.itemsize for name, count in values.items()}
-        fields = {"patch_pitch": pitch, "has_nine_taps": self.has_nine_taps}
-        fields |= {"x_in_place": self.x_in_place, "y_in_place": self.y_in_place}
+        fields = {"patch_pitch": pitch, "x_in_place": self.x_in_place, "y_in_place": self.y_in_place}
         return Buffers(always, {}, fields)

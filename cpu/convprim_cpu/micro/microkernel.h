@@ -2,14 +2,12 @@
 #pragma once
 
 #include "convprim_cpu/micro/crossing.h"
-#include "convprim_cpu/runtime/library.h"
+#include "convprim_cpu/tasks/conf.h"
 
 namespace convprim::CP_ISA {
 
 constexpr int kTileRows = 6, kMostSums = kTileRows * kTileVectors;
 
-// Whether the outputs of all groups lie along the lanes, as if they were one group's.
-constexpr bool is_thin(cp_form form) { return form == CP_LANEWISE || form == CP_CROSSED; }
 constexpr bool repeats(cp_form form) { return form == CP_REPEATED || form == CP_REPEATED_WEIGHTS; }
 
 // Every row moves on by the same step, and so does the panel.

@@ -1,7 +1,6 @@
 #include "convprim_cpu/micro/panels.h"
 
-#include "convprim_cpu/isa/copy_matrix.h"
-#include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/isa/matrix.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -24,14 +23,14 @@ void for_each_weight(const Sweep& sweep, const Tensor& weights, Range channels, 
 }
 
 template <class Value>
-void pack_words(const cp_cpu_plan& plan, const Sweep& sweep, const Tensor& weights, const Panels<Integer>& panels,
+void pack_words(const cp_quant& quant, const Sweep& sweep, const Tensor& weights, const Panels<Integer>& panels,
                 const Panels<Integer>::Panel& panel, Integer* packed) {
   constexpr int kValues = sizeof(Integer) / sizeof(Value);
   const int64_t width = panel.vectors * kLanes<Integer>;
   Integer sums[kPanelWidth<Integer>] = {};
   for_each_weight<Integer>(
       sweep, weights, panel.channels, [&](int64_t tap, int64_t input, int64_t output, Integer weight) {
-        if (kValues < 4) weight -= weights_zero_point(plan.problem.quant, panel.channels.first + output);
+        if (kValues < 4) weight -= weights_zero_point(quant, panel.channels.first + output);
         Integer& word = packed[panel.offset + (tap * panels.steps + input / kValues) * width + output];
         word |= Integer(Value(weight)) << input % kValues * 8 * sizeof(Value);
         sums[output] += weight;
@@ -67,11 +66,10 @@ void copy_filters(const Sweep& sweep, const Tensor& filters, Range outputs, Rang
 }
 
 template <class T>
-void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
-  const cp_boxed_conf& conf = plan.boxed;
-  const Sweep sweep(plan.problem);
+void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed) {
+  const Sweep sweep(problem);
   const Panels<T> panels(sweep, conf, sweep.tap_count);
-  parallel_for(plan.threads, panels.groups * panels.per_group(), [&](int64_t task, int) {
+  parallel_for(conf.threads, panels.groups * panels.per_group(), [&](int64_t task, int) {
     const auto panel = panels.at(task / panels.per_group(), task % panels.per_group());
     const int64_t width = panel.vectors * kLanes<T>, tap_pitch = panels.steps * width;
     T* cells = packed + panel.offset;
@@ -83,7 +81,7 @@ void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
       const auto pack = conf.word_values == 4   ? pack_words<uint8_t>
                         : conf.word_values == 2 ? pack_words<uint16_t>
                                                 : pack_words<Integer>;
-      pack(plan, sweep, weights, panels, panel, packed);
+      pack(problem.quant, sweep, weights, panels, panel, packed);
     } else if (has_one_group) {
       const Range outputs{panel.channels.first - panel.group * sweep.outputs, panel.channels.count};
       for (int64_t section = 0; section < panels.sections; ++section) {
@@ -102,7 +100,7 @@ void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
   });
 }
 
-#define INSTANTIATE(T) template void pack_panels(const cp_cpu_plan&, const Tensor&, T*);
+#define INSTANTIATE(T) template void pack_panels(const cp_boxed_conf&, const cp_problem&, const Tensor&, T*);
 CP_FOR_REAL_TYPES(INSTANTIATE)
 #define INSTANTIATE_FLOATS(T) \
   template void copy_filters(const Sweep&, const Tensor&, Range, Range, T*, int64_t, int64_t);

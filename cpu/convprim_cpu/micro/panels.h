@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convprim_cpu/micro/microkernel.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 #include "convprim_cpu/tasks/box.h"
 
 namespace convprim::CP_ISA {
@@ -39,6 +40,22 @@ struct Panels {
     const int vectors = int(ceil_div(channels.count, vector_outputs) * crossings);
     return {group, offset_of(group, index), vectors * kLanes<T> * steps * taps * sections, channels, vectors};
   }
+  Range channels(int64_t group, Range panels) const {
+    return {group * outputs + panels.first * width, lesser(panels.count * width, outputs - panels.first * width)};
+  }
+
+  // Calls body(box, groups, panels of each, worker) for the tasks of a forward or backward-data pass.
+  template <class Body>
+  void for_each_task(const Sweep& sweep, const cp_boxed_conf& conf, const Body& body) const {
+    const BoxGrid boxes{sweep.batch, sweep.out_size, conf.box};
+    const Range all_groups{0, groups}, all_panels{0, per_group()};
+    const int64_t panel_block = ceil_div(conf.output_block, width), panel_blocks = all_panels.blocks(panel_block);
+    const int64_t blocks = all_groups.blocks(conf.group_block) * panel_blocks;
+    parallel_for(conf.threads, boxes.count() * blocks, [&](int64_t task, int worker) {
+      body(boxes[task / blocks], all_groups.block(task % blocks / panel_blocks, conf.group_block),
+           all_panels.block(task % panel_blocks, panel_block), worker);
+    });
+  }
 
  private:
   int64_t offset_of(int64_t group, int64_t index) const {
@@ -49,15 +66,15 @@ struct Panels {
 
 // Words of four bytes keep their zero point, and each output's sum follows the last panel.
 template <class T>
-void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed);
+void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed);
 
 // The call's packed weights, or its plain ones packed into scratch.
 template <class T>
-const T* packed_weights(const cp_cpu_plan& plan, const Call& call,
-                        void (*pack)(const cp_cpu_plan&, const Tensor&, T*)) {
+const T* packed_weights(const cp_boxed_conf& conf, const Call& call,
+                        void (*pack)(const cp_boxed_conf&, const cp_problem&, const Tensor&, T*)) {
   if (call.packed) return static_cast<const T*>(call.data[CP_WEIGHTS]);
-  pack(plan, call.tensor(CP_WEIGHTS), call.region<T>(plan.boxed.weights));
-  return call.region<T>(plan.boxed.weights);
+  pack(conf, call.problem, call.tensor(CP_WEIGHTS), call.region<T>(conf.weights));
+  return call.region<T>(conf.weights);
 }
 
 // Copies some of one group's filters to [tap][input][output]. `outputs` and `inputs` count within the group.

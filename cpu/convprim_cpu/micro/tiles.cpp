@@ -1,3 +1,4 @@
+// Built with -O2, which leaves the loops as they are written.
 #include "convprim_cpu/micro/tiles.h"
 
 namespace convprim::CP_ISA {

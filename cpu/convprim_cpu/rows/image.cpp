@@ -1,17 +1,16 @@
 // Forward and backward-data of cpu:rows, whose vectors run along the rows of single channels.
+// Built with -O2, which leaves the loops as they are written.
 #include "convprim_cpu/epilogue/epilogue.h"
-#include "convprim_cpu/isa/copy_matrix.h"
 #include "convprim_cpu/micro/panels.h"
 #include "convprim_cpu/rows/planes.h"
-#include "convprim_cpu/runtime/thread_pool.h"
-#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/runtime/kernel.h"
 
 namespace convprim::CP_ISA {
 
 // Writes [output][input][tap].
 template <class T>
-void pack_rows(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
-  const Sweep sweep(plan.problem);
+void pack_rows(const cp_boxed_conf&, const cp_problem& problem, const Tensor& weights, T* packed) {
+  const Sweep sweep(problem);
   for (int64_t channel = 0; channel < sweep.groups * sweep.outputs; ++channel) {
     copy_filters(sweep, sweep.filters(weights, channel / sweep.outputs), {channel % sweep.outputs, 1},
                  {0, sweep.inputs}, packed + channel * sweep.inputs * sweep.tap_count, 1, sweep.tap_count);
@@ -19,27 +18,26 @@ void pack_rows(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
 }
 
 template <class T>
-void rows_image(const cp_cpu_plan& plan, const Call& call) {
-  const cp_boxed_conf& conf = plan.boxed;
-  const Sweep sweep(plan.problem);
-  const T* weights = packed_weights<T>(plan, call, pack_rows<T>);
+void rows_image(const cp_boxed_conf& conf, const Call& call) {
+  const Sweep sweep(call.problem);
+  const T* weights = packed_weights<T>(conf, call, pack_rows<T>);
   const Epilogue epilogue(call, sweep.out(call));
   const Tensor& out = epilogue.out();
   const bool only_stores = epilogue.only_stores() && out.dtype == kDtype<T>;
   const int64_t* size = sweep.out_size;
   const BoxGrid boxes{sweep.batch, size, conf.box};
-  parallel_for(plan.threads, boxes.count() * sweep.groups, [&](int64_t task, int worker) {
+  parallel_for(conf.threads, boxes.count() * sweep.groups, [&](int64_t task, int worker) {
     const Box box = boxes[task % boxes.count()];
     const int64_t group = task / boxes.count(), width = round_up(box.at[2].count, kShortRun * kLanes<T>);
     const Planes<T> planes(sweep, conf, sweep.image(call), box, {group * sweep.inputs, sweep.inputs},
-                           call.region<T>(conf.patch, worker, plan.threads));
+                           call.region<T>(conf.patch, worker, conf.threads));
     const bool is_staged = !only_stores || out.stride[kWidth] != 1 || width != box.at[2].count;
     const int64_t rows_at_once =
         planes.pitches.pixels.at[1] == planes.pitches.taps[1] ? lesser<int64_t>(kRunRows, sweep.taps[1] + 1) : 1;
     const Pitches taps = Pitches::dense(sweep.taps[0], sweep.taps[1], sweep.taps[2], 1);
     const auto along = [&](int i) { return Loop{sweep.taps[i], planes.pitches.taps[i], taps.at[i]}; };
     const FilterLoops loops{{sweep.inputs, planes.slabs.pitch, taps.sample}, along(0), along(1), along(2)};
-    T* staged = call.region<T>(conf.staged, worker, plan.threads);
+    T* staged = call.region<T>(conf.staged, worker, conf.threads);
     const int64_t pitch = conf.staged_pitch;
     const auto convolve = [&](int64_t d, Range rows, Range columns, Range channels) {
       const T* window = planes.slabs.data + d * planes.pitches.pixels.at[0] + rows.first * planes.pitches.pixels.at[1] +
@@ -76,9 +74,7 @@ void rows_image(const cp_cpu_plan& plan, const Call& call) {
   });
 }
 
-#define INSTANTIATE(T)                                            \
-  template void pack_rows(const cp_cpu_plan&, const Tensor&, T*); \
-  template void rows_image<T>(const cp_cpu_plan&, const Call&);
-CP_FOR_FLOAT_TYPES(INSTANTIATE)
+#define EXPORT(T) CP_KERNEL(rows_image, T, rows_image<T>, pack_rows<T>)
+CP_FOR_FLOAT_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

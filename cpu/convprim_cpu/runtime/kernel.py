@@ -3,14 +3,22 @@
 from typing import Any
 
 from convprim_conf.problem import Problem
-from convprim_conf.runtime import Block, NativeKernel, View
+from convprim_conf.runtime import Block, NativeKernel, View, by_name, ffi
 from convprim_cpu.runtime.device import HOST
-from convprim_cpu.runtime.library import check, lib
+from convprim_cpu.runtime.library import check, find, lib
 
 
 class CpuKernel(NativeKernel):
-    def __init__(self, problem: Problem, impl: str, conf: Any, gemm: Any = None, boxed: Any = None) -> None:
-        super().__init__(problem, HOST, "cp_cpu_plan", conf, lib.cp_cpu_execute, impl=impl, gemm=gemm, boxed=boxed)
+    def __init__(self, problem: Problem, name: str, conf: Any, struct: str, given: dict[str, Any]) -> None:
+        """`name` is the one in CP_KERNEL. Its function takes a `struct`, which is filled from `given` and `conf`."""
+        variant = f"{'Integer' if problem.wide.kind == 'i' else problem.wide}_{conf.isa}"
+        self._kernel_conf = ffi.new(f"{struct}*", by_name(struct, conf, **given))
+        fields = {
+            "kernel": find(f"cp_{name}_{variant}"),
+            "kernel_conf": self._kernel_conf,
+            "bias_kernel": find(f"cp_bias_gradient_{variant}") if conf.bias_parts else None,
+        }
+        super().__init__(problem, HOST, "cp_cpu_plan", conf, lib.cp_cpu_execute, **fields)
 
     def check(self, status: int) -> None:
         check(status)

@@ -1,36 +1,27 @@
 // The exported functions, and the choice of instruction set.
+#include "convprim_cpu/runtime/library.h"
+
 #include <unistd.h>
 
 #include "convprim_cpu/runtime/blas.h"
 #include "convprim_cpu/runtime/float_mode.h"
-#include "convprim_cpu/runtime/library.h"
+#include "convprim_cpu/runtime/kernel.h"
 #include "convprim_cpu/runtime/thread_pool.h"
-#include "convprim_cpu/tasks/entry.h"
 
 using namespace convprim;
 
-namespace {
+static const Kernel& table(const void* symbol) { return *static_cast<const Kernel*>(symbol); }
 
-const Kernels& kernels_for([[maybe_unused]] cp_isa isa) {
-#if defined(__x86_64__)
-  if (isa == CP_AVX512) return avx512::kernels;
-  if (isa == CP_AVX2) return avx2::kernels;
-#endif
-  return generic::kernels;
-}
-
-}  // namespace
-
-cp_isa cp_cpu_best_isa() {
+const char* cp_cpu_best_isa() {
 #if defined(__x86_64__)
   // Every processor with AVX2 has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    return has_avx512 ? CP_AVX512 : CP_AVX2;
+    return has_avx512 ? "avx512" : "avx2";
   }
 #endif
-  return CP_GENERIC;
+  return "generic";
 }
 
 int cp_cpu_has_vnni() {
@@ -54,7 +45,8 @@ void cp_cpu_use_blas(const cp_blas* blas) { blas::use(*blas); }
 
 void cp_cpu_pack(const cp_cpu_plan* plan, void* weights, const cp_access* access, void* packed) {
   const DefaultFloatMode mode;
-  kernels_for(plan->isa).pack(*plan, make_tensor(plan->problem, CP_WEIGHTS, weights, *access), packed);
+  const Tensor plain = make_tensor(plan->problem, CP_WEIGHTS, weights, *access);
+  table(plan->kernel).pack({plan->kernel_conf}, plan->problem, plain, packed);
 }
 
 cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void* const* data, int packed, void* scratch,
@@ -64,7 +56,8 @@ cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void*
   const DefaultFloatMode mode;
   try {
     const SignalWatch watch;
-    kernels_for(plan->isa).execute(*plan, call);
+    if (plan->bias_kernel) table(plan->bias_kernel).run({plan}, call);
+    table(plan->kernel).run({plan->kernel_conf}, call);
   } catch (const Interrupted&) {
     return CP_INTERRUPTED;
   }

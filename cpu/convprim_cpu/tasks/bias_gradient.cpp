@@ -1,8 +1,8 @@
-#include "convprim_cpu/tasks/bias_gradient.h"
-
-#include "convprim_cpu/gemm/im2col.h"
-#include "convprim_cpu/isa/convert.h"
+// The bias gradient, which every implementation of backward-weights sums the same way.
+#include "convprim_cpu/runtime/kernel.h"
+#include "convprim_cpu/runtime/library.h"
 #include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/tasks/im2col.h"
 #include "convprim_cpu/tasks/long_sums.h"
 
 namespace convprim::CP_ISA {
@@ -28,8 +28,6 @@ template <class Real>
 Complex<double> widest(Complex<Real> value) {
   return value;
 }
-
-}  // namespace
 
 template <class T>
 void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
@@ -62,7 +60,9 @@ void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
   });
 }
 
-#define INSTANTIATE(T) template void bias_gradient<T>(const cp_cpu_plan&, const Call&);
-CP_FOR_INEXACT_TYPES(INSTANTIATE)
+}  // namespace
+
+#define EXPORT(T) CP_KERNEL(bias_gradient, T, bias_gradient<T>, no_packing)
+CP_FOR_INEXACT_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

@@ -1,10 +1,13 @@
 // Boxes of pixels, and the window that an image pass slides over them.
 #pragma once
 
-#include "convprim_cpu/runtime/library.h"
+#include "convprim_cpu/tasks/conf.h"
 #include "convprim_cpu/tasks/index.h"
 
 namespace convprim::CP_ISA {
+
+// Whether the outputs of all groups lie along the lanes, as if they were one group's.
+constexpr bool is_thin(cp_form form) { return form == CP_LANEWISE || form == CP_CROSSED; }
 
 struct Box {
   Range samples, at[3];

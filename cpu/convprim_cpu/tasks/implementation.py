@@ -1,12 +1,15 @@
 """The record of an implementation that plans by a `Method`."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from convprim_conf.planning import Cpu, Declined, Implementation, Repertoire
 from convprim_conf.problem import Problem
-from convprim_conf.runtime import Kernel
+from convprim_conf.runtime import Kernel, abi
 from convprim_cpu.runtime.kernel import CpuKernel
 from convprim_cpu.tasks.method import ConvBoxedConf, Method
+
+abi.declare(Path(__file__).with_name("conf.h"))
 
 
 def over_boxes(name: str, method: Callable[[Problem, Cpu], Method], takes: Repertoire) -> Implementation:
@@ -23,4 +26,5 @@ def over_boxes(name: str, method: Callable[[Problem, Cpu], Method], takes: Reper
 
 
 def build(problem: Problem, conf: ConvBoxedConf, device: object) -> Kernel:
-    return CpuKernel(problem, conf.kernel, conf, boxed=conf)
+    part = "weights" if problem.pass_ == "backward_weights" else "image"
+    return CpuKernel(problem, f"{conf.kernel}_{part}", conf, "cp_boxed_conf", {})

@@ -55,7 +55,6 @@ class ConvBoxedConf(Conf):
     staged_pitch: int = field(default=0, repr=False)
     staged_panels: int = field(default=0, repr=False)  # that pass through a buffer together; cpu:rows counts channels
     looks_ahead: bool = field(default=False, repr=False)
-    has_nine_taps: bool = field(default=False, repr=False)
     # Backward-weights spares the copy of an image that has adjacent channels of the right type.
     x_in_place: bool = field(default=False, repr=False)
     y_in_place: bool = field(default=False, repr=False)
@@ -75,7 +74,7 @@ class Buffers(NamedTuple):
 class Method(ABC):
     """One way to run a pass. Subclasses say what size of task suits them, and what it needs and costs."""
 
-    kernel = "direct"  # the native code that runs it
+    kernel = "direct"  # the CP_KERNEL that runs it, less "_image" or "_weights"
     form: Form = "broadcast"
     copy: Copy = "padded"
     x_in_place = False  # of backward-weights, where `copy` says how the padding is treated

@@ -1,7 +1,6 @@
 #include "convprim_cpu/tasks/patch.h"
 
-#include "convprim_cpu/isa/copy_matrix.h"
-#include "convprim_cpu/micro/microkernel.h"
+#include "convprim_cpu/isa/matrix.h"
 #include "convprim_cpu/tasks/padding.h"
 
 namespace convprim::CP_ISA {

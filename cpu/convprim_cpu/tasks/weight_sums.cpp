@@ -1,7 +1,6 @@
 #include "convprim_cpu/tasks/weight_sums.h"
 
-#include "convprim_cpu/isa/copy_matrix.h"
-#include "convprim_cpu/micro/microkernel.h"
+#include "convprim_cpu/isa/matrix.h"
 #include "convprim_cpu/runtime/thread_pool.h"
 #include "convprim_cpu/tasks/long_sums.h"
 
@@ -39,16 +38,16 @@ void write_panel(const Call& call, const WeightBlock<T>& block, int64_t group, i
 }  // namespace
 
 template <class T>
-void sum_weights(const cp_cpu_plan& plan, const Call& call, BlockFunction<T> sum_block) {
-  const cp_geometry& g = plan.problem.geometry;
-  const cp_boxed_conf& conf = plan.boxed;
+void sum_weights(const cp_boxed_conf& conf, const Call& call, BlockFunction<T> sum_block) {
+  const cp_geometry& g = call.problem.geometry;
+  const Sweep sweep(call.problem);
+  const BoxGrid grid{g.batch, g.y_size, conf.box};
   const int64_t width = conf.panel_width;
   const Range groups{0, is_thin(conf.form) ? 1 : g.groups}, inputs{0, g.x_channels};
-  const Range outputs{0, g.groups * g.y_channels / groups.count},
-      boxes{0, BoxGrid{g.batch, g.y_size, conf.box}.count()};
+  const Range outputs{0, g.groups * g.y_channels / groups.count}, boxes{0, grid.count()};
   const int64_t input_blocks = inputs.blocks(conf.input_block), output_blocks = outputs.blocks(conf.output_block);
   const int64_t blocks = groups.blocks(conf.group_block) * input_blocks * output_blocks;
-  const int64_t buffers = conf.parts > 1 ? conf.parts * blocks : plan.threads;
+  const int64_t buffers = conf.parts > 1 ? conf.parts * blocks : conf.threads;
   const auto block_at = [&](int64_t index, int64_t buffer) {
     return WeightBlock<T>{groups.block(index / output_blocks / input_blocks, conf.group_block),
                           inputs.block(index / output_blocks % input_blocks, conf.input_block),
@@ -58,17 +57,17 @@ void sum_weights(const cp_cpu_plan& plan, const Call& call, BlockFunction<T> sum
                           call.region<T>(conf.sums, buffer, buffers)};
   };
 
-  parallel_for(plan.threads, conf.parts * blocks, [&](int64_t task, int worker) {
+  parallel_for(conf.threads, conf.parts * blocks, [&](int64_t task, int worker) {
     const WeightBlock<T> block = block_at(task % blocks, conf.parts > 1 ? task : worker);
     const Range own = boxes.part(task / blocks, conf.parts);
     if (own.count) {
-      double* totals = call.region<double>(conf.totals, worker, plan.threads);
+      double* totals = call.region<double>(conf.totals, worker, conf.threads);
       LongSums<T> long_sums(block.sums, block.panel(block.groups.count, 0) - block.sums, totals);
       const int64_t carried_boxes = greater<int64_t>(1, kCarriedPixels / (conf.box[0] * volume(conf.box + 1)));
       for_each_block(own, totals ? carried_boxes : own.count, [&](Range some) {
         if (some.first > own.first) long_sums.carry();
         checkpoint();
-        sum_block(plan, call, block, some, worker);
+        sum_block({conf, call, sweep, grid, worker}, block, some);
       });
       long_sums.finish();
     } else {
@@ -82,8 +81,8 @@ void sum_weights(const cp_cpu_plan& plan, const Call& call, BlockFunction<T> sum
 
   const int64_t most_panels = ceil_div(conf.output_block, width), block_panels = conf.group_block * most_panels;
   const Range all{0, blocks * block_panels};
-  const int64_t tasks = lesser<int64_t>(all.count, 4 * plan.threads);
-  parallel_for(plan.threads, tasks, [&](int64_t task, int) {
+  const int64_t tasks = lesser<int64_t>(all.count, 4 * conf.threads);
+  parallel_for(conf.threads, tasks, [&](int64_t task, int) {
     const Range own = all.part(task, tasks);
     for (int64_t i = own.first; i < own.end(); ++i) {
       const int64_t index = i / block_panels, group = i % block_panels / most_panels, panel = i % most_panels;
@@ -100,7 +99,7 @@ void sum_weights(const cp_cpu_plan& plan, const Call& call, BlockFunction<T> sum
   });
 }
 
-#define INSTANTIATE(T) template void sum_weights(const cp_cpu_plan&, const Call&, BlockFunction<T>);
+#define INSTANTIATE(T) template void sum_weights(const cp_boxed_conf&, const Call&, BlockFunction<T>);
 CP_FOR_FLOAT_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

@@ -19,12 +19,31 @@ struct WeightBlock {
   }
 };
 
+// What a task works with, apart from its block.
+struct WeightTask {
+  const cp_boxed_conf& conf;
+  const Call& call;
+  const Sweep& sweep;
+  const BoxGrid& boxes;
+  int worker;
+
+  template <class T>
+  T* buffer(cp_region region) const {
+    return call.region<T>(region, worker, conf.threads);
+  }
+};
+
 // `boxes` is not empty, and the function must write every sum.
 template <class T>
-using BlockFunction = void (*)(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes,
-                               int worker);
+using BlockFunction = void (*)(const WeightTask& task, const WeightBlock<T>& block, Range boxes);
 
 template <class T>
-void sum_weights(const cp_cpu_plan& plan, const Call& call, BlockFunction<T> sum_block);
+void sum_weights(const cp_boxed_conf& conf, const Call& call, BlockFunction<T> sum_block);
+
+// For CP_KERNEL.
+template <auto kSumBlock>
+static void sum_weights_by(const cp_boxed_conf& conf, const Call& call) {
+  sum_weights(conf, call, kSumBlock);
+}
 
 }  // namespace convprim::CP_ISA

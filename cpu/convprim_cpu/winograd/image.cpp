@@ -3,8 +3,7 @@
 #include "convprim_cpu/epilogue/results.h"
 #include "convprim_cpu/micro/panels.h"
 #include "convprim_cpu/micro/tiles.h"
-#include "convprim_cpu/runtime/thread_pool.h"
-#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/runtime/kernel.h"
 #include "convprim_cpu/winograd/transforms.h"
 
 namespace convprim::CP_ISA {
@@ -45,13 +44,11 @@ void store_tiles(const Box& box, const Slabs<T>& products, int vectors, const Pi
   }
 }
 
-}  // namespace
-
 template <class T>
-void pack_winograd(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
-  const Sweep sweep(plan.problem);
-  const Panels<T> panels = panels_for<T>(sweep, plan.boxed);
-  parallel_for(plan.threads, panels.groups * panels.per_group(), [&](int64_t task, int) {
+void pack_winograd(const cp_boxed_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed) {
+  const Sweep sweep(problem);
+  const Panels<T> panels = panels_for<T>(sweep, conf);
+  parallel_for(conf.threads, panels.groups * panels.per_group(), [&](int64_t task, int) {
     const auto panel = panels.at(task / panels.per_group(), task % panels.per_group());
     const Range outputs{panel.channels.first - panel.group * sweep.outputs, panel.channels.count};
     const int64_t width = panel.vectors * kLanes<T>, product_pitch = panel.size / kProducts;
@@ -75,20 +72,15 @@ void pack_winograd(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
 }
 
 template <class T>
-void winograd_image(const cp_cpu_plan& plan, const Call& call) {
-  const cp_boxed_conf& conf = plan.boxed;
-  const Sweep sweep(plan.problem);
+void winograd_image(const cp_boxed_conf& conf, const Call& call) {
+  const Sweep sweep(call.problem);
   const Panels<T> panels = panels_for<T>(sweep, conf);
-  const T* weights = packed_weights<T>(plan, call, pack_winograd<T>);
+  const T* weights = packed_weights<T>(conf, call, pack_winograd<T>);
   const Results<T> results(call, sweep, conf, panels.fills_vectors());
-  const BoxGrid boxes{sweep.batch, sweep.out_size, conf.box};
-  const Range all_panels{0, panels.per_group()};
-  const int64_t panel_block = ceil_div(conf.output_block, panels.width), blocks = all_panels.blocks(panel_block);
 
-  parallel_for(plan.threads, boxes.count() * sweep.groups * blocks, [&](int64_t task, int worker) {
-    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
-    const Box box = boxes[task / blocks / sweep.groups];
-    const int64_t group = task / blocks % sweep.groups, pitch = conf.patch_pitch;
+  panels.for_each_task(sweep, conf, [&](const Box& box, Range groups, Range own_panels, int worker) {
+    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, conf.threads); };
+    const int64_t group = groups.first, pitch = conf.patch_pitch;
     const TileGrid grid(box);
     const Patch patch(sweep, grid.whole(box), CP_PADDED, conf.has_strips);
     const int64_t sample_tiles = box.at[0].count * grid.plane(), tiles = box.samples.count * sample_tiles;
@@ -97,14 +89,14 @@ void winograd_image(const cp_cpu_plan& plan, const Call& call) {
     transform_patch<T, false>(sweep.image(call), patch, grid, {group * sweep.inputs, sweep.inputs}, buffer(conf.patch),
                               pitch, image);
 
-    Row* rows = call.region<Row>(conf.rows, worker, plan.threads);
+    Row* rows = call.region<Row>(conf.rows, worker, conf.threads);
     for (int64_t i = 0; i < tiles; ++i)
       rows[i] = {(i / sample_tiles * patch_tiles + i % sample_tiles) * pitch, i * panels.width};
     const Slabs<T> products = Slabs<T>::of(buffer(conf.products), tiles, panels.width);
     T* staged = buffer(conf.staged);
     const int64_t sides[] = {box.at[0].count, box.at[1].count, box.at[2].count};
-    for_each_block(all_panels.block(task % blocks, panel_block), conf.staged_panels, [&](Range own) {
-      const int64_t first_channel = panels.at(group, own.first).channels.first;
+    for_each_block(own_panels, conf.staged_panels, [&](Range own) {
+      const Range channels = panels.channels(group, own);
       for (int64_t index = own.first; index < own.end(); ++index) {
         checkpoint();
         const auto panel = panels.at(group, index);
@@ -113,7 +105,7 @@ void winograd_image(const cp_cpu_plan& plan, const Call& call) {
         const Loops loops{
             {{}, {}, {sweep.taps[0], grid.plane() * pitch, sweep.inputs * width}, {sweep.inputs, 1, width}}};
         const int64_t channel = panel.channels.first;
-        const Target<T> target = results.target(box, channel, staged + channel - first_channel);
+        const Target<T> target = results.target(box, channel, staged + channel - channels.first);
         const Pitches pitches = results.pitches(box);
         Site pixel{};
         for (int64_t i = 0; i < kProducts; ++i) {
@@ -128,14 +120,14 @@ void winograd_image(const cp_cpu_plan& plan, const Call& call) {
         }
         store_tiles(box, products, panel.vectors, pitches, target);
       }
-      results.flush(box, {first_channel, panels.at(group, own.end() - 1).channels.end() - first_channel}, staged);
+      results.flush(box, channels, staged);
     });
   });
 }
 
-#define INSTANTIATE(T)                                              \
-  template void winograd_image<T>(const cp_cpu_plan&, const Call&); \
-  template void pack_winograd(const cp_cpu_plan&, const Tensor&, T*);
-CP_FOR_FLOAT_TYPES(INSTANTIATE)
+}  // namespace
+
+#define EXPORT(T) CP_KERNEL(winograd_image, T, winograd_image<T>, pack_winograd<T>)
+CP_FOR_FLOAT_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

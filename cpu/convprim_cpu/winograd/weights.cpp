@@ -1,7 +1,7 @@
 // Backward-weights of cpu:winograd. The products of x's and y's tiles are summed over many boxes before they are
 // transformed back.
 #include "convprim_cpu/micro/tiles.h"
-#include "convprim_cpu/tasks/boxed.h"
+#include "convprim_cpu/runtime/kernel.h"
 #include "convprim_cpu/tasks/weight_sums.h"
 #include "convprim_cpu/winograd/transforms.h"
 
@@ -11,11 +11,8 @@ namespace {
 constexpr int64_t kMostBoxes = 64;  // of one sum, since the transform magnifies its rounding
 
 template <class T>
-void add_boxes(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, bool is_first,
-               int worker) {
-  const cp_boxed_conf& conf = plan.boxed;
-  const Sweep sweep(plan.problem);
-  const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, plan.threads); };
+void add_boxes(const WeightTask& task, const WeightBlock<T>& block, Range boxes, bool is_first) {
+  const Sweep& sweep = task.sweep;
   const int64_t group = block.groups.first, depth_taps = sweep.taps[0], inputs = block.inputs.count,
                 width = block.width;
   const auto vectors_of = [&](int64_t panel) {
@@ -23,23 +20,23 @@ void add_boxes(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
   };
   // [product][panel][depth][input][output]
   const int64_t panel_pitch = depth_taps * inputs * width;
-  const Slabs<T> products = Slabs<T>::of(buffer(conf.products), block.panels(), panel_pitch);
+  const Slabs<T> products = Slabs<T>::of(task.buffer<T>(task.conf.products), block.panels(), panel_pitch);
 
   for (int64_t index = boxes.first; index < boxes.end(); ++index) {
-    const Box box = BoxGrid{sweep.batch, sweep.out_size, conf.box}[index];
+    const Box box = task.boxes[index];
     checkpoint();
     const TileGrid grid(box);
-    const Patch patch(sweep, grid.whole(box), CP_PADDED, conf.has_strips);
+    const Patch patch(sweep, grid.whole(box), CP_PADDED, task.conf.has_strips);
     const int64_t x_tiles = patch.axes[0].length * grid.plane(), y_tiles = box.at[0].count * grid.plane();
-    const Transformed<T> x(buffer(conf.spread), box.samples.count * x_tiles, inputs, kLineValues<T>);
-    const Transformed<T> y(buffer(conf.y_patch), box.samples.count * y_tiles, block.outputs.count, width);
-    transform_patch<T, false>(call.x(), patch, grid, {group * sweep.inputs + block.inputs.first, inputs},
-                              buffer(conf.patch), round_up(inputs, kLanes<T>), x);
-    transform_patch<T, true>(call.y(), Patch(grid.whole(box), sweep.out_size), grid,
-                             {group * sweep.outputs + block.outputs.first, block.outputs.count}, buffer(conf.patch),
-                             round_up(block.outputs.count, kLanes<T>), y);
+    const Transformed<T> x(task.buffer<T>(task.conf.spread), box.samples.count * x_tiles, inputs, kLineValues<T>);
+    const Transformed<T> y(task.buffer<T>(task.conf.y_patch), box.samples.count * y_tiles, block.outputs.count, width);
+    transform_patch<T, false>(task.call.x(), patch, grid, {group * sweep.inputs + block.inputs.first, inputs},
+                              task.buffer<T>(task.conf.patch), round_up(inputs, kLanes<T>), x);
+    transform_patch<T, true>(task.call.y(), Patch(grid.whole(box), sweep.out_size), grid,
+                             {group * sweep.outputs + block.outputs.first, block.outputs.count},
+                             task.buffer<T>(task.conf.patch), round_up(block.outputs.count, kLanes<T>), y);
 
-    Row* rows = call.region<Row>(conf.rows, worker, plan.threads);
+    Row* rows = task.buffer<Row>(task.conf.rows);
     for (int64_t i = 0; i < depth_taps * inputs; ++i)
       rows[i] = {x.slabs.offset(i % inputs) + i / inputs * grid.plane() * kLineValues<T>, i * width};
     const Loops loops =
@@ -75,19 +72,13 @@ void add_boxes(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& 
 }
 
 template <class T>
-void sum_block(const cp_cpu_plan& plan, const Call& call, const WeightBlock<T>& block, Range boxes, int worker) {
-  for_each_block(boxes, kMostBoxes,
-                 [&](Range own) { add_boxes(plan, call, block, own, own.first == boxes.first, worker); });
+void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes) {
+  for_each_block(boxes, kMostBoxes, [&](Range own) { add_boxes(task, block, own, own.first == boxes.first); });
 }
 
 }  // namespace
 
-template <class T>
-void winograd_weights(const cp_cpu_plan& plan, const Call& call) {
-  sum_weights<T>(plan, call, sum_block<T>);
-}
-
-#define INSTANTIATE(T) template void winograd_weights<T>(const cp_cpu_plan&, const Call&);
-CP_FOR_FLOAT_TYPES(INSTANTIATE)
+#define EXPORT(T) CP_KERNEL(winograd_weights, T, sum_weights_by<&sum_block<T>>, no_packing)
+CP_FOR_FLOAT_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

@@ -1,6 +1,5 @@
-#include "convprim_cpu/gemm/matrix.h"
-
-#include "convprim_cpu/isa/copy_matrix.h"
+// The product of two matrices, by BLAS or else by the microkernel.
+#include "convprim_cpu/gemm/gemm.h"
 #include "convprim_cpu/micro/tiles.h"
 
 namespace convprim::CP_ISA {
@@ -124,20 +123,20 @@ void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<
 }  // namespace
 
 template <class T>
-void Multiplier::multiply(int thread, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add) const {
+void GemmPass::multiply(int thread, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add) const {
   if (c.rows == 0 || c.columns == 0) return;
   if (!c.is_row_major()) return multiply(thread, b.transposed(), a.transposed(), c.transposed(), add);
   checkpoint();
   const int64_t c_leading = as_operand(c).leading;
   if (blas_.gemm(kDtype<T>, c.rows, c.columns, a.columns, as_operand(a), as_operand(b), c.data, c_leading, add)) return;
-  T* a_block = call_.region<T>(plan_.gemm.a_block, thread, plan_.threads);
+  T* a_block = call_.region<T>(conf_.a_block, thread, conf_.threads);
   // A matrix that meets one vector is read just once, so it goes where it needs no copy.
   const bool turns = (c.rows == 1 && b.column_stride != 1) || (c.columns == 1 && a.column_stride != 1);
   if (turns) return multiply_in_registers(b.transposed(), a.transposed(), c.transposed(), add, a_block);
   multiply_in_registers(a, b, c, add, a_block);
 }
 
-#define INSTANTIATE(T) template void Multiplier::multiply(int, Matrix<T>, Matrix<T>, Matrix<T>, bool) const;
+#define INSTANTIATE(T) template void GemmPass::multiply(int, Matrix<T>, Matrix<T>, Matrix<T>, bool) const;
 CP_FOR_WIDE_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

@@ -1,6 +1,5 @@
-#include "convprim_cpu/gemm/im2col.h"
+#include "convprim_cpu/tasks/im2col.h"
 
-#include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/tasks/padding.h"
 
 namespace convprim::CP_ISA {

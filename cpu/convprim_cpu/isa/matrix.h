@@ -1,10 +1,32 @@
-// Copies between matrices of any types and strides.
+// Strided matrices, and copies between those of any types.
 #pragma once
 
-#include "convprim_cpu/gemm/matrix.h"
 #include "convprim_cpu/isa/convert.h"
 
 namespace convprim::CP_ISA {
+
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t rows, columns, row_stride, column_stride;
+
+  static Matrix dense(T* data, int64_t rows, int64_t columns, bool row_major) {
+    return {data, rows, columns, row_major ? columns : 1, row_major ? 1 : rows};
+  }
+  T* at(int64_t row, int64_t column) const { return data + row * row_stride + column * column_stride; }
+  Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+  Matrix take_rows(int64_t first, int64_t count) const {
+    return {at(first, 0), count, columns, row_stride, column_stride};
+  }
+  Matrix take_columns(int64_t first, int64_t count) const { return transposed().take_rows(first, count).transposed(); }
+  bool is_row_major() const { return (columns == 1 || column_stride == 1) && (rows == 1 || row_stride >= columns); }
+  bool suits_blas() const { return is_row_major() || transposed().is_row_major(); }
+};
+
+template <class T>
+CP_INLINE Matrix<T> matrix_at(T* data, int64_t rows, int64_t columns, int64_t row_stride, int64_t column_stride) {
+  return {data, rows, columns, row_stride, column_stride};
+}
 
 constexpr int kTransposedSide = 8;
 
@@ -78,11 +100,6 @@ __attribute__((noinline)) void copy_matrix(Matrix<From> from, Matrix<To> to) {
       copy_run(from.at(row, 0), from.column_stride, to.at(row, 0), to.column_stride, to.columns);
     }
   }
-}
-
-template <class T>
-CP_INLINE Matrix<T> matrix_at(T* data, int64_t rows, int64_t columns, int64_t row_stride, int64_t column_stride) {
-  return {data, rows, columns, row_stride, column_stride};
 }
 
 }  // namespace convprim::CP_ISA

@@ -1,7 +1,7 @@
 // Blocks of the im2col matrix, which has a row for each pixel of the grid and a column for each (tap, channel).
 #pragma once
 
-#include "convprim_cpu/gemm/matrix.h"
+#include "convprim_cpu/isa/matrix.h"
 #include "convprim_cpu/tasks/index.h"
 
 namespace convprim::CP_ISA {

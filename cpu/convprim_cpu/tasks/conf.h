@@ -1,0 +1,25 @@
+// ConvBoxedConf of method.py, as the kernels take it. The C++ compiler and cffi both read this file.
+#pragma once
+#include "convprim_conf/runtime/abi.h"
+
+// See micro/microkernel.h.
+typedef enum {
+  CP_BROADCAST,
+  CP_LANEWISE,
+  CP_DOT,
+  CP_CROSSED,
+  CP_CROSSED_WEIGHTS,
+  CP_REPEATED,
+  CP_REPEATED_WEIGHTS
+} cp_form;
+typedef enum { CP_IN_PLACE, CP_CLIPPED, CP_PADDED } cp_copy;
+
+typedef struct {
+  cp_form form;
+  cp_copy copy;
+  int threads, has_strips[3], word_values, looks_ahead, x_in_place, y_in_place;
+  int64_t box[4], group_block, input_block, output_block, parts;
+  int64_t patch_pitch, staged_pitch, staged_panels, inner_panels, sections, panel_width;
+  // cpu:winograd keeps its transformed image in `spread`.
+  cp_region classes, rows, patch, spread, y_patch, products, staged, sums, totals, tables, weights;
+} cp_boxed_conf;
