@@ -31,23 +31,31 @@ struct Tensor {
   int32_t zero_point;
 };
 
+CP_INLINE Tensor plain_tensor(void* data, cp_dtype dtype, const int64_t (&stride)[5]) {
+  Tensor tensor{};
+  tensor.data = static_cast<char*>(data), tensor.dtype = dtype;
+  for (int axis = 0; axis < 5; ++axis) tensor.stride[axis] = stride[axis];
+  return tensor;
+}
+
 CP_INLINE Tensor make_tensor(const cp_problem& problem, int slot, void* data, const cp_access& at) {
   const cp_slot& own = problem.slots[slot];
   char* origin = data ? static_cast<char*>(data) + at.origin * size_of(own.dtype) : nullptr;
-  const int32_t zero_point = slot == CP_SRC ? problem.quant.src_zero_point : 0;
-  return {origin,   own.dtype,           {at.stride[0], at.stride[1], at.stride[2], at.stride[3], at.stride[4]},
-          at.value, own.conjugated != 0, zero_point};
+  Tensor tensor = plain_tensor(origin, own.dtype, at.stride);
+  tensor.value = at.value, tensor.conjugated = own.conjugated != 0;
+  tensor.zero_point = slot == CP_SRC ? problem.quant.src_zero_point : 0;
+  return tensor;
 }
 
 // A dense tensor of `size` with its channels innermost, each pixel's starting `pitch` after the last's.
 CP_INLINE Tensor channels_last(void* data, cp_dtype dtype, int64_t pitch, const int64_t* size) {
   const int64_t row = size[2] * pitch, plane = size[1] * row;
-  return {static_cast<char*>(data), dtype, {size[0] * plane, 1, plane, row, pitch}, 0, false, 0};
+  return plain_tensor(data, dtype, {size[0] * plane, 1, plane, row, pitch});
 }
 
 CP_INLINE Tensor channels_first(void* data, cp_dtype dtype, int64_t channels, const int64_t* size) {
   const int64_t plane = volume(size);
-  return {static_cast<char*>(data), dtype, {channels * plane, plane, size[1] * size[2], size[2], 1}, 0, false, 0};
+  return plain_tensor(data, dtype, {channels * plane, plane, size[1] * size[2], size[2], 1});
 }
 
 // Whether two tensors of `shape` have the same strides on the axes where strides matter.
@@ -118,11 +126,11 @@ struct Call {
     const int slot = problem.slot_count - 1;
     const cp_access& at = access ? access[slot] : problem.slots[slot].dense;
     const int64_t* s = at.stride;
-    return {data[slot],
-            {s[kSample], s[kDepth], s[kHeight], s[kWidth]},
-            problem.scatter_rows,
-            at.element_bytes,
-            at.is_signed != 0};
+    return {.indices = data[slot],
+            .stride = {s[kSample], s[kDepth], s[kHeight], s[kWidth]},
+            .rows = problem.scatter_rows,
+            .index_bytes = at.element_bytes,
+            .is_signed = at.is_signed != 0};
   }
 
   // Part `index` of a region that is cut into `parts`.

@@ -241,8 +241,9 @@ void add_box(const WeightTask& task, const WeightBlock<T>& block, const Box& box
     GradientLanes<T> lanes[kMostWalks];
     int64_t count = 0;
     for (int64_t first = own.first; first < own.end(); first += kLanes<T>) {
-      lanes[count++] = {x.data + x.offset(first), y.data + y.offset(first),
-                        block.panel(0, first / block.width) + first % block.width, block.width};
+      T* sums = block.panel(0, first / block.width) + first % block.width;
+      lanes[count++] = {
+          .pixels = x.data + x.offset(first), .y = y.data + y.offset(first), .sums = sums, .tap_pitch = block.width};
     }
     for_each_stretch<T>(sweep, box, source, y_pitches, [&](const Stretch& stretch) {
       for (int64_t i = 0; i < count; ++i) kernel(stretch, lanes[i]);

@@ -40,7 +40,8 @@ void sliding_image(const cp_boxed_conf& conf, const Call& call) {
       const int64_t input_pitch = panel.vectors * kLanes<T>;
       const Pitches taps = Pitches::dense(sweep.taps[0], sweep.taps[1], sweep.taps[2], sweep.inputs * input_pitch);
       const auto along = [&](int i) { return Loop{sweep.taps[i], sweep.axes[i].gap * in.at[i], taps.at[i]}; };
-      const FilterLoops loops{{sweep.inputs, lanes.pitch, input_pitch}, along(0), along(1), along(2)};
+      const Loop over_inputs{.count = sweep.inputs, .row_step = lanes.pitch, .panel_step = input_pitch};
+      const FilterLoops loops{.inputs = over_inputs, .depth = along(0), .lines = along(1), .taps = along(2)};
       Target<T> targets[kWidth / kLanes<T>];
       for (int64_t lane = 0; lane < slab.count; lane += kLanes<T>) {
         targets[lane / kLanes<T>] = results.target(box, slab.first + lane, staged + slab.first + lane - outputs.first);

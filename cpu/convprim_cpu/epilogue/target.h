@@ -24,6 +24,7 @@ struct Target {
   int64_t channel = 0;
   bool is_fetched = false;  // an earlier tile has asked for `data`
 
+  static Target summing(T* sums, bool adds) { return {.data = sums, .addend = adds ? sums : nullptr}; }
   bool requantises() const { return kIsInteger<T> && requantiser; }
   bool only_stores() const { return !bias && !addend && !clamps && !requantises(); }
   int64_t value_bytes() const { return requantises() ? 1 : sizeof(T); }

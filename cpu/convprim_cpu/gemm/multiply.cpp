@@ -59,7 +59,7 @@ void multiply_panel(const Matrix<T>& a, const Matrix<T>& panel, const Matrix<T>&
   Ahead ahead = fetching(tile, 0, 1);
   for_each_block({0, c.rows}, kTileRows / kParts, [&](Range own) {
     Part* out = parts(is_staged ? tile[0] : c.at(own.first, 0));
-    const Target<Part> target{out, nullptr, add && !is_staged ? out : nullptr};
+    const auto target = Target<Part>::summing(out, add && !is_staged);
     tiles.run(parts(a.at(own.first, 0)), rows, int(own.count) * kParts, parts(panel.data), loops, target, ahead);
     for (int64_t r = 0; is_staged && r < own.count; ++r) {
       T *sums = tile[r * kParts], *row = c.at(own.first + r, 0);

@@ -143,7 +143,7 @@ def _col2im_blocks(geometry: Geometry, threads: int, elements: int) -> Blocks:
         taps = 1
     columns = even_block(taps, widest // x_channels) * x_channels
     pixels = even_block(geometry.y_pixels, elements // max(columns, y_channels))
-    return Blocks(pixels, y_channels, columns, tuple(box), x_channels)
+    return Blocks(pixels, y_channels, columns, x_box=tuple(box), x_channels=x_channels)
 
 
 def _book(

@@ -154,14 +154,15 @@ class Task {
     Column columns[kMostInnerPanels];
     for (int64_t i = 0; i < panels.count; ++i) {
       const Panel own = panel(panels.first + i);
-      columns[i] = {{conf_.form, own.vectors, conf_.word_values},
-                    source_ + source_offset(own) + section * pass_.panels.steps,
-                    pass_.weights + own.offset + section * own.size / conf_.sections,
-                    own.vectors * kLanes<T>,
-                    pass_.results.target(box_, own.channels.first, staged_ + own.channels.first - first_staged)};
+      const int64_t channel = own.channels.first;
+      columns[i] = {.tiles = {conf_.form, own.vectors, conf_.word_values},
+                    .source = source_ + source_offset(own) + section * pass_.panels.steps,
+                    .weights = pass_.weights + own.offset + section * own.size / conf_.sections,
+                    .width = own.vectors * kLanes<T>,
+                    .target = pass_.results.target(box_, channel, staged_ + channel - first_staged)};
       columns[i].target.is_fetched = paces_output();
       columns[i].target.narrow_to(section, conf_.sections);
-      if (pass_.zero_points.corrections) columns[i].target.bias = pass_.zero_points.corrections + own.channels.first;
+      if (pass_.zero_points.corrections) columns[i].target.bias = pass_.zero_points.corrections + channel;
     }
     const int64_t size = panels.count == 1 ? panel(panels.first).size / conf_.sections : 0;
     const Ahead next_weights = fetching(columns->weights + size, size * sizeof(T), steps_);

@@ -46,7 +46,8 @@ class NextTiles {
   void add(const void* base, int64_t Row::* offset, int64_t value_bytes, int64_t tile_values, int64_t turns) {
     constexpr int64_t kMostLines = 64;
     const int64_t lines = lesser(ceil_div(tile_values * value_bytes, kLineBytes * turns), kMostLines);
-    streams_[count_++] = {static_cast<const char*>(base), nullptr, offset, value_bytes, lines};
+    const char* start = static_cast<const char*>(base);
+    streams_[count_++] = {.base = start, .next = nullptr, .offset = offset, .value_bytes = value_bytes, .lines = lines};
   }
   void aim_at(const Row& row) {
     for (Stream* own = streams_; own < streams_ + count_; ++own)

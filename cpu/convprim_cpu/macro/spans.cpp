@@ -5,15 +5,15 @@ namespace {
 
 // Evenly spaced results along one axis that meet the same taps. Places count entries of the source and of the box.
 struct Span {
-  int64_t count, first_in, in_step, first_out, out_step;
-  int64_t taps, first_tap, tap_step, in_gap;
+  int64_t count, first_in = 0, in_step = 1, first_out = 0, out_step = 1;
+  int64_t taps, first_tap = 0, tap_step = 1, in_gap;
 };
 
 int64_t common_divisor(int64_t a, int64_t b) { return b ? common_divisor(b, a % b) : a; }
 
 template <class Body>
 CP_INLINE void for_each_span(const WindowAxis& axis, Range results, const Source& source, int index, const Body& body) {
-  if (source.has_strips[index]) return body(Span{results.count, 0, 1, 0, 1, axis.taps, 0, 1, results.count});
+  if (source.has_strips[index]) return body(Span{.count = results.count, .taps = axis.taps, .in_gap = results.count});
   const Range available = source.available[index];
   const int64_t period = axis.phases / common_divisor(axis.phases, axis.gap), gap = period * axis.gap / axis.phases;
   for (int64_t phase = 0; phase < lesser(axis.phases, results.count); ++phase) {
@@ -33,8 +33,12 @@ CP_INLINE void for_each_span(const WindowAxis& axis, Range results, const Source
       if (taps.count == all)
         end = all ? lesser(count, (available.end() - 1 - place - (all - 1) * gap) / axis.step + 1) : count;
       while (end < count && taps_of(end).first == taps.first && taps_of(end).count == taps.count) ++end;
-      body(Span{end - i, place + i * axis.step + taps.first * gap - source.first[index], axis.step,
-                phase + i * axis.phases, axis.phases, taps.count, tap + taps.first * period, period, gap});
+      Span own;
+      own.count = end - i, own.taps = taps.count, own.in_gap = gap;
+      own.first_in = place + i * axis.step + taps.first * gap - source.first[index], own.in_step = axis.step;
+      own.first_out = phase + i * axis.phases, own.out_step = axis.phases;
+      own.first_tap = tap + taps.first * period, own.tap_step = period;
+      body(own);
     }
   }
 }
@@ -82,7 +86,7 @@ int64_t list_classes(const Sweep& sweep, const Box& box, const Source& source, c
     for_each_span(sweep.axes[1], box.at[1], source, 1, [&](const Span& down) {
       for_each_span(sweep.axes[2], box.at[2], source, 2, [&](const Span& across) {
         const Span spans[] = {depth, down, across};
-        PixelClass& own = classes[count++] = {{}, 0, next - rows, 0};
+        PixelClass& own = classes[count++] = {.loops = {}, .first_step = 0, .first_row = next - rows, .rows = 0};
         for (int i = 0; i < 3; ++i) {
           own.loops.at[i] = {spans[i].taps, spans[i].in_gap * source.pitches.at[i], spans[i].tap_step * steps.at[i]};
           own.first_step += spans[i].first_tap * steps.at[i];

@@ -62,7 +62,7 @@ class BoxProducts {
         const Range outputs = Range{group * sweep_.outputs, block_.outputs.count}.block(panel, block_.width);
         const Tiles<T> tiles(for_weights(conf_.form), crossings_ * int(ceil_div(outputs.count, kLanes<T>)), crossings_);
         T* sums = block_.panel(group, panel);
-        const Column column{tiles, y_.data + y_.offset(outputs.first), {sums, nullptr, is_first ? nullptr : sums}};
+        const Column column{tiles, y_.data + y_.offset(outputs.first), Target<T>::summing(sums, !is_first)};
         if (is_thin(conf_.form)) {
           add_all_taps(column, [&](int64_t row) { return panel * x_.pitch + row * input_pitch_; });
         } else {

@@ -38,7 +38,8 @@ struct Panels {
   Panel at(int64_t group, int64_t index) const {
     const Range channels = Range{group * outputs, outputs}.block(index, width);
     const int vectors = int(ceil_div(channels.count, vector_outputs) * crossings);
-    return {group, offset_of(group, index), vectors * kLanes<T> * steps * taps * sections, channels, vectors};
+    const int64_t size = vectors * kLanes<T> * steps * taps * sections;
+    return {.group = group, .offset = offset_of(group, index), .size = size, .channels = channels, .vectors = vectors};
   }
   Range channels(int64_t group, Range panels) const {
     return {group * outputs + panels.first * width, lesser(panels.count * width, outputs - panels.first * width)};

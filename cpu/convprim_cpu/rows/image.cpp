@@ -36,7 +36,8 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
         planes.pitches.pixels.at[1] == planes.pitches.taps[1] ? lesser<int64_t>(kRunRows, sweep.taps[1] + 1) : 1;
     const Pitches taps = Pitches::dense(sweep.taps[0], sweep.taps[1], sweep.taps[2], 1);
     const auto along = [&](int i) { return Loop{sweep.taps[i], planes.pitches.taps[i], taps.at[i]}; };
-    const FilterLoops loops{{sweep.inputs, planes.slabs.pitch, taps.sample}, along(0), along(1), along(2)};
+    const Loop inputs{.count = sweep.inputs, .row_step = planes.slabs.pitch, .panel_step = taps.sample};
+    const FilterLoops loops{.inputs = inputs, .depth = along(0), .lines = along(1), .taps = along(2)};
     T* staged = call.region<T>(conf.staged, worker, conf.threads);
     const int64_t pitch = conf.staged_pitch;
     const auto convolve = [&](int64_t d, Range rows, Range columns, Range channels) {

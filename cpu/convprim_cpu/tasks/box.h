@@ -66,10 +66,11 @@ struct Sweep {
     inputs = input_side(problem).channels;
     outputs = output_side(problem).channels, out_size = output_side(problem).size;
     for (int i = 0; i < 3; ++i) {
-      const int64_t reach = (taps[i] - 1) * g.dilation[i];
-      axes[i] = backward
-                    ? WindowAxis{1, g.stride[i], reach - g.pad[i], g.dilation[i], taps[i], {0, g.y_size[i]}}
-                    : WindowAxis{g.stride[i], 1, g.pad[i], g.dilation[i], taps[i], {g.kept_first[i], g.kept_size[i]}};
+      WindowAxis& axis = axes[i];
+      axis.step = backward ? 1 : g.stride[i], axis.phases = backward ? g.stride[i] : 1;
+      axis.gap = g.dilation[i], axis.taps = taps[i];
+      axis.pad = backward ? (taps[i] - 1) * g.dilation[i] - g.pad[i] : g.pad[i];
+      axis.kept = backward ? Range{0, g.y_size[i]} : Range{g.kept_first[i], g.kept_size[i]};
     }
   }
 

@@ -35,11 +35,11 @@ CP_INLINE void for_each_rectangle(const Tensor& image, const Window& window, Ran
       const Range inside =
           row_exists ? reaching({0, row.count}, window.stride[2], first_place - kept.first, kept.count) : Range{0, 0};
       source.at[kWidth] = 0;
-      body(Rectangle{{first_row, row.count},
-                     {piece.first - columns.first, piece.count},
-                     {first_row + inside.first, inside.count},
-                     source.offset_in(image),
-                     first_place});
+      body(Rectangle{.rows = {first_row, row.count},
+                     .columns = {piece.first - columns.first, piece.count},
+                     .inside = {first_row + inside.first, inside.count},
+                     .row_offset = source.offset_in(image),
+                     .first_place = first_place});
     });
   });
 }

@@ -166,13 +166,14 @@ Patch::Patch(const Sweep& sweep, const Box& box, cp_copy copy, const int (&has_s
     : samples(box.samples), padding_mode(sweep.padding_mode) {
   for (int i = 0; i < 3; ++i) {
     const WindowAxis& axis = sweep.axes[i];
-    const int64_t start = box.at[i].first * axis.step - axis.pad;
+    const int64_t start = box.at[i].first * axis.step - axis.pad, taps = axis.taps;
     int64_t first = -floor_div(-start, axis.phases);
-    int64_t end = floor_div(start + (box.at[i].count - 1) * axis.step + (axis.taps - 1) * axis.gap, axis.phases) + 1;
+    int64_t end = floor_div(start + (box.at[i].count - 1) * axis.step + (taps - 1) * axis.gap, axis.phases) + 1;
     kept[i] = axis.kept;
     if (copy != CP_PADDED) first = greater(first, kept[i].first), end = lesser(end, kept[i].end());
-    axes[i] = has_strips[i] ? PatchAxis{start, box.at[i].count, axis.step, axis.taps, axis.gap}
-                            : PatchAxis{first, greater<int64_t>(end - first, 0)};
+    axes[i] = {.first = first, .length = greater<int64_t>(end - first, 0)};
+    if (!has_strips[i]) continue;
+    axes[i] = {.first = start, .length = box.at[i].count, .step = axis.step, .strips = taps, .strip_gap = axis.gap};
   }
 }
 

@@ -49,12 +49,12 @@ void sum_weights(const cp_boxed_conf& conf, const Call& call, BlockFunction<T> s
   const int64_t blocks = groups.blocks(conf.group_block) * input_blocks * output_blocks;
   const int64_t buffers = conf.parts > 1 ? conf.parts * blocks : conf.threads;
   const auto block_at = [&](int64_t index, int64_t buffer) {
-    return WeightBlock<T>{groups.block(index / output_blocks / input_blocks, conf.group_block),
-                          inputs.block(index / output_blocks % input_blocks, conf.input_block),
-                          outputs.block(index % output_blocks, conf.output_block),
-                          width,
-                          volume(g.taps),
-                          call.region<T>(conf.sums, buffer, buffers)};
+    return WeightBlock<T>{.groups = groups.block(index / output_blocks / input_blocks, conf.group_block),
+                          .inputs = inputs.block(index / output_blocks % input_blocks, conf.input_block),
+                          .outputs = outputs.block(index % output_blocks, conf.output_block),
+                          .width = width,
+                          .taps = volume(g.taps),
+                          .sums = call.region<T>(conf.sums, buffer, buffers)};
   };
 
   parallel_for(conf.threads, conf.parts * blocks, [&](int64_t task, int worker) {

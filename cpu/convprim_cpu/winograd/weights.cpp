@@ -50,7 +50,7 @@ void add_boxes(const WeightTask& task, const WeightBlock<T>& block, Range boxes,
         T* sums = products.data + product * products.pitch + panel * panel_pitch;
         Tiles<T>(CP_BROADCAST, vectors_of(panel))
             .run_all(x.product(product), rows, depth_taps * inputs, y.product(product) + panel * y.slabs.pitch, loops,
-                     {sums, nullptr, index == boxes.first ? nullptr : sums}, ahead);
+                     Target<T>::summing(sums, index > boxes.first), ahead);
       }
     }
   }
