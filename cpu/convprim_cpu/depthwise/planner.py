@@ -82,5 +82,4 @@ class SlidingImage(PanelMethod):
             "spread": self.spreads * (self.inputs * self.slab_values(patch_pixels, 1, self.slab_width) + spare),
             "staged": math.prod(cut.box) * staged_pitch,
         }
-        always = {name: count * self.itemsize for name, count in values.items()}
-        return Buffers(always, {}, {"patch_pitch": pitch, "staged_pitch": staged_pitch})
+        return Buffers(values, {"patch_pitch": pitch, "staged_pitch": staged_pitch})

@@ -1,7 +1,6 @@
 // Where the sums of a box go: straight from the registers into the output, or through a buffer and the epilogue.
 #pragma once
 
-#include "convprim_cpu/epilogue/epilogue.h"
 #include "convprim_cpu/epilogue/target.h"
 #include "convprim_cpu/tasks/box.h"
 

@@ -75,8 +75,8 @@ class BackwardData : public GemmPass {
   void add_taps(int64_t group, const ChannelBox& box, Range taps, const Tensor& image, int worker) const {
     // Narrow y to the pixels from which these taps reach the box.
     Tensor y = from_index(from_index(call_.y(), kSample, box.samples.first), kChannel, group * geometry_.y_channels);
-    Window window = conv_window(geometry_);
-    window.channels = box.channels.count;
+    Window window{geometry_};
+    window.x_channels = box.channels.count;
     window.padding_mode = CP_ZEROS;
     const Site first = Site::of_pixel(taps.first, window.taps), last = Site::of_pixel(taps.end() - 1, window.taps);
     bool wraps = false;
@@ -85,21 +85,21 @@ class BackwardData : public GemmPass {
       wraps = wraps || low != high;
       const int64_t shift = high * window.dilation[i] - window.pad[i] - box.at[i].first;
       const int64_t spread = (high - low) * window.dilation[i];
-      const Range reach = reaching({0, window.grid[i]}, window.stride[i], shift, box.at[i].count + spread);
+      const Range reach = reaching({0, window.y_size[i]}, window.stride[i], shift, box.at[i].count + spread);
       if (reach.count == 0) return;
       y = from_index(y, Axis(kDepth + i), reach.first);
-      window.grid[i] = reach.count;
-      window.kept[i] = {0, box.at[i].count};
+      window.y_size[i] = reach.count;
+      window.kept_first[i] = 0, window.kept_size[i] = box.at[i].count;
       window.pad[i] += box.at[i].first - reach.first * window.stride[i];
     }
 
     // Several taps come together only when the box has all the channels, so these are adjacent in the weights.
-    const Range columns{taps.first * window.channels, taps.count * window.channels};
+    const Range columns{taps.first * window.x_channels, taps.count * window.x_channels};
     const Range weight_columns{taps.first * geometry_.x_channels + box.channels.first, columns.count};
-    const Window y_window = pixel_window(geometry_.y_channels, window.grid);
-    for_each_block({0, box.samples.count * volume(window.grid)}, conf_.blocks.pixels, [&](Range pixels) {
+    const Window y_window = pixel_window(geometry_.y_channels, window.y_size);
+    for_each_block({0, box.samples.count * volume(window.y_size)}, conf_.blocks.pixels, [&](Range pixels) {
       const Matrix<T> cells = Matrix<T>::dense(buffer(conf_.columns, worker), pixels.count, columns.count,
-                                               runs_along_channels(epilogue_.out(), window.channels));
+                                               runs_along_channels(epilogue_.out(), window.x_channels));
       for_each_block({0, geometry_.y_channels}, conf_.blocks.y_channels, [&](Range channels) {
         const Range rows{group * geometry_.y_channels + channels.first, channels.count};
         multiply(worker, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)),

@@ -43,7 +43,7 @@ class BackwardWeights : public GemmPass {
     const Range groups = groups_of(cell);
     const int64_t filters = geometry_.y_channels;
     const auto sums = Matrix<T>::dense(buffer(conf_.accumulator, cell), groups.count * filters, columns.count, true);
-    const Window x_window = conv_window(geometry_), y_window = pixel_window(filters, geometry_.y_size);
+    const Window x_window = Window{geometry_}, y_window = pixel_window(filters, geometry_.y_size);
     double* totals = call_.region<double>(conf_.totals, worker, threads_);
     LongSums<T> long_sums(sums.data, sums.rows * sums.columns, totals);
     int64_t summed = 0;

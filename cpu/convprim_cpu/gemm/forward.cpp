@@ -12,7 +12,7 @@ class Forward : public GemmPass {
   using GemmPass::GemmPass;
 
   void run() const {
-    const int64_t sample = volume(window_.grid);
+    const int64_t sample = volume(window_.y_size);
     const int64_t spans = conf_.blocks_span_samples ? 1 : geometry_.batch;
     const int64_t span_pixels = conf_.blocks_span_samples ? geometry_.batch * sample : sample;
     const int64_t span_blocks = ceil_div(span_pixels, conf_.blocks.pixels);
@@ -36,24 +36,24 @@ class Forward : public GemmPass {
   }
 
   void run_block(int64_t group, Range pixels, Range channels, int worker) const {
-    const Tensor in = from_index(in_, kChannel, group * window_.channels);
+    const Tensor in = from_index(in_, kChannel, group * window_.x_channels);
     const Tensor& out = epilogue_.out();
     const Range out_channels{group * out_channels_ + channels.first, channels.count};
 
     Matrix<T> sums{};
-    if (epilogue_.only_stores()) sums = in_place<T>(out, pixel_window(0, window_.grid), pixels, out_channels);
+    if (epilogue_.only_stores()) sums = in_place<T>(out, pixel_window(0, window_.y_size), pixels, out_channels);
     const bool buffered = !sums.data;
     if (buffered) {
       T* buffer = call_.region<T>(conf_.y_block, worker, buffers_);
       sums = Matrix<T>::dense(buffer, pixels.count, channels.count, runs_along_channels(out, channels.count));
     }
 
-    const Range all_columns{0, volume(window_.taps) * window_.channels};
+    const Range all_columns{0, volume(window_.taps) * window_.x_channels};
     for_each_block(all_columns, conf_.blocks.columns, [&](Range columns) {
       Matrix<T> cells = in_place<T>(in, window_, pixels, columns);
       if (!cells.data) {
         T* buffer = call_.region<T>(conf_.columns, worker, buffers_);
-        cells = Matrix<T>::dense(buffer, pixels.count, columns.count, runs_along_channels(in, window_.channels));
+        cells = Matrix<T>::dense(buffer, pixels.count, columns.count, runs_along_channels(in, window_.x_channels));
         share(pixels.count, [&](Range part, int) {
           im2col(in, window_, {pixels.first + part.first, part.count}, columns,
                  cells.take_rows(part.first, part.count));
@@ -66,7 +66,7 @@ class Forward : public GemmPass {
         multiply(worker + member, cells, filters(group, columns, {channels.first + part.first, part.count}, buffer),
                  own, columns.first > 0);
         if (buffered && columns.end() == all_columns.end()) {
-          epilogue_.finish(own, pixels, {out_channels.first + part.first, part.count}, window_.grid);
+          epilogue_.finish(own, pixels, {out_channels.first + part.first, part.count}, window_.y_size);
         }
       });
     });
@@ -80,7 +80,7 @@ class Forward : public GemmPass {
 
   const bool reversed_ = call_.problem.pass == CP_BACKWARD_DATA;
   const Tensor in_ = reversed_ ? call_.y() : call_.x();
-  const Window window_ = reversed_ ? pixel_window(geometry_.y_channels, geometry_.y_size) : conv_window(geometry_);
+  const Window window_ = reversed_ ? pixel_window(geometry_.y_channels, geometry_.y_size) : Window{geometry_};
   const int64_t out_channels_ = output_side(call_.problem).channels;
   const int team_ = conf_.inner_threading ? conf_.threads : 1, buffers_ = conf_.threads / team_;
   const WeightsMatrix<T> weights_{conf_, call_};

@@ -98,28 +98,27 @@ class DirectImage(PanelMethod):
         # The last vector's spare lanes are stored too.
         spare = (self.groups > 1) * (-self.outputs % self.vector_outputs)
         staged_pitch = round_up(min(staged_panels * self.width, columns + spare), self.vector_outputs)
-        always = {}
+        values = {}
         if self.lists_rows:
             sides = zip(cut.box[1:], self.phases, self.g.taps, strict=True)
             classes = math.prod(min(side, phases * (2 * taps + 1)) for side, phases, taps in sides)
-            always = {"classes": classes * CLASS_BYTES, "rows": pixels * ROW_BYTES}
-        always["staged"] = pixels * staged_pitch * self.itemsize
+            values = {"classes": classes * CLASS_BYTES // self.itemsize, "rows": pixels * ROW_BYTES // self.itemsize}
+        values["staged"] = pixels * staged_pitch
         if self.spreads:
             pitch = self.spread_inputs(columns)
-            always["spread"] = patch_pixels * self.inputs * round_up(columns, self.lanes) * self.itemsize
+            values["spread"] = patch_pixels * self.inputs * round_up(columns, self.lanes)
         else:
             pitch = round_up(columns, self.lanes) if self.is_thin else cut.groups * self.tap_steps * self.step_words
-        patch = {"patch": (patch_pixels * pitch + self.spreads * self.lanes) * self.itemsize}
+        values["patch"] = patch_pixels * pitch + self.spreads * self.lanes
         is_distant = self.problem.image_bytes > self.rates.near_image_l2s * self.cpu.l2_bytes
         fields = {
             "patch_pitch": pitch,
             "staged_pitch": staged_pitch,
             "staged_panels": staged_panels,
             "inner_panels": inner_panels,
-            "sections": self.sections,
             "looks_ahead": inner_panels == panels and self.inner_panels > 1 and is_distant,
         }
-        return Buffers(always, patch, fields) if self.copy == "in_place" else Buffers(always | patch, {}, fields)
+        return Buffers(values, fields)
 
 
 def _word_values(problem: Problem, cpu: Cpu) -> int:

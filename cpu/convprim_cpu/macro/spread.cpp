@@ -1,7 +1,5 @@
 #include "convprim_cpu/macro/spread.h"
 
-#include "convprim_cpu/isa/simd.h"
-
 namespace convprim::CP_ISA {
 namespace {
 

@@ -71,6 +71,4 @@ class DirectWeights(PanelMethod):
             inputs = pitch = self.spread_inputs(columns)
             values["spread"] = self.inputs * self.slab_values(patch_pixels, columns, self.width)
         values["patch"] = self.slab_values(patch_pixels, inputs, pitch) + self.spreads * self.lanes
-        always = {name: count * self.itemsize for name, count in values.items()}
-        fields = {"patch_pitch": pitch, "x_in_place": self.x_in_place, "y_in_place": self.y_in_place}
-        return Buffers(always, {}, fields)
+        return Buffers(values, {"patch_pitch": pitch})

@@ -1,7 +1,5 @@
 #include "convprim_cpu/micro/panels.h"
 
-#include "convprim_cpu/isa/matrix.h"
-
 namespace convprim::CP_ISA {
 namespace {
 
@@ -41,31 +39,6 @@ void pack_words(const cp_quant& quant, const Sweep& sweep, const Tensor& weights
 }  // namespace
 
 template <class T>
-void copy_filters(const Sweep& sweep, const Tensor& filters, Range outputs, Range inputs, T* cells, int64_t tap_pitch,
-                  int64_t input_pitch) {
-  with_typed_data<T>(filters, [&](const auto* data) {
-    data += outputs.first * filters.stride[0];
-    const auto copy = [&](int64_t offset, int64_t rows, int64_t step, T* to, int64_t pitch) {
-      copy_matrix(matrix_at(data + offset, rows, outputs.count, step, filters.stride[0]),
-                  matrix_at(to, rows, outputs.count, pitch, 1));
-    };
-    // Where a filter's taps are adjacent, those are the runs to transpose. A reversed filter's run backwards.
-    const int64_t direction = sweep.backward ? -1 : 1, last = sweep.backward ? sweep.tap_count - 1 : 0;
-    if (sweep.tap_count > 1 && has_adjacent_taps(filters, sweep.taps, direction)) {
-      for (int64_t i = 0; i < inputs.count; ++i) {
-        copy((inputs.first + i) * filters.stride[kChannel] - last, sweep.tap_count, 1,
-             cells + i * input_pitch + last * tap_pitch, direction * tap_pitch);
-      }
-      return;
-    }
-    Site tap{{0, inputs.first}};
-    for (int64_t t = 0; t < sweep.tap_count; ++t, tap.advance(1, sweep.taps)) {
-      copy(tap.offset_in(filters), inputs.count, filters.stride[kChannel], cells + t * tap_pitch, input_pitch);
-    }
-  });
-}
-
-template <class T>
 void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed) {
   const Sweep sweep(problem);
   const Panels<T> panels(sweep, conf, sweep.tap_count);
@@ -102,8 +75,5 @@ void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Ten
 
 #define INSTANTIATE(T) template void pack_panels(const cp_boxed_conf&, const cp_problem&, const Tensor&, T*);
 CP_FOR_REAL_TYPES(INSTANTIATE)
-#define INSTANTIATE_FLOATS(T) \
-  template void copy_filters(const Sweep&, const Tensor&, Range, Range, T*, int64_t, int64_t);
-CP_FOR_FLOAT_TYPES(INSTANTIATE_FLOATS)
 
 }  // namespace convprim::CP_ISA

@@ -81,6 +81,9 @@ const T* packed_weights(const cp_boxed_conf& conf, const Call& call,
 // Copies some of one group's filters to [tap][input][output]. `outputs` and `inputs` count within the group.
 template <class T>
 void copy_filters(const Sweep& sweep, const Tensor& filters, Range outputs, Range inputs, T* cells, int64_t tap_pitch,
-                  int64_t input_pitch);
+                  int64_t input_pitch) {
+  sweep.for_each_matrix(filters, outputs, inputs, cells, tap_pitch, input_pitch,
+                        [](auto from, auto to) { copy_matrix(from, to); });
+}
 
 }  // namespace convprim::CP_ISA

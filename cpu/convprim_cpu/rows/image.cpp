@@ -1,6 +1,5 @@
 // Forward and backward-data of cpu:rows, whose vectors run along the rows of single channels.
 // Built with -O2, which leaves the loops as they are written.
-#include "convprim_cpu/epilogue/epilogue.h"
 #include "convprim_cpu/micro/panels.h"
 #include "convprim_cpu/rows/planes.h"
 #include "convprim_cpu/runtime/kernel.h"

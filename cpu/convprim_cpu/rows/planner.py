@@ -59,8 +59,7 @@ class Rows(Method):
             values["y_patch"] = self.slab_values(math.prod(box), channels, 1)
         else:
             values["staged"] = MOST_RUN_ROWS * channels * pitch
-        always = {name: count * self.itemsize for name, count in values.items()}
-        return Buffers(always, {}, {"staged_panels": channels, "staged_pitch": pitch})
+        return Buffers(values, {"staged_panels": channels, "staged_pitch": pitch})
 
 
 def method(problem: Problem, cpu: Cpu) -> Method:

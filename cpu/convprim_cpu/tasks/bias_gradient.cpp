@@ -46,7 +46,7 @@ void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
     Sum* own = sums + part * channels;
     for (int64_t channel = 0; channel < channels; ++channel) own[channel] = 0;
     T buffer[kBlock * kBlock];
-    for_each_block(Range{0, geometry.batch * volume(window.grid)}.part(part, parts), kBlock, [&](Range pixels) {
+    for_each_block(Range{0, geometry.batch * volume(window.y_size)}.part(part, parts), kBlock, [&](Range pixels) {
       for_each_block({0, channels}, kBlock, [&](Range columns) {
         add_column_sums(gather(grad_dst, window, pixels, columns, buffer), own + columns.first);
       });

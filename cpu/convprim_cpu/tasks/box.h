@@ -1,6 +1,7 @@
 // Boxes of pixels, and the window that an image pass slides over them.
 #pragma once
 
+#include "convprim_cpu/isa/matrix.h"
 #include "convprim_cpu/tasks/conf.h"
 #include "convprim_cpu/tasks/index.h"
 
@@ -87,6 +88,33 @@ struct Sweep {
       own.stride[kDepth + i] *= -1;
     }
     return own;
+  }
+
+  // Pairs some of such filters with a buffer of [tap][input][output]: calls body(matrix of filters, matrix of cells).
+  template <class T, class Body>
+  void for_each_matrix(const Tensor& filters, Range outputs, Range inputs, T* cells, int64_t tap_pitch,
+                       int64_t input_pitch, const Body& body) const {
+    with_typed_data<T>(filters, [&](auto* data) {
+      data += outputs.first * filters.stride[0] + inputs.first * filters.stride[kChannel];
+      const auto pair = [&](int64_t offset, int64_t rows, int64_t step, T* first, int64_t pitch) {
+        body(matrix_at(data + offset, rows, outputs.count, step, filters.stride[0]),
+             matrix_at(first, rows, outputs.count, pitch, 1));
+      };
+      // Where a filter's taps are adjacent, those are the runs to transpose. A reversed filter's run backwards.
+      const int64_t direction = backward ? -1 : 1, last = backward ? tap_count - 1 : 0;
+      const Tensor one_run = channels_last(nullptr, filters.dtype, direction, taps);
+      if (tap_count > 1 && same_strides(filters, one_run, {1, 1, taps[0], taps[1], taps[2]})) {
+        for (int64_t i = 0; i < inputs.count; ++i) {
+          pair(i * filters.stride[kChannel] - last, tap_count, 1, cells + i * input_pitch + last * tap_pitch,
+               direction * tap_pitch);
+        }
+        return;
+      }
+      Site tap{};
+      for (int64_t t = 0; t < tap_count; ++t, tap.advance(1, taps)) {
+        pair(tap.offset_in(filters), inputs.count, filters.stride[kChannel], cells + t * tap_pitch, input_pitch);
+      }
+    });
   }
 };
 

@@ -20,18 +20,18 @@ struct Rectangle {
 template <class Body>
 CP_INLINE void for_each_rectangle(const Tensor& image, const Window& window, Range pixels, Range columns,
                                   const Body& body) {
-  for_each_row(pixels, window.grid, [&](const Site& pixel, Range row) {
-    for_each_tap(columns, window.channels, window.taps, [&](const Site& tap, Range piece) {
+  for_each_row(pixels, window.y_size, [&](const Site& pixel, Range row) {
+    for_each_tap(columns, window.x_channels, window.taps, [&](const Site& tap, Range piece) {
       Site source{{pixel.at[kSample], tap.at[kChannel]}};
       for (int i = 0; i < 3; ++i) {
         source.at[kDepth + i] =
             pixel.at[kDepth + i] * window.stride[i] - window.pad[i] + tap.at[kDepth + i] * window.dilation[i];
       }
       for (int i = 0; i < 2; ++i)
-        source.at[kDepth + i] = pixel_for(source.at[kDepth + i], window.padding_mode, window.kept[i]);
+        source.at[kDepth + i] = pixel_for(source.at[kDepth + i], window.padding_mode, window.kept(i));
       const bool row_exists = source.at[kDepth] >= 0 && source.at[kHeight] >= 0;
       const int64_t first_place = source.at[kWidth], first_row = row.first - pixels.first;
-      const Range kept = window.kept[2];
+      const Range kept = window.kept(2);
       const Range inside =
           row_exists ? reaching({0, row.count}, window.stride[2], first_place - kept.first, kept.count) : Range{0, 0};
       source.at[kWidth] = 0;
@@ -75,47 +75,18 @@ void clear(Matrix<T> block) {
 
 }  // namespace
 
-bool Window::is_pointwise() const {
-  for (int i = 0; i < 3; ++i) {
-    if (taps[i] != 1 || stride[i] != 1 || pad[i] != 0 || kept[i].count != grid[i]) return false;
-  }
-  return true;
-}
-
-Window conv_window(const cp_geometry& geometry) {
-  Window window;
-  window.channels = geometry.x_channels;
-  window.padding_mode = geometry.padding_mode;
-  for (int i = 0; i < 3; ++i) {
-    window.grid[i] = geometry.y_size[i];
-    window.taps[i] = geometry.taps[i];
-    window.stride[i] = geometry.stride[i];
-    window.dilation[i] = geometry.dilation[i];
-    window.pad[i] = geometry.pad[i];
-    window.kept[i] = {geometry.kept_first[i], geometry.kept_size[i]};
-  }
-  return window;
-}
-
-Window pixel_window(int64_t channels, const int64_t* size) {
-  return {channels,  {size[0], size[1], size[2]},
-          {1, 1, 1}, {1, 1, 1},
-          {1, 1, 1}, {},
-          CP_ZEROS,  {{0, size[0]}, {0, size[1]}, {0, size[2]}}};
-}
-
 template <class T>
 Matrix<T> in_place(const Tensor& image, const Window& window, Range pixels, Range columns) {
   if (image.dtype != kDtype<T> || image.conjugated || !window.is_pointwise()) return {};
-  Site first = Site::of_pixel(pixels.first, window.grid);
-  const Site last = Site::of_pixel(pixels.end() - 1, window.grid);
+  Site first = Site::of_pixel(pixels.first, window.y_size);
+  const Site last = Site::of_pixel(pixels.end() - 1, window.y_size);
   // The pixels are evenly spaced if the axes that they wrap around nest exactly.
   const Axis axes[] = {kWidth, kHeight, kDepth, kSample};
   int moving = 4;
   while (moving > 0 && first.at[axes[moving - 1]] == last.at[axes[moving - 1]]) --moving;
   int64_t step = 0, pixels_inside = 1;
   for (int i = 0; i < moving; ++i) {
-    const int64_t size = i < 3 ? window.grid[2 - i] : 2;
+    const int64_t size = i < 3 ? window.y_size[2 - i] : 2;
     if (size == 1) continue;
     if (pixels_inside == 1) step = image.stride[axes[i]];
     if (image.stride[axes[i]] != step * pixels_inside) return {};
@@ -135,7 +106,7 @@ void im2col(const Tensor& image, const Window& window, Range pixels, Range colum
       const auto fill_padding = [&](int64_t first, int64_t end) {
         if (window.padding_mode == CP_ZEROS) return clear(strip.take_rows(first, end - first));
         for (int64_t row = first; row < end; ++row) {
-          const int64_t pixel = pixel_for(rectangle.place_of(row, window), window.padding_mode, window.kept[2]);
+          const int64_t pixel = pixel_for(rectangle.place_of(row, window), window.padding_mode, window.kept(2));
           read_run(image, data + rectangle.row_offset + pixel * image.stride[kWidth], image.stride[kChannel],
                    strip.at(row, 0), strip.column_stride, strip.columns);
         }

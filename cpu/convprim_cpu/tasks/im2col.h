@@ -6,19 +6,27 @@
 
 namespace convprim::CP_ISA {
 
-// Tap t of grid pixel p lies at p * stride - pad + t * dilation in the image.
-struct Window {
-  int64_t channels;
-  int64_t grid[3], taps[3], stride[3], dilation[3], pad[3];
-  cp_padding_mode padding_mode;
-  Range kept[3];  // the part of the image that is not cropped
-
-  bool is_pointwise() const;
+// The grid is y, and the image is x. Tap t of grid pixel p lies at p * stride - pad + t * dilation in the image.
+struct Window : cp_geometry {
+  Range kept(int axis) const { return {kept_first[axis], kept_size[axis]}; }
+  bool is_pointwise() const {
+    for (int i = 0; i < 3; ++i) {
+      if (taps[i] != 1 || stride[i] != 1 || pad[i] != 0 || kept_size[i] != y_size[i]) return false;
+    }
+    return true;
+  }
 };
 
-Window conv_window(const cp_geometry& geometry);
 // Each pixel of an image by itself.
-Window pixel_window(int64_t channels, const int64_t* size);
+inline Window pixel_window(int64_t channels, const int64_t* size) {
+  Window window{};
+  window.x_channels = channels;
+  for (int i = 0; i < 3; ++i) {
+    window.y_size[i] = window.kept_size[i] = size[i];
+    window.taps[i] = window.stride[i] = window.dilation[i] = 1;
+  }
+  return window;
+}
 
 // Whether copies of this tensor should run along its channels, and not along its rows.
 CP_INLINE bool runs_along_channels(const Tensor& tensor, int64_t channels) {
@@ -42,7 +50,7 @@ template <class T>
 Matrix<T> gather(const Tensor& image, const Window& window, Range pixels, Range columns, T* buffer) {
   Matrix<T> block = in_place<T>(image, window, pixels, columns);
   if (block.data) return block;
-  block = Matrix<T>::dense(buffer, pixels.count, columns.count, runs_along_channels(image, window.channels));
+  block = Matrix<T>::dense(buffer, pixels.count, columns.count, runs_along_channels(image, window.x_channels));
   im2col(image, window, pixels, columns, block);
   return block;
 }

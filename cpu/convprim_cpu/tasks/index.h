@@ -88,12 +88,6 @@ CP_INLINE void for_each_tap(Range columns, int64_t channels, const int64_t* taps
   }
 }
 
-// Whether a filter's taps are one run, which goes in `direction`.
-CP_INLINE bool has_adjacent_taps(const Tensor& weights, const int64_t* taps, int64_t direction) {
-  return same_strides(weights, channels_last(nullptr, weights.dtype, direction, taps),
-                      {1, 1, taps[0], taps[1], taps[2]});
-}
-
 // The part of `tensor` that starts at `index` on `axis`.
 CP_INLINE Tensor from_index(Tensor tensor, Axis axis, int64_t index) {
   tensor.data += index * tensor.stride[axis] * size_of(tensor.dtype);

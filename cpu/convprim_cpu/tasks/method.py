@@ -56,19 +56,16 @@ class ConvBoxedConf(Conf):
     staged_panels: int = field(default=0, repr=False)  # that pass through a buffer together; cpu:rows counts channels
     looks_ahead: bool = field(default=False, repr=False)
     # Backward-weights spares the copy of an image that has adjacent channels of the right type.
-    x_in_place: bool = field(default=False, repr=False)
-    y_in_place: bool = field(default=False, repr=False)
+    x_in_place: bool = field(repr=False)
+    y_in_place: bool = field(repr=False)
     kernel: str = field(repr=False)
     inner_panels: int = field(default=0, repr=False)  # that take turns on one tile of pixels
-    sections: int = field(default=1, repr=False)  # of the inputs, that pass over a box one after the other
+    sections: int = field(repr=False)  # of the inputs, that pass over a box one after the other
 
 
 class Buffers(NamedTuple):
-    """Each thread's, in bytes."""
-
-    always: dict[str, int]
-    strided: dict[str, int]
-    fields: dict[str, Any]
+    values: dict[str, int]  # of the type that sums run in, for each thread
+    fields: dict[str, Any]  # of the conf, where they depend on the cut
 
 
 class Method(ABC):
@@ -77,8 +74,8 @@ class Method(ABC):
     kernel = "direct"  # the CP_KERNEL that runs it, less "_image" or "_weights"
     form: Form = "broadcast"
     copy: Copy = "padded"
-    x_in_place = False  # of backward-weights, where `copy` says how the padding is treated
-    word_values = 1
+    x_in_place = y_in_place = False  # of backward-weights, where `copy` says how the padding is treated
+    word_values = sections = 1
     input_unit = 1  # a task's inputs are a multiple of this
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these
     joins_samples = joins_groups = takes_strips = splits_inputs = carries_sums = True
@@ -217,13 +214,15 @@ class Method(ABC):
             bias_parts=bias_parts,
             panel_width=self.width,
             kernel=self.kernel,
+            x_in_place=self.x_in_place,
+            y_in_place=self.y_in_place,
+            sections=self.sections,
             **buffers.fields,
         )
 
     def _book(self, cut: Cut, buffers: Buffers, threads: int, tasks: int, bias_bytes: int) -> Scratch:
-        always, strided = (
-            {name: threads * round_up(size, ALIGNMENT) for name, size in tier.items()} for tier in buffers[:2]
-        )
+        always = {name: threads * round_up(count * self.itemsize, ALIGNMENT) for name, count in buffers.values.items()}
+        strided = {"patch": always.pop("patch")} if self.copy == "in_place" else {}
         always["tables"] = self.table_bytes
         if self.for_weights:
             sums = cut.groups * round_up(cut.outputs, self.width) * self.g.tap_count * cut.inputs * self.itemsize
@@ -233,20 +232,16 @@ class Method(ABC):
                 "totals": threads * round_up(totals, ALIGNMENT),
                 "bias_sums": bias_bytes,
             }
-        return book(
-            always, unpacked={"weights": self.packed_format.nbytes if self.packed_format else 0}, strided=strided
-        )
+        unpacked = {"weights": self.packed_format.nbytes} if self.packed_format else {}
+        return book(always, unpacked=unpacked, strided=strided)
 
     def _search(self, threads: int, lean: int) -> tuple[Cut, int, float, float]:
         """Makes the tasks smaller, where that costs least, for as long as the threads are uneven."""
         box_pixels = max(1, self.pixels >> 2 * lean)
         pixels = max(1, self.all_pixels if self.for_weights else min(box_pixels, self.all_pixels))
         columns = max(1, min(self.columns >> lean, self.groups * self.outputs))
-        inputs = (
-            max(1, min(self.most_inputs >> lean, self.inputs))
-            if self.for_weights and self.splits_inputs
-            else self.inputs
-        )
+        splits_inputs = self.for_weights and self.splits_inputs
+        inputs = max(1, min(self.most_inputs >> lean, self.inputs)) if splits_inputs else self.inputs
         splits_pixels = not self.for_weights or lean <= LEAN_LEVELS_WITH_PARTS
         unavoidable = (
             self.pixel_cost / max(self.all_pixels, 1)
@@ -265,7 +260,7 @@ class Method(ABC):
             can_shrink = (
                 splits_pixels and pixels > 1,
                 cut.groups > 1 or columns > self.width,
-                self.for_weights and self.splits_inputs and inputs > 8,
+                splits_inputs and inputs > 8,
             )
             if imbalance + lateness <= GOOD_BALANCE or not any(can_shrink):
                 break
@@ -329,11 +324,6 @@ class Method(ABC):
             # A part's boxes are of all sizes, but it may begin and end with large ones.
             count, mean = ceil_div(boxes, cut.parts), self.all_pixels / boxes
             pixels = min(self.all_pixels, count * pixels, int(count * mean + 4 * (pixels - mean)))
-        share = (
-            pixels
-            * cut.groups
-            * cut.inputs
-            * cut.outputs
-            / (max(self.all_pixels, 1) * self.groups * self.inputs * self.outputs)
-        )
+        all_work = max(self.all_pixels, 1) * self.groups * self.inputs * self.outputs
+        share = pixels * cut.groups * cut.inputs * cut.outputs / all_work
         return tasks, max(1.0, min(ceil_div(tasks, threads) * threads * share, 1 + (threads - 1) * share)), pixels

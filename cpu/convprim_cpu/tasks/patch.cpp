@@ -1,6 +1,5 @@
 #include "convprim_cpu/tasks/patch.h"
 
-#include "convprim_cpu/isa/matrix.h"
 #include "convprim_cpu/tasks/padding.h"
 
 namespace convprim::CP_ISA {

@@ -1,6 +1,5 @@
 #include "convprim_cpu/tasks/weight_sums.h"
 
-#include "convprim_cpu/isa/matrix.h"
 #include "convprim_cpu/runtime/thread_pool.h"
 #include "convprim_cpu/tasks/long_sums.h"
 
@@ -8,43 +7,27 @@ namespace convprim::CP_ISA {
 namespace {
 
 template <class T>
-void write_panel(const Call& call, const WeightBlock<T>& block, int64_t group, int64_t panel) {
-  const cp_geometry& g = call.problem.geometry;
-  const Tensor weights = call.tensor(CP_WEIGHTS);
-  const Range outputs = block.outputs.block(panel, block.width);
-  const int64_t inputs = block.inputs.count, tap_pitch = inputs * block.width;
-  with_typed_data<T>(weights, [&](auto* data) {
-    const auto write = [&](const Site& first, int64_t rows, int64_t step, T* cells, int64_t pitch) {
-      const auto to = matrix_at(data + first.offset_in(weights), rows, outputs.count, step, weights.stride[0]);
-      const Matrix<T> sums{cells, rows, outputs.count, pitch, 1};
-      for (int64_t column = 0; call.problem.accumulate && column < sums.columns; ++column) {
-        for (int64_t row = 0; row < rows; ++row) *sums.at(row, column) += T(*to.at(row, column));
-      }
-      copy_matrix(sums, to);
-    };
-    Site first{{(block.groups.first + group) * g.y_channels + outputs.first, block.inputs.first}};
-    T* cells = block.panel(group, panel);
-    if (block.taps > 1 && has_adjacent_taps(weights, g.taps, 1)) {
-      for (int64_t i = 0; i < inputs; ++i, ++first.at[kChannel])
-        write(first, block.taps, 1, cells + i * block.width, tap_pitch);
-    } else {
-      for (int64_t t = 0; t < block.taps; ++t, first.advance(1, g.taps)) {
-        write(first, inputs, weights.stride[kChannel], cells + t * tap_pitch, block.width);
-      }
+void write_panel(const Call& call, const Sweep& sweep, const WeightBlock<T>& block, int64_t group, int64_t panel) {
+  const auto write = [&](auto to, const Matrix<T>& sums) {
+    for (int64_t column = 0; call.problem.accumulate && column < sums.columns; ++column) {
+      for (int64_t row = 0; row < sums.rows; ++row) *sums.at(row, column) += T(*to.at(row, column));
     }
-  });
+    copy_matrix(sums, to);
+  };
+  sweep.for_each_matrix(sweep.filters(call.tensor(CP_WEIGHTS), block.groups.first + group),
+                        block.outputs.block(panel, block.width), block.inputs, block.panel(group, panel),
+                        block.inputs.count * block.width, block.width, write);
 }
 
 }  // namespace
 
 template <class T>
 void sum_weights(const cp_boxed_conf& conf, const Call& call, BlockFunction<T> sum_block) {
-  const cp_geometry& g = call.problem.geometry;
   const Sweep sweep(call.problem);
-  const BoxGrid grid{g.batch, g.y_size, conf.box};
+  const BoxGrid grid{sweep.batch, sweep.out_size, conf.box};
   const int64_t width = conf.panel_width;
-  const Range groups{0, is_thin(conf.form) ? 1 : g.groups}, inputs{0, g.x_channels};
-  const Range outputs{0, g.groups * g.y_channels / groups.count}, boxes{0, grid.count()};
+  const Range groups{0, is_thin(conf.form) ? 1 : sweep.groups}, inputs{0, sweep.inputs};
+  const Range outputs{0, sweep.groups * sweep.outputs / groups.count}, boxes{0, grid.count()};
   const int64_t input_blocks = inputs.blocks(conf.input_block), output_blocks = outputs.blocks(conf.output_block);
   const int64_t blocks = groups.blocks(conf.group_block) * input_blocks * output_blocks;
   const int64_t buffers = conf.parts > 1 ? conf.parts * blocks : conf.threads;
@@ -53,7 +36,7 @@ void sum_weights(const cp_boxed_conf& conf, const Call& call, BlockFunction<T> s
                           .inputs = inputs.block(index / output_blocks % input_blocks, conf.input_block),
                           .outputs = outputs.block(index % output_blocks, conf.output_block),
                           .width = width,
-                          .taps = volume(g.taps),
+                          .taps = sweep.tap_count,
                           .sums = call.region<T>(conf.sums, buffer, buffers)};
   };
 
@@ -74,7 +57,7 @@ void sum_weights(const cp_boxed_conf& conf, const Call& call, BlockFunction<T> s
       __builtin_memset(block.sums, 0, conf.sums.bytes / buffers);
     }
     for (int64_t i = 0; conf.parts == 1 && i < block.groups.count * block.panels(); ++i) {
-      write_panel(call, block, i / block.panels(), i % block.panels());
+      write_panel(call, sweep, block, i / block.panels(), i % block.panels());
     }
   });
   if (conf.parts == 1) return;
@@ -94,7 +77,7 @@ void sum_weights(const cp_boxed_conf& conf, const Call& call, BlockFunction<T> s
         for (int64_t cell = 0, cells = block.taps * block.inputs.count * width; cell < cells; ++cell)
           total[cell] += more[cell];
       }
-      write_panel(call, block, group, panel);
+      write_panel(call, sweep, block, group, panel);
     }
   });
 }

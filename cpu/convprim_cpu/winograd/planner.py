@@ -76,10 +76,10 @@ class WinogradImage(Winograd):
             "spread": self.transformed_values(patch_tiles, pitch, pitch),
             "products": self.transformed_values(tiles, self.width, self.width),
             "staged": math.prod(cut.box) * staged_panels * self.width,
+            "rows": tiles * ROW_BYTES // self.itemsize,
         }
-        always = {name: count * self.itemsize for name, count in values.items()} | {"rows": tiles * ROW_BYTES}
         fields = {"patch_pitch": pitch, "staged_pitch": staged_panels * self.width, "staged_panels": staged_panels}
-        return Buffers(always, {}, fields)
+        return Buffers(values, fields)
 
 
 class WinogradWeights(Winograd):
@@ -103,9 +103,9 @@ class WinogradWeights(Winograd):
             "spread": self.transformed_values(patch_tiles, cut.inputs, LINE_BYTES // self.itemsize),
             "y_patch": self.transformed_values(tiles, cut.outputs, self.width),
             "products": self.transformed_values(ceil_div(cut.outputs, self.width), panel, panel),
+            "rows": self.depth_taps * cut.inputs * ROW_BYTES // self.itemsize,
         }
-        always = {name: count * self.itemsize for name, count in values.items()}
-        return Buffers(always | {"rows": self.depth_taps * cut.inputs * ROW_BYTES}, {}, {})
+        return Buffers(values, {})
 
 
 def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvBoxedConf:
