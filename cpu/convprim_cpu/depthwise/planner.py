@@ -11,7 +11,7 @@ from convprim_cpu.macro.weights import DirectWeights
 from convprim_cpu.micro.tiles import SHORT_RUN
 from convprim_cpu.tasks.method import Buffers, Cut, Method
 
-MAX_SPREAD_INPUTS = 8  # of a group
+MAX_INPUTS = 8  # of a group
 FEW_TAPS = 9  # that wait on memory, and don't repay a copy
 MAX_SLIDING_DILATION = 4
 
@@ -19,7 +19,7 @@ MAX_SLIDING_DILATION = 4
 def method(problem: Problem, cpu: Cpu) -> Method:
     g, inputs = problem.geometry, problem.gemm_channels[0]
     require(problem.wide not in COMPLEX, "takes no complex numbers")
-    require(inputs <= MAX_SPREAD_INPUTS, f"sums up to {MAX_SPREAD_INPUTS} channels of a group")
+    require(inputs <= MAX_INPUTS, f"sums up to {MAX_INPUTS} channels of a group")
     if _has_nine_taps(problem):
         return (NineTapWeights if problem.pass_ == "backward_weights" else NineTapImage)(problem, cpu, "lanewise")
     if problem.pass_ == "backward_weights":
@@ -68,18 +68,18 @@ class SlidingImage(PanelMethod):
         self.column_cost = rates.thin_task_columns / g.tap_count
         vectors = self.all_pixels * ceil_div(self.outputs, self.lanes)
         self.cycles = vectors * (g.tap_count * self.inputs * product + result)
-        self.cycles += self.spread_cycles() + self.memory_cycles() + self.staging_cycles()
+        self.cycles += self.replication_cycles() + self.memory_cycles() + self.staging_cycles()
         self.cycles += rates.halo_slowdown * self.image_copy_cycles()
 
     def buffers(self, cut: Cut) -> Buffers:
         patch_pixels, spare = self.patch_pixels(cut.box), SHORT_RUN * self.slab_width
-        inputs = self.spread_inputs(cut.outputs) if self.spreads else cut.outputs
-        # Slabs keep the source of each spread together, where no group straddles two.
+        inputs = self.replicated_inputs(cut.outputs) if self.replicates else cut.outputs
+        # Slabs keep together the inputs that one vector replicates, where no group straddles two.
         is_aligned = self.inputs == self.problem.gemm_channels[1] and self.lanes % self.inputs == 0
         pitch, staged_pitch = self.slab_width if is_aligned else inputs, round_up(cut.outputs, self.lanes)
         values = {
             "patch": self.slab_values(patch_pixels, inputs, pitch) + spare,
-            "spread": self.spreads * (self.inputs * self.slab_values(patch_pixels, 1, self.slab_width) + spare),
+            "replicas": self.replicates * (self.inputs * self.slab_values(patch_pixels, 1, self.slab_width) + spare),
             "staged": math.prod(cut.box) * staged_pitch,
         }
         return Buffers(values, {"patch_pitch": pitch, "staged_pitch": staged_pitch})

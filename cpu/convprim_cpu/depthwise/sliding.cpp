@@ -1,7 +1,7 @@
 // cpu:depthwise's forward and backward-data for larger filters. A task copies its patch to slabs that each fit in L1.
 // Built with -O2, which leaves the loops as they are written.
 #include "convprim_cpu/epilogue/results.h"
-#include "convprim_cpu/macro/spread.h"
+#include "convprim_cpu/macro/replicate.h"
 #include "convprim_cpu/micro/panels.h"
 #include "convprim_cpu/micro/runs.h"
 #include "convprim_cpu/runtime/kernel.h"
@@ -16,7 +16,7 @@ void sliding_image(const cp_boxed_conf& conf, const Call& call) {
   const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
   const Results<T> results(call, sweep, conf, panels.fills_vectors());
   const int64_t rows = sweep.axes[1].step == sweep.axes[1].gap ? 2 : 1;
-  const bool spreads = conf.spread.offset >= 0;
+  const bool replicates = conf.replicas.offset >= 0;
 
   panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
     const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, conf.threads); };
@@ -24,18 +24,18 @@ void sliding_image(const cp_boxed_conf& conf, const Call& call) {
     // A row's last run reads on into the next row, or into what is spare behind the buffer, and drops those results.
     const Patch patch(sweep, box, CP_PADDED, conf.has_strips);
     const Slabs<T> gathered = Slabs<T>::of(buffer(conf.patch), patch.pixels(), conf.patch_pitch);
-    const Slabs<T> lanes = Slabs<T>::of(buffer(conf.spread), patch.pixels(), kWidth);
+    const Slabs<T> lanes = Slabs<T>::of(buffer(conf.replicas), patch.pixels(), kWidth);
     gather(sweep.image(call), patch, inputs, gathered);
     const Pitches in = patch.pitches(kWidth), out = results.pitches(box);
     T* staged = buffer(conf.staged);
 
     for_each_block(outputs, kWidth, [&](Range slab) {
-      if (spreads) {
+      if (replicates) {
         const Slabs<T> plain{gathered.data + gathered.offset(inputs_for(sweep, slab).first - inputs.first),
                              gathered.width, 0};
-        spread(sweep, slab, patch.pixels(), plain, lanes, lanes.pitch);
+        replicate(sweep, slab, patch.pixels(), plain, lanes, lanes.pitch);
       }
-      const T* pixels = spreads ? lanes.data : gathered.data + gathered.offset(slab.first - outputs.first);
+      const T* pixels = replicates ? lanes.data : gathered.data + gathered.offset(slab.first - outputs.first);
       const auto panel = panels.at(0, slab.first / panels.width);
       const int64_t input_pitch = panel.vectors * kLanes<T>;
       const Pitches taps = Pitches::dense(sweep.taps[0], sweep.taps[1], sweep.taps[2], sweep.inputs * input_pitch);

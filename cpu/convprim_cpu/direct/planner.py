@@ -17,14 +17,14 @@ def _form(problem: Problem, cpu: Cpu) -> Form:
     """Few outputs in a group leave lanes or registers idle, unless these take several groups, or several inputs."""
     inputs, outputs = problem.gemm_channels
     lanes = isa_constant(cpu, "kVectorBytes") // problem.wide.itemsize
-    most_crossings = isa_constant(cpu, "kMostCrossings") if problem.wide == FLOAT32 else 1
-    if problem.groups > 1 and inputs == outputs > 1 and most_crossings % inputs == 0:
-        return "crossed"
+    most_shuffled = isa_constant(cpu, "kMostShuffled") if problem.wide == FLOAT32 else 1
+    if problem.groups > 1 and inputs == outputs > 1 and most_shuffled % inputs == 0:
+        return "shuffled"
     for_weights = problem.pass_ == "backward_weights"
     is_quicker = outputs < lanes and ceil_div(inputs, lanes) * (outputs + 2) < inputs
     if is_quicker and not for_weights and problem.src.dtype not in BYTES:
         return "dot"
     vectors = ceil_div(outputs, lanes)
-    crossings = isa_constant(cpu, "kTileVectors") // vectors
-    can_repeat = 1 < crossings <= most_crossings and inputs % crossings == 0
+    shuffle_factor = isa_constant(cpu, "kTileVectors") // vectors
+    can_repeat = 1 < shuffle_factor <= most_shuffled and inputs % shuffle_factor == 0
     return "repeated" if can_repeat and (vectors == 1 or for_weights) else "broadcast"

@@ -84,8 +84,8 @@ class BackwardData : public GemmPass {
       const int64_t low = wraps ? 0 : first.at[kDepth + i], high = wraps ? window.taps[i] - 1 : last.at[kDepth + i];
       wraps = wraps || low != high;
       const int64_t shift = high * window.dilation[i] - window.pad[i] - box.at[i].first;
-      const int64_t spread = (high - low) * window.dilation[i];
-      const Range reach = reaching({0, window.y_size[i]}, window.stride[i], shift, box.at[i].count + spread);
+      const int64_t halo = (high - low) * window.dilation[i];
+      const Range reach = reaching({0, window.y_size[i]}, window.stride[i], shift, box.at[i].count + halo);
       if (reach.count == 0) return;
       y = from_index(y, Axis(kDepth + i), reach.first);
       window.y_size[i] = reach.count;

@@ -13,15 +13,15 @@ class Forward : public GemmPass {
 
   void run() const {
     const int64_t sample = volume(window_.y_size);
-    const int64_t spans = conf_.blocks_span_samples ? 1 : geometry_.batch;
-    const int64_t span_pixels = conf_.blocks_span_samples ? geometry_.batch * sample : sample;
-    const int64_t span_blocks = ceil_div(span_pixels, conf_.blocks.pixels);
+    const int64_t segments = conf_.blocks_span_samples ? 1 : geometry_.batch;
+    const int64_t segment_pixels = conf_.blocks_span_samples ? geometry_.batch * sample : sample;
+    const int64_t segment_blocks = ceil_div(segment_pixels, conf_.blocks.pixels);
     const Range channels{0, out_channels_};
     const int64_t channel_blocks = channels.blocks(conf_.blocks.y_channels);
-    for_each_task(buffers_, spans * span_blocks * channel_blocks, [&](int64_t group, int64_t block, int worker) {
+    for_each_task(buffers_, segments * segment_blocks * channel_blocks, [&](int64_t group, int64_t block, int worker) {
       const int64_t pixel_block = block / channel_blocks;
-      const Range span{pixel_block / span_blocks * span_pixels, span_pixels};
-      run_block(group, span.block(pixel_block % span_blocks, conf_.blocks.pixels),
+      const Range segment{pixel_block / segment_blocks * segment_pixels, segment_pixels};
+      run_block(group, segment.block(pixel_block % segment_blocks, conf_.blocks.pixels),
                 channels.block(block % channel_blocks, conf_.blocks.y_channels), worker);
     });
   }

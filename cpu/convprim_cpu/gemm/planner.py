@@ -47,7 +47,7 @@ def least_seconds(problem: Problem, cpu: Cpu) -> float:
 def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_weights: bool) -> ConvGemmConf:
     geometry = problem.geometry
     # Channels first, a sample of a plain 1x1 is a matrix as it stands, but two samples together are not.
-    span_samples = problem.channels_last or not geometry.is_pointwise
+    joins_samples = problem.channels_last or not geometry.is_pointwise
     grid = None
     inner = False
     if problem.pass_ == "backward_weights":
@@ -57,7 +57,7 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
     elif problem.kernel_pass == "backward_data" and not geometry.is_pointwise:
         blocks = _col2im_blocks(geometry, threads, elements)
     else:
-        blocks, inner = _forward_blocks(_as_forward(problem), threads, elements, span_samples)
+        blocks, inner = _forward_blocks(_as_forward(problem), threads, elements, joins_samples)
 
     gathered = problem.y if problem.kernel_pass == "backward_data" else problem.x
     # A conjugate must be copied to be taken.
@@ -77,7 +77,7 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
         threading="inner" if inner else "outer",
         loop_order="pixels_first" if pixels_first else "groups_first",
         blocks=blocks,
-        blocks_span_samples=span_samples,
+        blocks_span_samples=joins_samples,
         im2col_size=0 if in_place else blocks.pixels * blocks.columns,
         balance=grid,
         bias_parts=bias_parts,
@@ -98,16 +98,16 @@ def _sides(geometry: Geometry, elements: int) -> tuple[int, int]:
     return even_block(geometry.y_channels, side), even_block(geometry.columns, side)
 
 
-def _forward_blocks(geometry: Geometry, threads: int, elements: int, span_samples: bool) -> tuple[Blocks, bool]:
+def _forward_blocks(geometry: Geometry, threads: int, elements: int, joins_samples: bool) -> tuple[Blocks, bool]:
     y_channels, columns = _sides(geometry, elements)
-    span = max(1, geometry.y_pixels if span_samples else math.prod(geometry.y_size))
-    pixels = even_block(span, elements // max(columns, y_channels))
-    others = geometry.groups * ceil_div(geometry.y_channels, y_channels) * max(1, geometry.y_pixels // span)
+    segment = max(1, geometry.y_pixels if joins_samples else math.prod(geometry.y_size))
+    pixels = even_block(segment, elements // max(columns, y_channels))
+    others = geometry.groups * ceil_div(geometry.y_channels, y_channels) * max(1, geometry.y_pixels // segment)
     # More, smaller blocks even out the threads, for as long as each is still a good GEMM.
-    wanted = round_up(ceil_div(span, pixels), threads // math.gcd(threads, others))
-    if span // wanted >= MIN_PIXELS or y_channels < 32 * threads:
-        return Blocks(ceil_div(span, wanted), y_channels, columns), False
-    return Blocks(pixels, y_channels, columns), others * ceil_div(span, pixels) < 2 * threads
+    wanted = round_up(ceil_div(segment, pixels), threads // math.gcd(threads, others))
+    if segment // wanted >= MIN_PIXELS or y_channels < 32 * threads:
+        return Blocks(ceil_div(segment, wanted), y_channels, columns), False
+    return Blocks(pixels, y_channels, columns), others * ceil_div(segment, pixels) < 2 * threads
 
 
 def _weights_blocks(geometry: Geometry, elements: int) -> Blocks:

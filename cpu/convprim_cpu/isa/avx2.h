@@ -6,7 +6,7 @@
 namespace convprim::CP_ISA {
 
 constexpr int kVectorBytes = 32, kTileVectors = 2, kDotVectors = 3, kExtraRows = 1;
-constexpr int kLongRun = 6, kRunRows = 2, kSquareSide = 3, kMostWordValues = 2, kMostCrossings = 4;
+constexpr int kLongRun = 6, kRunRows = 2, kSquareSide = 3, kMostWordValues = 2, kMostShuffled = 4;
 constexpr bool kFusesProducts = true, kPrefetchesPanels = false;
 
 CP_INLINE __m256 multiply_add(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
@@ -23,7 +23,7 @@ CP_INLINE void store_low_bytes(uint8_t* to, V words) {
 
 // Lane l takes lane l ^ bits. It is quick where `bits` is a constant.
 template <class V>
-CP_INLINE V crossed(V lanes, int bits) {
+CP_INLINE V butterfly(V lanes, int bits) {
   if (bits == 1) return _mm256_permute_ps(lanes, 0xb1);
   if (bits == 2) return _mm256_permute_ps(lanes, 0x4e);
   if (bits == 3) return _mm256_permute_ps(lanes, 0x1b);

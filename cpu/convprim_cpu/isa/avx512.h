@@ -6,7 +6,7 @@
 namespace convprim::CP_ISA {
 
 constexpr int kVectorBytes = 64, kTileVectors = 4, kDotVectors = 4, kExtraRows = 2;
-constexpr int kLongRun = 8, kRunRows = 4, kSquareSide = 5, kMostWordValues = 4, kMostCrossings = 8;
+constexpr int kLongRun = 8, kRunRows = 4, kSquareSide = 5, kMostWordValues = 4, kMostShuffled = 8;
 constexpr bool kFusesProducts = true, kPrefetchesPanels = true;
 
 typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
@@ -51,7 +51,7 @@ CP_INLINE void store_low_bytes_of_each(uint8_t* to, const Words (&words)[4]) {
 CP_INLINE __m512 repeat_four(const float* from) { return _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(from)); }
 
 template <class V>
-CP_INLINE V crossed(V lanes, int bits) {
+CP_INLINE V butterfly(V lanes, int bits) {
   if (bits & 4) lanes = _mm512_maskz_shuffle_f32x4(0xffff, lanes, lanes, 0xb1);
   if (bits % 4 == 1) return _mm512_maskz_permute_ps(0xffff, lanes, 0xb1);
   if (bits % 4 == 2) return _mm512_maskz_permute_ps(0xffff, lanes, 0x4e);

@@ -12,7 +12,7 @@ constexpr int kExtraRows = 0;              // a tile keeps its rows in registers
 constexpr int kLongRun = 6, kRunRows = 2;  // see micro/runs.h
 constexpr int kSquareSide = 3;             // see rows/weights.cpp
 constexpr int kMostWordValues = 1;         // that `add_product` takes in an integer lane
-constexpr int kMostCrossings = 1;          // more needs `crossed` for so many lanes, and `permute`
+constexpr int kMostShuffled = 1;           // lanes that trade places; more than 1 needs `butterfly` and `permute`
 constexpr bool kFusesProducts = false, kPrefetchesPanels = false;
 
 // Keeps the compiler from loading a vector again for each use, or from fusing its product with a later sum.

@@ -1,8 +1,8 @@
 // Forward and backward-data of cpu:direct and cpu:depthwise. A task is a box of results and a block of their channels.
 #include "convprim_cpu/epilogue/results.h"
 #include "convprim_cpu/macro/lookahead.h"
-#include "convprim_cpu/macro/spans.h"
-#include "convprim_cpu/macro/spread.h"
+#include "convprim_cpu/macro/replicate.h"
+#include "convprim_cpu/macro/segments.h"
 #include "convprim_cpu/micro/panels.h"
 #include "convprim_cpu/runtime/kernel.h"
 
@@ -131,10 +131,10 @@ class Task {
       gather(pass_.image, patch, inputs, plain);
     }
     source_ = plain.data;
-    if (conf_.spread.offset < 0) return {patch, plain.width, conf_.has_strips};
+    if (conf_.replicas.offset < 0) return {patch, plain.width, conf_.has_strips};
     input_step_ = round_up(channels_.count, kLanes<T>);
-    const Slabs<T> lanes{buffer<T>(conf_.spread), sweep_.inputs * input_step_, 0};
-    spread(sweep_, channels_, patch.pixels(), plain, lanes, input_step_);
+    const Slabs<T> lanes{buffer<T>(conf_.replicas), sweep_.inputs * input_step_, 0};
+    replicate(sweep_, channels_, patch.pixels(), plain, lanes, input_step_);
     source_ = lanes.data;
     return {patch, lanes.width, conf_.has_strips};
   }
@@ -249,7 +249,7 @@ class Task {
   Row* const rows_ = buffer<Row>(conf_.rows);
   T* const staged_ = buffer<T>(conf_.staged);
   const T* source_;
-  int64_t input_step_ = conf_.form == CP_DOT ? kLanes<T> : pass_.panels.crossings, class_count_ = 0, steps_ = 0;
+  int64_t input_step_ = conf_.form == CP_DOT ? kLanes<T> : pass_.panels.shuffle_factor, class_count_ = 0, steps_ = 0;
   const Source pixels_;  // comes last, as making it sets `source_` and `input_step_`
 };
 

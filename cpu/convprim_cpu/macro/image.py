@@ -11,7 +11,7 @@ from convprim_cpu.runtime.headers import constant
 from convprim_cpu.tasks.method import Buffers, Cut, Form
 
 MAX_INNER_PANELS = constant("macro/lookahead.h", "kMostInnerPanels")
-CLASS_BYTES = constant("macro/spans.h", "kClassBytes")
+CLASS_BYTES = constant("macro/segments.h", "kClassBytes")
 TABLE_WORDS = constant("epilogue/requantise.h", "kRequantiserWords") + 1  # of a channel, with its correction
 
 
@@ -35,7 +35,7 @@ class DirectImage(PanelMethod):
         self._choose_task(self.packed_format.nbytes)
 
         tiles = self.all_pixels * self.groups * ceil_div(self.outputs, self.width) / TILE_ROWS
-        self.cycles = self.product_cycles(self.tap_steps) + self.spread_cycles() + self.memory_cycles()
+        self.cycles = self.product_cycles(self.tap_steps) + self.replication_cycles() + self.memory_cycles()
         dots = (form == "dot") * self.all_pixels * self.groups * self.outputs
         self.cycles += tiles * self.rates.tile_cycles + dots * self.rates.dot_output_cycles
         self.cycles += self.staging_cycles()
@@ -54,7 +54,7 @@ class DirectImage(PanelMethod):
         g, problem = self.g, self.problem
         has_rows = problem.channels_last or g.groups * self.inputs == 1
         is_readable = self.image.dtype == (UINT8 if self.word_values == 4 else problem.wide) and self.word_values != 2
-        fills_lanes = not self.is_thin or (not self.spreads and self.outputs % self.lanes == 0)
+        fills_lanes = not self.is_thin or (not self.replicates and self.outputs % self.lanes == 0)
         if g.padding_mode != "zeros" or (self.word_values == 4 and problem.is_padded):
             self.copy = "padded"
         elif has_rows and is_readable and self.joins_groups and fills_lanes:
@@ -69,10 +69,10 @@ class DirectImage(PanelMethod):
         self.columns = self.groups * self.outputs
         if self.is_thin:
             if self.copy != "in_place":
-                self.columns = max(self.width, SLICE_BYTES // self.itemsize // (self.inputs if self.spreads else 1))
+                self.columns = max(self.width, SLICE_BYTES // self.itemsize // (self.inputs if self.replicates else 1))
             self.columns = min(self.columns, self.outputs, MAX_INNER_PANELS * self.width)
-            pixels = cache / (self.columns * self.itemsize * ((self.inputs if self.spreads else 1) * read + 1))
-            takes_turns = not self.spreads
+            pixels = cache / (self.columns * self.itemsize * ((self.inputs if self.replicates else 1) * read + 1))
+            takes_turns = not self.replicates
         else:
             # A box's pixels stay in L2 while the panels pass over them. Weights that don't fit there want large boxes.
             self.columns = min(self.columns, max(self.outputs, 4 * STAGED_CHANNELS))
@@ -104,12 +104,12 @@ class DirectImage(PanelMethod):
             classes = math.prod(min(side, phases * (2 * taps + 1)) for side, phases, taps in sides)
             values = {"classes": classes * CLASS_BYTES // self.itemsize, "rows": pixels * ROW_BYTES // self.itemsize}
         values["staged"] = pixels * staged_pitch
-        if self.spreads:
-            pitch = self.spread_inputs(columns)
-            values["spread"] = patch_pixels * self.inputs * round_up(columns, self.lanes)
+        if self.replicates:
+            pitch = self.replicated_inputs(columns)
+            values["replicas"] = patch_pixels * self.inputs * round_up(columns, self.lanes)
         else:
             pitch = round_up(columns, self.lanes) if self.is_thin else cut.groups * self.tap_steps * self.step_words
-        values["patch"] = patch_pixels * pitch + self.spreads * self.lanes
+        values["patch"] = patch_pixels * pitch + self.replicates * self.lanes
         is_distant = self.problem.image_bytes > self.rates.near_image_l2s * self.cpu.l2_bytes
         fields = {
             "patch_pitch": pitch,

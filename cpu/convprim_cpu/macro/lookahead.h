@@ -16,11 +16,12 @@ class NextPatches {
     Site first{{patch.samples.first, channels.first}}, last{{patch.samples.end() - 1, channels.end() - 1}};
     for (int i = 0; i < 3; ++i)
       first.at[kDepth + i] = patch.axes[i].first, last.at[kDepth + i] = patch.axes[i].first + patch.axes[i].length - 1;
-    const int64_t start = first.offset_in(image), span = last.offset_in(image) - start, size = size_of(image.dtype);
-    if (span <= 0 || span > 2 * patch.pixels() * channels.count) return;
-    runs_[count_++] = {reinterpret_cast<intptr_t>(image.data) + start * size, span * size};
+    const int64_t start = first.offset_in(image), size = size_of(image.dtype);
+    const int64_t extent = last.offset_in(image) - start;
+    if (extent <= 0 || extent > 2 * patch.pixels() * channels.count) return;
+    runs_[count_++] = {reinterpret_cast<intptr_t>(image.data) + start * size, extent * size};
   }
-  void spread_over(int64_t steps) { ahead = fetching(nullptr, runs_[0].count + runs_[1].count, steps), move_on(); }
+  void pace_over(int64_t steps) { ahead = fetching(nullptr, runs_[0].count + runs_[1].count, steps), move_on(); }
   // After each tile.
   void move_on() {
     if (reinterpret_cast<intptr_t>(ahead.next) < end_) return;

@@ -15,12 +15,12 @@ class PanelMethod(Method):
         super().__init__(problem, cpu)
         self.form = form
         # Whether each input of a group is copied out to the lanes of its outputs.
-        self.spreads = form == "lanewise" and self.inputs * self.outputs > 1
-        self.is_thin = form in ("lanewise", "crossed")
+        self.replicates = form == "lanewise" and self.inputs * self.outputs > 1
+        self.is_thin = form in ("lanewise", "shuffled")
         if self.is_thin:
             self.groups, self.outputs, self.splits_inputs = 1, self.groups * self.outputs, False
         self.vector_outputs = 1 if form == "dot" else self.lanes
-        self.width = {"dot": isa_constant(cpu, "kDotVectors"), "crossed": self.lanes}.get(form, self.width)
+        self.width = {"dot": isa_constant(cpu, "kDotVectors"), "shuffled": self.lanes}.get(form, self.width)
         if form == "repeated":
             self.input_unit = self.width // round_up(self.outputs, self.lanes)
             self.width //= self.input_unit
@@ -39,7 +39,7 @@ class PanelMethod(Method):
             name += f" in {sections} sections"
         return PackedFormat(name + problem.weights_adjustment, size + sum_bytes, holds_zero_point=self.word_values < 4)
 
-    def spread_inputs(self, outputs: int) -> int:
+    def replicated_inputs(self, outputs: int) -> int:
         """The most that so many lanes read."""
         in_group = self.problem.gemm_channels[1]
         return min(self.g.groups, ceil_div(outputs, in_group) + (self.lanes % in_group > 0)) * self.inputs
@@ -49,8 +49,8 @@ class PanelMethod(Method):
         whole, rest = divmod(vectors, in_panel)
         rates = self.rates
         row = whole * step_cycles(self.form, in_panel, rates) + (rest > 0) * step_cycles(self.form, rest, rates)
-        if self.form == "crossed":
-            row = vectors * rates.crossed_product_cycles
+        if self.form == "shuffled":
+            row = vectors * rates.shuffled_product_cycles
         if self.form == "repeated":
             row = step_cycles(self.form, vectors * self.input_unit, rates) / self.input_unit
         return self.g.y_pixels * self.g.tap_count * self.groups * tap_steps * row
@@ -60,9 +60,9 @@ class PanelMethod(Method):
             return 0
         return self.out_copy_cycles() + self.all_pixels * self.rates.copy_pixel_cycles
 
-    def spread_cycles(self) -> float:
+    def replication_cycles(self) -> float:
         pixels = nbytes(self.image) // (self.image.dtype.itemsize * self.g.groups * self.inputs)
-        permutes = isa_constant(self.cpu, "kMostCrossings") > 1
+        permutes = isa_constant(self.cpu, "kMostShuffled") > 1
         by_vector = permutes and self.itemsize == 4 and self.inputs <= self.problem.gemm_channels[1]
-        each = self.rates.spread_cycles[0] / self.lanes if by_vector else self.rates.spread_cycles[1]
-        return self.spreads * pixels * self.inputs * self.outputs * each * (1 + self.for_weights)
+        each = self.rates.replication_cycles[0] / self.lanes if by_vector else self.rates.replication_cycles[1]
+        return self.replicates * pixels * self.inputs * self.outputs * each * (1 + self.for_weights)

@@ -1,7 +1,7 @@
 // Backward-weights of cpu:direct and cpu:depthwise. A row of the microkernel is a channel of x at one tap, its panel is
 // y, and its steps are the pixels of a box.
 #include "convprim_cpu/macro/lookahead.h"
-#include "convprim_cpu/macro/spread.h"
+#include "convprim_cpu/macro/replicate.h"
 #include "convprim_cpu/runtime/kernel.h"
 #include "convprim_cpu/tasks/weight_sums.h"
 
@@ -9,13 +9,13 @@ namespace convprim::CP_ISA {
 namespace {
 
 constexpr cp_form for_weights(cp_form form) {
-  return form == CP_CROSSED ? CP_CROSSED_WEIGHTS : form == CP_REPEATED ? CP_REPEATED_WEIGHTS : form;
+  return form == CP_SHUFFLED ? CP_SHUFFLED_WEIGHTS : form == CP_REPEATED ? CP_REPEATED_WEIGHTS : form;
 }
 
 // How many inputs one row of the microkernel takes.
 template <class T>
-int crossings_of(cp_form form, const WeightBlock<T>& block) {
-  return int(form == CP_CROSSED ? block.inputs.count : form == CP_REPEATED ? kPanelWidth<T> / block.width : 1);
+int shuffle_factor_of(cp_form form, const WeightBlock<T>& block) {
+  return int(form == CP_SHUFFLED ? block.inputs.count : form == CP_REPEATED ? kPanelWidth<T> / block.width : 1);
 }
 
 template <class T>
@@ -36,7 +36,7 @@ class BoxProducts {
     if (conf_.x_in_place && has_adjacent_channels<T>(call_.x())) {
       point_at_x(call_.x());
     } else {
-      copy_x(call_.x(), task.buffer<T>(conf_.patch), task.buffer<T>(conf_.spread));
+      copy_x(call_.x(), task.buffer<T>(conf_.patch), task.buffer<T>(conf_.replicas));
     }
     if (const Tensor y = call_.y(); conf_.y_in_place && has_adjacent_channels<T>(y)) {
       y_ = as_one_slab(y, box.corner(outputs_.first)), y_pitches_ = Pitches::of(y);
@@ -53,20 +53,21 @@ class BoxProducts {
   }
 
   void add(bool is_first) {
-    const int64_t tile_inputs = lesser(kMostSums, kTileRows * crossings_);
-    next_.spread_over(block_.groups.count * block_.panels() * ceil_div(block_.taps * block_.inputs.count, tile_inputs) *
-                      box_.pixels());
+    const int64_t tile_inputs = lesser(kMostSums, kTileRows * shuffle_factor_);
+    next_.pace_over(block_.groups.count * block_.panels() * ceil_div(block_.taps * block_.inputs.count, tile_inputs) *
+                    box_.pixels());
     for (int64_t group = 0; group < block_.groups.count; ++group) {
       for (int64_t panel = 0; panel < block_.panels(); ++panel) {
         checkpoint_before(block_.taps * block_.inputs.count * box_.pixels());
         const Range outputs = Range{group * sweep_.outputs, block_.outputs.count}.block(panel, block_.width);
-        const Tiles<T> tiles(for_weights(conf_.form), crossings_ * int(ceil_div(outputs.count, kLanes<T>)), crossings_);
+        const Tiles<T> tiles(for_weights(conf_.form), shuffle_factor_ * int(ceil_div(outputs.count, kLanes<T>)),
+                             shuffle_factor_);
         T* sums = block_.panel(group, panel);
         const Column column{tiles, y_.data + y_.offset(outputs.first), Target<T>::summing(sums, !is_first)};
         if (is_thin(conf_.form)) {
           add_all_taps(column, [&](int64_t row) { return panel * x_.pitch + row * input_pitch_; });
         } else {
-          const auto offset_of = [&](int64_t row) { return x_.offset(group * sweep_.inputs + row * crossings_); };
+          const auto offset_of = [&](int64_t row) { return x_.offset(group * sweep_.inputs + row * shuffle_factor_); };
           conf_.copy == CP_CLIPPED ? add_by_tap(column, offset_of) : add_all_taps(column, offset_of);
         }
       }
@@ -99,7 +100,7 @@ class BoxProducts {
       const Slabs<T> plain = x_;
       x_ = Slabs<T>::of(lanes, patch_.pixels(), block_.width);
       input_pitch_ = block_.panels() * x_.pitch;
-      spread(sweep_, outputs_, patch_.pixels(), plain, x_, input_pitch_);
+      replicate(sweep_, outputs_, patch_.pixels(), plain, x_, input_pitch_);
     }
     x_pitches_ = WindowPitches::of(sweep_, box_, patch_.pitches(x_.width), conf_.has_strips);
   }
@@ -174,8 +175,8 @@ class BoxProducts {
   const WeightBlock<T>& block_;
   const Box box_;
   const Patch patch_;
-  const int crossings_ = crossings_of(conf_.form, block_);
-  const int64_t tap_rows_ = block_.inputs.count / crossings_, row_pitch_ = crossings_ * block_.width;
+  const int shuffle_factor_ = shuffle_factor_of(conf_.form, block_);
+  const int64_t tap_rows_ = block_.inputs.count / shuffle_factor_, row_pitch_ = shuffle_factor_ * block_.width;
   Range inputs_, outputs_;  // through the groups
   NextPatches next_;
   Slabs<T> x_, y_;
@@ -192,8 +193,8 @@ void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes)
     if (i + 1 < boxes.end()) products.expect(task.boxes[i + 1]);
     products.add(i == boxes.first);
   }
-  if (const int crossings = crossings_of(task.conf.form, block); crossings > 1)
-    rearrange(Order::kUsual, block.sums, block.panel(block.groups.count, 0) - block.sums, block.width, crossings);
+  if (const int shuffle_factor = shuffle_factor_of(task.conf.form, block); shuffle_factor > 1)
+    rearrange(Order::kUsual, block.sums, block.panel(block.groups.count, 0) - block.sums, block.width, shuffle_factor);
 }
 
 }  // namespace

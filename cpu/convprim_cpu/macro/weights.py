@@ -29,7 +29,7 @@ class DirectWeights(PanelMethod):
         self.x_in_place, self.y_in_place = self._reads_in_place(skips)
         read = min(g.tap_count, math.prod(self.steps))
         if self.is_thin:
-            copies = self.inputs if self.spreads else 1
+            copies = self.inputs if self.replicates else 1
             self.columns = max(self.width, THIN_SLICE_BYTES // self.itemsize // copies // ceil_div(max(g.taps), 8) ** 2)
             pixel_bytes = min(self.columns, self.outputs) * self.itemsize * (1 + copies * read)
             self.pixels = min(max(96, cpu.l2_bytes // 2 // pixel_bytes), CARRIED_PIXELS)
@@ -45,7 +45,7 @@ class DirectWeights(PanelMethod):
             columns, for_groups = rates.weights_task_columns
             self.column_cost = self.input_cost = columns / g.tap_count + for_groups * (g.groups > 1)
 
-        self.cycles = self.product_cycles(self.inputs) + self.spread_cycles() + self.memory_cycles()
+        self.cycles = self.product_cycles(self.inputs) + self.replication_cycles() + self.memory_cycles()
         self.cycles += rates.weight_cycles * g.weight_count
         if not self.x_in_place:
             self.cycles += self.image_copy_cycles() + rates.copy_pixel_cycles * g.x_pixels
@@ -67,8 +67,8 @@ class DirectWeights(PanelMethod):
         inputs = columns if self.is_thin else cut.groups * cut.inputs
         pitch = self.slab_width if self.is_thin else min(self.slab_width, inputs)
         values = {"y_patch": self.slab_values(math.prod(cut.box), columns, self.width)}
-        if self.spreads:
-            inputs = pitch = self.spread_inputs(columns)
-            values["spread"] = self.inputs * self.slab_values(patch_pixels, columns, self.width)
-        values["patch"] = self.slab_values(patch_pixels, inputs, pitch) + self.spreads * self.lanes
+        if self.replicates:
+            inputs = pitch = self.replicated_inputs(columns)
+            values["replicas"] = self.inputs * self.slab_values(patch_pixels, columns, self.width)
+        values["patch"] = self.slab_values(patch_pixels, inputs, pitch) + self.replicates * self.lanes
         return Buffers(values, {"patch_pitch": pitch})

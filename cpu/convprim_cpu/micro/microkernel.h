@@ -1,7 +1,7 @@
 // The register tile of cpu:direct, cpu:winograd and cpu:im2col.
 #pragma once
 
-#include "convprim_cpu/micro/crossing.h"
+#include "convprim_cpu/micro/shuffled.h"
 #include "convprim_cpu/tasks/conf.h"
 
 namespace convprim::CP_ISA {
@@ -54,9 +54,9 @@ CP_INLINE Vector<T> row_of(const T* row) {
 
 template <cp_form kForm, int kWordValues, class T>
 CP_INLINE Vector<T> column_of(const T* panel, int vector) {
-  if constexpr (kForm == CP_CROSSED_WEIGHTS || kForm == CP_REPEATED_WEIGHTS) {
+  if constexpr (kForm == CP_SHUFFLED_WEIGHTS || kForm == CP_REPEATED_WEIGHTS) {
     constexpr int kStored = repeats(kForm) ? kTileVectors / kWordValues : 1;
-    return crossed(load(panel + vector % kStored * kLanes<T>), vector / kStored);
+    return butterfly(load(panel + vector % kStored * kLanes<T>), vector / kStored);
   } else {
     return load(panel + vector * kLanes<T>);
   }
@@ -67,9 +67,9 @@ CP_INLINE Vector<T> column_of(const T* panel, int vector) {
 // - CP_BROADCAST: one value, for all lanes.
 // - CP_LANEWISE: a vector for each of the panel's.
 // - CP_DOT: one vector for all of them. Each vector of sums is one output.
-// - CP_CROSSED: the same, for groups of kVectors channels. The panel and the sums are crossed, as in crossing.h.
-// - CP_REPEATED: kWordValues floats, repeated along the lanes, and crossed too. It gives a narrow panel a full tile.
-// - CP_CROSSED_WEIGHTS and CP_REPEATED_WEIGHTS: the same for backward-weights, where the panel is y as it comes.
+// - CP_SHUFFLED: the same, for groups of kVectors channels. The panel and the sums are shuffled, as in shuffled.h.
+// - CP_REPEATED: kWordValues floats, repeated along the lanes, and shuffled too. It gives a narrow panel a full tile.
+// - CP_SHUFFLED_WEIGHTS and CP_REPEATED_WEIGHTS: the same for backward-weights, where the panel is y as it comes.
 template <cp_form kForm, int kWordValues, class T, int kRows, int kVectors>
 CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&rows)[kRows], int64_t at, const T* panel) {
   constexpr int kPrefetchValues = 1024 / sizeof(T);

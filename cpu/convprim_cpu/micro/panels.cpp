@@ -46,7 +46,7 @@ void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Ten
     const auto panel = panels.at(task / panels.per_group(), task % panels.per_group());
     const int64_t width = panel.vectors * kLanes<T>, tap_pitch = panels.steps * width;
     T* cells = packed + panel.offset;
-    const int64_t input_pitch = width / panels.crossings;
+    const int64_t input_pitch = width / panels.shuffle_factor;
     const bool has_one_group = conf.form == CP_BROADCAST || conf.form == CP_REPEATED;
     if (kIsInteger<T> || !has_one_group || panel.channels.count < input_pitch)
       __builtin_memset(cells, 0, panel.size * sizeof(T));
@@ -69,7 +69,8 @@ void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Ten
         cells[tap * tap_pitch + in_tap] = weight;
       });
     }
-    if (panels.crossings > 1) rearrange(Order::kCrossed, cells, panel.size, input_pitch, int(panels.crossings));
+    if (panels.shuffle_factor > 1)
+      rearrange(Order::kShuffled, cells, panel.size, input_pitch, int(panels.shuffle_factor));
   });
 }
 

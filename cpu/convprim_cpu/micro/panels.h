@@ -8,12 +8,13 @@
 namespace convprim::CP_ISA {
 
 // With CP_BROADCAST and CP_LANEWISE, a step is an input, or a word of them, and a lane is an output. With CP_DOT, a
-// lane is an input and a vector is an output. With CP_CROSSED and CP_REPEATED, a panel has one vector of outputs, and a
-// step is `crossings` inputs. A section is a share of the inputs whose weights stay in the cache. A group's last panel
-// has only the vectors that it needs, and spare lanes hold zeros.
+// lane is an input and a vector is an output. With CP_SHUFFLED and CP_REPEATED, a panel has one vector of outputs, and
+// a step is `shuffle_factor` inputs. A section is a share of the inputs whose weights stay in the cache. A group's last
+// panel has only the vectors that it needs, and spare lanes hold zeros.
 template <class T>
 struct Panels {
-  int64_t groups, outputs, vector_outputs = kLanes<T>, crossings = 1, width = kPanelWidth<T>, steps, taps, sections;
+  int64_t groups, outputs, vector_outputs = kLanes<T>, shuffle_factor = 1, width = kPanelWidth<T>, steps, taps,
+                           sections;
 
   Panels(const Sweep& sweep, const cp_boxed_conf& conf, int64_t taps)
       : groups(is_thin(conf.form) ? 1 : sweep.groups),
@@ -22,8 +23,9 @@ struct Panels {
         taps(taps),
         sections(conf.sections) {
     if (conf.form == CP_DOT) vector_outputs = 1, width = kDotVectors, steps = ceil_div(sweep.inputs, kLanes<T>);
-    if (conf.form == CP_CROSSED || conf.form == CP_REPEATED)
-      crossings = conf.form == CP_CROSSED ? sweep.inputs : kTileVectors, width = kLanes<T>, steps /= crossings;
+    if (conf.form == CP_SHUFFLED || conf.form == CP_REPEATED)
+      shuffle_factor = conf.form == CP_SHUFFLED ? sweep.inputs : kTileVectors, width = kLanes<T>,
+      steps /= shuffle_factor;
   }
 
   int64_t per_group() const { return ceil_div(outputs, width); }
@@ -37,7 +39,7 @@ struct Panels {
   };
   Panel at(int64_t group, int64_t index) const {
     const Range channels = Range{group * outputs, outputs}.block(index, width);
-    const int vectors = int(ceil_div(channels.count, vector_outputs) * crossings);
+    const int vectors = int(ceil_div(channels.count, vector_outputs) * shuffle_factor);
     const int64_t size = vectors * kLanes<T> * steps * taps * sections;
     return {.group = group, .offset = offset_of(group, index), .size = size, .channels = channels, .vectors = vectors};
   }
@@ -60,7 +62,8 @@ struct Panels {
 
  private:
   int64_t offset_of(int64_t group, int64_t index) const {
-    const int64_t vectors = (group * round_up(outputs, vector_outputs) + index * width) / vector_outputs * crossings;
+    const int64_t vectors =
+        (group * round_up(outputs, vector_outputs) + index * width) / vector_outputs * shuffle_factor;
     return vectors * kLanes<T> * steps * taps * sections;
   }
 };

@@ -38,8 +38,8 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
   if constexpr (kIsInteger<T>) {
     if (to.requantises()) return to.requantise(rows, sums);
   }
-  if constexpr (kForm == CP_CROSSED || kForm == CP_REPEATED) {
-    CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, add_crossed<kVectors>(sums[r]));
+  if constexpr (kForm == CP_SHUFFLED || kForm == CP_REPEATED) {
+    CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, add_shuffled<kVectors>(sums[r]));
   } else if constexpr (kForm == CP_DOT) {
     Vector<T> all[kRows * kVectors];
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -60,16 +60,16 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
   }
 }
 
-constexpr bool crosses(cp_form form) { return form == CP_CROSSED || form == CP_CROSSED_WEIGHTS; }
+constexpr bool shuffles(cp_form form) { return form == CP_SHUFFLED || form == CP_SHUFFLED_WEIGHTS; }
 constexpr int most_vectors(cp_form form) {
-  return crosses(form) ? kMostCrossings : form == CP_DOT ? kDotVectors : kTileVectors;
+  return shuffles(form) ? kMostShuffled : form == CP_DOT ? kDotVectors : kTileVectors;
 }
 constexpr int rows_for(int vectors) { return lesser(kTileRows, kMostSums / vectors); }
 
 template <class T, cp_form kForm, int kWordValues, int kVectors = most_vectors(kForm)>
 const typename Tiles<T>::Function* functions_for(int vectors) {
-  constexpr int kFewer = crosses(kForm) ? kVectors / 2 : kVectors - 1;
-  if constexpr (kFewer > int(crosses(kForm)) && !repeats(kForm)) {
+  constexpr int kFewer = shuffles(kForm) ? kVectors / 2 : kVectors - 1;
+  if constexpr (kFewer > int(shuffles(kForm)) && !repeats(kForm)) {
     if (vectors < kVectors) return functions_for<T, kForm, kWordValues, kFewer>(vectors);
   }
 #define WITH_ROWS(count) run_tile<T, kForm, kWordValues, kVectors, lesser(count, rows_for(kVectors))>
@@ -90,9 +90,9 @@ const typename Tiles<T>::Function* functions_for(cp_form form, int vectors, [[ma
     }
   } else {
     if (form == CP_DOT) return functions_for<T, CP_DOT, 1>(vectors);
-    if constexpr (kMostCrossings > 1 && sizeof(T) == 4) {
-      if (form == CP_CROSSED) return functions_for<T, CP_CROSSED, 1>(vectors);
-      if (form == CP_CROSSED_WEIGHTS) return functions_for<T, CP_CROSSED_WEIGHTS, 1>(vectors);
+    if constexpr (kMostShuffled > 1 && sizeof(T) == 4) {
+      if (form == CP_SHUFFLED) return functions_for<T, CP_SHUFFLED, 1>(vectors);
+      if (form == CP_SHUFFLED_WEIGHTS) return functions_for<T, CP_SHUFFLED_WEIGHTS, 1>(vectors);
       if (form == CP_REPEATED) return functions_for<T, CP_REPEATED, kTileVectors>(vectors);
       if (form == CP_REPEATED_WEIGHTS) {
         return word_values == 2 ? functions_for<T, CP_REPEATED_WEIGHTS, 2>(vectors)

@@ -54,7 +54,7 @@ class Tiles {
   int most_rows_;
 };
 
-// Spreads the fetching of `bytes` over `steps`.
+// Paces the fetching of `bytes` over `steps`.
 CP_INLINE Ahead fetching(const void* start, int64_t bytes, int64_t steps) {
   return {static_cast<const char*>(start), lesser<int64_t>(kVectorBytes, ceil_div(bytes, greater<int64_t>(steps, 1)))};
 }

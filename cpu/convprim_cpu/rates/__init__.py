@@ -27,8 +27,8 @@ class Rates(NamedTuple):
     step_slowdown: float = 1.08  # a deep layer, over the time of its products or loads at two a cycle
     tile_cycles: float = 30  # a layer with one input channel, for each tile of the microkernel
     dot_output_cycles: float = 4  # the dot form with one vector of inputs, for each output
-    crossed_product_cycles: float = 0.72  # the crossed form with a large filter, for each vector
-    spread_cycles: tuple[float, float] = (6, 1.5)  # a channel multiplier's copies: by vector, and else by value
+    shuffled_product_cycles: float = 0.72  # the shuffled form with a large filter, for each vector
+    replication_cycles: tuple[float, float] = (6, 1.5)  # a channel multiplier's copies: by vector, and else by value
     sliding_cycles: tuple[float, float] = (0.62, 3)  # two large depthwise filters: each product, and each result
     halo_slowdown: float = 1.5  # the patches of `cpu:winograd` or of sliding runs, over one copy of the image
 

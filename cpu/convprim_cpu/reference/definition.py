@@ -147,17 +147,17 @@ def _padded_indices(problem: Problem, axis: int, size: int) -> Array:
 
 
 def _finish(problem: Problem, sums: Array, arrays: Sequence[Array | None], quant: Quant) -> Array:
-    def spread(values: Any, dtype: Any = None) -> Array:
+    def per_channel(values: Any, dtype: Any = None) -> Array:
         return np.asarray(values, dtype).reshape(np.shape(values) + (1,) * problem.rank)
 
-    bias: Any = 0 if problem.bias is None else spread(arrays[3])
+    bias: Any = 0 if problem.bias is None else per_channel(arrays[3])
     if sums.dtype == np.int64:
         integer_bias = problem.bias is not None and problem.bias.dtype == np.int32
         sums, bias = (sums + bias, 0) if integer_bias else (sums, bias)
         sums = sums.astype(np.int32).astype(np.int64)  # wraps
         if problem.dst.dtype == np.int32:
             return sums
-        sums = sums * quant.src_scale * spread(quant.weights_scale)
+        sums = sums * quant.src_scale * per_channel(quant.weights_scale)
     value: Array = sums + np.asarray(bias, sums.dtype)
 
     operands: dict[Any, Any] = {slot.operand: array for slot, array in zip(problem.slots, arrays, strict=True)}
@@ -167,7 +167,7 @@ def _finish(problem: Problem, sums: Array, arrays: Sequence[Array | None], quant
             value = UNARY[op.kind](value, **constants)
             continue
         operand = np.asarray(operands[op.operand], np.float64)
-        operand = _channels_first(operand, problem.layout) if op.per == "element" else spread(operand)
+        operand = _channels_first(operand, problem.layout) if op.per == "element" else per_channel(operand)
         value = BINARY[op.kind](value, constants["scale"] * (operand - constants["zero_point"]))
 
     if problem.dst.dtype.kind not in "iu":

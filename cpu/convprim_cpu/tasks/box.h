@@ -8,7 +8,7 @@
 namespace convprim::CP_ISA {
 
 // Whether the outputs of all groups lie along the lanes, as if they were one group's.
-constexpr bool is_thin(cp_form form) { return form == CP_LANEWISE || form == CP_CROSSED; }
+constexpr bool is_thin(cp_form form) { return form == CP_LANEWISE || form == CP_SHUFFLED; }
 
 struct Box {
   Range samples, at[3];

@@ -7,8 +7,8 @@ typedef enum {
   CP_BROADCAST,
   CP_LANEWISE,
   CP_DOT,
-  CP_CROSSED,
-  CP_CROSSED_WEIGHTS,
+  CP_SHUFFLED,
+  CP_SHUFFLED_WEIGHTS,
   CP_REPEATED,
   CP_REPEATED_WEIGHTS
 } cp_form;
@@ -20,6 +20,5 @@ typedef struct {
   int threads, has_strips[3], word_values, looks_ahead, x_in_place, y_in_place;
   int64_t box[4], group_block, input_block, output_block, parts;
   int64_t patch_pitch, staged_pitch, staged_panels, inner_panels, sections, panel_width;
-  // cpu:winograd keeps its transformed image in `spread`.
-  cp_region classes, rows, patch, spread, y_patch, products, staged, sums, totals, tables, weights;
+  cp_region classes, rows, patch, replicas, y_patch, transformed, products, staged, sums, totals, tables, weights;
 } cp_boxed_conf;

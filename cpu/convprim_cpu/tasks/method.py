@@ -12,7 +12,7 @@ from convprim_cpu.isa import LINE_BYTES, TRANSPOSED_SIDE, isa_constant
 from convprim_cpu.rates import rates_of
 from convprim_cpu.tasks.long_sums import plan_bias_gradient, totals_bytes
 
-Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "crossed", "repeated"]  # see micro/microkernel.h
+Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "shuffled", "repeated"]  # see micro/microkernel.h
 # Whether a task reads the image where it is, or copies what it needs without or with the padding.
 Copy: TypeAlias = Literal["in_place", "clipped", "padded"]
 

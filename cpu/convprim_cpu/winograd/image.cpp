@@ -85,7 +85,7 @@ void winograd_image(const cp_boxed_conf& conf, const Call& call) {
     const Patch patch(sweep, grid.whole(box), CP_PADDED, conf.has_strips);
     const int64_t sample_tiles = box.at[0].count * grid.plane(), tiles = box.samples.count * sample_tiles;
     const int64_t patch_tiles = patch.axes[0].length * grid.plane();
-    const Transformed<T> image(buffer(conf.spread), box.samples.count * patch_tiles, pitch, pitch);
+    const Transformed<T> image(buffer(conf.transformed), box.samples.count * patch_tiles, pitch, pitch);
     transform_patch<T, false>(sweep.image(call), patch, grid, {group * sweep.inputs, sweep.inputs}, buffer(conf.patch),
                               pitch, image);
 

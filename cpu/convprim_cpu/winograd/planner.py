@@ -73,7 +73,7 @@ class WinogradImage(Winograd):
         staged_panels = ceil_div(min(STAGED_CHANNELS, cut.outputs), self.width)
         values = {
             "patch": plane * pitch,
-            "spread": self.transformed_values(patch_tiles, pitch, pitch),
+            "transformed": self.transformed_values(patch_tiles, pitch, pitch),
             "products": self.transformed_values(tiles, self.width, self.width),
             "staged": math.prod(cut.box) * staged_panels * self.width,
             "rows": tiles * ROW_BYTES // self.itemsize,
@@ -100,7 +100,7 @@ class WinogradWeights(Winograd):
         panel = self.depth_taps * cut.inputs * self.width
         values = {
             "patch": plane * round_up(max(cut.inputs, cut.outputs), self.lanes),
-            "spread": self.transformed_values(patch_tiles, cut.inputs, LINE_BYTES // self.itemsize),
+            "transformed": self.transformed_values(patch_tiles, cut.inputs, LINE_BYTES // self.itemsize),
             "y_patch": self.transformed_values(tiles, cut.outputs, self.width),
             "products": self.transformed_values(ceil_div(cut.outputs, self.width), panel, panel),
             "rows": self.depth_taps * cut.inputs * ROW_BYTES // self.itemsize,

@@ -28,7 +28,7 @@ void add_boxes(const WeightTask& task, const WeightBlock<T>& block, Range boxes,
     const TileGrid grid(box);
     const Patch patch(sweep, grid.whole(box), CP_PADDED, task.conf.has_strips);
     const int64_t x_tiles = patch.axes[0].length * grid.plane(), y_tiles = box.at[0].count * grid.plane();
-    const Transformed<T> x(task.buffer<T>(task.conf.spread), box.samples.count * x_tiles, inputs, kLineValues<T>);
+    const Transformed<T> x(task.buffer<T>(task.conf.transformed), box.samples.count * x_tiles, inputs, kLineValues<T>);
     const Transformed<T> y(task.buffer<T>(task.conf.y_patch), box.samples.count * y_tiles, block.outputs.count, width);
     transform_patch<T, false>(task.call.x(), patch, grid, {group * sweep.inputs + block.inputs.first, inputs},
                               task.buffer<T>(task.conf.patch), round_up(inputs, kLanes<T>), x);

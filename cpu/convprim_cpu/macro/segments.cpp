@@ -1,10 +1,10 @@
-#include "convprim_cpu/macro/spans.h"
+#include "convprim_cpu/macro/segments.h"
 
 namespace convprim::CP_ISA {
 namespace {
 
 // Evenly spaced results along one axis that meet the same taps. Places count entries of the source and of the box.
-struct Span {
+struct Segment {
   int64_t count, first_in = 0, in_step = 1, first_out = 0, out_step = 1;
   int64_t taps, first_tap = 0, tap_step = 1, in_gap;
 };
@@ -12,8 +12,10 @@ struct Span {
 int64_t common_divisor(int64_t a, int64_t b) { return b ? common_divisor(b, a % b) : a; }
 
 template <class Body>
-CP_INLINE void for_each_span(const WindowAxis& axis, Range results, const Source& source, int index, const Body& body) {
-  if (source.has_strips[index]) return body(Span{.count = results.count, .taps = axis.taps, .in_gap = results.count});
+CP_INLINE void for_each_segment(const WindowAxis& axis, Range results, const Source& source, int index,
+                                const Body& body) {
+  if (source.has_strips[index])
+    return body(Segment{.count = results.count, .taps = axis.taps, .in_gap = results.count});
   const Range available = source.available[index];
   const int64_t period = axis.phases / common_divisor(axis.phases, axis.gap), gap = period * axis.gap / axis.phases;
   for (int64_t phase = 0; phase < lesser(axis.phases, results.count); ++phase) {
@@ -33,7 +35,7 @@ CP_INLINE void for_each_span(const WindowAxis& axis, Range results, const Source
       if (taps.count == all)
         end = all ? lesser(count, (available.end() - 1 - place - (all - 1) * gap) / axis.step + 1) : count;
       while (end < count && taps_of(end).first == taps.first && taps_of(end).count == taps.count) ++end;
-      Span own;
+      Segment own;
       own.count = end - i, own.taps = taps.count, own.in_gap = gap;
       own.first_in = place + i * axis.step + taps.first * gap - source.first[index], own.in_step = axis.step;
       own.first_out = phase + i * axis.phases, own.out_step = axis.phases;
@@ -43,16 +45,16 @@ CP_INLINE void for_each_span(const WindowAxis& axis, Range results, const Source
   }
 }
 
-Row* list_rows(const Box& box, const Source& source, const Pitches& out, const Span (&spans)[3], Row* rows) {
+Row* list_rows(const Box& box, const Source& source, const Pitches& out, const Segment (&segments)[3], Row* rows) {
   Row first{(box.samples.first - source.first_sample) * source.pitches.sample, 0}, step[3];
   for (int i = 0; i < 3; ++i) {
-    first.in += spans[i].first_in * source.pitches.at[i], first.out += spans[i].first_out * out.at[i];
-    step[i] = {spans[i].in_step * source.pitches.at[i], spans[i].out_step * out.at[i]};
+    first.in += segments[i].first_in * source.pitches.at[i], first.out += segments[i].first_out * out.at[i];
+    step[i] = {segments[i].in_step * source.pitches.at[i], segments[i].out_step * out.at[i]};
   }
-  const int64_t width = spans[2].count;
+  const int64_t width = segments[2].count;
   for (int64_t n = 0; n < box.samples.count; ++n) {
-    for (int64_t d = 0; d < spans[0].count; ++d) {
-      for (int64_t h = 0; h < spans[1].count; ++h) {
+    for (int64_t d = 0; d < segments[0].count; ++d) {
+      for (int64_t h = 0; h < segments[1].count; ++h) {
         Row row{first.in + n * source.pitches.sample + d * step[0].in + h * step[1].in,
                 first.out + n * out.sample + d * step[0].out + h * step[1].out};
         for (int64_t w = 0; w < width; ++w, row.in += step[2].in, row.out += step[2].out) *rows++ = row;
@@ -82,18 +84,19 @@ int64_t list_classes(const Sweep& sweep, const Box& box, const Source& source, c
   const Pitches steps = Pitches::dense(sweep.taps[0], sweep.taps[1], sweep.taps[2], channels.count);
   int64_t count = 0;
   Row* next = rows;
-  for_each_span(sweep.axes[0], box.at[0], source, 0, [&](const Span& depth) {
-    for_each_span(sweep.axes[1], box.at[1], source, 1, [&](const Span& down) {
-      for_each_span(sweep.axes[2], box.at[2], source, 2, [&](const Span& across) {
-        const Span spans[] = {depth, down, across};
+  for_each_segment(sweep.axes[0], box.at[0], source, 0, [&](const Segment& depth) {
+    for_each_segment(sweep.axes[1], box.at[1], source, 1, [&](const Segment& down) {
+      for_each_segment(sweep.axes[2], box.at[2], source, 2, [&](const Segment& across) {
+        const Segment segments[] = {depth, down, across};
         PixelClass& own = classes[count++] = {.loops = {}, .first_step = 0, .first_row = next - rows, .rows = 0};
         for (int i = 0; i < 3; ++i) {
-          own.loops.at[i] = {spans[i].taps, spans[i].in_gap * source.pitches.at[i], spans[i].tap_step * steps.at[i]};
-          own.first_step += spans[i].first_tap * steps.at[i];
+          own.loops.at[i] = {segments[i].taps, segments[i].in_gap * source.pitches.at[i],
+                             segments[i].tap_step * steps.at[i]};
+          own.first_step += segments[i].first_tap * steps.at[i];
         }
         own.loops.at[3] = channels;
         own.loops = own.loops.simplified();
-        next = list_rows(box, source, out, spans, next);
+        next = list_rows(box, source, out, segments, next);
         own.rows = next - rows - own.first_row;
       });
     });

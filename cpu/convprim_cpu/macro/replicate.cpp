@@ -1,4 +1,4 @@
-#include "convprim_cpu/macro/spread.h"
+#include "convprim_cpu/macro/replicate.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -6,7 +6,7 @@ namespace {
 template <class T>
 CP_INLINE void pick_lanes(const T* from, int64_t from_pitch, const int32_t* picks, int64_t inputs, T* to,
                           int64_t to_pitch, int64_t input_pitch, int64_t pixels) {
-  if constexpr (kMostCrossings > 1 && sizeof(T) == 4) {
+  if constexpr (kMostShuffled > 1 && sizeof(T) == 4) {
     if (picks[kLanes<T> - 1] < kLanes<T>) {
       const Vector<int32_t> order = load(picks);
       for (int64_t i = 0; i < pixels; ++i, from += from_pitch, to += to_pitch) {
@@ -33,8 +33,8 @@ Range inputs_for(const Sweep& sweep, Range outputs) {
 }
 
 template <class T>
-void spread(const Sweep& sweep, Range outputs, int64_t pixels, const Slabs<T>& plain, const Slabs<T>& lanes,
-            int64_t input_pitch) {
+void replicate(const Sweep& sweep, Range outputs, int64_t pixels, const Slabs<T>& plain, const Slabs<T>& lanes,
+               int64_t input_pitch) {
   constexpr int64_t kPixelBlock = 64;
   for_each_block({0, pixels}, kPixelBlock, [&](Range block) {
     for_each_block(outputs, kLanes<T>, [&](Range own) {
@@ -51,7 +51,7 @@ void spread(const Sweep& sweep, Range outputs, int64_t pixels, const Slabs<T>& p
   });
 }
 
-#define INSTANTIATE(T) template void spread(const Sweep&, Range, int64_t, const Slabs<T>&, const Slabs<T>&, int64_t);
+#define INSTANTIATE(T) template void replicate(const Sweep&, Range, int64_t, const Slabs<T>&, const Slabs<T>&, int64_t);
 CP_FOR_REAL_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

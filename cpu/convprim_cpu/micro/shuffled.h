@@ -1,47 +1,47 @@
-// The crossed forms of the microkernel give each lane its own input. Where the usual order has vector i hold input i
-// of all outputs, lane l of crossed vector v holds input l % crossings of output l ^ v.
+// The shuffled forms of the microkernel give each lane its own input. Where the usual order has vector i hold input i
+// of all outputs, lane l of shuffled vector v holds input l % shuffle_factor of output l ^ v.
 #pragma once
 
 #include "convprim_cpu/isa/simd.h"
 
 namespace convprim::CP_ISA {
 
-// Adds up kCount crossed vectors of sums, each lane to its output.
+// Adds up kCount shuffled vectors of sums, each lane to its output.
 template <int kCount, int kFirst = 0, class V, int kVectors>
-CP_INLINE V add_crossed(const V (&sums)[kVectors]) {
+CP_INLINE V add_shuffled(const V (&sums)[kVectors]) {
   if constexpr (kCount == 1) {
     return sums[kFirst];
   } else {
     constexpr int kHalf = kCount / 2;
-    return add_crossed<kHalf, kFirst>(sums) + crossed(add_crossed<kHalf, kFirst + kHalf>(sums), kHalf);
+    return add_shuffled<kHalf, kFirst>(sums) + butterfly(add_shuffled<kHalf, kFirst + kHalf>(sums), kHalf);
   }
 }
 
-enum class Order { kUsual, kCrossed };
+enum class Order { kUsual, kShuffled };
 
 // Brings `count` values of [input][output] from the other order to this one. An input has `width` outputs.
 template <class T>
 void rearrange([[maybe_unused]] Order order, [[maybe_unused]] T* values, [[maybe_unused]] int64_t count,
-               [[maybe_unused]] int64_t width, [[maybe_unused]] int crossings) {
-  if constexpr (kSame<T, float> && kMostCrossings > 1) {
+               [[maybe_unused]] int64_t width, [[maybe_unused]] int shuffle_factor) {
+  if constexpr (kSame<T, float> && kMostShuffled > 1) {
     Vector<int32_t> numbers;
     for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
     const auto rearrange_set = [&](T* set) {
-      const auto cross_lanes = [&] {
-        for (int v = 1; v < crossings; ++v) store(set + v * width, crossed(load(set + v * width), v));
+      const auto shuffle_lanes = [&] {
+        for (int v = 1; v < shuffle_factor; ++v) store(set + v * width, butterfly(load(set + v * width), v));
       };
-      if (order == Order::kUsual) cross_lanes();
+      if (order == Order::kUsual) shuffle_lanes();
       // Lane l of vector v trades places with that of vector v ^ l, one bit at a time.
-      for (int bit = 1; bit < crossings; bit *= 2) {
-        for (int v = bit; v < crossings; v = (v + 1) | bit) {
+      for (int bit = 1; bit < shuffle_factor; bit *= 2) {
+        for (int v = bit; v < shuffle_factor; v = (v + 1) | bit) {
           const Vector<T> low = load(set + (v - bit) * width), high = load(set + v * width);
           store(set + (v - bit) * width, numbers & bit ? high : low),
               store(set + v * width, numbers & bit ? low : high);
         }
       }
-      if (order == Order::kCrossed) cross_lanes();
+      if (order == Order::kShuffled) shuffle_lanes();
     };
-    for (int64_t first = 0; first < count; first += crossings * width) {
+    for (int64_t first = 0; first < count; first += shuffle_factor * width) {
       for (int64_t output = 0; output < width; output += kLanes<T>) rearrange_set(values + first + output);
     }
   }
