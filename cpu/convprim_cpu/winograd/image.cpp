@@ -20,9 +20,10 @@ Panels<T> panels_for(const Sweep& sweep, const cp_boxed_conf& conf) {
   return {sweep, conf, kProducts * sweep.taps[0]};
 }
 
+// Inlined into its large caller, it takes more instructions.
 template <class T>
-void store_tiles(const Box& box, const Slabs<T>& products, int vectors, const Pitches& pitches,
-                 const Target<T> target) {
+__attribute__((noinline)) void store_tiles(const Box& box, const Slabs<T>& products, int vectors,
+                                           const Pitches& pitches, const Target<T> target) {
   const TileGrid grid(box);
   const T* tile = products.data;
   for (int64_t plane = 0; plane < box.samples.count * box.at[0].count; ++plane) {
