@@ -1,16 +1,17 @@
-"""Plans `cpu:depthwise` by choosing between the microkernel and sliding runs."""
+"""Plans `cpu:depthwise` by choosing between the microkernel, nine taps in registers, and sliding runs."""
 
 import math
 
 from convprim_conf.planning import Cpu, require
-from convprim_conf.problem import BYTES, COMPLEX, Problem, ceil_div, round_up
+from convprim_conf.problem import BYTES, COMPLEX, FLOATS, Problem, ceil_div, round_up
+from convprim_cpu.isa import LINE_BYTES
 from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import SLICE_BYTES, PanelMethod
 from convprim_cpu.macro.weights import DirectWeights
-from convprim_cpu.micro.tiles import LINE_BYTES, SHORT_RUN
+from convprim_cpu.micro.tiles import SHORT_RUN
 from convprim_cpu.tasks.method import Buffers, Cut, Method
 
-MAX_SPREAD_INPUTS = 8  # of a group
+MAX_INPUTS = 8  # of a group
 FEW_TAPS = 9  # that wait on memory, and don't repay a copy
 MAX_SLIDING_DILATION = 4
 
@@ -18,7 +19,9 @@ MAX_SLIDING_DILATION = 4
 def method(problem: Problem, cpu: Cpu) -> Method:
     g, inputs = problem.geometry, problem.gemm_channels[0]
     require(problem.wide not in COMPLEX, "takes no complex numbers")
-    require(inputs <= MAX_SPREAD_INPUTS, f"sums up to {MAX_SPREAD_INPUTS} channels of a group")
+    require(inputs <= MAX_INPUTS, f"sums up to {MAX_INPUTS} channels of a group")
+    if _has_nine_taps(problem):
+        return (NineTapWeights if problem.pass_ == "backward_weights" else NineTapImage)(problem, cpu, "lanewise")
     if problem.pass_ == "backward_weights":
         return DirectWeights(problem, cpu, "lanewise")
     is_compact = g.stride[2] == 1 and not problem.has_phases and max(g.dilation) <= MAX_SLIDING_DILATION
@@ -27,8 +30,26 @@ def method(problem: Problem, cpu: Cpu) -> Method:
     return DirectImage(problem, cpu, "lanewise")
 
 
+def _has_nine_taps(problem: Problem) -> bool:
+    """Whether nine_taps.cpp takes this layer."""
+    g = problem.geometry
+    is_plain = len(problem.src.shape) == 4 and g.taps == (1, 3, 3) and g.dilation == (1, 1, 1)
+    is_plain &= g.x_channels == g.y_channels == 1
+    return is_plain and g.stride[2] <= 2 and not problem.has_phases and problem.src.dtype in FLOATS
+
+
+class NineTapImage(DirectImage):
+    kernel = "nine_tap"
+    takes_strips = lists_rows = False
+
+
+class NineTapWeights(DirectWeights):
+    kernel = "nine_tap"
+    takes_strips = False
+
+
 class SlidingImage(PanelMethod):
-    """See depthwise/sliding.cpp."""
+    """See sliding.cpp."""
 
     kernel = "sliding"
     takes_strips = False
@@ -47,19 +68,18 @@ class SlidingImage(PanelMethod):
         self.column_cost = rates.thin_task_columns / g.tap_count
         vectors = self.all_pixels * ceil_div(self.outputs, self.lanes)
         self.cycles = vectors * (g.tap_count * self.inputs * product + result)
-        self.cycles += self.spread_cycles() + self.memory_cycles() + self.staging_cycles()
+        self.cycles += self.replication_cycles() + self.memory_cycles() + self.staging_cycles()
         self.cycles += rates.halo_slowdown * self.image_copy_cycles()
 
     def buffers(self, cut: Cut) -> Buffers:
         patch_pixels, spare = self.patch_pixels(cut.box), SHORT_RUN * self.slab_width
-        inputs = self.spread_inputs(cut.outputs) if self.spreads else cut.outputs
-        # Slabs keep the source of each spread together, where no group straddles two.
+        inputs = self.replicated_inputs(cut.outputs) if self.replicates else cut.outputs
+        # Slabs keep together the inputs that one vector replicates, where no group straddles two.
         is_aligned = self.inputs == self.problem.gemm_channels[1] and self.lanes % self.inputs == 0
         pitch, staged_pitch = self.slab_width if is_aligned else inputs, round_up(cut.outputs, self.lanes)
         values = {
             "patch": self.slab_values(patch_pixels, inputs, pitch) + spare,
-            "spread": self.spreads * (self.inputs * self.slab_values(patch_pixels, 1, self.slab_width) + spare),
+            "replicas": self.replicates * (self.inputs * self.slab_values(patch_pixels, 1, self.slab_width) + spare),
             "staged": math.prod(cut.box) * staged_pitch,
         }
-        always = {name: count * self.itemsize for name, count in values.items()}
-        return Buffers(always, {}, {"patch_pitch": pitch, "staged_pitch": staged_pitch})
+        return Buffers(values, {"patch_pitch": pitch, "staged_pitch": staged_pitch})

@@ -1,4 +1,3 @@
-#include "convprim_cpu/isa/convert.h"
 #include "convprim_cpu/epilogue/epilogue.h"
 #include "convprim_cpu/isa/vector_math.h"
 

@@ -2,7 +2,6 @@
 // value is rounded and passes the epilogue once.
 #include "convprim_cpu/epilogue/epilogue.h"
 #include "convprim_cpu/gemm/gemm.h"
-#include "convprim_cpu/runtime/thread_pool.h"
 #include "convprim_cpu/tasks/box.h"
 #include "convprim_cpu/tasks/padding.h"
 
@@ -15,31 +14,21 @@ struct ChannelBox : Box {
 };
 
 template <class T>
-class BackwardData {
+class BackwardData : public GemmPass {
  public:
-  BackwardData(const cp_cpu_plan& plan, const Call& call)
-      : plan_(plan),
-        conf_(plan.gemm),
-        geometry_(plan.problem.geometry),
-        call_(call),
-        weights_(plan, call),
-        epilogue_(call, call.x()) {}
+  using GemmPass::GemmPass;
 
   void run() const {
     const BoxGrid boxes{geometry_.batch, geometry_.x_size, conf_.blocks.x_box};
     const Range channels{0, geometry_.x_channels};
-    const int64_t channel_blocks = channels.blocks(conf_.blocks.x_channels), blocks = boxes.count() * channel_blocks;
-    parallel_for(plan_.threads, geometry_.groups * blocks, [&](int64_t index, int worker) {
-      const GroupTask task(plan_, index, blocks);
-      run_box(
-          task.group,
-          {boxes[task.block / channel_blocks], channels.block(task.block % channel_blocks, conf_.blocks.x_channels)},
-          worker);
+    const int64_t channel_block = conf_.blocks.x_channels, blocks = channels.blocks(channel_block);
+    for_each_task(conf_.threads, boxes.count() * blocks, [&](int64_t group, int64_t task, int worker) {
+      run_box(group, {boxes[task / blocks], channels.block(task % blocks, channel_block)}, worker);
     });
   }
 
  private:
-  T* buffer(cp_region region, int worker) const { return call_.region<T>(region, worker, plan_.threads); }
+  T* buffer(cp_region region, int worker) const { return call_.region<T>(region, worker, conf_.threads); }
 
   void run_box(int64_t group, const ChannelBox& box, int worker) const {
     const int64_t size[] = {box.at[0].count, box.at[1].count, box.at[2].count};
@@ -86,8 +75,8 @@ class BackwardData {
   void add_taps(int64_t group, const ChannelBox& box, Range taps, const Tensor& image, int worker) const {
     // Narrow y to the pixels from which these taps reach the box.
     Tensor y = from_index(from_index(call_.y(), kSample, box.samples.first), kChannel, group * geometry_.y_channels);
-    Window window = conv_window(geometry_);
-    window.channels = box.channels.count;
+    Window window{geometry_};
+    window.x_channels = box.channels.count;
     window.padding_mode = CP_ZEROS;
     const Site first = Site::of_pixel(taps.first, window.taps), last = Site::of_pixel(taps.end() - 1, window.taps);
     bool wraps = false;
@@ -95,49 +84,38 @@ class BackwardData {
       const int64_t low = wraps ? 0 : first.at[kDepth + i], high = wraps ? window.taps[i] - 1 : last.at[kDepth + i];
       wraps = wraps || low != high;
       const int64_t shift = high * window.dilation[i] - window.pad[i] - box.at[i].first;
-      const int64_t spread = (high - low) * window.dilation[i];
-      const Range reach = reaching({0, window.grid[i]}, window.stride[i], shift, box.at[i].count + spread);
+      const int64_t halo = (high - low) * window.dilation[i];
+      const Range reach = reaching({0, window.y_size[i]}, window.stride[i], shift, box.at[i].count + halo);
       if (reach.count == 0) return;
       y = from_index(y, Axis(kDepth + i), reach.first);
-      window.grid[i] = reach.count;
-      window.kept[i] = {0, box.at[i].count};
+      window.y_size[i] = reach.count;
+      window.kept_first[i] = 0, window.kept_size[i] = box.at[i].count;
       window.pad[i] += box.at[i].first - reach.first * window.stride[i];
     }
 
     // Several taps come together only when the box has all the channels, so these are adjacent in the weights.
-    const Range columns{taps.first * window.channels, taps.count * window.channels};
+    const Range columns{taps.first * window.x_channels, taps.count * window.x_channels};
     const Range weight_columns{taps.first * geometry_.x_channels + box.channels.first, columns.count};
-    const Window y_window = pixel_window(geometry_.y_channels, window.grid);
-    for_each_block({0, box.samples.count * volume(window.grid)}, conf_.blocks.pixels, [&](Range pixels) {
+    const Window y_window = pixel_window(geometry_.y_channels, window.y_size);
+    for_each_block({0, box.samples.count * volume(window.y_size)}, conf_.blocks.pixels, [&](Range pixels) {
       const Matrix<T> cells = Matrix<T>::dense(buffer(conf_.columns, worker), pixels.count, columns.count,
-                                               runs_along_channels(epilogue_.out(), window.channels));
+                                               runs_along_channels(epilogue_.out(), window.x_channels));
       for_each_block({0, geometry_.y_channels}, conf_.blocks.y_channels, [&](Range channels) {
         const Range rows{group * geometry_.y_channels + channels.first, channels.count};
-        multiplier_.multiply(worker, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)),
-                             weights_.block(rows, weight_columns, buffer(conf_.weights_block, worker)), cells,
-                             channels.first > 0);
+        multiply(worker, gather(y, y_window, pixels, channels, buffer(conf_.y_block, worker)),
+                 weights_.block(rows, weight_columns, buffer(conf_.weights_block, worker)), cells, channels.first > 0);
       });
       col2im(cells, window, pixels, columns, image);
     });
   }
 
-  const cp_cpu_plan& plan_;
-  const cp_gemm_conf& conf_;
-  const cp_geometry& geometry_;
-  const Call& call_;
-  const WeightsMatrix<T> weights_;
-  const Epilogue epilogue_;
-  const Multiplier multiplier_{plan_, call_};
+  const WeightsMatrix<T> weights_{conf_, call_};
+  const Epilogue epilogue_{call_, call_.x()};
 };
 
 }  // namespace
 
-template <class T>
-void gemm_backward_data(const cp_cpu_plan& plan, const Call& call) {
-  BackwardData<T>(plan, call).run();
-}
-
-#define INSTANTIATE(T) template void gemm_backward_data<T>(const cp_cpu_plan&, const Call&);
-CP_FOR_WIDE_TYPES(INSTANTIATE)
+#define EXPORT(T) CP_KERNEL(gemm_backward_data, T, run_pass<BackwardData<T>>, pack_matrix<T>)
+CP_FOR_WIDE_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

@@ -1,42 +1,28 @@
-// out[pixels, channels] = im2col(in)[pixels, columns] * weights[columns, channels], block by block.
+// out[pixels, channels] = im2col(in)[pixels, columns] * weights[columns, channels], block by block. It is also the
+// backward-data of a plain 1x1, which is the same product with the weights transposed.
 #include "convprim_cpu/epilogue/epilogue.h"
 #include "convprim_cpu/gemm/gemm.h"
-#include "convprim_cpu/runtime/thread_pool.h"
 
 namespace convprim::CP_ISA {
 namespace {
 
 template <class T>
-class Forward {
+class Forward : public GemmPass {
  public:
-  Forward(const cp_cpu_plan& plan, const Call& call)
-      : plan_(plan),
-        conf_(plan.gemm),
-        geometry_(plan.problem.geometry),
-        call_(call),
-        reversed_(plan.problem.pass == CP_BACKWARD_DATA),
-        in_(reversed_ ? call.y() : call.x()),
-        window_(reversed_ ? pixel_window(geometry_.y_channels, geometry_.y_size) : conv_window(geometry_)),
-        out_channels_(reversed_ ? geometry_.x_channels : geometry_.y_channels),
-        team_(conf_.inner_threading ? plan.threads : 1),
-        buffers_(plan.threads / team_),
-        weights_(plan, call),
-        epilogue_(call, reversed_ ? call.x() : call.y()) {}
+  using GemmPass::GemmPass;
 
   void run() const {
-    const int64_t sample = volume(window_.grid);
-    const int64_t spans = conf_.blocks_span_samples ? 1 : geometry_.batch;
-    const int64_t span_pixels = conf_.blocks_span_samples ? geometry_.batch * sample : sample;
-    const int64_t span_blocks = ceil_div(span_pixels, conf_.blocks.pixels);
+    const int64_t sample = volume(window_.y_size);
+    const int64_t segments = conf_.blocks_span_samples ? 1 : geometry_.batch;
+    const int64_t segment_pixels = conf_.blocks_span_samples ? geometry_.batch * sample : sample;
+    const int64_t segment_blocks = ceil_div(segment_pixels, conf_.blocks.pixels);
     const Range channels{0, out_channels_};
     const int64_t channel_blocks = channels.blocks(conf_.blocks.y_channels);
-    const int64_t blocks = spans * span_blocks * channel_blocks;
-    parallel_for(buffers_, geometry_.groups * blocks, [&](int64_t index, int worker) {
-      const GroupTask task(plan_, index, blocks);
-      const int64_t pixel_block = task.block / channel_blocks;
-      const Range span{pixel_block / span_blocks * span_pixels, span_pixels};
-      run_block(task.group, span.block(pixel_block % span_blocks, conf_.blocks.pixels),
-                channels.block(task.block % channel_blocks, conf_.blocks.y_channels), worker);
+    for_each_task(buffers_, segments * segment_blocks * channel_blocks, [&](int64_t group, int64_t block, int worker) {
+      const int64_t pixel_block = block / channel_blocks;
+      const Range segment{pixel_block / segment_blocks * segment_pixels, segment_pixels};
+      run_block(group, segment.block(pixel_block % segment_blocks, conf_.blocks.pixels),
+                channels.block(block % channel_blocks, conf_.blocks.y_channels), worker);
     });
   }
 
@@ -50,24 +36,24 @@ class Forward {
   }
 
   void run_block(int64_t group, Range pixels, Range channels, int worker) const {
-    const Tensor in = from_index(in_, kChannel, group * window_.channels);
+    const Tensor in = from_index(in_, kChannel, group * window_.x_channels);
     const Tensor& out = epilogue_.out();
     const Range out_channels{group * out_channels_ + channels.first, channels.count};
 
     Matrix<T> sums{};
-    if (epilogue_.only_stores()) sums = in_place<T>(out, pixel_window(0, window_.grid), pixels, out_channels);
+    if (epilogue_.only_stores()) sums = in_place<T>(out, pixel_window(0, window_.y_size), pixels, out_channels);
     const bool buffered = !sums.data;
     if (buffered) {
       T* buffer = call_.region<T>(conf_.y_block, worker, buffers_);
       sums = Matrix<T>::dense(buffer, pixels.count, channels.count, runs_along_channels(out, channels.count));
     }
 
-    const Range all_columns{0, volume(window_.taps) * window_.channels};
+    const Range all_columns{0, volume(window_.taps) * window_.x_channels};
     for_each_block(all_columns, conf_.blocks.columns, [&](Range columns) {
       Matrix<T> cells = in_place<T>(in, window_, pixels, columns);
       if (!cells.data) {
         T* buffer = call_.region<T>(conf_.columns, worker, buffers_);
-        cells = Matrix<T>::dense(buffer, pixels.count, columns.count, runs_along_channels(in, window_.channels));
+        cells = Matrix<T>::dense(buffer, pixels.count, columns.count, runs_along_channels(in, window_.x_channels));
         share(pixels.count, [&](Range part, int) {
           im2col(in, window_, {pixels.first + part.first, part.count}, columns,
                  cells.take_rows(part.first, part.count));
@@ -77,11 +63,10 @@ class Forward {
         T* buffer = call_.region<T>(conf_.weights_block, worker, buffers_);
         if (buffer) buffer += part.first * columns.count;
         const Matrix<T> own = sums.take_columns(part.first, part.count);
-        multiplier_.multiply(worker + member, cells,
-                             filters(group, columns, {channels.first + part.first, part.count}, buffer), own,
-                             columns.first > 0);
+        multiply(worker + member, cells, filters(group, columns, {channels.first + part.first, part.count}, buffer),
+                 own, columns.first > 0);
         if (buffered && columns.end() == all_columns.end()) {
-          epilogue_.finish(own, pixels, {out_channels.first + part.first, part.count}, window_.grid);
+          epilogue_.finish(own, pixels, {out_channels.first + part.first, part.count}, window_.y_size);
         }
       });
     });
@@ -93,28 +78,18 @@ class Forward {
     return weights_.block({first_row + channels.first, channels.count}, columns, buffer).transposed();
   }
 
-  const cp_cpu_plan& plan_;
-  const cp_gemm_conf& conf_;
-  const cp_geometry& geometry_;
-  const Call& call_;
-  const bool reversed_;
-  const Tensor in_;
-  const Window window_;
-  const int64_t out_channels_;
-  const int team_, buffers_;
-  const WeightsMatrix<T> weights_;
-  const Epilogue epilogue_;
-  const Multiplier multiplier_{plan_, call_};
+  const bool reversed_ = call_.problem.pass == CP_BACKWARD_DATA;
+  const Tensor in_ = reversed_ ? call_.y() : call_.x();
+  const Window window_ = reversed_ ? pixel_window(geometry_.y_channels, geometry_.y_size) : Window{geometry_};
+  const int64_t out_channels_ = output_side(call_.problem).channels;
+  const int team_ = conf_.inner_threading ? conf_.threads : 1, buffers_ = conf_.threads / team_;
+  const WeightsMatrix<T> weights_{conf_, call_};
+  const Epilogue epilogue_{call_, reversed_ ? call_.x() : call_.y()};
 };
 
 }  // namespace
 
-template <class T>
-void gemm_forward(const cp_cpu_plan& plan, const Call& call) {
-  Forward<T>(plan, call).run();
-}
-
-#define INSTANTIATE(T) template void gemm_forward<T>(const cp_cpu_plan&, const Call&);
-CP_FOR_WIDE_TYPES(INSTANTIATE)
+#define EXPORT(T) CP_KERNEL(gemm_forward, T, run_pass<Forward<T>>, pack_matrix<T>)
+CP_FOR_WIDE_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

@@ -7,13 +7,14 @@ from convprim_conf.planning import Cpu, PackedFormat, require_within
 from convprim_conf.planning.balance import Balance, balance
 from convprim_conf.planning.gemm_conf import Blocks, ConvGemmConf
 from convprim_conf.problem import SRC, Geometry, Problem, ceil_div, even_block, round_up
-from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book, shared_size
+from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book
+from convprim_cpu.isa import isa_constant
 from convprim_cpu.rates import rates_of
-from convprim_cpu.tasks.bias_gradient import plan_bias_gradient
-from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, totals_bytes
+from convprim_cpu.runtime.headers import constant
+from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, plan_bias_gradient, totals_bytes
 
 BLOCK_ELEMENTS = 1 << 18  # in one buffer: enough for BLAS to reach its speed, and still close to the core
-A_BLOCK_BYTES = shared_size("a_block_bytes")  # a lean plan does without, and reads the operand in place
+A_BLOCK_BYTES = constant("gemm/gemm.h", "kABlockBytes")  # a lean plan does without, and reads the operand in place
 MIN_PIXELS = 96  # below this, BLAS spends much of its time repacking the weights
 
 
@@ -46,7 +47,7 @@ def least_seconds(problem: Problem, cpu: Cpu) -> float:
 def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_weights: bool) -> ConvGemmConf:
     geometry = problem.geometry
     # Channels first, a sample of a plain 1x1 is a matrix as it stands, but two samples together are not.
-    span_samples = problem.channels_last or not geometry.is_pointwise
+    joins_samples = problem.channels_last or not geometry.is_pointwise
     grid = None
     inner = False
     if problem.pass_ == "backward_weights":
@@ -56,7 +57,7 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
     elif problem.kernel_pass == "backward_data" and not geometry.is_pointwise:
         blocks = _col2im_blocks(geometry, threads, elements)
     else:
-        blocks, inner = _forward_blocks(_as_forward(problem), threads, elements, span_samples)
+        blocks, inner = _forward_blocks(_as_forward(problem), threads, elements, joins_samples)
 
     gathered = problem.y if problem.kernel_pass == "backward_data" else problem.x
     # A conjugate must be copied to be taken.
@@ -76,7 +77,7 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
         threading="inner" if inner else "outer",
         loop_order="pixels_first" if pixels_first else "groups_first",
         blocks=blocks,
-        blocks_span_samples=span_samples,
+        blocks_span_samples=joins_samples,
         im2col_size=0 if in_place else blocks.pixels * blocks.columns,
         balance=grid,
         bias_parts=bias_parts,
@@ -97,16 +98,16 @@ def _sides(geometry: Geometry, elements: int) -> tuple[int, int]:
     return even_block(geometry.y_channels, side), even_block(geometry.columns, side)
 
 
-def _forward_blocks(geometry: Geometry, threads: int, elements: int, span_samples: bool) -> tuple[Blocks, bool]:
+def _forward_blocks(geometry: Geometry, threads: int, elements: int, joins_samples: bool) -> tuple[Blocks, bool]:
     y_channels, columns = _sides(geometry, elements)
-    span = max(1, geometry.y_pixels if span_samples else math.prod(geometry.y_size))
-    pixels = even_block(span, elements // max(columns, y_channels))
-    others = geometry.groups * ceil_div(geometry.y_channels, y_channels) * max(1, geometry.y_pixels // span)
+    segment = max(1, geometry.y_pixels if joins_samples else math.prod(geometry.y_size))
+    pixels = even_block(segment, elements // max(columns, y_channels))
+    others = geometry.groups * ceil_div(geometry.y_channels, y_channels) * max(1, geometry.y_pixels // segment)
     # More, smaller blocks even out the threads, for as long as each is still a good GEMM.
-    wanted = round_up(ceil_div(span, pixels), threads // math.gcd(threads, others))
-    if span // wanted >= MIN_PIXELS or y_channels < 32 * threads:
-        return Blocks(ceil_div(span, wanted), y_channels, columns), False
-    return Blocks(pixels, y_channels, columns), others * ceil_div(span, pixels) < 2 * threads
+    wanted = round_up(ceil_div(segment, pixels), threads // math.gcd(threads, others))
+    if segment // wanted >= MIN_PIXELS or y_channels < 32 * threads:
+        return Blocks(ceil_div(segment, wanted), y_channels, columns), False
+    return Blocks(pixels, y_channels, columns), others * ceil_div(segment, pixels) < 2 * threads
 
 
 def _weights_blocks(geometry: Geometry, elements: int) -> Blocks:
@@ -142,7 +143,7 @@ def _col2im_blocks(geometry: Geometry, threads: int, elements: int) -> Blocks:
         taps = 1
     columns = even_block(taps, widest // x_channels) * x_channels
     pixels = even_block(geometry.y_pixels, elements // max(columns, y_channels))
-    return Blocks(pixels, y_channels, columns, tuple(box), x_channels)
+    return Blocks(pixels, y_channels, columns, x_box=tuple(box), x_channels=x_channels)
 
 
 def _book(
@@ -180,7 +181,7 @@ def _book(
 
 def _serial_seconds(problem: Problem, cpu: Cpu) -> float:
     geometry, rates = problem.geometry, rates_of(cpu)
-    peak = rates.clock_hz * cpu.vector_bytes / problem.wide.itemsize * rates.vector_flops_per_cycle
+    peak = rates.clock_hz * isa_constant(cpu, "kVectorBytes") / problem.wide.itemsize * rates.vector_flops_per_cycle
     cells = geometry.y_pixels * geometry.groups * geometry.columns
     outputs = geometry.y_pixels * geometry.groups * geometry.y_channels
     # BLAS packs both operands, and makes one more pass over the result.

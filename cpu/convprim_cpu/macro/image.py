@@ -4,16 +4,21 @@ import math
 
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import BYTES, INT8, UINT8, Problem, ceil_div, round_up
-from convprim_conf.runtime import shared_size
+from convprim_cpu.isa import isa_constant
 from convprim_cpu.macro.panels import SLICE_BYTES, PanelMethod
-from convprim_cpu.micro.tiles import CLASS_BYTES, ROW_BYTES, STAGED_CHANNELS, TILE_ROWS, Form
-from convprim_cpu.tasks.method import Buffers, Cut
+from convprim_cpu.micro.tiles import ROW_BYTES, STAGED_CHANNELS, TILE_ROWS
+from convprim_cpu.runtime.headers import constant
+from convprim_cpu.tasks.method import Buffers, Cut, Form
 
-MAX_INNER_PANELS = shared_size("most_inner_panels")
+MAX_INNER_PANELS = constant("macro/lookahead.h", "kMostInnerPanels")
+CLASS_BYTES = constant("macro/segments.h", "kClassBytes")
+TABLE_WORDS = constant("epilogue/requantise.h", "kRequantiserWords") + 1  # of a channel, with its correction
 
 
 class DirectImage(PanelMethod):
     """See image.cpp."""
+
+    lists_rows = True
 
     def __init__(self, problem: Problem, cpu: Cpu, form: Form) -> None:
         super().__init__(problem, cpu, form)
@@ -25,12 +30,12 @@ class DirectImage(PanelMethod):
         self.sections = self._count_sections()
         self.packed_format = self.panels_format(self.tap_steps, self.sections)
         if problem.src.dtype in BYTES:
-            self.table_bytes = 4 * (4 * self.groups * self.outputs + self.width)
+            self.table_bytes = 4 * (TABLE_WORDS * self.groups * self.outputs + self.width)
         self._choose_copy()
         self._choose_task(self.packed_format.nbytes)
 
         tiles = self.all_pixels * self.groups * ceil_div(self.outputs, self.width) / TILE_ROWS
-        self.cycles = self.product_cycles(self.tap_steps) + self.spread_cycles() + self.memory_cycles()
+        self.cycles = self.product_cycles(self.tap_steps) + self.replication_cycles() + self.memory_cycles()
         dots = (form == "dot") * self.all_pixels * self.groups * self.outputs
         self.cycles += tiles * self.rates.tile_cycles + dots * self.rates.dot_output_cycles
         self.cycles += self.staging_cycles()
@@ -49,7 +54,7 @@ class DirectImage(PanelMethod):
         g, problem = self.g, self.problem
         has_rows = problem.channels_last or g.groups * self.inputs == 1
         is_readable = self.image.dtype == (UINT8 if self.word_values == 4 else problem.wide) and self.word_values != 2
-        fills_lanes = not self.is_thin or (not self.spreads and self.outputs % self.lanes == 0)
+        fills_lanes = not self.is_thin or (not self.replicates and self.outputs % self.lanes == 0)
         if g.padding_mode != "zeros" or (self.word_values == 4 and problem.is_padded):
             self.copy = "padded"
         elif has_rows and is_readable and self.joins_groups and fills_lanes:
@@ -64,10 +69,10 @@ class DirectImage(PanelMethod):
         self.columns = self.groups * self.outputs
         if self.is_thin:
             if self.copy != "in_place":
-                self.columns = max(self.width, SLICE_BYTES // self.itemsize // (self.inputs if self.spreads else 1))
+                self.columns = max(self.width, SLICE_BYTES // self.itemsize // (self.inputs if self.replicates else 1))
             self.columns = min(self.columns, self.outputs, MAX_INNER_PANELS * self.width)
-            pixels = cache / (self.columns * self.itemsize * ((self.inputs if self.spreads else 1) * read + 1))
-            takes_turns = not self.spreads
+            pixels = cache / (self.columns * self.itemsize * ((self.inputs if self.replicates else 1) * read + 1))
+            takes_turns = not self.replicates
         else:
             # A box's pixels stay in L2 while the panels pass over them. Weights that don't fit there want large boxes.
             self.columns = min(self.columns, max(self.outputs, 4 * STAGED_CHANNELS))
@@ -93,34 +98,32 @@ class DirectImage(PanelMethod):
         # The last vector's spare lanes are stored too.
         spare = (self.groups > 1) * (-self.outputs % self.vector_outputs)
         staged_pitch = round_up(min(staged_panels * self.width, columns + spare), self.vector_outputs)
-        always = {}
-        if not self.has_nine_taps:
+        values = {}
+        if self.lists_rows:
             sides = zip(cut.box[1:], self.phases, self.g.taps, strict=True)
             classes = math.prod(min(side, phases * (2 * taps + 1)) for side, phases, taps in sides)
-            always = {"classes": classes * CLASS_BYTES, "rows": pixels * ROW_BYTES}
-        always["staged"] = pixels * staged_pitch * self.itemsize
-        if self.spreads:
-            pitch = self.spread_inputs(columns)
-            always["spread"] = patch_pixels * self.inputs * round_up(columns, self.lanes) * self.itemsize
+            values = {"classes": classes * CLASS_BYTES // self.itemsize, "rows": pixels * ROW_BYTES // self.itemsize}
+        values["staged"] = pixels * staged_pitch
+        if self.replicates:
+            pitch = self.replicated_inputs(columns)
+            values["replicas"] = patch_pixels * self.inputs * round_up(columns, self.lanes)
         else:
             pitch = round_up(columns, self.lanes) if self.is_thin else cut.groups * self.tap_steps * self.step_words
-        patch = {"patch": (patch_pixels * pitch + self.spreads * self.lanes) * self.itemsize}
+        values["patch"] = patch_pixels * pitch + self.replicates * self.lanes
         is_distant = self.problem.image_bytes > self.rates.near_image_l2s * self.cpu.l2_bytes
         fields = {
             "patch_pitch": pitch,
             "staged_pitch": staged_pitch,
             "staged_panels": staged_panels,
             "inner_panels": inner_panels,
-            "sections": self.sections,
-            "has_nine_taps": self.has_nine_taps,
             "looks_ahead": inner_panels == panels and self.inner_panels > 1 and is_distant,
         }
-        return Buffers(always, patch, fields) if self.copy == "in_place" else Buffers(always | patch, {}, fields)
+        return Buffers(values, fields)
 
 
 def _word_values(problem: Problem, cpu: Cpu) -> int:
     """8-bit values are multiplied four at a time by VNNI, or else widened and multiplied in pairs, which is exact."""
-    if problem.src.dtype not in BYTES or cpu.isa == "generic":
+    if problem.src.dtype not in BYTES or isa_constant(cpu, "kMostWordValues") == 1:
         return 1
     has_plain_weights = problem.weights.dtype == INT8 and not problem.weights_adjustment
     return 4 if cpu.has_vnni and has_plain_weights and not problem.transposed else 2

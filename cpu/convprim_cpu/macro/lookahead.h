@@ -1,8 +1,8 @@
 // Fetching from memory while the microkernel works.
 #pragma once
 
-#include "convprim_cpu/tasks/patch.h"
 #include "convprim_cpu/micro/tiles.h"
+#include "convprim_cpu/tasks/patch.h"
 
 namespace convprim::CP_ISA {
 
@@ -16,11 +16,12 @@ class NextPatches {
     Site first{{patch.samples.first, channels.first}}, last{{patch.samples.end() - 1, channels.end() - 1}};
     for (int i = 0; i < 3; ++i)
       first.at[kDepth + i] = patch.axes[i].first, last.at[kDepth + i] = patch.axes[i].first + patch.axes[i].length - 1;
-    const int64_t start = first.offset_in(image), span = last.offset_in(image) - start, size = size_of(image.dtype);
-    if (span <= 0 || span > 2 * patch.pixels() * channels.count) return;
-    runs_[count_++] = {reinterpret_cast<intptr_t>(image.data) + start * size, span * size};
+    const int64_t start = first.offset_in(image), size = size_of(image.dtype);
+    const int64_t extent = last.offset_in(image) - start;
+    if (extent <= 0 || extent > 2 * patch.pixels() * channels.count) return;
+    runs_[count_++] = {reinterpret_cast<intptr_t>(image.data) + start * size, extent * size};
   }
-  void spread_over(int64_t steps) { ahead = fetching(nullptr, runs_[0].count + runs_[1].count, steps), move_on(); }
+  void pace_over(int64_t steps) { ahead = fetching(nullptr, runs_[0].count + runs_[1].count, steps), move_on(); }
   // After each tile.
   void move_on() {
     if (reinterpret_cast<intptr_t>(ahead.next) < end_) return;
@@ -34,6 +35,8 @@ class NextPatches {
   intptr_t end_ = 0;
 };
 
+constexpr int kMostInnerPanels = 64;  // that take turns
+
 // Where a tile's panels take turns, memory is touched in too odd an order for the processor to follow. So each turn
 // asks for a share of what a later tile will be the first to touch.
 class NextTiles {
@@ -44,7 +47,8 @@ class NextTiles {
   void add(const void* base, int64_t Row::* offset, int64_t value_bytes, int64_t tile_values, int64_t turns) {
     constexpr int64_t kMostLines = 64;
     const int64_t lines = lesser(ceil_div(tile_values * value_bytes, kLineBytes * turns), kMostLines);
-    streams_[count_++] = {static_cast<const char*>(base), nullptr, offset, value_bytes, lines};
+    const char* start = static_cast<const char*>(base);
+    streams_[count_++] = {.base = start, .next = nullptr, .offset = offset, .value_bytes = value_bytes, .lines = lines};
   }
   void aim_at(const Row& row) {
     for (Stream* own = streams_; own < streams_ + count_; ++own)

@@ -1,10 +1,11 @@
 """How the microkernel's panels cover a problem's outputs, as in micro/panels.h."""
 
 from convprim_conf.planning import Cpu, PackedFormat, require
-from convprim_conf.problem import FLOATS, Problem, ceil_div, nbytes, round_up
+from convprim_conf.problem import Problem, ceil_div, nbytes, round_up
 from convprim_conf.runtime import WORKING_BYTES
-from convprim_cpu.micro.tiles import DOT_VECTORS, Form, step_cycles
-from convprim_cpu.tasks.method import Method
+from convprim_cpu.isa import isa_constant
+from convprim_cpu.micro.tiles import step_cycles
+from convprim_cpu.tasks.method import Form, Method
 
 SLICE_BYTES = 512  # of each pixel, that a task copies for thin groups
 
@@ -14,14 +15,12 @@ class PanelMethod(Method):
         super().__init__(problem, cpu)
         self.form = form
         # Whether each input of a group is copied out to the lanes of its outputs.
-        self.spreads = form == "lanewise" and self.inputs * self.outputs > 1
-        self.is_thin = form in ("lanewise", "crossed")
-        self.has_nine_taps = form == "lanewise" and not self.spreads and _has_nine_taps(problem)
-        self.takes_strips &= not self.has_nine_taps
+        self.replicates = form == "lanewise" and self.inputs * self.outputs > 1
+        self.is_thin = form in ("lanewise", "shuffled")
         if self.is_thin:
             self.groups, self.outputs, self.splits_inputs = 1, self.groups * self.outputs, False
         self.vector_outputs = 1 if form == "dot" else self.lanes
-        self.width = {"dot": DOT_VECTORS[cpu.isa], "crossed": self.lanes}.get(form, self.width)
+        self.width = {"dot": isa_constant(cpu, "kDotVectors"), "shuffled": self.lanes}.get(form, self.width)
         if form == "repeated":
             self.input_unit = self.width // round_up(self.outputs, self.lanes)
             self.width //= self.input_unit
@@ -29,7 +28,7 @@ class PanelMethod(Method):
     def panels_format(self, tap_steps: int, sections: int = 1) -> PackedFormat:
         g, problem = self.g, self.problem
         vectors = self.groups * ceil_div(self.outputs, self.vector_outputs) * g.tap_count * tap_steps
-        size = vectors * self.cpu.vector_bytes
+        size = vectors * self.vector_bytes
         require(
             size <= problem.wide_weight_bytes + WORKING_BYTES // 2,
             "padding these narrow groups to whole vectors would take too much memory",
@@ -40,7 +39,7 @@ class PanelMethod(Method):
             name += f" in {sections} sections"
         return PackedFormat(name + problem.weights_adjustment, size + sum_bytes, holds_zero_point=self.word_values < 4)
 
-    def spread_inputs(self, outputs: int) -> int:
+    def replicated_inputs(self, outputs: int) -> int:
         """The most that so many lanes read."""
         in_group = self.problem.gemm_channels[1]
         return min(self.g.groups, ceil_div(outputs, in_group) + (self.lanes % in_group > 0)) * self.inputs
@@ -50,8 +49,8 @@ class PanelMethod(Method):
         whole, rest = divmod(vectors, in_panel)
         rates = self.rates
         row = whole * step_cycles(self.form, in_panel, rates) + (rest > 0) * step_cycles(self.form, rest, rates)
-        if self.form == "crossed":
-            row = vectors * rates.crossed_product_cycles
+        if self.form == "shuffled":
+            row = vectors * rates.shuffled_product_cycles
         if self.form == "repeated":
             row = step_cycles(self.form, vectors * self.input_unit, rates) / self.input_unit
         return self.g.y_pixels * self.g.tap_count * self.groups * tap_steps * row
@@ -61,15 +60,9 @@ class PanelMethod(Method):
             return 0
         return self.out_copy_cycles() + self.all_pixels * self.rates.copy_pixel_cycles
 
-    def spread_cycles(self) -> float:
+    def replication_cycles(self) -> float:
         pixels = nbytes(self.image) // (self.image.dtype.itemsize * self.g.groups * self.inputs)
-        by_vector = self.cpu.isa != "generic" and self.itemsize == 4 and self.inputs <= self.problem.gemm_channels[1]
-        each = self.rates.spread_cycles[0] / self.lanes if by_vector else self.rates.spread_cycles[1]
-        return self.spreads * pixels * self.inputs * self.outputs * each * (1 + self.for_weights)
-
-
-def _has_nine_taps(problem: Problem) -> bool:
-    """Whether depthwise/nine_taps.h takes this depthwise layer."""
-    g = problem.geometry
-    is_plain = len(problem.src.shape) == 4 and g.taps == (1, 3, 3) and g.dilation == (1, 1, 1)
-    return is_plain and g.stride[2] <= 2 and not problem.has_phases and problem.src.dtype in FLOATS
+        permutes = isa_constant(self.cpu, "kMostShuffled") > 1
+        by_vector = permutes and self.itemsize == 4 and self.inputs <= self.problem.gemm_channels[1]
+        each = self.rates.replication_cycles[0] / self.lanes if by_vector else self.rates.replication_cycles[1]
+        return self.replicates * pixels * self.inputs * self.outputs * each * (1 + self.for_weights)

@@ -1,20 +1,13 @@
 // The register tile of cpu:direct, cpu:winograd and cpu:im2col.
 #pragma once
 
-#include "convprim_cpu/runtime/library.h"
-#include "convprim_cpu/isa/crossing.h"
+#include "convprim_cpu/micro/shuffled.h"
+#include "convprim_cpu/tasks/conf.h"
 
 namespace convprim::CP_ISA {
 
-constexpr int kTileRows = CP_TILE_ROWS;
-// tiles.py plans with the same numbers of vectors.
-constexpr int kTileVectors = kVectorBytes == 64 ? 4 : 2;
-constexpr int kDotVectors = kVectorBytes == 64 ? 4 : 3, kMostSums = kTileRows * kTileVectors;
-template <class T>
-constexpr int kPanelWidth = kTileVectors * kLanes<T>;
+constexpr int kTileRows = 6, kMostSums = kTileRows * kTileVectors;
 
-// Whether the outputs of all groups lie along the lanes, as if they were one group's.
-constexpr bool is_thin(cp_form form) { return form == CP_LANEWISE || form == CP_CROSSED; }
 constexpr bool repeats(cp_form form) { return form == CP_REPEATED || form == CP_REPEATED_WEIGHTS; }
 
 // Every row moves on by the same step, and so does the panel.
@@ -61,9 +54,9 @@ CP_INLINE Vector<T> row_of(const T* row) {
 
 template <cp_form kForm, int kWordValues, class T>
 CP_INLINE Vector<T> column_of(const T* panel, int vector) {
-  if constexpr (kForm == CP_CROSSED_WEIGHTS || kForm == CP_REPEATED_WEIGHTS) {
+  if constexpr (kForm == CP_SHUFFLED_WEIGHTS || kForm == CP_REPEATED_WEIGHTS) {
     constexpr int kStored = repeats(kForm) ? kTileVectors / kWordValues : 1;
-    return crossed(load(panel + vector % kStored * kLanes<T>), vector / kStored);
+    return butterfly(load(panel + vector % kStored * kLanes<T>), vector / kStored);
   } else {
     return load(panel + vector * kLanes<T>);
   }
@@ -74,13 +67,13 @@ CP_INLINE Vector<T> column_of(const T* panel, int vector) {
 // - CP_BROADCAST: one value, for all lanes.
 // - CP_LANEWISE: a vector for each of the panel's.
 // - CP_DOT: one vector for all of them. Each vector of sums is one output.
-// - CP_CROSSED: the same, for groups of kVectors channels. The panel and the sums are crossed, as in crossing.h.
-// - CP_REPEATED: kWordValues floats, repeated along the lanes, and crossed too. It gives a narrow panel a full tile.
-// - CP_CROSSED_WEIGHTS and CP_REPEATED_WEIGHTS: the same for backward-weights, where the panel is y as it comes.
+// - CP_SHUFFLED: the same, for groups of kVectors channels. The panel and the sums are shuffled, as in shuffled.h.
+// - CP_REPEATED: kWordValues floats, repeated along the lanes, and shuffled too. It gives a narrow panel a full tile.
+// - CP_SHUFFLED_WEIGHTS and CP_REPEATED_WEIGHTS: the same for backward-weights, where the panel is y as it comes.
 template <cp_form kForm, int kWordValues, class T, int kRows, int kVectors>
 CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&rows)[kRows], int64_t at, const T* panel) {
   constexpr int kPrefetchValues = 1024 / sizeof(T);
-  if constexpr (kForm >= CP_DOT && kRows <= kVectors + kVectorBytes / 32) {
+  if constexpr (kForm >= CP_DOT && kRows <= kVectors + kExtraRows) {
     // The registers can hold the shorter side.
     Vector<T> vectors[kRows];
     CP_UNROLL for (int r = 0; r < kRows; ++r) vectors[r] = row_of<kForm, kWordValues>(rows[r] + at);
@@ -92,12 +85,12 @@ CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&row
     Vector<T> columns[kVectors];
     CP_UNROLL for (int v = 0; v < kVectors; ++v) {
       columns[v] = column_of<kForm, kWordValues>(panel, v);
-      if (kVectorBytes == 64 && kForm == CP_BROADCAST) __builtin_prefetch(panel + v * kLanes<T> + kPrefetchValues);
+      if (kPrefetchesPanels && kForm == CP_BROADCAST) __builtin_prefetch(panel + v * kLanes<T> + kPrefetchValues);
     }
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       CP_UNROLL for (int v = 0; v < kVectors; ++v) {
         if constexpr (kForm == CP_LANEWISE) {
-          add_product<T>(sums[r][v], rows[r] + at + v * kLanes<T>, columns[v]);
+          add_product_from(sums[r][v], rows[r] + at + v * kLanes<T>, columns[v]);
         } else {
           add_product<kIsInteger<T> ? kWordValues : 1>(sums[r][v], row_of<kForm, kWordValues>(rows[r] + at),
                                                        columns[v]);

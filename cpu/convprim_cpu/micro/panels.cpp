@@ -1,8 +1,5 @@
 #include "convprim_cpu/micro/panels.h"
 
-#include "convprim_cpu/isa/copy_matrix.h"
-#include "convprim_cpu/runtime/thread_pool.h"
-
 namespace convprim::CP_ISA {
 namespace {
 
@@ -24,14 +21,14 @@ void for_each_weight(const Sweep& sweep, const Tensor& weights, Range channels, 
 }
 
 template <class Value>
-void pack_words(const cp_cpu_plan& plan, const Sweep& sweep, const Tensor& weights, const Panels<Integer>& panels,
+void pack_words(const cp_quant& quant, const Sweep& sweep, const Tensor& weights, const Panels<Integer>& panels,
                 const Panels<Integer>::Panel& panel, Integer* packed) {
   constexpr int kValues = sizeof(Integer) / sizeof(Value);
   const int64_t width = panel.vectors * kLanes<Integer>;
   Integer sums[kPanelWidth<Integer>] = {};
   for_each_weight<Integer>(
       sweep, weights, panel.channels, [&](int64_t tap, int64_t input, int64_t output, Integer weight) {
-        if (kValues < 4) weight -= weights_zero_point(plan.problem.quant, panel.channels.first + output);
+        if (kValues < 4) weight -= weights_zero_point(quant, panel.channels.first + output);
         Integer& word = packed[panel.offset + (tap * panels.steps + input / kValues) * width + output];
         word |= Integer(Value(weight)) << input % kValues * 8 * sizeof(Value);
         sums[output] += weight;
@@ -42,40 +39,14 @@ void pack_words(const cp_cpu_plan& plan, const Sweep& sweep, const Tensor& weigh
 }  // namespace
 
 template <class T>
-void copy_filters(const Sweep& sweep, const Tensor& filters, Range outputs, Range inputs, T* cells, int64_t tap_pitch,
-                  int64_t input_pitch) {
-  with_typed_data<T>(filters, [&](const auto* data) {
-    data += outputs.first * filters.stride[0];
-    const auto copy = [&](int64_t offset, int64_t rows, int64_t step, T* to, int64_t pitch) {
-      copy_matrix(matrix_at(data + offset, rows, outputs.count, step, filters.stride[0]),
-                  matrix_at(to, rows, outputs.count, pitch, 1));
-    };
-    // Where a filter's taps are adjacent, those are the runs to transpose. A reversed filter's run backwards.
-    const int64_t direction = sweep.backward ? -1 : 1, last = sweep.backward ? sweep.tap_count - 1 : 0;
-    if (sweep.tap_count > 1 && has_adjacent_taps(filters, sweep.taps, direction)) {
-      for (int64_t i = 0; i < inputs.count; ++i) {
-        copy((inputs.first + i) * filters.stride[kChannel] - last, sweep.tap_count, 1,
-             cells + i * input_pitch + last * tap_pitch, direction * tap_pitch);
-      }
-      return;
-    }
-    Site tap{{0, inputs.first}};
-    for (int64_t t = 0; t < sweep.tap_count; ++t, tap.advance(1, sweep.taps)) {
-      copy(tap.offset_in(filters), inputs.count, filters.stride[kChannel], cells + t * tap_pitch, input_pitch);
-    }
-  });
-}
-
-template <class T>
-void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
-  const cp_boxed_conf& conf = plan.boxed;
-  const Sweep sweep(plan.problem);
+void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed) {
+  const Sweep sweep(problem);
   const Panels<T> panels(sweep, conf, sweep.tap_count);
-  parallel_for(plan.threads, panels.groups * panels.per_group(), [&](int64_t task, int) {
+  parallel_for(conf.threads, panels.groups * panels.per_group(), [&](int64_t task, int) {
     const auto panel = panels.at(task / panels.per_group(), task % panels.per_group());
     const int64_t width = panel.vectors * kLanes<T>, tap_pitch = panels.steps * width;
     T* cells = packed + panel.offset;
-    const int64_t input_pitch = width / panels.crossings;
+    const int64_t input_pitch = width / panels.shuffle_factor;
     const bool has_one_group = conf.form == CP_BROADCAST || conf.form == CP_REPEATED;
     if (kIsInteger<T> || !has_one_group || panel.channels.count < input_pitch)
       __builtin_memset(cells, 0, panel.size * sizeof(T));
@@ -83,7 +54,7 @@ void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
       const auto pack = conf.word_values == 4   ? pack_words<uint8_t>
                         : conf.word_values == 2 ? pack_words<uint16_t>
                                                 : pack_words<Integer>;
-      pack(plan, sweep, weights, panels, panel, packed);
+      pack(problem.quant, sweep, weights, panels, panel, packed);
     } else if (has_one_group) {
       const Range outputs{panel.channels.first - panel.group * sweep.outputs, panel.channels.count};
       for (int64_t section = 0; section < panels.sections; ++section) {
@@ -98,14 +69,12 @@ void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed) {
         cells[tap * tap_pitch + in_tap] = weight;
       });
     }
-    if (panels.crossings > 1) rearrange(Order::kCrossed, cells, panel.size, input_pitch, int(panels.crossings));
+    if (panels.shuffle_factor > 1)
+      rearrange(Order::kShuffled, cells, panel.size, input_pitch, int(panels.shuffle_factor));
   });
 }
 
-#define INSTANTIATE(T) template void pack_panels(const cp_cpu_plan&, const Tensor&, T*);
+#define INSTANTIATE(T) template void pack_panels(const cp_boxed_conf&, const cp_problem&, const Tensor&, T*);
 CP_FOR_REAL_TYPES(INSTANTIATE)
-#define INSTANTIATE_FLOATS(T) \
-  template void copy_filters(const Sweep&, const Tensor&, Range, Range, T*, int64_t, int64_t);
-CP_FOR_FLOAT_TYPES(INSTANTIATE_FLOATS)
 
 }  // namespace convprim::CP_ISA

@@ -1,18 +1,20 @@
 // Weights as the microkernel reads them: panels of [section][tap][step][vector].
 #pragma once
 
-#include "convprim_cpu/tasks/box.h"
 #include "convprim_cpu/micro/microkernel.h"
+#include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/tasks/box.h"
 
 namespace convprim::CP_ISA {
 
 // With CP_BROADCAST and CP_LANEWISE, a step is an input, or a word of them, and a lane is an output. With CP_DOT, a
-// lane is an input and a vector is an output. With CP_CROSSED and CP_REPEATED, a panel has one vector of outputs, and a
-// step is `crossings` inputs. A section is a share of the inputs whose weights stay in the cache. A group's last panel
-// has only the vectors that it needs, and spare lanes hold zeros.
+// lane is an input and a vector is an output. With CP_SHUFFLED and CP_REPEATED, a panel has one vector of outputs, and
+// a step is `shuffle_factor` inputs. A section is a share of the inputs whose weights stay in the cache. A group's last
+// panel has only the vectors that it needs, and spare lanes hold zeros.
 template <class T>
 struct Panels {
-  int64_t groups, outputs, vector_outputs = kLanes<T>, crossings = 1, width = kPanelWidth<T>, steps, taps, sections;
+  int64_t groups, outputs, vector_outputs = kLanes<T>, shuffle_factor = 1, width = kPanelWidth<T>, steps, taps,
+                           sections;
 
   Panels(const Sweep& sweep, const cp_boxed_conf& conf, int64_t taps)
       : groups(is_thin(conf.form) ? 1 : sweep.groups),
@@ -21,8 +23,9 @@ struct Panels {
         taps(taps),
         sections(conf.sections) {
     if (conf.form == CP_DOT) vector_outputs = 1, width = kDotVectors, steps = ceil_div(sweep.inputs, kLanes<T>);
-    if (conf.form == CP_CROSSED || conf.form == CP_REPEATED)
-      crossings = conf.form == CP_CROSSED ? sweep.inputs : kTileVectors, width = kLanes<T>, steps /= crossings;
+    if (conf.form == CP_SHUFFLED || conf.form == CP_REPEATED)
+      shuffle_factor = conf.form == CP_SHUFFLED ? sweep.inputs : kTileVectors, width = kLanes<T>,
+      steps /= shuffle_factor;
   }
 
   int64_t per_group() const { return ceil_div(outputs, width); }
@@ -36,33 +39,54 @@ struct Panels {
   };
   Panel at(int64_t group, int64_t index) const {
     const Range channels = Range{group * outputs, outputs}.block(index, width);
-    const int vectors = int(ceil_div(channels.count, vector_outputs) * crossings);
-    return {group, offset_of(group, index), vectors * kLanes<T> * steps * taps * sections, channels, vectors};
+    const int vectors = int(ceil_div(channels.count, vector_outputs) * shuffle_factor);
+    const int64_t size = vectors * kLanes<T> * steps * taps * sections;
+    return {.group = group, .offset = offset_of(group, index), .size = size, .channels = channels, .vectors = vectors};
+  }
+  Range channels(int64_t group, Range panels) const {
+    return {group * outputs + panels.first * width, lesser(panels.count * width, outputs - panels.first * width)};
+  }
+
+  // Calls body(box, groups, panels of each, worker) for the tasks of a forward or backward-data pass.
+  template <class Body>
+  void for_each_task(const Sweep& sweep, const cp_boxed_conf& conf, const Body& body) const {
+    const BoxGrid boxes{sweep.batch, sweep.out_size, conf.box};
+    const Range all_groups{0, groups}, all_panels{0, per_group()};
+    const int64_t panel_block = ceil_div(conf.output_block, width), panel_blocks = all_panels.blocks(panel_block);
+    const int64_t blocks = all_groups.blocks(conf.group_block) * panel_blocks;
+    parallel_for(conf.threads, boxes.count() * blocks, [&](int64_t task, int worker) {
+      body(boxes[task / blocks], all_groups.block(task % blocks / panel_blocks, conf.group_block),
+           all_panels.block(task % panel_blocks, panel_block), worker);
+    });
   }
 
  private:
   int64_t offset_of(int64_t group, int64_t index) const {
-    const int64_t vectors = (group * round_up(outputs, vector_outputs) + index * width) / vector_outputs * crossings;
+    const int64_t vectors =
+        (group * round_up(outputs, vector_outputs) + index * width) / vector_outputs * shuffle_factor;
     return vectors * kLanes<T> * steps * taps * sections;
   }
 };
 
 // Words of four bytes keep their zero point, and each output's sum follows the last panel.
 template <class T>
-void pack_panels(const cp_cpu_plan& plan, const Tensor& weights, T* packed);
+void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed);
 
 // The call's packed weights, or its plain ones packed into scratch.
 template <class T>
-const T* packed_weights(const cp_cpu_plan& plan, const Call& call,
-                        void (*pack)(const cp_cpu_plan&, const Tensor&, T*)) {
+const T* packed_weights(const cp_boxed_conf& conf, const Call& call,
+                        void (*pack)(const cp_boxed_conf&, const cp_problem&, const Tensor&, T*)) {
   if (call.packed) return static_cast<const T*>(call.data[CP_WEIGHTS]);
-  pack(plan, call.tensor(CP_WEIGHTS), call.region<T>(plan.boxed.weights));
-  return call.region<T>(plan.boxed.weights);
+  pack(conf, call.problem, call.tensor(CP_WEIGHTS), call.region<T>(conf.weights));
+  return call.region<T>(conf.weights);
 }
 
 // Copies some of one group's filters to [tap][input][output]. `outputs` and `inputs` count within the group.
 template <class T>
 void copy_filters(const Sweep& sweep, const Tensor& filters, Range outputs, Range inputs, T* cells, int64_t tap_pitch,
-                  int64_t input_pitch);
+                  int64_t input_pitch) {
+  sweep.for_each_matrix(filters, outputs, inputs, cells, tap_pitch, input_pitch,
+                        [](auto from, auto to) { copy_matrix(from, to); });
+}
 
 }  // namespace convprim::CP_ISA

@@ -1,10 +1,10 @@
 // The microkernel in every size, under up to four loops.
 #pragma once
 
-#include "convprim_cpu/tasks/long_sums.h"
-#include "convprim_cpu/micro/microkernel.h"
 #include "convprim_cpu/epilogue/target.h"
+#include "convprim_cpu/micro/microkernel.h"
 #include "convprim_cpu/runtime/signals.h"
+#include "convprim_cpu/tasks/long_sums.h"
 
 namespace convprim::CP_ISA {
 
@@ -54,7 +54,7 @@ class Tiles {
   int most_rows_;
 };
 
-// Spreads the fetching of `bytes` over `steps`.
+// Paces the fetching of `bytes` over `steps`.
 CP_INLINE Ahead fetching(const void* start, int64_t bytes, int64_t steps) {
   return {static_cast<const char*>(start), lesser<int64_t>(kVectorBytes, ceil_div(bytes, greater<int64_t>(steps, 1)))};
 }

@@ -4,15 +4,15 @@ import math
 
 from convprim_conf.planning import Cpu, PackedFormat, require
 from convprim_conf.problem import FLOATS, Box, Problem, round_up
-from convprim_conf.runtime import shared_size
+from convprim_cpu.isa import TRANSPOSED_SIDE
 from convprim_cpu.micro.tiles import SHORT_RUN
+from convprim_cpu.runtime.headers import constant
 from convprim_cpu.tasks.method import Buffers, Cut, Method
 
 MAX_CHANNELS = 8  # in a group, on the side that has fewer
-MOST_RUN_ROWS = shared_size("most_run_rows")
-TRANSPOSED_CHANNELS = 8  # that pass between planes and channels last together
-STAGED_PIXELS = 384  # of a row; whole runs of every length
-LEAST_SQUARE_VECTORS = shared_size("least_square_vectors")
+MOST_RUN_ROWS = constant("micro/runs.h", "kMostRunRows")
+STAGED_PIXELS = constant("rows/planes.h", "kStagedPixels")
+LEAST_SQUARE_VECTORS = constant("rows/planes.h", "kLeastSquareVectors")
 
 
 class Rows(Method):
@@ -26,7 +26,7 @@ class Rows(Method):
         self.unit = (1, 1 if self.for_weights else 2, run)
         if self.for_weights:
             self.width, self.columns, self.column_cost, self.input_cost = 1, self.outputs, 1, 1
-            # See row_products.cpp. Squares of taps load little, so their boxes may fill much of L2.
+            # See weights.cpp. Squares of taps load little, so their boxes may fill much of L2.
             has_squares = min(g.taps[1:]) >= 3 and self.steps[1] == g.dilation[1]
             self.pixels = (cpu.l2_bytes // 5 if has_squares else 2 * rates.l1_bytes) // self.itemsize
             is_by_squares = has_squares and math.prod(self.size) >= LEAST_SQUARE_VECTORS * self.lanes
@@ -53,14 +53,13 @@ class Rows(Method):
     def buffers(self, cut: Cut) -> Buffers:
         box = self._widened(cut.box)
         values = {"patch": self.slab_values(self.patch_pixels(box), cut.inputs, 1)}
-        channels = min(cut.outputs, TRANSPOSED_CHANNELS) if self.problem.channels_last else 1
+        channels = min(cut.outputs, TRANSPOSED_SIDE) if self.problem.channels_last else 1
         pitch = min(box[3], STAGED_PIXELS)
         if self.for_weights:
             values["y_patch"] = self.slab_values(math.prod(box), channels, 1)
         else:
             values["staged"] = MOST_RUN_ROWS * channels * pitch
-        always = {name: count * self.itemsize for name, count in values.items()}
-        return Buffers(always, {}, {"staged_panels": channels, "staged_pitch": pitch})
+        return Buffers(values, {"staged_panels": channels, "staged_pitch": pitch})
 
 
 def method(problem: Problem, cpu: Cpu) -> Method:

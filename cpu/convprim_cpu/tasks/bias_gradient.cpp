@@ -1,8 +1,9 @@
-#include "convprim_cpu/tasks/bias_gradient.h"
-
-#include "convprim_cpu/isa/convert.h"
-#include "convprim_cpu/gemm/im2col.h"
+// The bias gradient, which every implementation of backward-weights sums the same way.
+#include "convprim_cpu/runtime/kernel.h"
+#include "convprim_cpu/runtime/library.h"
 #include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/tasks/im2col.h"
+#include "convprim_cpu/tasks/long_sums.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -28,12 +29,11 @@ Complex<double> widest(Complex<Real> value) {
   return value;
 }
 
-}  // namespace
-
 template <class T>
 void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
   constexpr int kBlock = kIsComplex<T> ? 32 : 64;
   using Sum = decltype(widest(T{}));
+  static_assert(sizeof(Sum) <= kBiasSumBytes);
   const cp_geometry& geometry = plan.problem.geometry;
   const bool transposed = plan.problem.transposed;
   const int64_t channels = geometry.groups * (transposed ? geometry.x_channels : geometry.y_channels);
@@ -46,7 +46,7 @@ void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
     Sum* own = sums + part * channels;
     for (int64_t channel = 0; channel < channels; ++channel) own[channel] = 0;
     T buffer[kBlock * kBlock];
-    for_each_block(Range{0, geometry.batch * volume(window.grid)}.part(part, parts), kBlock, [&](Range pixels) {
+    for_each_block(Range{0, geometry.batch * volume(window.y_size)}.part(part, parts), kBlock, [&](Range pixels) {
       for_each_block({0, channels}, kBlock, [&](Range columns) {
         add_column_sums(gather(grad_dst, window, pixels, columns, buffer), own + columns.first);
       });
@@ -60,7 +60,9 @@ void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
   });
 }
 
-#define INSTANTIATE(T) template void bias_gradient<T>(const cp_cpu_plan&, const Call&);
-CP_FOR_INEXACT_TYPES(INSTANTIATE)
+}  // namespace
+
+#define EXPORT(T) CP_KERNEL(bias_gradient, T, bias_gradient<T>, no_packing)
+CP_FOR_INEXACT_TYPES(EXPORT)
 
 }  // namespace convprim::CP_ISA

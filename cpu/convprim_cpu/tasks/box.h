@@ -1,10 +1,14 @@
 // Boxes of pixels, and the window that an image pass slides over them.
 #pragma once
 
-#include "convprim_cpu/runtime/library.h"
+#include "convprim_cpu/isa/matrix.h"
+#include "convprim_cpu/tasks/conf.h"
 #include "convprim_cpu/tasks/index.h"
 
 namespace convprim::CP_ISA {
+
+// Whether the outputs of all groups lie along the lanes, as if they were one group's.
+constexpr bool is_thin(cp_form form) { return form == CP_LANEWISE || form == CP_SHUFFLED; }
 
 struct Box {
   Range samples, at[3];
@@ -63,10 +67,11 @@ struct Sweep {
     inputs = input_side(problem).channels;
     outputs = output_side(problem).channels, out_size = output_side(problem).size;
     for (int i = 0; i < 3; ++i) {
-      const int64_t reach = (taps[i] - 1) * g.dilation[i];
-      axes[i] = backward
-                    ? WindowAxis{1, g.stride[i], reach - g.pad[i], g.dilation[i], taps[i], {0, g.y_size[i]}}
-                    : WindowAxis{g.stride[i], 1, g.pad[i], g.dilation[i], taps[i], {g.kept_first[i], g.kept_size[i]}};
+      WindowAxis& axis = axes[i];
+      axis.step = backward ? 1 : g.stride[i], axis.phases = backward ? g.stride[i] : 1;
+      axis.gap = g.dilation[i], axis.taps = taps[i];
+      axis.pad = backward ? (taps[i] - 1) * g.dilation[i] - g.pad[i] : g.pad[i];
+      axis.kept = backward ? Range{0, g.y_size[i]} : Range{g.kept_first[i], g.kept_size[i]};
     }
   }
 
@@ -83,6 +88,33 @@ struct Sweep {
       own.stride[kDepth + i] *= -1;
     }
     return own;
+  }
+
+  // Pairs some of such filters with a buffer of [tap][input][output]: calls body(matrix of filters, matrix of cells).
+  template <class T, class Body>
+  void for_each_matrix(const Tensor& filters, Range outputs, Range inputs, T* cells, int64_t tap_pitch,
+                       int64_t input_pitch, const Body& body) const {
+    with_typed_data<T>(filters, [&](auto* data) {
+      data += outputs.first * filters.stride[0] + inputs.first * filters.stride[kChannel];
+      const auto pair = [&](int64_t offset, int64_t rows, int64_t step, T* first, int64_t pitch) {
+        body(matrix_at(data + offset, rows, outputs.count, step, filters.stride[0]),
+             matrix_at(first, rows, outputs.count, pitch, 1));
+      };
+      // Where a filter's taps are adjacent, those are the runs to transpose. A reversed filter's run backwards.
+      const int64_t direction = backward ? -1 : 1, last = backward ? tap_count - 1 : 0;
+      const Tensor one_run = channels_last(nullptr, filters.dtype, direction, taps);
+      if (tap_count > 1 && same_strides(filters, one_run, {1, 1, taps[0], taps[1], taps[2]})) {
+        for (int64_t i = 0; i < inputs.count; ++i) {
+          pair(i * filters.stride[kChannel] - last, tap_count, 1, cells + i * input_pitch + last * tap_pitch,
+               direction * tap_pitch);
+        }
+        return;
+      }
+      Site tap{};
+      for (int64_t t = 0; t < tap_count; ++t, tap.advance(1, taps)) {
+        pair(tap.offset_in(filters), inputs.count, filters.stride[kChannel], cells + t * tap_pitch, input_pitch);
+      }
+    });
   }
 };
 

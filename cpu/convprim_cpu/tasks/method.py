@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from convprim_conf.planning import Conf, Cpu, OverLimit, PackedFormat, require
 from convprim_conf.problem import Box, Problem, ceil_div, even_block, nbytes, round_up
 from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book
-from convprim_cpu.micro.tiles import LINE_BYTES, TILE_VECTORS, Form
+from convprim_cpu.isa import LINE_BYTES, TRANSPOSED_SIDE, isa_constant
 from convprim_cpu.rates import rates_of
-from convprim_cpu.tasks.bias_gradient import plan_bias_gradient
-from convprim_cpu.tasks.long_sums import totals_bytes
+from convprim_cpu.tasks.long_sums import plan_bias_gradient, totals_bytes
 
+Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "shuffled", "repeated"]  # see micro/microkernel.h
 # Whether a task reads the image where it is, or copies what it needs without or with the padding.
 Copy: TypeAlias = Literal["in_place", "clipped", "padded"]
 
@@ -55,31 +55,27 @@ class ConvBoxedConf(Conf):
     staged_pitch: int = field(default=0, repr=False)
     staged_panels: int = field(default=0, repr=False)  # that pass through a buffer together; cpu:rows counts channels
     looks_ahead: bool = field(default=False, repr=False)
-    has_nine_taps: bool = field(default=False, repr=False)
     # Backward-weights spares the copy of an image that has adjacent channels of the right type.
-    x_in_place: bool = field(default=False, repr=False)
-    y_in_place: bool = field(default=False, repr=False)
+    x_in_place: bool = field(repr=False)
+    y_in_place: bool = field(repr=False)
     kernel: str = field(repr=False)
     inner_panels: int = field(default=0, repr=False)  # that take turns on one tile of pixels
-    sections: int = field(default=1, repr=False)  # of the inputs, that pass over a box one after the other
+    sections: int = field(repr=False)  # of the inputs, that pass over a box one after the other
 
 
 class Buffers(NamedTuple):
-    """Each thread's, in bytes."""
-
-    always: dict[str, int]
-    strided: dict[str, int]
-    fields: dict[str, Any]
+    values: dict[str, int]  # of the type that sums run in, for each thread
+    fields: dict[str, Any]  # of the conf, where they depend on the cut
 
 
 class Method(ABC):
     """One way to run a pass. Subclasses say what size of task suits them, and what it needs and costs."""
 
-    kernel = "direct"  # the native code that runs it
+    kernel = "direct"  # the CP_KERNEL that runs it, less "_image" or "_weights"
     form: Form = "broadcast"
     copy: Copy = "padded"
-    x_in_place = False  # of backward-weights, where `copy` says how the padding is treated
-    word_values = 1
+    x_in_place = y_in_place = False  # of backward-weights, where `copy` says how the padding is treated
+    word_values = sections = 1
     input_unit = 1  # a task's inputs are a multiple of this
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these
     joins_samples = joins_groups = takes_strips = splits_inputs = carries_sums = True
@@ -96,9 +92,9 @@ class Method(ABC):
         self.g = g = problem.geometry
         self.backward, self.for_weights = problem.kernel_pass == "backward_data", problem.pass_ == "backward_weights"
         require(not self.backward or g.padding_mode == "zeros", "takes backward-data only with zero padding")
-        self.itemsize = problem.wide.itemsize
-        self.lanes = cpu.vector_bytes // self.itemsize
-        self.width = TILE_VECTORS[cpu.isa] * self.lanes  # of a panel
+        self.itemsize, self.vector_bytes = problem.wide.itemsize, isa_constant(cpu, "kVectorBytes")
+        self.lanes = self.vector_bytes // self.itemsize
+        self.width = isa_constant(cpu, "kTileVectors") * self.lanes  # of a panel
         self.groups, (self.inputs, self.outputs) = g.groups, problem.gemm_channels
         self.image, self.out = (problem.y, problem.x) if self.backward else (problem.x, problem.y)
         self.size, self.image_size = (g.x_size, g.y_size) if self.backward else (g.y_size, g.x_size)
@@ -158,10 +154,10 @@ class Method(ABC):
 
     def _copy_cycles(self, spec_bytes: int, channels: int) -> float:
         """To copy an image of this size to or from channels last."""
-        values = spec_bytes / self.image.dtype.itemsize
+        values, rates = spec_bytes / self.image.dtype.itemsize, self.rates
         if self.problem.channels_last or channels == 1:
-            return values * self.itemsize * self.rates.copy_byte_cycles
-        return values * (self.rates.transpose_value_cycles if channels >= 8 else self.rates.strided_value_cycles)
+            return values * self.itemsize * rates.copy_byte_cycles
+        return values * (rates.transpose_value_cycles if channels >= TRANSPOSED_SIDE else rates.strided_value_cycles)
 
     def memory_cycles(self) -> float:
         return (self.problem.image_bytes + nbytes(self.problem.weights)) * self.rates.memory_byte_cycles
@@ -218,13 +214,15 @@ class Method(ABC):
             bias_parts=bias_parts,
             panel_width=self.width,
             kernel=self.kernel,
+            x_in_place=self.x_in_place,
+            y_in_place=self.y_in_place,
+            sections=self.sections,
             **buffers.fields,
         )
 
     def _book(self, cut: Cut, buffers: Buffers, threads: int, tasks: int, bias_bytes: int) -> Scratch:
-        always, strided = (
-            {name: threads * round_up(size, ALIGNMENT) for name, size in tier.items()} for tier in buffers[:2]
-        )
+        always = {name: threads * round_up(count * self.itemsize, ALIGNMENT) for name, count in buffers.values.items()}
+        strided = {"patch": always.pop("patch")} if self.copy == "in_place" else {}
         always["tables"] = self.table_bytes
         if self.for_weights:
             sums = cut.groups * round_up(cut.outputs, self.width) * self.g.tap_count * cut.inputs * self.itemsize
@@ -234,20 +232,16 @@ class Method(ABC):
                 "totals": threads * round_up(totals, ALIGNMENT),
                 "bias_sums": bias_bytes,
             }
-        return book(
-            always, unpacked={"weights": self.packed_format.nbytes if self.packed_format else 0}, strided=strided
-        )
+        unpacked = {"weights": self.packed_format.nbytes} if self.packed_format else {}
+        return book(always, unpacked=unpacked, strided=strided)
 
     def _search(self, threads: int, lean: int) -> tuple[Cut, int, float, float]:
         """Makes the tasks smaller, where that costs least, for as long as the threads are uneven."""
         box_pixels = max(1, self.pixels >> 2 * lean)
         pixels = max(1, self.all_pixels if self.for_weights else min(box_pixels, self.all_pixels))
         columns = max(1, min(self.columns >> lean, self.groups * self.outputs))
-        inputs = (
-            max(1, min(self.most_inputs >> lean, self.inputs))
-            if self.for_weights and self.splits_inputs
-            else self.inputs
-        )
+        splits_inputs = self.for_weights and self.splits_inputs
+        inputs = max(1, min(self.most_inputs >> lean, self.inputs)) if splits_inputs else self.inputs
         splits_pixels = not self.for_weights or lean <= LEAN_LEVELS_WITH_PARTS
         unavoidable = (
             self.pixel_cost / max(self.all_pixels, 1)
@@ -266,7 +260,7 @@ class Method(ABC):
             can_shrink = (
                 splits_pixels and pixels > 1,
                 cut.groups > 1 or columns > self.width,
-                self.for_weights and self.splits_inputs and inputs > 8,
+                splits_inputs and inputs > 8,
             )
             if imbalance + lateness <= GOOD_BALANCE or not any(can_shrink):
                 break
@@ -330,11 +324,6 @@ class Method(ABC):
             # A part's boxes are of all sizes, but it may begin and end with large ones.
             count, mean = ceil_div(boxes, cut.parts), self.all_pixels / boxes
             pixels = min(self.all_pixels, count * pixels, int(count * mean + 4 * (pixels - mean)))
-        share = (
-            pixels
-            * cut.groups
-            * cut.inputs
-            * cut.outputs
-            / (max(self.all_pixels, 1) * self.groups * self.inputs * self.outputs)
-        )
+        all_work = max(self.all_pixels, 1) * self.groups * self.inputs * self.outputs
+        share = pixels * cut.groups * cut.inputs * cut.outputs / all_work
         return tasks, max(1.0, min(ceil_div(tasks, threads) * threads * share, 1 + (threads - 1) * share)), pixels

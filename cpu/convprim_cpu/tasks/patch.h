@@ -2,7 +2,6 @@
 #pragma once
 
 #include "convprim_cpu/tasks/box.h"
-#include "convprim_cpu/isa/numbers.h"
 
 namespace convprim::CP_ISA {
 

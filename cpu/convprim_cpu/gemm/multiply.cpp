@@ -1,6 +1,5 @@
-#include "convprim_cpu/gemm/matrix.h"
-
-#include "convprim_cpu/isa/copy_matrix.h"
+// The product of two matrices, by BLAS or else by the microkernel.
+#include "convprim_cpu/gemm/gemm.h"
 #include "convprim_cpu/micro/tiles.h"
 
 namespace convprim::CP_ISA {
@@ -60,7 +59,7 @@ void multiply_panel(const Matrix<T>& a, const Matrix<T>& panel, const Matrix<T>&
   Ahead ahead = fetching(tile, 0, 1);
   for_each_block({0, c.rows}, kTileRows / kParts, [&](Range own) {
     Part* out = parts(is_staged ? tile[0] : c.at(own.first, 0));
-    const Target<Part> target{out, nullptr, add && !is_staged ? out : nullptr};
+    const auto target = Target<Part>::summing(out, add && !is_staged);
     tiles.run(parts(a.at(own.first, 0)), rows, int(own.count) * kParts, parts(panel.data), loops, target, ahead);
     for (int64_t r = 0; is_staged && r < own.count; ++r) {
       T *sums = tile[r * kParts], *row = c.at(own.first + r, 0);
@@ -94,7 +93,7 @@ void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<
   // Columns of a that lie far apart would crowd into a few sets of the cache.
   const bool copies_a = a_block && a.row_stride == 1 && a.column_stride > kCopiedRows && c.columns > kWidth;
   const bool has_few_rows = c.rows <= kTileRows && b.column_stride == 1;
-  static_assert(kDepth * kCopiedRows * sizeof(T) <= CP_A_BLOCK_BYTES);
+  static_assert(kDepth * kCopiedRows * sizeof(T) <= kABlockBytes);
   alignas(64) T b_panel[kDepth * kWidth];
 
   for_each_block({0, c.rows}, copies_a ? kCopiedRows : kRowsInPlace, [&](Range rows) {
@@ -124,20 +123,20 @@ void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<
 }  // namespace
 
 template <class T>
-void Multiplier::multiply(int thread, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add) const {
+void GemmPass::multiply(int thread, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add) const {
   if (c.rows == 0 || c.columns == 0) return;
   if (!c.is_row_major()) return multiply(thread, b.transposed(), a.transposed(), c.transposed(), add);
   checkpoint();
   const int64_t c_leading = as_operand(c).leading;
   if (blas_.gemm(kDtype<T>, c.rows, c.columns, a.columns, as_operand(a), as_operand(b), c.data, c_leading, add)) return;
-  T* a_block = call_.region<T>(plan_.gemm.a_block, thread, plan_.threads);
+  T* a_block = call_.region<T>(conf_.a_block, thread, conf_.threads);
   // A matrix that meets one vector is read just once, so it goes where it needs no copy.
   const bool turns = (c.rows == 1 && b.column_stride != 1) || (c.columns == 1 && a.column_stride != 1);
   if (turns) return multiply_in_registers(b.transposed(), a.transposed(), c.transposed(), add, a_block);
   multiply_in_registers(a, b, c, add, a_block);
 }
 
-#define INSTANTIATE(T) template void Multiplier::multiply(int, Matrix<T>, Matrix<T>, Matrix<T>, bool) const;
+#define INSTANTIATE(T) template void GemmPass::multiply(int, Matrix<T>, Matrix<T>, Matrix<T>, bool) const;
 CP_FOR_WIDE_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

@@ -1,10 +1,32 @@
-// Copies between matrices of any types and strides.
+// Strided matrices, and copies between those of any types.
 #pragma once
 
-#include "convprim_cpu/gemm/matrix.h"
 #include "convprim_cpu/isa/convert.h"
 
 namespace convprim::CP_ISA {
+
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t rows, columns, row_stride, column_stride;
+
+  static Matrix dense(T* data, int64_t rows, int64_t columns, bool row_major) {
+    return {data, rows, columns, row_major ? columns : 1, row_major ? 1 : rows};
+  }
+  T* at(int64_t row, int64_t column) const { return data + row * row_stride + column * column_stride; }
+  Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+  Matrix take_rows(int64_t first, int64_t count) const {
+    return {at(first, 0), count, columns, row_stride, column_stride};
+  }
+  Matrix take_columns(int64_t first, int64_t count) const { return transposed().take_rows(first, count).transposed(); }
+  bool is_row_major() const { return (columns == 1 || column_stride == 1) && (rows == 1 || row_stride >= columns); }
+  bool suits_blas() const { return is_row_major() || transposed().is_row_major(); }
+};
+
+template <class T>
+CP_INLINE Matrix<T> matrix_at(T* data, int64_t rows, int64_t columns, int64_t row_stride, int64_t column_stride) {
+  return {data, rows, columns, row_stride, column_stride};
+}
 
 constexpr int kTransposedSide = 8;
 
@@ -14,23 +36,6 @@ CP_INLINE void transpose_block(const From* from, int64_t from_pitch, To* to, int
     for (int j = 0; j < kTransposedSide; ++j) to[i * to_pitch + j] = To(from[j * from_pitch + i]);
   }
 }
-
-#if defined(__AVX2__)
-CP_INLINE void transpose_block(const float* from, int64_t from_pitch, float* to, int64_t to_pitch) {
-  // The loads swap the halves, which leaves two 4 x 4 blocks side by side.
-  CP_UNROLL for (int half = 0; half < 2; ++half, from += 4, to += 4 * to_pitch) {
-    __m256 lines[4];
-    CP_UNROLL for (int i = 0; i < 4; ++i) lines[i] =
-        _mm256_set_m128(_mm_loadu_ps(from + (4 + i) * from_pitch), _mm_loadu_ps(from + i * from_pitch));
-    const __m256 low[] = {_mm256_unpacklo_ps(lines[0], lines[1]), _mm256_unpacklo_ps(lines[2], lines[3])};
-    const __m256 high[] = {_mm256_unpackhi_ps(lines[0], lines[1]), _mm256_unpackhi_ps(lines[2], lines[3])};
-    _mm256_storeu_ps(to, _mm256_shuffle_ps(low[0], low[1], 0x44));
-    _mm256_storeu_ps(to + to_pitch, _mm256_shuffle_ps(low[0], low[1], 0xee));
-    _mm256_storeu_ps(to + 2 * to_pitch, _mm256_shuffle_ps(high[0], high[1], 0x44));
-    _mm256_storeu_ps(to + 3 * to_pitch, _mm256_shuffle_ps(high[0], high[1], 0xee));
-  }
-}
-#endif
 
 // Both sides must be at least a block. The last blocks overlap the ones before.
 template <class From, class To>
@@ -95,11 +100,6 @@ __attribute__((noinline)) void copy_matrix(Matrix<From> from, Matrix<To> to) {
       copy_run(from.at(row, 0), from.column_stride, to.at(row, 0), to.column_stride, to.columns);
     }
   }
-}
-
-template <class T>
-CP_INLINE Matrix<T> matrix_at(T* data, int64_t rows, int64_t columns, int64_t row_stride, int64_t column_stride) {
-  return {data, rows, columns, row_stride, column_stride};
 }
 
 }  // namespace convprim::CP_ISA
