@@ -15,10 +15,6 @@ class Cpu:
     l2_bytes: int
     has_vnni: bool = False
 
-    @property
-    def vector_bytes(self) -> int:
-        return {"generic": 16, "avx2": 32, "avx512": 64}[self.isa]
-
 
 @dataclass(frozen=True)
 class Gpu:

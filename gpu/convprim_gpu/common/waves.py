@@ -9,9 +9,9 @@ def waves_of(blocks: int, gpu: Gpu) -> int:
     return ceil_div(blocks, gpu.multiprocessors)
 
 
-def splits_to_fill(waves: int, tiles: int, most: int, gpu: Gpu) -> int:
-    """Into how many parts each tile may be split without starting another wave."""
-    return max(1, min(most, waves * gpu.multiprocessors // max(tiles, 1)))
+def splits_to_fill(waves: int, tiles: int, most: int, gpu: Gpu, *, overfills: bool = False) -> int:
+    """Into how many parts each tile is split: without starting another wave, or else without leaving one short."""
+    return max(1, min(most, (waves * gpu.multiprocessors + overfills * (tiles - 1)) // max(tiles, 1)))
 
 
 def reducing_seconds(partial_bytes: float, gpu: Gpu, passes: float | None = None) -> float:

@@ -150,7 +150,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
         part_bytes, lanes = problem.wide_weight_bytes, 32 if near_blocks == 1 else 1
         part_threads = out_blocks * walk.lines(block) * lanes
         most = min(threads // out_blocks // lanes, (room - bias_bytes) // part_bytes)
-        parts = splits_to_fill(THREADS_PER_MULTIPROCESSOR, part_threads, most, gpu)
+        parts = splits_to_fill(THREADS_PER_MULTIPROCESSOR, part_threads, most, gpu, overfills=True)
         threads = parts * part_threads
         scratch = book({"partials": parts * part_bytes, "bias_sums": bias_bytes})
     else:

@@ -21,7 +21,7 @@ def plan_bias_gradient(problem: Problem, gpu: Gpu, room: int) -> tuple[int | Non
     part_bytes = channels * problem.wide.itemsize
     pixels = math.prod(problem.dst.shape) // channels
     most = min(ceil_div(pixels, LEAST_PIXELS), MAX_PARTS, room // 2 // part_bytes)
-    parts = splits_to_fill(CHANNELS_PER_MULTIPROCESSOR, channels, most, gpu)
+    parts = splits_to_fill(CHANNELS_PER_MULTIPROCESSOR, channels, most, gpu, overfills=True)
     return parts, parts * part_bytes
 
 
