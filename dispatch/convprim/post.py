@@ -5,42 +5,12 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from convprim_conf.problem import ArgumentError, arguments, dtypes
 from convprim_conf.problem.post_ops import PER, PostOp
 
-__all__ = [
-    "abs",
-    "add",
-    "clip",
-    "div",
-    "elu",
-    "exp",
-    "gelu",
-    "hardsigmoid",
-    "hardswish",
-    "leaky_relu",
-    "linear",
-    "log",
-    "maximum",
-    "minimum",
-    "mish",
-    "mul",
-    "pow",
-    "prelu",
-    "relu",
-    "round",
-    "sigmoid",
-    "silu",
-    "softplus",
-    "sqrt",
-    "square",
-    "sub",
-    "tanh",
-]
-
-
+__all__: list[str] = []  # `_post_op` adds each
 _OPERAND_TYPES = (*dtypes.FLOATS, *dtypes.BYTES, dtypes.INT32)
 _Maker = TypeVar("_Maker", bound=Callable[..., PostOp])
 _MEANINGS = {
@@ -65,10 +35,17 @@ _EXAMPLE = """Examples
 [{}]"""
 
 
+class _WithOperand(Protocol):
+    def __call__(
+        self, name: str, *, per: str = ..., scale: float = ..., zero_point: float = ..., dtype: Any = ...
+    ) -> PostOp: ...
+
+
 def _post_op(call: str, result: str) -> Callable[[_Maker], _Maker]:
     """Makes a function refuse unknown keywords, and completes its docstring with `call` as the example."""
 
     def complete(function: Any) -> Any:
+        __all__.append(function.__name__)
         known = inspect.signature(function).parameters
         if function.__doc__:  # python -OO drops it
             entries = "".join(f"{name}\n    {_MEANINGS[name]}\n" for name in known)
@@ -85,10 +62,44 @@ def _post_op(call: str, result: str) -> Callable[[_Maker], _Maker]:
     return complete
 
 
-@_post_op("relu()", "0.0, 0.5, 4.0")
-def relu() -> PostOp:
-    """max(x, 0). NaN stays NaN."""
-    return PostOp("relu")
+def _plain(kind: str, formula: str, result: str) -> Callable[[], PostOp]:
+    return _post_op(f"{kind}()", result)(_named(lambda: PostOp(kind), kind, formula))
+
+
+def _with_operand(kind: str, formula: str, result: str) -> _WithOperand:
+    def make(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
+        return _binary(kind, name, per, dtype, scale=scale, zero_point=zero_point)
+
+    summary = f"{formula}, where y is scale * (operands[name] - zero_point)."
+    return _post_op(f"{kind}('y', per='channel')", result)(_named(make, kind, summary))
+
+
+def _named(function: _Maker, name: str, summary: str) -> _Maker:
+    function.__name__, function.__qualname__, function.__doc__ = name, name, summary
+    return function
+
+
+relu = _plain("relu", "max(x, 0). NaN stays NaN.", "0.0, 0.5, 4.0")
+sigmoid = _plain("sigmoid", "1 / (1 + exp(-x)).", "0.12, 0.62, 0.98")
+tanh = _plain("tanh", "The hyperbolic tangent.", "-0.96, 0.46, 1.0")
+silu = _plain("silu", "x * sigmoid(x).", "-0.24, 0.31, 3.93")
+softplus = _plain("softplus", "log(1 + exp(x)), or x itself above 20.", "0.13, 0.97, 4.02")
+mish = _plain("mish", "x * tanh(softplus(x)).", "-0.25, 0.38, 4.0")
+hardswish = _plain("hardswish", "x * hardsigmoid(x).", "-0.33, 0.29, 4.0")
+hardsigmoid = _plain("hardsigmoid", "clip(x + 3, 0, 6) / 6.", "0.17, 0.58, 1.0")
+abs = _plain("abs", "|x|.", "2.0, 0.5, 4.0")
+exp = _plain("exp", "e to the x.", "0.14, 1.65, 54.6")
+log = _plain("log", "The natural logarithm.", "nan, -0.69, 1.39")
+sqrt = _plain("sqrt", "The square root.", "nan, 0.71, 2.0")
+square = _plain("square", "x * x.", "4.0, 0.25, 16.0")
+round = _plain("round", "To the nearest integer, halves to even.", "-2.0, 0.0, 4.0")
+
+add = _with_operand("add", "x + y", "0.0, 2.5, 6.0")
+sub = _with_operand("sub", "x - y", "-4.0, -1.5, 2.0")
+mul = _with_operand("mul", "x * y", "-4.0, 1.0, 8.0")
+div = _with_operand("div", "x / y", "-1.0, 0.25, 2.0")
+maximum = _with_operand("maximum", "The greater of x and y, or NaN if either is", "2.0, 2.0, 4.0")
+minimum = _with_operand("minimum", "The lesser of x and y, or NaN if either is", "-2.0, 0.5, 2.0")
 
 
 @_post_op("clip(0, 1)", "0.0, 0.5, 1.0")
@@ -105,84 +116,6 @@ def clip(min: float | None, max: float | None) -> PostOp:
 def linear(scale: float, shift: float = 0) -> PostOp:
     """scale * x + shift."""
     return _unary("linear", scale=scale, shift=shift)
-
-
-@_post_op("sigmoid()", "0.12, 0.62, 0.98")
-def sigmoid() -> PostOp:
-    """1 / (1 + exp(-x))."""
-    return PostOp("sigmoid")
-
-
-@_post_op("tanh()", "-0.96, 0.46, 1.0")
-def tanh() -> PostOp:
-    """The hyperbolic tangent."""
-    return PostOp("tanh")
-
-
-@_post_op("silu()", "-0.24, 0.31, 3.93")
-def silu() -> PostOp:
-    """x * sigmoid(x)."""
-    return PostOp("silu")
-
-
-@_post_op("softplus()", "0.13, 0.97, 4.02")
-def softplus() -> PostOp:
-    """log(1 + exp(x)), or x itself above 20."""
-    return PostOp("softplus")
-
-
-@_post_op("mish()", "-0.25, 0.38, 4.0")
-def mish() -> PostOp:
-    """x * tanh(softplus(x))."""
-    return PostOp("mish")
-
-
-@_post_op("hardswish()", "-0.33, 0.29, 4.0")
-def hardswish() -> PostOp:
-    """x * hardsigmoid(x)."""
-    return PostOp("hardswish")
-
-
-@_post_op("hardsigmoid()", "0.17, 0.58, 1.0")
-def hardsigmoid() -> PostOp:
-    """clip(x + 3, 0, 6) / 6."""
-    return PostOp("hardsigmoid")
-
-
-@_post_op("abs()", "2.0, 0.5, 4.0")
-def abs() -> PostOp:
-    """|x|."""
-    return PostOp("abs")
-
-
-@_post_op("exp()", "0.14, 1.65, 54.6")
-def exp() -> PostOp:
-    """e to the x."""
-    return PostOp("exp")
-
-
-@_post_op("log()", "nan, -0.69, 1.39")
-def log() -> PostOp:
-    """The natural logarithm."""
-    return PostOp("log")
-
-
-@_post_op("sqrt()", "nan, 0.71, 2.0")
-def sqrt() -> PostOp:
-    """The square root."""
-    return PostOp("sqrt")
-
-
-@_post_op("square()", "4.0, 0.25, 16.0")
-def square() -> PostOp:
-    """x * x."""
-    return PostOp("square")
-
-
-@_post_op("round()", "-2.0, 0.0, 4.0")
-def round() -> PostOp:
-    """To the nearest integer, halves to even."""
-    return PostOp("round")
 
 
 @_post_op("leaky_relu(0.1)", "-0.2, 0.5, 4.0")
@@ -212,42 +145,6 @@ def pow(exponent: float) -> PostOp:
     return op
 
 
-@_post_op("add('y', per='channel')", "0.0, 2.5, 6.0")
-def add(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
-    """x + scale * (operands[name] - zero_point)."""
-    return _binary("add", name, per, dtype, scale=scale, zero_point=zero_point)
-
-
-@_post_op("sub('y', per='channel')", "-4.0, -1.5, 2.0")
-def sub(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
-    """x - scale * (operands[name] - zero_point)."""
-    return _binary("sub", name, per, dtype, scale=scale, zero_point=zero_point)
-
-
-@_post_op("mul('y', per='channel')", "-4.0, 1.0, 8.0")
-def mul(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
-    """x * (scale * (operands[name] - zero_point))."""
-    return _binary("mul", name, per, dtype, scale=scale, zero_point=zero_point)
-
-
-@_post_op("div('y', per='channel')", "-1.0, 0.25, 2.0")
-def div(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
-    """x / (scale * (operands[name] - zero_point))."""
-    return _binary("div", name, per, dtype, scale=scale, zero_point=zero_point)
-
-
-@_post_op("maximum('y', per='channel')", "2.0, 2.0, 4.0")
-def maximum(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
-    """The greater of x and scale * (operands[name] - zero_point), or NaN if either is."""
-    return _binary("maximum", name, per, dtype, scale=scale, zero_point=zero_point)
-
-
-@_post_op("minimum('y', per='channel')", "-2.0, 0.5, 2.0")
-def minimum(name: str, *, per: str = "element", scale: float = 1, zero_point: float = 0, dtype: Any = None) -> PostOp:
-    """The lesser of x and scale * (operands[name] - zero_point), or NaN if either is."""
-    return _binary("minimum", name, per, dtype, scale=scale, zero_point=zero_point)
-
-
 @_post_op("prelu('y')", "-4.0, 0.5, 4.0")
 def prelu(name: str, *, dtype: Any = None) -> PostOp:
     """x above 0, else x times the channel's value in operands[name]."""
@@ -270,13 +167,8 @@ def _binary(kind: str, name: str, per: str, dtype: Any, **constants: float) -> P
         )
     if dtype is not None and (dtype := dtypes.as_dtype(f"{kind}'s dtype", dtype)) not in _OPERAND_TYPES:
         raise ArgumentError(f"{kind}'s dtype is {dtype} but must be one of {dtypes.names(_OPERAND_TYPES)}")
-    return PostOp(
-        kind,
-        _constants(kind, constants),
-        name,
-        arguments.choice("per", per, PER),
-        None if dtype is None else dtype.name,
-    )
+    type_name = None if dtype is None else dtype.name
+    return PostOp(kind, _constants(kind, constants), name, arguments.choice("per", per, PER), type_name)
 
 
 # A pickle names only the public function, so that it opens in later releases.
