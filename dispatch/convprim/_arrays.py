@@ -249,9 +249,8 @@ class DLPack(Library):
 
     def signature(self, array: Any) -> tuple[Any, Any, Any]:
         device = self.device(array)
-        view = self.view(
-            f"the {type(array).__name__}", array, 0 if device == "cpu" else self.current_stream(device_ordinal(device))
-        )
+        stream = 0 if device == "cpu" else self.current_stream(device_ordinal(device))
+        view = self.view(f"the {type(array).__name__}", array, stream)
         return view.shape, view.dtype, view.device
 
     def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:

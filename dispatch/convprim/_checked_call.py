@@ -168,11 +168,8 @@ class CheckedCalls:
     def _run_kernel(self, arguments: list[Argument], stream: int, buffer: View | None, quant: Quant | None) -> None:
         scratch = self._desc._choice.winner.scratch
         needed = scratch.packed_bytes if isinstance(arguments[WEIGHTS], Block) else scratch.unpacked_bytes
-        if (
-            quant is not None
-            and scratch.quant_bytes > scratch.unpacked_bytes
-            and brings_tables(quant, self._desc._problem)
-        ):
+        has_room_for_tables = scratch.quant_bytes > scratch.unpacked_bytes
+        if quant is not None and has_room_for_tables and brings_tables(quant, self._desc._problem):
             needed = scratch.quant_bytes
         given = buffer.nbytes if buffer else 0
         would_suffice = needed <= given

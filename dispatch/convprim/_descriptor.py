@@ -47,11 +47,9 @@ class Descriptor:
         backend, impl = _request.parse_backend(given["backend"]), _request.parse_impl(given["impl"])
         limit = _environment.byte_count("scratchpad_limit", given["scratchpad_limit"])
         self._purpose = purpose
-        self._arguments = {
-            **{"src": src, "weights": weights, "bias": bias},
-            **{name: value for name, value in vars(options).items() if name in self._defaults},
-            **{"backend": backend, "impl": impl, "scratchpad_limit": limit},
-        }
+        self._arguments: dict[str, Any] = {"src": src, "weights": weights, "bias": bias}
+        self._arguments |= {name: value for name, value in vars(options).items() if name in self._defaults}
+        self._arguments |= {"backend": backend, "impl": impl, "scratchpad_limit": limit}
 
         src, weights, bias = _placed(src), _placed(weights), bias and _placed(bias)
         self._problem = build_problem(purpose, self._transposed, src, weights, bias, options)

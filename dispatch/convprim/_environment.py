@@ -13,10 +13,8 @@ from convprim_conf.problem import ArgumentError, arguments
 
 BACKENDS = ("auto", "cpu", "cuda", "fastest")
 DEFAULT_CACHE_CAPACITY = 1024
-_NAMES = tuple(
-    f"CONVPRIM_{name}"
-    for name in ("BACKEND", "IMPL", "MAX_CPU_ISA", "SCRATCHPAD_LIMIT", "VERBOSE", "CACHE_DIR", "CACHE_CAPACITY")
-)
+_SUFFIXES = ("BACKEND", "IMPL", "MAX_CPU_ISA", "SCRATCHPAD_LIMIT", "VERBOSE", "CACHE_DIR", "CACHE_CAPACITY")
+_NAMES = tuple(f"CONVPRIM_{suffix}" for suffix in _SUFFIXES)
 _ENCODED_NAMES = tuple(map(os.fsencode, _NAMES))
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power

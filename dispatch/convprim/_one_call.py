@@ -133,9 +133,8 @@ def conv_backward_data(
     array([[[1., 2., 2., 1.]]])
     """
     filters = spec_of("weights", weights)
-    src = Spec(
-        arguments.integers("src_shape", src_shape, 0), filters.dtype, device=spec_of("grad_dst", grad_dst).device
-    )
+    shape = arguments.integers("src_shape", src_shape, 0)
+    src = Spec(shape, filters.dtype, device=spec_of("grad_dst", grad_dst).device)
     primitive = _primitive(ConvDesc, "backward_data", (src, filters, None), options, grad_dst, stream)
     return primitive.execute(grad_dst, weights=weights, out=out, stream=stream)
 
@@ -191,12 +190,7 @@ def clear_cache() -> None:
 
 
 def _primitive(
-    kind: type[Descriptor],
-    pass_: Pass,
-    arrays: tuple[Any, Any, Any],
-    options: dict[str, Any],
-    lead: Any,
-    stream: Any,
+    kind: type[Descriptor], pass_: Pass, arrays: tuple[Any, Any, Any], options: dict[str, Any], lead: Any, stream: Any
 ) -> Primitive:
     variables = _environment.fingerprint()
     machine = (library.get_threads(), gpus.current_name() if gpus.open_devices() else None)
@@ -243,6 +237,5 @@ def _is_capturing(desc: Descriptor, lead: Any, stream: Any) -> bool:
     if device is HOST:
         return False
     ordinal = device_ordinal(device.name)
-    return device.is_capturing(
-        library_of("src", lead).current_stream(ordinal) if stream is None else stream_handle(stream)
-    )
+    handle = library_of("src", lead).current_stream(ordinal) if stream is None else stream_handle(stream)
+    return device.is_capturing(handle)

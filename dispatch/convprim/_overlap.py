@@ -28,9 +28,8 @@ def overlaps_itself(view: View) -> bool:
 
 def same_elements(a: View, b: View) -> bool:
     strides = zip(a.shape, a.strides, b.strides, strict=True)
-    return (a.address, a.dtype) == (b.address, b.dtype) and all(
-        size == 1 or one == other for size, one, other in strides
-    )
+    steps_alike = all(size == 1 or one == other for size, one, other in strides)
+    return (a.address, a.dtype) == (b.address, b.dtype) and steps_alike
 
 
 def _share(a: NDArray[Any], b: NDArray[Any]) -> bool:

@@ -95,9 +95,8 @@ def _best_on(
         bounds = [(one.least_seconds(problem.unblocked, facts), one) for one in entry]
         for least_seconds, one in sorted(bounds, key=lambda bound: bound[0] * bound[1].least_gain):
             if any(candidate.conf.cost < least_seconds * one.least_gain for candidate in candidates):
-                verdicts[one.name] = (
-                    f"is not expected to be faster, at {duration(least_seconds + copy_seconds)} or more"
-                )
+                least_time = duration(least_seconds + copy_seconds)
+                verdicts[one.name] = f"is not expected to be faster, at {least_time} or more"
                 continue
             try:
                 require(one.scatters or not problem.scatters, "does not scatter")
@@ -110,20 +109,18 @@ def _best_on(
             except Declined as reason:
                 verdicts[one.name] = str(reason)
             else:
-                candidates.append(
-                    Candidate(
-                        one, conf, device, blocked.with_copies(problem, conf.scratch), conf.seconds + copy_seconds
-                    )
-                )
-                time = duration(candidates[-1].seconds)
-                verdicts[one.name] = (
-                    f"is a last resort, since it {conf.penalty.reason}; expected to take {time}"
-                    if conf.penalty
-                    else f"is expected to be slower, at {time}"
-                )
+                scratch, seconds = blocked.with_copies(problem, conf.scratch), conf.seconds + copy_seconds
+                candidates.append(Candidate(one, conf, device, scratch, seconds))
+                verdicts[one.name] = _why_not(conf, duration(seconds))
         if candidates:
             return [min(candidates, key=lambda candidate: candidate.cost)]
     return []
+
+
+def _why_not(conf: Conf, time: str) -> str:
+    if conf.penalty:
+        return f"is a last resort, since it {conf.penalty.reason}; expected to take {time}"
+    return f"is expected to be slower, at {time}"
 
 
 def duration(seconds: float) -> str:

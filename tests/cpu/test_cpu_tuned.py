@@ -79,8 +79,8 @@ def test_backward_weights_reads_views_in_place(inputs):
     padding = ((2, -1), (-2, 3)) if inputs > 3 else (-1, 0)
     case = Case("views", False, (3, inputs, 11, 12), (8, inputs, 3, 2), {"padding": padding, "stride": (1, 2)})
     desc = case.describe("backward_weights", "float64", "NXC", impl="cpu:direct")
-    assert desc.conf.x_in_place
-    assert desc.conf.y_in_place or (desc.conf.isa, inputs) == ("generic", 16)  # where y is two panels wide
+    assert desc.conf.method.x_in_place
+    assert desc.conf.method.y_in_place or (desc.conf.isa, inputs) == ("generic", 16)  # where y is two panels wide
 
     def among_nans(array):
         padded = np.pad(array[::-1, :, ::-1], 2, constant_values=np.nan)
@@ -95,7 +95,7 @@ def test_weights_in_sections_get_each_post_op_once():
     deep = Case("deep", False, (1, 6144, 3, 3), (64, 6144, 3, 3), SAME)
     for dtype, layout, ops in (("float32", "NXC", FUSED), ("float32", "NCX", FUSED[1:]), ("bfloat16", "NXC", FUSED)):
         desc = deep.describe("forward", dtype, layout, bias=True, post_ops=ops, impl="cpu:direct")
-        assert desc.conf.sections > 1
+        assert desc.conf.method.sections > 1
         check_against_reference(desc)
 
     desc = deep.describe("forward", "float32", "NXC", bias=True, post_ops=FUSED, impl="cpu:direct")

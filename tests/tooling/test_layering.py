@@ -48,11 +48,15 @@ def test_a_layer_uses_only_itself_and_conf(package):
     assert {name[0] for path in code_in(PACKAGES[package]) for name in used_by(path)} == {"convprim_conf", package}
 
 
-def test_conf_has_no_cycle_of_folders():
-    order = ["problem", "runtime", "planning"]
-    for rank, folder in enumerate(order):
-        used = {name[1] for path in code_in(PACKAGES["convprim_conf"] / folder) for name in used_by(path)}
-        assert used <= set(order[: rank + 1])
+@pytest.mark.parametrize(
+    ("package", "order"),
+    [("convprim_conf", "problem runtime planning"), ("convprim_cpu", "rates runtime isa tasks epilogue micro macro")],
+)
+def test_a_shared_folder_uses_only_those_below_it(package, order):
+    folders = order.split()
+    for rank, folder in enumerate(folders):
+        used = {name[1] for path in code_in(PACKAGES[package] / folder) for name in used_by(path) if name[0] == package}
+        assert used <= set(folders[: rank + 1])
 
 
 def test_only_the_list_uses_an_implementation():

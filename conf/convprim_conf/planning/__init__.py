@@ -3,13 +3,4 @@
 from .implementation import Implementation
 from .machine import AMPERE_AND_LATER, HOPPER, ISAS, Cpu, Gpu
 from .plan import Conf, Declined, OverLimit, PackedFormat, Penalty, require, require_within
-from .repertoire import (
-    BYTE_TYPES,
-    FLOAT_TYPES,
-    FORWARD,
-    NOT_BACKWARD_DATA,
-    TENSOR_CORE_TYPES,
-    Layer,
-    Repertoire,
-    Sample,
-)
+from .repertoire import BYTE_TYPES, FLOAT_TYPES, FORWARD, NOT_BACKWARD_DATA, Layer, Repertoire, Sample

@@ -1,5 +1,6 @@
 """Splits backward-weights over threads."""
 
+import math
 from dataclasses import dataclass
 
 from convprim_conf.problem import ceil_div, even_block
@@ -22,11 +23,8 @@ class Balance:
         return self.group_threads * self.reducers
 
     def largest_share(self, groups: int, batch: int, pixels: int) -> int:
-        return (
-            ceil_div(groups, self.group_threads)
-            * ceil_div(batch, self.batch_threads)
-            * ceil_div(pixels, self.space_threads)
-        )
+        threads = self.group_threads, self.batch_threads, self.space_threads
+        return math.prod(map(ceil_div, (groups, batch, pixels), threads))
 
 
 def balance(threads: int, groups: int, batch: int, pixels: int) -> Balance:

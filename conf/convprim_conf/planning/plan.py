@@ -47,10 +47,8 @@ class Conf:
         return self.seconds + (self.penalty.seconds if self.penalty else 0)
 
     def details(self) -> str:
-        own = fields(self)[len(fields(Conf)) :]
-        return ", ".join(
-            f"{f.name}={getattr(self, f.name)}" for f in own if f.repr and getattr(self, f.name) is not None
-        )
+        own = {one.name: getattr(self, one.name) for one in fields(self)[len(fields(Conf)) :] if one.repr}
+        return ", ".join(f"{name}={value}" for name, value in own.items() if value is not None)
 
 
 def require(condition: bool, reason: str) -> None:

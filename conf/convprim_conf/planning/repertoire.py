@@ -10,7 +10,6 @@ from convprim_conf.problem.padding import Pair
 FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16")
 BYTE_TYPES = ("int8", "uint8")
 ALL_TYPES = (*FLOAT_TYPES, *BYTE_TYPES, "complex64", "complex128")
-TENSOR_CORE_TYPES = ("bfloat16", "float16", "float32", *BYTE_TYPES)
 
 FORWARD, NOT_BACKWARD_DATA = PASSES[:1], PASSES[::2]
 

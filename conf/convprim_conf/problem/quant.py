@@ -96,11 +96,8 @@ def parse_quant(value: object) -> Quant | None:
 def check_quant(quant: Quant, src: dtypes.DType, weights: dtypes.DType, dst: dtypes.DType, channels: int) -> None:
     if src not in dtypes.BYTES:
         raise ArgumentError(f"quant is for uint8 and int8 inputs, but src is {src}; drop it")
-    unused = {
-        "int32": ("src_scale", "weights_scale", "dst_scale", "dst_zero_point"),
-        "int8": (),
-        "uint8": (),
-    }.get(dst.name, ("dst_scale", "dst_zero_point"))
+    unused = [] if dst in dtypes.BYTES else ["dst_scale", "dst_zero_point"]
+    unused += ["src_scale", "weights_scale"] if dst == dtypes.INT32 else []
     for name, value in vars(quant).items():
         values = value if isinstance(value, tuple) else (value,)
         if isinstance(value, tuple) and len(value) != channels:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from convprim_conf.problem import arguments, dtypes, padding
 from convprim_conf.problem.errors import ArgumentError, UnsupportedError
@@ -24,14 +25,12 @@ def build_problem(
 ) -> Problem:
     _check_backward(purpose, given_src, given)
     block = CHANNEL_BLOCKS.get(given.layout)
-    src, opts = (
-        (_unblocked(given_src, block, weights, given), replace(given, layout="NXC")) if block else (given_src, given)
-    )
+    src = _unblocked(given_src, block, weights, given) if block else given_src
+    opts = replace(given, layout="NXC") if block else given
     rank = _spatial_rank(src, weights, opts)
     dst_dtype = _dst_dtype(src, weights, bias, opts)
-    dst_channels = _dst_channels(
-        src, weights, bias, opts, transposed, f'{given_src.shape}, layout="{given.layout}"' if block else None
-    )
+    blocked_as = f'{given_src.shape}, layout="{given.layout}"' if block else None
+    dst_channels = _dst_channels(src, weights, bias, opts, transposed, blocked_as)
     if opts.quant is not None:
         check_quant(opts.quant, src.dtype, weights.dtype, dst_dtype, dst_channels)
     if purpose.gradient_dtype is not None:
@@ -55,28 +54,11 @@ def build_problem(
                 f'layout="{given.layout}" needs a multiple of {block} output channels, not {dst_channels}'
             )
         inner = (dst_channels // block, *dst_sizes, block)
-    problem = Problem(
-        pass_=purpose.pass_,
-        transposed=transposed,
-        src=given_src,
-        weights=weights,
-        bias=bias,
-        dst=Spec((src.shape[0], *inner), dst_dtype, device=src.device),
-        layout=given.layout,
-        weights_layout=opts.weights_layout,
-        stride=stride,
-        padding=pads,
-        padding_mode=opts.padding_mode,
-        dilation=dilation,
-        groups=opts.groups,
-        flip=opts.flip,
-        post_ops=opts.post_ops,
-        quant=opts.quant,
-        accumulate=purpose.accumulate,
-        fpmath=opts.fpmath,
-        algorithm=opts.algorithm,
-        scatter_rows=opts.scatter_rows,
-    )
+    dst = Spec((src.shape[0], *inner), dst_dtype, device=src.device)
+    settled: dict[str, Any] = vars(given) | {"stride": stride, "padding": pads, "dilation": dilation}
+    del settled["output_padding"], settled["dst_dtype"]  # dst holds both
+    settled["accumulate"] = purpose.accumulate
+    problem = Problem(purpose.pass_, transposed, given_src, weights, bias, dst, **settled)
     _check_operands(problem)
     _check_limits(problem)
     return problem

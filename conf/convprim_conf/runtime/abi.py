@@ -70,6 +70,10 @@ def by_name(struct: str, source: Any, *others: Any, **given: Any) -> dict[str, A
     return values | given  # cffi refuses a name that is left over
 
 
+def new(struct: str, *sources: Any, **given: Any) -> Any:
+    return ffi.new(f"{struct}*", by_name(struct, *sources, **given))
+
+
 def _attribute(name: str, source: Any, others: Iterable[Any]) -> Any:
     for other in others:
         if (value := getattr(source, name, _ABSENT)) is not _ABSENT:

@@ -20,7 +20,7 @@ Tables = dict[tuple[str, tuple[float, ...]], Block]  # per-channel values on the
 class NativeKernel(Kernel):
     def __init__(self, problem: Problem, device: Device, struct: str, conf: Any, execute: Any, **given: Any) -> None:
         self._problem, self._device = problem, device
-        self._plan = ffi.new(f"{struct}*", abi.by_name(struct, conf, problem=abi.problem_struct(problem), **given))
+        self._plan = abi.new(struct, conf, problem=abi.problem_struct(problem), **given)
         self._execute = execute
         self.run_dense = functools.partial(execute, self._plan, ffi.NULL)
         self._tables: Tables = {}

@@ -4,6 +4,5 @@ from convprim_conf.planning import BYTE_TYPES, FLOAT_TYPES, NOT_BACKWARD_DATA, R
 from convprim_cpu.direct.planner import method
 from convprim_cpu.tasks.implementation import over_boxes
 
-DIRECT = over_boxes(
-    "cpu:direct", method, Repertoire(None, (*FLOAT_TYPES, *BYTE_TYPES), padding_mode_passes=NOT_BACKWARD_DATA)
-)
+_TAKES = Repertoire(None, (*FLOAT_TYPES, *BYTE_TYPES), padding_mode_passes=NOT_BACKWARD_DATA)
+DIRECT = over_boxes("cpu:direct", method, _TAKES)

@@ -17,13 +17,9 @@ abi.declare(Path(__file__).with_name("conf.h"))
 def _build(problem: Problem, conf: ConvGemmConf, device: object, *, uses_blas: bool = False) -> Kernel:
     is_forward = problem.kernel_pass == "backward_data" and problem.geometry.is_pointwise
     name = "gemm_forward" if is_forward else f"gemm_{problem.kernel_pass}"
-    given = {
-        "uses_blas": uses_blas,
-        "inner_threading": conf.threading == "inner",
-        "pixels_first": conf.loop_order == "pixels_first",
-        "balance": conf.balance or Balance(1, 1, 1),
-    }
-    return CpuKernel(problem, name, conf, "cp_gemm_conf", given)
+    order = {"inner_threading": conf.threading == "inner", "pixels_first": conf.loop_order == "pixels_first"}
+    own = abi.new("cp_gemm_conf", conf, uses_blas=uses_blas, balance=conf.balance or Balance(1, 1, 1), **order)
+    return CpuKernel(problem, name, conf, own)
 
 
 def _build_on_blas(problem: Problem, conf: ConvGemmConf, device: object) -> Kernel:

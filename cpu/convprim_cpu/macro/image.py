@@ -111,14 +111,9 @@ class DirectImage(PanelMethod):
             pitch = round_up(columns, self.lanes) if self.is_thin else cut.groups * self.tap_steps * self.step_words
         values["patch"] = patch_pixels * pitch + self.replicates * self.lanes
         is_distant = self.problem.image_bytes > self.rates.near_image_l2s * self.cpu.l2_bytes
-        fields = {
-            "patch_pitch": pitch,
-            "staged_pitch": staged_pitch,
-            "staged_panels": staged_panels,
-            "inner_panels": inner_panels,
-            "looks_ahead": inner_panels == panels and self.inner_panels > 1 and is_distant,
-        }
-        return Buffers(values, fields)
+        looks_ahead = inner_panels == panels and self.inner_panels > 1 and is_distant
+        fields = {"patch_pitch": pitch, "staged_pitch": staged_pitch, "staged_panels": staged_panels}
+        return Buffers(values, fields | {"inner_panels": inner_panels, "looks_ahead": looks_ahead})
 
 
 def _word_values(problem: Problem, cpu: Cpu) -> int:

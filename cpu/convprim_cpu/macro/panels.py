@@ -29,10 +29,8 @@ class PanelMethod(Method):
         g, problem = self.g, self.problem
         vectors = self.groups * ceil_div(self.outputs, self.vector_outputs) * g.tap_count * tap_steps
         size = vectors * self.vector_bytes
-        require(
-            size <= problem.wide_weight_bytes + WORKING_BYTES // 2,
-            "padding these narrow groups to whole vectors would take too much memory",
-        )
+        fits = size <= problem.wide_weight_bytes + WORKING_BYTES // 2
+        require(fits, "padding these narrow groups to whole vectors would take too much memory")
         sum_bytes = (self.word_values == 4) * g.groups * self.outputs * 4
         name = f"cpu:{problem.kernel_pass} {self.form} {self.cpu.isa} panels of {self.word_values}"
         if sections > 1:

@@ -65,8 +65,6 @@ class Rows(Method):
 def method(problem: Problem, cpu: Cpu) -> Method:
     g = problem.geometry
     require(problem.src.dtype in FLOATS, f"takes real floats, not {problem.src.dtype}")
-    require(
-        min(g.x_channels, g.y_channels) <= MAX_CHANNELS, f"is for groups with up to {MAX_CHANNELS} channels on a side"
-    )
+    require(min(problem.gemm_channels) <= MAX_CHANNELS, f"is for groups with up to {MAX_CHANNELS} channels on a side")
     require(g.stride[2] == 1 and not problem.has_phases, "takes no stride along the rows, nor any in backward-data")
     return Rows(problem, cpu)

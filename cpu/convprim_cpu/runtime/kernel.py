@@ -3,22 +3,18 @@
 from typing import Any
 
 from convprim_conf.problem import Problem
-from convprim_conf.runtime import Block, NativeKernel, View, by_name, ffi
+from convprim_conf.runtime import Block, NativeKernel, View
 from convprim_cpu.runtime.device import HOST
 from convprim_cpu.runtime.library import check, find, lib
 
 
 class CpuKernel(NativeKernel):
-    def __init__(self, problem: Problem, name: str, conf: Any, struct: str, given: dict[str, Any]) -> None:
-        """`name` is the one in CP_KERNEL. Its function takes a `struct`, which is filled from `given` and `conf`."""
-        variant = f"{'Integer' if problem.wide.kind == 'i' else problem.wide}_{conf.isa}"
-        self._kernel_conf = ffi.new(f"{struct}*", by_name(struct, conf, **given))
-        fields = {
-            "kernel": find(f"cp_{name}_{variant}"),
-            "kernel_conf": self._kernel_conf,
-            "bias_kernel": find(f"cp_bias_gradient_{variant}") if conf.bias_parts else None,
-        }
-        super().__init__(problem, HOST, "cp_cpu_plan", conf, lib.cp_cpu_execute, **fields)
+    def __init__(self, problem: Problem, name: str, conf: Any, own: Any) -> None:
+        """`name` is the one in CP_KERNEL, and `own` the C struct that its function takes."""
+        self._own, variant = own, f"{'Integer' if problem.wide.kind == 'i' else problem.wide}_{conf.isa}"
+        bias_kernel = find(f"cp_bias_gradient_{variant}") if conf.bias_parts else None
+        kernels = {"kernel": find(f"cp_{name}_{variant}"), "bias_kernel": bias_kernel}
+        super().__init__(problem, HOST, "cp_cpu_plan", conf, lib.cp_cpu_execute, kernel_conf=own, **kernels)
 
     def check(self, status: int) -> None:
         check(status)

@@ -27,4 +27,8 @@ def over_boxes(name: str, method: Callable[[Problem, Cpu], Method], takes: Reper
 
 def build(problem: Problem, conf: ConvBoxedConf, device: object) -> Kernel:
     part = "weights" if problem.pass_ == "backward_weights" else "image"
-    return CpuKernel(problem, f"{conf.kernel}_{part}", conf, "cp_boxed_conf", {})
+    method, cut = conf.method, conf.cut
+    blocks = {"group_block": cut.groups, "input_block": cut.inputs, "output_block": cut.outputs}
+    sizes = {"has_strips": method.has_strips(cut.box), "panel_width": method.width}
+    own = abi.new("cp_boxed_conf", conf, cut, method, **blocks, **sizes)
+    return CpuKernel(problem, f"{method.kernel}_{part}", conf, own)

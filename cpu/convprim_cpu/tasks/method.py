@@ -40,27 +40,16 @@ class ConvBoxedConf(Conf):
     threads: int
     form: Form
     copy: Copy
-    box: Box
-    group_block: int
-    input_block: int
-    output_block: int
-    parts: int
+    cut: Cut
     tasks: int
     imbalance: float  # the busiest thread's work over the mean of all that were offered, at worst
-    word_values: int = field(repr=False)
-    has_strips: tuple[bool, ...] = field(repr=False)
+    method: "Method" = field(repr=False, compare=False)
     bias_parts: int | None = field(repr=False)
-    panel_width: int = field(repr=False)
     patch_pitch: int = field(default=0, repr=False)
     staged_pitch: int = field(default=0, repr=False)
     staged_panels: int = field(default=0, repr=False)  # that pass through a buffer together; cpu:rows counts channels
     looks_ahead: bool = field(default=False, repr=False)
-    # Backward-weights spares the copy of an image that has adjacent channels of the right type.
-    x_in_place: bool = field(repr=False)
-    y_in_place: bool = field(repr=False)
-    kernel: str = field(repr=False)
     inner_panels: int = field(default=0, repr=False)  # that take turns on one tile of pixels
-    sections: int = field(repr=False)  # of the inputs, that pass over a box one after the other
 
 
 class Buffers(NamedTuple):
@@ -74,8 +63,10 @@ class Method(ABC):
     kernel = "direct"  # the CP_KERNEL that runs it, less "_image" or "_weights"
     form: Form = "broadcast"
     copy: Copy = "padded"
-    x_in_place = y_in_place = False  # of backward-weights, where `copy` says how the padding is treated
-    word_values = sections = 1
+    # Backward-weights spares the copy of an image that suits it. There, `copy` says only how the padding is treated.
+    x_in_place = y_in_place = False
+    word_values = 1
+    sections = 1  # of the inputs, that pass over a box one after the other
     input_unit = 1  # a task's inputs are a multiple of this
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these
     joins_samples = joins_groups = takes_strips = splits_inputs = carries_sums = True
@@ -111,9 +102,7 @@ class Method(ABC):
         if not self.takes_strips:
             return NO_STRIPS
         axes = zip(box[1:], self.g.taps, self.steps, self.phases, self.g.reach, strict=True)
-        strips = tuple(
-            phases == 1 and side * taps <= (side - 1) * step + reach for side, taps, step, phases, reach in axes
-        )
+        strips = tuple(phases == 1 and n * taps <= (n - 1) * step + reach for n, taps, step, phases, reach in axes)
         if self._clips and any(strips) and 2 * self._patch_pixels(box, strips) > self._patch_pixels(box, NO_STRIPS):
             return NO_STRIPS
         return strips
@@ -129,9 +118,8 @@ class Method(ABC):
         pixels, clips = box[0], self._clips and not any(strips)
         for axis, side in enumerate(box[1:]):
             extent = ((side - 1) * self.steps[axis] + self.g.reach[axis]) // self.phases[axis] + 1
-            pixels *= (
-                side * self.g.taps[axis] if strips[axis] else min(extent, self.image_size[axis]) if clips else extent
-            )
+            extent = min(extent, self.image_size[axis]) if clips else extent
+            pixels *= side * self.g.taps[axis] if strips[axis] else extent
         return pixels
 
     def _halo_cycles(self, box: Box) -> float:
@@ -202,21 +190,11 @@ class Method(ABC):
             threads=threads,
             form=self.form,
             copy=self.copy,
-            box=cut.box,
-            group_block=cut.groups,
-            input_block=cut.inputs,
-            output_block=cut.outputs,
-            parts=cut.parts,
+            cut=cut,
             tasks=tasks,
             imbalance=round(imbalance, 3),
-            word_values=self.word_values,
-            has_strips=self.has_strips(cut.box),
+            method=self,
             bias_parts=bias_parts,
-            panel_width=self.width,
-            kernel=self.kernel,
-            x_in_place=self.x_in_place,
-            y_in_place=self.y_in_place,
-            sections=self.sections,
             **buffers.fields,
         )
 
@@ -243,17 +221,13 @@ class Method(ABC):
         splits_inputs = self.for_weights and self.splits_inputs
         inputs = max(1, min(self.most_inputs >> lean, self.inputs)) if splits_inputs else self.inputs
         splits_pixels = not self.for_weights or lean <= LEAN_LEVELS_WITH_PARTS
-        unavoidable = (
-            self.pixel_cost / max(self.all_pixels, 1)
-            + self.column_cost / (self.groups * self.outputs)
-            + self.input_cost / self.inputs
-        )
+        unavoidable = sum(self._once_costs(max(self.all_pixels, 1), self.groups * self.outputs, self.inputs))
         found = []
         for _ in range(MAX_SEARCH_STEPS):
             cut = self._cut(pixels, box_pixels, columns, inputs, threads)
             tasks, imbalance, task_pixels = self._balance(cut, threads)
             columns, inputs = cut.groups * cut.outputs, cut.inputs
-            costs = [self.pixel_cost / task_pixels, self.column_cost / columns, self.input_cost / inputs]
+            costs = self._once_costs(task_pixels, columns, inputs)
             # More tasks let the other threads make up for a late one.
             lateness = (threads > 1) * self.rates.late_thread_tasks * threads / max(tasks, 1)
             found.append(((imbalance + lateness) * (1 + sum(costs) - unavoidable), cut, tasks, imbalance))
@@ -273,6 +247,9 @@ class Method(ABC):
                 inputs = ceil_div(inputs, 2)
         slowdown, cut, tasks, imbalance = min(found, key=lambda one: (max(one[-1], WORST_BALANCE), one))
         return cut, tasks, imbalance, slowdown
+
+    def _once_costs(self, pixels: int, columns: int, inputs: int) -> tuple[float, float, float]:
+        return self.pixel_cost / pixels, self.column_cost / columns, self.input_cost / inputs
 
     def _cut(self, pixels: int, box_pixels: int, columns: int, inputs: int, threads: int) -> Cut:
         inputs = even_block(self.inputs, inputs, LINE_BYTES // self.itemsize if inputs > 8 else self.input_unit)

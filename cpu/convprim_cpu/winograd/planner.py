@@ -52,10 +52,8 @@ class WinogradImage(Winograd):
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         super().__init__(problem, cpu)
         weight_bytes = self.filter_vectors * PRODUCTS * self.vector_bytes
-        require(
-            weight_bytes <= nbytes(problem.weights) + WORKING_BYTES // 2,
-            "the transformed weights would take too much memory",
-        )
+        fits = weight_bytes <= nbytes(problem.weights) + WORKING_BYTES // 2
+        require(fits, "the transformed weights would take too much memory")
         self.packed_format = PackedFormat(f"cpu:{problem.kernel_pass} winograd panels of {cpu.isa}", weight_bytes)
         # Every task reads all of its weights, so those that outgrow the cache want more tiles.
         tiles = 48 if weight_bytes <= 16 * cpu.l2_bytes else 108

@@ -24,11 +24,8 @@ def summarise(rows: list[Report]) -> list[Report]:
         passes = list(dict.fromkeys(row["pass"] for row in own))
         for pass_ in passes + ["all"] * (len(passes) > 1):
             part = [row for row in own if pass_ in (row["pass"], "all")]
-            totals: Report = {
-                key: sum(row[key] * row["count"] for row in part)
-                for key in ("seconds", "peer_seconds")
-                if key in own[0]
-            }
+            timed = [key for key in ("seconds", "peer_seconds") if key in own[0]]
+            totals: Report = {key: sum(row[key] * row["count"] for row in part) for key in timed}
             if "peer_seconds" in totals:
                 totals["speedup"] = over_ours(part, "peer_seconds")
             summary.append({"set": name, "pass": pass_, "rows": len(part), **totals})

@@ -48,9 +48,7 @@ def arranged(values: tuple[int, ...], order: str, layout: str) -> tuple[int, ...
 
 
 def from_row(row: dict[str, Any], src: tuple[int, ...]) -> Case:
-    options: dict[str, Any] = {
-        key: row[key] for key in ("stride", "padding", "dilation", "groups", "output_padding") if key in row
-    }
+    options = {key: row[key] for key in row if key in ("stride", "padding", "dilation", "groups", "output_padding")}
     transposed = row["op"] == "conv_transpose"
     return Case(row["id"], transposed, src, tuple(row["weights"]), options, row.get("set"), row.get("count", 1))
 

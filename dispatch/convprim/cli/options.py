@@ -14,14 +14,12 @@ def _reader(spellings: Mapping[str, str]) -> Callable[[str], str]:
     return lambda text: names.get(text.strip().lower().replace("-", "_"), text)
 
 
-pass_name = _reader(
-    {
-        "forward": "fwd fwd_b fwd_d fwd_i fprop",
-        "backward_data": "bwd_d bwd_data dgrad",
-        "backward_weights": "bwd_w bwd_wb bwd_weights wgrad",
-        "all": "",
-    }
-)
+_PASS_SPELLINGS = {
+    "forward": "fwd fwd_b fwd_d fwd_i fprop",
+    "backward_data": "bwd_d bwd_data dgrad",
+    "backward_weights": "bwd_w bwd_wb bwd_weights wgrad",
+}
+pass_name = _reader(_PASS_SPELLINGS | {"all": ""})
 dtype_name = _reader({dtype.name: SHORT_NAMES[dtype.name] for dtype in FLOATS})
 layout_name = _reader(LAYOUT_SPELLINGS)
 backend_name = _reader({"cpu": "", "cuda": "gpu", "auto": "", "fastest": ""})
@@ -30,13 +28,8 @@ backend_name = _reader({"cpu": "", "cuda": "gpu", "auto": "", "fastest": ""})
 def add_problem_flags(parser: argparse.ArgumentParser, backends: Sequence[str]) -> None:
     dtypes = [dtype.name for dtype in FLOATS]
     parser.add_argument("--dtype", type=dtype_name, choices=dtypes, default="float32", help="or f32, bf16 and so on")
-    parser.add_argument(
-        "--layout",
-        type=layout_name,
-        choices=("NCX", "NXC"),
-        default="NXC",
-        help="or nchw, nhwc and so on (default: NXC)",
-    )
+    advice = "or nchw, nhwc and so on (default: NXC)"
+    parser.add_argument("--layout", type=layout_name, choices=("NCX", "NXC"), default="NXC", help=advice)
     parser.add_argument("--backend", type=backend_name, choices=backends)
     parser.add_argument("--impl", help="names or patterns in order of preference, such as cpu:gemm")
     parser.add_argument(

@@ -1,10 +1,11 @@
 """What the hardware and the kernels' index types allow, for all CUDA planners."""
 
-from convprim_conf.planning import Gpu, require
-from convprim_conf.problem import BYTES, FLOAT32, HALVES, Geometry, Problem
+from convprim_conf.planning import BYTE_TYPES, Gpu, require
+from convprim_conf.problem import Geometry, Problem
 from convprim_gpu.runtime import headers
 
 PIECE_VALUES, PIECE_BYTES = (headers.constants("common/params.h")[name] for name in ("kPieceValues", "kPieceBytes"))
+TENSOR_CORE_TYPES = ("bfloat16", "float16", "float32", *BYTE_TYPES)
 MAX_BLOCKS = 2**31 - 1
 MAX_NARROW_COORDINATE = 2**29
 MAX_UNROLLED_PRODUCTS = 1100  # more are slow to compile, and outgrow the instruction cache
@@ -19,7 +20,7 @@ def require_one_operand_type(problem: Problem) -> None:
 
 
 def require_tensor_core_types(problem: Problem) -> None:
-    require(problem.src.dtype in (FLOAT32, *HALVES, *BYTES), f"has no tensor-core form of {problem.src.dtype}")
+    require(problem.src.dtype.name in TENSOR_CORE_TYPES, f"has no tensor-core form of {problem.src.dtype}")
     require_one_operand_type(problem)
 
 

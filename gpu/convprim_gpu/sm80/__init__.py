@@ -1,8 +1,8 @@
 """`cuda:sm80` runs `mma.sync` over patches of the image in shared memory."""
 
-from convprim_conf import planning
-from convprim_conf.planning import FORWARD, Implementation, Layer, Repertoire, Sample
+from convprim_conf.planning import AMPERE_AND_LATER, FORWARD, Implementation, Layer, Repertoire, Sample
 from convprim_conf.problem import Problem
+from convprim_gpu.common.limits import TENSOR_CORE_TYPES
 from convprim_gpu.sm80.builder import build
 from convprim_gpu.sm80.planner import least_seconds, plan
 
@@ -17,5 +17,5 @@ _SAMPLES = (
     Sample("merged-taps", "mb2ic3ih21oc16kh5sh2ph2", "float16", passes=FORWARD, padding_mode="reflect"),
     Sample("8-bit", "mb3ic72ih13oc80kh3ph1", "int8", passes=FORWARD),
 )
-_TAKES = Repertoire(_reshape, planning.TENSOR_CORE_TYPES, samples=_SAMPLES)
-SM80 = Implementation("cuda:sm80", plan, build, _TAKES, least_seconds, planning.AMPERE_AND_LATER)
+_TAKES = Repertoire(_reshape, TENSOR_CORE_TYPES, samples=_SAMPLES)
+SM80 = Implementation("cuda:sm80", plan, build, _TAKES, least_seconds, AMPERE_AND_LATER)

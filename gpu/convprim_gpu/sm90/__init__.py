@@ -1,7 +1,8 @@
 """`cuda:sm90` is an implicit GEMM on Hopper's tensor cores, fed by TMA."""
 
-from convprim_conf.planning import FORWARD, HOPPER, TENSOR_CORE_TYPES, Implementation, Layer, Repertoire, Sample
+from convprim_conf.planning import FORWARD, HOPPER, Implementation, Layer, Repertoire, Sample
 from convprim_conf.problem import BYTES, Problem
+from convprim_gpu.common.limits import TENSOR_CORE_TYPES
 from convprim_gpu.sm90.builder import build
 from convprim_gpu.sm90.planner import least_seconds, plan
 

@@ -41,11 +41,10 @@ def convolve(
     settings = find_settings(input, weight, stride, padding, dilation, groups, transposed, output_padding)
     if border is not None:
         input = torch.nn.functional.pad(input, border[0], mode=border[1])
-    output = (
-        convolve_directly(input, weight, bias, settings)
-        if is_unwatched
-        else CONVOLUTION(input, weight, bias, *settings)
-    )
+    if is_unwatched:
+        output = convolve_directly(input, weight, bias, settings)
+    else:
+        output = CONVOLUTION(input, weight, bias, *settings)
     return output if is_batched else output.squeeze(0)
 
 
