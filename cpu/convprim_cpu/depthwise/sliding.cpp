@@ -65,7 +65,6 @@ void sliding_image(const cp_boxed_conf& conf, const Call& call) {
   });
 }
 
-#define EXPORT(T) CP_KERNEL(sliding_image, T, sliding_image<T>, pack_panels<T>)
-CP_FOR_FLOAT_TYPES(EXPORT)
+CP_FOR_FLOAT_TYPES(CP_KERNEL, sliding_image, cp_boxed_conf, sliding_image<T>, pack_panels<T>)
 
 }  // namespace convprim::CP_ISA

@@ -115,7 +115,6 @@ class BackwardData : public GemmPass {
 
 }  // namespace
 
-#define EXPORT(T) CP_KERNEL(gemm_backward_data, T, run_pass<BackwardData<T>>, pack_matrix<T>)
-CP_FOR_WIDE_TYPES(EXPORT)
+CP_FOR_WIDE_TYPES(CP_KERNEL, gemm_backward_data, cp_gemm_conf, run_pass<BackwardData<T>>, pack_matrix<T>)
 
 }  // namespace convprim::CP_ISA

@@ -93,7 +93,6 @@ class BackwardWeights : public GemmPass {
 
 }  // namespace
 
-#define EXPORT(T) CP_KERNEL(gemm_backward_weights, T, run_pass<BackwardWeights<T>>, no_packing)
-CP_FOR_INEXACT_TYPES(EXPORT)
+CP_FOR_INEXACT_TYPES(CP_KERNEL, gemm_backward_weights, cp_gemm_conf, run_pass<BackwardWeights<T>>, no_packing)
 
 }  // namespace convprim::CP_ISA

@@ -89,7 +89,6 @@ class Forward : public GemmPass {
 
 }  // namespace
 
-#define EXPORT(T) CP_KERNEL(gemm_forward, T, run_pass<Forward<T>>, pack_matrix<T>)
-CP_FOR_WIDE_TYPES(EXPORT)
+CP_FOR_WIDE_TYPES(CP_KERNEL, gemm_forward, cp_gemm_conf, run_pass<Forward<T>>, pack_matrix<T>)
 
 }  // namespace convprim::CP_ISA

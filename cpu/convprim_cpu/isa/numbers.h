@@ -20,9 +20,10 @@ constexpr int64_t kLineValues = kLineBytes / sizeof(T);
 CP_INLINE int lowest_byte(cp_dtype dtype) { return dtype == CP_INT8 ? -128 : 0; }
 
 // For explicit instantiations, and for CP_KERNEL, whose symbols have these names in them.
-#define CP_FOR_FLOAT_TYPES(MACRO) MACRO(float32) MACRO(float64)
-#define CP_FOR_REAL_TYPES(MACRO) CP_FOR_FLOAT_TYPES(MACRO) MACRO(Integer)
-#define CP_FOR_INEXACT_TYPES(MACRO) CP_FOR_FLOAT_TYPES(MACRO) MACRO(complex64) MACRO(complex128)
-#define CP_FOR_WIDE_TYPES(MACRO) CP_FOR_INEXACT_TYPES(MACRO) MACRO(Integer)
+#define CP_FOR_FLOAT_TYPES(MACRO, ...) MACRO(float32, ##__VA_ARGS__) MACRO(float64, ##__VA_ARGS__)
+#define CP_FOR_REAL_TYPES(MACRO, ...) CP_FOR_FLOAT_TYPES(MACRO, ##__VA_ARGS__) MACRO(Integer, ##__VA_ARGS__)
+#define CP_FOR_INEXACT_TYPES(MACRO, ...) \
+  CP_FOR_FLOAT_TYPES(MACRO, ##__VA_ARGS__) MACRO(complex64, ##__VA_ARGS__) MACRO(complex128, ##__VA_ARGS__)
+#define CP_FOR_WIDE_TYPES(MACRO, ...) CP_FOR_INEXACT_TYPES(MACRO, ##__VA_ARGS__) MACRO(Integer, ##__VA_ARGS__)
 
 }  // namespace convprim::CP_ISA

@@ -263,7 +263,6 @@ void direct_image(const cp_boxed_conf& conf, const Call& call) {
 
 }  // namespace
 
-#define EXPORT(T) CP_KERNEL(direct_image, T, direct_image<T>, pack_panels<T>)
-CP_FOR_REAL_TYPES(EXPORT)
+CP_FOR_REAL_TYPES(CP_KERNEL, direct_image, cp_boxed_conf, direct_image<T>, pack_panels<T>)
 
 }  // namespace convprim::CP_ISA

@@ -74,7 +74,6 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
   });
 }
 
-#define EXPORT(T) CP_KERNEL(rows_image, T, rows_image<T>, pack_rows<T>)
-CP_FOR_FLOAT_TYPES(EXPORT)
+CP_FOR_FLOAT_TYPES(CP_KERNEL, rows_image, cp_boxed_conf, rows_image<T>, pack_rows<T>)
 
 }  // namespace convprim::CP_ISA

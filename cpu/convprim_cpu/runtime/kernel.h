@@ -5,19 +5,10 @@
 
 namespace convprim {
 
-// Turns into whichever struct the kernel asks for. The implementation's Python has filled that one.
-struct AnyConf {
-  const void* fields;
-
-  template <class Conf>
-  CP_INLINE operator const Conf&() const {
-    return *static_cast<const Conf*>(fields);
-  }
-};
-
+// `conf` is the struct that CP_KERNEL names. The implementation's Python has filled it.
 struct Kernel {
-  void (*run)(AnyConf conf, const Call& call);
-  void (*pack)(AnyConf conf, const cp_problem& problem, const Tensor& weights, void* packed);
+  void (*run)(const void* conf, const Call& call);
+  void (*pack)(const void* conf, const cp_problem& problem, const Tensor& weights, void* packed);
 };
 
 // For a pass that reads no weights.
@@ -26,12 +17,16 @@ CP_INLINE void no_packing(const Arguments&...) {}
 
 }  // namespace convprim
 
-// Exports a table such as cp_rows_image_float32_avx2, for sums of type T.
-#define CP_KERNEL(name, T, run, pack)                                                    \
-  extern "C" CP_EXPORT constexpr Kernel CP_KERNEL_SYMBOL(name, T, CP_ISA) = {            \
-      [](AnyConf conf, const Call& call) { run(conf, call); },                           \
-      [](AnyConf conf, const cp_problem& problem, const Tensor& weights, void* packed) { \
-        pack(conf, problem, weights, static_cast<T*>(packed));                           \
+// Exports a table such as cp_rows_image_float32_avx2. In `run` and `pack`, T stands for the type of the sums.
+#define CP_KERNEL(Sum, name, Conf, run, pack)                                                \
+  extern "C" CP_EXPORT constexpr Kernel CP_KERNEL_SYMBOL(name, Sum, CP_ISA) = {              \
+      [](const void* conf, const Call& call) {                                               \
+        using T = Sum;                                                                       \
+        run(*static_cast<const Conf*>(conf), call);                                          \
+      },                                                                                     \
+      [](const void* conf, const cp_problem& problem, const Tensor& weights, void* packed) { \
+        using T = Sum;                                                                       \
+        pack(*static_cast<const Conf*>(conf), problem, weights, static_cast<T*>(packed));    \
       }};
 #define CP_KERNEL_SYMBOL(name, T, isa) CP_JOIN_SYMBOL(name, T, isa)
 #define CP_JOIN_SYMBOL(name, T, isa) cp_##name##_##T##_##isa

@@ -46,7 +46,7 @@ void cp_cpu_use_blas(const cp_blas* blas) { blas::use(*blas); }
 void cp_cpu_pack(const cp_cpu_plan* plan, void* weights, const cp_access* access, void* packed) {
   const DefaultFloatMode mode;
   const Tensor plain = make_tensor(plan->problem, CP_WEIGHTS, weights, *access);
-  table(plan->kernel).pack({plan->kernel_conf}, plan->problem, plain, packed);
+  table(plan->kernel).pack(plan->kernel_conf, plan->problem, plain, packed);
 }
 
 cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void* const* data, int packed, void* scratch,
@@ -56,8 +56,8 @@ cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void*
   const DefaultFloatMode mode;
   try {
     const SignalWatch watch;
-    if (plan->bias_kernel) table(plan->bias_kernel).run({plan}, call);
-    table(plan->kernel).run({plan->kernel_conf}, call);
+    if (plan->bias_kernel) table(plan->bias_kernel).run(plan, call);
+    table(plan->kernel).run(plan->kernel_conf, call);
   } catch (const Interrupted&) {
     return CP_INTERRUPTED;
   }

@@ -62,7 +62,6 @@ void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
 
 }  // namespace
 
-#define EXPORT(T) CP_KERNEL(bias_gradient, T, bias_gradient<T>, no_packing)
-CP_FOR_INEXACT_TYPES(EXPORT)
+CP_FOR_INEXACT_TYPES(CP_KERNEL, bias_gradient, cp_cpu_plan, bias_gradient<T>, no_packing)
 
 }  // namespace convprim::CP_ISA

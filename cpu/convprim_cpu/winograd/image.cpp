@@ -128,7 +128,6 @@ void winograd_image(const cp_boxed_conf& conf, const Call& call) {
 
 }  // namespace
 
-#define EXPORT(T) CP_KERNEL(winograd_image, T, winograd_image<T>, pack_winograd<T>)
-CP_FOR_FLOAT_TYPES(EXPORT)
+CP_FOR_FLOAT_TYPES(CP_KERNEL, winograd_image, cp_boxed_conf, winograd_image<T>, pack_winograd<T>)
 
 }  // namespace convprim::CP_ISA
