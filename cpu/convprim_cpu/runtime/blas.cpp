@@ -83,31 +83,27 @@ bool memory_is_capped() {
   return space.rlim_cur != RLIM_INFINITY || data.rlim_cur != RLIM_INFINITY;
 }
 
-// The real functions take alpha and beta by value, and the complex ones by address.
-template <class Size, class Scalar>
-void call(void* function, Scalar one, Scalar beta, int64_t m, int64_t n, int64_t k, Operand a, Operand b, void* c,
-          int64_t c_leading) {
-  using Gemm =
-      void (*)(int, int, int, Size, Size, Size, Scalar, const void*, Size, const void*, Size, Scalar, void*, Size);
-  reinterpret_cast<Gemm>(function)(kRowMajor, a.transposed ? kTranspose : kNoTranspose,
-                                   b.transposed ? kTranspose : kNoTranspose, m, n, k, one, a.data, a.leading, b.data,
-                                   b.leading, beta, c, c_leading);
-}
-
-template <class Size, class... Arguments>
-void call_for(cp_dtype dtype, bool add, Arguments... arguments) {
+template <class Size>
+void call(cp_dtype dtype, int64_t m, int64_t n, int64_t k, Operand a, Operand b, void* c, int64_t c_leading, bool add) {
+  // The real functions take alpha and beta by value, and the complex ones by address.
+  const auto gemm = [&](void* function, auto one, decltype(one) beta) {
+    using Scalar = decltype(one);
+    using Gemm =
+        void (*)(int, int, int, Size, Size, Size, Scalar, const void*, Size, const void*, Size, Scalar, void*, Size);
+    reinterpret_cast<Gemm>(function)(kRowMajor, a.transposed ? kTranspose : kNoTranspose,
+                                     b.transposed ? kTranspose : kNoTranspose, m, n, k, one, a.data, a.leading, b.data,
+                                     b.leading, beta, c, c_leading);
+  };
   // Each holds the complex number 1, and one place later 0.
   static constexpr float kFloats[] = {1, 0, 0};
   static constexpr double kDoubles[] = {1, 0, 0};
-  if (dtype == CP_FLOAT32) call<Size, float>(library.gemms[0], 1, add, arguments...);
-  if (dtype == CP_FLOAT64) call<Size, double>(library.gemms[1], 1, add, arguments...);
-  if (dtype == CP_COMPLEX64) call<Size>(library.gemms[2], +kFloats, kFloats + !add, arguments...);
-  if (dtype == CP_COMPLEX128) call<Size>(library.gemms[3], +kDoubles, kDoubles + !add, arguments...);
+  if (dtype == CP_FLOAT32) gemm(library.gemms[0], 1.0f, add);
+  if (dtype == CP_FLOAT64) gemm(library.gemms[1], 1.0, add);
+  if (dtype == CP_COMPLEX64) gemm(library.gemms[2], kFloats, kFloats + !add);
+  if (dtype == CP_COMPLEX128) gemm(library.gemms[3], kDoubles, kDoubles + !add);
 }
 
 }  // namespace
-
-void use(const cp_blas& functions) { library = functions; }
 
 Access::Access(bool is_wanted) : is_granted_(is_wanted && library.gemms[0] && !memory_is_capped()) {
   if (!is_granted_ || !threads_are_shared()) return;
@@ -129,14 +125,12 @@ bool Access::gemm(cp_dtype dtype, int64_t m, int64_t n, int64_t k, Operand a, Op
   enter();
   const bool per_caller = library.set_threads && library.threads_are_per_caller;
   const int before = per_caller ? swap_threads(1) : 0;
-  if (library.has_64_bit_sizes) {
-    call_for<int64_t>(dtype, add, m, n, k, a, b, c, c_leading);
-  } else {
-    call_for<int32_t>(dtype, add, m, n, k, a, b, c, c_leading);
-  }
+  (library.has_64_bit_sizes ? call<int64_t> : call<int32_t>)(dtype, m, n, k, a, b, c, c_leading, add);
   if (per_caller) swap_threads(before);
   --callers;
   return true;
 }
 
 }  // namespace convprim::blas
+
+void cp_cpu_use_blas(const cp_blas* blas) { convprim::blas::library = *blas; }

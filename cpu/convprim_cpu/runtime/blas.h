@@ -5,8 +5,6 @@
 
 namespace convprim::blas {
 
-void use(const cp_blas& functions);
-
 struct Operand {
   const void* data;
   int64_t leading;

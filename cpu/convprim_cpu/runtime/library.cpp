@@ -1,12 +1,11 @@
-// The exported functions, and the choice of instruction set.
+// Runs a plan, and says what the processor has.
 #include "convprim_cpu/runtime/library.h"
 
 #include <unistd.h>
 
-#include "convprim_cpu/runtime/blas.h"
 #include "convprim_cpu/runtime/float_mode.h"
 #include "convprim_cpu/runtime/kernel.h"
-#include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/runtime/signals.h"
 
 using namespace convprim;
 
@@ -39,10 +38,6 @@ int64_t cp_cpu_l2_bytes() {
   return 512 << 10;
 }
 
-int cp_cpu_get_threads() { return thread_limit(); }
-void cp_cpu_set_threads(int count) { set_thread_limit(count); }
-void cp_cpu_use_blas(const cp_blas* blas) { blas::use(*blas); }
-
 void cp_cpu_pack(const cp_cpu_plan* plan, void* weights, const cp_access* access, void* packed) {
   const DefaultFloatMode mode;
   const Tensor plain = make_tensor(plan->problem, CP_WEIGHTS, weights, *access);
@@ -63,5 +58,3 @@ cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void*
   }
   return CP_OK;
 }
-
-void cp_cpu_raise_interrupt() { restore_handlers_exception(); }

@@ -6,6 +6,8 @@
 
 #include <utility>
 
+#include "convprim_cpu/runtime/library.h"
+
 // From Python's stable ABI. The interpreter that loads the library defines them.
 #pragma GCC visibility push(default)
 extern "C" {
@@ -28,7 +30,7 @@ const pthread_key_t watch_key = [] {
 }();
 
 std::atomic<pthread_t> handling_thread{};
-struct Exception {
+struct {
   void *type, *value, *traceback;
 } raised;
 
@@ -80,9 +82,9 @@ void checkpoint() {
   if (watch->is_stopped()) throw Interrupted{};
 }
 
-void restore_handlers_exception() {
-  const Exception own = std::exchange(raised, {});
+}  // namespace convprim
+
+void cp_cpu_raise_interrupt() {
+  const auto own = std::exchange(convprim::raised, {});
   PyErr_Restore(own.type, own.value, own.traceback);
 }
-
-}  // namespace convprim

@@ -44,7 +44,4 @@ class SignalWatch {
   std::atomic<bool> is_stopped_{false};
 };
 
-// Gives Python back what the handler raised. It needs the GIL.
-void restore_handlers_exception();
-
 }  // namespace convprim

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "convprim_cpu/runtime/float_mode.h"
+#include "convprim_cpu/runtime/library.h"
 
 namespace convprim {
 namespace {
@@ -166,11 +167,8 @@ Pool* pools = [] {
 
 }  // namespace
 
-int thread_limit() { return limit.load(std::memory_order_relaxed); }
-void set_thread_limit(int count) { limit = greater(count, 1); }
-
 void run_tasks(int threads, int64_t count, TaskFunction function, const void* context) {
-  const int wanted = int(lesser<int64_t>(lesser(threads, thread_limit()), count)) - 1;
+  const int wanted = int(lesser<int64_t>(lesser(threads, cp_cpu_get_threads()), count)) - 1;
   Job job(function, context, count, greater(wanted + 1, 1));
   Pool& pool = pools[SignalWatch::is_in_handler()];
   // A caller that finds the pool busy works alone: the cores are taken anyway.
@@ -184,3 +182,6 @@ void run_tasks(int threads, int64_t count, TaskFunction function, const void* co
 }
 
 }  // namespace convprim
+
+int cp_cpu_get_threads() { return convprim::limit.load(std::memory_order_relaxed); }
+void cp_cpu_set_threads(int count) { convprim::limit = convprim::greater(count, 1); }

@@ -6,9 +6,6 @@
 
 namespace convprim {
 
-int thread_limit();
-void set_thread_limit(int count);
-
 using TaskFunction = void (*)(const void* context, int64_t task, int worker);
 void run_tasks(int threads, int64_t count, TaskFunction function, const void* context);
 
