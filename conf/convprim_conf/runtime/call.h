@@ -66,22 +66,6 @@ CP_INLINE bool same_strides(const Tensor& a, const Tensor& b, const int64_t (&sh
   return true;
 }
 
-// A group's channels and the spatial size of x or y.
-struct Side {
-  int64_t channels;
-  const int64_t* size;
-};
-
-// The side that windows slide over, and the other.
-CP_INLINE Side input_side(const cp_problem& problem) {
-  const cp_geometry& g = problem.geometry;
-  return problem.pass == CP_BACKWARD_DATA ? Side{g.y_channels, g.y_size} : Side{g.x_channels, g.x_size};
-}
-CP_INLINE Side output_side(const cp_problem& problem) {
-  const cp_geometry& g = problem.geometry;
-  return problem.pass == CP_BACKWARD_DATA ? Side{g.x_channels, g.x_size} : Side{g.y_channels, g.y_size};
-}
-
 CP_INLINE int64_t weight_count(const cp_geometry& g) { return g.groups * g.y_channels * g.x_channels * volume(g.taps); }
 
 // Which row of the output each pixel goes to.

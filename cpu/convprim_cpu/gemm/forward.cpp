@@ -81,7 +81,7 @@ class Forward : public GemmPass {
   const bool reversed_ = call_.problem.pass == CP_BACKWARD_DATA;
   const Tensor in_ = reversed_ ? call_.y() : call_.x();
   const Window window_ = reversed_ ? pixel_window(geometry_.y_channels, geometry_.y_size) : Window{geometry_};
-  const int64_t out_channels_ = output_side(call_.problem).channels;
+  const int64_t out_channels_ = reversed_ ? geometry_.x_channels : geometry_.y_channels;
   const int team_ = conf_.inner_threading ? conf_.threads : 1, buffers_ = conf_.threads / team_;
   const WeightsMatrix<T> weights_{conf_, call_};
   const Epilogue epilogue_{call_, reversed_ ? call_.x() : call_.y()};

@@ -64,8 +64,8 @@ struct Sweep {
   explicit Sweep(const cp_problem& problem) : backward(problem.pass == CP_BACKWARD_DATA) {
     const cp_geometry& g = problem.geometry;
     batch = g.batch, groups = g.groups, taps = g.taps, tap_count = volume(taps), padding_mode = g.padding_mode;
-    inputs = input_side(problem).channels;
-    outputs = output_side(problem).channels, out_size = output_side(problem).size;
+    inputs = backward ? g.y_channels : g.x_channels;
+    outputs = backward ? g.x_channels : g.y_channels, out_size = backward ? g.x_size : g.y_size;
     for (int i = 0; i < 3; ++i) {
       WindowAxis& axis = axes[i];
       axis.step = backward ? 1 : g.stride[i], axis.phases = backward ? g.stride[i] : 1;
