@@ -2,9 +2,9 @@
 // each pixel once for three taps.
 // Built with -O2, which leaves the loops as they are written.
 #include "convprim_cpu/epilogue/results.h"
-#include "convprim_cpu/macro/segments.h"
 #include "convprim_cpu/micro/panels.h"
 #include "convprim_cpu/runtime/kernel.h"
+#include "convprim_cpu/tasks/patch.h"
 #include "convprim_cpu/tasks/weight_sums.h"
 
 namespace convprim::CP_ISA {

@@ -29,6 +29,22 @@ struct Patch {
   }
 };
 
+// The pixels that a kernel reads: the image itself, or a patch of it.
+struct Source {
+  Pitches pitches;
+  int64_t first_sample = 0, first[3] = {};  // at offset 0
+  Range available[3];
+  int has_strips[3] = {};
+
+  Source(const Sweep& sweep, const Tensor& image)
+      : pitches(Pitches::of(image)), available{sweep.axes[0].kept, sweep.axes[1].kept, sweep.axes[2].kept} {}
+  Source(const Patch& patch, int64_t pixel_pitch, const int (&strips)[3])
+      : pitches(patch.pitches(pixel_pitch)), first_sample(patch.samples.first) {
+    for (int i = 0; i < 3; ++i)
+      first[i] = patch.axes[i].first, available[i] = {first[i], patch.axes[i].length}, has_strips[i] = strips[i];
+  }
+};
+
 // How far apart the windows of a box's pixels start in x or its patch, and how far apart their taps are.
 struct WindowPitches {
   Pitches pixels;
