@@ -164,25 +164,31 @@ void sum_stretch(const Stretch& stretch, const GradientLanes<T>& lanes) {
       store(total, load(total) + sums[tap % kSide][tap / kSide]);
 }
 
-template <class T>
-void convolve_box(const Sweep& sweep, const Box& box, const Source& source, const Pitches& out,
-                  const FilterLanes<T>* lanes, int64_t count) {
-  constexpr decltype(&convolve_stretch<T, 1, true>) kKernels[2][2] = {
-      {convolve_stretch<T, 1, false>, convolve_stretch<T, 1, true>},
-      {convolve_stretch<T, 2, false>, convolve_stretch<T, 2, true>}};
-  const auto kernel = kKernels[sweep.axes[2].step - 1][lanes->target.only_stores()];
-  for_each_stretch<T>(sweep, box, source, out, [&](const Stretch& stretch) {
-    for (int64_t i = 0; i < count; ++i) kernel(stretch, lanes[i]);
+// Runs the kernel on every stretch of the box, for each vector of these channels. lanes_at(channel) describes one.
+template <class T, class Lanes, class LanesAt>
+void walk_box(const Sweep& sweep, const Box& box, const Source& source, const Pitches& out, Range channels,
+              void (*kernel)(const Stretch&, const Lanes&), const LanesAt& lanes_at) {
+  for_each_block(channels, kMostWalks * kLanes<T>, [&](Range own) {
+    Lanes lanes[kMostWalks];
+    int64_t count = 0;
+    for (int64_t first = own.first; first < own.end(); first += kLanes<T>) lanes[count++] = lanes_at(first);
+    for_each_stretch<T>(sweep, box, source, out, [&](const Stretch& stretch) {
+      for (int64_t i = 0; i < count; ++i) kernel(stretch, lanes[i]);
+    });
   });
 }
 
 template <class T>
 void nine_tap_image(const cp_boxed_conf& conf, const Call& call) {
+  static constexpr decltype(&convolve_stretch<T, 1, true>) kKernels[2][2] = {
+      {convolve_stretch<T, 1, false>, convolve_stretch<T, 1, true>},
+      {convolve_stretch<T, 2, false>, convolve_stretch<T, 2, true>}};
   const Sweep sweep(call.problem);
   const Tensor image = sweep.image(call);
   const Panels<T> panels(sweep, conf, sweep.tap_count);
   const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
   const Results<T> results(call, sweep, conf, panels.fills_vectors());
+  const auto kernel = kKernels[sweep.axes[2].step - 1][results.only_stores()];
   panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
     const Range channels = panels.channels(0, own_panels);
     const T* pixels = reinterpret_cast<const T*>(image.data) + channels.first;
@@ -195,17 +201,12 @@ void nine_tap_image(const cp_boxed_conf& conf, const Call& call) {
     }
     T* buffer = call.region<T>(conf.staged, worker, conf.threads);
     for_each_block(channels, conf.staged_panels * kPanelWidth<T>, [&](Range staged) {
-      for_each_block(staged, kMostWalks * kLanes<T>, [&](Range own) {
-        FilterLanes<T> lanes[kMostWalks];
-        int64_t count = 0;
-        for (int64_t first = own.first; first < own.end(); first += kLanes<T>) {
-          const auto panel = panels.at(0, first / kPanelWidth<T>);
-          lanes[count++] = {.pixels = pixels + first - channels.first,
-                            .filter = weights + panel.offset + first - panel.channels.first,
-                            .tap_pitch = panel.vectors * kLanes<T>,
-                            .target = results.target(box, first, buffer + first - staged.first)};
-        }
-        convolve_box(sweep, box, source, results.pitches(box), lanes, count);
+      walk_box<T>(sweep, box, source, results.pitches(box), staged, kernel, [&](int64_t first) {
+        const auto panel = panels.at(0, first / kPanelWidth<T>);
+        return FilterLanes<T>{.pixels = pixels + first - channels.first,
+                              .filter = weights + panel.offset + first - panel.channels.first,
+                              .tap_pitch = panel.vectors * kLanes<T>,
+                              .target = results.target(box, first, buffer + first - staged.first)};
       });
       results.flush(box, staged, buffer);
     });
@@ -237,17 +238,10 @@ void add_box(const WeightTask& task, const WeightBlock<T>& block, const Box& box
     y = copied(task.call.y(), {box, sweep.out_size}, task.conf.y_patch), y_pitches = Pitches::dense(box, block.width);
 
   const auto kernel = sweep.axes[2].step == 1 ? sum_stretch<T, 1> : sum_stretch<T, 2>;
-  for_each_block({0, channels.count}, kMostWalks * kLanes<T>, [&](Range own) {
-    GradientLanes<T> lanes[kMostWalks];
-    int64_t count = 0;
-    for (int64_t first = own.first; first < own.end(); first += kLanes<T>) {
-      T* sums = block.panel(0, first / block.width) + first % block.width;
-      lanes[count++] = {
-          .pixels = x.data + x.offset(first), .y = y.data + y.offset(first), .sums = sums, .tap_pitch = block.width};
-    }
-    for_each_stretch<T>(sweep, box, source, y_pitches, [&](const Stretch& stretch) {
-      for (int64_t i = 0; i < count; ++i) kernel(stretch, lanes[i]);
-    });
+  walk_box<T>(sweep, box, source, y_pitches, {0, channels.count}, kernel, [&](int64_t first) {
+    T* sums = block.panel(0, first / block.width) + first % block.width;
+    return GradientLanes<T>{
+        .pixels = x.data + x.offset(first), .y = y.data + y.offset(first), .sums = sums, .tap_pitch = block.width};
   });
 }
 

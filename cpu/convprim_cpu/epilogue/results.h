@@ -13,6 +13,7 @@ class Results {
   Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& conf, bool may_fuse);
 
   bool are_staged() const { return are_staged_; }
+  bool only_stores() const { return fused_.only_stores(); }  // as every target does, or none
   Pitches pitches(const Box& box) const {
     return are_staged_ ? Pitches::dense(box, staged_pitch_) : Pitches::of(epilogue_.out());
   }
