@@ -59,15 +59,7 @@ class Task {
 
  public:
   Task(const Pass<T>& pass, const Box& box, Range groups, Range panels, int worker)
-      : pass_(pass),
-        conf_(pass.conf),
-        sweep_(pass.sweep),
-        box_(box),
-        groups_(groups),
-        panels_(panels),
-        worker_(worker),
-        channels_(channels_of({0, groups.count * panels.count})),
-        pixels_(pass.reads_in_place() ? in_place() : copied()) {
+      : pass_(pass), box_(box), groups_(groups), panels_(panels), worker_(worker) {
     class_count_ = list_classes(sweep_, box, pixels_, pass.results.pitches(box), {pass.panels.steps, input_step_, 1},
                                 classes_, rows_);
     for (int64_t i = 0; i < class_count_; ++i)
@@ -239,18 +231,18 @@ class Task {
   }
 
   const Pass<T>& pass_;
-  const cp_boxed_conf& conf_;
-  const Sweep& sweep_;
+  const cp_boxed_conf& conf_ = pass_.conf;
+  const Sweep& sweep_ = pass_.sweep;
   const Box box_;
   const Range groups_, panels_;
   const int worker_;
-  const Range channels_;
+  const Range channels_ = channels_of({0, groups_.count * panels_.count});
   PixelClass* const classes_ = buffer<PixelClass>(conf_.classes);
   Row* const rows_ = buffer<Row>(conf_.rows);
   T* const staged_ = buffer<T>(conf_.staged);
   const T* source_;
   int64_t input_step_ = conf_.form == CP_DOT ? kLanes<T> : pass_.panels.shuffle_factor, class_count_ = 0, steps_ = 0;
-  const Source pixels_;  // comes last, as making it sets `source_` and `input_step_`
+  const Source pixels_ = pass_.reads_in_place() ? in_place() : copied();  // last, as it sets the members above
 };
 
 template <class T>

@@ -22,12 +22,7 @@ template <class T>
 class BoxProducts {
  public:
   BoxProducts(const WeightTask& task, const WeightBlock<T>& block, const Box& box)
-      : conf_(task.conf),
-        call_(task.call),
-        sweep_(task.sweep),
-        block_(block),
-        box_(box),
-        patch_(sweep_, box, CP_PADDED, conf_.has_strips) {
+      : conf_(task.conf), call_(task.call), sweep_(task.sweep), block_(block), box_(box) {
     const auto through_groups = [&](Range own, int64_t size) {
       return Range{block.groups.first * size + own.first, (block.groups.count - 1) * size + own.count};
     };
@@ -174,7 +169,7 @@ class BoxProducts {
   const Sweep& sweep_;
   const WeightBlock<T>& block_;
   const Box box_;
-  const Patch patch_;
+  const Patch patch_{sweep_, box_, CP_PADDED, conf_.has_strips};
   const int shuffle_factor_ = shuffle_factor_of(conf_.form, block_);
   const int64_t tap_rows_ = block_.inputs.count / shuffle_factor_, row_pitch_ = shuffle_factor_ * block_.width;
   Range inputs_, outputs_;  // through the groups

@@ -8,13 +8,9 @@ namespace {
 template <class T, class From>
 class Gatherer {
  public:
-  Gatherer(const Tensor& image, const From* data, const Patch& patch, Range channels, const Slabs<T>& buffer, T fill)
-      : image_(image),
-        patch_(patch),
-        data_(data + channels.first * image.stride[kChannel]),
-        channels_(channels.count),
-        buffer_(buffer),
-        fill_(fill) {}
+  // `data` is at the first of the channels.
+  Gatherer(const Tensor& image, const From* data, const Patch& patch, int64_t channels, const Slabs<T>& buffer, T fill)
+      : image_(image), patch_(patch), data_(data), channels_(channels), buffer_(buffer), fill_(fill) {}
 
   void run() const {
     const PatchAxis &down = patch_.axes[1], &across = patch_.axes[2];
@@ -179,7 +175,9 @@ Patch::Patch(const Sweep& sweep, const Box& box, cp_copy copy, const int (&has_s
 template <class T>
 void gather(const Tensor& image, const Patch& patch, Range channels, const Slabs<T>& buffer, T fill) {
   if (patch.pixels() == 0) return;
-  const auto run = [&](const auto* data) { Gatherer(image, data, patch, channels, buffer, fill).run(); };
+  const auto run = [&](const auto* data) {
+    Gatherer(image, data + channels.first * image.stride[kChannel], patch, channels.count, buffer, fill).run();
+  };
   if constexpr (T(0.5) != 0) {
     with_typed_data<T>(image, run);
   } else {
