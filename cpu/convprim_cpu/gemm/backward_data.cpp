@@ -1,7 +1,7 @@
 // x = col2im(y * weights). A task owns a box of x and sums into a wide copy of it, so threads never meet, and each
 // value is rounded and passes the epilogue once.
 #include "convprim_cpu/epilogue/epilogue.h"
-#include "convprim_cpu/gemm/gemm.h"
+#include "convprim_cpu/gemm/weights.h"
 #include "convprim_cpu/tasks/box.h"
 #include "convprim_cpu/tasks/padding.h"
 

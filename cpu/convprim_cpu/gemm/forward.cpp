@@ -1,7 +1,7 @@
 // out[pixels, channels] = im2col(in)[pixels, columns] * weights[columns, channels], block by block. It is also the
 // backward-data of a plain 1x1, which is the same product with the weights transposed.
 #include "convprim_cpu/epilogue/epilogue.h"
-#include "convprim_cpu/gemm/gemm.h"
+#include "convprim_cpu/gemm/weights.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -11,24 +11,6 @@ namespace convprim::CP_ISA {
 
 constexpr int kABlockBytes = 98304;  // of a thread's copy of part of a product's left operand
 
-// Writes the weights as one row-major matrix: a row for each channel of y, and im2col's columns.
-template <class T>
-void pack_matrix(const cp_gemm_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed);
-
-// Hands out blocks of that matrix. It packs the whole of it first, unless the plan has no room for that.
-template <class T>
-class WeightsMatrix {
- public:
-  WeightsMatrix(const cp_gemm_conf& conf, const Call& call);
-  Matrix<T> block(Range rows, Range columns, T* buffer) const;
-
- private:
-  const cp_problem& problem_;
-  const cp_geometry& geometry_;
-  Tensor weights_;
-  T* whole_;
-};
-
 // What the three passes share, for one call.
 class GemmPass {
  public:

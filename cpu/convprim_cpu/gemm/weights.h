@@ -1,7 +1,9 @@
+// The weights as one row-major matrix: a row for each channel of y, and im2col's columns.
+#pragma once
+
 #include "convprim_cpu/gemm/gemm.h"
 
 namespace convprim::CP_ISA {
-namespace {
 
 template <class T>
 void copy_block(const cp_problem& problem, const Tensor& weights, Range rows, Range columns, T* block) {
@@ -23,8 +25,6 @@ void copy_block(const cp_problem& problem, const Tensor& weights, Range rows, Ra
   });
 }
 
-}  // namespace
-
 template <class T>
 void pack_matrix(const cp_gemm_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed) {
   const cp_geometry& geometry = problem.geometry;
@@ -35,31 +35,35 @@ void pack_matrix(const cp_gemm_conf& conf, const cp_problem& problem, const Tens
   });
 }
 
+// Hands out blocks of the matrix. It packs the whole of it first, unless the plan has no room for that.
 template <class T>
-WeightsMatrix<T>::WeightsMatrix(const cp_gemm_conf& conf, const Call& call)
-    : problem_(call.problem), geometry_(call.problem.geometry), weights_(call.tensor(CP_WEIGHTS)) {
-  const int64_t* taps = geometry_.taps;
-  const int64_t shape[] = {geometry_.groups * geometry_.y_channels, geometry_.x_channels, taps[0], taps[1], taps[2]};
-  const Tensor as_packed = channels_last(nullptr, kDtype<T>, geometry_.x_channels, taps);
-  if (call.packed ||
-      (weights_.dtype == kDtype<T> && !weights_.conjugated && same_strides(weights_, as_packed, shape))) {
-    whole_ = static_cast<T*>(call.packed ? call.data[CP_WEIGHTS] : weights_.data);
-  } else if ((whole_ = call.region<T>(conf.weights))) {
-    pack_matrix(conf, problem_, weights_, whole_);
+class WeightsMatrix {
+ public:
+  WeightsMatrix(const cp_gemm_conf& conf, const Call& call)
+      : problem_(call.problem), weights_(call.tensor(CP_WEIGHTS)) {
+    const int64_t* taps = geometry_.taps;
+    const int64_t shape[] = {geometry_.groups * geometry_.y_channels, geometry_.x_channels, taps[0], taps[1], taps[2]};
+    const Tensor as_packed = channels_last(nullptr, kDtype<T>, geometry_.x_channels, taps);
+    if (call.packed ||
+        (weights_.dtype == kDtype<T> && !weights_.conjugated && same_strides(weights_, as_packed, shape))) {
+      whole_ = static_cast<T*>(call.packed ? call.data[CP_WEIGHTS] : weights_.data);
+    } else if ((whole_ = call.region<T>(conf.weights))) {
+      pack_matrix(conf, problem_, weights_, whole_);
+    }
   }
-}
 
-template <class T>
-Matrix<T> WeightsMatrix<T>::block(Range rows, Range columns, T* buffer) const {
-  const int64_t width = volume(geometry_.taps) * geometry_.x_channels;
-  if (whole_) return {whole_ + rows.first * width + columns.first, rows.count, columns.count, width, 1};
-  copy_block(problem_, weights_, rows, columns, buffer);
-  return Matrix<T>::dense(buffer, rows.count, columns.count, true);
-}
+  Matrix<T> block(Range rows, Range columns, T* buffer) const {
+    const int64_t width = volume(geometry_.taps) * geometry_.x_channels;
+    if (whole_) return {whole_ + rows.first * width + columns.first, rows.count, columns.count, width, 1};
+    copy_block(problem_, weights_, rows, columns, buffer);
+    return Matrix<T>::dense(buffer, rows.count, columns.count, true);
+  }
 
-#define INSTANTIATE(T)                                                                  \
-  template void pack_matrix(const cp_gemm_conf&, const cp_problem&, const Tensor&, T*); \
-  template class WeightsMatrix<T>;
-CP_FOR_WIDE_TYPES(INSTANTIATE)
+ private:
+  const cp_problem& problem_;
+  const cp_geometry& geometry_ = problem_.geometry;
+  const Tensor weights_;
+  T* whole_;
+};
 
 }  // namespace convprim::CP_ISA
