@@ -3,19 +3,13 @@
 namespace convprim::CP_ISA {
 namespace {
 
-// Calls body(value, offset of its site in `tensor`) for each value of the tile.
-template <class T, class Body>
-CP_INLINE void for_each_value(Tile<T>& tile, const Tensor& tensor, const Body& body) {
-  const int64_t step = tensor.stride[tile.lane_axis];
-  for (int row = 0; row < tile.rows; ++row) {
-    const int64_t offset = tile.sites[row].offset_in(tensor);
-    for (int lane = 0; lane < tile.lanes; ++lane) body(tile.values[row][lane], offset + lane * step);
-  }
-}
-
 template <class T>
 void add_by_value(Tile<T>& tile, const Tensor& operand) {
-  for_each_value(tile, operand, [&](T& value, int64_t at) { value += reinterpret_cast<const T*>(operand.data)[at]; });
+  const int64_t step = operand.stride[tile.lane_axis];
+  for (int row = 0; row < tile.rows; ++row) {
+    const T* others = reinterpret_cast<const T*>(operand.data) + tile.sites[row].offset_in(operand);
+    for (int lane = 0; lane < tile.lanes; ++lane) tile.values[row][lane] += others[lane * step];
+  }
 }
 
 template <class Out, class T>

@@ -14,14 +14,11 @@ blas::Operand as_operand(const Matrix<T>& matrix) {
   return {stored.data, stored.rows == 1 ? stored.columns : stored.row_stride, transposed};
 }
 
+// For decltype.
 template <class T>
-struct PartOf {
-  using type = T;
-};
+T part_of(T);
 template <class Real>
-struct PartOf<Complex<Real>> {
-  using type = Real;
-};
+Real part_of(Complex<Real>);
 
 template <class T>
 void copy_by_rows(const Matrix<T>& from, const Matrix<T>& to) {
@@ -44,7 +41,7 @@ CP_INLINE Vector<Part> times_i(Vector<Part> numbers) {
 // and the imaginary parts of a row of a are two rows to it, whose sums are then joined.
 template <class T>
 void multiply_panel(const Matrix<T>& a, const Matrix<T>& panel, const Matrix<T>& c, bool add) {
-  using Part = typename PartOf<T>::type;
+  using Part = decltype(part_of(T{}));
   constexpr int kParts = sizeof(T) / sizeof(Part), kWidth = kPanelWidth<Part> / kParts;
   const auto parts = [](T* values) { return reinterpret_cast<Part*>(values); };
   const int vectors = int(ceil_div(c.columns * kParts, kLanes<Part>));
@@ -85,7 +82,7 @@ void multiply_outer(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c) 
 
 template <class T>
 void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, bool add, T* a_block) {
-  using Part = typename PartOf<T>::type;
+  using Part = decltype(part_of(T{}));
   constexpr int kVector = kVectorBytes / sizeof(T), kWidth = kTileVectors * kVector;
   constexpr int kDepth = lesser<int>(kLongestRun, kL1Bytes / (kWidth * sizeof(T)));
   constexpr int kCopiedRows = 6 * kLineValues<T>, kRowsInPlace = 40 * kTileRows * sizeof(Part) / sizeof(T);

@@ -134,13 +134,6 @@ void add_by_squares(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
 }
 
 template <class T>
-void add_products(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
-  const bool shares_rows = p.x_pitches.pixels.at[1] == p.x_pitches.taps[1] && p.taps[1] >= 3 && p.taps[2] >= 3;
-  const bool repays_edges = p.box.pixels() >= kLeastSquareVectors * kLanes<T>;
-  (shares_rows && repays_edges ? add_by_squares<T> : add_tap_by_tap<T>)(p, sums, tap_pitch);
-}
-
-template <class T>
 void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes) {
   const Sweep& sweep = task.sweep;
   const int64_t group = block.groups.first, inputs = block.inputs.count;
@@ -152,6 +145,9 @@ void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes)
     Patch pixels(box, sweep.out_size);
     const int64_t width = pixels.axes[2].length = round_up(box.at[2].count, kShortRun * kLanes<T>);
     const auto y = Slabs<T>::of(task.buffer<T>(task.conf.y_patch), pixels.pixels(), 1);
+    const bool shares_rows = x.pitches.pixels.at[1] == x.pitches.taps[1] && sweep.taps[1] >= 3 && sweep.taps[2] >= 3;
+    const bool repays_edges = box.pixels() >= kLeastSquareVectors * kLanes<T>;
+    const auto add_products = shares_rows && repays_edges ? add_by_squares<T> : add_tap_by_tap<T>;
     for_each_block({0, block.outputs.count}, task.conf.staged_panels, [&](Range outputs) {
       gather(task.call.y(), pixels, {group * sweep.outputs + block.outputs.first + outputs.first, outputs.count}, y);
       for (int64_t i = 0; i < outputs.count * inputs; ++i) {

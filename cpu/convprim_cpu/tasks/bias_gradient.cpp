@@ -24,10 +24,7 @@ void add_column_sums(const Matrix<T>& block, Sum* __restrict sums) {
 }
 
 [[maybe_unused]] double widest(double value) { return value; }
-template <class Real>
-Complex<double> widest(Complex<Real> value) {
-  return value;
-}
+[[maybe_unused]] complex128 widest(complex128 value) { return value; }
 
 template <class T>
 void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
