@@ -254,6 +254,6 @@ void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes)
 }  // namespace
 
 CP_FOR_FLOAT_TYPES(CP_KERNEL, nine_tap_image, cp_boxed_conf, nine_tap_image<T>, pack_panels<T>)
-CP_FOR_FLOAT_TYPES(CP_KERNEL, nine_tap_weights, cp_boxed_conf, sum_weights_by<&sum_block<T>>, no_packing)
+CP_FOR_FLOAT_TYPES(CP_KERNEL, nine_tap_weights, cp_boxed_conf, WeightSums<T>{sum_block<T>}, no_packing)
 
 }  // namespace convprim::CP_ISA

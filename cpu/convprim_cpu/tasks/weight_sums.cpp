@@ -22,7 +22,7 @@ void write_panel(const Call& call, const Sweep& sweep, const WeightBlock<T>& blo
 }  // namespace
 
 template <class T>
-void sum_weights(const cp_boxed_conf& conf, const Call& call, BlockFunction<T> sum_block) {
+void WeightSums<T>::operator()(const cp_boxed_conf& conf, const Call& call) const {
   const Sweep sweep(call.problem);
   const BoxGrid grid{sweep.batch, sweep.out_size, conf.box};
   const int64_t width = conf.panel_width;
@@ -82,7 +82,7 @@ void sum_weights(const cp_boxed_conf& conf, const Call& call, BlockFunction<T> s
   });
 }
 
-#define INSTANTIATE(T) template void sum_weights(const cp_boxed_conf&, const Call&, BlockFunction<T>);
+#define INSTANTIATE(T) template struct WeightSums<T>;
 CP_FOR_FLOAT_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

@@ -33,17 +33,13 @@ struct WeightTask {
   }
 };
 
-// `boxes` is not empty, and the function must write every sum.
+// The whole pass, around an implementation's sum of one block.
 template <class T>
-using BlockFunction = void (*)(const WeightTask& task, const WeightBlock<T>& block, Range boxes);
+struct WeightSums {
+  // `boxes` is not empty, and the function must write every sum.
+  void (*sum_block)(const WeightTask& task, const WeightBlock<T>& block, Range boxes);
 
-template <class T>
-void sum_weights(const cp_boxed_conf& conf, const Call& call, BlockFunction<T> sum_block);
-
-// For CP_KERNEL.
-template <auto kSumBlock>
-static void sum_weights_by(const cp_boxed_conf& conf, const Call& call) {
-  sum_weights(conf, call, kSumBlock);
-}
+  void operator()(const cp_boxed_conf& conf, const Call& call) const;
+};
 
 }  // namespace convprim::CP_ISA

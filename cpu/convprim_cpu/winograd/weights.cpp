@@ -78,6 +78,6 @@ void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes)
 
 }  // namespace
 
-CP_FOR_FLOAT_TYPES(CP_KERNEL, winograd_weights, cp_boxed_conf, sum_weights_by<&sum_block<T>>, no_packing)
+CP_FOR_FLOAT_TYPES(CP_KERNEL, winograd_weights, cp_boxed_conf, WeightSums<T>{sum_block<T>}, no_packing)
 
 }  // namespace convprim::CP_ISA
