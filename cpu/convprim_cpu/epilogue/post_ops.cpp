@@ -101,7 +101,6 @@ void quantise(Tile<float>& tile, const cp_quant& quant, cp_dtype dtype) {
   });
 }
 
-template void apply_post_op(Tile<float>&, const cp_step&, const Tensor&);
-template void apply_post_op(Tile<double>&, const cp_step&, const Tensor&);
+CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, apply_post_op)
 
 }  // namespace convprim::CP_ISA

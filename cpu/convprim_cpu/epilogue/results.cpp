@@ -131,7 +131,6 @@ void Results<T>::flush(const Box& box, Range channels, const T* staged) const {
   }
 }
 
-#define INSTANTIATE(T) template class Results<T>;
-CP_FOR_REAL_TYPES(INSTANTIATE)
+CP_FOR_REAL_TYPES(CP_INSTANTIATE_CLASS, Results)
 
 }  // namespace convprim::CP_ISA

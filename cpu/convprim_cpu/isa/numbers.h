@@ -25,5 +25,7 @@ CP_INLINE int lowest_byte(cp_dtype dtype) { return dtype == CP_INT8 ? -128 : 0; 
 #define CP_FOR_INEXACT_TYPES(MACRO, ...) \
   CP_FOR_FLOAT_TYPES(MACRO, ##__VA_ARGS__) MACRO(complex64, ##__VA_ARGS__) MACRO(complex128, ##__VA_ARGS__)
 #define CP_FOR_WIDE_TYPES(MACRO, ...) CP_FOR_INEXACT_TYPES(MACRO, ##__VA_ARGS__) MACRO(Integer, ##__VA_ARGS__)
+#define CP_INSTANTIATE(T, function) template decltype(function<T>) function<T>;
+#define CP_INSTANTIATE_CLASS(T, name) template class name<T>;
 
 }  // namespace convprim::CP_ISA

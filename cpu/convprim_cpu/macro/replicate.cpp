@@ -51,7 +51,6 @@ void replicate(const Sweep& sweep, Range outputs, int64_t pixels, const Slabs<T>
   });
 }
 
-#define INSTANTIATE(T) template void replicate(const Sweep&, Range, int64_t, const Slabs<T>&, const Slabs<T>&, int64_t);
-CP_FOR_REAL_TYPES(INSTANTIATE)
+CP_FOR_REAL_TYPES(CP_INSTANTIATE, replicate)
 
 }  // namespace convprim::CP_ISA

@@ -74,7 +74,6 @@ void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Ten
   });
 }
 
-#define INSTANTIATE(T) template void pack_panels(const cp_boxed_conf&, const cp_problem&, const Tensor&, T*);
-CP_FOR_REAL_TYPES(INSTANTIATE)
+CP_FOR_REAL_TYPES(CP_INSTANTIATE, pack_panels)
 
 }  // namespace convprim::CP_ISA

@@ -138,7 +138,6 @@ void Tiles<T>::run_in_pieces(const T* source, const Row* rows, int count, const 
   }
 }
 
-#define INSTANTIATE(T) template class Tiles<T>;
-CP_FOR_REAL_TYPES(INSTANTIATE)
+CP_FOR_REAL_TYPES(CP_INSTANTIATE_CLASS, Tiles)
 
 }  // namespace convprim::CP_ISA

@@ -135,10 +135,8 @@ void col2im(const Matrix<T>& block, const Window& window, Range pixels, Range co
   });
 }
 
-#define INSTANTIATE(T)                                                                \
-  template Matrix<T> in_place(const Tensor&, const Window&, Range, Range);            \
-  template void im2col(const Tensor&, const Window&, Range, Range, const Matrix<T>&); \
-  template void col2im(const Matrix<T>&, const Window&, Range, Range, const Tensor&);
-CP_FOR_WIDE_TYPES(INSTANTIATE)
+CP_FOR_WIDE_TYPES(CP_INSTANTIATE, in_place)
+CP_FOR_WIDE_TYPES(CP_INSTANTIATE, im2col)
+CP_FOR_WIDE_TYPES(CP_INSTANTIATE, col2im)
 
 }  // namespace convprim::CP_ISA

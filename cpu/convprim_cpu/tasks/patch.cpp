@@ -185,9 +185,8 @@ void gather(const Tensor& image, const Patch& patch, Range channels, const Slabs
   }
 }
 
-#define INSTANTIATE(T) template void gather(const Tensor&, const Patch&, Range, const Slabs<T>&, T);
-CP_FOR_REAL_TYPES(INSTANTIATE)
-INSTANTIATE(int16_t)
-INSTANTIATE(uint8_t)
+CP_FOR_REAL_TYPES(CP_INSTANTIATE, gather)
+CP_INSTANTIATE(int16_t, gather)
+CP_INSTANTIATE(uint8_t, gather)
 
 }  // namespace convprim::CP_ISA

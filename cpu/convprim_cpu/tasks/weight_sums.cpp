@@ -82,7 +82,6 @@ void WeightSums<T>::operator()(const cp_boxed_conf& conf, const Call& call) cons
   });
 }
 
-#define INSTANTIATE(T) template struct WeightSums<T>;
-CP_FOR_FLOAT_TYPES(INSTANTIATE)
+CP_FOR_FLOAT_TYPES(CP_INSTANTIATE_CLASS, WeightSums)
 
 }  // namespace convprim::CP_ISA
