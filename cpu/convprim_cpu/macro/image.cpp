@@ -9,13 +9,6 @@
 namespace convprim::CP_ISA {
 namespace {
 
-// Words of four bytes keep their zero points, and every tap is summed. The filters' sums make up for the image's.
-template <class T>
-struct ZeroPoints {
-  const T* corrections = nullptr;  // by output
-  bool of_weights = false;         // which only a call's own quantisation can bring here
-};
-
 // What all tasks share.
 template <class T>
 struct Pass {
@@ -25,22 +18,22 @@ struct Pass {
   const Tensor image = sweep.image(call);
   const Panels<T> panels{sweep, conf, sweep.tap_count};
   const T* const weights = packed_weights<T>(conf, call, pack_panels<T>);
-  const ZeroPoints<T> zero_points = zero_points_of_bytes();
-  const Results<T> results{call, sweep, conf, panels.fills_vectors() && !zero_points.of_weights};
+  bool weights_have_zero_points = false;  // which only a call's own quantisation can bring here
+  const T* const corrections = conf.word_values == 4 ? correct_zero_points() : nullptr;  // by output
+  const Results<T> results{call, sweep, conf, panels.fills_vectors() && !weights_have_zero_points};
 
-  ZeroPoints<T> zero_points_of_bytes() const {
-    if (conf.word_values != 4) return {};
+  // Words of four bytes keep their zero points, and every tap is summed. The filters' sums make up for the image's.
+  const T* correct_zero_points() {
     const int64_t channels = sweep.groups * sweep.outputs;
-    T* corrections = call.region<T>(conf.tables) + kRequantiserWords * channels;
+    T* table = call.region<T>(conf.tables) + kRequantiserWords * channels;
     const T of_image = T(image.zero_point - lowest_byte(image.dtype)), products = T(4 * panels.steps * sweep.tap_count);
     const T* sums = weights + panels.values();
-    ZeroPoints<T> found{corrections};
     for (int64_t i = 0; i < channels; ++i) {
       const T of_weights = T(weights_zero_point(call.problem.quant, i));
-      corrections[i] = of_image * (of_weights * products - sums[i]);
-      found.of_weights |= of_weights != 0;
+      table[i] = of_image * (of_weights * products - sums[i]);
+      weights_have_zero_points |= of_weights != 0;
     }
-    return found;
+    return table;
   }
 
   // The microkernel reads adjacent channels, or words of them. A dense image must pass, as it has no patch booked.
@@ -154,12 +147,12 @@ class Task {
                     .target = pass_.results.target(box_, channel, staged_ + channel - first_staged)};
       columns[i].target.is_fetched = paces_output();
       columns[i].target.narrow_to(section, conf_.sections);
-      if (pass_.zero_points.corrections) columns[i].target.bias = pass_.zero_points.corrections + channel;
+      if (pass_.corrections) columns[i].target.bias = pass_.corrections + channel;
     }
     const int64_t size = panels.count == 1 ? panel(panels.first).size / conf_.sections : 0;
     const Ahead next_weights = fetching(columns->weights + size, size * sizeof(T), steps_);
     multiply(columns, panels.count, next_weights, conf_.looks_ahead ? streams(*columns, panels.count) : NextTiles(), 1);
-    for (int64_t i = 0; pass_.zero_points.of_weights && i < panels.count; ++i)
+    for (int64_t i = 0; pass_.weights_have_zero_points && i < panels.count; ++i)
       subtract_zero_points(panel(panels.first + i), columns[i]);
   }
 
