@@ -1,31 +1,6 @@
 #include "convprim_cpu/macro/replicate.h"
 
 namespace convprim::CP_ISA {
-namespace {
-
-template <class T>
-CP_INLINE void pick_lanes(const T* from, int64_t from_pitch, const int32_t* picks, int64_t inputs, T* to,
-                          int64_t to_pitch, int64_t input_pitch, int64_t pixels) {
-  if constexpr (kMostShuffled > 1 && sizeof(T) == 4) {
-    if (picks[kLanes<T> - 1] < kLanes<T>) {
-      const Vector<int32_t> order = load(picks);
-      for (int64_t i = 0; i < pixels; ++i, from += from_pitch, to += to_pitch) {
-        // Each input's lanes are the next ones along.
-        for (int64_t input = 0; input < inputs; ++input) {
-          store(to + input * input_pitch, permute(load(from + input), order));
-        }
-      }
-      return;
-    }
-  }
-  for (int64_t i = 0; i < pixels * inputs; ++i) {
-    const int64_t pixel = i / inputs, input = i % inputs;
-    for (int lane = 0; lane < kLanes<T>; ++lane)
-      to[pixel * to_pitch + input * input_pitch + lane] = from[pixel * from_pitch + input + picks[lane]];
-  }
-}
-
-}  // namespace
 
 Range inputs_for(const Sweep& sweep, Range outputs) {
   const int64_t first_group = outputs.first / sweep.outputs;
@@ -46,7 +21,24 @@ void replicate(const Sweep& sweep, Range outputs, int64_t pixels, const Slabs<T>
       const T* from =
           plain.data + block.first * plain.width + inputs_for(sweep, own).first - inputs_for(sweep, outputs).first;
       T* to = lanes.data + lanes.offset(own.first - outputs.first) + block.first * lanes.width;
-      pick_lanes(from, plain.width, picks, sweep.inputs, to, lanes.width, input_pitch, block.count);
+      const int64_t inputs = sweep.inputs, from_pitch = plain.width, to_pitch = lanes.width;
+      if constexpr (kMostShuffled > 1 && sizeof(T) == 4) {
+        if (picks[kLanes<T> - 1] < kLanes<T>) {
+          const Vector<int32_t> order = load(picks);
+          for (int64_t i = 0; i < block.count; ++i, from += from_pitch, to += to_pitch) {
+            // Each input's lanes are the next ones along.
+            for (int64_t input = 0; input < inputs; ++input) {
+              store(to + input * input_pitch, permute(load(from + input), order));
+            }
+          }
+          return;
+        }
+      }
+      for (int64_t i = 0; i < block.count * inputs; ++i) {
+        const int64_t pixel = i / inputs, input = i % inputs;
+        for (int lane = 0; lane < kLanes<T>; ++lane)
+          to[pixel * to_pitch + input * input_pitch + lane] = from[pixel * from_pitch + input + picks[lane]];
+      }
     });
   });
 }
