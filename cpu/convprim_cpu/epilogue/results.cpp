@@ -120,7 +120,7 @@ void Results<T>::flush(const Box& box, Range channels, const T* staged) const {
             const int64_t offset = first.offset_in(out);
             with_typed_data<T>(out, [&](auto* data) {
               copy_matrix(sums,
-                          matrix_at(data + offset, pixels, channels.count, out.stride[kWidth], out.stride[kChannel]));
+                          Matrix{data + offset, pixels, channels.count, out.stride[kWidth], out.stride[kChannel]});
             });
             continue;
           }

@@ -13,13 +13,13 @@ class BackwardWeights : public GemmPass {
 
   void run() const {
     for_each_block({0, volume(geometry_.taps) * geometry_.x_channels}, conf_.blocks.columns, [&](Range columns) {
-      parallel_for(threads_, threads_, [&](int64_t cell, int worker) { accumulate(cell, columns, worker); });
-      parallel_for(threads_, threads_, [&](int64_t cell, int) { reduce(cell, columns); });
+      parallel_for(conf_.threads, conf_.threads, [&](int64_t cell, int worker) { accumulate(cell, columns, worker); });
+      parallel_for(conf_.threads, conf_.threads, [&](int64_t cell, int) { reduce(cell, columns); });
     });
   }
 
  private:
-  T* buffer(cp_region region, int64_t index) const { return call_.region<T>(region, index, threads_); }
+  T* buffer(cp_region region, int64_t index) const { return call_.region<T>(region, index, conf_.threads); }
   Range groups_of(int64_t cell) const {
     return Range{0, geometry_.groups}.part(cell / reducers_, conf_.balance.group_threads);
   }
@@ -44,7 +44,7 @@ class BackwardWeights : public GemmPass {
     const int64_t filters = geometry_.y_channels;
     const auto sums = Matrix<T>::dense(buffer(conf_.accumulator, cell), groups.count * filters, columns.count, true);
     const Window x_window = Window{geometry_}, y_window = pixel_window(filters, geometry_.y_size);
-    double* totals = call_.region<double>(conf_.totals, worker, threads_);
+    double* totals = call_.region<double>(conf_.totals, worker, conf_.threads);
     LongSums<T> long_sums(sums.data, sums.rows * sums.columns, totals);
     int64_t summed = 0;
     for_each_pixel_block(cell, [&](Range pixels) {
@@ -87,7 +87,6 @@ class BackwardWeights : public GemmPass {
     });
   }
 
-  const int threads_ = conf_.threads;
   const int64_t reducers_ = conf_.balance.batch_threads * conf_.balance.space_threads;
 };
 

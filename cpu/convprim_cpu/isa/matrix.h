@@ -24,9 +24,7 @@ struct Matrix {
 };
 
 template <class T>
-CP_INLINE Matrix<T> matrix_at(T* data, int64_t rows, int64_t columns, int64_t row_stride, int64_t column_stride) {
-  return {data, rows, columns, row_stride, column_stride};
-}
+Matrix(T*, int64_t, int64_t, int64_t, int64_t) -> Matrix<T>;
 
 constexpr int kTransposedSide = 8;
 

@@ -57,7 +57,7 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
         const Matrix<T> sums{staged + i * channels.count * pitch, columns.count, channels.count, 1, pitch};
         if (only_stores) {
           T* target = reinterpret_cast<T*>(out.data) + first.offset_in(out) + i * out.stride[kHeight];
-          copy_matrix(sums, matrix_at(target, sums.rows, sums.columns, out.stride[kWidth], out.stride[kChannel]));
+          copy_matrix(sums, Matrix{target, sums.rows, sums.columns, out.stride[kWidth], out.stride[kChannel]});
         } else {
           epilogue.finish(sums, {first.pixel(size) + i * size[2], columns.count}, channels, size);
         }

@@ -97,8 +97,8 @@ struct Sweep {
     with_typed_data<T>(filters, [&](auto* data) {
       data += outputs.first * filters.stride[0] + inputs.first * filters.stride[kChannel];
       const auto pair = [&](int64_t offset, int64_t rows, int64_t step, T* first, int64_t pitch) {
-        body(matrix_at(data + offset, rows, outputs.count, step, filters.stride[0]),
-             matrix_at(first, rows, outputs.count, pitch, 1));
+        body(Matrix{data + offset, rows, outputs.count, step, filters.stride[0]},
+             Matrix{first, rows, outputs.count, pitch, 1});
       };
       // Where a filter's taps are adjacent, those are the runs to transpose. A reversed filter's run backwards.
       const int64_t direction = backward ? -1 : 1, last = backward ? tap_count - 1 : 0;

@@ -114,7 +114,7 @@ class Gatherer {
     pad_lanes(to, count);
     const int64_t width = buffer_.width, pitch = buffer_.pitch;
     if (width == 1 && channel_step == 1 && channels_ >= kTransposedSide) {
-      return copy_matrix(matrix_at(from, count, channels_, step, 1), matrix_at(to, count, channels_, 1, pitch));
+      return copy_matrix(Matrix{from, count, channels_, step, 1}, Matrix{to, count, channels_, 1, pitch});
     }
     int64_t first = 0;
     if constexpr (kSame<T, From> && sizeof(T) >= 4) {
@@ -138,8 +138,8 @@ class Gatherer {
     }
     for (T* slab = to + first / width * pitch; first < channels_; first += width, slab += pitch) {
       const int64_t columns = lesser(width, channels_ - first);
-      copy_matrix(matrix_at(from + first * channel_step, count, columns, step, channel_step),
-                  matrix_at(slab, count, columns, width, 1));
+      copy_matrix(Matrix{from + first * channel_step, count, columns, step, channel_step},
+                  Matrix{slab, count, columns, width, 1});
     }
   }
 

@@ -14,12 +14,6 @@ constexpr int64_t kInputs = 8, kMostTaps = kMostDepthTaps * kFilterSide * kFilte
 template <class T>
 constexpr int64_t kTapPitch = kInputs * kPanelWidth<T>;
 
-// A panel's taps are [product][depth].
-template <class T>
-Panels<T> panels_for(const Sweep& sweep, const cp_boxed_conf& conf) {
-  return {sweep, conf, kProducts * sweep.taps[0]};
-}
-
 // Inlined into its large caller, it takes more instructions.
 template <class T>
 __attribute__((noinline)) void store_tiles(const Box& box, const Slabs<T>& products, int vectors,
@@ -45,10 +39,11 @@ __attribute__((noinline)) void store_tiles(const Box& box, const Slabs<T>& produ
   }
 }
 
+// A panel's taps are [product][depth].
 template <class T>
 void pack_winograd(const cp_boxed_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed) {
   const Sweep sweep(problem);
-  const Panels<T> panels = panels_for<T>(sweep, conf);
+  const Panels<T> panels(sweep, conf, kProducts * sweep.taps[0]);
   parallel_for(conf.threads, panels.groups * panels.per_group(), [&](int64_t task, int) {
     const auto panel = panels.at(task / panels.per_group(), task % panels.per_group());
     const Range outputs{panel.channels.first - panel.group * sweep.outputs, panel.channels.count};
@@ -75,7 +70,7 @@ void pack_winograd(const cp_boxed_conf& conf, const cp_problem& problem, const T
 template <class T>
 void winograd_image(const cp_boxed_conf& conf, const Call& call) {
   const Sweep sweep(call.problem);
-  const Panels<T> panels = panels_for<T>(sweep, conf);
+  const Panels<T> panels(sweep, conf, kProducts * sweep.taps[0]);
   const T* weights = packed_weights<T>(conf, call, pack_winograd<T>);
   const Results<T> results(call, sweep, conf, panels.fills_vectors());
 

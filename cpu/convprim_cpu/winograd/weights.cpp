@@ -39,10 +39,8 @@ void add_boxes(const WeightTask& task, const WeightBlock<T>& block, Range boxes,
     Row* rows = task.buffer<Row>(task.conf.rows);
     for (int64_t i = 0; i < depth_taps * inputs; ++i)
       rows[i] = {x.slabs.offset(i % inputs) + i / inputs * grid.plane() * kLineValues<T>, i * width};
-    const Loops loops =
-        Loops{
-            {{}, {}, {box.samples.count, x_tiles * kLineValues<T>, y_tiles * width}, {y_tiles, kLineValues<T>, width}}}
-            .simplified();
+    const Loop samples{box.samples.count, x_tiles * kLineValues<T>, y_tiles * width};
+    const Loops loops = Loops{{{}, {}, samples, {y_tiles, kLineValues<T>, width}}}.simplified();
     const int64_t steps = block.panels() * (depth_taps * inputs / kTileRows) * loops.steps();
     for (int64_t product = 0; product < kProducts; ++product) {
       Ahead ahead = fetching(x.product(product + 1), x.product_pitch * sizeof(T), steps);
