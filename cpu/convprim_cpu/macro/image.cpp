@@ -22,6 +22,8 @@ struct Pass {
   const T* const corrections = conf.word_values == 4 ? correct_zero_points() : nullptr;  // by output
   const Results<T> results{call, sweep, conf, panels.fills_vectors() && !weights_have_zero_points};
 
+  Pass(const cp_boxed_conf& conf, const Call& call) : conf(conf), call(call) {}
+
   // Words of four bytes keep their zero points, and every tap is summed. The filters' sums make up for the image's.
   const T* correct_zero_points() {
     const int64_t channels = sweep.groups * sweep.outputs;
