@@ -75,17 +75,7 @@ struct Job {
 
 class alignas(64) Worker {
  public:
-  explicit Worker(int index) {
-    // Signals belong to the threads of the application.
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    struct Restore {
-      const sigset_t& mask;
-      ~Restore() { pthread_sigmask(SIG_SETMASK, &mask, nullptr); }
-    } restore{before};
-    std::thread([this, index] { serve(index); }).detach();
-  }
+  explicit Worker(int index) { std::thread(&Worker::serve, this, index).detach(); }
 
   void offer(Job* job) {
     job_ = job;
@@ -147,12 +137,18 @@ struct Pool {
 
   // Returns how many there are, up to `wanted`; the system may refuse to start more.
   int hire(int wanted) {
+    if (int(workers.size()) >= wanted) return wanted;
+    // Signals belong to the threads of the application, and a new thread inherits our mask.
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
     try {
       workers.reserve(wanted);
       while (int(workers.size()) < wanted) workers.push_back(std::make_unique<Worker>(int(workers.size()) + 1));
     } catch (const std::exception&) {
     }
-    return lesser(wanted, int(workers.size()));
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    return int(workers.size());
   }
 };
 
