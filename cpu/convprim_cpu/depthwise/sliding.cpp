@@ -20,7 +20,7 @@ void sliding_image(const cp_boxed_conf& conf, const Call& call) {
 
   panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
     const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, conf.threads); };
-    const Range outputs = panels.channels(0, own_panels), inputs = inputs_for(sweep, outputs);
+    const Range outputs = panels.channels(0, own_panels), inputs = sweep.inputs_for(outputs);
     // A row's last run reads on into the next row, or into what is spare behind the buffer, and drops those results.
     const Patch patch(sweep, box, CP_PADDED, conf.has_strips);
     const Slabs<T> gathered = Slabs<T>::of(buffer(conf.patch), patch.pixels(), conf.patch_pitch);
@@ -31,7 +31,7 @@ void sliding_image(const cp_boxed_conf& conf, const Call& call) {
 
     for_each_block(outputs, kWidth, [&](Range slab) {
       if (replicates) {
-        const Slabs<T> plain{gathered.data + gathered.offset(inputs_for(sweep, slab).first - inputs.first),
+        const Slabs<T> plain{gathered.data + gathered.offset(sweep.inputs_for(slab).first - inputs.first),
                              gathered.width, 0};
         replicate(sweep, slab, patch.pixels(), plain, lanes, lanes.pitch);
       }

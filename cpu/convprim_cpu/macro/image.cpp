@@ -100,14 +100,14 @@ class Task {
     Source source(sweep_, pass_.image);
     source.pitches.sample /= conf_.word_values;
     for (int64_t& pitch : source.pitches.at) pitch /= conf_.word_values;
-    source_ = reinterpret_cast<const T*>(pass_.image.data) + inputs_for(sweep_, channels_).first / conf_.word_values;
+    source_ = reinterpret_cast<const T*>(pass_.image.data) + sweep_.inputs_for(channels_).first / conf_.word_values;
     return source;
   }
 
   Source copied() {
     const int* strips = conf_.has_strips;
     const Patch patch(sweep_, box_, strips[0] || strips[1] || strips[2] ? CP_PADDED : conf_.copy, conf_.has_strips);
-    const Range inputs = inputs_for(sweep_, channels_);
+    const Range inputs = sweep_.inputs_for(channels_);
     const Slabs<T> plain{buffer<T>(conf_.patch), conf_.patch_pitch, 0};
     if constexpr (kIsInteger<T>) {
       const auto gather_words = conf_.word_values == 4   ? &Task::gather_integers<uint8_t>

@@ -2,11 +2,6 @@
 
 namespace convprim::CP_ISA {
 
-Range inputs_for(const Sweep& sweep, Range outputs) {
-  const int64_t first_group = outputs.first / sweep.outputs;
-  return {first_group * sweep.inputs, (ceil_div(outputs.end(), sweep.outputs) - first_group) * sweep.inputs};
-}
-
 template <class T>
 void replicate(const Sweep& sweep, Range outputs, int64_t pixels, const Slabs<T>& plain, const Slabs<T>& lanes,
                int64_t input_pitch) {
@@ -19,7 +14,7 @@ void replicate(const Sweep& sweep, Range outputs, int64_t pixels, const Slabs<T>
         if (lane + 1 < own.count && ++in_group == sweep.outputs) in_group = 0, pick += sweep.inputs;
       }
       const T* from =
-          plain.data + block.first * plain.width + inputs_for(sweep, own).first - inputs_for(sweep, outputs).first;
+          plain.data + block.first * plain.width + sweep.inputs_for(own).first - sweep.inputs_for(outputs).first;
       T* to = lanes.data + lanes.offset(own.first - outputs.first) + block.first * lanes.width;
       const int64_t inputs = sweep.inputs, from_pitch = plain.width, to_pitch = lanes.width;
       if constexpr (kMostShuffled > 1 && sizeof(T) == 4) {

@@ -5,9 +5,6 @@
 
 namespace convprim::CP_ISA {
 
-// The channels that groups of `sweep` read for these outputs, which are counted through all groups.
-Range inputs_for(const Sweep& sweep, Range outputs);
-
 // Gives each of these outputs a lane of its own. `plain` holds inputs_for() them in one slab, with a vector to spare at
 // its end, and each input of a group gets its own slabs in `lanes`, `input_pitch` after the last.
 template <class T>

@@ -27,7 +27,7 @@ class BoxProducts {
       return Range{block.groups.first * size + own.first, (block.groups.count - 1) * size + own.count};
     };
     outputs_ = through_groups(block.outputs, sweep_.outputs);
-    inputs_ = is_thin(conf_.form) ? inputs_for(sweep_, outputs_) : through_groups(block.inputs, sweep_.inputs);
+    inputs_ = is_thin(conf_.form) ? sweep_.inputs_for(outputs_) : through_groups(block.inputs, sweep_.inputs);
     if (conf_.x_in_place && has_adjacent_channels<T>(call_.x())) {
       point_at_x(call_.x());
     } else {

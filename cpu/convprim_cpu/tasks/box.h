@@ -78,6 +78,12 @@ struct Sweep {
   Tensor image(const Call& call) const { return backward ? call.y() : call.x(); }
   Tensor out(const Call& call) const { return backward ? call.x() : call.y(); }
 
+  // The channels that these outputs read. Both are counted through all groups.
+  Range inputs_for(Range channels) const {
+    const int64_t first_group = channels.first / outputs;
+    return {first_group * inputs, (ceil_div(channels.end(), outputs) - first_group) * inputs};
+  }
+
   // One group's weights, with the outputs on axis 0 and the inputs on axis 1.
   Tensor filters(const Tensor& weights, int64_t group) const {
     Tensor own = from_index(weights, kSample, group * (backward ? inputs : outputs));
