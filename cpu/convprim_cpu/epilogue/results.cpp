@@ -1,22 +1,13 @@
 #include "convprim_cpu/epilogue/results.h"
 
 namespace convprim::CP_ISA {
-namespace {
-
-// Within this, no product overflows or loses bits, so no NaN arises.
-bool is_moderate(float scale) { return scale > 0x1p-40f && scale < 0x1p40f; }
-
-template <class T>
-T value_at(const Tensor& by_channel, int64_t channel) {
-  return reinterpret_cast<const T*>(by_channel.data)[channel * by_channel.stride[kChannel]];
-}
-
-}  // namespace
 
 bool Requantiser::prepare(const cp_problem& problem, const Epilogue& epilogue, int64_t channels, void* tables) {
   const cp_quant& quant = problem.quant;
   const Tensor& out = epilogue.out();
   if (size_of(out.dtype) != 1 || out.stride[kChannel] != 1) return false;
+  // Within this, no product overflows or loses bits, so no NaN arises.
+  const auto is_moderate = [](float scale) { return scale > 0x1p-40f && scale < 0x1p40f; };
   if (!is_moderate(quant.src_scale) || !is_moderate(quant.dst_scale)) return false;
   src_scale_ = quant.src_scale, scale_ = quant.dst_scale;
   inverse_[0] = float(1 / double(scale_)), inverse_[1] = float(1 / double(scale_) - inverse_[0]);
@@ -37,11 +28,12 @@ bool Requantiser::prepare(const cp_problem& problem, const Epilogue& epilogue, i
   float *scales = static_cast<float*>(tables), *shifts = scales + channels;
   Integer* offsets = reinterpret_cast<Integer*>(shifts + channels);
   const auto* weights_scales = static_cast<const float*>(quant.weights_scales);
+  const Tensor& whole = epilogue.integer_bias();
   bool is_sound = true;
   for (int64_t i = 0; i < channels; ++i) {
     scales[i] = weights_scales ? weights_scales[i] : quant.weights_scale;
-    shifts[i] = bias ? value_at<float>(*bias, i) : 0;
-    offsets[i] = quant.has_integer_bias ? value_at<Integer>(epilogue.integer_bias(), i) : 0;
+    shifts[i] = bias ? reinterpret_cast<const float*>(bias->data)[i * bias->stride[kChannel]] : 0;
+    offsets[i] = quant.has_integer_bias ? reinterpret_cast<const Integer*>(whole.data)[i * whole.stride[kChannel]] : 0;
     is_sound &= is_moderate(scales[i]) && shifts[i] == shifts[i];
   }
   offsets_ = offsets, scales_ = scales, shifts_ = shifts;
