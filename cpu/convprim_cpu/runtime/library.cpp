@@ -26,9 +26,8 @@ const char* cp_cpu_best_isa() {
 int cp_cpu_has_vnni() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("avx512vnni") != 0;
-#else
-  return 0;
 #endif
+  return 0;
 }
 
 int64_t cp_cpu_l2_bytes() {

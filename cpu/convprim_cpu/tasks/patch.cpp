@@ -153,10 +153,6 @@ class Gatherer {
 
 }  // namespace
 
-Patch::Patch(const Box& box, const int64_t* size) : samples(box.samples) {
-  for (int i = 0; i < 3; ++i) axes[i] = {box.at[i].first, box.at[i].count}, kept[i] = {0, size[i]};
-}
-
 Patch::Patch(const Sweep& sweep, const Box& box, cp_copy copy, const int (&has_strips)[3])
     : samples(box.samples), padding_mode(sweep.padding_mode) {
   for (int i = 0; i < 3; ++i) {

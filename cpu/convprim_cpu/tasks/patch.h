@@ -19,7 +19,9 @@ struct Patch {
   cp_padding_mode padding_mode = CP_ZEROS;
 
   // Just the box's own pixels, of an image of `size`.
-  Patch(const Box& box, const int64_t* size);
+  Patch(const Box& box, const int64_t* size) : samples(box.samples) {
+    for (int i = 0; i < 3; ++i) axes[i] = {box.at[i].first, box.at[i].count}, kept[i] = {0, size[i]};
+  }
   // With CP_PADDED it holds the padding too, and may have strips.
   Patch(const Sweep& sweep, const Box& box, cp_copy copy, const int (&has_strips)[3]);
 
