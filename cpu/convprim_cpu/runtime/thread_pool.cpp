@@ -6,10 +6,9 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <memory>
+#include <deque>
 #include <mutex>
 #include <thread>
-#include <vector>
 
 #include "convprim_cpu/runtime/float_mode.h"
 #include "convprim_cpu/runtime/library.h"
@@ -133,7 +132,7 @@ class alignas(64) Worker {
 
 struct Pool {
   std::atomic<bool> in_use{false};
-  std::vector<std::unique_ptr<Worker>> workers;
+  std::deque<Worker> workers;  // which never moves one
 
   // Returns how many there are, up to `wanted`; the system may refuse to start more.
   int hire(int wanted) {
@@ -143,8 +142,7 @@ struct Pool {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     try {
-      workers.reserve(wanted);
-      while (int(workers.size()) < wanted) workers.push_back(std::make_unique<Worker>(int(workers.size()) + 1));
+      while (int(workers.size()) < wanted) workers.emplace_back(int(workers.size()) + 1);
     } catch (const std::exception&) {
     }
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
@@ -170,9 +168,9 @@ void run_tasks(int threads, int64_t count, TaskFunction function, const void* co
   // A caller that finds the pool busy works alone: the cores are taken anyway.
   const bool has_pool = wanted > 0 && !pool.in_use.exchange(true);
   const int helpers = has_pool ? pool.hire(wanted) : 0;
-  for (int i = 0; i < helpers; ++i) pool.workers[i]->offer(&job);
+  for (int i = 0; i < helpers; ++i) pool.workers[i].offer(&job);
   job.drain(0);
-  for (int i = 0; i < helpers; ++i) pool.workers[i]->recall(job.watch);
+  for (int i = 0; i < helpers; ++i) pool.workers[i].recall(job.watch);
   if (has_pool) pool.in_use = false;
   if (job.watch && job.watch->is_stopped()) throw Interrupted{};
 }
