@@ -1,7 +1,7 @@
 // x = col2im(y * weights). A task owns a box of x and sums into a wide copy of it, so threads never meet, and each
 // value is rounded and passes the epilogue once.
 #include "convprim_cpu/epilogue/epilogue.h"
-#include "convprim_cpu/gemm/gemm.h"
+#include "convprim_cpu/gemm/weights.h"
 #include "convprim_cpu/tasks/box.h"
 #include "convprim_cpu/tasks/padding.h"
 
@@ -115,7 +115,6 @@ class BackwardData : public GemmPass {
 
 }  // namespace
 
-#define EXPORT(T) CP_KERNEL(gemm_backward_data, T, run_pass<BackwardData<T>>, pack_matrix<T>)
-CP_FOR_WIDE_TYPES(EXPORT)
+CP_FOR_WIDE_TYPES(CP_KERNEL, gemm_backward_data, cp_gemm_conf, run_pass<BackwardData<T>>, pack_matrix<T>)
 
 }  // namespace convprim::CP_ISA

@@ -1,7 +1,7 @@
 // out[pixels, channels] = im2col(in)[pixels, columns] * weights[columns, channels], block by block. It is also the
 // backward-data of a plain 1x1, which is the same product with the weights transposed.
 #include "convprim_cpu/epilogue/epilogue.h"
-#include "convprim_cpu/gemm/gemm.h"
+#include "convprim_cpu/gemm/weights.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -81,7 +81,7 @@ class Forward : public GemmPass {
   const bool reversed_ = call_.problem.pass == CP_BACKWARD_DATA;
   const Tensor in_ = reversed_ ? call_.y() : call_.x();
   const Window window_ = reversed_ ? pixel_window(geometry_.y_channels, geometry_.y_size) : Window{geometry_};
-  const int64_t out_channels_ = output_side(call_.problem).channels;
+  const int64_t out_channels_ = reversed_ ? geometry_.x_channels : geometry_.y_channels;
   const int team_ = conf_.inner_threading ? conf_.threads : 1, buffers_ = conf_.threads / team_;
   const WeightsMatrix<T> weights_{conf_, call_};
   const Epilogue epilogue_{call_, reversed_ ? call_.x() : call_.y()};
@@ -89,7 +89,6 @@ class Forward : public GemmPass {
 
 }  // namespace
 
-#define EXPORT(T) CP_KERNEL(gemm_forward, T, run_pass<Forward<T>>, pack_matrix<T>)
-CP_FOR_WIDE_TYPES(EXPORT)
+CP_FOR_WIDE_TYPES(CP_KERNEL, gemm_forward, cp_gemm_conf, run_pass<Forward<T>>, pack_matrix<T>)
 
 }  // namespace convprim::CP_ISA

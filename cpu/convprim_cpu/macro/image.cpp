@@ -9,13 +9,6 @@
 namespace convprim::CP_ISA {
 namespace {
 
-// Words of four bytes keep their zero points, and every tap is summed. The filters' sums make up for the image's.
-template <class T>
-struct ZeroPoints {
-  const T* corrections = nullptr;  // by output
-  bool of_weights = false;         // which only a call's own quantisation can bring here
-};
-
 // What all tasks share.
 template <class T>
 struct Pass {
@@ -25,22 +18,24 @@ struct Pass {
   const Tensor image = sweep.image(call);
   const Panels<T> panels{sweep, conf, sweep.tap_count};
   const T* const weights = packed_weights<T>(conf, call, pack_panels<T>);
-  const ZeroPoints<T> zero_points = zero_points_of_bytes();
-  const Results<T> results{call, sweep, conf, panels.fills_vectors() && !zero_points.of_weights};
+  bool weights_have_zero_points = false;  // which only a call's own quantisation can bring here
+  const T* const corrections = conf.word_values == 4 ? correct_zero_points() : nullptr;  // by output
+  const Results<T> results{call, sweep, conf, panels.fills_vectors() && !weights_have_zero_points};
 
-  ZeroPoints<T> zero_points_of_bytes() const {
-    if (conf.word_values != 4) return {};
+  Pass(const cp_boxed_conf& conf, const Call& call) : conf(conf), call(call) {}
+
+  // Words of four bytes keep their zero points, and every tap is summed. The filters' sums make up for the image's.
+  const T* correct_zero_points() {
     const int64_t channels = sweep.groups * sweep.outputs;
-    T* corrections = call.region<T>(conf.tables) + kRequantiserWords * channels;
+    T* table = call.region<T>(conf.tables) + kRequantiserWords * channels;
     const T of_image = T(image.zero_point - lowest_byte(image.dtype)), products = T(4 * panels.steps * sweep.tap_count);
     const T* sums = weights + panels.values();
-    ZeroPoints<T> found{corrections};
     for (int64_t i = 0; i < channels; ++i) {
       const T of_weights = T(weights_zero_point(call.problem.quant, i));
-      corrections[i] = of_image * (of_weights * products - sums[i]);
-      found.of_weights |= of_weights != 0;
+      table[i] = of_image * (of_weights * products - sums[i]);
+      weights_have_zero_points |= of_weights != 0;
     }
-    return found;
+    return table;
   }
 
   // The microkernel reads adjacent channels, or words of them. A dense image must pass, as it has no patch booked.
@@ -59,15 +54,7 @@ class Task {
 
  public:
   Task(const Pass<T>& pass, const Box& box, Range groups, Range panels, int worker)
-      : pass_(pass),
-        conf_(pass.conf),
-        sweep_(pass.sweep),
-        box_(box),
-        groups_(groups),
-        panels_(panels),
-        worker_(worker),
-        channels_(channels_of({0, groups.count * panels.count})),
-        pixels_(pass.reads_in_place() ? in_place() : copied()) {
+      : pass_(pass), box_(box), groups_(groups), panels_(panels), worker_(worker) {
     class_count_ = list_classes(sweep_, box, pixels_, pass.results.pitches(box), {pass.panels.steps, input_step_, 1},
                                 classes_, rows_);
     for (int64_t i = 0; i < class_count_; ++i)
@@ -113,14 +100,14 @@ class Task {
     Source source(sweep_, pass_.image);
     source.pitches.sample /= conf_.word_values;
     for (int64_t& pitch : source.pitches.at) pitch /= conf_.word_values;
-    source_ = reinterpret_cast<const T*>(pass_.image.data) + inputs_for(sweep_, channels_).first / conf_.word_values;
+    source_ = reinterpret_cast<const T*>(pass_.image.data) + sweep_.inputs_for(channels_).first / conf_.word_values;
     return source;
   }
 
   Source copied() {
     const int* strips = conf_.has_strips;
     const Patch patch(sweep_, box_, strips[0] || strips[1] || strips[2] ? CP_PADDED : conf_.copy, conf_.has_strips);
-    const Range inputs = inputs_for(sweep_, channels_);
+    const Range inputs = sweep_.inputs_for(channels_);
     const Slabs<T> plain{buffer<T>(conf_.patch), conf_.patch_pitch, 0};
     if constexpr (kIsInteger<T>) {
       const auto gather_words = conf_.word_values == 4   ? &Task::gather_integers<uint8_t>
@@ -162,12 +149,12 @@ class Task {
                     .target = pass_.results.target(box_, channel, staged_ + channel - first_staged)};
       columns[i].target.is_fetched = paces_output();
       columns[i].target.narrow_to(section, conf_.sections);
-      if (pass_.zero_points.corrections) columns[i].target.bias = pass_.zero_points.corrections + channel;
+      if (pass_.corrections) columns[i].target.bias = pass_.corrections + channel;
     }
     const int64_t size = panels.count == 1 ? panel(panels.first).size / conf_.sections : 0;
     const Ahead next_weights = fetching(columns->weights + size, size * sizeof(T), steps_);
     multiply(columns, panels.count, next_weights, conf_.looks_ahead ? streams(*columns, panels.count) : NextTiles(), 1);
-    for (int64_t i = 0; pass_.zero_points.of_weights && i < panels.count; ++i)
+    for (int64_t i = 0; pass_.weights_have_zero_points && i < panels.count; ++i)
       subtract_zero_points(panel(panels.first + i), columns[i]);
   }
 
@@ -239,18 +226,18 @@ class Task {
   }
 
   const Pass<T>& pass_;
-  const cp_boxed_conf& conf_;
-  const Sweep& sweep_;
+  const cp_boxed_conf& conf_ = pass_.conf;
+  const Sweep& sweep_ = pass_.sweep;
   const Box box_;
   const Range groups_, panels_;
   const int worker_;
-  const Range channels_;
+  const Range channels_ = channels_of({0, groups_.count * panels_.count});
   PixelClass* const classes_ = buffer<PixelClass>(conf_.classes);
   Row* const rows_ = buffer<Row>(conf_.rows);
   T* const staged_ = buffer<T>(conf_.staged);
   const T* source_;
   int64_t input_step_ = conf_.form == CP_DOT ? kLanes<T> : pass_.panels.shuffle_factor, class_count_ = 0, steps_ = 0;
-  const Source pixels_;  // comes last, as making it sets `source_` and `input_step_`
+  const Source pixels_ = pass_.reads_in_place() ? in_place() : copied();  // last, as it sets the members above
 };
 
 template <class T>
@@ -263,7 +250,6 @@ void direct_image(const cp_boxed_conf& conf, const Call& call) {
 
 }  // namespace
 
-#define EXPORT(T) CP_KERNEL(direct_image, T, direct_image<T>, pack_panels<T>)
-CP_FOR_REAL_TYPES(EXPORT)
+CP_FOR_REAL_TYPES(CP_KERNEL, direct_image, cp_boxed_conf, direct_image<T>, pack_panels<T>)
 
 }  // namespace convprim::CP_ISA

@@ -22,17 +22,12 @@ template <class T>
 class BoxProducts {
  public:
   BoxProducts(const WeightTask& task, const WeightBlock<T>& block, const Box& box)
-      : conf_(task.conf),
-        call_(task.call),
-        sweep_(task.sweep),
-        block_(block),
-        box_(box),
-        patch_(sweep_, box, CP_PADDED, conf_.has_strips) {
+      : conf_(task.conf), call_(task.call), sweep_(task.sweep), block_(block), box_(box) {
     const auto through_groups = [&](Range own, int64_t size) {
       return Range{block.groups.first * size + own.first, (block.groups.count - 1) * size + own.count};
     };
     outputs_ = through_groups(block.outputs, sweep_.outputs);
-    inputs_ = is_thin(conf_.form) ? inputs_for(sweep_, outputs_) : through_groups(block.inputs, sweep_.inputs);
+    inputs_ = is_thin(conf_.form) ? sweep_.inputs_for(outputs_) : through_groups(block.inputs, sweep_.inputs);
     if (conf_.x_in_place && has_adjacent_channels<T>(call_.x())) {
       point_at_x(call_.x());
     } else {
@@ -174,7 +169,7 @@ class BoxProducts {
   const Sweep& sweep_;
   const WeightBlock<T>& block_;
   const Box box_;
-  const Patch patch_;
+  const Patch patch_{sweep_, box_, CP_PADDED, conf_.has_strips};
   const int shuffle_factor_ = shuffle_factor_of(conf_.form, block_);
   const int64_t tap_rows_ = block_.inputs.count / shuffle_factor_, row_pitch_ = shuffle_factor_ * block_.width;
   Range inputs_, outputs_;  // through the groups
@@ -199,7 +194,6 @@ void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes)
 
 }  // namespace
 
-#define EXPORT(T) CP_KERNEL(direct_weights, T, sum_weights_by<&sum_block<T>>, no_packing)
-CP_FOR_FLOAT_TYPES(EXPORT)
+CP_FOR_FLOAT_TYPES(CP_KERNEL, direct_weights, cp_boxed_conf, WeightSums<T>{sum_block<T>}, no_packing)
 
 }  // namespace convprim::CP_ISA

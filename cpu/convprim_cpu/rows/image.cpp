@@ -57,7 +57,7 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
         const Matrix<T> sums{staged + i * channels.count * pitch, columns.count, channels.count, 1, pitch};
         if (only_stores) {
           T* target = reinterpret_cast<T*>(out.data) + first.offset_in(out) + i * out.stride[kHeight];
-          copy_matrix(sums, matrix_at(target, sums.rows, sums.columns, out.stride[kWidth], out.stride[kChannel]));
+          copy_matrix(sums, Matrix{target, sums.rows, sums.columns, out.stride[kWidth], out.stride[kChannel]});
         } else {
           epilogue.finish(sums, {first.pixel(size) + i * size[2], columns.count}, channels, size);
         }
@@ -74,7 +74,6 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
   });
 }
 
-#define EXPORT(T) CP_KERNEL(rows_image, T, rows_image<T>, pack_rows<T>)
-CP_FOR_FLOAT_TYPES(EXPORT)
+CP_FOR_FLOAT_TYPES(CP_KERNEL, rows_image, cp_boxed_conf, rows_image<T>, pack_rows<T>)
 
 }  // namespace convprim::CP_ISA

@@ -1,12 +1,11 @@
-// The exported functions, and the choice of instruction set.
+// Runs a plan, and says what the processor has.
 #include "convprim_cpu/runtime/library.h"
 
 #include <unistd.h>
 
-#include "convprim_cpu/runtime/blas.h"
 #include "convprim_cpu/runtime/float_mode.h"
 #include "convprim_cpu/runtime/kernel.h"
-#include "convprim_cpu/runtime/thread_pool.h"
+#include "convprim_cpu/runtime/signals.h"
 
 using namespace convprim;
 
@@ -27,9 +26,8 @@ const char* cp_cpu_best_isa() {
 int cp_cpu_has_vnni() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("avx512vnni") != 0;
-#else
-  return 0;
 #endif
+  return 0;
 }
 
 int64_t cp_cpu_l2_bytes() {
@@ -39,14 +37,10 @@ int64_t cp_cpu_l2_bytes() {
   return 512 << 10;
 }
 
-int cp_cpu_get_threads() { return thread_limit(); }
-void cp_cpu_set_threads(int count) { set_thread_limit(count); }
-void cp_cpu_use_blas(const cp_blas* blas) { blas::use(*blas); }
-
 void cp_cpu_pack(const cp_cpu_plan* plan, void* weights, const cp_access* access, void* packed) {
   const DefaultFloatMode mode;
   const Tensor plain = make_tensor(plan->problem, CP_WEIGHTS, weights, *access);
-  table(plan->kernel).pack({plan->kernel_conf}, plan->problem, plain, packed);
+  table(plan->kernel).pack(plan->kernel_conf, plan->problem, plain, packed);
 }
 
 cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void* const* data, int packed, void* scratch,
@@ -56,12 +50,10 @@ cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void*
   const DefaultFloatMode mode;
   try {
     const SignalWatch watch;
-    if (plan->bias_kernel) table(plan->bias_kernel).run({plan}, call);
-    table(plan->kernel).run({plan->kernel_conf}, call);
+    if (plan->bias_kernel) table(plan->bias_kernel).run(plan, call);
+    table(plan->kernel).run(plan->kernel_conf, call);
   } catch (const Interrupted&) {
     return CP_INTERRUPTED;
   }
   return CP_OK;
 }
-
-void cp_cpu_raise_interrupt() { restore_handlers_exception(); }

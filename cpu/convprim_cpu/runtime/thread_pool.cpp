@@ -6,12 +6,12 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <memory>
+#include <deque>
 #include <mutex>
 #include <thread>
-#include <vector>
 
 #include "convprim_cpu/runtime/float_mode.h"
+#include "convprim_cpu/runtime/library.h"
 
 namespace convprim {
 namespace {
@@ -74,17 +74,7 @@ struct Job {
 
 class alignas(64) Worker {
  public:
-  explicit Worker(int index) {
-    // Signals belong to the threads of the application.
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    struct Restore {
-      const sigset_t& mask;
-      ~Restore() { pthread_sigmask(SIG_SETMASK, &mask, nullptr); }
-    } restore{before};
-    std::thread([this, index] { serve(index); }).detach();
-  }
+  explicit Worker(int index) { std::thread(&Worker::serve, this, index).detach(); }
 
   void offer(Job* job) {
     job_ = job;
@@ -142,16 +132,21 @@ class alignas(64) Worker {
 
 struct Pool {
   std::atomic<bool> in_use{false};
-  std::vector<std::unique_ptr<Worker>> workers;
+  std::deque<Worker> workers;  // which never moves one
 
   // Returns how many there are, up to `wanted`; the system may refuse to start more.
   int hire(int wanted) {
+    if (int(workers.size()) >= wanted) return wanted;
+    // Signals belong to the threads of the application, and a new thread inherits our mask.
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
     try {
-      workers.reserve(wanted);
-      while (int(workers.size()) < wanted) workers.push_back(std::make_unique<Worker>(int(workers.size()) + 1));
+      while (int(workers.size()) < wanted) workers.emplace_back(int(workers.size()) + 1);
     } catch (const std::exception&) {
     }
-    return lesser(wanted, int(workers.size()));
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    return int(workers.size());
   }
 };
 
@@ -166,21 +161,21 @@ Pool* pools = [] {
 
 }  // namespace
 
-int thread_limit() { return limit.load(std::memory_order_relaxed); }
-void set_thread_limit(int count) { limit = greater(count, 1); }
-
 void run_tasks(int threads, int64_t count, TaskFunction function, const void* context) {
-  const int wanted = int(lesser<int64_t>(lesser(threads, thread_limit()), count)) - 1;
+  const int wanted = int(lesser<int64_t>(lesser(threads, cp_cpu_get_threads()), count)) - 1;
   Job job(function, context, count, greater(wanted + 1, 1));
   Pool& pool = pools[SignalWatch::is_in_handler()];
   // A caller that finds the pool busy works alone: the cores are taken anyway.
   const bool has_pool = wanted > 0 && !pool.in_use.exchange(true);
   const int helpers = has_pool ? pool.hire(wanted) : 0;
-  for (int i = 0; i < helpers; ++i) pool.workers[i]->offer(&job);
+  for (int i = 0; i < helpers; ++i) pool.workers[i].offer(&job);
   job.drain(0);
-  for (int i = 0; i < helpers; ++i) pool.workers[i]->recall(job.watch);
+  for (int i = 0; i < helpers; ++i) pool.workers[i].recall(job.watch);
   if (has_pool) pool.in_use = false;
   if (job.watch && job.watch->is_stopped()) throw Interrupted{};
 }
 
 }  // namespace convprim
+
+int cp_cpu_get_threads() { return convprim::limit.load(std::memory_order_relaxed); }
+void cp_cpu_set_threads(int count) { convprim::limit = convprim::greater(count, 1); }

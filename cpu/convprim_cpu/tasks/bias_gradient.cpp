@@ -24,10 +24,7 @@ void add_column_sums(const Matrix<T>& block, Sum* __restrict sums) {
 }
 
 [[maybe_unused]] double widest(double value) { return value; }
-template <class Real>
-Complex<double> widest(Complex<Real> value) {
-  return value;
-}
+[[maybe_unused]] complex128 widest(complex128 value) { return value; }
 
 template <class T>
 void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
@@ -62,7 +59,6 @@ void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
 
 }  // namespace
 
-#define EXPORT(T) CP_KERNEL(bias_gradient, T, bias_gradient<T>, no_packing)
-CP_FOR_INEXACT_TYPES(EXPORT)
+CP_FOR_INEXACT_TYPES(CP_KERNEL, bias_gradient, cp_cpu_plan, bias_gradient<T>, no_packing)
 
 }  // namespace convprim::CP_ISA

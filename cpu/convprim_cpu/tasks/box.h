@@ -64,8 +64,8 @@ struct Sweep {
   explicit Sweep(const cp_problem& problem) : backward(problem.pass == CP_BACKWARD_DATA) {
     const cp_geometry& g = problem.geometry;
     batch = g.batch, groups = g.groups, taps = g.taps, tap_count = volume(taps), padding_mode = g.padding_mode;
-    inputs = input_side(problem).channels;
-    outputs = output_side(problem).channels, out_size = output_side(problem).size;
+    inputs = backward ? g.y_channels : g.x_channels;
+    outputs = backward ? g.x_channels : g.y_channels, out_size = backward ? g.x_size : g.y_size;
     for (int i = 0; i < 3; ++i) {
       WindowAxis& axis = axes[i];
       axis.step = backward ? 1 : g.stride[i], axis.phases = backward ? g.stride[i] : 1;
@@ -77,6 +77,12 @@ struct Sweep {
 
   Tensor image(const Call& call) const { return backward ? call.y() : call.x(); }
   Tensor out(const Call& call) const { return backward ? call.x() : call.y(); }
+
+  // The channels that these outputs read. Both are counted through all groups.
+  Range inputs_for(Range channels) const {
+    const int64_t first_group = channels.first / outputs;
+    return {first_group * inputs, (ceil_div(channels.end(), outputs) - first_group) * inputs};
+  }
 
   // One group's weights, with the outputs on axis 0 and the inputs on axis 1.
   Tensor filters(const Tensor& weights, int64_t group) const {
@@ -97,8 +103,8 @@ struct Sweep {
     with_typed_data<T>(filters, [&](auto* data) {
       data += outputs.first * filters.stride[0] + inputs.first * filters.stride[kChannel];
       const auto pair = [&](int64_t offset, int64_t rows, int64_t step, T* first, int64_t pitch) {
-        body(matrix_at(data + offset, rows, outputs.count, step, filters.stride[0]),
-             matrix_at(first, rows, outputs.count, pitch, 1));
+        body(Matrix{data + offset, rows, outputs.count, step, filters.stride[0]},
+             Matrix{first, rows, outputs.count, pitch, 1});
       };
       // Where a filter's taps are adjacent, those are the runs to transpose. A reversed filter's run backwards.
       const int64_t direction = backward ? -1 : 1, last = backward ? tap_count - 1 : 0;

@@ -8,13 +8,9 @@ namespace {
 template <class T, class From>
 class Gatherer {
  public:
-  Gatherer(const Tensor& image, const From* data, const Patch& patch, Range channels, const Slabs<T>& buffer, T fill)
-      : image_(image),
-        patch_(patch),
-        data_(data + channels.first * image.stride[kChannel]),
-        channels_(channels.count),
-        buffer_(buffer),
-        fill_(fill) {}
+  // `data` is at the first of the channels.
+  Gatherer(const Tensor& image, const From* data, const Patch& patch, int64_t channels, const Slabs<T>& buffer, T fill)
+      : image_(image), patch_(patch), data_(data), channels_(channels), buffer_(buffer), fill_(fill) {}
 
   void run() const {
     const PatchAxis &down = patch_.axes[1], &across = patch_.axes[2];
@@ -118,7 +114,7 @@ class Gatherer {
     pad_lanes(to, count);
     const int64_t width = buffer_.width, pitch = buffer_.pitch;
     if (width == 1 && channel_step == 1 && channels_ >= kTransposedSide) {
-      return copy_matrix(matrix_at(from, count, channels_, step, 1), matrix_at(to, count, channels_, 1, pitch));
+      return copy_matrix(Matrix{from, count, channels_, step, 1}, Matrix{to, count, channels_, 1, pitch});
     }
     int64_t first = 0;
     if constexpr (kSame<T, From> && sizeof(T) >= 4) {
@@ -142,8 +138,8 @@ class Gatherer {
     }
     for (T* slab = to + first / width * pitch; first < channels_; first += width, slab += pitch) {
       const int64_t columns = lesser(width, channels_ - first);
-      copy_matrix(matrix_at(from + first * channel_step, count, columns, step, channel_step),
-                  matrix_at(slab, count, columns, width, 1));
+      copy_matrix(Matrix{from + first * channel_step, count, columns, step, channel_step},
+                  Matrix{slab, count, columns, width, 1});
     }
   }
 
@@ -156,10 +152,6 @@ class Gatherer {
 };
 
 }  // namespace
-
-Patch::Patch(const Box& box, const int64_t* size) : samples(box.samples) {
-  for (int i = 0; i < 3; ++i) axes[i] = {box.at[i].first, box.at[i].count}, kept[i] = {0, size[i]};
-}
 
 Patch::Patch(const Sweep& sweep, const Box& box, cp_copy copy, const int (&has_strips)[3])
     : samples(box.samples), padding_mode(sweep.padding_mode) {
@@ -179,7 +171,9 @@ Patch::Patch(const Sweep& sweep, const Box& box, cp_copy copy, const int (&has_s
 template <class T>
 void gather(const Tensor& image, const Patch& patch, Range channels, const Slabs<T>& buffer, T fill) {
   if (patch.pixels() == 0) return;
-  const auto run = [&](const auto* data) { Gatherer(image, data, patch, channels, buffer, fill).run(); };
+  const auto run = [&](const auto* data) {
+    Gatherer(image, data + channels.first * image.stride[kChannel], patch, channels.count, buffer, fill).run();
+  };
   if constexpr (T(0.5) != 0) {
     with_typed_data<T>(image, run);
   } else {
@@ -187,9 +181,8 @@ void gather(const Tensor& image, const Patch& patch, Range channels, const Slabs
   }
 }
 
-#define INSTANTIATE(T) template void gather(const Tensor&, const Patch&, Range, const Slabs<T>&, T);
-CP_FOR_REAL_TYPES(INSTANTIATE)
-INSTANTIATE(int16_t)
-INSTANTIATE(uint8_t)
+CP_FOR_REAL_TYPES(CP_INSTANTIATE, gather)
+CP_INSTANTIATE(int16_t, gather)
+CP_INSTANTIATE(uint8_t, gather)
 
 }  // namespace convprim::CP_ISA

@@ -19,13 +19,31 @@ struct Patch {
   cp_padding_mode padding_mode = CP_ZEROS;
 
   // Just the box's own pixels, of an image of `size`.
-  Patch(const Box& box, const int64_t* size);
+  Patch(const Box& box, const int64_t* size) : samples(box.samples) {
+    for (int i = 0; i < 3; ++i) axes[i] = {box.at[i].first, box.at[i].count}, kept[i] = {0, size[i]};
+  }
   // With CP_PADDED it holds the padding too, and may have strips.
   Patch(const Sweep& sweep, const Box& box, cp_copy copy, const int (&has_strips)[3]);
 
   int64_t pixels() const { return samples.count * axes[0].entries() * axes[1].entries() * axes[2].entries(); }
   Pitches pitches(int64_t pixel) const {
     return Pitches::dense(axes[0].entries(), axes[1].entries(), axes[2].entries(), pixel);
+  }
+};
+
+// The pixels that a kernel reads: the image itself, or a patch of it.
+struct Source {
+  Pitches pitches;
+  int64_t first_sample = 0, first[3] = {};  // at offset 0
+  Range available[3];
+  int has_strips[3] = {};
+
+  Source(const Sweep& sweep, const Tensor& image)
+      : pitches(Pitches::of(image)), available{sweep.axes[0].kept, sweep.axes[1].kept, sweep.axes[2].kept} {}
+  Source(const Patch& patch, int64_t pixel_pitch, const int (&strips)[3])
+      : pitches(patch.pitches(pixel_pitch)), first_sample(patch.samples.first) {
+    for (int i = 0; i < 3; ++i)
+      first[i] = patch.axes[i].first, available[i] = {first[i], patch.axes[i].length}, has_strips[i] = strips[i];
   }
 };
 
