@@ -14,17 +14,19 @@ from convprim_conf.problem.lazy import lazy
 from convprim_conf.runtime import Block, Device, Pool, View, address, ffi
 from convprim_gpu.runtime import kernel_cache, nvrtc
 from convprim_gpu.runtime.in_flight import InFlight
-from convprim_gpu.runtime.library import check, lib
+from convprim_gpu.runtime.library import call, check, lib, query
 
 REORDER_SOURCE = '#include "convprim_gpu/runtime/reorder.cu"\n'
+# Of CUdevice_attribute, CUfunction_attribute and CUstream_flags.
+CLOCK_KHZ, MULTIPROCESSORS, MEMORY_CLOCK_KHZ, MEMORY_BUS_BITS = 13, 16, 36, 37
+MAJOR, MINOR, MOST_SHARED_BYTES = 75, 76, 97
+MOST_DYNAMIC_SHARED_BYTES, NON_BLOCKING = 8, 1
 _open_devices: dict[int, "CudaDevice"] = {}
 
 
 def start() -> tuple[int, int]:
     """The number of GPUs and the CUDA version of the driver. Raises if CUDA can't be used."""
-    count, version = ffi.new("int*"), ffi.new("int*")
-    check(lib.cp_cuda_start(count, version))
-    return count[0], version[0]
+    return query("int", ffi.NULL, "cuDeviceGetCount"), query("int", ffi.NULL, "cuDriverGetVersion")
 
 
 def current_name() -> str:
@@ -52,22 +54,29 @@ def open_devices() -> list["CudaDevice"]:
 os.register_at_fork(after_in_child=_open_devices.clear)
 
 
+def _facts(handle: int) -> Gpu:
+    name = ffi.new("char[256]")
+    call(ffi.NULL, "cuDeviceGetName", name, len(name), handle)
+    attribute = functools.partial(query, "int", ffi.NULL, "cuDeviceGetAttribute")
+    memory_khz, bus_bits = attribute(MEMORY_CLOCK_KHZ, handle), attribute(MEMORY_BUS_BITS, handle)
+    return Gpu(
+        name=ffi.string(name).decode(),
+        capability=(attribute(MAJOR, handle), attribute(MINOR, handle)),
+        multiprocessors=attribute(MULTIPROCESSORS, handle),
+        shared_bytes=attribute(MOST_SHARED_BYTES, handle),
+        clock_hz=attribute(CLOCK_KHZ, handle) * 1e3,
+        # Memory moves data on both edges of its clock. Integrated GPUs may report no bus.
+        bytes_per_second=max(memory_khz * 2e3 * bus_bits / 8, 50e9),
+    )
+
+
 class CudaDevice(Device):
     def __init__(self, ordinal: int) -> None:
         super().__init__(f"cuda:{ordinal}")
-        native = ffi.new("cp_cuda_device*")
-        check(lib.cp_cuda_open(ordinal, native))
-        self.context, self.own_stream = native.context, native.own_stream
-        self.in_flight = InFlight(self.context)
-        self.facts = Gpu(
-            name=ffi.string(native.name).decode(),
-            capability=(native.major, native.minor),
-            multiprocessors=native.multiprocessors,
-            shared_bytes=native.shared_bytes,
-            clock_hz=native.clock_khz * 1e3,
-            # Memory moves data on both edges of its clock. Integrated GPUs may report no bus.
-            bytes_per_second=max(native.memory_clock_khz * 2e3 * native.memory_bus_bits / 8, 50e9),
-        )
+        handle = query("int", ffi.NULL, "cuDeviceGet", ordinal)
+        self.context = query("void*", ffi.NULL, "cuDevicePrimaryCtxRetain", handle)
+        self.own_stream = query("cp_stream", self.context, "cuStreamCreate", NON_BLOCKING)
+        self.in_flight, self.facts = InFlight(self.context), _facts(handle)
         kernel_cache.target(self.facts.capability)  # refuses a card that can't be compiled for
         self.cache_folder: Path | None = None
         # Modules stay loaded, so a captured graph never outlives its kernels.
@@ -76,8 +85,12 @@ class CudaDevice(Device):
     def function(self, source: str, name: str, shared_bytes: int = 0) -> Any:
         if source not in self._modules:
             image = kernel_cache.cubin(source, self.facts.capability, self.cache_folder)
-            self._modules.setdefault(source, _result(lib.cp_cuda_load, self.context, image))
-        return _result(lib.cp_cuda_function, self.context, self._modules[source], name.encode(), shared_bytes)
+            self._modules.setdefault(source, query("void*", self.context, "cuModuleLoadData", ffi.from_buffer(image)))
+        entry = ffi.new("char[]", name.encode())
+        function = query("void*", self.context, "cuModuleGetFunction", self._modules[source], entry)
+        if shared_bytes:
+            call(self.context, "cuFuncSetAttribute", function, MOST_DYNAMIC_SHARED_BYTES, shared_bytes)
+        return function
 
     @lazy
     def reorder_kernels(self) -> Any:
@@ -90,10 +103,11 @@ class CudaDevice(Device):
 
     def allocate(self, nbytes: int) -> Block:
         try:
-            memory = _result(lib.cp_cuda_allocate, self.context, max(nbytes, 1))
+            memory = query("void*", self.context, "cuMemAlloc_v2", max(nbytes, 1))
         except OutOfMemoryError:
             raise OutOfMemoryError(f"could not allocate {nbytes} bytes on {self.name}") from None
-        return Block(ffi.gc(memory, functools.partial(lib.cp_cuda_free, self.context)), nbytes)
+        # The driver waits for the work that may still use the memory.
+        return Block(ffi.gc(memory, functools.partial(lib.cp_cuda_release, self.context, b"cuMemFree_v2")), nbytes)
 
     def _state(self, stream: int) -> Any:
         state = ffi.new("cp_stream_state*")
@@ -124,7 +138,7 @@ class CudaDevice(Device):
         check(lib.cp_cuda_write(self.context, self.reorder_kernels, words, len(words), target, stream))
 
     def synchronize(self, stream: int) -> None:
-        check(lib.cp_cuda_synchronize(self.context, stream))
+        call(self.context, "cuStreamSynchronize", stream)
 
     def copy(self, source: View, target: View, stream: int) -> None:
         spec = Spec(source.shape, source.dtype)
@@ -162,11 +176,5 @@ class _GraphPool(Pool):
     """Memory that the graph which is being captured takes and frees itself, at each launch."""
 
     def __init__(self, context: Any, stream: int) -> None:
-        super().__init__(lambda nbytes: Block(_result(lib.cp_cuda_allocate_on, context, stream, nbytes), nbytes))
-        self.give_back = lambda block: check(lib.cp_cuda_free_on(context, stream, block.pointer))
-
-
-def _result(function: Any, *arguments: Any) -> Any:
-    result = ffi.new("void**")
-    check(function(*arguments, result))
-    return result[0]
+        super().__init__(lambda nbytes: Block(query("void*", context, "cuMemAllocAsync", nbytes, stream), nbytes))
+        self.give_back = lambda block: call(context, "cuMemFreeAsync", block.pointer, stream)

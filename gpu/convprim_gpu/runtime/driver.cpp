@@ -40,16 +40,4 @@ const Driver& driver() {
   return started;
 }
 
-ContextScope::ContextScope(void* context) {
-  void* current = nullptr;
-  driver().current_context(&current);
-  pushed_ = current != context;
-  if (pushed_) driver().push_context(context);
-}
-
-ContextScope::~ContextScope() {
-  void* popped;
-  if (pushed_) driver().pop_context.unchecked(&popped);
-}
-
 }  // namespace convprim

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from convprim_conf.runtime import ffi
-from convprim_gpu.runtime.library import check, lib
+from convprim_gpu.runtime.library import call, check, lib
 
 POLL_SECONDS = 0.02
 MOST_BYTES = 1 << 30  # for one stream
@@ -31,7 +31,7 @@ class InFlight:
     """
 
     def __init__(self, context: Any) -> None:
-        self._context, self._destroy = context, functools.partial(lib.cp_cuda_destroy_event, context)
+        self._context, self._destroy = context, functools.partial(lib.cp_cuda_release, context, b"cuEventDestroy_v2")
         self._held: deque[_Held] = deque()
         self._all_bytes = 0
         self._watching = threading.Lock()
@@ -67,7 +67,7 @@ class InFlight:
         for held in own[:-1]:
             if excess <= 0:
                 return
-            check(lib.cp_cuda_await_event(self._context, held.event))
+            call(self._context, "cuEventSynchronize", held.event)
             self._release(held)
             excess -= held.nbytes
 

@@ -11,18 +11,43 @@ using namespace convprim;
 
 namespace {
 
-// CUdevice_attribute and CUfunction_attribute.
-constexpr int kClockRate = 13, kMultiprocessorCount = 16, kMemoryClockRate = 36, kMemoryBusWidth = 37;
-constexpr int kCapabilityMajor = 75, kCapabilityMinor = 76, kSharedMemoryPerBlockOptIn = 97;
-constexpr int kMaxDynamicSharedBytes = 8;
 constexpr unsigned kNonBlocking = 1, kWithoutTiming = 2;  // of a stream, and of an event
 constexpr int kNotReady = 600;
 
 thread_local std::string last_error;
 
+// Makes a context current, unless it is null, and puts the caller's back.
+class ContextScope {
+ public:
+  explicit ContextScope(void* context) {
+    void* current = nullptr;
+    if (context) driver().current_context(&current);
+    pushed_ = current != context;
+    if (pushed_) driver().push_context(context);
+  }
+  ~ContextScope() {
+    void* popped;
+    if (pushed_) driver().pop_context.unchecked(&popped);
+  }
+
+ private:
+  bool pushed_;
+};
+
+// Lets this thread allocate, free, load and wait while any thread captures a graph, without spoiling the capture.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().exchange_capture_mode(&mode_); }
+  ~RelaxedCapture() { driver().exchange_capture_mode.unchecked(&mode_); }
+
+ private:
+  int mode_ = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED
+};
+
 template <class Body>
-cp_status guarded(const Body& body) {
+cp_status guarded(void* context, const Body& body) {
   try {
+    const ContextScope scope(context);
     body();
     return CP_OK;
   } catch (const Failure& failure) {
@@ -32,14 +57,6 @@ cp_status guarded(const Body& body) {
     last_error = "no host memory";  // short enough to need none
     return CP_OUT_OF_MEMORY;
   }
-}
-
-template <class Body>
-cp_status guarded(void* context, const Body& body) {
-  return guarded([&] {
-    const ContextScope scope(context);
-    body();
-  });
 }
 
 template <class Body>
@@ -78,69 +95,22 @@ Event recorded_on(cp_stream stream) {
 
 const char* cp_cuda_error() { return last_error.c_str(); }
 
-cp_status cp_cuda_start(int* device_count, int* driver_version) {
-  return guarded([&] {
-    driver().device_count(device_count);
-    driver().version(driver_version);
+cp_status cp_cuda_call(void* context, const char* name, const uintptr_t words[4]) {
+  return beside_capture(context, [&] {
+    // Integers and pointers each travel in a register, and a function ignores those that it does not take.
+    const DriverFunction<uintptr_t, uintptr_t, uintptr_t, uintptr_t> function(name);
+    function(words[0], words[1], words[2], words[3]);
   });
+}
+
+cp_status cp_cuda_release(void* context, const char* name, void* handle) {
+  return beside_capture(context, [&] { DriverFunction<void*>{name}(handle); });
 }
 
 cp_status cp_cuda_current_device(int* ordinal) {
-  return guarded([&] {
+  return guarded(nullptr, [&] {
     if (driver().current_device.unchecked(ordinal)) *ordinal = 0;  // this thread has no context yet
   });
-}
-
-cp_status cp_cuda_open(int ordinal, cp_cuda_device* device) {
-  return guarded([&] {
-    const Driver& cuda = driver();
-    int handle;
-    cuda.device(&handle, ordinal);
-    cuda.device_name(device->name, sizeof device->name, handle);
-    cuda.device_attribute(&device->major, kCapabilityMajor, handle);
-    cuda.device_attribute(&device->minor, kCapabilityMinor, handle);
-    cuda.device_attribute(&device->multiprocessors, kMultiprocessorCount, handle);
-    cuda.device_attribute(&device->shared_bytes, kSharedMemoryPerBlockOptIn, handle);
-    cuda.device_attribute(&device->clock_khz, kClockRate, handle);
-    cuda.device_attribute(&device->memory_clock_khz, kMemoryClockRate, handle);
-    cuda.device_attribute(&device->memory_bus_bits, kMemoryBusWidth, handle);
-    const RelaxedCapture relaxed;
-    cuda.retain_primary_context(&device->context, handle);
-    const ContextScope scope(device->context);
-    cuda.create_stream(&device->own_stream, kNonBlocking);
-  });
-}
-
-cp_status cp_cuda_load(void* context, const void* image, void** module) {
-  return beside_capture(context, [&] { driver().load_module(module, image); });
-}
-
-cp_status cp_cuda_function(void* context, void* module, const char* name, int shared_bytes, void** function) {
-  return beside_capture(context, [&] {
-    driver().module_function(function, module, name);
-    if (shared_bytes) driver().set_function_attribute(*function, kMaxDynamicSharedBytes, shared_bytes);
-  });
-}
-
-cp_status cp_cuda_allocate(void* context, int64_t bytes, void** memory) {
-  return beside_capture(context, [&] { driver().allocate(memory, bytes); });
-}
-
-// The driver waits for the work that may still use the memory.
-cp_status cp_cuda_free(void* context, void* memory) {
-  return beside_capture(context, [&] { driver().free(memory); });
-}
-
-cp_status cp_cuda_allocate_on(void* context, cp_stream stream, int64_t bytes, void** memory) {
-  return guarded(context, [&] { driver().allocate_on(memory, bytes, stream); });
-}
-
-cp_status cp_cuda_free_on(void* context, cp_stream stream, void* memory) {
-  return guarded(context, [&] { driver().free_on(memory, stream); });
-}
-
-cp_status cp_cuda_synchronize(void* context, cp_stream stream) {
-  return beside_capture(context, [&] { driver().synchronize(stream); });
 }
 
 cp_status cp_cuda_stream_state(void* context, cp_stream stream, cp_stream_state* state) {
@@ -165,14 +135,6 @@ int cp_cuda_is_pending(void* context, void* event) {
   bool is_pending = false;  // also after an error, which the next call will meet too
   beside_capture(context, [&] { is_pending = driver().query_event.unchecked(event) == kNotReady; });
   return is_pending;
-}
-
-cp_status cp_cuda_await_event(void* context, void* event) {
-  return beside_capture(context, [&] { driver().synchronize_event(event); });
-}
-
-cp_status cp_cuda_destroy_event(void* context, void* event) {
-  return beside_capture(context, [&] { driver().destroy_event(event); });
 }
 
 cp_status cp_cuda_transfer(void* context, uintptr_t source, uintptr_t target, int64_t bytes, cp_stream stream) {

@@ -7,13 +7,6 @@ extern "C" {
 typedef uintptr_t cp_stream;
 
 typedef struct {
-  void* context;
-  cp_stream own_stream;
-  char name[256];
-  int major, minor, multiprocessors, shared_bytes, clock_khz, memory_clock_khz, memory_bus_bits;
-} cp_cuda_device;
-
-typedef struct {
   int is_capturing;
   // Unless it is capturing. A handle won't do: the driver reuses them, and 2 is another stream in each thread.
   unsigned long long id;
@@ -49,26 +42,17 @@ typedef struct {
 // Why this thread's last call failed.
 CP_EXPORT const char* cp_cuda_error(void);
 
-CP_EXPORT cp_status cp_cuda_start(int* device_count, int* driver_version);
+// The driver's function of this name, beside any capture. The context is null for one that needs none.
+CP_EXPORT cp_status cp_cuda_call(void* context, const char* name, const uintptr_t words[4]);
+// The same for one that takes a handle, in a form that can be a finalizer.
+CP_EXPORT cp_status cp_cuda_release(void* context, const char* name, void* handle);
+
 CP_EXPORT cp_status cp_cuda_current_device(int* ordinal);
-CP_EXPORT cp_status cp_cuda_open(int ordinal, cp_cuda_device* device);
-CP_EXPORT cp_status cp_cuda_load(void* context, const void* image, void** module);
-CP_EXPORT cp_status cp_cuda_function(void* context, void* module, const char* name, int shared_bytes, void** function);
-
-CP_EXPORT cp_status cp_cuda_allocate(void* context, int64_t bytes, void** memory);
-CP_EXPORT cp_status cp_cuda_free(void* context, void* memory);
-// In the order of the stream, which a graph can capture.
-CP_EXPORT cp_status cp_cuda_allocate_on(void* context, cp_stream stream, int64_t bytes, void** memory);
-CP_EXPORT cp_status cp_cuda_free_on(void* context, cp_stream stream, void* memory);
-
-CP_EXPORT cp_status cp_cuda_synchronize(void* context, cp_stream stream);
 CP_EXPORT cp_status cp_cuda_stream_state(void* context, cp_stream stream, cp_stream_state* state);
 CP_EXPORT cp_status cp_cuda_order(void* context, cp_stream first, cp_stream then);
 // Gives null for a stream that is capturing.
 CP_EXPORT cp_status cp_cuda_record_event(void* context, cp_stream stream, void** event);
 CP_EXPORT int cp_cuda_is_pending(void* context, void* event);
-CP_EXPORT cp_status cp_cuda_await_event(void* context, void* event);
-CP_EXPORT cp_status cp_cuda_destroy_event(void* context, void* event);
 
 // Between the host and the device, either way. Returns when the copy is complete.
 CP_EXPORT cp_status cp_cuda_transfer(void* context, uintptr_t source, uintptr_t target, int64_t bytes,

@@ -1,4 +1,4 @@
-"""Loads libconvprim_cuda, and turns its statuses into exceptions."""
+"""Loads libconvprim_cuda, calls the driver through it, and turns its statuses into exceptions."""
 
 import functools
 from pathlib import Path
@@ -21,3 +21,16 @@ def check(status: int) -> None:
     if status != abi.OK:
         message = abi.ffi.string(lib.cp_cuda_error()).decode(errors="replace")
         raise (OutOfMemoryError if status == abi.OUT_OF_MEMORY else BackendError)(message)
+
+
+def call(context: Any, name: str, *arguments: Any) -> None:
+    """A function of the driver that takes up to four integers or pointers."""
+    words = [abi.address(one) if isinstance(one, abi.ffi.CData) else one for one in arguments]
+    check(lib.cp_cuda_call(context, name.encode(), abi.ffi.new("uintptr_t[4]", words)))
+
+
+def query(ctype: str, context: Any, name: str, *arguments: Any) -> Any:
+    """What a function of the driver writes through its first parameter."""
+    result = abi.ffi.new(f"{ctype}*")
+    call(context, name, result, *arguments)
+    return result[0]
