@@ -14,7 +14,7 @@ from convprim_conf.problem.lazy import lazy
 from convprim_conf.runtime import Block, Device, Pool, View, address, ffi
 from convprim_gpu.runtime import kernel_cache, nvrtc
 from convprim_gpu.runtime.in_flight import InFlight
-from convprim_gpu.runtime.library import call, check, lib, query
+from convprim_gpu.runtime.library import call, check, lib, query, written
 
 REORDER_SOURCE = '#include "convprim_gpu/runtime/reorder.cu"\n'
 # Of CUdevice_attribute, CUfunction_attribute and CUstream_flags.
@@ -30,9 +30,7 @@ def start() -> tuple[int, int]:
 
 
 def current_name() -> str:
-    ordinal = ffi.new("int*")
-    check(lib.cp_cuda_current_device(ordinal))
-    return f"cuda:{ordinal[0]}"
+    return f"cuda:{written('int', lib.cp_cuda_current_device)}"
 
 
 def open_device(name: str) -> "CudaDevice":
@@ -109,18 +107,12 @@ class CudaDevice(Device):
         # The driver waits for the work that may still use the memory.
         return Block(ffi.gc(memory, functools.partial(lib.cp_cuda_release, self.context, b"cuMemFree_v2")), nbytes)
 
-    def _state(self, stream: int) -> Any:
-        state = ffi.new("cp_stream_state*")
-        check(lib.cp_cuda_stream_state(self.context, stream, state))
-        return state
-
     def is_capturing(self, stream: int) -> bool:
-        return bool(self._state(stream).is_capturing)
+        return bool(written("int64_t", lib.cp_cuda_stream_id, self.context, stream) < 0)
 
     def pool(self, stream: int, for_views: bool = False) -> Pool:
-        state = self._state(stream)
-        if not state.is_capturing:
-            return self.allocator.pool(state.id)
+        if (stream_id := written("int64_t", lib.cp_cuda_stream_id, self.context, stream)) >= 0:
+            return self.allocator.pool(stream_id)
         if not for_views:
             raise BackendError(
                 "a captured CUDA graph can't use pooled scratch memory, which may move. Pass scratchpad= with "

@@ -49,7 +49,7 @@ struct Driver {
   DriverFunction<Handle*> pop_context{"cuCtxPopCurrent_v2"};
   DriverFunction<uintptr_t, uintptr_t, size_t, cp_stream> copy{"cuMemcpyAsync"};
   DriverFunction<cp_stream, unsigned*> stream_flags{"cuStreamGetFlags"};
-  DriverFunction<cp_stream, unsigned long long*> stream_id{"cuStreamGetId"};
+  DriverFunction<cp_stream, int64_t*> stream_id{"cuStreamGetId"};
   DriverFunction<cp_stream, Handle, unsigned> wait_for_event{"cuStreamWaitEvent"};
   DriverFunction<Handle*, unsigned> create_event{"cuEventCreate"};
   DriverFunction<Handle, cp_stream> record_event{"cuEventRecord"};

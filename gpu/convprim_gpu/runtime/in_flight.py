@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from convprim_conf.runtime import ffi
-from convprim_gpu.runtime.library import call, check, lib
+from convprim_gpu.runtime.library import call, lib, written
 
 POLL_SECONDS = 0.02
 MOST_BYTES = 1 << 30  # for one stream
@@ -38,11 +38,10 @@ class InFlight:
 
     def hold(self, owners: object, nbytes: int, stream: int) -> None:
         """Until what is on the stream now is done. A graph's arrays are the caller's to keep."""
-        event = ffi.new("void**")
-        check(lib.cp_cuda_record_event(self._context, stream, event))
-        if not event[0]:
+        event = written("void*", lib.cp_cuda_record_event, self._context, stream)
+        if not event:
             return
-        self._held.append(_Held(ffi.gc(event[0], self._destroy), owners, stream, nbytes, self._all_bytes))
+        self._held.append(_Held(ffi.gc(event, self._destroy), owners, stream, nbytes, self._all_bytes))
         self._all_bytes += nbytes
         with contextlib.suppress(IndexError):
             while self._release(self._held[0]):

@@ -113,10 +113,12 @@ cp_status cp_cuda_current_device(int* ordinal) {
   });
 }
 
-cp_status cp_cuda_stream_state(void* context, cp_stream stream, cp_stream_state* state) {
+cp_status cp_cuda_stream_id(void* context, cp_stream stream, int64_t* id) {
+  *id = -1;
   return guarded(context, [&] {
-    driver().capture_status(stream, &state->is_capturing);
-    if (!state->is_capturing) driver().stream_id(stream, &state->id);
+    int is_capturing;
+    driver().capture_status(stream, &is_capturing);
+    if (!is_capturing) driver().stream_id(stream, id);
   });
 }
 

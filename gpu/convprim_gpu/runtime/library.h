@@ -6,12 +6,6 @@ extern "C" {
 
 typedef uintptr_t cp_stream;
 
-typedef struct {
-  int is_capturing;
-  // Unless it is capturing. A handle won't do: the driver reuses them, and 2 is another stream in each thread.
-  unsigned long long id;
-} cp_stream_state;
-
 // The kernels of reorder.cu. The copies are for units of 1, 2, 4 and 8 bytes.
 typedef struct {
   void *by_unit[4], *write_words;
@@ -48,7 +42,8 @@ CP_EXPORT cp_status cp_cuda_call(void* context, const char* name, const uintptr_
 CP_EXPORT cp_status cp_cuda_release(void* context, const char* name, void* handle);
 
 CP_EXPORT cp_status cp_cuda_current_device(int* ordinal);
-CP_EXPORT cp_status cp_cuda_stream_state(void* context, cp_stream stream, cp_stream_state* state);
+// Gives -1 for a stream that is capturing. A handle is no id: the driver reuses them, and 2 differs in each thread.
+CP_EXPORT cp_status cp_cuda_stream_id(void* context, cp_stream stream, int64_t* id);
 CP_EXPORT cp_status cp_cuda_order(void* context, cp_stream first, cp_stream then);
 // Gives null for a stream that is capturing.
 CP_EXPORT cp_status cp_cuda_record_event(void* context, cp_stream stream, void** event);

@@ -23,6 +23,13 @@ def check(status: int) -> None:
         raise (OutOfMemoryError if status == abi.OUT_OF_MEMORY else BackendError)(message)
 
 
+def written(ctype: str, function: Any, *arguments: Any) -> Any:
+    """What a function of the library writes through its last parameter."""
+    result = abi.ffi.new(f"{ctype}*")
+    check(function(*arguments, result))
+    return result[0]
+
+
 def call(context: Any, name: str, *arguments: Any) -> None:
     """A function of the driver that takes up to four integers or pointers."""
     words = [abi.address(one) if isinstance(one, abi.ffi.CData) else one for one in arguments]
