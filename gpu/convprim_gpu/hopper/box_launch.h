@@ -15,14 +15,10 @@ void run_over_boxes(const CudaCall& call, const BoxConf& conf, More... more) {
   const Tensor weights = call.weights();
   p.plain = plain_params(call.problem.geometry, call.x(), call.y(), weights);
   if (call.plan.derive) p.weights = call.derived(weights);
-  const auto map_of = [&](const Image& image, const BoxMap& load) {
-    const int extents[] = {load.extents[2], load.extents[1], load.extents[0], p.box[0]};
-    return image.box_map({image.bytes(), load.line_channels, 0}, extents, load.strips, conf.swizzles);
-  };
   const auto [in, out] = images_of(call, 3);
-  TensorMap in_map = map_of(in, conf.image_load);
+  TensorMap in_map = in.box_map(conf.image_load, p.box[0], conf.swizzles);
   if (call.problem.pass == CP_BACKWARD_WEIGHTS) {
-    TensorMap y_map = map_of(out, conf.y_load);
+    TensorMap y_map = out.box_map(conf.y_load, p.box[0], conf.swizzles);
     p.partials = call.region<float>(call.plan.partials);
     call.launch_sums(in_map, y_map, p);
     return run_weights_reduce(call, p.splits, p.part_pitch);

@@ -68,30 +68,21 @@ MapAxes Image::for_reading() const {
   return axes(in_scratch());
 }
 
-// Whether each channel's pixels are one aligned run.
-bool Image::has_whole_planes() const {
-  int64_t span = volume(size) * bytes();
-  for (const auto& [axis, count] : {std::pair{kChannel, channels}, {kSample, batch()}}) {
-    const int64_t stride = count > 1 ? tensor.stride[axis] * bytes() : span;
-    if (!suits_stride(stride, span)) return false;
-    span = stride * count;
-  }
-  const Tensor dense = channels_first(tensor.data, tensor.dtype, channels, size);
-  return is_aligned(tensor.data) && same_strides(tensor, dense, {1, 1, size[0], size[1], size[2]});
-}
-
+// Each channel's pixels must be one aligned run.
 TensorMap Image::plane_map(const Box& box) const {
-  const bool in_place = has_whole_planes();
-  const Tensor planes = in_place ? tensor : channels_first(call.region<void>(spare), tensor.dtype, channels, size);
-  if (!in_place) copy(tensor, planes);
-  const u64 plane_bytes = (channels > 1 ? planes.stride[kChannel] : volume(size)) * bytes();
-  const u64 stride_bytes[] = {plane_bytes, batch() > 1 ? planes.stride[kSample] * bytes() : plane_bytes * channels};
-  const u64 sizes[] = {u64(volume(size)), u64(channels), u64(batch())};
-  const u32 extent[] = {u32(box.channels), u32(box.lines), 1}, steps[] = {1, 1, 1};
-  TensorMap map;
-  driver().encode_tiled(&map, type_of(box), 3, planes.data, sizes, stride_bytes, extent, steps, kNotInterleaved,
-                        swizzle_of(box), kPromote256, kFillWithZeros);
-  return map;
+  const Tensor dense = channels_first(call.region<void>(spare), tensor.dtype, channels, size);
+  const i64 pixels = volume(size);
+  const auto plane_bytes = [&](const Tensor& of) { return (channels > 1 ? of.stride[kChannel] : pixels) * bytes(); };
+  const auto sample_bytes = [&](const Tensor& of) {
+    return batch() > 1 ? of.stride[kSample] * bytes() : plane_bytes(of) * channels;
+  };
+  const bool in_place = is_aligned(tensor.data) && same_strides(tensor, dense, {1, 1, size[0], size[1], size[2]}) &&
+                        suits_stride(plane_bytes(tensor), pixels * bytes()) &&
+                        suits_stride(sample_bytes(tensor), plane_bytes(tensor) * channels);
+  if (!in_place) copy(tensor, dense);
+  const Tensor& planes = in_place ? tensor : dense;
+  return tiled_map(planes.data, {u64(pixels), u64(channels), u64(batch())},
+                   {u64(plane_bytes(planes)), u64(sample_bytes(planes))}, box, true);
 }
 
 TensorMap Image::map(const Box& box, const Windows& windows) const {
@@ -111,22 +102,24 @@ TensorMap Image::map(const Box& box, const Windows& windows) const {
   return map;
 }
 
-TensorMap Image::box_map(const Box& lines, const int (&extents)[4], int w_step, bool swizzles) const {
+TensorMap Image::box_map(const BoxMap& load, int samples, bool swizzles) const {
   const MapAxes image = for_reading();
-  const u32 spans[] = {u32(lines.channels), u32(extents[0] * w_step), u32(extents[1]), u32(extents[2]),
-                       u32(extents[3])};
-  const u32 steps[] = {1, u32(w_step), 1, 1, 1};
+  const Box lines{bytes(), load.line_channels, 0};
+  const auto [depth, height, width] = load.extents;
+  const u32 spans[] = {u32(lines.channels), u32(width * load.strips), u32(height), u32(depth), u32(samples)};
+  const u32 steps[] = {1, u32(load.strips), 1, 1, 1};
   TensorMap map;
   driver().encode_tiled(&map, type_of(lines), 5, image.data, image.size, image.stride_bytes, spans, steps,
                         kNotInterleaved, swizzles ? swizzle_of(lines) : kNoSwizzle, kPromote128, kFillWithZeros);
   return map;
 }
 
-TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], const Box& box) {
-  const u32 extent[] = {u32(box.channels), 1, u32(box.lines)}, steps[] = {1, 1, 1};
+TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], const Box& box, bool is_planar) {
+  u32 extent[] = {u32(box.channels), 1, 1}, steps[] = {1, 1, 1};
+  extent[is_planar ? 1 : 2] = box.lines;
   TensorMap map;
   driver().encode_tiled(&map, type_of(box), 3, data, size, stride_bytes, extent, steps, kNotInterleaved,
-                        swizzle_of(box), kPromote128, kFillWithZeros);
+                        swizzle_of(box), is_planar ? kPromote256 : kPromote128, kFillWithZeros);
   return map;
 }
 

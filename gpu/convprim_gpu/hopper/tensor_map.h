@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "convprim_gpu/hopper/params.h"
+#include "convprim_gpu/hopper/box_params.h"
 #include "convprim_gpu/runtime/launch.h"
 
 namespace convprim {
@@ -44,18 +44,19 @@ struct Image {
   void copy(const Tensor& source, const Tensor& target) const;
   // For reading one tap of consecutive windows, or a planar image's planes.
   TensorMap map(const Box& box, const Windows& windows) const;
-  // For reading boxes of five axes, in the map's order. It takes every `w_step`-th pixel, which `extents` counts alone.
-  TensorMap box_map(const Box& lines, const int (&extents)[4], int w_step, bool swizzles) const;
+  // For reading one strip of a box of `samples` at a time.
+  TensorMap box_map(const BoxMap& load, int samples, bool swizzles) const;
 
  private:
   MapAxes for_reading() const;
-  bool has_whole_planes() const;
   TensorMap plane_map(const Box& box) const;
 };
 
 // The image that windows slide over, and the other.
 std::pair<Image, Image> images_of(const CudaCall& call, int spatial_axes, bool are_planar = false);
 
-TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], const Box& box);
+// A box's lines follow the last axis, or the middle one of planes.
+TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], const Box& box,
+                    bool is_planar = false);
 
 }  // namespace convprim

@@ -5,10 +5,9 @@ namespace convprim {
 namespace {
 
 Tensor as_packed(const cp_cuda_plan& plan, void* data) {
-  Tensor packed{};
-  packed.data = static_cast<char*>(data), packed.dtype = plan.problem.slots[CP_WEIGHTS].dtype;
-  for (int axis = 0; axis < 5; ++axis) packed.stride[axis] = plan.packed_strides[axis + 1];
-  return packed;
+  const int64_t* stride = plan.packed_strides + 1;  // past the groups'
+  return plain_tensor(data, plan.problem.slots[CP_WEIGHTS].dtype,
+                      {stride[0], stride[1], stride[2], stride[3], stride[4]});
 }
 
 }  // namespace
