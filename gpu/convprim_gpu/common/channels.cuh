@@ -50,8 +50,7 @@ __device__ inline auto as_stored(const Pack<T, kCount>& results) {
 
 template <class Out, class T, int kCount>
 __device__ inline void store_vector(Out* first, const Pack<T, kCount>& results) {
-  const auto stored = as_stored<Out>(results);
-  *reinterpret_cast<decltype(as_stored<Out>(results))*>(first) = stored;
+  *reinterpret_cast<decltype(as_stored<Out>(results))*>(first) = as_stored<Out>(results);
 }
 
 template <class Out, class T, int kCount>

@@ -59,6 +59,8 @@ __device__ inline u32 round_pair(float16, float low, float high) {
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   T at[kCount];
+
+  __device__ void operator+=(const Pack more) { UNROLL for (int i = 0; i < kCount; ++i) at[i] += more.at[i]; }
 };
 
 using Piece = Pack<u32, kPieceBytes / 4>;
@@ -79,6 +81,9 @@ __device__ inline T load_global(const T* from) {
   __builtin_assume(__isGlobal(from));
   return *from;
 }
+
+// Of this thread's warp, or run of warps. The shuffle tells the compiler that the whole warp agrees.
+__device__ inline int warp_index(u32 threads = 32) { return __shfl_sync(~0u, threadIdx.x / threads, 0); }
 
 __device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 

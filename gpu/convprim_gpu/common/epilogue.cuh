@@ -7,11 +7,7 @@
 
 template <class Wide>
 __device__ inline Wide value_of(const Constant& constant) {
-  if constexpr (sizeof(Wide) == 8) {
-    return constant.as_double;
-  } else {
-    return constant.as_float;
-  }
+  return sizeof(Wide) == 8 ? Wide(constant.as_double) : Wide(constant.as_float);
 }
 
 template <class Op>

@@ -35,6 +35,26 @@ __device__ inline Limbs split_pair(float low, float high) {
   return limbs;
 }
 
+// Eight adjacent values, as the tensor cores take them. 8-bit values are exact in bfloat16.
+struct Operands {
+  Piece planes[kPlanes];
+
+  template <class T>
+  __device__ explicit Operands(const Pack<T, kPieceValues>& values, int zero_point = 0) {
+    UNROLL for (int i = 0; i < kPieceValues / 2; ++i) {
+      const T low = values.at[2 * i], high = values.at[2 * i + 1];
+      if constexpr (sizeof(T) == 4) {
+        const Limbs limbs = split_pair(low, high);
+        UNROLL for (int plane = 0; plane < kPlanes; ++plane) planes[plane].at[i] = limbs.at[plane];
+      } else if constexpr (sizeof(T) == 2) {
+        planes[0].at[i] = low.bits | u32(high.bits) << 16;
+      } else {
+        planes[0].at[i] = round_pair(bfloat16{}, low - zero_point, high - zero_point);
+      }
+    }
+  }
+};
+
 // Calls body(limb of a, limb of b), for the smallest products first.
 template <class Body>
 __device__ inline void for_each_limb_pair(const Body& body) {

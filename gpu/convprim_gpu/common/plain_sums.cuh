@@ -57,19 +57,13 @@ __device__ inline Sum plain_sum(const PlainParams& p, const Position<i64>& place
   return sum;
 }
 
-// Whether `correct` has anything to add to a sound sum.
-template <class Coordinate>
-__device__ inline bool collects_copies(const PlainParams& p, const Position<Coordinate>& pixel) {
-  return kPass == Pass::backward_data && may_have_copies(p.axes, pixel);
-}
-
 // Replaces a doubtful sum. Under a padding mode, backward-data also collects the gradients of the pixel's copies.
 template <class Sum, class Coordinate>
 __device__ inline void correct(const PlainParams& p, const Position<Coordinate>& pixel, i64 group, i64 column,
                                bool is_doubtful, Sum& sum) {
   Position<i64> place{pixel.lead, {pixel.at[0], pixel.at[1], pixel.at[2]}};
   if (is_doubtful) sum = plain_sum<Sum>(p, place, group, column);
-  if (!collects_copies(p, pixel)) return;
+  if (kPass != Pass::backward_data || !may_have_copies(p.axes, pixel)) return;
   const auto start = [&](int i) { place.at[i] = next_place_of(pixel.at[i], -p.axes[i].pad, p.axes[i]); };
   const auto more = [&](int i) { return place.at[i] < p.axes[i].padded_end; };
   const auto advance = [&](int i) { place.at[i] = next_place_of(pixel.at[i], place.at[i] + 1, p.axes[i]); };

@@ -89,8 +89,7 @@ class BoxRing {
   const BoxParams& p_;
   const TensorMap &image_, &y_;
   const Slice& slice_;
-  // The shuffle tells the compiler that the whole warp agrees.
-  const int team_ = kByWarpgroup ? __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0) : 0;
+  const int team_ = kByWarpgroup ? warp_index(kWarpgroup) : 0;
 
   __device__ bool is_leader() const { return threadIdx.x == team_ * kWarpgroup; }
   __device__ int first_box() const { return team_ * p_.splits + slice_.split; }

@@ -24,10 +24,7 @@ struct BlockSums {
       const int filter = index / kCells, cell = index % kCells;
       Vector sum{};
 #pragma unroll 4
-      for (int sharer = 0; sharer < sharers; ++sharer) {
-        const Vector more = load_shared<Vector>(at(sharer, filter, cell));
-        UNROLL for (int i = 0; i < kWidth; ++i) sum.at[i] += more.at[i];
-      }
+      for (int sharer = 0; sharer < sharers; ++sharer) sum += load_shared<Vector>(at(sharer, filter, cell));
       *reinterpret_cast<Vector*>(part + filter * depth_taps * kCells + cell) = sum;
     }
   }

@@ -48,11 +48,11 @@ struct Results {
     return output < p.bundle_outputs && channel < p.out_channels ? channel : -1;
   }
 
+  __device__ static float& sum_at(Sums& sums, int i) { return sums[i / kOwnColumns][sum_of(kRow, i % kOwnColumns)]; }
+
   __device__ void correct_all(Sums& sums) const {
     u32 doubts = 0;
-    UNROLL for (int i = 0; i < kBundles * kOwnColumns; ++i) {
-      doubts |= u32(is_nan(sums[i / kOwnColumns][sum_of(kRow, i % kOwnColumns)])) << i;
-    }
+    UNROLL for (int i = 0; i < kBundles * kOwnColumns; ++i) doubts |= u32(is_nan(sum_at(sums, i))) << i;
 #pragma unroll 1
     for (; doubts; doubts &= doubts - 1) {
       const int which = __ffs(doubts) - 1;
@@ -62,15 +62,14 @@ struct Results {
       float sum;
       correct(p.plain, pixel, group, output, true, sum);
       UNROLL for (int i = 0; i < kBundles * kOwnColumns; ++i) {
-        if (i == which) sums[i / kOwnColumns][sum_of(kRow, i % kOwnColumns)] = sum;
+        if (i == which) sum_at(sums, i) = sum;
       }
     }
   }
 
   __device__ void store(const Chain::Params& chain, Sums& sums) const {
     float total = 0;
-    UNROLL for (int i = 0; i < kBundles * kOwnColumns; ++i) total +=
-        sums[i / kOwnColumns][sum_of(kRow, i % kOwnColumns)];
+    UNROLL for (int i = 0; i < kBundles * kOwnColumns; ++i) total += sum_at(sums, i);
     if (is_nan(total)) correct_all(sums);
     Out* out = reinterpret_cast<Out*>(p.out.data) + pixel.offset_in(p.out);
     UNROLL for (int first = 0; first < kBundles * kOwnColumns; first += kOutVector) {

@@ -12,16 +12,10 @@ constexpr int kSharerWarps = kBundles * kBundleSteps * kColumnWarps;
 using Sums = float[kTapCount][kColumnTiles][4];
 
 struct Warp {
-  int lane, sharer, bundle, first_input, first_output;  // the last two within the bundle
-
-  __device__ Warp() : lane(threadIdx.x % 32) {
-    // The shuffle tells the compiler that the whole warp agrees.
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    sharer = warp / kSharerWarps;
-    bundle = warp / (kBundleSteps * kColumnWarps) % kBundles;
-    first_input = warp % kBundleSteps * 16;
-    first_output = warp / kBundleSteps % kColumnWarps * kColumnTiles * 8;
-  }
+  int lane = threadIdx.x % 32, index = warp_index();
+  int sharer = index / kSharerWarps, bundle = index / (kBundleSteps * kColumnWarps) % kBundles;
+  // Within the bundle.
+  int first_input = index % kBundleSteps * 16, first_output = index / kBundleSteps % kColumnWarps * kColumnTiles * 8;
 };
 
 // A lane points ldmatrix at one pixel of the two lines. Beyond the box or y's edge it reads zeros instead, since that

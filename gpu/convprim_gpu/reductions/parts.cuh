@@ -22,18 +22,17 @@ struct Reduction {
     if (cell >= parts.cells) count = 0;
 #pragma unroll 8
     for (int part = threadIdx.x >> parts.lanes_log2; part < count; part += sharers) {
-      add(*reinterpret_cast<const Sums*>(static_cast<const Sum*>(parts.data) + part * parts.pitch + cell));
+      sums += *reinterpret_cast<const Sums*>(static_cast<const Sum*>(parts.data) + part * parts.pitch + cell);
     }
     if (sharers > 1) {
       shares[threadIdx.x] = sums;
       __syncthreads();
 #pragma unroll 8
-      for (int sharer = 1; threadIdx.x < lanes && sharer < sharers; ++sharer) add(shares[sharer * lanes + threadIdx.x]);
+      for (int sharer = 1; threadIdx.x < lanes && sharer < sharers; ++sharer)
+        sums += shares[sharer * lanes + threadIdx.x];
     }
     return threadIdx.x < lanes && cell < parts.cells;
   }
-
-  __device__ void add(const Sums more) { UNROLL for (int i = 0; i < kVector; ++i) sums.at[i] += more.at[i]; }
 };
 
 template <class Sum>

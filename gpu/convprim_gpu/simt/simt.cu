@@ -37,7 +37,7 @@ struct Shared {
 
 // Carries one operand's tile from global memory to shared memory through registers, so that the loads of the next tile
 // are in flight while this one is multiplied. A vector runs the way the lanes do.
-template <class T, int kSide, int kVector, bool kLanesAlongDepth>
+template <class T, int kSide, int kVector, bool kLanesAlongDepth, bool kConjugate>
 struct Carrier {
   using Vector = Pack<T, kVector>;
   static constexpr int kVectors = kSide * kTileDepth / kVector;
@@ -70,12 +70,15 @@ struct Carrier {
     return vector;
   }
 
-  // `widen` takes a value and its position on the tile's side.
-  template <class Widen>
-  __device__ void deposit(Wide (&tile)[kTileDepth][kSide + kBankShift], const Widen& widen) {
+  // `zero_point` takes a position on the tile's side.
+  template <class ZeroPoint>
+  __device__ void deposit(Wide (&tile)[kTileDepth][kSide + kBankShift], const ZeroPoint& zero_point) {
     for_each([&](const Vector& vector, int side, int depth) {
       Pack<Wide, kVector> wide;
-      UNROLL for (int j = 0; j < kVector; ++j) wide.at[j] = widen(vector.at[j], kLanesAlongDepth ? side : side + j);
+      UNROLL for (int j = 0; j < kVector; ++j) {
+        wide.at[j] = widened<kConjugate, Wide>(vector.at[j]);
+        if constexpr (kIsQuantised) wide.at[j] -= zero_point(kLanesAlongDepth ? side : side + j);
+      }
       if constexpr (kLanesAlongDepth) {
         UNROLL for (int j = 0; j < kVector; ++j) tile[depth + j][side] = wide.at[j];
       } else {
@@ -153,8 +156,8 @@ __device__ inline void multiply(const SimtParams& p, const QuantParams& quant, S
   }
   __syncthreads();
 
-  Carrier<A, kTileRows, kAVector, kALanesAlongDepth> a;
-  Carrier<B, kTileColumns, kBVector, kBLanesAlongDepth> b;
+  Carrier<A, kTileRows, kAVector, kALanesAlongDepth, kConjugateA> a;
+  Carrier<B, kTileColumns, kBVector, kBLanesAlongDepth, kConjugateB> b;
   const auto fetch = [&](int tile) {
     const Step* depths = loop.depths + tile % (2 * kTilesPerTable) * kTileDepth;
     a.for_each([&](auto& vector, int row, int k) {
@@ -179,20 +182,10 @@ __device__ inline void multiply(const SimtParams& p, const QuantParams& quant, S
 
   fetch(0);
   for (int tile = 0; tile < tiles; ++tile) {
-    a.deposit(loop.a[tile % 2], [&](auto value, int) {
-      if constexpr (kIsQuantised) {
-        return Wide(value - quant.src_zero_point);
-      } else {
-        return widened<kConjugateA, Wide>(value);
-      }
-    });
-    b.deposit(loop.b[tile % 2], [&](auto value, int column) {
-      if constexpr (kIsQuantised) {
-        const i64 channel = work.group * p.columns.divisor + work.first_column + lesser(column, columns - 1);
-        return Wide(value - weights_zero_point(quant, channel));
-      } else {
-        return widened<kConjugateB, Wide>(value);
-      }
+    a.deposit(loop.a[tile % 2], [&](int) { return quant.src_zero_point; });
+    b.deposit(loop.b[tile % 2], [&](int column) {
+      const i64 channel = work.group * p.columns.divisor + work.first_column + lesser(column, columns - 1);
+      return weights_zero_point(quant, channel);
     });
     if ((tile + 1) % kTilesPerTable == 0) fill_table((tile + 1) / kTilesPerTable);
     __syncthreads();

@@ -5,7 +5,7 @@
 #include "convprim_gpu/common/plain_sums.cuh"
 #include "convprim_gpu/sm80/sm80_fragments.cuh"
 
-constexpr int kRows = 16 * kRowTiles * kRowWarps, kVectorsPerRow = kColumns / kOutVector;
+constexpr int kVectorsPerRow = kColumns / kOutVector;
 // Where nothing is left to do to a sum but round it, it is staged as Out.
 constexpr bool kStagesRounded = sizeof(Staged) == 2;
 using Sums = Running[kRowTiles][kColumnTiles][4];

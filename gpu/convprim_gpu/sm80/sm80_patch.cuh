@@ -10,26 +10,6 @@
 constexpr int kThreads = 32 * kRowWarps * kColumnWarps * kDepthWarps;
 constexpr bool kIsQuantised = sizeof(A) == 1;
 
-// Eight values that are adjacent in the depth, as the tensor cores take them. 8-bit values are exact in bfloat16.
-struct Operands {
-  Piece planes[kPlanes];
-
-  template <class T>
-  __device__ Operands(const Pack<T, kPieceValues>& values, int zero_point) {
-    UNROLL for (int i = 0; i < kPieceValues / 2; ++i) {
-      const T low = values.at[2 * i], high = values.at[2 * i + 1];
-      if constexpr (sizeof(T) == 4) {
-        const Limbs limbs = split_pair(low, high);
-        UNROLL for (int plane = 0; plane < kPlanes; ++plane) planes[plane].at[i] = limbs.at[plane];
-      } else if constexpr (sizeof(T) == 2) {
-        planes[0].at[i] = low.bits | u32(high.bits) << 16;
-      } else {
-        planes[0].at[i] = round_pair(bfloat16{}, low - zero_point, high - zero_point);
-      }
-    }
-  }
-};
-
 template <class T>
 __device__ inline T padding_value(int zero_point) {
   if constexpr (sizeof(T) == 1) return T(zero_point);

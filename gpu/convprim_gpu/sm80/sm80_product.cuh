@@ -7,6 +7,7 @@
 #include "convprim_gpu/sm80/sm80_patch.cuh"
 
 constexpr int kWarpColumns = 8 * kColumnTiles, kColumns = kColumnWarps * kWarpColumns;
+constexpr int kRows = 16 * kRowTiles * kRowWarps;
 
 // A block takes every p.splits-th box, so that the blocks that run together work on neighbours.
 struct BoxWalk {
@@ -39,13 +40,8 @@ __device__ inline Position<int> pixel_in_box(const Sm80Params& p, int index) {
 }
 
 struct Warp {
-  int lane, column, row, depth;
-
-  __device__ Warp() : lane(threadIdx.x % 32) {
-    // The shuffle tells the compiler that the whole warp agrees.
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    column = warp % kColumnWarps, row = warp / kColumnWarps % kRowWarps, depth = warp / (kColumnWarps * kRowWarps);
-  }
+  int lane = threadIdx.x % 32, index = warp_index();
+  int column = index % kColumnWarps, row = index / kColumnWarps % kRowWarps, depth = index / (kColumnWarps * kRowWarps);
 };
 
 // A column is an output channel of a bundle at one place of the fold.

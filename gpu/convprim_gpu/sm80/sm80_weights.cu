@@ -4,8 +4,6 @@
 #include "convprim_gpu/reductions/weights_reduce.cuh"
 #include "convprim_gpu/sm80/sm80_product.cuh"
 
-constexpr int kRows = 16 * kRowTiles * kRowWarps;
-
 // Where a pixel of the box lies in a patch. One beyond y's edge reads a piece of zeros instead, since its window may
 // hold an Inf.
 struct alignas(8) PixelPlace {

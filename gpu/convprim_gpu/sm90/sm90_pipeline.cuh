@@ -202,8 +202,7 @@ __device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, cons
   }
   __syncthreads();
 
-  // The shuffle tells the compiler that the whole warp agrees.
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int warp = warp_index();
   if (warp < 4) {
     if constexpr (kConsumers > 1) lower_register_limit<kProducerRegisters>();
     if (warp < kProducers && threadIdx.x % 32 == 0) produce(ring, warp);

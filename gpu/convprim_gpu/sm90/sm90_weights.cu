@@ -1,5 +1,6 @@
 // cuda:sm90's backward-weights. Rows are boxes of x's channels at one tap, columns are channels of y, and
 // depth is pixels. Splits of the depth go to scratch for weights_reduce. Also given by builder.py: kIsSplit.
+#include "convprim_gpu/common/epilogue.cuh"
 #include "convprim_gpu/reductions/weights_reduce.cuh"
 #include "convprim_gpu/sm90/sm90_pipeline.cuh"
 
@@ -88,32 +89,19 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
   }
 }
 
-__device__ inline void split_octet(const Pack<float, 4> (&values)[2], Piece (&planes)[kPlanes]) {
-  UNROLL for (int pair = 0; pair < 4; ++pair) {
-    const float* two = values[pair / 2].at + pair % 2 * 2;
-    const Limbs limbs = split_pair(two[0], two[1]);
-    UNROLL for (int plane = 0; plane < kPlanes; ++plane) planes[plane].at[pair] = limbs.at[plane];
-  }
-}
+using Octet = Pack<float, kPieceValues>;
 
 // Writes [pixel][limb][channel], eight channels to each thread. It pays where many tiles read the same y.
 extern "C" __global__ void split_ahead(const __grid_constant__ Sm90Params p) {
   i64 pixel = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   const int octet = peel(pixel, p.y_octets);
   if (!kLoadsLimbs || pixel >= p.pixels) return;
-  const DeviceTensor& y = p.plain.y;
-  const float* first =
-      reinterpret_cast<const float*>(y.data) + pixel_at(p, pixel).offset_in(y) + 8 * octet * y.stride[1];
-  Pack<float, 4> values[2];
-  if (y.takes_vectors) {
-    UNROLL for (int i = 0; i < 2; ++i) values[i] = reinterpret_cast<const Pack<float, 4>*>(first)[i];
-  } else {
-    UNROLL for (int i = 0; i < 8; ++i) values[i / 4].at[i % 4] = first[i * y.stride[1]];
-  }
-  Piece planes[kPlanes];
-  split_octet(values, planes);
+  Octet values;
+  const auto keep = [&](int i, float value) { values.at[i] = value; };
+  PixelChannels<int, kPieceValues>{pixel_at(p, pixel), octet * kPieceValues}.for_each<float, true>(p.plain.y, keep);
+  const Operands limbs(values);
   UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-    static_cast<Piece*>(p.y_limbs)[(pixel * kPlanes + plane) * p.y_octets.divisor + octet] = planes[plane];
+    static_cast<Piece*>(p.y_limbs)[(pixel * kPlanes + plane) * p.y_octets.divisor + octet] = limbs.planes[plane];
   }
 }
 
@@ -130,13 +118,12 @@ __device__ inline void split_y(const Sm90Params& p, Ring& ring) {
         values[i / 2][i % 2] = load_shared<Pack<float, 4>>(swizzled<128>(box, line, 2 * octet + i % 2));
       }
       UNROLL for (int box = 0; box < kColumnBoxes; ++box) {
-        Piece planes[kPlanes];
-        split_octet(values[box], planes);
+        const Operands limbs(reinterpret_cast<const Octet&>(values[box]));
         UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-          const u32 limbs = ring.shared.b(ring.stage, plane);
-          store_shared(kPlanar ? swizzled<kBLineBytes>(limbs, box * kBoxChannels + line, octet)
-                               : swizzled<kBLineBytes>(limbs + box / 2 * kBoxBytes, line, box % 2 * 4 + octet),
-                       planes[plane]);
+          const u32 tile = ring.shared.b(ring.stage, plane);
+          store_shared(kPlanar ? swizzled<kBLineBytes>(tile, box * kBoxChannels + line, octet)
+                               : swizzled<kBLineBytes>(tile + box / 2 * kBoxBytes, line, box % 2 * 4 + octet),
+                       limbs.planes[plane]);
         }
       }
       fence_for_tma();
@@ -150,25 +137,16 @@ __device__ inline void split_y(const Sm90Params& p, Ring& ring) {
 constexpr int kRowGap = kLimbs ? 1 : 8;
 __device__ inline int first_row() { return kLimbs ? threadIdx.x % kWarpgroup / 4 * 2 : row_in_slab(); }
 
-__device__ inline Pack<float, 8> read_pairs_of_planes(u32 slab, int instruction) {
-  Pack<float, 8> pairs;
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const int pixel = instruction * kInstructionDepth + column_in_block() + i / 2 * 8;
-    const u32 piece = swizzled<128>(slab, first_row() + i % 2, pixel / 4);
-    const auto two = load_shared<Pack<float, 2>>(piece + pixel % 4 * sizeof(float));
-    UNROLL for (int j = 0; j < 2; ++j) pairs.at[2 * i + j] = two.at[j];
-  }
-  return pairs;
-}
-
 __device__ inline Pack<float, 8> read_pairs(u32 slab, int instruction) {
   const int channel = first_row() % kBoxChannels;
   const u32 box = slab + first_row() / kBoxChannels * kBoxBytes + channel % 4 * 4;
   Pack<float, 8> pairs;
   UNROLL for (int i = 0; i < 4; ++i) {
-    const int pixel = instruction * kInstructionDepth + column_in_block() + i / 2 * 8 + i % 2;
-    const auto rows = load_shared<Pack<float, 2>>(swizzled<128>(box, pixel, channel / 4));
-    UNROLL for (int row = 0; row < 2; ++row) pairs.at[i / 2 * 4 + row * 2 + i % 2] = rows.at[row];
+    const int pixel = instruction * kInstructionDepth + column_in_block() + i / 2 * 8;
+    const u32 two_pixels = swizzled<128>(slab, first_row() + i % 2, pixel / 4) + pixel % 4 * sizeof(float);
+    const u32 two_channels = swizzled<128>(box, pixel + i % 2, channel / 4);
+    const auto two = load_shared<Pack<float, 2>>(kPlanar ? two_pixels : two_channels);
+    UNROLL for (int j = 0; j < 2; ++j) pairs.at[kPlanar ? 2 * i + j : i / 2 * 4 + j * 2 + i % 2] = two.at[j];
   }
   return pairs;
 }
@@ -181,8 +159,7 @@ __device__ inline void consume(const Sm90Params& p, Ring& ring, int consumer) {
     const Tile tile(p, index);
     Sums sums;
     if constexpr (kLimbs > 0) {
-      multiply_limbs(ring, consumer, tile.steps, sums,
-                     [](u32 slab, int k) { return kPlanar ? read_pairs_of_planes(slab, k) : read_pairs(slab, k); });
+      multiply_limbs(ring, consumer, tile.steps, sums, [](u32 slab, int k) { return read_pairs(slab, k); });
     } else {
       multiply_tiles(p, ring, consumer, tile.steps, sums, [](u32) {});
     }
