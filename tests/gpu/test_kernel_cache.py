@@ -25,10 +25,10 @@ def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path,
 
 def test_a_key_holds_the_included_files_and_no_others(tmp_path, monkeypatch):
     monkeypatch.setattr(nvrtc, "compile_cubin", lambda *arguments: (b"image", ""))
-    file_text = kernel_cache._file_text
+    file_text = kernel_cache.file_text
 
     def keys_after_editing(edited):
-        monkeypatch.setattr(kernel_cache, "_file_text", lambda name: file_text(name) + "//" * name.endswith(edited))
+        monkeypatch.setattr(kernel_cache, "file_text", lambda name: file_text(name) + "//" * name.endswith(edited))
         kernel_cache.cubin('#include "convprim_gpu/filter/filter.cu"', (8, 0), tmp_path)
         return len(list(tmp_path.iterdir()))
 

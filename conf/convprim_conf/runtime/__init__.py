@@ -3,6 +3,7 @@
 from .abi import address, by_name, ffi, shared_size
 from .allocator import Block, Pool
 from .backend import Argument, Device, Kernel
+from .headers import file_text, sizes_in
 from .native import NativeKernel
 from .scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book, working_room
 from .view import View

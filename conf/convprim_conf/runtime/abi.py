@@ -1,5 +1,6 @@
 """The constants and the C structs of abi.h."""
 
+import ctypes
 import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -25,12 +26,15 @@ def declare(header: Path) -> None:
     ffi.cdef(re.sub(r'^(#.*|extern "C" \{|\}  // extern "C")$|CP_EXPORT', "", header.read_text(), flags=re.MULTILINE))
 
 
-def open_library(module: str, header: Path) -> Any:
+def open_library(module: str, header: Path) -> tuple[Any, Callable[[str], Any]]:
+    """The library, and a function from any symbol's name to its address; cffi finds only those declared to it."""
     spec = find_spec(module)
     if spec is None or spec.origin is None:
         raise BackendError(f"the shared library {module} is missing; reinstall convprim")
     declare(header)
-    return ffi.dlopen(spec.origin)
+    symbols = ctypes.CDLL(spec.origin)
+    find = functools.cache(lambda name: ffi.cast("void*", ctypes.addressof(ctypes.c_char.in_dll(symbols, name))))
+    return ffi.dlopen(spec.origin), find
 
 
 ffi.cdef(f"typedef enum {{ {', '.join(row[0] for row in TYPE_TABLE)} }} cp_dtype;")

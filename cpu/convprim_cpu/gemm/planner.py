@@ -7,14 +7,14 @@ from convprim_conf.planning import Cpu, PackedFormat, require_within
 from convprim_conf.planning.balance import Balance, balance
 from convprim_conf.planning.gemm_conf import Blocks, ConvGemmConf
 from convprim_conf.problem import SRC, Geometry, Problem, ceil_div, even_block, round_up
-from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book
+from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book, sizes_in
 from convprim_cpu.isa import isa_constant
 from convprim_cpu.rates import rates_of
-from convprim_cpu.runtime.headers import constant
 from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, plan_bias_gradient, totals_bytes
 
 BLOCK_ELEMENTS = 1 << 18  # in one buffer: enough for BLAS to reach its speed, and still close to the core
-A_BLOCK_BYTES = constant("gemm/gemm.h", "kABlockBytes")  # a lean plan does without, and reads the operand in place
+# A lean plan does without, and reads the operand in place.
+A_BLOCK_BYTES = sizes_in("convprim_cpu/gemm/gemm.h")["kABlockBytes"]
 MIN_PIXELS = 96  # below this, BLAS spends much of its time repacking the weights
 
 

@@ -1,12 +1,12 @@
 """Vectors: one header for each instruction set, and the copies and functions that are built on them."""
 
 from convprim_conf.planning import Cpu
-from convprim_cpu.runtime.headers import constant
+from convprim_conf.runtime import sizes_in
 
-LINE_BYTES = constant("isa/numbers.h", "kLineBytes")
-TRANSPOSED_SIDE = constant("isa/matrix.h", "kTransposedSide")
+LINE_BYTES = sizes_in("convprim_cpu/isa/numbers.h")["kLineBytes"]
+TRANSPOSED_SIDE = sizes_in("convprim_cpu/isa/matrix.h")["kTransposedSide"]
 
 
 def isa_constant(cpu: Cpu, name: str) -> int:
     """See generic.h."""
-    return constant(f"isa/{cpu.isa}.h", name)
+    return sizes_in(f"convprim_cpu/isa/{cpu.isa}.h")[name]

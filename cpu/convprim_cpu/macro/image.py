@@ -4,15 +4,15 @@ import math
 
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import BYTES, INT8, UINT8, Problem, ceil_div, round_up
+from convprim_conf.runtime import sizes_in
 from convprim_cpu.isa import isa_constant
 from convprim_cpu.macro.panels import SLICE_BYTES, PanelMethod
 from convprim_cpu.micro.tiles import ROW_BYTES, STAGED_CHANNELS, TILE_ROWS
-from convprim_cpu.runtime.headers import constant
 from convprim_cpu.tasks.method import Buffers, Cut, Form
 
-MAX_INNER_PANELS = constant("macro/lookahead.h", "kMostInnerPanels")
-CLASS_BYTES = constant("macro/segments.h", "kClassBytes")
-TABLE_WORDS = constant("epilogue/requantise.h", "kRequantiserWords") + 1  # of a channel, with its correction
+MAX_INNER_PANELS = sizes_in("convprim_cpu/macro/lookahead.h")["kMostInnerPanels"]
+CLASS_BYTES = sizes_in("convprim_cpu/macro/segments.h")["kClassBytes"]
+TABLE_WORDS = sizes_in("convprim_cpu/epilogue/requantise.h")["kRequantiserWords"] + 1  # and the channel's correction
 
 
 class DirectImage(PanelMethod):

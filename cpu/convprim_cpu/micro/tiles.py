@@ -1,11 +1,12 @@
 """The CPU's register tile, as in microkernel.h, and what the work around it costs."""
 
+from convprim_conf.runtime import sizes_in
 from convprim_cpu.rates import Rates
-from convprim_cpu.runtime.headers import constant
 from convprim_cpu.tasks.method import Form
 
-TILE_ROWS, SHORT_RUN = constant("micro/microkernel.h", "kTileRows"), constant("micro/runs.h", "kShortRun")
-ROW_BYTES = constant("epilogue/target.h", "kRowBytes")
+TILE_ROWS = sizes_in("convprim_cpu/micro/microkernel.h")["kTileRows"]
+SHORT_RUN = sizes_in("convprim_cpu/micro/runs.h")["kShortRun"]
+ROW_BYTES = sizes_in("convprim_cpu/epilogue/target.h")["kRowBytes"]
 STAGED_CHANNELS = 64  # that go through the epilogue together
 
 

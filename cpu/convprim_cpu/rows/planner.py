@@ -4,15 +4,15 @@ import math
 
 from convprim_conf.planning import Cpu, PackedFormat, require
 from convprim_conf.problem import FLOATS, Box, Problem, round_up
+from convprim_conf.runtime import sizes_in
 from convprim_cpu.isa import TRANSPOSED_SIDE
 from convprim_cpu.micro.tiles import SHORT_RUN
-from convprim_cpu.runtime.headers import constant
 from convprim_cpu.tasks.method import Buffers, Cut, Method
 
 MAX_CHANNELS = 8  # in a group, on the side that has fewer
-MOST_RUN_ROWS = constant("micro/runs.h", "kMostRunRows")
-STAGED_PIXELS = constant("rows/planes.h", "kStagedPixels")
-LEAST_SQUARE_VECTORS = constant("rows/planes.h", "kLeastSquareVectors")
+MOST_RUN_ROWS = sizes_in("convprim_cpu/micro/runs.h")["kMostRunRows"]
+STAGED_PIXELS = sizes_in("convprim_cpu/rows/planes.h")["kStagedPixels"]
+LEAST_SQUARE_VECTORS = sizes_in("convprim_cpu/rows/planes.h")["kLeastSquareVectors"]
 
 
 class Rows(Method):

@@ -1,11 +1,8 @@
 """Loads libconvprim_cpu, and tells threadpoolctl about it."""
 
 import ctypes
-import functools
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import threadpoolctl
 
@@ -14,15 +11,12 @@ from convprim_conf.problem import BackendError
 from convprim_conf.runtime import abi
 
 MAX_THREADS = 4096
-LIBRARY = "convprim_cpu.runtime.libconvprim_cpu"
 
-lib = abi.open_library(LIBRARY, Path(__file__).with_name("library.h"))
+lib, find = abi.open_library("convprim_cpu.runtime.libconvprim_cpu", Path(__file__).with_name("library.h"))
 BEST_ISA: str = abi.ffi.string(lib.cp_cpu_best_isa()).decode()
 HAS_VNNI = bool(lib.cp_cpu_has_vnni())
 L2_BYTES: int = lib.cp_cpu_l2_bytes()
 
-# cffi finds only the symbols that were declared to it.
-_symbols = ctypes.CDLL(find_spec(LIBRARY).origin)  # type: ignore[union-attr]
 # cffi would release the GIL, and not look for an exception.
 _raise_interrupt = ctypes.PYFUNCTYPE(None)(abi.address(lib.cp_cpu_raise_interrupt))
 
@@ -31,11 +25,6 @@ def check(status: int) -> None:
     if status != abi.OK:
         _raise_interrupt()
         raise BackendError("a signal handler forked during this convolution, and the child can't finish it")
-
-
-@functools.cache
-def find(symbol: str) -> Any:
-    return abi.ffi.cast("void*", ctypes.addressof(ctypes.c_char.in_dll(_symbols, symbol)))
 
 
 def get_threads() -> int:

@@ -2,10 +2,10 @@
 
 from convprim_conf.problem import Problem
 from convprim_conf.problem.dtypes import SIGNIFICANT_BITS
-from convprim_cpu.runtime.headers import constant
+from convprim_conf.runtime import sizes_in
 
-CARRIED_PIXELS = constant("tasks/long_sums.h", "kCarriedPixels")
-BIAS_SUM_BYTES = constant("tasks/long_sums.h", "kBiasSumBytes")
+CARRIED_PIXELS = sizes_in("convprim_cpu/tasks/long_sums.h")["kCarriedPixels"]
+BIAS_SUM_BYTES = sizes_in("convprim_cpu/tasks/long_sums.h")["kBiasSumBytes"]
 MAX_BIAS_PARTS = 64
 
 

@@ -4,15 +4,14 @@ import math
 
 from convprim_conf.planning import Cpu, PackedFormat, require
 from convprim_conf.problem import FLOATS, Problem, ceil_div, nbytes, round_up
-from convprim_conf.runtime import WORKING_BYTES
+from convprim_conf.runtime import WORKING_BYTES, sizes_in
 from convprim_cpu.isa import LINE_BYTES
 from convprim_cpu.micro.tiles import ROW_BYTES, STAGED_CHANNELS, TILE_ROWS, step_cycles
-from convprim_cpu.runtime.headers import constant
 from convprim_cpu.tasks.method import Buffers, ConvBoxedConf, Cut, Method
 
-TILE_SIDE, POINTS = (constant("winograd/transforms.h", name) for name in ("kTileSide", "kPoints"))
+TILE_SIDE, POINTS = (sizes_in("convprim_cpu/winograd/transforms.h")[name] for name in ("kTileSide", "kPoints"))
 PRODUCTS, HALO = POINTS**2, POINTS - TILE_SIDE
-MAX_DEPTH_TAPS = constant("winograd/transforms.h", "kMostDepthTaps")
+MAX_DEPTH_TAPS = sizes_in("convprim_cpu/winograd/transforms.h")["kMostDepthTaps"]
 WEIGHTS_TASK_TILES = 64
 WEIGHTS_TASK_CHANNELS = 128
 

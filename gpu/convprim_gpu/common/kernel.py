@@ -9,7 +9,7 @@ from convprim_conf.runtime import ALIGNMENT, Block, NativeKernel, View, abi
 from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.reductions import bias_gradient
 from convprim_gpu.runtime.device import CudaDevice
-from convprim_gpu.runtime.library import check, launcher, lib
+from convprim_gpu.runtime.library import check, find, lib
 
 
 def image_sizes(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -36,10 +36,9 @@ class CudaKernel(NativeKernel):
         """`own` is the C struct that the folder's launcher reads, and `kernels` come from `load_kernels`."""
         self._own = own
         bias = None if conf.bias_parts is None else bias_gradient.struct(problem, conf, device)
-        fields = {"launcher": launcher(folder), "context": device.context, "reorder": device.reorder_kernels[0]}
-        super().__init__(
-            problem, device, "cp_cuda_plan", conf, lib.cp_cuda_execute, own=own, bias=bias, **fields, **kernels
-        )
+        fields = kernels | {"launcher": find(f"cp_cuda_{folder}"), "own": own, "bias": bias}
+        fields |= {"context": device.context, "reorder": device.reorder_kernels[0]}
+        super().__init__(problem, device, "cp_cuda_plan", conf, lib.cp_cuda_execute, **fields)
         self._gpu, self._regions = device, {region.name: region.offset for region in conf.scratch.regions}
 
     def _call_table(self, name: str, values: NDArray[Any], scratch: Any, stream: int) -> Block:

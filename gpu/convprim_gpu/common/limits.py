@@ -2,9 +2,9 @@
 
 from convprim_conf.planning import BYTE_TYPES, Gpu, require
 from convprim_conf.problem import Geometry, Problem
-from convprim_gpu.runtime import headers
+from convprim_conf.runtime import sizes_in
 
-PIECE_VALUES, PIECE_BYTES = (headers.constants("common/params.h")[name] for name in ("kPieceValues", "kPieceBytes"))
+PIECE_VALUES, PIECE_BYTES = (sizes_in("convprim_gpu/common/params.h")[name] for name in ("kPieceValues", "kPieceBytes"))
 TENSOR_CORE_TYPES = ("bfloat16", "float16", "float32", *BYTE_TYPES)
 MAX_BLOCKS = 2**31 - 1
 MAX_NARROW_COORDINATE = 2**29

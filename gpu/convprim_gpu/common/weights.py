@@ -4,11 +4,10 @@ from typing import Literal
 
 from convprim_conf.planning import PackedFormat, require
 from convprim_conf.problem import Geometry, Problem, nbytes, round_up
-from convprim_conf.runtime import WORKING_BYTES
-from convprim_gpu.runtime import headers
+from convprim_conf.runtime import WORKING_BYTES, sizes_in
 
 DERIVED_ALIGNMENT = 256
-REDUCE_VECTOR = headers.constants("reductions/params.h")["kReduceVector"]
+REDUCE_VECTOR = sizes_in("convprim_gpu/reductions/params.h")["kReduceVector"]
 
 
 def part_pitch(g: Geometry) -> int:

@@ -3,7 +3,7 @@
 import math
 
 from convprim_conf.problem import Problem
-from convprim_conf.runtime import Kernel, by_name
+from convprim_conf.runtime import Kernel, abi, by_name
 from convprim_gpu.common.kernel import CudaKernel, image_sizes, load_kernels
 from convprim_gpu.common.source import convolution_source, filter_constants
 from convprim_gpu.direct.planner import ConvCudaDirectConf
@@ -35,4 +35,4 @@ def build(problem: Problem, conf: ConvCudaDirectConf, device: CudaDevice) -> Ker
     for_weights = {"run_count": g.batch * math.prod(conf.runs), "cells": g.weight_count}
     params = by_name("DirectParams", conf, g, problem, **sizes, **blocks, **for_weights)
     kernels = load_kernels(device, source(problem, conf), conf, "direct_sums", "direct_reduce" if conf.parts else None)
-    return CudaKernel(problem, conf, device, "direct", headers.new("DirectConf", conf.block, params=params), kernels)
+    return CudaKernel(problem, conf, device, "direct", abi.new("DirectConf", conf.block, params=params), kernels)

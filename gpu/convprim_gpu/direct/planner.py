@@ -7,16 +7,15 @@ from typing import NamedTuple
 
 from convprim_conf.planning import Gpu, require
 from convprim_conf.problem import FLOATS, Problem, ceil_div
-from convprim_conf.runtime import book, working_room
+from convprim_conf.runtime import book, sizes_in, working_room
 from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limits import MAX_UNROLLED_PRODUCTS, has_narrow_coordinates
 from convprim_gpu.common.waves import splits_to_fill
 from convprim_gpu.common.weights import by_taps
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
-from convprim_gpu.runtime import headers
 
-THREADS = headers.constants("direct/params.h")["kDirectThreads"]
+THREADS = sizes_in("convprim_gpu/direct/params.h")["kDirectThreads"]
 FEW_CHANNELS = 32
 MAX_WEIGHTS = 2**28
 MAX_THREADS = 2**37

@@ -1,7 +1,7 @@
 """From a plan of `cuda:filter` to its kernels."""
 
 from convprim_conf.problem import Problem
-from convprim_conf.runtime import Kernel
+from convprim_conf.runtime import Kernel, abi
 from convprim_gpu.common.kernel import CudaKernel, load_kernels
 from convprim_gpu.common.source import convolution_source, filter_constants
 from convprim_gpu.filter.planner import ConvFilterConf
@@ -22,5 +22,5 @@ def source(problem: Problem, conf: ConvFilterConf) -> str:
 def build(problem: Problem, conf: ConvFilterConf, device: CudaDevice) -> Kernel:
     headers.declare("filter/params.h")
     kernels = load_kernels(device, source(problem, conf), conf, "filter_sums", None)
-    own = headers.new("FilterParams", conf, channels=problem.groups)
+    own = abi.new("FilterParams", conf, channels=problem.groups)
     return CudaKernel(problem, conf, device, "filter", own, kernels)

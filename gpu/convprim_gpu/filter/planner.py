@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 from convprim_conf.planning import AMPERE_AND_LATER, Gpu, require
 from convprim_conf.problem import FLOAT32, FLOAT64, Problem, ceil_div, round_up
-from convprim_conf.runtime import book
+from convprim_conf.runtime import book, sizes_in
 from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limits import MAX_BLOCKS, MAX_UNROLLED_PRODUCTS, has_narrow_coordinates
 from convprim_gpu.common.waves import waves_of
 from convprim_gpu.common.weights import plain_format, plain_strides
 from convprim_gpu.rates import rates_of
-from convprim_gpu.runtime import headers
 
-_HEADER = headers.constants("filter/params.h")
+_HEADER = sizes_in("convprim_gpu/filter/params.h")
 WARPS, SOURCE_BYTES = _HEADER["kFilterThreads"] // 32, _HEADER["kSourceBytes"]
 MAX_SHARED_BYTES = 48 << 10  # that a kernel may declare
 MAX_PATCH_COLUMNS = 256

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from convprim_conf.planning import HOPPER, Gpu, require
 from convprim_conf.problem import Box, Problem, ceil_div, even_block, nbytes, round_up
-from convprim_conf.runtime import Scratch, book, working_room
+from convprim_conf.runtime import Scratch, book, sizes_in, working_room
 from convprim_gpu.common import limits
 from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.waves import reducing_seconds, splits_to_fill, waves_of
@@ -19,11 +19,10 @@ from convprim_gpu.common.weights import part_bytes
 from convprim_gpu.hopper.tma import LINE_ALIGNMENT, padded_image_bytes, require_tma_strides
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
-from convprim_gpu.runtime import headers
 
 MAX_SPAN = 256  # of a TMA box, on any axis
 STAGES = 2  # more let the blocks drift apart, and so share less in L2
-_HEADER = headers.constants("hopper/box_params.h")
+_HEADER = sizes_in("convprim_gpu/hopper/box_params.h")
 STAGE_ALIGNMENT, HEADER_BYTES = _HEADER["kStageAlignment"], _HEADER["kHeaderBytes"]
 
 

@@ -2,9 +2,9 @@
 
 from convprim_conf.planning import require
 from convprim_conf.problem import Geometry, Problem, round_up
-from convprim_gpu.runtime import headers
+from convprim_conf.runtime import sizes_in
 
-_HEADER = headers.constants("hopper/params.h")
+_HEADER = sizes_in("convprim_gpu/hopper/params.h")
 WARPGROUP, LINE_ALIGNMENT, MAX_STRIDE = _HEADER["kWarpgroup"], _HEADER["kMapAlignment"], _HEADER["kMostMapStride"]
 
 

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from convprim_conf.problem import Problem, ceil_div
-from convprim_conf.runtime import Kernel, by_name
+from convprim_conf.runtime import Kernel, abi, by_name
 from convprim_gpu.common.kernel import CudaKernel
 from convprim_gpu.common.limits import PIECE_VALUES
 from convprim_gpu.common.source import filter_constants
@@ -61,5 +61,5 @@ def build(problem: Problem, conf: ConvNarrowConf, device: CudaDevice) -> Kernel:
     boxes = boxes_struct(problem, conf, swizzles=True, bundle_outputs=conf.bundles.outputs)
     taps = None if conf.layout.y_load else _tap_table(problem, conf)
     tap_pieces = conf.bundles.columns * conf.layout.image_load.line_channels // PIECE_VALUES
-    own = headers.new("NarrowConf", conf, boxes=boxes, taps=taps, tap_pieces=tap_pieces)
+    own = abi.new("NarrowConf", conf, boxes=boxes, taps=taps, tap_pieces=tap_pieces)
     return CudaKernel(problem, conf, device, "narrow", own, boxes_kernels(source(problem, conf), conf, device))

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from convprim_conf.planning import Declined, Gpu, require
 from convprim_conf.problem import HALVES, Problem, ceil_div, even_block, round_up
+from convprim_conf.runtime import sizes_in
 from convprim_gpu.common.weights import plain_format, plain_strides, with_derived
 from convprim_gpu.hopper.boxes import HEADER_BYTES, STAGES, Boxes, ConvBoxesConf, Layout
 from convprim_gpu.hopper.tma import WARPGROUP
 from convprim_gpu.rates import Rates, rates_of
-from convprim_gpu.runtime import headers
 
 SLICE_CHANNELS = 64
 STEP_CHANNELS = 16  # of one instruction
-_HEADER = headers.constants("narrow/params.h")
+_HEADER = sizes_in("convprim_gpu/narrow/params.h")
 MAX_TAPS, MAX_PHASES, MAX_TEAMS = _HEADER["kMostTaps"], _HEADER["kMostPhases"], _HEADER["kMostTeams"]
 JOB = (1, 8, 8)
 MAX_WARP_SUMS = 144  # for each lane

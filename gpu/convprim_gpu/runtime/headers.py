@@ -1,21 +1,14 @@
-"""Reads a header of kernel parameters, which the host compiler and NVRTC read too."""
+"""Hands cffi a header of kernel parameters, which the host compiler and NVRTC read too."""
 
 import functools
 import re
 import threading
-from importlib import resources
 from typing import Any
 
 from convprim_conf.problem import ceil_div
-from convprim_conf.runtime import abi
+from convprim_conf.runtime import abi, file_text
 
 _declaring = threading.Lock()
-
-
-@functools.cache
-def constants(header: str) -> dict[str, int]:
-    """The header's own constants that are plain numbers."""
-    return {name: int(value) for name, value in re.findall(r"\b(k[A-Z]\w*) = (\d+)[,;]", _text(header))}
 
 
 def declare(header: str) -> None:
@@ -26,7 +19,7 @@ def declare(header: str) -> None:
 
 @functools.cache
 def _declare(header: str) -> None:
-    text = _text(header)
+    text = file_text(f"convprim_gpu/{header}").partition("// Python reads no further.")[0]
     for included in re.findall(r'#include "convprim_gpu/(.+)"', text):
         _declare(included)
     text = re.sub(r"(?m)^(#|namespace|\}  // namespace).*|//.*", "", text)
@@ -35,15 +28,6 @@ def _declare(header: str) -> None:
     text = re.sub(r"enum class (\w+) \{(.*)\};", _enum, text)
     text = re.sub(r"(?s)struct (\w+) \{(.*?)\};", _struct, text)
     abi.ffi.cdef(text, override=True)  # a Ctrl-C may have cut an earlier try short
-
-
-def new(struct: str, *sources: Any, **given: Any) -> Any:
-    """A struct that is filled by name."""
-    return abi.ffi.new(f"{struct}*", abi.by_name(struct, *sources, **given))
-
-
-def _text(header: str) -> str:
-    return resources.files("convprim_gpu").joinpath(header).read_text().partition("// Python reads no further.")[0]
 
 
 def _enum(found: re.Match[str]) -> str:
@@ -62,12 +46,12 @@ def _struct(found: re.Match[str]) -> str:
 def _divisor(value: int) -> Any:
     """As `divisor` in launch.h, which serves what only a call knows."""
     shift = max(value - 1, 0).bit_length()
-    return new("Divisor", None, multiplier=(1 << 63 + shift) // max(value, 1) + 1, divisor=value, shift=shift)[0]
+    return abi.new("Divisor", None, multiplier=(1 << 63 + shift) // max(value, 1) + 1, divisor=value, shift=shift)[0]
 
 
 @functools.lru_cache(maxsize=4096)
 def _small_divisor(value: int) -> Any:
-    return new("SmallDivisor", None, multiplier=ceil_div(1 << 31, value), divisor=value)[0]
+    return abi.new("SmallDivisor", None, multiplier=ceil_div(1 << 31, value), divisor=value)[0]
 
 
 abi.CONVERTERS.update(Divisor=_divisor, SmallDivisor=_small_divisor)

@@ -6,20 +6,14 @@ import hashlib
 import os
 import re
 import tempfile
-from importlib import resources
 from pathlib import Path
 
 from convprim_conf.problem import BackendError
+from convprim_conf.runtime import file_text
 from convprim_gpu.runtime import nvrtc
 
 CHECKSUM_BYTES = 32
 OLDEST_CARD = (7, 0)
-
-
-@functools.cache
-def _file_text(name: str) -> str:
-    package, _, path = name.partition("/")
-    return resources.files(package).joinpath(path).read_text()
 
 
 def headers(source: str) -> dict[str, str]:
@@ -29,7 +23,7 @@ def headers(source: str) -> dict[str, str]:
     while unread:
         for name in _includes(unread.pop()):
             if name not in found:
-                found[name] = _file_text(name)
+                found[name] = file_text(name)
                 unread.append(found[name])
     return found
 

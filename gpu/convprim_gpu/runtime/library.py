@@ -1,20 +1,12 @@
 """Loads libconvprim_cuda, calls the driver through it, and turns its statuses into exceptions."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
 from convprim_conf.problem import BackendError, OutOfMemoryError
 from convprim_conf.runtime import abi
 
-lib = abi.open_library("convprim_gpu.runtime.libconvprim_cuda", Path(__file__).with_name("library.h"))
-
-
-@functools.cache
-def launcher(folder: str) -> Any:
-    """What an implementation's launch.cpp exports."""
-    abi.ffi.cdef(f"extern cp_launcher cp_cuda_{folder};")
-    return abi.ffi.addressof(lib, f"cp_cuda_{folder}")
+lib, find = abi.open_library("convprim_gpu.runtime.libconvprim_cuda", Path(__file__).with_name("library.h"))
 
 
 def check(status: int) -> None:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from convprim_conf.problem import Geometry, Problem, ceil_div
-from convprim_conf.runtime import Kernel, by_name
+from convprim_conf.runtime import Kernel, abi, by_name
 from convprim_gpu.common.kernel import CudaKernel, load_kernels
 from convprim_gpu.common.source import convolution_source, gemm_operands, sum_type
 from convprim_gpu.runtime import headers
@@ -44,7 +44,7 @@ def _axis(g: Geometry, i: int, backward_data: bool) -> dict[str, Any]:
 def build(problem: Problem, conf: ConvSimtConf, device: CudaDevice) -> Kernel:
     headers.declare("simt/params.h")
     g, gemm = problem.geometry, conf.gemm
-    own = headers.new(
+    own = abi.new(
         "SimtParams",
         *(conf, gemm, g),
         axes=[_axis(g, i, problem.kernel_pass == "backward_data") for i in range(3)],

@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 from convprim_conf.planning import Gpu, require
 from convprim_conf.problem import Problem, ceil_div, nbytes, phase_period, round_up
-from convprim_conf.runtime import book, working_room
+from convprim_conf.runtime import book, sizes_in, working_room
 from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limits import MAX_BLOCKS, has_narrow_coordinates
 from convprim_gpu.common.waves import reducing_seconds, splits_to_fill, waves_of
 from convprim_gpu.common.weights import by_taps
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
-from convprim_gpu.runtime import headers
 
-_HEADER = headers.constants("simt/params.h")
+_HEADER = sizes_in("convprim_gpu/simt/params.h")
 THREADS, VECTOR = _HEADER["kSimtThreads"], _HEADER["kSimtVector"]
 MAX_SPLIT_DEPTH = 2**30
 LEAST_ROW_CYCLES, LEAST_PRODUCT_CYCLES = 0.7, 1 / 128  # for one step of the depth

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from convprim_conf.problem import BFLOAT16, FLOAT16, Problem, ceil_div
-from convprim_conf.runtime import Kernel, by_name
+from convprim_conf.runtime import Kernel, abi, by_name
 from convprim_gpu.common.kernel import CudaKernel, image_sizes, load_kernels
 from convprim_gpu.common.limits import PIECE_BYTES
 from convprim_gpu.common.source import convolution_source, sum_type
@@ -105,5 +105,5 @@ def build(problem: Problem, conf: ConvSm80Conf, device: CudaDevice) -> Kernel:
     most = device.facts.shared_bytes - conf.static_bytes
     kernels = load_kernels(device, source(problem, conf), conf, "sm80_gemm", reduce, most)
     sizes = {"warp_columns": 8 * warps.column_tiles, "parts": conf.splits * warps.depths}
-    own = headers.new("Sm80Conf", conf.product, params=_params(problem, conf), **sizes)
+    own = abi.new("Sm80Conf", conf.product, params=_params(problem, conf), **sizes)
     return CudaKernel(problem, conf, device, "sm80", own, kernels)

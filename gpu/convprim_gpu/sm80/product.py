@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from convprim_conf.planning import Gpu
 from convprim_conf.problem import Problem, ceil_div, even_block
+from convprim_conf.runtime import sizes_in
 from convprim_gpu.common.limbs import limb_count, limb_products
 from convprim_gpu.common.limits import PIECE_BYTES, PIECE_VALUES, resident_by_memory
-from convprim_gpu.runtime import headers
 from convprim_gpu.sm80 import patches
 from convprim_gpu.sm80.bands import bundle_groups, folded_bands, unfolded_bands
 from convprim_gpu.sm80.costs import BoxWork
 from convprim_gpu.sm80.patches import Gather, Patch, Tiling
 
-HEADER = headers.constants("sm80/params.h")
+HEADER = sizes_in("convprim_gpu/sm80/params.h")
 MAX_WARPS = 8
 MAX_EXACT_PRODUCTS = 256  # of two 8-bit differences, whose sum float32 holds exactly
 MAX_CHUNK_PIECES = 2**14  # over all taps; the kernel divides such counts in 32 bits

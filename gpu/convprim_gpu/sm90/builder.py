@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from convprim_conf.problem import FLOAT32, Problem, ceil_div
-from convprim_conf.runtime import Kernel, by_name
+from convprim_conf.runtime import Kernel, abi, by_name
 from convprim_gpu.common.kernel import CudaKernel, image_sizes, load_kernels
 from convprim_gpu.common.source import convolution_source, gemm_operands, sum_type
 from convprim_gpu.common.weights import part_pitch
@@ -71,7 +71,7 @@ def build(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
 
     reduce = "weights_reduce" if conf.reduces else None
     kernels = load_kernels(device, text, conf, "sm90_gemm", reduce, conf.shared_bytes)
-    own = headers.new(
+    own = abi.new(
         "Sm90Conf",
         *(conf, operands, tile, problem),
         params=by_name("Sm90Params", schedule, conf, g, problem, **fields),

@@ -234,7 +234,7 @@ def _require_addressable(problem: Problem, operands: Operands, gemm: Gemm) -> No
         reason = f"groups need a multiple of {step} input channels each, not {channels}"
         require(g.groups == 1 or channels % step == 0, reason)
     sample_bytes = max(padded_image_bytes(problem).values()) // max(g.batch, 1)
-    pixels = (gemm.steps * operands.depth, g.x_pixels, g.y_pixels, gemm.rows)
+    pixels = (gemm.steps * operands.depth, g.x_pixels, g.y_pixels, gemm.rows, *map(math.prod, (g.x_size, g.y_size)))
     counts = (*pixels, 3 * g.tap_count * round_up(channels, 128), g.groups * columns, gemm.tiles(Tile(1, 1, 32)))
     require(max(counts) <= MAX_INDEX and sample_bytes < 2**40, "indexes pixels and tiles with 32 bits")
 

@@ -3,11 +3,11 @@
 from typing import Literal, NamedTuple
 
 from convprim_conf.problem import ceil_div
+from convprim_conf.runtime import sizes_in
 from convprim_gpu.common.limbs import limb_products
 from convprim_gpu.rates import Rates
-from convprim_gpu.runtime import headers
 
-_HEADER = headers.constants("sm90/params.h")
+_HEADER = sizes_in("convprim_gpu/sm90/params.h")
 SLAB_ROWS, LINE_BYTES = _HEADER["kSlabRows"], _HEADER["kWholeLineBytes"]
 SLIDING_TAPS, MOST_SLIDE = _HEADER["kTapsPerSlide"], _HEADER["kMostSlide"]
 
