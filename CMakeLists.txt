@@ -45,7 +45,7 @@ endfunction()
 # At -O3 the microkernel's loops are copied for special cases that never occur, which slows its start.
 foreach(source ${cpu_kernels})
   file(STRINGS ${source} asks_for_o2 REGEX "^// Built with -O2")
-  if(asks_for_o2)
+  if(asks_for_o2 AND NOT CONVPRIM_SANITIZE)
     set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
   endif()
 endforeach()
