@@ -10,7 +10,6 @@ namespace convprim {
 template <class... Params>
 void launch_reduction(void* kernel, Parts parts, int vector, cp_stream stream, Params&... params) {
   // One round of loads should fetch all of a thread's parts, as long as a block still reads runs of a useful length.
-  constexpr int kPartsInFlight = 8;
   const int fewest_log2 = vector > 1 ? 3 : 2;
   int& lanes_log2 = parts.lanes_log2 = __builtin_ctz(kReduceThreads);
   while (lanes_log2 > fewest_log2 && parts.count > kPartsInFlight * (kReduceThreads >> lanes_log2)) --lanes_log2;

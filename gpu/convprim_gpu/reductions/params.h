@@ -17,7 +17,7 @@ struct BiasGradientParams {
   void* partials;  // [part][channel]
 };
 
-constexpr int kReduceThreads = 256, kReduceVector = 4;
+constexpr int kReduceThreads = 256, kReduceVector = 4, kPartsInFlight = 8;
 
 // Partial sums, as [part][cell].
 struct Parts {

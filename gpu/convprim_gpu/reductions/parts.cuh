@@ -20,9 +20,13 @@ struct Reduction {
     __shared__ Sums shares[kReduceThreads];
     const int sharers = kReduceThreads >> parts.lanes_log2;
     if (cell >= parts.cells) count = 0;
-#pragma unroll 8
-    for (int part = threadIdx.x >> parts.lanes_log2; part < count; part += sharers) {
-      sums += *reinterpret_cast<const Sums*>(static_cast<const Sum*>(parts.data) + part * parts.pitch + cell);
+    for (int first = threadIdx.x >> parts.lanes_log2; first < count; first += kPartsInFlight * sharers) {
+      Sums loaded[kPartsInFlight]{};  // all before any sum waits for one
+      UNROLL for (int i = 0; i < kPartsInFlight; ++i) {
+        const Sum* from = static_cast<const Sum*>(parts.data) + (first + i * sharers) * parts.pitch + cell;
+        if (first + i * sharers < count) loaded[i] = *reinterpret_cast<const Sums*>(from);
+      }
+      UNROLL for (const Sums& more : loaded) sums += more;
     }
     if (sharers > 1) {
       shares[threadIdx.x] = sums;
