@@ -30,7 +30,8 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     parts = sweep_parts(items)
     chosen = config.getoption("sweep")
-    wanted = range(SWEEP_PARTS) if chosen == "all" else [int(chosen) % SWEEP_PARTS]
+    names_cases = config.getoption("lf", False) or any("::" in argument for argument in config.args)
+    wanted = range(SWEEP_PARTS) if chosen == "all" or names_cases else [int(chosen) % SWEEP_PARTS]
     left_out = {item for item in items if cannot_take(item) or parts.get(item, wanted[0]) not in wanted}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]

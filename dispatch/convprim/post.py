@@ -10,7 +10,11 @@ from typing import Any, Protocol, TypeVar
 from convprim_conf.problem import ArgumentError, arguments, dtypes
 from convprim_conf.problem.post_ops import PER, PostOp
 
-__all__: list[str] = []  # `_post_op` adds each
+__all__ = [
+    "abs", "add", "clip", "div", "elu", "exp", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "linear", "log",
+    "maximum", "minimum", "mish", "mul", "pow", "prelu", "relu", "round", "sigmoid", "silu", "softplus", "sqrt",
+    "square", "sub", "tanh",
+]  # fmt: skip
 _OPERAND_TYPES = (*dtypes.FLOATS, *dtypes.BYTES, dtypes.INT32)
 _Maker = TypeVar("_Maker", bound=Callable[..., PostOp])
 _MEANINGS = {
@@ -45,7 +49,6 @@ def _post_op(call: str, result: str) -> Callable[[_Maker], _Maker]:
     """Makes a function refuse unknown keywords, and completes its docstring with `call` as the example."""
 
     def complete(function: Any) -> Any:
-        __all__.append(function.__name__)
         known = inspect.signature(function).parameters
         if function.__doc__:  # python -OO drops it
             entries = "".join(f"{name}\n    {_MEANINGS[name]}\n" for name in known)
@@ -63,7 +66,10 @@ def _post_op(call: str, result: str) -> Callable[[_Maker], _Maker]:
 
 
 def _plain(kind: str, formula: str, result: str) -> Callable[[], PostOp]:
-    return _post_op(f"{kind}()", result)(_named(lambda: PostOp(kind), kind, formula))
+    def make() -> PostOp:
+        return PostOp(kind)
+
+    return _post_op(f"{kind}()", result)(_named(make, kind, formula))
 
 
 def _with_operand(kind: str, formula: str, result: str) -> _WithOperand:
@@ -171,5 +177,10 @@ def _binary(kind: str, name: str, per: str, dtype: Any, **constants: float) -> P
     return PostOp(kind, _constants(kind, constants), name, arguments.choice("per", per, PER), type_name)
 
 
-# A pickle names only the public function, so that it opens in later releases.
-copyreg.pickle(PostOp, lambda op: (functools.partial(globals()[op.recipe[0]], **op.recipe[1]), ()))
+# A stored post-op names only its public function, so that it opens in later releases. Only confs hold other kinds.
+copyreg.pickle(
+    PostOp,
+    lambda op: (
+        (functools.partial(globals()[op.recipe[0]], **op.recipe[1]), ()) if op.kind != "sum" else op.__reduce__()
+    ),
+)

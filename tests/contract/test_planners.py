@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import pickle
 
 import pytest
 from helpers import CARDS, H100, hard_cases, problem
@@ -107,6 +108,14 @@ def test_cpu_scratch_does_not_grow_with_the_batch_or_the_volume(pass_, layout):
             for text in (small, large)
         ]
         assert sizes[1] <= 2 * sizes[0]
+
+
+def test_a_conf_pickles_with_the_bias_step_that_it_holds():
+    biased = problem("mb8ic64ih56oc64kh3ph1", dtype="bfloat16")
+    conf = cuda_sm80.plan(biased, H100, None)
+    assert biased.epilogue[0][0].kind == "sum"
+    assert pickle.loads(pickle.dumps(biased)).epilogue == biased.epilogue
+    assert pickle.loads(pickle.dumps(conf)).scratch == conf.scratch
 
 
 def test_simt_splits_only_the_sums_that_would_leave_the_gpu_idle():

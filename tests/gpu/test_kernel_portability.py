@@ -1,4 +1,4 @@
-"""A sample of every kernel, for every card that it runs on. CI runs this with the oldest NVRTC and with the newest."""
+"""A sample of every kernel, for every card that it runs on. CI runs part with the oldest NVRTC and the newest."""
 
 import pytest
 from gpu_helpers import BY_NAME, KERNEL_FILES, SAMPLES, describe, kernel_file, loaded_kernels

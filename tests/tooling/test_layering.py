@@ -88,6 +88,10 @@ def test_folders_are_small_and_hold_no_links():
     assert {folder: count for folder, count in counts.items() if count > MOST_FILES} == {}
 
 
+def test_each_package_offers_its_types():
+    assert all((folder / "py.typed").exists() for folder in PACKAGES.values())
+
+
 def test_an_adapter_loads_on_first_use():
     script = """
         import sys

@@ -117,9 +117,10 @@ class _Walk:
                 products, lines = products // self.stride, lines * self.stride / math.prod(self.g.stride)
             instructions = lines * (products + loading + 25) + 120 + block.run * (8 + 2 * block.out_vector)
         # Threads that hold more leave fewer warps to hide each load.
-        crowding = 1 + max(0, self.registers(block) - 64) / 256
+        free, doubling = rates_of(gpu).direct_free_registers
+        crowding = 1 + max(0, self.registers(block) - free) / doubling
         threads = run_count * (lines if self.for_weights else 1)
-        busy = min(1.0, max(threads, 1) / (gpu.multiprocessors * 512))
+        busy = min(1.0, max(threads, 1) / (gpu.multiprocessors * rates_of(gpu).direct_busy_threads))
         return run_count * instructions * crowding / (issue_rate * gpu.multiprocessors * gpu.clock_hz * busy)
 
 

@@ -66,13 +66,19 @@ class Rates(NamedTuple):
     direct_padding_mode_slowdown: float = 1.4  # the same under "reflect"
     direct_memory_slowdown: float = 1.22  # a large image's 3 x 3 filter, over the time to move its bytes
     direct_narrow_load_slowdown: float = 1.15  # that one's backward-weights in 16 bits
+    direct_free_registers: tuple[float, float] = (64, 256)  # blocks of rising size: where time grows, and per doubling
+    direct_busy_threads: float = 512  # a shrinking image: a multiprocessor's threads when the time stops falling
     direct_start_launches: tuple[float, float] = (2.5, 4)  # a tiny layer, forward and backward-weights, in launches
 
     filter_instructions_per_cycle: float = 100  # a large filter's, over all threads, of 128 at best
     filter_memory_slowdown: float = 1.15  # a large image's 3 x 3 filter, over the time to move its bytes
 
-    # A deep layer that fills the card, for one step of one block, in the order of the planner's tiles.
-    simt_step_cycles: tuple[float, ...] = (3950, 2450, 2200, 1300, 1850, 1550, 900, 550, 400)
+    # A deep layer that fills the card, for one step of one block, by the tile's rows, columns and depth.
+    simt_step_cycles: dict[tuple[int, int, int], float] = {  # noqa: RUF012
+        (128, 128, 16): 3950, (128, 64, 16): 2450, (64, 128, 16): 2200, (64, 64, 16): 1300, (128, 32, 16): 1850,
+        (128, 16, 16): 1550, (64, 64, 8): 900, (64, 32, 8): 550, (64, 16, 8): 400,
+    }  # fmt: skip
+    simt_least_cycles: tuple[float, float] = (0.7, 1 / 128)  # below each of those, for a row and for a product
     simt_finishing_cycles: tuple[float, float] = (600, 0.25)  # a shallow one on two tiles: each block, and each sum
     simt_lone_block_cycles: tuple[float, float] = (2000, 500)  # what a block alone adds: once, and for each step
     simt_split_seconds: float = 4e-8  # a tiny result, for each split of its depth

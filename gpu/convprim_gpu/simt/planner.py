@@ -17,7 +17,6 @@ from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
 _HEADER = sizes_in("convprim_gpu/simt/params.h")
 THREADS, VECTOR = _HEADER["kSimtThreads"], _HEADER["kSimtVector"]
 MAX_SPLIT_DEPTH = 2**30
-LEAST_ROW_CYCLES, LEAST_PRODUCT_CYCLES = 0.7, 1 / 128  # for one step of the depth
 FEW_WEIGHT_READS = 1 << 15
 
 
@@ -42,7 +41,6 @@ class Gemm(NamedTuple):
 
 FLOAT32_TILES = tuple(Tile(*sides, 16) for sides in ((128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (128, 16)))
 SMALL_TILES = (Tile(64, 64, 8), Tile(64, 32, 8), Tile(64, 16, 8))  # for values over 32 bits
-_ALL_TILES = FLOAT32_TILES + SMALL_TILES
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,8 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
 
 def least_seconds(problem: Problem, gpu: Gpu) -> float:
     """No plan beats this, which is much quicker to find."""
-    cycles = problem.least_flops / 2 * max(LEAST_ROW_CYCLES / as_gemm(problem).columns, LEAST_PRODUCT_CYCLES)
+    each_row, each_product = rates_of(gpu).simt_least_cycles
+    cycles = problem.least_flops / 2 * max(each_row / as_gemm(problem).columns, each_product)
     return rates_of(gpu).launch_seconds + cycles / (gpu.multiprocessors * gpu.clock_hz)
 
 
@@ -139,7 +138,7 @@ def _useful_splits(gemm: Gemm, tile: Tile, gpu: Gpu, most: int) -> set[int]:
 def _seconds(gemm: Gemm, tile: Tile, splits: int, split_bytes: int, gpu: Gpu) -> float:
     rates, steps = rates_of(gpu), math.ceil(gemm.mean_depth / splits / tile.depth)
     (each_block, each_sum), (once, each_step) = rates.simt_finishing_cycles, rates.simt_lone_block_cycles
-    block = steps * rates.simt_step_cycles[_ALL_TILES.index(tile)] + each_block + tile.rows * tile.columns * each_sum
+    block = steps * rates.simt_step_cycles[tile] + each_block + tile.rows * tile.columns * each_sum
     # A block that is alone on its multiprocessor can't hide the latency of its loads.
     cycles = max(waves_of(_tile_count(gemm, tile) * splits, gpu) * block, block + steps * each_step + once)
     reducing = reducing_seconds(splits * split_bytes, gpu, 1) + splits * rates.simt_split_seconds
