@@ -4,6 +4,7 @@ from importlib.metadata import version as _version
 
 from convprim import post, testing
 from convprim._descriptor import ConvDesc, ConvTransposeDesc
+from convprim._environment import cache_folder
 from convprim._one_call import clear_cache, conv, conv_backward_data, conv_backward_weights, conv_transpose
 from convprim._primitive import Primitive
 from convprim._registry import implementations
@@ -23,6 +24,7 @@ __all__ = [
     "Quant",
     "Spec",
     "UnsupportedError",
+    "cache_folder",
     "clear_cache",
     "conv",
     "conv_backward_data",

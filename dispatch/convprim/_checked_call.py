@@ -44,6 +44,19 @@ class CheckedCalls:
             if slot.written and (mark := library_of(slot.name, array).mark_written):
                 mark(array)
 
+    def run_at(self, addresses: Sequence[int | PackedWeights], scratch: int, scratch_bytes: int, where: int) -> None:
+        """An entry point's call: of dense arrays that are where the descriptor says."""
+        home = self._desc.src.device
+        with Streams([], home, None if home == "cpu" else where) as streams:
+            arguments = [
+                View.dense(one, slot.spec, slot.spec.device) if isinstance(one, int) else one.block or one.snapshot
+                for slot, one in zip(self._slots, addresses, strict=True)
+            ]
+            buffer = View.dense(scratch, Spec((scratch_bytes,), "uint8"), home)
+            self._check_overlap(arguments, buffer)
+            with self._timed(streams.on(self._device.name)):
+                self._run_staged(arguments, streams, buffer, None)
+
     def pack(self, weights: Any, stream: int | None) -> PackedWeights:
         slot = self._slots[WEIGHTS]
         if slot.written:

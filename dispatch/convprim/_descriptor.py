@@ -9,7 +9,7 @@ from convprim import _environment, _request, _selection
 from convprim._arrays import spec_of
 from convprim_conf.planning import Conf
 from convprim_conf.problem import ArgumentError, Quant, Spec, UnsupportedError
-from convprim_conf.problem.arguments import boolean, reject_unknown
+from convprim_conf.problem.arguments import boolean, integer, reject_unknown
 from convprim_conf.problem.dtypes import as_dtype
 from convprim_conf.problem.options import Purpose, parse_options
 from convprim_conf.problem.padding import Pair
@@ -46,10 +46,11 @@ class Descriptor:
         bias = None if given["bias"] is None else spec_of("bias", given["bias"])
         backend, impl = _request.parse_backend(given["backend"]), _request.parse_impl(given["impl"])
         limit = _environment.byte_count("scratchpad_limit", given["scratchpad_limit"])
+        threads = None if given["threads"] is None else integer("threads", given["threads"], 1)
         self._purpose = purpose
         self._arguments: dict[str, Any] = {"src": src, "weights": weights, "bias": bias}
         self._arguments |= {name: value for name, value in vars(options).items() if name in self._defaults}
-        self._arguments |= {"backend": backend, "impl": impl, "scratchpad_limit": limit}
+        self._arguments |= {"backend": backend, "impl": impl, "scratchpad_limit": limit, "threads": threads}
 
         src, weights, bias = _placed(src), _placed(weights), bias and _placed(bias)
         self._problem = build_problem(purpose, self._transposed, src, weights, bias, options)
@@ -61,7 +62,7 @@ class Descriptor:
                     'move one, or pass backend="cpu" or "cuda" to have it copied'
                 )
         limit = settings.scratchpad_limit if limit is None else limit
-        self._choice = _selection.choose(self._problem, self._request, limit, settings)
+        self._choice = _selection.choose(self._problem, self._request, limit, threads, settings)
         self._verbose = settings.verbose
         if self._verbose:
             print(*(f"convprim: {line}" for line in self.explain().splitlines()), sep="\n", file=sys.stderr)
@@ -182,8 +183,9 @@ class Descriptor:
 
     def __getstate__(self) -> dict[str, Any]:
         arguments = dict(self._arguments)
-        if not self._problem.scatters:  # so that releases without it can read the pickle
-            del arguments["scatter_rows"]
+        for newer in ("scatter_rows", "threads"):
+            if arguments[newer] is None:  # so that releases without it can read the pickle
+                del arguments[newer]
         return {"version": PICKLE_VERSION, "purpose": tuple(self._purpose), "arguments": arguments}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -242,6 +244,8 @@ class ConvDesc(Descriptor):
         The implementations to permit, as names or patterns in order of preference: "cpu:direct,cpu:*".
     scratchpad_limit : int or str, optional
         The most temporary memory that the plan may use, in bytes or like "64MiB".
+    threads : int, optional
+        How many CPU threads to plan for; by default `get_num_threads()`.
 
     Examples
     --------
@@ -275,6 +279,7 @@ class ConvDesc(Descriptor):
         backend: str | None = None,
         impl: str | None = None,
         scratchpad_limit: int | str | None = None,
+        threads: int | None = None,
         **unknown: Any,
     ) -> None:
         self._plan(Purpose("forward"), _given(locals()))
@@ -292,7 +297,7 @@ class ConvTransposeDesc(Descriptor):
         an int or one per axis, lengthens the output's end by less than max(stride, dilation).
     weights_layout : {"IOX", "IXO", "XOI"}
         The axes of the weights. O holds one group's outputs.
-    scatter_rows, backend, impl, scratchpad_limit
+    scatter_rows, backend, impl, scratchpad_limit, threads
         As in `ConvDesc`.
 
     Examples
@@ -327,6 +332,7 @@ class ConvTransposeDesc(Descriptor):
         backend: str | None = None,
         impl: str | None = None,
         scratchpad_limit: int | str | None = None,
+        threads: int | None = None,
         **unknown: Any,
     ) -> None:
         self._plan(Purpose("forward"), _given(locals()))

@@ -38,9 +38,19 @@ class Settings:
         return _cache_folder(self.cache_dir, os.environ.get("XDG_CACHE_HOME"), os.environ.get("HOME"))
 
 
+def cache_folder() -> Path | None:
+    """Where compiled kernels and timings are kept, or None if the user has no home. It may be deleted at any time.
+
+    Examples
+    --------
+    >>> convprim.cache_folder().is_absolute()
+    True
+    """
+    return read().cache_folder
+
+
 @functools.lru_cache(maxsize=8)
 def _cache_folder(chosen: str | None, caches: str | None, _home: str | None) -> Path | None:
-    """None if there is no home to keep kernels in."""
     try:
         return Path(chosen or Path(caches or "~/.cache", "convprim")).expanduser()
     except RuntimeError:

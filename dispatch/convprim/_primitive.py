@@ -6,6 +6,7 @@ from typing import Any
 from convprim import _executor
 from convprim._arrays import stream_handle
 from convprim._descriptor import Descriptor
+from convprim._entry_point import EntryPoint, entry_point
 from convprim._packed import PackedWeights
 from convprim_conf.problem import ArgumentError
 
@@ -56,6 +57,22 @@ class Primitive:
         """
         packed: PackedWeights = self._executor.checked.pack(weights, None if stream is None else stream_handle(stream))
         return packed
+
+    def entry_point(self, constant_weights: Any = None) -> EntryPoint:
+        """This primitive as a C function, which a framework calls without Python; see docs/interface.md.
+
+        Parameters
+        ----------
+        constant_weights : array, optional
+            The weights that every call will pass, which are then packed once, now.
+
+        Examples
+        --------
+        >>> prim = convprim.Primitive(convprim.ConvDesc(np.ones((1, 1, 4)), np.ones((1, 1, 2))))
+        >>> prim.entry_point().scratch_bytes <= prim.desc.scratchpad_bytes
+        True
+        """
+        return entry_point(self._executor, None if constant_weights is None else self.pack_weights(constant_weights))
 
     def __repr__(self) -> str:
         return f"<Primitive of {self._desc!r}>"

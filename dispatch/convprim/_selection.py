@@ -39,7 +39,7 @@ class Choice:
     verdicts: dict[str, str]  # why each of the others is not the winner
 
 
-def choose(problem: Problem, request: Request, limit: int | None, settings: Settings) -> Choice:
+def choose(problem: Problem, request: Request, limit: int | None, threads: int | None, settings: Settings) -> Choice:
     verdicts = {
         one.name: "runs only when named" if one.only_by_name or one.yields_to else "is not in the impl list"
         for one in IMPLEMENTATIONS
@@ -52,7 +52,7 @@ def choose(problem: Problem, request: Request, limit: int | None, settings: Sett
         entries = [[one for one in entry if one.backend == backend] for entry in request.preferences]
         try:
             if any(entries):
-                finalists += _best_on(*_open(backend, problem, settings), problem, entries, limit, verdicts)
+                finalists += _best_on(*_open(backend, problem, threads, settings), problem, entries, limit, verdicts)
         except BackendError as error:
             if request.backend != "fastest":
                 raise
@@ -65,9 +65,9 @@ def choose(problem: Problem, request: Request, limit: int | None, settings: Sett
     return Choice(winner, verdicts)
 
 
-def _open(backend: str, problem: Problem, settings: Settings) -> tuple[Device, Cpu | Gpu]:
+def _open(backend: str, problem: Problem, threads: int | None, settings: Settings) -> tuple[Device, Cpu | Gpu]:
     if backend == "cpu":
-        return HOST, library.facts(settings.max_cpu_isa)
+        return HOST, library.facts(settings.max_cpu_isa, threads)
     holding = [slot.spec.device for slot in problem.slots if slot.spec.device != "cpu"]
     device = gpus.open_device(holding[0] if holding else gpus.current_name())
     device.cache_folder = settings.cache_folder

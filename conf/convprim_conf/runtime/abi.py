@@ -39,6 +39,7 @@ def open_library(module: str, header: Path) -> tuple[Any, Callable[[str], Any]]:
 
 ffi.cdef(f"typedef enum {{ {', '.join(row[0] for row in TYPE_TABLE)} }} cp_dtype;")
 declare(Path(__file__).with_name("abi.h"))
+declare(Path(__file__).with_name("entry_point.h"))
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convprim_conf/runtime/abi.h"
+#include "convprim_conf/runtime/entry_point.h"
 
 #define CP_EXPORT __attribute__((visibility("default")))
 
@@ -145,5 +146,18 @@ struct Call {
     return a_bytes > 0 && b_bytes > 0 && distance < a_bytes && -distance < b_bytes;
   }
 };
+
+// An entry point's work. `execute` takes the plan and the call, and gives null or why it failed.
+template <class Plan, class Execute>
+const char* enter(const cp_entry_point& entry, void* const* arrays, void* scratch, int64_t least_alignment,
+                  const Execute& execute) {
+  const Plan& plan = *static_cast<const Plan*>(entry.plan);
+  void* data[CP_MAX_SLOTS];
+  for (int slot = 0; slot < plan.problem.slot_count; ++slot) data[slot] = arrays[slot];
+  if (entry.packed_weights) data[CP_WEIGHTS] = entry.packed_weights;
+  const Call call(plan.problem, data, nullptr, entry.packed_weights != nullptr, scratch);
+  if (call.dense_arrays_are_sound(least_alignment, entry.scratch_bytes)) return execute(plan, call);
+  return "an array is misaligned, or overlaps the result or the scratch";
+}
 
 }  // namespace convprim

@@ -18,11 +18,12 @@ Tables = dict[tuple[str, tuple[float, ...]], Block]  # per-channel values on the
 
 
 class NativeKernel(Kernel):
-    def __init__(self, problem: Problem, device: Device, struct: str, conf: Any, execute: Any, **given: Any) -> None:
+    def __init__(self, problem: Problem, device: Device, lib: Any, backend: str, conf: Any, **given: Any) -> None:
         self._problem, self._device = problem, device
-        self._plan = abi.new(struct, conf, problem=abi.problem_struct(problem), **given)
-        self._execute = execute
-        self.run_dense = functools.partial(execute, self._plan, ffi.NULL)
+        self._plan = abi.new(f"cp_{backend}_plan", conf, problem=abi.problem_struct(problem), **given)
+        self._execute = getattr(lib, f"cp_{backend}_execute")
+        self.run_dense = functools.partial(self._execute, self._plan, ffi.NULL)
+        self.entry_point = {"run": getattr(lib, f"cp_{backend}_enter"), "plan": self._plan}
         self._tables: Tables = {}
         self._tables = self._set_quant(self._plan, problem.quant or Quant(), lambda _, values: device.upload(values))
 

@@ -14,7 +14,7 @@ class CpuKernel(NativeKernel):
         self._own, variant = own, f"{'Integer' if problem.wide.kind == 'i' else problem.wide}_{conf.isa}"
         bias_kernel = find(f"cp_bias_gradient_{variant}") if conf.bias_parts else None
         kernels = {"kernel": find(f"cp_{name}_{variant}"), "bias_kernel": bias_kernel}
-        super().__init__(problem, HOST, "cp_cpu_plan", conf, lib.cp_cpu_execute, kernel_conf=own, **kernels)
+        super().__init__(problem, HOST, lib, "cpu", conf, kernel_conf=own, **kernels)
 
     def check(self, status: int) -> None:
         check(status)

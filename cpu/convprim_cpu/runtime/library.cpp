@@ -5,11 +5,17 @@
 
 #include "convprim_cpu/runtime/float_mode.h"
 #include "convprim_cpu/runtime/kernel.h"
-#include "convprim_cpu/runtime/signals.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 
 using namespace convprim;
 
 static const Kernel& table(const void* symbol) { return *static_cast<const Kernel*>(symbol); }
+
+static void run(const cp_cpu_plan& plan, const Call& call) {
+  const DefaultFloatMode mode;
+  if (plan.bias_kernel) table(plan.bias_kernel).run(&plan, call);
+  table(plan.kernel).run(plan.kernel_conf, call);
+}
 
 const char* cp_cpu_best_isa() {
 #if defined(__x86_64__)
@@ -47,13 +53,19 @@ cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void*
                          int64_t scratch_bytes, uintptr_t) {
   const Call call(plan->problem, data, access, packed, scratch);
   if (!access && !call.dense_arrays_are_sound(1, scratch_bytes)) return CP_NEEDS_CHECKS;
-  const DefaultFloatMode mode;
   try {
     const SignalWatch watch;
-    if (plan->bias_kernel) table(plan->bias_kernel).run(plan, call);
-    table(plan->kernel).run(plan->kernel_conf, call);
+    run(*plan, call);
   } catch (const Interrupted&) {
     return CP_INTERRUPTED;
   }
   return CP_OK;
+}
+
+const char* cp_cpu_enter(const cp_entry_point* entry, void* const* arrays, void* scratch, uintptr_t threads) {
+  return enter<cp_cpu_plan>(*entry, arrays, scratch, 1, [&](const cp_cpu_plan& plan, const Call& call) {
+    const BorrowedThreads borrowed(reinterpret_cast<const cp_threads*>(threads));
+    run(plan, call);
+    return nullptr;
+  });
 }

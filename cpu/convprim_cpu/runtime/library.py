@@ -36,9 +36,9 @@ def set_threads(count: int) -> None:
     lib.cp_cpu_set_threads(min(count, MAX_THREADS))
 
 
-def facts(max_isa: str | None) -> Cpu:
+def facts(max_isa: str | None, threads: int | None = None) -> Cpu:
     isa = min(BEST_ISA, max_isa or BEST_ISA, key=ISAS.index)
-    return Cpu(isa, get_threads(), L2_BYTES, HAS_VNNI and isa == "avx512")
+    return Cpu(isa, min(threads or get_threads(), MAX_THREADS), L2_BYTES, HAS_VNNI and isa == "avx512")
 
 
 class _Controller(threadpoolctl.LibController):  # type: ignore[misc]

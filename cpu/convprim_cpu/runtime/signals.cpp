@@ -22,12 +22,7 @@ void PyErr_Restore(void* type, void* value, void* traceback);
 namespace convprim {
 namespace {
 
-// A thread_local would be allocated at a thread's first use, and abort the process if memory is short.
-const pthread_key_t watch_key = [] {
-  pthread_key_t key;
-  pthread_key_create(&key, nullptr);
-  return key;
-}();
+const pthread_key_t watch_key = new_thread_key();
 
 std::atomic<pthread_t> handling_thread{};
 struct {

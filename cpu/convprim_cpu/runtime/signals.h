@@ -8,6 +8,13 @@
 
 namespace convprim {
 
+// A thread_local would be allocated at a thread's first use, and abort the process if memory is short.
+inline pthread_key_t new_thread_key() {
+  pthread_key_t key;
+  pthread_key_create(&key, nullptr);
+  return key;
+}
+
 struct Interrupted {};
 
 // Throws Interrupted if the call that this thread works for is to stop. Kernels come by every few milliseconds.

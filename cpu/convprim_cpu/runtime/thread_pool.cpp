@@ -159,11 +159,24 @@ Pool* pools = [] {
   return new Pool[2];
 }();
 
+const pthread_key_t borrowed_key = new_thread_key();
+
+void work_as_borrowed(int worker, void* job) {
+  const DefaultFloatMode mode;
+  static_cast<Job*>(job)->drain(worker);
+}
+
 }  // namespace
 
+BorrowedThreads::BorrowedThreads(const cp_threads* threads) { pthread_setspecific(borrowed_key, threads); }
+BorrowedThreads::~BorrowedThreads() { pthread_setspecific(borrowed_key, nullptr); }
+
 void run_tasks(int threads, int64_t count, TaskFunction function, const void* context) {
-  const int wanted = int(lesser<int64_t>(lesser(threads, cp_cpu_get_threads()), count)) - 1;
+  const auto* borrowed = static_cast<const cp_threads*>(pthread_getspecific(borrowed_key));
+  const int wanted =
+      int(lesser<int64_t>(lesser(threads, borrowed ? borrowed->count : cp_cpu_get_threads()), count)) - 1;
   Job job(function, context, count, greater(wanted + 1, 1));
+  if (borrowed && wanted > 0) return borrowed->run(wanted + 1, work_as_borrowed, &job);
   Pool& pool = pools[SignalWatch::is_in_handler()];
   // A caller that finds the pool busy works alone: the cores are taken anyway.
   const bool has_pool = wanted > 0 && !pool.in_use.exchange(true);

@@ -6,6 +6,12 @@
 
 namespace convprim {
 
+// While it lives, this thread's tasks run on a caller's threads and not on the library's, unless they are null.
+struct BorrowedThreads {
+  explicit BorrowedThreads(const cp_threads* threads);
+  ~BorrowedThreads();
+};
+
 using TaskFunction = void (*)(const void* context, int64_t task, int worker);
 void run_tasks(int threads, int64_t count, TaskFunction function, const void* context);
 

@@ -38,7 +38,7 @@ class CudaKernel(NativeKernel):
         bias = None if conf.bias_parts is None else bias_gradient.struct(problem, conf, device)
         fields = kernels | {"launcher": find(f"cp_cuda_{folder}"), "own": own, "bias": bias}
         fields |= {"context": device.context, "reorder": device.reorder_kernels[0]}
-        super().__init__(problem, device, "cp_cuda_plan", conf, lib.cp_cuda_execute, **fields)
+        super().__init__(problem, device, lib, "cuda", conf, **fields)
         self._gpu, self._regions = device, {region.name: region.offset for region in conf.scratch.regions}
 
     def _call_table(self, name: str, values: NDArray[Any], scratch: Any, stream: int) -> Block:

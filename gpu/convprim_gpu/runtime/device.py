@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -79,11 +80,13 @@ class CudaDevice(Device):
         self.cache_folder: Path | None = None
         # Modules stay loaded, so a captured graph never outlives its kernels.
         self._modules: dict[str, Any] = {}
+        self._compiling: dict[str, threading.RLock] = {}  # so that threads share a compile
 
     def function(self, source: str, name: str, shared_bytes: int = 0) -> Any:
-        if source not in self._modules:
-            image = kernel_cache.cubin(source, self.facts.capability, self.cache_folder)
-            self._modules.setdefault(source, query("void*", self.context, "cuModuleLoadData", ffi.from_buffer(image)))
+        with self._compiling.setdefault(source, threading.RLock()):
+            if source not in self._modules:
+                image = kernel_cache.cubin(source, self.facts.capability, self.cache_folder)
+                self._modules[source] = query("void*", self.context, "cuModuleLoadData", ffi.from_buffer(image))
         entry = ffi.new("char[]", name.encode())
         function = query("void*", self.context, "cuModuleGetFunction", self._modules[source], entry)
         if shared_bytes:

@@ -91,6 +91,13 @@ Event recorded_on(cp_stream stream) {
   return event;
 }
 
+cp_status run(const CudaCall& call) {
+  return guarded(call.plan.context, [&] {
+    call.plan.launcher->run(call);
+    if (call.plan.bias.parts) run_bias_gradient(call);
+  });
+}
+
 }  // namespace
 
 const char* cp_cuda_error() { return last_error.c_str(); }
@@ -181,8 +188,11 @@ cp_status cp_cuda_execute(const cp_cuda_plan* plan, const cp_access* access, voi
                           void* scratch, int64_t scratch_bytes, cp_stream stream) {
   const CudaCall call{Call(plan->problem, data, access, packed, scratch), *plan, stream};
   if (!access && !call.dense_arrays_are_sound(CP_CUDA_ALIGNMENT, scratch_bytes)) return CP_NEEDS_CHECKS;
-  return guarded(plan->context, [&] {
-    plan->launcher->run(call);
-    if (plan->bias.parts) run_bias_gradient(call);
+  return run(call);
+}
+
+const char* cp_cuda_enter(const cp_entry_point* entry, void* const* arrays, void* scratch, cp_stream stream) {
+  return enter<cp_cuda_plan>(*entry, arrays, scratch, CP_CUDA_ALIGNMENT, [&](auto& plan, const Call& call) {
+    return run({call, plan, stream}) == CP_OK ? nullptr : cp_cuda_error();
   });
 }

@@ -64,5 +64,6 @@ CP_EXPORT cp_status cp_cuda_pack(const cp_cuda_plan* plan, void* weights, const 
                                  cp_stream stream);
 CP_EXPORT cp_status cp_cuda_execute(const cp_cuda_plan* plan, const cp_access* access, void* const* data, int packed,
                                     void* scratch, int64_t scratch_bytes, cp_stream stream);
+CP_EXPORT const char* cp_cuda_enter(const cp_entry_point* entry, void* const* arrays, void* scratch, cp_stream stream);
 
 }  // extern "C"

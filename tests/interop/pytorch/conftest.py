@@ -4,9 +4,10 @@ import pytest
 import torch
 from helpers import CPU_AND_CUDA
 
-import convprim
+from convprim.interop.torch import _layers, _report
+from convprim.interop.torch.native import lib
 
-Call = namedtuple("Call", "desc arrays keywords")
+Call = namedtuple("Call", "desc copies")
 
 
 @pytest.fixture(autouse=True)
@@ -32,18 +33,26 @@ def cuda():
     torch.backends.cudnn.allow_tf32 = before
 
 
+class Calls:
+    """The calls that have run a primitive, as the native kernels count them."""
+
+    def clear(self):
+        lib.cpt_drop(0)
+        self._captured = {layer.id: layer.call_count for layer in _report.layers()}
+
+    def __iter__(self):
+        for layer in _report.layers():
+            if layer.state == lib.CPT_OURS:
+                copies = [one.slot for one in layer.plan.arrays[0 : layer.plan.array_count] if one.use == lib.CPT_COPY]
+                call = Call(_layers.notes[layer.id].desc, copies)
+                yield from [call] * (layer.call_count - self._captured.get(layer.id, 0))
+
+    def __len__(self):
+        return sum(1 for _ in self)
+
+
 @pytest.fixture
-def calls(monkeypatch):
-    """Every execution of a primitive."""
-    seen = []
-    unwatched = convprim.Primitive.execute.fget
-
-    def watched(primitive):
-        def execute(*arrays, **keywords):
-            seen.append(Call(primitive.desc, arrays, keywords))
-            return unwatched(primitive)(*arrays, **keywords)
-
-        return execute
-
-    monkeypatch.setattr(convprim.Primitive, "execute", property(watched))
+def calls():
+    seen = Calls()
+    seen.clear()
     return seen

@@ -142,6 +142,27 @@ def test_a_converted_model_can_be_captured(capture, calls):
     assert len(calls) >= 4
 
 
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d, Doubled])
+@pytest.mark.parametrize("change", [lambda module: module, squashed], ids=["plain", "parametrized"])
+def test_unconvert(kind, change, calls):
+    original = change(kind(3, 2, 2).double())
+    model = nn.Sequential(ours.convert(copy.deepcopy(original)), nn.Identity())
+    assert ours.unconvert(ours.unconvert(model)) is model
+    assert_same_model(model, original, images())
+    assert repr(model[0]) == repr(original) and len(calls) == 0
+    if change is squashed:
+        parametrize.remove_parametrizations(model[0], "weight")
+    assert type(model[0]) is kind
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d])
+def test_a_kernel_size_that_was_set_to_a_plain_number(kind):
+    original = kind(3, 2, 2).double()
+    input = images(2, 3, *[4] * len(original.kernel_size))
+    original.kernel_size = 2
+    assert_same_model(ours.convert(copy.deepcopy(original)), original, input)
+
+
 def test_convert_refuses_what_it_cannot_swap():
     with pytest.raises(convprim.ArgumentError, match=r"takes a torch\.nn\.Module, not a dict"):
         ours.convert({})

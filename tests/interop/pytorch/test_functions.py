@@ -22,11 +22,11 @@ from torch_helpers import (
 
 import convprim
 from convprim.interop import torch as ours
-from convprim.interop.torch import _kernels as _torch_kernels
+from convprim.interop.torch import _layers
 
 
 def test_signatures_are_those_that_pytorch_documents():
-    for name in set(ours.__all__) - {"convert"}:
+    for name in filter(re.compile(r"conv.*\dd").fullmatch, ours.__all__):
         documented = re.search(r"\((.*?)\) -> Tensor", getattr(F, name).__doc__)[1]
         parameters = signature(getattr(ours, name)).parameters.values()
         assert ", ".join(p.name + ("" if p.default is p.empty else f"={p.default}") for p in parameters) == documented
@@ -97,17 +97,9 @@ def test_tensors_reach_the_primitives_without_a_copy(layer, last, device, calls)
     input, weight, bias = operands(layer, torch.float32, device, last)
     output = bound(ours, layer)(input, weight, bias)
     grad_output = torch.ones_like(output)
-    grad_input, grad_weight = torch.autograd.grad(output, (input, weight), grad_output)
+    torch.autograd.grad(output, (input, weight), grad_output)
     forward, data, weights = calls
-    pairs = [
-        *zip((*forward.arrays, forward.keywords["out"]), (input, weight, bias, output), strict=True),
-        (data.arrays[0], grad_output),
-        (data.keywords["weights"], weight),
-        (data.keywords["out"], grad_input),
-        (weights.keywords["src"], input),
-        (weights.keywords["out"][0], grad_weight),
-    ]
-    assert all(passed.data_ptr() == own.data_ptr() and passed.is_contiguous() for passed, own in pairs)
+    assert forward.copies == data.copies == weights.copies == []
     assert forward.desc.src.shape == (input.movedim(1, -1) if last else input).shape
 
 
@@ -163,11 +155,16 @@ def test_primitives_are_reused_and_bounded(calls):
     tensors = operands(PLAIN)
     for _ in range(2):
         results(bound(ours, PLAIN), tensors)
-    assert all(first.desc is second.desc for first, second in zip(calls[:3], calls[3:], strict=True))
-    for length in range(1, _torch_kernels.CACHE_CAPACITY + 2):
-        ours.conv1d(torch.ones(0, 1, length), torch.ones(1, 1, 1))
-    bound(ours, PLAIN)(*tensors)
-    assert calls[-1].desc is not calls[0].desc
+    assert [row.calls for row in ours.report()[-3:]] == [2, 2, 2]
+    first = next(iter(calls)).desc
+    with ours.enable():  # these layers are never planned, so they are quick to make
+        for length in range(1, 3 * 4096):
+            F.conv1d(torch.ones(0, 1, length), torch.ones(1, 1, 1))
+            if length % 1000 == 0:
+                bound(ours, PLAIN)(*tensors)
+    assert len(ours.report()) < 4200
+    assert {call.desc for call in calls} == {first}  # the backward passes have gone
+    assert first in [notes.desc for notes in _layers.notes.values()] and len(_layers.notes) < 20
 
 
 @pytest.mark.parametrize(
@@ -198,8 +195,32 @@ def test_primitives_are_reused_and_bounded(calls):
     ],
 )
 def test_bad_arguments(change, message):
-    with pytest.raises(convprim.ArgumentError, match=message):
-        ours.conv2d(**{"input": torch.ones(2, 4, 5, 5), "weight": torch.ones(6, 4, 3, 3)} | change)
+    for mode in (torch.enable_grad, torch.inference_mode, torch.autograd.profiler.profile):
+        with mode(), pytest.raises(convprim.ArgumentError, match=message) as caught:
+            ours.conv2d(**{"input": torch.ones(2, 4, 5, 5), "weight": torch.ones(6, 4, 3, 3)} | change)
+        assert isinstance(caught.value, RuntimeError)
+
+
+@each_layer
+def test_integers_go_to_pytorch(layer):
+    tensors = [one.detach().long() for one in operands(layer)]
+    try:
+        expected = bound(F, layer)(*tensors)
+    except RuntimeError as error:  # it has no kernel for some
+        with pytest.raises(type(error), match=re.escape(str(error))):
+            bound(ours, layer)(*tensors)
+    else:
+        assert_close(bound(ours, layer)(*tensors), expected)
+
+
+@each_layer
+@pytest.mark.parametrize("variable", [("CONVPRIM_IMPL", "cpu:reference"), ("CONVPRIM_VERBOSE", "2")], ids=str)
+def test_variables_that_need_python_still_work(layer, variable, calls, monkeypatch, capfd):
+    monkeypatch.setenv(*variable)
+    assert_equals_pytorch(layer, operands(layer, last=True))
+    is_verbose = capfd.readouterr().err.count("convprim: execute") == 3
+    assert is_verbose != ([call.desc.impl for call in calls] == ["cpu:reference"] * 3)
+    calls.clear()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from torch_helpers import Layer, assert_equals_pytorch, bound, each_format, form
 
 import convprim
 from convprim.interop import torch as ours
-from convprim.interop.torch import _kernels as _torch_kernels
 
 pytestmark = pytest.mark.gpu
 
@@ -33,7 +32,7 @@ def test_work_goes_on_the_current_stream(cuda):
 
 
 @each_format
-def test_a_cuda_graph_replays_a_step_after_the_cache_has_moved_on(last, cuda):
+def test_a_cuda_graph_replays_a_step_after_the_cache_has_moved_on(last, cuda, calls):
     def step(*tensors):
         output = bound(ours, WIDE)(*tensors)
         return output.detach(), *torch.autograd.grad(output, tensors, torch.ones_like(output))
@@ -42,7 +41,7 @@ def test_a_cuda_graph_replays_a_step_after_the_cache_has_moved_on(last, cuda):
     step(*(one.detach().requires_grad_() for one in tensors))
     with torch.cuda.graph(graph):
         found = step(*tensors)
-    _torch_kernels._cached_layer.cache_clear()
+    calls.clear()
     with torch.cuda.graph(torch.cuda.CUDAGraph()):  # needs no second warm-up
         step(*tensors)
     fresh = operands(WIDE, torch.float32, cuda, last)
@@ -59,8 +58,11 @@ def test_a_capture_refuses_a_new_convolution(cuda):
         ours.conv1d(input, weight)
 
 
-def test_large_scratch_comes_from_pytorchs_allocator(cuda, calls, monkeypatch):
-    monkeypatch.setattr(_torch_kernels, "POOLED_SCRATCH_BYTES", 0)
-    assert_equals_pytorch(WIDE, operands(WIDE, torch.float32, cuda))
-    needy = [call for call in calls if call.desc.scratchpad_bytes]
-    assert needy and all(call.keywords["scratchpad"].nbytes == call.desc.scratchpad_bytes for call in needy)
+def test_scratch_comes_from_pytorchs_allocator(cuda, calls):
+    input, weight, _ = (one.detach() for one in operands(WIDE, torch.float32, cuda))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    output = ours.conv2d(input, weight, padding=1)
+    (call,) = calls
+    assert torch.cuda.max_memory_allocated() - before >= output.nbytes + input.nbytes  # it reorders the input
+    assert call.desc.scratchpad_bytes >= input.nbytes

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 from torch_helpers import (
     LAYERS,
     PLAIN,
@@ -22,7 +23,7 @@ from torch_helpers import (
 )
 
 from convprim.interop import torch as ours
-from convprim.interop.torch import _kernels as _torch_kernels
+from convprim.interop.torch import _layers
 
 
 class Recorder(TorchDispatchMode):
@@ -99,6 +100,29 @@ def test_vmap_over_any_axis_of_any_operand(layer, count):
     assert found.shape == (count, *bound(F, layer)(input, weight).shape)
     for index in range(count):
         assert torch.equal(found[index], bound(F, layer)(inputs[..., index], weights[index], bias))
+
+
+@each_layer
+@pytest.mark.parametrize("axes", [(0, None, None), (None, 0, None), (None, None, 0), (0, 0, 0)], ids=str)
+def test_vmap_of_grad_takes_one_call_for_each_pass(layer, axes, calls):
+    tensors = [whole_numbers((4,) * (axis == 0) + one.shape) for one, axis in zip(operands(layer), axes, strict=True)]
+
+    def per_sample(library):
+        gradients = torch.func.grad(lambda *tensors: bound(library, layer)(*tensors).square().sum(), (0, 1, 2))
+        return torch.vmap(gradients, axes)(*tensors)
+
+    assert_close(per_sample(ours), per_sample(F))
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("layer", [PLAIN, TRANSPOSED, LAYERS[3]])
+def test_a_flop_counter_counts_as_for_pytorch(layer):
+    def count(library):
+        with FlopCounterMode(display=False) as counter:
+            results(bound(library, layer), operands(layer))
+        return counter.get_total_flops()
+
+    assert count(ours) == count(F) > 0
 
 
 def test_the_functions_can_be_traced_symbolically():
@@ -179,14 +203,14 @@ def test_pytorchs_precision_setting_is_read_at_each_call(device, calls):
             results(bound(ours, PLAIN), tensors)
     finally:
         flags.fp32_precision = before
-    assert [call.desc._problem.fpmath for call in calls] == ["tf32"] * 3 + ["strict"] * 3 + ["tf32"] * 3
+    assert [call.desc._problem.fpmath for call in calls] == ["tf32"] * 6 + ["strict"] * 3
 
 
 @pytest.mark.parametrize("allowed", [False, True])
 def test_the_older_tf32_switch_counts_too(allowed):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
-        assert _torch_kernels._fpmath(is_cuda=True) == ("tf32" if allowed else "strict")
-        assert _torch_kernels._fpmath(is_cuda=False) == "strict"
+        assert _layers._fpmath(is_cuda=True) == ("tf32" if allowed else "strict")
+        assert _layers._fpmath(is_cuda=False) == "strict"
 
 
 def test_meta_tensors_give_shapes():

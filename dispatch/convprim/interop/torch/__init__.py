@@ -1,4 +1,4 @@
-"""PyTorch's convolutions, with torch.nn.functional's signatures, and `convert`. See docs/from-pytorch.md."""
+"""PyTorch on convprim: `enable`, `convert`, and torch.nn.functional's convolutions. See docs/from-pytorch.md."""
 
 import functools
 from collections.abc import Sequence
@@ -7,9 +7,14 @@ from torch import Tensor, fx
 
 from convprim.interop._docstrings import documented
 from convprim.interop.torch._arguments import convolve
-from convprim.interop.torch._modules import convert
+from convprim.interop.torch._modules import convert, unconvert
+from convprim.interop.torch._report import report
+from convprim.interop.torch._switch import disable, enable
 
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convert"]
+__all__ = [
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
+    "convert", "disable", "enable", "report", "unconvert",
+]  # fmt: skip
 
 _PerAxis = int | Sequence[int]
 _MEANINGS = {

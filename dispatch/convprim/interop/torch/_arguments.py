@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convprim import ArgumentError
 from convprim.interop.torch._autograd import convolve_directly
+from convprim.interop.torch._errors import ArgumentError, run
 from convprim.interop.torch._formats import wants_channels_last
 from convprim.interop.torch._ops import CONVOLUTION
+from convprim.interop.torch._problem import Settings
 from convprim.interop.torch._shortcut import may_skip_dispatcher
 
 MOST_REMEMBERED = 4096
+_INTEGERS = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
 
 # The settings, and the options themselves, so that no other object can take their identity.
 _remembered: dict[tuple[Any, ...], tuple[tuple[Any, ...], tuple[Any, ...]]] = {}
@@ -41,11 +43,23 @@ def convolve(
     settings = find_settings(input, weight, stride, padding, dilation, groups, transposed, output_padding)
     if border is not None:
         input = torch.nn.functional.pad(input, border[0], mode=border[1])
-    if is_unwatched:
+    if input.dtype in _INTEGERS and weight.dtype == input.dtype:
+        output = _by_pytorch(input, weight, bias, Settings.from_flat(settings, axes))
+    elif is_unwatched:
         output = convolve_directly(input, weight, bias, settings)
+    elif torch.compiler.is_compiling():
+        output = CONVOLUTION.default(input, weight, bias, *settings)
     else:
-        output = CONVOLUTION(input, weight, bias, *settings)
+        output = run(CONVOLUTION.default, input, weight, bias, *settings)
     return output if is_batched else output.squeeze(0)
+
+
+def _by_pytorch(input: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
+    stride, _, dilation, transposed, output_padding, groups, *_ = settings
+    uneven = [side for before, after in settings.padding_pairs[::-1] for side in (0, after - before)]
+    input = torch.nn.functional.pad(input, uneven) if any(uneven) else input
+    padding = settings.padding[: len(stride)]
+    return torch.convolution(input, weight, bias, stride, padding, dilation, transposed, output_padding or [0], groups)
 
 
 def _settings(
@@ -71,7 +85,7 @@ def _settings(
         raise ArgumentError(f"groups must be an integer, not {groups!r}") from None
     # An argument, since a compiler may change the strides of one-element axes, and the result's must not follow.
     channels_last = axes > 1 and wants_channels_last(input, weight)
-    return stride, padding, dilation, transposed, output_padding, groups, channels_last
+    return Settings(stride, padding, dilation, transposed, output_padding, groups, channels_last).flat()
 
 
 def _remembered_settings(input: Tensor, weight: Tensor, *options: Any) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 The three passes are the partial derivatives of one trilinear form, so each one's derivatives are the other two.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,17 +12,17 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from convprim.interop.torch import _kernels
-from convprim.interop.torch._ops import BACKWARD_DATA, BACKWARD_WEIGHTS, CONVOLUTION, autocast, register
-from convprim.interop.torch._shortcut import may_skip_dispatcher
+from convprim.interop.torch import _errors, _ops, _vmap
+from convprim.interop.torch._ops import MOST_AXES, autocast, five_sizes, register
+from convprim.interop.torch._shortcut import may_skip_dispatcher, untraced
 
-# Outside the dispatcher too, torch.compile would trace these after a graph break.
-_forward_kernel = torch.compiler.disable(_kernels.forward)
-_backward_kernel = torch.compiler.disable(_kernels.backward)
+CONVOLUTION, BACKWARD_WEIGHTS = _ops.CONVOLUTION.default, _ops.BACKWARD_WEIGHTS.default
+_forward_kernel = functools.partial(_errors.run, _ops.CONVOLUTION.plain)
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _in_func_transform = torch._C._are_functorch_transforms_active
 
 
+@untraced
 def convolve_directly(input: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
     """CONVOLUTION by a shorter way, where `may_skip_dispatcher` allows it."""
     device_type = "cuda" if input.is_cuda else "cpu"
@@ -64,32 +65,25 @@ def _register_autograd(op: Any, function: Any, operands: int) -> None:
     register(op, "Autograd", kernel)
 
 
-def _backward_by_operators(
-    grad_output: Tensor,
-    input: Tensor | None,
-    weight: Tensor,
-    input_shape: Sequence[int],
-    for_input: bool,
-    for_bias: bool,
-    settings: tuple[Any, ...],
-) -> tuple[Tensor | None, ...]:
-    """As `_kernels.backward`, where autograd, a tracer or a mode must see each pass."""
-    grad_input = BACKWARD_DATA(grad_output, weight, input_shape, *settings) if for_input else None
-    if input is None:
-        return grad_input, None, None
-    grad_weight, grad_bias = BACKWARD_WEIGHTS(grad_output, input, weight, for_bias, *settings)
-    return grad_input, grad_weight, grad_bias if for_bias else None
+def _backward_data(grad_output: Tensor, weight: Tensor, input_shape: Sequence[int], *settings: Any) -> Tensor:
+    return _ops.BACKWARD_DATA.default(grad_output, weight, *five_sizes(input_shape), *settings)
 
 
+@untraced
 def _gradients(ctx: Any, grad_output: Tensor, input: Tensor | None, weight: Tensor) -> tuple[Tensor | None, ...]:
     """Of the input, weight and bias."""
     for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
     operands = (grad_output, weight, input) if for_weight else (grad_output, weight)
-    is_plain = not torch.is_grad_enabled() and may_skip_dispatcher(operands)
-    gradients = (_backward_kernel if is_plain else _backward_by_operators)(
-        grad_output, input, weight, ctx.input_shape, for_input, for_bias, ctx.settings
-    )
-    return (gradients[0], None, _sum_by_channel(grad_output)) if for_bias and not for_weight else gradients
+    overload = "plain" if not torch.is_grad_enabled() and may_skip_dispatcher(operands) else "default"
+    grad_input = None
+    if for_input:
+        op = getattr(_ops.BACKWARD_DATA, overload)
+        grad_input = _errors.run(op, grad_output, weight, *five_sizes(ctx.input_shape), *ctx.settings)
+    if not for_weight:
+        return grad_input, None, _sum_by_channel(grad_output) if for_bias else None
+    op = getattr(_ops.BACKWARD_WEIGHTS, overload)
+    grad_weight, grad_bias = _errors.run(op, grad_output, input, weight, for_bias, *ctx.settings)
+    return grad_input, grad_weight, grad_bias if for_bias else None
 
 
 def _uncast_convolution(*arguments: Any) -> Tensor:
@@ -184,14 +178,12 @@ class CastingConvolution(torch.autograd.Function):  # type: ignore[misc]
 
 class BackwardData(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(
-        ctx: Any, grad_output: Tensor, weight: Tensor, input_shape: Sequence[int], settings: Any, run: Any
-    ) -> Tensor:
+    def forward(ctx: Any, grad_output: Tensor, weight: Tensor, sizes_and_settings: Any, run: Any) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(grad_output, weight)
         ctx.save_for_forward(grad_output, weight)
-        ctx.settings, ctx.input_shape = settings, input_shape
-        return run(grad_output, weight, input_shape, *settings)
+        ctx.input_shape, ctx.settings = sizes_and_settings[:MOST_AXES], sizes_and_settings[MOST_AXES:]
+        return run(grad_output, weight, *sizes_and_settings)
 
     @staticmethod
     def backward(ctx: Any, image: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -201,15 +193,15 @@ class BackwardData(torch.autograd.Function):  # type: ignore[misc]
             to_grad_output = _uncast_convolution(image, weight, None, *ctx.settings)
         if image is not None and ctx.needs_input_grad[1]:
             to_weight, _ = BACKWARD_WEIGHTS(grad_output, image, weight, False, *ctx.settings)
-        return to_grad_output, to_weight, None, None, None
+        return to_grad_output, to_weight, None, None
 
     @staticmethod
     @_nestable
     def jvp(ctx: Any, primals: list[Tensor], d_grad_output: Tensor | None, d_weight: Tensor | None, *_: None) -> Tensor:
         grad_output, weight = primals
         return _total(
-            None if d_grad_output is None else BACKWARD_DATA(d_grad_output, weight, ctx.input_shape, *ctx.settings),
-            None if d_weight is None else BACKWARD_DATA(grad_output, d_weight, ctx.input_shape, *ctx.settings),
+            None if d_grad_output is None else _backward_data(d_grad_output, weight, ctx.input_shape, *ctx.settings),
+            None if d_weight is None else _backward_data(grad_output, d_weight, ctx.input_shape, *ctx.settings),
         )
 
 
@@ -235,7 +227,7 @@ class BackwardWeights(torch.autograd.Function):  # type: ignore[misc]
         elif offsets is not None and ctx.needs_input_grad[0]:
             to_grad_output = _spread_by_channel(offsets, grad_output.shape)
         if filters is not None and ctx.needs_input_grad[1]:
-            to_input = BACKWARD_DATA(grad_output, filters, input.shape, *ctx.settings)
+            to_input = _backward_data(grad_output, filters, input.shape, *ctx.settings)
         return to_grad_output, to_input, None, None, None, None
 
     @staticmethod
@@ -258,5 +250,6 @@ _record = super(torch.autograd.Function, Convolution).apply
 _record_casting = super(torch.autograd.Function, CastingConvolution).apply
 
 _register_autograd(CONVOLUTION, Convolution, operands=3)
-_register_autograd(BACKWARD_DATA, BackwardData, operands=3)
+_register_autograd(_ops.BACKWARD_DATA.default, BackwardData, operands=2)
 _register_autograd(BACKWARD_WEIGHTS, BackwardWeights, operands=4)
+_vmap.register_rules()

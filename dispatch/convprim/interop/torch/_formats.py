@@ -1,11 +1,9 @@
-"""PyTorch's two memory formats: which one a call wants, C-contiguous views of each, and new tensors."""
+"""PyTorch's two memory formats: which one a call wants, and the strides of each."""
 
 from collections.abc import Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of axes
 
 
 def wants_channels_last(input: Tensor, weight: Tensor) -> bool:
@@ -30,27 +28,8 @@ def _has_channels_last(tensor: Tensor) -> bool:
     return bool(strides[0] >= span > strides[1] > 0)
 
 
-def dense(tensor: Tensor, channels_last: bool) -> Tensor:
-    """C-contiguous, with axis 1 moved to the end if `channels_last`. Only a tensor in another format is copied."""
-    if channels_last:
-        tensor = tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 else tensor.permute(0, 2, 3, 4, 1)
-    return tensor if tensor.is_contiguous() else tensor.contiguous()
-
-
 def dense_shape(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
     return (shape[0], *shape[2:], shape[1]) if channels_last else tuple(shape)
-
-
-def is_channels_last(weight: Tensor) -> bool:
-    """Not if it is in both formats, as a 1 x 1 filter is, since a contiguous weight needs no view."""
-    if weight.is_contiguous():
-        return False
-    memory_format = _CHANNELS_LAST.get(weight.ndim)
-    return memory_format is not None and weight.is_contiguous(memory_format=memory_format)
-
-
-def new_image(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
-    return like.new_empty_strided(shape, image_strides(shape, channels_last))
 
 
 def image_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
@@ -60,8 +39,14 @@ def image_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def new_weight_gradient(weight: Tensor) -> Tensor:
-    """With the very strides of a dense weight, or autograd would copy it and DistributedDataParallel would warn."""
-    if weight.is_contiguous() or is_channels_last(weight):
-        return weight.new_empty_strided(weight.shape, weight.stride())
-    return weight.new_empty(weight.shape)
+def has_format(layout: Sequence[Any], channels_last: bool) -> bool:
+    """Whether the shape and strides that `layout` starts with are dense in that format. A 1 x 1 filter is in both."""
+    shape, strides = layout[:2]
+    triples = zip(shape, strides, image_strides(shape, channels_last), strict=True)
+    return 0 in shape or all(size == 1 or stride == dense for size, stride, dense in triples)
+
+
+def weight_gradient_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The very strides of a dense weight, or autograd would copy it and DistributedDataParallel would warn."""
+    is_dense = has_format((shape, strides), False) or has_format((shape, strides), True)
+    return tuple(strides) if is_dense else image_strides(shape, False)

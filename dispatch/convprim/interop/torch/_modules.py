@@ -2,14 +2,16 @@
 
 import copyreg
 import types
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from convprim import ArgumentError, UnsupportedError
+from convprim import UnsupportedError
 from convprim.interop.torch._arguments import convolve
+from convprim.interop.torch._errors import ArgumentError
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _PICKLED_AS = "convprim.interop._torch_modules"
@@ -18,6 +20,8 @@ torch.fx.wrap("convolve")  # it branches on shapes, so symbolic tracing must rec
 
 
 class _Converted:
+    _axes: int
+
     def _get_name(self) -> str:
         return f"convprim.{type(self).__name__}"
 
@@ -39,41 +43,41 @@ class _Conv(_Converted):
         if self.padding_mode != "zeros":
             # The quickest CUDA kernels take only zero padding, so the other modes are applied beforehand.
             padding, border = 0, (self._reversed_padding_repeated_twice, self.padding_mode)
-        axes = len(self.kernel_size)
-        return convolve(axes, input, weight, bias, self.stride, padding, self.dilation, self.groups, border=border)
+        options = self.stride, padding, self.dilation, self.groups
+        return convolve(self._axes, input, weight, bias, *options, border=border)
 
 
 class _ConvTranspose(_Converted):
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         if self.padding_mode != "zeros":
             raise ArgumentError(f'padding_mode is {self.padding_mode!r}, but a transposed convolution needs "zeros"')
-        axes, stride, padding, dilation = len(self.kernel_size), self.stride, self.padding, self.dilation
+        axes, stride, padding, dilation = self._axes, self.stride, self.padding, self.dilation
         extra = self._output_padding(input, output_size, stride, padding, self.kernel_size, axes, dilation)
         return convolve(axes, input, self.weight, self.bias, stride, padding, dilation, self.groups, True, extra)
 
 
 class Conv1d(_Conv, nn.Conv1d):  # type: ignore[misc]
-    pass
+    _axes = 1
 
 
 class Conv2d(_Conv, nn.Conv2d):  # type: ignore[misc]
-    pass
+    _axes = 2
 
 
 class Conv3d(_Conv, nn.Conv3d):  # type: ignore[misc]
-    pass
+    _axes = 3
 
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):  # type: ignore[misc]
-    pass
+    _axes = 1
 
 
 class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):  # type: ignore[misc]
-    pass
+    _axes = 2
 
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):  # type: ignore[misc]
-    pass
+    _axes = 3
 
 
 _REPLACEMENTS: dict[type, type] = {
@@ -96,23 +100,53 @@ def convert(model: _Model) -> _Model:
     >>> convprim.interop.torch.convert(torch.nn.Conv2d(3, 8, 3))
     convprim.Conv2d(3, 8, kernel_size=(3, 3), stride=(1, 1))
     """
-    if not isinstance(model, nn.Module):
-        raise ArgumentError(f"convert takes a torch.nn.Module, not a {type(model).__name__}")
+    _require_module("convert", model)
     if isinstance(model, torch.jit.ScriptModule):
         raise ArgumentError("a TorchScript module's convolutions can't be swapped; convert the model it was made from")
-    swaps = [(module, _class_for(module)) for module in model.modules() if _is_convertible(type(module))]
-    for module, kind in swaps:
-        module.__class__ = kind
+    _swap([module for module in model.modules() if _is_convertible(type(module))], _converted_class)
     return model
 
 
-def _class_for(module: nn.Module) -> type:
-    kind = type(module)
+def unconvert(model: _Model) -> _Model:
+    """Undoes `convert`, in place, and returns the model.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        Layers that were never converted stay as they are.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from convprim.interop.torch import convert, unconvert
+    >>> unconvert(convert(torch.nn.Conv2d(3, 8, 3)))
+    Conv2d(3, 8, kernel_size=(3, 3), stride=(1, 1))
+    """
+    _require_module("unconvert", model)
+    originals = {ours: theirs for theirs, ours in _converted_classes.items()}
+    _swap([module for module in model.modules() if _own_class(module) in originals], originals.__getitem__)
+    return model
+
+
+def _require_module(function: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"{function} takes a torch.nn.Module, not a {type(model).__name__}")
+
+
+def _swap(modules: list[nn.Module], replacement_of: Callable[[type], type]) -> None:
+    for module, kind in [(module, _class_for(module, replacement_of)) for module in modules]:
+        module.__class__ = kind
+
+
+def _own_class(module: nn.Module) -> type:
+    """Parametrizations make a class that holds one module's properties, and go back to its first base when removed."""
+    return type(module).__bases__[0] if parametrize.is_parametrized(module) else type(module)
+
+
+def _class_for(module: nn.Module, replacement_of: Callable[[type], type]) -> type:
+    kind, own = type(module), _own_class(module)
     try:
-        if parametrize.is_parametrized(module):
-            # This class holds one module's properties, and remove_parametrizations goes back to its first base.
-            return type(kind.__name__, (_converted_class(kind.__bases__[0]),), dict(vars(kind)))
-        return _converted_class(kind)
+        return replacement_of(own) if own is kind else type(kind.__name__, (replacement_of(own),), dict(vars(kind)))
     except TypeError as error:
         raise UnsupportedError(f"{kind.__name__} can't be subclassed, so nothing was converted: {error}") from error
 

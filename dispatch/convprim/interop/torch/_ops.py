@@ -1,98 +1,100 @@
-"""The torch.library operators, and their rules for fake tensors, autocast and vmap."""
+"""Our torch.library operators, and their rules for fake tensors, FLOP counters and autocast.
 
-import functools
+Each has a `plain` overload, which goes straight to the native kernel, for callers that have seen to autograd already.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from convprim.interop.torch import _kernels
-from convprim.interop.torch._formats import new_image, new_weight_gradient
-from convprim.interop.torch._problem import Settings, check_operands, output_shape
+from convprim.interop.torch import _layers
+from convprim.interop.torch._formats import image_strides, weight_gradient_strides
+from convprim.interop.torch._problem import FLAT_SCHEMA, Settings, check_operands, output_shape
+from convprim.interop.torch._shortcut import untraced
 
-_SETTINGS = (
-    "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups, bool channels_last"
-)
-_library = torch.library.Library("convprim", "DEF")
+MOST_AXES = 5
 
-
-def _define(name: str, arguments: str, results: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    _library.define(f"{name}({arguments}, {_SETTINGS}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
-    op = getattr(torch.ops.convprim, name).default
-    for key in ("CPU", "CUDA"):
-        register(op, key, _without_grad(kernel))
-    torch.library.register_fake(op, fake, lib=_library)
-    torch.library.register_vmap(op, functools.partial(_one_by_one, op), lib=_library)
-    return op
+library = torch.library.Library("convprim", "DEF")
 
 
 def register(op: Any, key: str, kernel: Callable[..., Any]) -> None:
-    # After a graph break, torch.compile would trace any Python that the dispatcher calls.
-    _library.impl(op, torch.compiler.disable(kernel), key)
+    library.impl(op, untraced(kernel), key)
 
 
-def _without_grad(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Primitives refuse tensors that require grad in grad mode, which may still be on below autograd."""
-
-    def run(*arguments: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return kernel(*arguments)
-        with torch.no_grad():
-            return kernel(*arguments)
-
-    return run
+def five_sizes(shape: Sequence[int]) -> tuple[int, ...]:
+    return (*shape, *[0] * (MOST_AXES - len(shape)))
 
 
-def _one_by_one(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, int]:
-    """vmap's rule. An empty axis is summed away for one call, which gives the shapes."""
-
-    def item(argument: Any, axis: Any, index: int) -> Any:
-        if not isinstance(axis, int):
-            return argument
-        return argument.select(axis, index) if info.batch_size else argument.sum(axis)
-
-    def joined(parts: Sequence[Tensor]) -> Tensor:
-        return torch.stack(parts)[: info.batch_size]
-
-    results = [op(*map(item, arguments, axes, [index] * len(axes))) for index in range(max(info.batch_size, 1))]
-    return joined(results) if isinstance(results[0], Tensor) else tuple(map(joined, zip(*results, strict=True))), 0
+def _define(name: str, arguments: str, results: str, fake: Callable[..., Any]) -> None:
+    library.define(f"{name}({arguments}, {FLAT_SCHEMA}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.register_fake(f"convprim::{name}", fake, lib=library)
+    if "." in name:
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
 
-def _fake_forward(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    check_operands(input, weight, bias)
-    shape = output_shape(input.shape, weight.shape, None if bias is None else bias.shape, Settings(*settings))
-    return new_image(input, shape, Settings(*settings).channels_last)
+def _define_pass(name: str, arguments: str, results: str, fake: Callable[..., Any], find: Callable[..., Any]) -> Any:
+    """`find` gives the shapes of the input, weight and output, from those of the arguments and the result."""
+
+    def count_flops(*arguments: Any, out_shape: Any) -> int:
+        input, weight, output = find(out_shape, *arguments)
+        slid_over = input if Settings.from_flat(arguments, len(weight) - 2).transposed else output
+        return int(2 * slid_over[0] * math.prod(slid_over[2:]) * math.prod(weight))
+
+    for overload in (name, f"{name}.plain"):
+        _define(overload, arguments, results, fake)
+    overloads = getattr(torch.ops.convprim, name)
+    register_flop_formula(overloads)(count_flops)
+    return overloads
 
 
-def _fake_backward_data(grad_output: Tensor, weight: Tensor, input_shape: Sequence[int], *settings: Any) -> Tensor:
-    return new_image(grad_output, input_shape, Settings(*settings).channels_last)
+def _new_image(like: Tensor, shape: Sequence[int], settings: Settings) -> Tensor:
+    return like.new_empty_strided(shape, image_strides(shape, settings.channels_last))
+
+
+def _fake_forward(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    check_operands(input, weight=weight, bias=bias)
+    settings = Settings.from_flat(rest, weight.dim() - 2)
+    shape = output_shape(input.shape, weight.shape, None if bias is None else bias.shape, settings)
+    return _new_image(input, shape, settings)
+
+
+def _fake_backward_data(grad_output: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    return _new_image(grad_output, rest[: weight.dim()], Settings.from_flat(rest, weight.dim() - 2))
 
 
 def _fake_backward_weights(
-    grad_output: Tensor, input: Tensor, weight: Tensor, has_bias: bool, *settings: Any
+    grad_output: Tensor, input: Tensor, weight: Tensor, has_bias: bool, *_: Any
 ) -> tuple[Tensor, Tensor]:
-    return new_weight_gradient(weight), weight.new_empty(grad_output.shape[1] if has_bias else 0)
+    grad_weight = weight.new_empty_strided(weight.shape, weight_gradient_strides(weight.shape, weight.stride()))
+    return grad_weight, weight.new_empty(grad_output.shape[1] if has_bias else 0)
 
 
-CONVOLUTION = _define(
-    "convolution", "Tensor input, Tensor weight, Tensor? bias", "Tensor", _kernels.forward, _fake_forward
+_OPERANDS = "Tensor input, Tensor weight, Tensor? bias"
+_POST_OPS = "Tensor? residual, bool adds_first, int activation, float first_constant, float second_constant"
+_define("convolution.fused", f"{_OPERANDS}, {_POST_OPS}, bool is_frozen", "Tensor", _fake_forward)
+CONVOLUTION = _define_pass(
+    "convolution", _OPERANDS, "Tensor", _fake_forward, lambda output, input, weight, *_: (input, weight, output)
 )
-BACKWARD_DATA = _define(
+BACKWARD_DATA = _define_pass(
     "convolution_backward_data",
-    "Tensor grad_output, Tensor weight, SymInt[] input_shape",
+    "Tensor grad_output, Tensor weight, " + ", ".join(f"SymInt input_size{axis}" for axis in range(MOST_AXES)),
     "Tensor",
-    _kernels.backward_data,
     _fake_backward_data,
+    lambda input, output, weight, *_: (input, weight, output),
 )
 # Only the shape and strides of `weight` are used. Without a bias, the second result is empty.
-BACKWARD_WEIGHTS = _define(
+BACKWARD_WEIGHTS = _define_pass(
     "convolution_backward_weights",
     "Tensor grad_output, Tensor input, Tensor weight, bool has_bias",
     "(Tensor, Tensor)",
-    _kernels.backward_weights,
     _fake_backward_weights,
+    lambda _, output, input, weight, *__: (input, weight, output),
 )
+_layers.register_kernels()
 
 
 def autocast(device_type: str, *tensors: Tensor | None) -> list[Any]:
@@ -109,9 +111,9 @@ def _register_autocast(device_type: str, key: str) -> None:
 
     def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
         with torch._C._ExcludeDispatchKeyGuard(keys):
-            return CONVOLUTION(*autocast(device_type, input, weight, bias), *settings)
+            return CONVOLUTION.default(*autocast(device_type, input, weight, bias), *settings)
 
-    register(CONVOLUTION, key, kernel)
+    register(CONVOLUTION.default, key, kernel)
 
 
 _register_autocast("cpu", "AutocastCPU")

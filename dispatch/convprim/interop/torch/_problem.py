@@ -1,19 +1,21 @@
 """Checks a convolution in PyTorch's terms, and gives its output's shape. Sizes may be symbolic."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from convprim import ArgumentError
+from convprim.interop.torch._errors import ArgumentError
 
 DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex128)
+_PER_AXIS = ("stride", "padding_before", "padding_after", "dilation", "output_padding")
+# The arguments that end every operator's schema. Lists would cost more, and PyTorch 2.9 passes none to native code.
+_FLAT = [f"int {name}{axis}" for name in _PER_AXIS for axis in range(3)]
+_FLAT += ["bool transposed", "int groups", "bool channels_last", "bool permits_winograd"]
+FLAT_SCHEMA = ", ".join(_FLAT)
 
 
 class Settings(NamedTuple):
-    """The arguments that end every operator's schema."""
-
     stride: Sequence[int]
     padding: Sequence[int]  # before each axis, then after each
     dilation: Sequence[int]
@@ -21,6 +23,21 @@ class Settings(NamedTuple):
     output_padding: Sequence[int]  # empty unless transposed
     groups: int
     channels_last: bool  # the format of the images that are returned
+    permits_winograd: bool = False
+
+    def flat(self) -> tuple[Any, ...]:
+        axes = len(self.stride)
+        lists = (self.stride, self.padding[:axes], self.padding[axes:], self.dilation, self.output_padding)
+        per_axis = [value for values in lists for value in (*values, 0, 0, 0)[:3]]
+        return *per_axis, self.transposed, self.groups, self.channels_last, self.permits_winograd
+
+    @staticmethod
+    def from_flat(arguments: Sequence[Any], axes: int) -> "Settings":
+        """From the end of an operator's arguments."""
+        *per_axis, transposed, groups, channels_last, permits_winograd = arguments[-len(_FLAT) :]
+        stride, before, after, dilation, extra = (tuple(per_axis[at : at + 3][:axes]) for at in range(0, 15, 3))
+        flags = bool(channels_last), bool(permits_winograd)
+        return Settings(stride, before + after, dilation, bool(transposed), extra if transposed else (), groups, *flags)
 
     @property
     def padding_pairs(self) -> list[tuple[int, int]]:
@@ -28,21 +45,26 @@ class Settings(NamedTuple):
         return list(zip(self.padding[:axes], self.padding[axes:], strict=True))
 
 
-def check_operands(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def check_operands(input: Any, **others: Any) -> None:
+    """Of tensors, or what has their `dtype` and `device`."""
     if input.dtype not in DTYPES:
-        target = torch.complex64 if input.is_complex() else torch.float32
+        target = torch.complex64 if _is_complex(input) else torch.float32
         raise ArgumentError(
             f"input is {input.dtype} but must be one of {', '.join(map(str, DTYPES))}; cast it to {target}"
         )
-    for name, tensor in (("weight", weight), ("bias", bias)):
+    for name, tensor in others.items():
         if tensor is not None and tensor.dtype != input.dtype:
-            advice = f"cast {name} to {input.dtype}" + ("" if input.is_complex() else ", or use torch.autocast")
-            if tensor.is_complex() and not input.is_complex():
+            advice = f"cast {name} to {input.dtype}" + ("" if _is_complex(input) else ", or use torch.autocast")
+            if _is_complex(tensor) and not _is_complex(input):
                 is_double = input.dtype == torch.float64 or tensor.dtype == torch.complex128
                 advice = f"cast all of them to {torch.complex128 if is_double else torch.complex64}"
             raise ArgumentError(f"input is {input.dtype} but {name} is {tensor.dtype}; {advice}")
         if tensor is not None and tensor.device != input.device:
             raise ArgumentError(f"input is on {input.device} but {name} is on {tensor.device}; move one")
+
+
+def _is_complex(tensor: Any) -> bool:
+    return "complex" in str(tensor.dtype)
 
 
 def output_shape(

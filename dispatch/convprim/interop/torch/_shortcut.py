@@ -1,11 +1,16 @@
-"""Says when a call may go around PyTorch's dispatcher, whose trips into Python take longer than a small convolution."""
+"""Ways around PyTorch's dispatcher and compiler, whose trips into Python take longer than a small convolution."""
 
 import functools
 import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Modes, transforms, tracers, wrapper tensors and other devices each add a key that is not among these.
 _ORDINARY_KEYS = (
@@ -15,6 +20,13 @@ _ORDINARY_KEYS = (
 _OTHER_KEYS = ~functools.reduce(
     operator.or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr() for key in _ORDINARY_KEYS)
 )
+
+
+def untraced(function: _Function) -> _Function:
+    """After a graph break, torch.compile would trace it. torch.compiler.disable takes a second or more to import."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def may_skip_dispatcher(tensors: tuple[Tensor, ...]) -> bool:
