@@ -6,8 +6,9 @@ from helpers import CPU_AND_CUDA
 
 from convprim.interop.torch import _layers, _report
 from convprim.interop.torch.native import lib
+from convprim_conf.runtime import ffi
 
-Call = namedtuple("Call", "desc copies")
+Call = namedtuple("Call", "desc copies is_packed")
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +45,8 @@ class Calls:
         for layer in _report.layers():
             if layer.state == lib.CPT_OURS:
                 copies = [one.slot for one in layer.plan.arrays[0 : layer.plan.array_count] if one.use == lib.CPT_COPY]
-                call = Call(_layers.notes[layer.id].desc, copies)
+                is_packed = bool(ffi.cast("cp_entry_point*", layer.plan.entry_point).packed_weights)
+                call = Call(_layers.notes[layer.id].desc, copies, is_packed)
                 yield from [call] * (layer.call_count - self._captured.get(layer.id, 0))
 
     def __len__(self):

@@ -1,0 +1,53 @@
+"""The backend of `torch.compile(model, backend="convprim")`: Inductor, with our primitives as its convolutions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config, list_mode_options
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.fx import Graph, GraphModule
+
+from convprim.interop.torch._compiler import _channels_last, _freezing, _fusion, _replacement
+from convprim.interop.torch._errors import ArgumentError
+from convprim.interop.torch._switch import permits_winograd
+
+_SOURCES = tuple(sorted(map(str, Path(__file__).parents[1].rglob("*.py"))))
+
+
+def compile_graph(
+    module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """The mode, and all options but "algorithm", are Inductor's."""
+    patches = {key.replace("-", "_"): value for key, value in (list_mode_options(mode) if mode else options or {}).items()}
+    patches["joint_custom_pre_pass"] = _TakeConvolutions(permits_winograd(patches.pop("algorithm", "direct")))
+    if unknown := patches.keys() - config.get_config_copy().keys():
+        raise ArgumentError(f'{min(unknown)!r} is no option: they are "freezing", "algorithm" and those of Inductor')
+    if patches.get("freezing") and not torch.is_grad_enabled():
+        inputs = _freezing.move_parameters_in(module, inputs)
+    compiled: Callable[..., Any] = compile_fx(module, inputs, _fuse_and_compile, patches)
+    return compiled
+
+
+class _TakeConvolutions(CustomGraphPass):  # type: ignore[misc]
+    """Runs while the forward and backward passes are one graph, and before Inductor hands convolutions to oneDNN."""
+
+    def __init__(self, permits_winograd: bool) -> None:
+        self._permits_winograd = permits_winograd
+
+    def __call__(self, graph: Graph) -> None:
+        _replacement.replace_convolutions(graph, self._permits_winograd)
+        _channels_last.keep_channels_last(graph)
+        _fusion.note_roundings(graph)
+
+    def uuid(self) -> bytes:
+        key: bytes = get_hash_for_files(_SOURCES, str(self._permits_winograd))
+        return key
+
+
+def _fuse_and_compile(module: GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
+    """Runs when Inductor has folded the constants."""
+    _fusion.fuse(module)
+    return compile_fx_inner(module, inputs, **keywords)

@@ -1,0 +1,43 @@
+"""Makes a model's parameters and buffers constants of its graph.
+
+Dynamo does so only under Inductor's global switch, which it reads before any backend sees its options.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
+from torch.fx import GraphModule
+
+from convprim.interop.torch._compiler._nodes import are_equal
+
+
+def move_parameters_in(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """Gives the inputs that remain, which are all that Dynamo will pass. Changing a constant causes a recompile."""
+    placeholders, kept = module.graph.find_nodes(op="placeholder"), []
+    first_step = placeholders[-1].next if placeholders else None
+    for node, value in zip(placeholders, inputs, strict=True):
+        traced = node.meta.get("example_value")
+        is_constant = (
+            type(value) in (torch.Tensor, torch.nn.Parameter)
+            and node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+            and are_equal(traced.shape, value.shape)
+            and (traced.is_inference() or not traced._version)  # the graph doesn't write to it
+        )
+        if not is_constant:
+            kept.append(value)
+            continue
+        source, name = node._dynamo_source, f"frozen_{node.name}"
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+        if not value.is_inference():
+            install_guard(AttrSource(source, "_version").make_guard(GuardBuilder.EQUALS_MATCH))
+        module.register_buffer(name, value)
+        module._param_name_to_source[name] = source
+        with module.graph.inserting_before(first_step):
+            constant = module.graph.get_attr(name)
+        node.replace_all_uses_with(constant, propagate_meta=True)
+        module.graph.erase_node(node)
+    module.recompile()
+    return kept
