@@ -50,7 +50,10 @@ MODELS = {
     "mobilenetv3": Model(from_timm("mobilenetv3_large_100"), PHOTO, 64, 8),
     "convnext_tiny": Model(from_timm("convnext_tiny", ls_init_value=0.1), PHOTO, 64, 4),
     "segformer_b0": Model(
-        from_transformers("segformer", "SegformerForSemanticSegmentation", "SegformerConfig", drop_path_rate=0.0), (3, 256, 256), 32, 4
+        from_transformers("segformer", "SegformerForSemanticSegmentation", "SegformerConfig", drop_path_rate=0.0),
+        (3, 256, 256),
+        32,
+        4,
     ),
     # The decoder of latent diffusion, from 8 x 8 latents to 128 x 128 pixels.
     "vae_decoder": Model(from_transformers("janus", "JanusVQVAEDecoder", "JanusVQVAEConfig"), (256, 8, 8), 32, 2),

@@ -182,3 +182,21 @@ def test_levels_do_not_depend_on_the_strides_of_out(bias):
     dense = convprim.conv(src, weights, bias, impl="cpu:direct", **options)
     fortran = convprim.conv(src, weights, bias, impl="cpu:direct", out=np.empty_like(dense, order="F"), **options)
     assert (dense == fortran).all() and (dense == convprim.conv(src, weights, bias, impl="cpu:gemm", **options)).all()
+
+
+@pytest.mark.parametrize("channels", [1, 5, 24, 32, 72])
+@pytest.mark.parametrize("activation", [[], [post.relu()], [post.silu()]], ids=str)
+def test_a_residual_in_the_output_and_an_activation_apply_once(isa, channels, activation):
+    layers = [
+        ("cpu:direct", (channels, 20, 3, 3), {}),
+        ("cpu:direct", (2 * channels, 10, 3, 3), {"groups": 2}),
+        ("cpu:winograd", (max(channels, 24), 32, 3, 3), {"algorithm": "auto"}),
+        ("cpu:depthwise", (4 + channels, 1, 3, 3), {"groups": 4 + channels}),
+        ("cpu:depthwise", (4 + channels, 1, 5, 5), {"groups": 4 + channels, "stride": 2}),
+    ]
+    for impl, shape, options in layers:
+        specs = [Spec(one, "float32") for one in ((2, 13, 14, shape[1] * options.get("groups", 1)), shape, shape[:1])]
+        desc = convprim.ConvDesc(*specs, layout="NXC", post_ops=[post.add("skip"), *activation], impl=impl, **options)
+        *arrays, out = (testing.fill(spec, seed=seed) for seed, spec in enumerate((*specs, desc.dst)))
+        expected = testing.reference(desc, *arrays, operands={"skip": out})
+        testing.assert_close(convprim.Primitive(desc).execute(*arrays, operands={"skip": out}, out=out), expected)

@@ -15,9 +15,13 @@ struct Tile {
   Site sites[kMaxRows];
   int rows, lanes;
   Axis lane_axis;
+
+  Matrix<T> matrix() { return {values[0], rows, lanes, kMaxLanes, 1}; }
 };
 
-// These two work on whole vectors, so the lanes up to the next multiple of one must hold numbers too.
+// These three work on whole vectors, so the lanes up to the next multiple of one must hold numbers too.
+template <class T>
+void apply_unary(const Matrix<T>& sums, const cp_step& step);
 template <class T>
 void apply_post_op(Tile<T>& tile, const cp_step& step, const Tensor& operand);
 // Leaves the integers that an 8-bit output is to hold.

@@ -5,10 +5,10 @@ namespace convprim::CP_ISA {
 namespace {
 
 template <class T, class Function>
-CP_INLINE void map(Tile<T>& tile, const Function& function) {
-  for (int row = 0; row < tile.rows; ++row) {
-    T* values = tile.values[row];
-    for (int lane = 0; lane < tile.lanes; lane += kLanes<T>) store(values + lane, function(load(values + lane)));
+CP_INLINE void map(Matrix<T> sums, const Function& function) {
+  for (int64_t row = 0; row < sums.rows; ++row) {
+    T* values = sums.data + row * sums.row_stride;
+    for (int64_t lane = 0; lane < sums.columns; lane += kLanes<T>) store(values + lane, function(load(values + lane)));
   }
 }
 
@@ -45,39 +45,50 @@ CP_INLINE void combine(Tile<T>& tile, const Tensor& operand, const Function& fun
 
 // Each comparison is false for NaN, which therefore passes through.
 template <class T>
-void apply_post_op(Tile<T>& tile, const cp_step& step, const Tensor& operand) {
+void apply_unary(const Matrix<T>& sums, const cp_step& step) {
   using V = Vector<T>;
   using M = Math<T>;
+  const T alpha = T(step.alpha), beta = T(step.beta);
+  const auto hardsigmoid = [](V x) { return M::clamp(x + 3, 0, 6) / 6; };
+  // clang-format off
+  switch (step.kind) {
+    case CP_RELU:        return map(sums, [&](V x) { return x < 0 ? V{} : x; });
+    case CP_LEAKY_RELU:  return map(sums, [&](V x) { return x > 0 ? x : alpha * x; });
+    case CP_CLIP:        return map(sums, [&](V x) { return M::clamp(x, alpha, beta); });
+    case CP_LINEAR:      return map(sums, [&](V x) { return alpha * x + beta; });
+    case CP_SIGMOID:     return map(sums, [&](V x) { return M::sigmoid(x); });
+    case CP_TANH:        return map(sums, [&](V x) { return M::tanh(x); });
+    case CP_GELU:        return map(sums, [&](V x) { return x / 2 * M::erfc(x * T(-0.70710678118654752)); });
+    // (1 + tanh(z)) / 2 is sigmoid(2z), and the constant is 2 sqrt(2 / pi).
+    case CP_GELU_TANH:   return map(sums, [&](V x) {
+                           return x * M::sigmoid(T(1.5957691216057308) * (x + T(0.044715) * x * x * x)); });
+    case CP_SILU:        return map(sums, [&](V x) { return x / (1 + M::exp(-x)); });
+    case CP_ELU:         return map(sums, [&](V x) { return x > 0 ? x : alpha * M::expm1(x); });
+    case CP_SOFTPLUS:    return map(sums, [&](V x) { return M::softplus(x); });
+    case CP_MISH:        return map(sums, [&](V x) { return x * M::tanh(M::softplus(x)); });
+    case CP_HARDSWISH:   return map(sums, [&](V x) { return x * hardsigmoid(x); });
+    case CP_HARDSIGMOID: return map(sums, hardsigmoid);
+    case CP_ABS:         return map(sums, [&](V x) { return M::abs(x); });
+    case CP_EXP:         return map(sums, [&](V x) { return M::exp(x); });
+    case CP_LOG:         return map(sums, [&](V x) { return M::log(x); });
+    case CP_SQRT:        return map(sums, [&](V x) { return M::sqrt(x); });
+    case CP_SQUARE:      return map(sums, [&](V x) { return x * x; });
+    case CP_POW:         return map(sums, [&](V x) { return M::pow(x, alpha); });
+    case CP_ROUND:       return map(sums, [&](V x) { return M::round(x); });
+    default:             return;
+  }
+  // clang-format on
+}
+
+template <class T>
+void apply_post_op(Tile<T>& tile, const cp_step& step, const Tensor& operand) {
+  using V = Vector<T>;
   const T alpha = T(step.alpha), beta = T(step.beta);
   const auto binary = [&](const auto& function) {
     combine(tile, operand, [&](V x, V other) { return function(x, alpha * (other - beta)); });
   };
-  const auto hardsigmoid = [](V x) { return M::clamp(x + 3, 0, 6) / 6; };
   // clang-format off
   switch (step.kind) {
-    case CP_RELU:        return map(tile, [&](V x) { return x < 0 ? V{} : x; });
-    case CP_LEAKY_RELU:  return map(tile, [&](V x) { return x > 0 ? x : alpha * x; });
-    case CP_CLIP:        return map(tile, [&](V x) { return M::clamp(x, alpha, beta); });
-    case CP_LINEAR:      return map(tile, [&](V x) { return alpha * x + beta; });
-    case CP_SIGMOID:     return map(tile, [&](V x) { return M::sigmoid(x); });
-    case CP_TANH:        return map(tile, [&](V x) { return M::tanh(x); });
-    case CP_GELU:        return map(tile, [&](V x) { return x / 2 * M::erfc(x * T(-0.70710678118654752)); });
-    // (1 + tanh(z)) / 2 is sigmoid(2z), and the constant is 2 sqrt(2 / pi).
-    case CP_GELU_TANH:   return map(tile, [&](V x) {
-                           return x * M::sigmoid(T(1.5957691216057308) * (x + T(0.044715) * x * x * x)); });
-    case CP_SILU:        return map(tile, [&](V x) { return x / (1 + M::exp(-x)); });
-    case CP_ELU:         return map(tile, [&](V x) { return x > 0 ? x : alpha * M::expm1(x); });
-    case CP_SOFTPLUS:    return map(tile, [&](V x) { return M::softplus(x); });
-    case CP_MISH:        return map(tile, [&](V x) { return x * M::tanh(M::softplus(x)); });
-    case CP_HARDSWISH:   return map(tile, [&](V x) { return x * hardsigmoid(x); });
-    case CP_HARDSIGMOID: return map(tile, hardsigmoid);
-    case CP_ABS:         return map(tile, [&](V x) { return M::abs(x); });
-    case CP_EXP:         return map(tile, [&](V x) { return M::exp(x); });
-    case CP_LOG:         return map(tile, [&](V x) { return M::log(x); });
-    case CP_SQRT:        return map(tile, [&](V x) { return M::sqrt(x); });
-    case CP_SQUARE:      return map(tile, [&](V x) { return x * x; });
-    case CP_POW:         return map(tile, [&](V x) { return M::pow(x, alpha); });
-    case CP_ROUND:       return map(tile, [&](V x) { return M::round(x); });
     case CP_ADD:         return binary([](V x, V y) { return x + y; });
     case CP_SUB:         return binary([](V x, V y) { return x - y; });
     case CP_MUL:         return binary([](V x, V y) { return x * y; });
@@ -86,6 +97,7 @@ void apply_post_op(Tile<T>& tile, const cp_step& step, const Tensor& operand) {
     case CP_MINIMUM:     return binary([](V x, V y) { return (x > y) | (y != y) ? y : x; });
     case CP_PRELU:       return binary([](V x, V y) { return x > 0 ? x : x * y; });
     case CP_SUM:         return combine(tile, operand, [](V x, V y) { return x + y; });
+    default:             return apply_unary(tile.matrix(), step);
   }
   // clang-format on
 }
@@ -95,12 +107,13 @@ void quantise(Tile<float>& tile, const cp_quant& quant, cp_dtype dtype) {
   const float zero_point = float(quant.dst_zero_point), lowest = float(lowest_byte(dtype));
   // Only the zero point's last bit bears on a tie. Adding the rest first would cost the quotient its low bits.
   const float odd = float(quant.dst_zero_point & 1);
-  map(tile, [&](M::V x) {
+  map(tile.matrix(), [&](M::V x) {
     const M::V level = M::clamp(M::round(x / quant.dst_scale + odd) + (zero_point - odd), lowest, lowest + 255);
     return level == level ? level : M::all(zero_point);
   });
 }
 
+CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, apply_unary)
 CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, apply_post_op)
 
 }  // namespace convprim::CP_ISA

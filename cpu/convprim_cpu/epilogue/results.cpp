@@ -1,6 +1,25 @@
 #include "convprim_cpu/epilogue/results.h"
 
 namespace convprim::CP_ISA {
+namespace {
+
+// It reads nothing beyond the end of a row of `others`.
+template <class T>
+void add_to_rows(Matrix<T> sums, const T* others, int64_t pitch) {
+  const int64_t last = sums.columns - kLanes<T>;
+  for (int64_t row = 0; row < sums.rows; ++row, others += pitch) {
+    T* values = sums.at(row, 0);
+    if (last < 0) {
+      for (int64_t column = 0; column < sums.columns; ++column) values[column] += others[column];
+      continue;
+    }
+    const Vector<T> overlapping = load(values + last) + load(others + last);
+    for (int64_t at = 0; at < last; at += kLanes<T>) store(values + at, load(values + at) + load(others + at));
+    store(values + last, overlapping);
+  }
+}
+
+}  // namespace
 
 bool Requantiser::prepare(const cp_problem& problem, const Epilogue& epilogue, int64_t channels, void* tables) {
   const cp_quant& quant = problem.quant;
@@ -51,15 +70,22 @@ Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& c
     if (is_fused_) fused_.requantiser = &requantiser_;
     are_staged_ = !is_fused_;
   } else {
-    const bool can_store = may_fuse && out.dtype == kDtype<T> && out.stride[kChannel] == 1;
-    is_fused_ = epilogue_.only_stores() || (may_fuse && fuse(call.problem, can_store));
-    if (!is_fused_) fused_ = {};
-    are_staged_ = !is_fused_ || !can_store;
+    const bool is_plain_output = out.dtype == kDtype<T> && out.stride[kChannel] == 1;
+    is_usual_ = !epilogue_.scatters() && read_usual_chain(call.problem, is_plain_output);
+    const bool clamps = activation_ && Clamp::does(*activation_);
+    is_fused_ = epilogue_.only_stores() || (may_fuse && is_usual_ && (is_plain_output || !activation_ || clamps));
+    are_staged_ = !is_fused_ || !may_fuse || !is_plain_output;
+    is_usual_ &= is_plain_output;
+    if (!is_fused_) return;
+    fused_.bias = bias_, fused_.addend = addend_, fused_.clamps = clamps;
+    if (!clamps) return;
+    fused_.lowest = T(Clamp::of(*activation_).lowest), fused_.highest = T(Clamp::of(*activation_).highest);
+    activation_ = nullptr;
   }
 }
 
 template <class T>
-bool Results<T>::fuse(const cp_problem& problem, bool can_store) {
+bool Results<T>::read_usual_chain(const cp_problem& problem, bool takes_addend) {
   const int64_t* size = sweep_.out_size;
   const int64_t shape[] = {sweep_.batch, sweep_.groups * sweep_.outputs, size[0], size[1], size[2]};
   int next = 0;
@@ -68,19 +94,16 @@ bool Results<T>::fuse(const cp_problem& problem, bool can_store) {
     const cp_step& step = problem.epilogue[next];
     if (step.kind != CP_SUM && !(step.kind == CP_ADD && step.alpha == 1 && step.beta == 0)) return nullptr;
     const Tensor& operand = epilogue_.operand(next);
-    if (operand.dtype != kDtype<T> || !same_strides(operand, like, shape)) return nullptr;
+    if (operand.dtype != kDtype<T> || !operand.data || !same_strides(operand, like, shape)) return nullptr;
     ++next;
     return reinterpret_cast<const T*>(operand.data);
   };
   Tensor by_channel{};
   by_channel.stride[kChannel] = 1;
-  fused_.bias = take_operand_like(by_channel);
-  if (can_store) fused_.addend = take_operand_like(epilogue_.out());
-  if (next == problem.step_count) return true;
-  const cp_step& last = problem.epilogue[next];
-  fused_.clamps = true;
-  if constexpr (!kIsInteger<T>) fused_.lowest = T(Clamp::of(last).lowest), fused_.highest = T(Clamp::of(last).highest);
-  return next + 1 == problem.step_count && Clamp::does(last);
+  bias_ = take_operand_like(by_channel);
+  if (takes_addend) addend_ = take_operand_like(epilogue_.out());
+  if (next < problem.step_count && problem.epilogue[next].slot < 0) activation_ = &problem.epilogue[next++];
+  return next == problem.step_count;
 }
 
 template <class T>
@@ -96,7 +119,7 @@ Target<T> Results<T>::target(const Box& box, int64_t channel, T* staged) const {
 
 template <class T>
 void Results<T>::flush(const Box& box, Range channels, const T* staged) const {
-  if (!are_staged_) return;
+  if (!are_staged_ && !activation_) return;
   const Tensor& out = epilogue_.out();
   const int64_t* size = sweep_.out_size;
   const int64_t width = box.at[2].count;
@@ -108,8 +131,19 @@ void Results<T>::flush(const Box& box, Range channels, const T* staged) const {
         const Matrix<T> sums{const_cast<T*>(staged), pixels, channels.count, staged_pitch_, 1};
         const Site first{{n, channels.first, d, h, box.at[2].first}};
         if constexpr (!kIsInteger<T>) {
-          if (is_fused_) {
-            const int64_t offset = first.offset_in(out);
+          const int64_t offset = first.offset_in(out);
+          if (!are_staged_) {
+            T* stored = reinterpret_cast<T*>(out.data) + offset;
+            apply_unary(Matrix{stored, pixels, channels.count, out.stride[kWidth], 1}, *activation_);
+            continue;
+          }
+          const bool finishes_here = !is_fused_ && is_usual_ && round_up(channels.count, kLanes<T>) <= staged_pitch_;
+          if (finishes_here) {
+            if (bias_) add_to_rows(sums, bias_ + channels.first, 0);
+            if (addend_) add_to_rows(sums, addend_ + offset, out.stride[kWidth]);
+            if (activation_) apply_unary(sums, *activation_);
+          }
+          if (is_fused_ || finishes_here) {
             with_typed_data<T>(out, [&](auto* data) {
               copy_matrix(sums,
                           Matrix{data + offset, pixels, channels.count, out.stride[kWidth], out.stride[kChannel]});

@@ -22,15 +22,18 @@ class Results {
   void flush(const Box& box, Range channels, const T* staged) const;
 
  private:
-  // Whether the microkernel can do all of the chain: a bias, an addend and a clamp, in that order.
-  bool fuse(const cp_problem& problem, bool can_store);
+  // The usual chain is a bias, an addend and an activation, or some of them, in that order. The microkernel does what
+  // it can of it, and `flush` the rest, while the box is in the cache.
+  bool read_usual_chain(const cp_problem& problem, bool takes_addend);
 
   const Sweep& sweep_;
   const Epilogue epilogue_;
   const int64_t staged_pitch_;
   Requantiser requantiser_;
   Target<T> fused_{};
-  bool is_fused_, are_staged_;
+  const T *bias_ = nullptr, *addend_ = nullptr;
+  const cp_step* activation_ = nullptr;
+  bool is_usual_ = false, is_fused_, are_staged_;
 };
 
 }  // namespace convprim::CP_ISA

@@ -59,7 +59,9 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1, bias=False), norm(8), nn.ReLU(True), nn.MaxPool2d(2))
-        self.body = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, groups=2), norm(8), nn.SiLU(), nn.Conv2d(8, 8, 1), norm(8))
+        self.body = nn.Sequential(
+            nn.Conv2d(8, 8, 3, padding=1, groups=2), norm(8), nn.SiLU(), nn.Conv2d(8, 8, 1), norm(8)
+        )
         self.head = nn.ConvTranspose2d(8, 2, 2, 2)
 
     def forward(self, input):
@@ -107,7 +109,9 @@ def test_cuda_graphs(options, cuda, calls):
 @pytest.mark.parametrize("library", [F, ours], ids=["PyTorch's", "converted"])
 def test_every_kind_of_layer_and_its_gradients(layer, library, graphs, calls):
     tensors = operands(layer)
-    assert_close(results(compiled(bound(library, layer)), tensors), results(bound(F, layer), tensors), check_stride=True)
+    assert_close(
+        results(compiled(bound(library, layer)), tensors), results(bound(F, layer), tensors), check_stride=True
+    )
     assert [call.desc._problem.layout for call in calls] == ["NXC"] * 3
 
 
@@ -118,7 +122,10 @@ ACTIVATIONS = [
     (nn.ELU(0.7), "elu"),
     (nn.GELU(), "gelu"),
     (nn.GELU("tanh"), "gelu_tanh"),
-    *((kind(), kind.__name__.lower()) for kind in (nn.Sigmoid, nn.Tanh, nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardsigmoid)),
+    *(
+        (kind(), kind.__name__.lower())
+        for kind in (nn.Sigmoid, nn.Tanh, nn.SiLU, nn.Mish, nn.Hardswish, nn.Hardsigmoid)
+    ),
     (nn.SELU(), None),
     (nn.Softplus(2), None),
 ]

@@ -1,5 +1,6 @@
 """Layers, tensors and comparisons for the tests of `interop.torch`."""
 
+import time
 from collections import namedtuple
 
 import pytest
@@ -78,3 +79,15 @@ def small_model():
 
 def images(*shape):
     return torch.randn(shape or (2, 3, 6, 5), dtype=torch.float64)
+
+
+def settled(step):
+    """Steps until the layers that it runs are decided, and gives their rows."""
+    deadline = time.monotonic() + 100
+    while time.monotonic() < deadline:
+        before = {row[:3] for row in ours.report()}
+        step()
+        rows = [row for row in ours.report() if row[:3] not in before]
+        if all(row.is_settled for row in rows):
+            return rows
+    raise AssertionError(ours.report())

@@ -21,7 +21,9 @@ def compile_graph(
     module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """The mode, and all options but "algorithm", are Inductor's."""
-    patches = {key.replace("-", "_"): value for key, value in (list_mode_options(mode) if mode else options or {}).items()}
+    patches = {
+        key.replace("-", "_"): value for key, value in (list_mode_options(mode) if mode else options or {}).items()
+    }
     patches["joint_custom_pre_pass"] = _TakeConvolutions(permits_winograd(patches.pop("algorithm", "direct")))
     if unknown := patches.keys() - config.get_config_copy().keys():
         raise ArgumentError(f'{min(unknown)!r} is no option: they are "freezing", "algorithm" and those of Inductor')

@@ -16,7 +16,10 @@ from convprim.interop.torch._post_ops import ACTIVATIONS
 
 _STAND_INS = (0.3141, 2.7182)  # for an activation's constants
 _SAMPLES: list[tuple[str, Callable[[Any], Any]]] = [
-    *((name, getattr(F, name)) for name in ("relu", "sigmoid", "tanh", "silu", "gelu", "mish", "hardswish", "hardsigmoid")),
+    *(
+        (name, getattr(F, name))
+        for name in ("relu", "sigmoid", "tanh", "silu", "gelu", "mish", "hardswish", "hardsigmoid")
+    ),
     ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
     ("clip", lambda x: F.hardtanh(x, *_STAND_INS)),
     ("leaky_relu", lambda x: F.leaky_relu(x, _STAND_INS[0])),

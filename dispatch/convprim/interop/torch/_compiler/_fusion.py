@@ -12,7 +12,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from convprim.interop.torch import _layers
 from convprim.interop.torch._compiler import _activations
-from convprim.interop.torch._compiler._nodes import CAST, are_equal, aten, channels_last, fake, insert, reordered
+from convprim.interop.torch._compiler._nodes import (
+    CAST,
+    are_equal,
+    aten,
+    channels_last,
+    evaluate,
+    fake,
+    insert,
+    reordered,
+)
 from convprim.interop.torch._ops import CONVOLUTION
 from convprim.interop.torch._post_ops import PostOps
 from convprim.interop.torch._problem import Settings
@@ -57,7 +66,7 @@ def fuse(module: GraphModule) -> None:
     for node in graph.find_nodes(op="call_function", target=CONVOLUTION.plain):
         is_frozen = _constant(node.args[1]) is not None
         node.target, node.args = CONVOLUTION.fused, _Fused(*node.args[:3], is_frozen=is_frozen).arguments(node)
-        node.meta.pop("eager_input_vals", None)
+        evaluate(node)
         if is_frozen and (node.args[2] is None or _constant(node.args[2]) is not None):
             _fold_affine_steps(node)
     for node in list(graph.nodes):
@@ -87,7 +96,6 @@ def _may_end_at(convolution: Node, end: Node, nodes: set[Node]) -> bool:
 def _replace(convolution: Node, nodes: set[Node], end: Node, fused: _Fused) -> None:
     result = insert(end, CONVOLUTION.fused, *fused.arguments(convolution))
     dtype, graph = fake(result).dtype, end.graph
-    result.meta = convolution.meta | {"val": fake(result)}
     if not are_equal(fake(result).stride(), fake(end).stride()):  # an add takes the format of its first term
         result = reordered(end, result, fake(end).dim_order())
     casts = [user for user in end.users if user.target is CAST and user.args[1] == dtype]
@@ -168,7 +176,10 @@ def _folded(weight: Tensor, bias: Tensor | None, steps: list[Node], settings: Se
     for step in steps:
         if apply := _AFFINE.get(step.target):
             operand = _operand(step).flatten().double()
-            shift, scale = apply(shift, operand), scale if apply in (operator.add, operator.sub) else apply(scale, operand)
+            shift, scale = (
+                apply(shift, operand),
+                scale if apply in (operator.add, operator.sub) else apply(scale, operand),
+            )
     by_group = weight.unflatten(0, (settings.groups, -1))
     factors = scale.view(settings.groups, *((1, -1) if settings.transposed else (-1, 1)), *[1] * (weight.dim() - 2))
     return (by_group * factors).flatten(0, 1).to(weight.dtype), shift.to(weight.dtype)

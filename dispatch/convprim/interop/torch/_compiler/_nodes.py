@@ -26,6 +26,8 @@ def evaluate(node: Node) -> None:
         node.meta["val"] = node.target(*arguments, **keywords)
     for stale in ("tensor_meta", "eager_input_vals"):
         node.meta.pop(stale, None)
+    if getattr(node.target, "namespace", None) == "convprim":  # Inductor then passes these very strides
+        node.meta["eager_input_vals"] = arguments, keywords
 
 
 def insert(before: Node, target: Any, *arguments: Any, **keywords: Any) -> Node:
