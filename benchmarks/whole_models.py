@@ -27,7 +27,7 @@ from convprim.interop import torch as ours
 FORMATS = ("contiguous", "channels_last")
 PRECISIONS = ("default", "bfloat16")
 PEERS = {"enable": ["eager"], "convert": ["eager"], "compile": ["inductor", "onnxruntime"]}
-WARM_UP_STEPS, MOST_SETTLING_SECONDS, LEAST_TURN_SECONDS = 3, 120, 0.05
+WARM_UP_STEPS, MOST_SETTLING_SECONDS, LEAST_TURN_SECONDS = 3, 120, 0.15
 
 
 class Side(NamedTuple):
@@ -121,7 +121,11 @@ def measure(cell: dict[str, Any], names: list[str], options: argparse.Namespace)
 
 
 def take_turn(side: Side, steps: int) -> float:
-    time.sleep(0.02)  # the last side's threads stop spinning
+    """The last side's threads may spin on for a while, and its data fills the caches."""
+    deadline = time.perf_counter() + LEAST_TURN_SECONDS
+    while steps > 1 and time.perf_counter() < deadline:
+        seconds_per_step(side, 1)
+    time.sleep(max(0, deadline - time.perf_counter()))
     return seconds_per_step(side, steps)
 
 

@@ -48,7 +48,7 @@ class CheckedCalls:
         """An entry point's call: of dense arrays that are where the descriptor says."""
         home = self._desc.src.device
         with Streams([], home, None if home == "cpu" else where) as streams:
-            arguments = [
+            arguments: list[Argument] = [
                 View.dense(one, slot.spec, slot.spec.device) if isinstance(one, int) else one.block or one.snapshot
                 for slot, one in zip(self._slots, addresses, strict=True)
             ]

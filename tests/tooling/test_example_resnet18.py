@@ -1,16 +1,20 @@
 """examples/classify_resnet18.py against the same network in PyTorch. RESNET18_WEIGHTS may name a local file."""
 
+import contextlib
+import gc
 import os
 import runpy
+from collections import OrderedDict
 from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import CPU_AND_CUDA, ROOT, SPECIALISTS, run_example
-from torch.nn import functional
+from torch import nn
 
 import convprim
 from convprim import testing
+from convprim.interop import torch as ours
 
 SCRIPT = ROOT / "examples" / "classify_resnet18.py"
 WEIGHTS = os.environ.get("RESNET18_WEIGHTS")
@@ -23,25 +27,56 @@ def example():
     return module
 
 
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        shrink = nn.Conv2d(inputs, outputs, 1, 2, bias=False), nn.BatchNorm2d(outputs)
+        self.downsample = nn.Sequential(*shrink if stride > 1 else ())
+
+    def forward(self, x):
+        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
+
+
+def pretrained(example):
+    layers = {"conv1": nn.Conv2d(3, 64, 7, 2, 3, bias=False), "bn1": nn.BatchNorm2d(64), "relu": nn.ReLU()}
+    layers["pool"] = nn.MaxPool2d(3, 2, 1)
+    for stage, width in enumerate((64, 128, 256, 512), 1):
+        layers[f"layer{stage}"] = nn.Sequential(Block(max(width // 2, 64), width), Block(width, width))
+    layers |= {"mean": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "fc": nn.Linear(512, 1000)}
+    model = nn.Sequential(OrderedDict(layers)).eval().requires_grad_(False)
+    model.load_state_dict({name: torch.tensor(array) for name, array in example.parameters.items()})
+    return model, torch.tensor(example.image).permute(0, 3, 1, 2)
+
+
 @pytest.fixture(scope="module")
 def expected(example):
-    p = {name: torch.tensor(array) for name, array in example.parameters.items()}
+    model, image = pretrained(example)
+    return model(image)[0]
 
-    def layer(x, conv, norm, stride):
-        weights = p[f"{conv}.weight"]
-        x = functional.conv2d(x, weights, None, stride, weights.shape[-1] // 2)
-        return functional.batch_norm(
-            x, *(p[f"{norm}.{key}"] for key in ("running_mean", "running_var", "weight", "bias"))
-        )
 
-    x = functional.max_pool2d(layer(torch.tensor(example.image).permute(0, 3, 1, 2), "conv1", "bn1", 2).relu(), 3, 2, 1)
-    for stage in (1, 2, 3, 4):
-        for block in (0, 1):
-            name, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
-            skip = x if stride == 1 else layer(x, f"{name}.downsample.0", f"{name}.downsample.1", 2)
-            x = layer(x, f"{name}.conv1", f"{name}.bn1", stride).relu()
-            x = (layer(x, f"{name}.conv2", f"{name}.bn2", 1) + skip).relu()
-    return functional.linear(x.mean((2, 3)), p["fc.weight"], p["fc.bias"])[0]
+def calls_of_ours():
+    gc.collect()  # a compiled model's layers go with it
+    return sum(row.calls for row in ours.report() if row.runs != "PyTorch")
+
+
+@pytest.mark.parametrize("device", CPU_AND_CUDA)
+@pytest.mark.parametrize("route", ["enable", "convert", "compile"])
+def test_each_route_from_pytorch_gives_the_same_answer(example, expected, route, device):
+    torch.compiler.reset()
+    model, image = (one.to(device) for one in pretrained(example))
+    if route == "convert":
+        ours.convert(model)
+    if route == "compile":
+        model = torch.compile(model, backend="convprim", options={"freezing": True, "algorithm": "auto"})
+    calls_before = calls_of_ours()
+    switch = ours.enable(fallback=False) if route == "enable" else contextlib.nullcontext()
+    with switch, torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        logits = model(image)[0].cpu()
+    assert calls_of_ours() == 20 + calls_before
+    assert int(logits.argmax()) in example.CATS and testing.relative_error(logits, expected) <= 1e-4
 
 
 @pytest.mark.without("cpu:winograd", "cpu:rows", "cuda:filter", "cuda:depthwise")  # which take none of its layers

@@ -1,7 +1,8 @@
 import pytest
 import torch
+from torch.nn import functional as F
 from torch.testing import assert_close
-from torch_helpers import Layer, assert_equals_pytorch, bound, each_format, formatted, operands
+from torch_helpers import Layer, assert_equals_pytorch, bound, each_format, formatted, operands, settled
 
 import convprim
 from convprim.interop import torch as ours
@@ -66,3 +67,58 @@ def test_scratch_comes_from_pytorchs_allocator(cuda, calls):
     (call,) = calls
     assert torch.cuda.max_memory_allocated() - before >= output.nbytes + input.nbytes  # it reorders the input
     assert call.desc.scratchpad_bytes >= input.nbytes
+
+
+def test_enable_follows_the_current_stream(cuda, calls):
+    def late(input, *parameters):
+        torch.cuda._sleep(200_000_000)
+        return bound(F, WIDE)(input * 1, *parameters)
+
+    with ours.enable(fallback=False), torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(2):
+            assert_equals_pytorch(WIDE, operands(WIDE, torch.float32, cuda, last=True), late)
+    assert sum(call.desc.backend == "cuda" for call in calls) == 6
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+def test_a_capture_neither_times_nor_compiles(fallback, cuda, calls):
+    input, weight = (one.detach() for one in operands(WIDE, torch.float32, cuda, last=True)[:2])
+
+    def step():
+        return F.conv2d(input, weight, dilation=2 + fallback)
+
+    def captured():
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            outputs = [step() for _ in range(12)]
+        input.neg_()
+        graph.replay()
+        assert all(
+            torch.equal(output, F.conv2d(input.double(), weight.double(), dilation=2 + fallback))
+            for output in outputs[::11]
+        )
+        return [row for row in ours.report() if f"dilation {2 + fallback}" in row.layer and "float32" in row.layer]
+
+    step()  # PyTorch's own warm-up
+    with ours.enable(fallback=fallback):
+        assert captured() == []
+        step()
+        assert captured()[0].why == ("seen too seldom so far" if fallback else "fallback=False")
+        (row,) = settled(step)
+        assert captured()[0][3:] == row[3:]
+
+
+def test_running_out_of_memory_is_pytorchs_error(cuda):
+    input, weight = torch.ones(4, 8, 1 << 20, device=cuda), torch.ones(64, 8, 1, device=cuda)  # the output takes 1 GiB
+    with ours.enable(fallback=False):
+        F.conv1d(input, weight), ours.conv1d(input, weight)
+        torch.cuda.empty_cache()
+        limit = torch.cuda.memory_reserved() + (256 << 20)
+        torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties().total_memory)
+        try:
+            for library in (F, ours):
+                with pytest.raises(torch.OutOfMemoryError):
+                    library.conv1d(input, weight)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        assert F.conv1d(input, weight).min() == 8

@@ -76,7 +76,11 @@ def _switch(options: tuple[int, bool] | None) -> tuple[int, bool] | None:
 
 
 def _register(options: tuple[int, bool]) -> None:
+    def register(element: float) -> float:
+        check(lib.cpt_enable(*options, HAS_CUDA))
+        return element
+
     # PyTorch warns that a kernel is replaced. Only inside one of its own functions does that reach Python's filters.
     with warnings.catch_warnings(), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        torch.zeros(1, device="cpu").apply_(lambda _: check(lib.cpt_enable(*options, HAS_CUDA)) or 0)
+        torch.zeros(1, device="cpu").apply_(register)

@@ -47,7 +47,7 @@ class _Fused(NamedTuple):
 
     @classmethod
     def of(cls, node: Node) -> "_Fused":
-        return cls(*node.args[:4], PostOps(*node.args[4:8]), node.args[8])
+        return cls._make((*node.args[:4], PostOps(*node.args[4:8]), node.args[8]))
 
     def arguments(self, convolution: Node) -> tuple[Any, ...]:
         settings = Settings.from_flat(convolution.args, fake(self.weight).dim() - 2)
@@ -65,7 +65,8 @@ def fuse(module: GraphModule) -> None:
     graph = module.graph
     for node in graph.find_nodes(op="call_function", target=CONVOLUTION.plain):
         is_frozen = _constant(node.args[1]) is not None
-        node.target, node.args = CONVOLUTION.fused, _Fused(*node.args[:3], is_frozen=is_frozen).arguments(node)
+        fused = _Fused(*node.args[:3])._replace(is_frozen=is_frozen)
+        node.target, node.args = CONVOLUTION.fused, fused.arguments(node)
         evaluate(node)
         if is_frozen and (node.args[2] is None or _constant(node.args[2]) is not None):
             _fold_affine_steps(node)
