@@ -1,5 +1,6 @@
 """enable(): who runs a layer, and when."""
 
+import functools
 import json
 import re
 import threading
@@ -101,9 +102,11 @@ def test_a_layer_is_compiled_timed_and_remembered(device, calls, tmp_path):
     assert found == {(False, 1), (True, 4)}
 
 
-def test_a_slower_kernel_is_dropped(monkeypatch):
+def test_a_slower_kernel_is_dropped(monkeypatch, request):
     monkeypatch.setenv("CONVPRIM_IMPL", "cpu:reference")
     input, weight = torch.ones(1, 1, 4), torch.ones(1, 1, 3)
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # on a busy machine, two would wait for each other in every lap
     with ours.enable():
         (row,) = settled(lambda: F.conv1d(input, weight))
     assert (row.runs, row.why) == ("PyTorch", "convprim's is no quicker")

@@ -9,7 +9,7 @@ namespace convprim {
 namespace {
 
 constexpr size_t kLeastLaps = 2, kMostLaps = 5;  // a first lap may load code
-constexpr double kClearLead = 1.5;               // which ends a trial early
+constexpr double kClearLoss = 1.5;               // which ends a trial early; a lead might be a busy machine's doing
 constexpr double kWinningShare = 0.97;           // of PyTorch's time; a tie goes to it
 
 constexpr int kNotReady = 600, kRelaxedCapture = 2;
@@ -117,8 +117,7 @@ std::optional<Side> Trial::judge(double (&best)[2]) {
     }
     fewest_finished = std::min(fewest_finished, finished);
   }
-  const auto [quicker, slower] = std::minmax(best[kOurs], best[kTheirs]);
-  if (fewest_finished < (slower > kClearLead * quicker ? kLeastLaps : kMostLaps)) return {};
+  if (fewest_finished < (best[kOurs] > kClearLoss * best[kTheirs] ? kLeastLaps : kMostLaps)) return {};
   return best[kOurs] < kWinningShare * best[kTheirs] ? kOurs : kTheirs;
 }
 
