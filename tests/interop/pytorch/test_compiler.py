@@ -120,6 +120,7 @@ ACTIVATIONS = [
     (nn.Hardtanh(-0.5, 0.25), "clip"),
     (nn.LeakyReLU(0.2), "leaky_relu"),
     (nn.ELU(0.7), "elu"),
+    (nn.ELU(), "elu"),
     (nn.GELU(), "gelu"),
     (nn.GELU("tanh"), "gelu_tanh"),
     *(

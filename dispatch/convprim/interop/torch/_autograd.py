@@ -44,6 +44,10 @@ def _are_float32_parameters(weight: Tensor, bias: Tensor | None) -> bool:
 def _register_autograd(op: Any, function: Any, operands: int) -> None:
     """torch.library.register_autograd has no forward mode, and drops tangents without a word."""
 
+    # The dispatcher already deals with one transform at a time, which a Function would try to do again.
+    methods = {name: vars(function)[name] for name in ("forward", "backward", "jvp")}
+    single_level: Any = type(function.__name__, (torch.autograd.function._SingleLevelFunction,), methods)
+
     def run(*arguments: Any) -> Any:
         with _below_autograd():
             return op(*arguments)
@@ -57,10 +61,8 @@ def _register_autograd(op: Any, function: Any, operands: int) -> None:
             with torch.set_grad_enabled(backward_mode), forward_ad._set_fwd_grad_enabled(forward_mode):
                 return run(*arguments)
 
-        # The dispatcher already deals with one transform at a time, which Function.apply would try to do again.
-        apply = super(torch.autograd.Function, function).apply
         with enable_single_level_autograd_function():
-            return apply(*arguments[:operands], arguments[operands:], run_for_outer_transforms)
+            return single_level.apply(*arguments[:operands], arguments[operands:], run_for_outer_transforms)
 
     register(op, "Autograd", kernel)
 

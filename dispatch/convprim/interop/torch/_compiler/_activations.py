@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
-from convprim.interop.torch._compiler._nodes import CAST, fake
+from convprim.interop.torch._compiler._nodes import CAST, aten, fake
 from convprim.interop.torch._post_ops import ACTIVATIONS
 
 _STAND_INS = (0.3141, 2.7182)  # for an activation's constants
@@ -83,6 +83,8 @@ def _matches(wanted: Any, found: Any, bound: dict[Any, Any], nodes: set[Node]) -
         return False
     if wanted.op == "placeholder":
         return bound.setdefault("input", found) is found
+    if wanted.target is aten.mul.Tensor and found.target is not wanted.target:  # Inductor may drop a factor of 1
+        return _matches(wanted.args[1], 1, bound, nodes) and _matches(wanted.args[0], found, bound, nodes)
     nodes.add(found)
     is_alike = (found.target, len(found.args), found.kwargs) == (wanted.target, len(wanted.args), wanted.kwargs)
     return is_alike and all(_matches(*pair, bound, nodes) for pair in zip(wanted.args, found.args, strict=True))
