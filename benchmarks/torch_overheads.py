@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from models import batch_for, built
 from torch import nn
-from whole_models import Side, seconds_per_step
+from whole_models import Side, enabled, seconds_per_step
 
 from convprim.interop import torch as ours
 
@@ -45,7 +45,7 @@ def compare(title: str, sides: dict[str, Side], steps: int, parts: int = 1) -> N
 def by_each_route(model: nn.Module, step_for: Callable[[Any], Callable[[], Any]], fallback: bool) -> dict[str, Side]:
     return {
         "eager": Side(step_for(model)),
-        "enable": Side(step_for(model), lambda: ours.enable(fallback=fallback)),
+        "enable": Side(step_for(model), lambda: enabled(fallback=fallback)),
         "convert": Side(step_for(ours.convert(copy.deepcopy(model)))),
     }
 

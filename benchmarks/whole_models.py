@@ -15,7 +15,7 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ import torch
 from models import MODELS, MODES, batch_for, built, step_of
 
 from convprim.interop import torch as ours
+from convprim.interop.torch.native import lib
 
 FORMATS = ("contiguous", "channels_last")
 PRECISIONS = ("default", "bfloat16")
@@ -48,11 +49,19 @@ def make_side(name: str, model: Any, batch: torch.Tensor, cell: dict[str, Any], 
         options = {"freezing": True, "algorithm": algorithm}
         model = torch.compile(model, backend="convprim", options=options, dynamic=False)
     step = step_of(model, batch, cell["mode"], cell["precision"])
-    return Side(step, lambda: ours.enable(algorithm=algorithm)) if name == "enable" else Side(step)
+    return Side(step, lambda: enabled(algorithm=algorithm)) if name == "enable" else Side(step)
+
+
+@contextlib.contextmanager
+def enabled(**options: Any) -> Iterator[None]:
+    """Afterwards PyTorch is as if convprim had never been imported."""
+    with ours.enable(**options):
+        yield
+    lib.cpt_unregister()
 
 
 def onnx_step(model: Any, batch: torch.Tensor) -> Callable[[], Any]:
-    import onnxruntime  # type: ignore[import-untyped]
+    import onnxruntime
 
     exported, options = io.BytesIO(), onnxruntime.SessionOptions()
     torch.onnx.export(model.eval(), (batch,), exported, input_names=["input"], dynamo=False)

@@ -201,7 +201,7 @@ def test_batch_norms_fold(layers, graphs):
     model, input = nn.Sequential(*layers()).double().eval(), formatted(images(2, 4, 5, 6), True)
     with torch.no_grad():
         assert_close(compiled(model, FROZEN)(input), model(input))
-    assert operators(*graphs) == ["convolution"]
+    assert operators(*graphs) == ["convolution_forward"]
 
 
 def test_16_bit_steps_fuse_through_their_casts(graphs, calls, device, monkeypatch):
@@ -228,6 +228,21 @@ def test_frozen_weights_are_never_stale(graphs):
         first.load_state_dict(second.state_dict())
         assert_close(function(input), second(input))
     assert len(graphs) == 4
+
+
+def test_weights_that_nothing_is_folded_into_are_never_stale(graphs):
+    model, input = nn.Conv2d(8, 16, 3), images(2, 8, 6, 5).float()
+    function, optimizer = compiled(model, FROZEN), torch.optim.AdamW(model.parameters(), lr=0.1, fused=True)
+
+    def train():
+        model(input).sum().backward()
+        optimizer.step()
+
+    for change in (lambda: None, model.reset_parameters, train):
+        change()
+        with torch.no_grad():
+            assert_close(function(input), model(input))
+    assert len(graphs) == 3
 
 
 def test_a_buffer_that_the_model_changes_is_not_frozen(graphs):
@@ -259,7 +274,12 @@ def test_the_algorithm_is_passed_on(graphs, calls):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"algorithm": "fft"}, 'must be "direct" or "auto"'), ({"freeze": True}, "'freeze' is no")]
+    ("options", "message"),
+    [
+        ({"algorithm": "fft"}, 'must be "direct" or "auto"'),
+        ({"freeze": True}, "'freeze' is no"),
+        ({"joint_custom_pre_pass": print}, "use joint_custom_post_pass"),
+    ],
 )
 def test_bad_options(options, message):
     with pytest.raises(RuntimeError, match=message):

@@ -10,7 +10,18 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from torch_helpers import assert_same_model, formatted, images, results, small_model, whole_numbers
+from torch_helpers import (
+    PLAIN,
+    TRANSPOSED,
+    assert_equals_pytorch,
+    assert_same_model,
+    formatted,
+    images,
+    operands,
+    results,
+    small_model,
+    whole_numbers,
+)
 
 import convprim
 from convprim.interop import torch as ours
@@ -197,6 +208,36 @@ def test_a_stored_model_opens_before_any_import_and_is_stored_under_the_same_nam
         print(b"convprim.interop._torch_modules" in stored, b"convprim.interop.torch" in stored)
     """
     assert run_python(script).stdout == "True False\n"
+
+
+def test_the_operator_in_the_first_releases_traces_and_exports_runs():
+    operator = torch.ops.convprim.convolution.default
+    assert str(operator._schema) == (
+        "convprim::convolution(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
+        "bool transposed, int[] output_padding, int groups, bool channels_last) -> Tensor"
+    )
+    for layer, settings in (
+        (PLAIN, ([2, 1], [1] * 4, [1, 2], False, [], 1, False)),
+        (TRANSPOSED, ([2, 3], [1] * 4, [1, 1], True, [1, 2], 1, True)),
+    ):
+        assert_equals_pytorch(layer, operands(layer), lambda *tensors, settings=settings: operator(*tensors, *settings))
+
+
+def test_a_forked_child_convolves_after_its_parent():
+    script = """
+        import os, signal, torch
+        from convprim.interop.torch import conv2d
+
+        torch.set_num_threads(2)
+        input, weight = torch.ones(8, 32, 32, 32), torch.ones(32, 32, 3, 3)
+        conv2d(input, weight)
+        if os.fork() == 0:
+            signal.alarm(30)
+            print(conv2d(input, weight).numpy().min())
+        else:
+            os.wait()
+    """
+    assert run_python(script).stdout == "288.0\n"
 
 
 def stored_model():

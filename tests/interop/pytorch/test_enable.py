@@ -209,6 +209,38 @@ def test_pytorchs_features_stay_its_own(calls):
     assert {row.runs for row in rows()} <= set(convprim.implementations())
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+@pytest.mark.parametrize("records_gradients", [False, True])
+def test_a_trace_keeps_its_convolutions(records_gradients, calls):
+    model, example, other = small_model(), images(), images()
+    with ours.enable(fallback=False), torch.set_grad_enabled(records_gradients):
+        model(example)
+        assert len(calls) == 2
+        traced = torch.jit.trace(model, example)
+    assert_close(traced(other), model(other))
+
+
+def test_switching_while_other_threads_convolve():
+    script = """
+        import threading, torch
+        from convprim.interop import torch as ours
+
+        def work():
+            for _ in range(20_000):
+                assert torch.conv1d(input, weight).sum() == 6
+
+        torch.set_num_threads(1)
+        input, weight = torch.ones(1, 1, 4), torch.ones(1, 1, 2)
+        threads = [threading.Thread(target=work) for _ in range(2)]
+        with ours.enable():
+            list(map(threading.Thread.start, threads))
+        while any(map(threading.Thread.is_alive, threads)):
+            ours.enable(fallback=False), ours.disable()
+    """
+    done = run_python(script)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_work_runs_on_pytorchs_threads():
     script = """
         import os, torch

@@ -222,7 +222,7 @@ def test_meta_tensors_give_shapes():
 def test_the_profiler_sees_the_operators():
     with torch.autograd.profiler.profile() as profile:
         results(bound(ours, PLAIN), operands(PLAIN))
-    names = {f"convprim::convolution{suffix}" for suffix in ("", "_backward_data", "_backward_weights")}
+    names = {f"convprim::convolution_{name}" for name in ("forward", "backward_data", "backward_weights")}
     assert names <= {event.name for event in profile.function_events}
 
 

@@ -75,9 +75,9 @@ def _fake_backward_weights(
 
 _OPERANDS = "Tensor input, Tensor weight, Tensor? bias"
 _POST_OPS = "Tensor? residual, bool adds_first, int activation, float first_constant, float second_constant"
-_define("convolution.fused", f"{_OPERANDS}, {_POST_OPS}, bool is_frozen", "Tensor", _fake_forward)
+_define("convolution_forward.fused", f"{_OPERANDS}, {_POST_OPS}, bool is_frozen", "Tensor", _fake_forward)
 CONVOLUTION = _define_pass(
-    "convolution", _OPERANDS, "Tensor", _fake_forward, lambda output, input, weight, *_: (input, weight, output)
+    "convolution_forward", _OPERANDS, "Tensor", _fake_forward, lambda output, input, weight, *_: (input, weight, output)
 )
 BACKWARD_DATA = _define_pass(
     "convolution_backward_data",
@@ -95,6 +95,15 @@ BACKWARD_WEIGHTS = _define_pass(
     lambda _, output, input, weight, *__: (input, weight, output),
 )
 _layers.register_kernels()
+
+# Saved traces and exported programs may call this form, whose settings are lists.
+_LISTS = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding"
+library.define(f"convolution({_OPERANDS}, {_LISTS}, int groups, bool channels_last) -> Tensor")
+library.impl(
+    "convolution",
+    lambda input, weight, bias, *settings: CONVOLUTION.default(input, weight, bias, *Settings(*settings).flat()),
+    "CompositeImplicitAutograd",
+)
 
 
 def autocast(device_type: str, *tensors: Tensor | None) -> list[Any]:

@@ -24,6 +24,8 @@ def compile_graph(
     patches = {
         key.replace("-", "_"): value for key, value in (list_mode_options(mode) if mode else options or {}).items()
     }
+    if patches.get("joint_custom_pre_pass", config.joint_custom_pre_pass):
+        raise ArgumentError("this backend needs Inductor's joint_custom_pre_pass; use joint_custom_post_pass")
     patches["joint_custom_pre_pass"] = _TakeConvolutions(permits_winograd(patches.pop("algorithm", "direct")))
     if unknown := patches.keys() - config.get_config_copy().keys():
         raise ArgumentError(f'{min(unknown)!r} is no option: they are "freezing", "algorithm" and those of Inductor')

@@ -3,6 +3,7 @@
 Dynamo does so only under Inductor's global switch, which it reads before any backend sees its options.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,23 @@ import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch.fx import GraphModule
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from convprim.interop.torch._compiler._nodes import are_equal
+
+_guarded = WeakIdKeyDictionary()  # the tensors whose versions a graph checks
+
+
+@functools.cache
+def _watch_optimizers() -> object:
+    return register_optimizer_step_post_hook(torch.compiler.disable(_count_changes))
+
+
+def _count_changes(optimizer: Any, *_: Any) -> None:
+    """A fused optimiser leaves its parameters' versions as they were."""
+    stepped = [one for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
+    torch.autograd.graph.increment_version([one for one in stepped if one in _guarded])
 
 
 def move_parameters_in(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
@@ -32,6 +48,7 @@ def move_parameters_in(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
         source, name = node._dynamo_source, f"frozen_{node.name}"
         install_guard(source.make_guard(GuardBuilder.ID_MATCH))
         if not value.is_inference():
+            _guarded[value] = _watch_optimizers()
             install_guard(AttrSource(source, "_version").make_guard(GuardBuilder.EQUALS_MATCH))
         module.register_buffer(name, value)
         module._param_name_to_source[name] = source

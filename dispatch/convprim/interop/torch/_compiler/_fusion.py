@@ -73,13 +73,16 @@ def fuse(module: GraphModule) -> None:
     for node in list(graph.nodes):
         if node.users and not _fuse_activation(node) and node.target is aten.add.Tensor:
             _fuse_residual(node)
+    for node in graph.find_nodes(op="call_function", target=CONVOLUTION.fused):
+        if _Fused.of(node).is_frozen:
+            with _disable_current_modes():  # packed weights go by their address, where a parameter's values may change
+                own = _constant(node.args[1]).detach().clone()
+            _layers.freeze(own)
+            node.update_arg(1, _new_constant(node, own))
     for node in graph.find_nodes(op="get_attr"):
         if not node.users and node.target.startswith("_frozen_param"):
             delattr(module, node.target)
             graph.erase_node(node)
-    for node in graph.find_nodes(op="call_function", target=CONVOLUTION.fused):
-        if _Fused.of(node).is_frozen:
-            _layers.freeze(_constant(node.args[1]))
     module.recompile()
 
 

@@ -1,4 +1,6 @@
 // The kernels that PyTorch's dispatcher calls: those of our operators, and those that stand in for its own.
+#include <pthread.h>
+
 #include <algorithm>
 #include <atomic>
 #include <bitset>
@@ -13,6 +15,10 @@ namespace convprim {
 namespace {
 
 using Slots = std::bitset<CPT_SLOTS>;
+
+// PyTorch's threads hang in a forked child, where our own work.
+bool is_forked = false;
+const int fork_handler = pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
 
 cpt_slot result_of(const cpt_call& call) {
   return call.pass_ == CPT_FORWARD ? CPT_OUTPUT : call.pass_ == CPT_BACKWARD_DATA ? CPT_INPUT : CPT_WEIGHT;
@@ -54,7 +60,7 @@ void execute(const Layer& layer, const Place& place, const Tensors& given, Tenso
   const auto* entry = reinterpret_cast<const cp_entry_point*>(plan.entry_point);
   const Tensor scratch = entry->scratch_bytes ? Tensor::bytes(like, entry->scratch_bytes) : Tensor();
   const cp_threads threads{.count = int(layer.call.threads), .run = run_on_their_threads};
-  const uintptr_t where = place.is_cuda ? place.stream : threads.count ? uintptr_t(&threads) : 0;
+  const uintptr_t where = place.is_cuda ? place.stream : threads.count && !is_forked ? uintptr_t(&threads) : 0;
   if (const char* failure = entry->run(entry, arrays, scratch ? scratch.data() : nullptr, where))
     throw std::runtime_error(std::string("convprim: ") + failure);
 }
@@ -130,7 +136,7 @@ void own_backward_weights(Boxed* stack, uint64_t, uint64_t) {
 // PyTorch's operators.
 
 std::atomic<cpt_route> enabled_route;
-std::atomic<bool> enabled_winograd;
+std::atomic<bool> is_enabled, enabled_winograd;
 
 AtenSettings take_settings(Arguments& arguments) {
   return {.stride = arguments.ints(),
@@ -172,13 +178,14 @@ bool try_ours(Layer& layer, const Place& place, const Tensors& given, Tensors& r
 // Computes the `wanted` slots, each pass by its own side. theirs(slots, results) runs PyTorch's kernel.
 template <class Theirs>
 Tensors serve(const Tensors& given, const AtenSettings& settings, Slots wanted, const Theirs& theirs) {
+  Tensors results;
+  if (!is_enabled || is_jit_tracing()) return theirs(wanted, results), std::move(results);
   cpt_call call{};
   call.route = enabled_route;
   const Place place = complete(call, given);
   const bool is_capturing = place.is_capturing(), is_ours_to_try = take_over(settings, call);
   const Slots asked = wanted;
   std::vector<std::shared_ptr<Layer>> new_layers;
-  Tensors results;
   for (const cpt_pass pass : {CPT_FORWARD, CPT_BACKWARD_DATA, CPT_BACKWARD_WEIGHTS}) {
     call.pass_ = pass;
     call.has_bias = pass == CPT_BACKWARD_WEIGHTS ? asked[CPT_BIAS] : bool(given[CPT_BIAS]);
@@ -268,9 +275,9 @@ using namespace convprim;
 const char* cpt_register_own_kernels(void* listener, int has_cuda) {
   set_listener(listener);
   return register_all(own_kernels, "convprim", has_cuda,
-                      {{"convolution", own_forward<false>},
-                       {"convolution.plain", own_forward<false>},
-                       {"convolution.fused", own_forward<true>},
+                      {{"convolution_forward", own_forward<false>},
+                       {"convolution_forward.plain", own_forward<false>},
+                       {"convolution_forward.fused", own_forward<true>},
                        {"convolution_backward_data", own_backward_data},
                        {"convolution_backward_data.plain", own_backward_data},
                        {"convolution_backward_weights", own_backward_weights},
@@ -278,11 +285,12 @@ const char* cpt_register_own_kernels(void* listener, int has_cuda) {
 }
 
 const char* cpt_enable(cpt_route route, int permits_winograd, int has_cuda) {
-  enabled_route = route, enabled_winograd = permits_winograd;
+  enabled_route = route, enabled_winograd = permits_winograd, is_enabled = true;
   if (!stand_ins.empty()) return nullptr;
   return register_all(stand_ins, "aten", has_cuda,
                       {{"convolution", aten_forward}, {"convolution_backward", aten_backward}});
 }
 
-void cpt_disable() { stand_ins.clear(); }
+void cpt_disable() { is_enabled = false; }
+void cpt_unregister() { stand_ins.clear(); }
 int cpt_dtype_code(const char* name) { return dtype_code(name); }

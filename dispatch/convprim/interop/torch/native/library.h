@@ -79,7 +79,10 @@ typedef enum {
 // These give null, or why they failed. `listener` is a Python callable that lives for ever.
 CPT_EXPORT const char* cpt_register_own_kernels(void* listener, int has_cuda);
 CPT_EXPORT const char* cpt_enable(cpt_route route, int permits_winograd, int has_cuda);
+// Passes every call on to PyTorch's kernels.
 CPT_EXPORT void cpt_disable(void);
+// Spares them even that step, for a fair timing. PyTorch crashes if another thread is convolving meanwhile.
+CPT_EXPORT void cpt_unregister(void);
 
 // Gives a layer this state, plan and times. It is false if the layer no longer waits for them.
 CPT_EXPORT int cpt_install(const cpt_layer* prepared);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 #include <string>
 
 namespace convprim {
@@ -103,6 +104,7 @@ struct Aten {
           "_ZN2at6native20convolution_backwardERKNS_6TensorES3_S3_N3c1016OptionalArrayRefIlEENS4_8ArrayRefIlEES8_S8_"
           "bS8_"
           "lSt5arrayIbLm3EE"};
+  Function<const std::shared_ptr<void>&()> tracing_state{"_ZN5torch3jit6tracer15getTracingStateEv"};
   Function<Handle()> context{"_ZN2at13globalContextEv"};
   Function<Float32Precision(Handle, Float32Backend, Float32Op)> precision{
       "_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE"};
@@ -259,6 +261,8 @@ bool read_flags(bool is_cuda, cpt_call& call) {
   call.fpmath = precision == kTf32 ? CPT_TF32 : precision == kBf16 ? CPT_BF16 : CPT_STRICT;
   return true;
 }
+
+bool is_jit_tracing() { return aten().tracing_state && aten().tracing_state(); }
 
 uintptr_t current_stream(int64_t device_index) {
   void* stream;

@@ -78,6 +78,8 @@ std::array<Tensor, 3> their_backward(const Tensors& given, const std::optional<I
 
 // Fills in the fields from `fpmath` on. It is false if this PyTorch doesn't tell `fpmath`.
 bool read_flags(bool is_cuda, cpt_call& call);
+// torch.jit.trace records only the operators that PyTorch's kernel calls, so it would miss ours.
+bool is_jit_tracing();
 uintptr_t current_stream(int64_t device_index);
 void run_on_their_threads(int workers, void (*work)(int worker, void* context), void* context);
 int dtype_code(const char* name);
