@@ -51,6 +51,9 @@ foreach(source ${cpu_kernels})
     set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
   endif()
 endforeach()
+# Without these, GCC leaves the series that run side by side one after the other.
+set_source_files_properties(cpu/convprim_cpu/epilogue/post_ops.cpp PROPERTIES COMPILE_OPTIONS
+                            "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 add_cpu_kernels(generic)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)

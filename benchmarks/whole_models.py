@@ -28,7 +28,7 @@ from convprim.interop.torch.native import lib
 FORMATS = ("contiguous", "channels_last")
 PRECISIONS = ("default", "bfloat16")
 PEERS = {"enable": ["eager"], "convert": ["eager"], "compile": ["inductor", "onnxruntime"]}
-WARM_UP_STEPS, MOST_SETTLING_SECONDS, LEAST_TURN_SECONDS = 3, 120, 0.15
+WARM_UP_STEPS, MOST_SETTLING_SECONDS, LEAST_TURN_SECONDS = 3, 600, 0.15
 
 
 class Side(NamedTuple):

@@ -4,11 +4,21 @@
 namespace convprim::CP_ISA {
 namespace {
 
-template <class T, class Function>
+// Each step of a series waits for the last, so the costly functions take several vectors side by side.
+constexpr int kSideBySide = 4;
+
+// Where the vectors run out, the last one is taken again.
+template <int kCount = 1, class T, class Function>
 CP_INLINE void map(Matrix<T> sums, const Function& function) {
-  for (int64_t row = 0; row < sums.rows; ++row) {
-    T* values = sums.data + row * sums.row_stride;
-    for (int64_t lane = 0; lane < sums.columns; lane += kLanes<T>) store(values + lane, function(load(values + lane)));
+  for (int64_t row = 0, lane = 0; row < sums.rows;) {
+    T* places[kCount];
+    Vector<T> results[kCount];
+    CP_UNROLL for (int i = 0; i < kCount; ++i) {
+      places[i] = i && row == sums.rows ? places[i - 1] : sums.data + row * sums.row_stride + lane;
+      if ((lane += kLanes<T>) >= sums.columns) lane = 0, row = lesser(row + 1, sums.rows);
+    }
+    CP_UNROLL for (int i = 0; i < kCount; ++i) results[i] = function(load(places[i]));
+    CP_UNROLL for (int i = 0; i < kCount; ++i) store(places[i], results[i]);
   }
 }
 
@@ -56,14 +66,14 @@ void apply_unary(const Matrix<T>& sums, const cp_step& step) {
     case CP_LEAKY_RELU:  return map(sums, [&](V x) { return x > 0 ? x : alpha * x; });
     case CP_CLIP:        return map(sums, [&](V x) { return M::clamp(x, alpha, beta); });
     case CP_LINEAR:      return map(sums, [&](V x) { return alpha * x + beta; });
-    case CP_SIGMOID:     return map(sums, [&](V x) { return M::sigmoid(x); });
-    case CP_TANH:        return map(sums, [&](V x) { return M::tanh(x); });
-    case CP_GELU:        return map(sums, [&](V x) { return x / 2 * M::erfc(x * T(-0.70710678118654752)); });
+    case CP_SIGMOID:     return map<kSideBySide>(sums, [&](V x) { return M::sigmoid(x); });
+    case CP_TANH:        return map<kSideBySide>(sums, [&](V x) { return M::tanh(x); });
+    case CP_GELU:        return map<kSideBySide>(sums, [&](V x) { return x / 2 * M::erfc(x * T(-0.70710678118654752)); });
     // (1 + tanh(z)) / 2 is sigmoid(2z), and the constant is 2 sqrt(2 / pi).
-    case CP_GELU_TANH:   return map(sums, [&](V x) {
+    case CP_GELU_TANH:   return map<kSideBySide>(sums, [&](V x) {
                            return x * M::sigmoid(T(1.5957691216057308) * (x + T(0.044715) * x * x * x)); });
-    case CP_SILU:        return map(sums, [&](V x) { return x / (1 + M::exp(-x)); });
-    case CP_ELU:         return map(sums, [&](V x) { return x > 0 ? x : alpha * M::expm1(x); });
+    case CP_SILU:        return map<kSideBySide>(sums, [&](V x) { return x / (1 + M::exp(-x)); });
+    case CP_ELU:         return map<kSideBySide>(sums, [&](V x) { return x > 0 ? x : alpha * M::expm1(x); });
     case CP_SOFTPLUS:    return map(sums, [&](V x) { return M::softplus(x); });
     case CP_MISH:        return map(sums, [&](V x) { return x * M::tanh(M::softplus(x)); });
     case CP_HARDSWISH:   return map(sums, [&](V x) { return x * hardsigmoid(x); });
