@@ -157,7 +157,11 @@ def test_activations(graphs, calls):
         (lambda y, x: y.add(x, alpha=2), []),
         (lambda y, x: y + x[:, :, :1], []),
         (lambda y, x: y + x.float(), []),
-        (lambda y, x: y.half().double().relu(), []),
+        pytest.param(
+            lambda y, x: y.half().double().relu(),
+            [],
+            marks=pytest.mark.skipif(torch.__version__ < (2, 12), reason="Inductor itself drops these casts"),
+        ),
         (lambda y, x: y * x.sigmoid(), []),
         (lambda y, x: y.clamp(1, -1), []),
     ],
