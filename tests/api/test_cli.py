@@ -86,7 +86,7 @@ def test_bad_usage_exits_2_with_a_message(capsys, arguments, message):
 def test_the_installed_command_reports_a_bad_variable_without_a_traceback(tmp_path, monkeypatch):
     monkeypatch.setenv("CONVPRIM_NUM_THREADS", "many")
     launch = (
-        "import importlib.metadata as m, sys; sys.exit(m.distribution('convprim').entry_points['convprim'].load()())"
+        "import importlib.metadata as m, sys; sys.exit(m.entry_points(group='console_scripts')['convprim'].load()())"
     )
     done = subprocess.run([sys.executable, "-c", launch, "info"], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 2
