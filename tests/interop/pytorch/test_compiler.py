@@ -6,6 +6,7 @@ import gc
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch_helpers import LAYERS, bound, each_format, formatted, images, operands, results
@@ -77,7 +78,19 @@ def test_a_frozen_model_is_folded_fused_and_packed(last, device, calls):
     assert_close(found, expected)
     assert found.stride() == expected.stride()
     assert steps(calls) == [["relu"], ["silu"], ["add", "relu"], []]
-    assert all(call.desc._problem.layout == "NXC" and not call.copies and call.is_packed for call in calls)
+    assert [(call.desc._problem.layout, call.copies, call.is_packed) for call in calls] == [("NXC", [], True)] * 4
+
+
+def test_a_graph_from_inductors_cache_is_packed_and_has_its_own_weights(calls):
+    for _ in range(2):
+        torch.compiler.reset()
+        calls.clear()
+        model, input = nn.Sequential(nn.Conv2d(3, 16, 3), norm(16)).eval(), formatted(images(2, 3, 8, 6).float(), True)
+        hits = counters["inductor"]["fxgraph_cache_hit"]
+        with torch.no_grad():
+            assert_close(compiled(model, FROZEN)(input), model(input))
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
+    assert [call.is_packed for call in calls] == [True]
 
 
 def test_training_with_dynamic_shapes(device, calls):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._guards import detect_fake_mode
 from torch._inductor.constant_folding import replace_node_with_constant
+from torch._inductor.freezing_utils import enter_freezing
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -193,5 +194,6 @@ def _new_constant(before: Node, value: Tensor) -> Node:
     with before.graph.inserting_before(before):
         placeholder = before.graph.call_function(operator.pos)
     placeholder.meta["val"] = detect_fake_mode([fake(before)]).from_tensor(value, static_shapes=True)
-    replace_node_with_constant(before.graph.owning_module, placeholder, value)
+    with enter_freezing():  # or Inductor's cache stores the value, and a later run gets a copy that is never packed
+        replace_node_with_constant(before.graph.owning_module, placeholder, value)
     return before.prev
