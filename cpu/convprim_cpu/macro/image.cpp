@@ -17,12 +17,21 @@ struct Pass {
   const Sweep sweep{call.problem};
   const Tensor image = sweep.image(call);
   const Panels<T> panels{sweep, conf, sweep.tap_count};
-  const T* const weights = packed_weights<T>(conf, call, pack_panels<T>);
+  const int64_t section_values = panels.at(0, 0).size / conf.sections;
+  const T* const weights = packs_in_tasks() ? nullptr : packed_weights<T>(conf, call, pack_panels<T>);
   bool weights_have_zero_points = false;  // which only a call's own quantisation can bring here
   const T* const corrections = conf.word_values == 4 ? correct_zero_points() : nullptr;  // by output
   const Results<T> results{call, sweep, conf, panels.fills_vectors() && !weights_have_zero_points};
 
   Pass(const cp_boxed_conf& conf, const Call& call) : conf(conf), call(call) {}
+
+  // Where one box has all the pixels, a panel is read by one task only. That packs it just before, section by section,
+  // so the packed weights never leave the cache.
+  bool packs_in_tasks() const {
+    return !kIsInteger<T> && !call.packed && conf.form == CP_BROADCAST && conf.inner_panels == 1 &&
+           BoxGrid{sweep.batch, sweep.out_size, conf.box}.count() == 1 &&
+           conf.threads * section_values <= panels.values();
+  }
 
   // Words of four bytes keep their zero points, and every tap is summed. The filters' sums make up for the image's.
   const T* correct_zero_points() {
@@ -136,6 +145,26 @@ class Task {
     for (int64_t i = 0, count = offset ? patch.pixels() * values.width : 0; i < count; ++i) data[i] -= offset;
   }
 
+  const T* weights_of(const Panel& panel, int64_t section) const {
+    if constexpr (!kIsInteger<T>) {
+      if (!pass_.weights) {
+        T* cells = pass_.call.template region<T>(conf_.weights) + worker_ * pass_.section_values;
+        pack_section(sweep_, pass_.call.tensor(CP_WEIGHTS), pass_.panels, panel, section, cells);
+        return cells;
+      }
+    }
+    return pass_.weights + panel.offset + section * panel.size / conf_.sections;
+  }
+
+  // As many as the section has: the packed ones that follow it, or else plain ones of the next panel.
+  Ahead weights_after(const Panel& panel, int64_t section, const T* own) const {
+    const int64_t size = panel.size / conf_.sections;
+    if (pass_.weights) return fetching(own + size, size * sizeof(T), steps_);
+    const Tensor plain = pass_.call.tensor(CP_WEIGHTS);
+    const int64_t first = panel.channels.end() * plain.stride[kSample] + section * size, bytes = size_of(plain.dtype);
+    return sweep_.backward ? fetching(own, 0, 1) : fetching(plain.data + first * bytes, size * bytes, steps_);
+  }
+
   void multiply(Range panels, int64_t section, int64_t first_staged) const {
     checkpoint_before(steps_ * panels.count * kMostSums);
     Column columns[kMostInnerPanels];
@@ -144,15 +173,15 @@ class Task {
       const int64_t channel = own.channels.first;
       columns[i] = {.tiles = {conf_.form, own.vectors, conf_.word_values},
                     .source = source_ + source_offset(own) + section * pass_.panels.steps,
-                    .weights = pass_.weights + own.offset + section * own.size / conf_.sections,
+                    .weights = weights_of(own, section),
                     .width = own.vectors * kLanes<T>,
                     .target = pass_.results.target(box_, channel, staged_ + channel - first_staged)};
       columns[i].target.is_fetched = paces_output();
       columns[i].target.narrow_to(section, conf_.sections);
       if (pass_.corrections) columns[i].target.bias = pass_.corrections + channel;
     }
-    const int64_t size = panels.count == 1 ? panel(panels.first).size / conf_.sections : 0;
-    const Ahead next_weights = fetching(columns->weights + size, size * sizeof(T), steps_);
+    const Ahead next_weights = panels.count == 1 ? weights_after(panel(panels.first), section, columns->weights)
+                                                 : fetching(columns->weights, 0, 1);
     multiply(columns, panels.count, next_weights, conf_.looks_ahead ? streams(*columns, panels.count) : NextTiles(), 1);
     for (int64_t i = 0; pass_.weights_have_zero_points && i < panels.count; ++i)
       subtract_zero_points(panel(panels.first + i), columns[i]);

@@ -39,6 +39,16 @@ void pack_words(const cp_quant& quant, const Sweep& sweep, const Tensor& weights
 }  // namespace
 
 template <class T>
+void pack_section(const Sweep& sweep, const Tensor& weights, const Panels<T>& panels,
+                  const typename Panels<T>::Panel& panel, int64_t section, T* cells) {
+  const int64_t width = panel.vectors * kLanes<T>, input_pitch = width / panels.shuffle_factor;
+  if (panel.channels.count < input_pitch) __builtin_memset(cells, 0, panel.size / panels.sections * sizeof(T));
+  const Range outputs{panel.channels.first - panel.group * sweep.outputs, panel.channels.count};
+  copy_filters(sweep, sweep.filters(weights, panel.group), outputs,
+               Range{0, sweep.inputs}.part(section, panels.sections), cells, panels.steps * width, input_pitch);
+}
+
+template <class T>
 void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed) {
   const Sweep sweep(problem);
   const Panels<T> panels(sweep, conf, sweep.tap_count);
@@ -48,20 +58,15 @@ void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Ten
     T* cells = packed + panel.offset;
     const int64_t input_pitch = width / panels.shuffle_factor;
     const bool has_one_group = conf.form == CP_BROADCAST || conf.form == CP_REPEATED;
-    if (kIsInteger<T> || !has_one_group || panel.channels.count < input_pitch)
-      __builtin_memset(cells, 0, panel.size * sizeof(T));
+    if (kIsInteger<T> || !has_one_group) __builtin_memset(cells, 0, panel.size * sizeof(T));
     if constexpr (kIsInteger<T>) {
       const auto pack = conf.word_values == 4   ? pack_words<uint8_t>
                         : conf.word_values == 2 ? pack_words<uint16_t>
                                                 : pack_words<Integer>;
       pack(problem.quant, sweep, weights, panels, panel, packed);
     } else if (has_one_group) {
-      const Range outputs{panel.channels.first - panel.group * sweep.outputs, panel.channels.count};
-      for (int64_t section = 0; section < panels.sections; ++section) {
-        copy_filters(sweep, sweep.filters(weights, panel.group), outputs,
-                     Range{0, sweep.inputs}.part(section, panels.sections), cells + section * panels.taps * tap_pitch,
-                     tap_pitch, input_pitch);
-      }
+      for (int64_t section = 0; section < panels.sections; ++section)
+        pack_section(sweep, weights, panels, panel, section, cells + section * panels.taps * tap_pitch);
     } else {
       for_each_weight<T>(sweep, weights, panel.channels, [&](int64_t tap, int64_t input, int64_t output, T weight) {
         const int64_t in_tap = conf.form == CP_DOT ? input / kLanes<T> * width + output * kLanes<T> + input % kLanes<T>
@@ -74,6 +79,7 @@ void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Ten
   });
 }
 
+CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, pack_section)
 CP_FOR_REAL_TYPES(CP_INSTANTIATE, pack_panels)
 
 }  // namespace convprim::CP_ISA

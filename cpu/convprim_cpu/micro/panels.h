@@ -72,6 +72,11 @@ struct Panels {
 template <class T>
 void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed);
 
+// One section of a panel of CP_BROADCAST or CP_REPEATED, before any shuffle.
+template <class T>
+void pack_section(const Sweep& sweep, const Tensor& weights, const Panels<T>& panels,
+                  const typename Panels<T>::Panel& panel, int64_t section, T* cells);
+
 // The call's packed weights, or its plain ones packed into scratch.
 template <class T>
 const T* packed_weights(const cp_boxed_conf& conf, const Call& call,

@@ -102,23 +102,28 @@ struct Sweep {
                        int64_t input_pitch, const Body& body) const {
     with_typed_data<T>(filters, [&](auto* data) {
       data += outputs.first * filters.stride[0] + inputs.first * filters.stride[kChannel];
-      const auto pair = [&](int64_t offset, int64_t rows, int64_t step, T* first, int64_t pitch) {
-        body(Matrix{data + offset, rows, outputs.count, step, filters.stride[0]},
-             Matrix{first, rows, outputs.count, pitch, 1});
+      const auto pair = [&](Range columns, int64_t offset, int64_t rows, int64_t step, T* first, int64_t pitch) {
+        body(Matrix{data + offset + columns.first * filters.stride[0], rows, columns.count, step, filters.stride[0]},
+             Matrix{first + columns.first, rows, columns.count, pitch, 1});
       };
       // Where a filter's taps are adjacent, those are the runs to transpose. A reversed filter's run backwards.
       const int64_t direction = backward ? -1 : 1, last = backward ? tap_count - 1 : 0;
       const Tensor one_run = channels_last(nullptr, filters.dtype, direction, taps);
       if (tap_count > 1 && same_strides(filters, one_run, {1, 1, taps[0], taps[1], taps[2]})) {
-        for (int64_t i = 0; i < inputs.count; ++i) {
-          pair(i * filters.stride[kChannel] - last, tap_count, 1, cells + i * input_pitch + last * tap_pitch,
-               direction * tap_pitch);
-        }
+        // Forward, each filter is a stream through memory, and the processor follows only so many.
+        const int64_t at_once = backward ? outputs.count : 2 * kTransposedSide;
+        for_each_block({0, outputs.count}, at_once, [&](Range columns) {
+          for (int64_t i = 0; i < inputs.count; ++i) {
+            pair(columns, i * filters.stride[kChannel] - last, tap_count, 1, cells + i * input_pitch + last * tap_pitch,
+                 direction * tap_pitch);
+          }
+        });
         return;
       }
       Site tap{};
       for (int64_t t = 0; t < tap_count; ++t, tap.advance(1, taps)) {
-        pair(tap.offset_in(filters), inputs.count, filters.stride[kChannel], cells + t * tap_pitch, input_pitch);
+        pair({0, outputs.count}, tap.offset_in(filters), inputs.count, filters.stride[kChannel], cells + t * tap_pitch,
+             input_pitch);
       }
     });
   }
