@@ -54,6 +54,8 @@ endforeach()
 # Without these, GCC leaves the series that run side by side one after the other.
 set_source_files_properties(cpu/convprim_cpu/epilogue/post_ops.cpp PROPERTIES COMPILE_OPTIONS
                             "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+# A stencil's float64 sums round each product.
+set_source_files_properties(cpu/convprim_cpu/stencil/stencil.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 add_cpu_kernels(generic)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)

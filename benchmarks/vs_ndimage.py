@@ -1,4 +1,4 @@
-"""convprim.interop.ndimage against scipy.ndimage or cupyx.scipy.ndimage, in float32.
+"""convprim.interop.ndimage against scipy.ndimage or cupyx.scipy.ndimage, in float32 with precision="single".
 
 The rows are the single-channel ones of the `filters` set. A batch is a stack of images, filtered in one call, or a list
 of volumes, filtered one by one. Each time is that of whole calls: checks, padding and new results included.
@@ -58,7 +58,8 @@ def measure(
         argument = weights[None] if is_stack else weights
 
     def calls(module: ModuleType) -> list[Any]:
-        return [getattr(module, function)(image, argument, mode=mode) for image in inputs]
+        keywords = {"precision": "single"} if module is ndimage else {}
+        return [getattr(module, function)(image, argument, mode=mode, **keywords) for image in inputs]
 
     for ours, theirs in zip(calls(ndimage), calls(peer), strict=True):
         on_host = [array if isinstance(array, np.ndarray) else array.get() for array in (ours, theirs)]
@@ -69,7 +70,7 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backend", choices=PEERS, default="cpu")
-    parser.add_argument("--function", choices=ndimage.__all__, default="correlate")
+    parser.add_argument("--function", choices=("correlate", "correlate1d", "gaussian_filter"), default="correlate")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES[:2])
     parser.add_argument("--weights-dtype", choices=("float32", "float64"), default="float32")
     args = parser.parse_args()

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from convprim import _binding, _overlap, _selection, _transfer
+from convprim import _binding, _selection, _transfer
 from convprim._arrays import library_of
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights, describe_weights
 from convprim._streams import Streams
 from convprim_conf.problem import BIAS, WEIGHTS, ArgumentError, BackendError, Problem, Quant, Slot, Spec, nbytes
 from convprim_conf.problem.dtypes import cast_advice
-from convprim_conf.runtime import Argument, Block, Kernel, View, address, book, ffi, shared_size
+from convprim_conf.runtime import Argument, Block, Kernel, View, address, book, ffi, overlap, shared_size
 from convprim_gpu.runtime.quant_tables import brings_tables
 
 CUDA_ALIGNMENT = shared_size("cuda_alignment")
@@ -133,19 +133,19 @@ class CheckedCalls:
             raise ArgumentError(
                 f"{slot.name} is read-only, or a lazily negated or conjugated view; pass a writable array"
             )
-        if slot.written and _overlap.overlaps_itself(view):
+        if slot.written and overlap.overlaps_itself(view):
             raise ArgumentError(f"{slot.name} overlaps itself (strides {view.strides}); pass a copy")
         return view
 
     def _check_overlap(self, arguments: Sequence[Argument], buffer: View | None) -> None:
         views = [(slot, view) for slot, view in zip(self._slots, arguments, strict=True) if isinstance(view, View)]
         for slot, view in views:
-            if buffer is not None and _overlap.overlap(buffer, view):
+            if buffer is not None and overlap.overlap(buffer, view):
                 raise ArgumentError(f"scratchpad overlaps {slot.name}; give it memory of its own")
             for other_slot, other in views if slot.written else ():
-                if other_slot is slot or not _overlap.overlap(view, other):
+                if other_slot is slot or not overlap.overlap(view, other):
                     continue
-                if not (other_slot.may_be_out and _overlap.same_elements(view, other)):
+                if not (other_slot.may_be_out and overlap.same_elements(view, other)):
                     raise ArgumentError(
                         f"{slot.name} overlaps {other_slot.name}, and would spoil it before it is read; "
                         "give the result memory of its own"

@@ -287,6 +287,7 @@ def test_the_cpus_specialists_crop_to_nothing_on_every_instruction_set(name, isa
     check_layers_cropped_to_nothing_but_padding(name, "float32", np)
 
 
+@pytest.mark.without("cpu:fft")  # whose Python objects outweigh a tenth of so small an image
 def test_arrays_go_in_without_a_copy(impl, takes, dtype, xp):
     case, device = Case("pointwise", False, (4, 64, 40, 40), (8, 64, 1, 1)), impl.partition(":")[0]
     desc = describe_on(impl, case, "forward", dtype, takes.layouts[0], weights_layout="OIX", device=device)

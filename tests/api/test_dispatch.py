@@ -111,7 +111,7 @@ def test_without_a_gpu():
     script = """
         import convprim, pytest
         specs = convprim.Spec((64, 64, 56, 56), "float32"), convprim.Spec((64, 64, 3, 3), "float32")
-        names = ("direct", "depthwise", "winograd", "rows", "im2col", "gemm", "reference")
+        names = ("direct", "depthwise", "winograd", "rows", "fft", "im2col", "gemm", "reference")
         assert convprim.implementations() == [f"cpu:{name}" for name in names]
         assert convprim.ConvDesc(*specs, backend="fastest").backend == "cpu"
         for keywords in ({"backend": "cuda"}, {"impl": "cuda:*"}):

@@ -314,3 +314,11 @@ def test_on_a_cluster_of_processes(tmp_path):
         src, quant = da.from_array(random(1, 2, 20, dtype="uint8"), 6), Quant(src_zero_point=9, weights_scale=[1, 2])
         check(src, random(2, 2, 3, dtype="int8"), padding=2, quant=quant, scheduler=client)
         check(src.astype("bfloat16"), random(2, 2, 3, dtype="bfloat16"), padding=2, scheduler=client)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", ">u2", "int16", "uint8"])
+def test_integers_as_microscopes_write_them(dtype):
+    counts = (np.arange(40).reshape(1, 1, 40) * 1601).astype(dtype)
+    weights = np.array([[[0.25, 0.5, -1]]], np.float32)
+    found = conv(da.from_array(counts, 7), weights, padding="same").compute()
+    np.testing.assert_array_equal(found, convprim.conv(counts.astype(np.float32), weights, padding="same"), strict=True)

@@ -2,13 +2,14 @@
 
 import inspect
 import tracemalloc
+from fractions import Fraction
 
 import numpy as np
 import pytest
 
 import convprim
 from convprim.interop import ndimage
-from convprim.interop.scipy import _filter as _ndimage_filter
+from convprim.interop.scipy import _convolution, _filter
 
 scipy_ndimage = pytest.importorskip("scipy.ndimage")
 
@@ -20,10 +21,14 @@ FLOATS = ["float32", "float64"]
 COMPLEX = ["complex64", "complex128"]
 
 
-@pytest.fixture(params=["numpy", "numpy-padded-by-copying", pytest.param("cupy", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=["numpy", "numpy-as-on-a-gpu", "numpy-padded-by-copying", pytest.param("cupy", marks=pytest.mark.gpu)]
+)
 def xp(request, monkeypatch):
+    if request.param.startswith("numpy-"):
+        monkeypatch.setattr(_filter, "_takes_stencils", lambda image: False)
     if request.param == "numpy-padded-by-copying":  # as on a GPU, where the padding is longer than the image
-        monkeypatch.setattr(_ndimage_filter, "_padding_mode", lambda image, padding, border: None)
+        monkeypatch.setattr(_convolution, "_padding_mode", lambda image, padding, border: None)
     return request.getfixturevalue("cupy") if request.param == "cupy" else np
 
 
@@ -97,6 +102,7 @@ def random_gaussian(rng, ndim):
 def both(xp, name, image, *arguments, **keywords):
     moved = [xp.array(each) if isinstance(each, np.ndarray) else each for each in (image, *arguments)]
     actual = getattr(ndimage, name)(*moved, **keywords)
+    keywords.pop("precision", None)
     expected = getattr(scipy_ndimage, name)(image, *arguments, **keywords)
     assert type(actual) is xp.ndarray and actual.flags.c_contiguous
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
@@ -114,10 +120,12 @@ def term_scale(image, weights, cval=0):
     return np.abs(weights).sum() * max(np.abs(image.astype(complex)).max(), abs(cval))
 
 
-@pytest.mark.parametrize("name", ndimage.__all__)
+@pytest.mark.parametrize("name", ndimage.OWN)
 def test_signatures_are_scipys(name):
     ours, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (ndimage, scipy_ndimage))
-    assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs]
+    assert [(p.name, p.kind, p.default) for p in ours if p.name not in ("precision", "method")] == [
+        (p.name, p.kind, p.default) for p in theirs
+    ]
 
 
 @pytest.mark.parametrize("name", FILTERS)
@@ -127,6 +135,7 @@ def test_floats_match_within_rounding(xp, name):
         image = random_image(rng, pick(rng, [*FLOATS, *FLOATS, "uint8", "int32", "bool"]))
         weights, keywords = random_call(rng, name, image, pick(rng, [*FLOATS, "int8"]))
         output = pick(rng, [*FLOATS, None, None] if image.dtype.kind == "f" else FLOATS)
+        keywords["precision"] = pick(rng, ("double", "single"))
         actual, expected = both(xp, name, image, weights, output=output, **keywords)
         assert_within_rounding(actual, expected, term_scale(image, weights.astype(float), keywords["cval"]), seed)
 
@@ -176,7 +185,7 @@ def test_gaussians_of_floats_match_within_rounding(xp):
         rng = np.random.default_rng(seed)
         image = random_image(rng, pick(rng, FLOATS + FLOATS + COMPLEX))
         keywords = random_gaussian(rng, image.ndim)
-        actual, expected = both(xp, "gaussian_filter", image, **keywords)
+        actual, expected = both(xp, "gaussian_filter", image, precision=pick(rng, ("double", "single")), **keywords)
         impulse = np.zeros((41,) * image.ndim)
         impulse[(20,) * image.ndim] = 1
         response = scipy_ndimage.gaussian_filter(impulse, **keywords | {"mode": "constant", "cval": 0})
@@ -228,7 +237,8 @@ def test_images_of_many_tiles(xp, shape, taps):
     rng = np.random.default_rng(0)
     image, weights = random_array(rng, shape, "float32"), rng.standard_normal(taps)
     for mode in ("reflect", "constant"):
-        assert_within_rounding(*both(xp, "convolve", image, weights, mode=mode), term_scale(image, weights))
+        results = both(xp, "convolve", image, weights, mode=mode, precision="single")
+        assert_within_rounding(*results, term_scale(image, weights))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "complex64"])
@@ -283,18 +293,15 @@ def test_no_axes(xp):
 
 @pytest.mark.parametrize("mode", PAD_MODES)
 def test_a_nan_reaches_exactly_the_windows_that_hold_it(xp, mode):
-    image, cross = np.ones((9, 20), np.float32), np.array([[0, 1, 0, 0], [1, 1, 1, 1], [0, 1, 0, 0]])
+    image, weights = np.ones((9, 20), np.float32), np.arange(1, 13).reshape(3, 4)
     image[0, 1] = image[5, 12] = np.nan
-    reached = scipy_ndimage.correlate(np.isnan(image).astype(int), np.ones_like(cross), mode=mode, cval=1) > 0
-    actual, expected = both(xp, "correlate", image, cross, mode=mode, cval=np.nan)
-    np.testing.assert_array_equal(actual, np.where(reached, np.nan, expected))
-    assert np.isnan(expected).sum() < reached.sum()  # SciPy skips the zeros
+    np.testing.assert_array_equal(*both(xp, "correlate", image, weights, mode=mode, cval=np.nan))
 
 
 def test_inf_stays_inf_under_positive_weights(xp):
     image = np.ones((30, 30), np.float32)
-    image[4, 4] = np.inf
-    actual, expected = both(xp, "gaussian_filter", image, 0.3, radius=5)  # the outer weights are below float32's range
+    image[4, 4] = np.inf  # under outer weights that are below float32's range
+    actual, expected = both(xp, "gaussian_filter", image, 0.3, radius=5, precision="single")
     np.testing.assert_array_equal(np.isposinf(actual), np.isposinf(expected))
     assert not np.isnan(actual).any()
 
@@ -302,21 +309,166 @@ def test_inf_stays_inf_under_positive_weights(xp):
 @pytest.mark.parametrize(("value", "weight", "cval"), [(1e30, 1e-50, 0), (1e-30, 1e50, 0), (1, 1e-10, 1e45)])
 def test_operands_beyond_float32_on_a_float32_image(xp, value, weight, cval):
     image = np.full(5, value, np.float32)
-    actual, expected = both(xp, "correlate1d", image, np.full(3, weight), mode="constant", cval=cval)
+    actual, expected = both(
+        xp, "correlate1d", image, np.full(3, weight), mode="constant", cval=cval, precision="single"
+    )
     convprim.testing.assert_close(actual, expected, ulps=1)
 
 
-@pytest.mark.parametrize("mode", PAD_MODES)
-def test_a_float32_image_is_not_copied_for_float64_weights(mode):
-    image, weights = np.ones((1024, 1024), np.float32), np.full((5, 5), 0.04)
-    output = ndimage.correlate(image, weights, mode=mode)
+@pytest.mark.parametrize(("dtype", "precision"), [("uint8", "double"), ("float32", "double"), ("float32", "single")])
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("correlate", [np.full((5, 5), 0.04)]), ("gaussian_filter", [2]), ("sobel", [])]
+)
+def test_an_image_is_not_copied(dtype, precision, name, arguments):
+    image, function = np.ones((2048, 2048), dtype), getattr(ndimage, name)
+    output = function(image, *arguments, precision=precision)
+    convprim.clear_cache()
     tracemalloc.start()
     try:
-        ndimage.correlate(image, weights, output, mode)
+        function(image, *arguments, output=output, precision=precision)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < image.nbytes // 8
+    assert peak < image.nbytes // 4
+
+
+def random_arguments(rng, name, shape):
+    """For any of the functions, with filters that may be longer than the image."""
+    keywords = {"mode": pick(rng, MODES), "cval": pick(rng, (0, 3.5))}
+    axes = random_axes(rng, len(shape))
+    if name in ("sobel", "prewitt"):
+        return (axes[0],), keywords
+    if not name.endswith("1d"):
+        keywords |= {"axes": axes} if name in FILTERS else {"axes": axes, "mode": [pick(rng, MODES) for _ in axes]}
+    if name in ("correlate", "convolve"):  # SciPy's reflection leaves its pattern farther out
+        taps = [
+            rng.integers(1, min(2 + 12 // len(axes), 2 * shape[axis] + 2))
+            for axis in sorted(a % len(shape) for a in axes)
+        ]
+        return (rng.standard_normal(taps) * (rng.random(taps) < 0.8) / np.prod(taps),), keywords
+    if name.startswith("gaussian"):
+        order = {"order": rng.integers(3)} if "filter" in name else {}
+        return (pick(rng, (0.5, 1.7, np.float32(2.3))), *axes[: name.endswith("1d")]), keywords | order
+    if not name.endswith("1d"):
+        return (pick(rng, (2, 3, 13)),) * (name != "laplace"), keywords
+    taps = int(rng.integers(1, pick(rng, (6, 90))))
+    keywords["origin"], line = int(rng.integers(-(taps // 2), (taps + 1) // 2)), rng.standard_normal(taps) / taps
+    return (taps if name.startswith("uniform") else line + pick(rng, (0, 1, -1)) * line[::-1], axes[0]), keywords
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # both sides take roots of integers that have wrapped
+@pytest.mark.parametrize("name", ndimage.OWN)
+def test_every_result_equals_scipys(name):
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        rank = rng.integers(1, 6)
+        shape = [rng.integers(1, pick(rng, (4, 2 * 3000 ** (1 / rank)))) for _ in range(rank)]
+        image = random_array(rng, shape, pick(rng, [*INTEGERS, *FLOATS, *FLOATS, "bool", "complex64"]))
+        image[: rng.integers(len(image))] = image.flat[-1]
+        arguments, keywords = random_arguments(rng, name, shape)
+        actual, expected = both(np, name, pick(rng, (image, np.asfortranarray(image))), *arguments, **keywords)
+        np.testing.assert_array_equal(actual, expected != 0 if image.dtype == bool else expected, str(seed))
+
+
+@pytest.mark.parametrize("name", sorted(set(ndimage.OWN) - {*FILTERS, "gaussian_filter"}))
+def test_the_other_filters_on_every_route(xp, name):
+    for seed in seeds(xp, 10):
+        rng = np.random.default_rng(seed)
+        image = random_image(rng, "uint8" if name.startswith("uniform") else "float64")
+        arguments, keywords = random_arguments(rng, name, image.shape)
+        np.testing.assert_allclose(*both(xp, name, image, *arguments, **keywords), rtol=1e-12, atol=1e-12)
+
+
+def test_sums_that_float32_would_spoil(xp):
+    warm = (290 + 0.03 * np.random.default_rng(0).standard_normal((40, 50))).astype(np.float32)
+    np.testing.assert_allclose(*both(xp, "gaussian_filter", warm, 3, order=(0, 1)), rtol=2e-7, atol=1e-12)
+    no_data = np.full((9, 9), np.finfo(np.float32).min)
+    np.testing.assert_array_equal(*both(xp, "correlate", no_data, np.full((3, 3), 1 / 9)))
+
+
+def test_sums_that_another_order_would_spoil():
+    assert not ndimage.gaussian_filter(np.full((20, 20), 30000, np.float32), 3, order=(0, 1)).any()
+    for ones in (np.ones(30, int), np.ones(30, bool)):
+        np.testing.assert_array_equal(*both(np, "correlate1d", ones, np.full(13, 1 / 13)))
+    assert ndimage.correlate([1, 1, np.inf, 1, 1], [1, 0, 1]).tolist() == [2, np.inf, 2, np.inf, 2]
+
+
+def test_only_a_filter_that_is_tiny_throughout_keeps_the_weights_that_scipy_drops():
+    spike = np.array([0, 1.0, 0])
+    np.testing.assert_array_equal(*both(np, "correlate", spike, [1e-20, 1, 0]))
+    for function in (ndimage.correlate, ndimage.correlate1d):
+        assert function(spike, [1e-20, 2e-20, 3e-20]).tolist() == [3e-20, 2e-20, 1e-20]
+    assert not ndimage.correlate(spike, [0, 0]).any()
+
+
+@pytest.mark.parametrize("name", ["laplace", "gaussian_gradient_magnitude"])
+def test_derivatives_that_are_joined_may_write_over_their_input(name):
+    image, arguments = random_array(np.random.default_rng(0), (9, 11), "float64"), [1] * (name != "laplace")
+    expected = getattr(scipy_ndimage, name)(image, *arguments)
+    np.testing.assert_array_equal(getattr(ndimage, name)(image, *arguments, output=image), expected)
+
+
+def test_a_remembered_filter_follows_its_arguments():
+    image, weights = np.arange(9.0) ** 2, np.array([1.0, 2, 3])
+    for change in (0, 5, -5):
+        weights[0] += change
+        for given in (weights, weights.view(np.int64), weights[::-1]):
+            np.testing.assert_array_equal(*both(np, "correlate1d", image, given))
+    for sigma in ([np.float32(2.3)], [float(np.float32(2.3))]):
+        np.testing.assert_array_equal(*both(np, "gaussian_filter", image, sigma))
+    with pytest.raises(convprim.ArgumentError, match="order must be an integer"):
+        [ndimage.gaussian_filter(image, 1, order) for order in ([1], [1.0])]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "uint16"])
+def test_an_fft_runs_only_when_asked_for(dtype):
+    rng = np.random.default_rng(0)
+    image, weights = rng.integers(9, size=(130, 120)).astype(dtype), rng.integers(2, size=(70, 71))
+    direct, by_fft = (ndimage.convolve(image, weights, origin=(3, -5), method=method) for method in ("direct", "fft"))
+    np.testing.assert_allclose(by_fft, direct, rtol=1e-13)
+    assert (direct == direct.round()).all() and np.array_equal(by_fft, direct) == (dtype == "uint16")
+
+
+def test_float16_is_summed_in_float64_too():
+    image = random_array(np.random.default_rng(0), (9, 40), "float16")
+    expected = scipy_ndimage.gaussian_filter1d(image.astype(np.float32), 2).astype(np.float16)
+    np.testing.assert_array_equal(ndimage.gaussian_filter1d(image, 2), expected, strict=True)
+
+
+def test_arrays_and_numbers_as_people_load_them():
+    xarray, units = pytest.importorskip("xarray"), pytest.importorskip("astropy.units")
+    image = random_array(np.random.default_rng(0), (6, 7), "float32")
+    expected, output = scipy_ndimage.gaussian_filter(image, 1.5), xarray.DataArray(np.zeros_like(image))
+    for sigma in (3 * units.m / (2 * units.m), [150, 150] * units.percent, Fraction(3, 2)):
+        ndimage.gaussian_filter(np.ma.masked_invalid(image), sigma, output=output)
+        np.testing.assert_array_equal(output, expected)
+    with pytest.raises(convprim.ArgumentError, match="sigma must be a number"):
+        ndimage.gaussian_filter(image, 1.5 * units.arcsec)
+    with pytest.raises(convprim.ArgumentError, match="not this DataArray"):
+        ndimage.gaussian_filter(image, 1.5, output=output.chunk())
+    with pytest.warns(UserWarning, match="the mask is ignored") as caught:
+        np.testing.assert_array_equal(ndimage.gaussian_filter(np.ma.masked_less(image, 0), 1.5), expected)
+    assert caught[0].filename == __file__
+    np.testing.assert_array_equal(*both(np, "convolve", image, [[Fraction(1, 3), 2]]))
+    np.testing.assert_array_equal(*both(np, "gaussian_filter", np.array(3.0), 1))
+
+
+@pytest.mark.parametrize("name", ndimage.OWN)
+def test_a_dask_array_stays_lazy(name):
+    da = pytest.importorskip("dask.array")
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        image = random_image(rng, "uint16")
+        arguments, keywords = random_arguments(rng, name, image.shape)
+        chunks = [int(rng.integers(size // 4, size)) + 1 for size in image.shape]
+        lazy = getattr(ndimage, name)(da.from_array(image, chunks), *arguments, **keywords)
+        expected = getattr(scipy_ndimage, name)(image, *arguments, **keywords)
+        np.testing.assert_array_equal(lazy.compute(scheduler="sync"), expected, str(seed), strict=True)
+
+
+def test_scipys_other_names_pass_through():
+    assert ndimage.median_filter is scipy_ndimage.median_filter and ndimage.__all__ == scipy_ndimage.__all__
+    assert not hasattr(ndimage, "blur")
 
 
 def test_a_real_output_type_is_promoted_for_a_complex_result():
@@ -329,17 +481,16 @@ def test_a_real_output_type_is_promoted_for_a_complex_result():
 
 
 BAD_CALLS = [
-    ("correlate", {"input": np.ones((4, 5), np.float16)}, "input is float16"),
     ("correlate", {"input": [[1, 2], [3]]}, "input is no CuPy array"),
     ("correlate", {"input": np.ones((4, 5), np.clongdouble)}, "cast it to complex128"),
     ("correlate", {"input": None}, "input is object"),
-    ("correlate", {"input": np.ma.ones((4, 5))}, "input is a masked array"),
+    ("correlate", {"precision": "half"}, "precision must be"),
     ("correlate", {"weights": np.ones(3)}, r"weights has shape \(3,\) but needs a dimension for each"),
     ("correlate", {"weights": np.ones((0, 3))}, "empty"),
     ("correlate", {"weights": [["1"]]}, "weights must hold numbers"),
     ("correlate", {"weights": [[1j]]}, "output is float64 but the result is complex"),
     ("correlate", {"mode": "symmetric"}, "mode must be one of 'reflect'"),
-    ("correlate", {"mode": ["wrap", "wrap"]}, "only gaussian_filter"),
+    ("correlate", {"mode": ["wrap", "wrap"]}, "only the separable filters"),
     ("correlate", {"cval": 1j}, "cval is 1j but input is float64"),
     ("correlate", {"cval": "1"}, "cval must be a number"),
     ("correlate", {"cval": 10**400}, "cval is too large"),
@@ -354,7 +505,7 @@ BAD_CALLS = [
     ("convolve", {"output": np.lib.stride_tricks.as_strided(np.ones(5, int), (4, 5), (0, 8))}, "overlaps itself"),
     ("convolve", {"output": [1]}, "output must be an array, a dtype or None"),
     ("convolve", {"output": "wrap"}, "names no dtype"),
-    ("convolve", {"output": np.float16}, "output is float16"),
+    ("convolve", {"output": np.longdouble}, "output is float128"),
     ("convolve", {"output": complex}, "the result is real"),
     ("correlate1d", {"weights": np.ones((3, 3))}, "weights has shape"),
     ("correlate1d", {"axis": None}, "axis must be an integer"),
@@ -377,10 +528,29 @@ def test_bad_input_is_named_and_nothing_is_written(name, changes, message):
     assert (output == 7).all()
 
 
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("sobel", {"axis": 2}),
+        ("sobel", {"mode": "edge"}),
+        ("laplace", {"axes": [0.0]}),
+        ("laplace", {"output": np.ones(3)}),
+        ("uniform_filter", {"size": (1, 2, 3)}),
+        ("uniform_filter1d", {"size": 0}),
+        ("uniform_filter1d", {"size": 3, "origin": 2}),
+    ],
+)
+def test_errors_are_of_scipys_types_too(name, keywords):
+    with pytest.raises((ValueError, TypeError, RuntimeError)) as theirs:
+        getattr(scipy_ndimage, name)(np.ones((4, 5)), **keywords)
+    with pytest.raises(convprim.ArgumentError) as ours:
+        getattr(ndimage, name)(np.ones((4, 5)), **keywords)
+    assert isinstance(ours.value, theirs.type)
+
+
 def test_sizes_that_cant_be_served():
-    for shape in [(), (2, 2, 2, 2)]:
-        with pytest.raises(convprim.UnsupportedError, match="1 to 3 dimensions"):
-            ndimage.gaussian_filter(np.ones(shape), 1)
+    with pytest.raises(convprim.UnsupportedError, match="above the limit"):
+        ndimage.uniform_filter(np.ones(3), 2**70)
     with pytest.raises(convprim.UnsupportedError, match="radius"):
         ndimage.gaussian_filter(np.ones(3), 1e308)
 

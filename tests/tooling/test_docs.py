@@ -15,7 +15,9 @@ MODULES = {
     "convprim": "numpy",
     "convprim.post": "numpy",
     "convprim.testing": "numpy",
+    "convprim.interop": "scipy",
     "convprim.interop.ndimage": "numpy",
+    "convprim.interop.signal": "scipy",
     "convprim.interop.torch": "torch",
     "convprim.interop.dask": "dask",
 }
@@ -53,7 +55,11 @@ def public_callables(module):
     """Its functions and classes, and the classes' methods, by name."""
     pytest.importorskip(MODULES[module])
     module = importlib.import_module(module)
-    found = {name: getattr(module, name) for name in module.__all__ if callable(getattr(module, name))}
+    found = {
+        name: getattr(module, name)
+        for name in getattr(module, "OWN", module.__all__)
+        if callable(getattr(module, name))
+    }
     for name, kind in list(found.items()):
         if inspect.isclass(kind):
             methods = inspect.getmembers(kind, inspect.isfunction)

@@ -56,6 +56,16 @@ def test_the_graph_replays():
     assert done.stdout.startswith("Captured cuda:") and done.stdout.count("matches the reference") == 3
 
 
+def test_the_deconvolution_agrees_and_is_drawn(tmp_path):
+    image = pytest.importorskip("skimage.io")
+    options = ("--shape", "24", "64", "64", "--iterations", "5", "--picture", str(tmp_path / "stack.png"))
+    done = run_example(ROOT / "examples/deconvolve_stack.py", *options)
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout.split()[-1]) < 1e-4
+    truth, blurred, restored = (panel.astype(float) for panel in np.hsplit(image.imread(tmp_path / "stack.png"), 3))
+    assert np.linalg.norm(restored - truth) < np.linalg.norm(blurred - truth)
+
+
 def test_the_captured_filter_is_an_unsharp_mask():
     example = runpy.run_path(str(GRAPH))
     volume, blur = random(*example["SHAPE"]), example["BLUR"]

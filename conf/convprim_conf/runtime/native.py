@@ -29,6 +29,11 @@ class NativeKernel(Kernel):
 
     def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
         plan, _tables = self._plan_for(quant, scratch, stream)
+        packed = isinstance(arguments[WEIGHTS], Block)
+        self.check(self._execute(plan, *self._arrays(arguments), packed, scratch, 0, stream))
+
+    def _arrays(self, arguments: Sequence[Argument]) -> tuple[list[Any], list[Any]]:
+        """Each slot's `cp_access`, and its address."""
         data: list[Any] = []
         access: list[Any] = []
         for slot, argument in zip(self._problem.slots, arguments, strict=True):
@@ -39,7 +44,7 @@ class NativeKernel(Kernel):
                 is_packed = isinstance(argument, Block)
                 data.append(argument.pointer if isinstance(argument, Block) else ffi.NULL)
                 access.append({} if is_packed else {"value": argument})
-        self.check(self._execute(plan, access, data, isinstance(arguments[WEIGHTS], Block), scratch, 0, stream))
+        return access, data
 
     def _weights_arguments(self, weights: View) -> tuple[Any, list[Any]]:
         return ffi.cast("void*", weights.address), [_access(self._problem.slots[WEIGHTS], weights)]

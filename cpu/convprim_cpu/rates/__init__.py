@@ -61,6 +61,15 @@ class Rates(NamedTuple):
     gemm_value_seconds: float = 0.5e-9  # a layer with one output, for each value that is copied
     gemm_run_seconds: float = 6e-9  # the same with few channels, for each run that im2col copies
 
+    # Of `cpu:fft`: NumPy's rfft for each point and each doubling of the length, on many float32 lines and on one line.
+    fft_level_cycles: float = 0.5
+    fft_lone_level_cycles: float = 1.15
+    fft_distant_slowdown: float = 1.35  # the same on lines that outgrow L2
+    fft_point_cycles: float = 0.6  # a copy of a block, or a product of spectra, for each four bytes
+    fft_task_seconds: float = 60e-6  # a tiny problem
+    fft_block_seconds: float = 15e-6  # the same in a batch, for each sample
+    fft_thread_seconds: float = 300e-6  # the least work for each thread at which two beat one
+
     def useful_threads(self, cpu: Cpu, seconds: float) -> int:
         """How many threads `seconds` of one core's work can repay for waking."""
         return max(1, min(cpu.threads, int(seconds / self.waking_seconds)))

@@ -17,6 +17,15 @@ static void run(const cp_cpu_plan& plan, const Call& call) {
   table(plan.kernel).run(plan.kernel_conf, call);
 }
 
+template <class Work>
+static cp_status interruptibly(const Work& work) try {
+  const SignalWatch watch;
+  work();
+  return CP_OK;
+} catch (const Interrupted&) {
+  return CP_INTERRUPTED;
+}
+
 const char* cp_cpu_best_isa() {
 #if defined(__x86_64__)
   // Every processor with AVX2 has F16C.
@@ -53,13 +62,14 @@ cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void*
                          int64_t scratch_bytes, uintptr_t) {
   const Call call(plan->problem, data, access, packed, scratch);
   if (!access && !call.dense_arrays_are_sound(1, scratch_bytes)) return CP_NEEDS_CHECKS;
-  try {
-    const SignalWatch watch;
-    run(*plan, call);
-  } catch (const Interrupted&) {
-    return CP_INTERRUPTED;
-  }
-  return CP_OK;
+  return interruptibly([&] { run(*plan, call); });
+}
+
+cp_status cp_cpu_run(const void* kernel, void* job) {
+  return interruptibly([&] {
+    const DefaultFloatMode mode;
+    reinterpret_cast<void (*)(void*, int)>(const_cast<void*>(kernel))(job, cp_cpu_get_threads());
+  });
 }
 
 const char* cp_cpu_enter(const cp_entry_point* entry, void* const* arrays, void* scratch, uintptr_t threads) {

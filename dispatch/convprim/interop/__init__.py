@@ -3,7 +3,10 @@
 import importlib
 from types import ModuleType
 
-_ADAPTERS = ("dask", "ndimage", "torch")
+from convprim.interop.scipy._patching import patch_scipy
+
+__all__ = ["patch_scipy"]
+_ADAPTERS = ("dask", "ndimage", "signal", "torch")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,10 +1,10 @@
-"""The linear filters of scipy.ndimage, for NumPy and CuPy arrays of 1 to 3 dimensions. SciPy is not needed.
+"""scipy.ndimage, with our linear filters for NumPy, CuPy and Dask arrays. Only its other functions need SciPy.
 
-The signatures are SciPy's. docs/from-scipy.md lists where the results differ, as they do around a NaN.
+The signatures are SciPy's, and so are the numbers. docs/from-scipy.md lists the differences.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from convprim.interop._docstrings import documented
@@ -12,13 +12,30 @@ from convprim.interop.scipy import _arguments as arguments
 from convprim.interop.scipy import _arrays as arrays
 from convprim.interop.scipy import _filter as filtering
 from convprim.interop.scipy import _gaussian as gaussian
-from convprim.interop.scipy._borders import Border, Padding
+from convprim.interop.scipy import _lazy as lazy
+from convprim.interop.scipy import _plans as plans
+from convprim.interop.scipy._passes import Filter, remembered
+from convprim.interop.scipy._patching import passing_through
 
-__all__ = ["convolve", "convolve1d", "correlate", "correlate1d", "gaussian_filter"]
+OWN = (
+    "convolve",
+    "convolve1d",
+    "correlate",
+    "correlate1d",
+    "gaussian_filter",
+    "gaussian_filter1d",
+    "gaussian_gradient_magnitude",
+    "gaussian_laplace",
+    "laplace",
+    "prewitt",
+    "sobel",
+    "uniform_filter",
+    "uniform_filter1d",
+)
+__getattr__ = passing_through("ndimage", OWN)
 
-_PLAIN_TYPES = {str, float, int, type(None)}
 _MEANINGS = {
-    "input": "A NumPy or CuPy array of 1 to 3 dimensions.",
+    "input": "A NumPy or Dask array, or a CuPy array of 1 to 3 dimensions.",
     "weights": "The filter: an array with one dimension for each filtered axis.",
     "axis": "The axis to filter.",
     "axes": "The axes to filter; by default all.",
@@ -30,6 +47,10 @@ _MEANINGS = {
     "order": "Which derivative of the Gaussian, where 0 is itself: an int, or one for each filtered axis.",
     "truncate": "How many sigmas the filter reaches each way.",
     "radius": "How many elements it reaches each way, in place of `truncate`: an int, or one for each filtered axis.",
+    "size": "The length of the window: an int, or one for each filtered axis.",
+    "precision": 'Sums run in float64, as SciPy\'s do. "single" permits quicker float32 sums for a float32 result.',
+    "method": '"auto" and "fft" permit an FFT for a large filter. It spreads NaNs and rounding errors.',
+    "kwargs": "`truncate` and `radius`, as in `gaussian_filter`.",
 }
 _example = functools.partial(documented, _MEANINGS, "from convprim.interop import ndimage")
 
@@ -44,9 +65,11 @@ def correlate(
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
+    precision: str = "double",
+    method: str = "direct",
 ) -> Any:
     """Cross-correlates over `axes`, by default all. Complex weights are conjugated."""
-    return _filter(input, weights, output, mode, cval, origin, axes, flip=False)
+    return _run(input, output, precision, plans.correlation, "window", 0, weights, mode, cval, origin, axes, method)
 
 
 @_example("ndimage.convolve([[1, 2], [4, 8]], [[1, 10]]).tolist()", "[[12, 22], [48, 88]]")
@@ -59,9 +82,11 @@ def convolve(
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
+    precision: str = "double",
+    method: str = "direct",
 ) -> Any:
     """Convolves over `axes`, by default all."""
-    return _filter(input, weights, output, mode, cval, origin, axes, flip=True)
+    return _run(input, output, precision, plans.correlation, "window", 1, weights, mode, cval, origin, axes, method)
 
 
 @_example("ndimage.correlate1d([1, 2, 4, 8], [-1, 0, 1])", "array([1, 3, 6, 4])")
@@ -73,9 +98,12 @@ def correlate1d(
     mode: str = "reflect",
     cval: complex = 0.0,
     origin: int = 0,
+    *,
+    precision: str = "double",
+    method: str = "direct",
 ) -> Any:
     """Cross-correlates along one axis. Complex weights are conjugated."""
-    return _filter(input, weights, output, mode, cval, origin, arguments.integer("axis", axis), flip=False)
+    return _run(input, output, precision, plans.correlation, "line", 0, weights, mode, cval, origin, axis, method)
 
 
 @_example("ndimage.convolve1d([1, 2, 4, 8], [1, 0, -1])", "array([1, 3, 6, 4])")
@@ -87,9 +115,32 @@ def convolve1d(
     mode: str = "reflect",
     cval: complex = 0.0,
     origin: int = 0,
+    *,
+    precision: str = "double",
+    method: str = "direct",
 ) -> Any:
     """Convolves along one axis."""
-    return _filter(input, weights, output, mode, cval, origin, arguments.integer("axis", axis), flip=True)
+    return _run(input, output, precision, plans.correlation, "line", 1, weights, mode, cval, origin, axis, method)
+
+
+@_example("ndimage.gaussian_filter1d([0.0, 1, 2, 3, 4], 0.5, order=1).round(1)", "array([0.4, 0.9, 0.9, 0.9, 0.4])")
+def gaussian_filter1d(
+    input: Any,
+    sigma: float,
+    axis: int = -1,
+    order: int = 0,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: complex = 0.0,
+    truncate: float = 4.0,
+    *,
+    radius: int | None = None,
+    precision: str = "double",
+) -> Any:
+    """Convolves one axis with a Gaussian."""
+    return _run(
+        input, output, precision, gaussian.smoothing, [axis], [sigma], [order], [mode], cval, truncate, [radius]
+    )
 
 
 @_example("ndimage.gaussian_filter([0.0, 0, 1, 0, 0], sigma=1).round(2)", "array([0.06, 0.24, 0.4 , 0.24, 0.06])")
@@ -104,44 +155,123 @@ def gaussian_filter(
     *,
     radius: int | Sequence[int | None] | None = None,
     axes: int | Sequence[int] | None = None,
+    precision: str = "double",
 ) -> Any:
     """Convolves each axis in turn with a Gaussian, rounding to the output's type each time. `mode` may go by axis."""
-    image = arrays.as_image(input)
-    filtered = arguments.axes(axes, image.ndim)
-    passes = gaussian.plan(filtered, sigma, order, mode, arguments.cval(cval, image.dtype), truncate, radius)
+    return _run(input, output, precision, gaussian.smoothing, axes, sigma, order, mode, cval, truncate, radius)
+
+
+@_example("ndimage.gaussian_laplace([0.0, 0, 1, 0, 0], 1).round(1)", "array([ 0.2,  0. , -0.4,  0. ,  0.2])")
+def gaussian_laplace(
+    input: Any,
+    sigma: float | Sequence[float],
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: complex = 0.0,
+    *,
+    axes: int | Sequence[int] | None = None,
+    precision: str = "double",
+    **kwargs: Any,
+) -> Any:
+    """Adds the second Gaussian derivatives along `axes`."""
+    return _run(input, output, precision, gaussian.derivatives, 2, sigma, mode, cval, axes, *gaussian.reach(**kwargs))
+
+
+@_example("ndimage.gaussian_gradient_magnitude([0.0, 0, 1, 0, 0], 1).round(1)", "array([0.1, 0.2, 0. , 0.2, 0.1])")
+def gaussian_gradient_magnitude(
+    input: Any,
+    sigma: float | Sequence[float],
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: complex = 0.0,
+    *,
+    axes: int | Sequence[int] | None = None,
+    precision: str = "double",
+    **kwargs: Any,
+) -> Any:
+    """The length of the vector of first Gaussian derivatives along `axes`."""
+    return _run(input, output, precision, gaussian.derivatives, 1, sigma, mode, cval, axes, *gaussian.reach(**kwargs))
+
+
+@_example("ndimage.uniform_filter1d([3, 0, 6, 9], 3)", "array([2, 3, 5, 8])")
+def uniform_filter1d(
+    input: Any,
+    size: int,
+    axis: int = -1,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: complex = 0.0,
+    origin: int = 0,
+) -> Any:
+    """The mean of a window along one axis."""
+    return _run(input, output, "double", plans.mean_along, axis, size, mode, cval, origin)
+
+
+@_example("ndimage.uniform_filter([[9, 0], [0, 0]]).tolist()", "[[4, 2], [2, 1]]")
+def uniform_filter(
+    input: Any,
+    size: int | Sequence[int] = 3,
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: complex = 0.0,
+    origin: int | Sequence[int] = 0,
+    *,
+    axes: int | Sequence[int] | None = None,
+) -> Any:
+    """Takes the mean along each axis in turn, rounding to the output's type each time. `mode` may go by axis."""
+    return _run(input, output, "double", plans.means, axes, size, mode, cval, origin)
+
+
+@_example("ndimage.sobel([[0, 0], [0, 3]]).tolist()", "[[3, 3], [9, 9]]")
+def sobel(
+    input: Any,
+    axis: int = -1,
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: complex = 0.0,
+    *,
+    precision: str = "double",
+) -> Any:
+    """Correlates `axis` with (-1, 0, 1), and then each other axis with (1, 2, 1)."""
+    return _run(input, output, precision, plans.edges, 2, axis, mode, cval)
+
+
+@_example("ndimage.prewitt([[0, 0], [0, 3]]).tolist()", "[[3, 3], [6, 6]]")
+def prewitt(
+    input: Any,
+    axis: int = -1,
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: complex = 0.0,
+    *,
+    precision: str = "double",
+) -> Any:
+    """Correlates `axis` with (-1, 0, 1), and then each other axis with (1, 1, 1)."""
+    return _run(input, output, precision, plans.edges, 1, axis, mode, cval)
+
+
+@_example("ndimage.laplace([0, 0, 1, 0])", "array([ 0,  1, -2,  1])")
+def laplace(
+    input: Any,
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: complex = 0.0,
+    *,
+    axes: int | Sequence[int] | None = None,
+    precision: str = "double",
+) -> Any:
+    """Adds the correlations of each of `axes` with (1, -2, 1)."""
+    return _run(input, output, precision, plans.laplacian, axes, mode, cval)
+
+
+def _run(input: Any, output: Any, precision: Any, planner: Callable[..., Filter], *settings: Any) -> Any:
+    image, precision = arrays.as_image(input, output), arguments.choice("precision", precision, ("double", "single"))
     with arrays.on_device_of(image):
-        result = arrays.as_output(output, image, is_complex=image.dtype.kind == "c")
+        plan = remembered(planner, image, settings)
+        is_complex = plan.is_complex or image.dtype.kind == "c"
+        if arrays.is_lazy(image):
+            return lazy.filtered(image, plan, arrays.result_type(output, image, is_complex), precision)
+        result = arrays.as_output(output, image, is_complex)
         if image.size:
-            gaussian.apply(image, passes, result)
+            filtering.apply(image, plan, result, precision)
     return result
-
-
-def _filter(input: Any, weights: Any, output: Any, mode: Any, cval: Any, origin: Any, axes: Any, *, flip: bool) -> Any:
-    image = arrays.as_image(input)
-    weights = arrays.as_weights(weights, image)
-    is_plain = _PLAIN_TYPES.issuperset((type(mode), type(cval), type(origin), type(axes)))
-    taps, padding, border = (_remembered_window if is_plain else _window)(
-        image.ndim, image.dtype, weights.shape, mode, cval, origin, axes, flip
-    )
-    with arrays.on_device_of(image):
-        if weights.shape != taps:
-            weights = weights.reshape(taps)
-        result = arrays.as_output(output, image, is_complex="c" in (image.dtype.kind, weights.dtype.kind))
-        if weights.dtype.kind == "c" and not flip:
-            weights = weights.conj()
-        if image.size:
-            filtering.apply(image, filtering.Window(weights, padding, flip), border, result)
-    return result
-
-
-def _window(
-    ndim: int, dtype: Any, weights_shape: tuple[int, ...], mode: Any, cval: Any, origin: Any, axes: Any, flip: bool
-) -> tuple[tuple[int, ...], Padding, Border]:
-    filtered = arguments.axes(axes, ndim)
-    border = Border(arguments.mode(mode), arguments.cval(cval, dtype))
-    taps = arguments.taps(weights_shape, filtered, ndim)
-    return taps, arguments.padding(origin, filtered, taps, flip), border
-
-
-# On a GPU, these checks would take longer than filtering a small volume.
-_remembered_window = functools.lru_cache(maxsize=64, typed=True)(_window)

@@ -60,6 +60,12 @@ def conv(
     if not isinstance(operands, Mapping | None):
         raise ArgumentError(f"operands must be a dict from name to array, not a {type(operands).__name__}")
 
+    if (
+        src.dtype.kind in "biu"
+        and (wide := _spec("weights", weights).dtype).kind == "f"
+        and np.can_cast(src.dtype, wide)
+    ):
+        src = src.astype(wide)  # exactly, and a chunk at a time
     specs = _spec("src", src), _spec("weights", weights), None if bias is None else _spec("bias", bias)
     whole = ConvDesc(*specs, **options | _UNPLANNED)
     options = copy.deepcopy(options)  # the caller may change a list before the graph runs

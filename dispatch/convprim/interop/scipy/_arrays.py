@@ -1,23 +1,29 @@
 """Checks the arrays that scipy.ndimage's functions take. It never imports CuPy."""
 
 import contextlib
+import numbers
 import sys
-import warnings
 from typing import Any
 
 import numpy as np
 
-from convprim import ArgumentError, UnsupportedError
+from convprim import ArgumentError
+from convprim.interop.scipy._errors import RuntimeArgumentError, TypeArgumentError, warn
 
-MAX_DIMENSIONS = 3
-_FLOAT_CODES = "fdFD"
+_TYPE_LETTERS = "?bBhHiIlLqQefdFD"
 _NO_SWITCH = contextlib.nullcontext()
-_TYPES = "bool, an integer type, float32, float64, complex64 or complex128"
+_TYPES = "bool, an integer type, float16 to float64, complex64 or complex128"
 
 
 def library_of(array: Any) -> Any:
+    if type(array) is np.ndarray:
+        return np
     cupy = sys.modules.get("cupy")
     return cupy if isinstance(array, getattr(cupy, "ndarray", ())) else np
+
+
+def is_lazy(array: Any) -> bool:
+    return type(array) is not np.ndarray and isinstance(array, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
 def on_device_of(array: Any) -> Any:
@@ -26,81 +32,90 @@ def on_device_of(array: Any) -> Any:
     return _NO_SWITCH if xp is np or array.data.device_id == xp.cuda.runtime.getDevice() else array.device
 
 
-def as_image(value: Any) -> Any:
-    image = _as_array("input", value)
-    if not _is_image_type(image.dtype):
+def as_image(value: Any, output: Any) -> Any:
+    """A Dask array stays lazy, unless there is an array to write."""
+    image = value if is_lazy(value) and names_type(output) else as_array("input", value)
+    if image.dtype.char not in _TYPE_LETTERS:
         # An array of objects may hold complex numbers.
         target = {"c": "complex128", "O": "the one that holds its values"}.get(image.dtype.kind, "float32 or float64")
-        raise ArgumentError(f"input is {image.dtype} but must be {_TYPES}; cast it to {target}")
-    if not 1 <= image.ndim <= MAX_DIMENSIONS:
-        raise UnsupportedError(f"input has shape {image.shape} but must have 1 to {MAX_DIMENSIONS} dimensions")
+        raise RuntimeArgumentError(f"input is {image.dtype} but must be {_TYPES}; cast it to {target}")
     return image
 
 
 def as_weights(value: Any, image: Any) -> Any:
-    weights = _as_array("weights", value)
-    if library_of(weights) is not np:
+    """Those on the host are copied, since a filter is remembered, or waits in a Dask graph."""
+    weights = as_array("weights", value)
+    if library_of(weights) is np:
+        weights = weights.copy()
+    else:
         _check_device("weights", weights, image)
-    if not np.can_cast(weights.dtype, np.clongdouble):
-        raise ArgumentError(f"weights must hold numbers, not {weights.dtype}")
+    if weights.dtype.kind == "O" and all(isinstance(one, numbers.Number) for one in weights.flat):
+        return weights.astype(complex if any(map(np.iscomplexobj, weights.flat)) else float)
+    if weights.dtype.kind not in "biufc" and not np.can_cast(weights.dtype, np.clongdouble):
+        raise TypeArgumentError(f"weights must hold numbers, not {weights.dtype}")
     return weights
 
 
-def as_output(output: Any, image: Any, *, is_complex: bool) -> Any:
+def names_type(output: Any) -> bool:
+    return output is None or isinstance(output, (type, np.dtype, str))
+
+
+def result_type(output: Any, image: Any, is_complex: bool) -> np.dtype[Any]:
+    if output is None:
+        dtype: np.dtype[Any] = image.dtype if image.dtype.isnative else image.dtype.newbyteorder("=")
+        return np.promote_types(dtype, np.complex64) if is_complex else dtype
+    try:
+        dtype = np.dtype(output)
+    except (TypeError, ValueError):
+        raise TypeArgumentError(f"output is {output!r}, which names no dtype") from None
+    if is_complex and dtype.kind in "biuf" and not isinstance(output, str):  # SciPy promotes types, but not their names
+        dtype = np.promote_types(dtype, np.complex64)
+        warn(f"promoting specified output dtype to complex: the result is complex, so output is promoted to {dtype}")
+    _check_output_type(dtype, is_complex)
+    return dtype
+
+
+def as_output(output: Any, image: Any, is_complex: bool) -> Any:
     """The array for the result. `output` is that array, or its type, or None."""
     xp = library_of(image)
-    if output is None:
-        dtype = np.promote_types(image.dtype, np.complex64) if is_complex else image.dtype.newbyteorder("=")
-        return xp.empty(image.shape, dtype)
-    if isinstance(output, type | np.dtype | str):
-        return xp.empty(image.shape, _requested_type(output, is_complex))
-    if not isinstance(output, library_of(output).ndarray):
-        raise ArgumentError(f"output must be an array, a dtype or None, not a {type(output).__name__}")
-    array = _as_array("output", output)
+    if names_type(output):
+        return xp.empty(image.shape, result_type(output, image, is_complex))
+    array = as_array("output", output)
+    # A list or a lazy array gives a new array each time, and the result would never reach it.
+    if array is not output and array.size and not np.may_share_memory(array, np.asarray(output)):
+        raise RuntimeArgumentError(f"output must be an array, a dtype or None, not this {type(output).__name__}")
     _check_device("output", array, image)
     _check_output_type(array.dtype, is_complex)
     if array.shape != image.shape:
-        raise ArgumentError(f"output has shape {array.shape} but input has {image.shape}")
+        raise RuntimeArgumentError(f"output has shape {array.shape} but input has {image.shape}")
     if xp is np and not array.flags.writeable:
         raise ArgumentError("output is read-only; pass a writable array")
-    if array.size and any(size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True)):
+    if (
+        0 in array.strides
+        and array.size
+        and any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True))
+    ):
         raise ArgumentError(f"output overlaps itself (strides {array.strides}); pass a copy")
     return array
 
 
-def _as_array(name: str, value: Any) -> Any:
+def as_array(name: str, value: Any) -> Any:
     if type(value) is np.ndarray or library_of(value) is not np:
         return value
-    if isinstance(value, np.ma.MaskedArray):
-        raise ArgumentError(f"{name} is a masked array, and the mask would be ignored; pass its .filled(value)")
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        warn(f"{name} has masked elements, but the mask is ignored, as in SciPy; pass its .filled(value)")
     try:
         return np.asarray(value)
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"{name} is no CuPy array, and NumPy can't make an array of it: {error}") from None
 
 
-def _requested_type(output: Any, is_complex: bool) -> np.dtype[Any]:
-    try:
-        dtype: np.dtype[Any] = np.dtype(output)
-    except (TypeError, ValueError):
-        raise ArgumentError(f"output is {output!r}, which names no dtype") from None
-    if is_complex and dtype.kind in "biuf" and not isinstance(output, str):  # SciPy promotes types, but not their names
-        dtype = np.promote_types(dtype, np.complex64)
-        warnings.warn(f"the result is complex, so output is promoted to {dtype}", stacklevel=_callers_level())
-    _check_output_type(dtype, is_complex)
-    return dtype
-
-
-def _is_image_type(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biu" or dtype.char in _FLOAT_CODES
-
-
 def _check_output_type(dtype: np.dtype[Any], is_complex: bool) -> None:
-    if not _is_image_type(dtype):
-        raise ArgumentError(f"output is {dtype} but must be {_TYPES}")
+    if dtype.char not in _TYPE_LETTERS:
+        raise RuntimeArgumentError(f"output is {dtype} but must be {_TYPES}")
     if is_complex != (dtype.kind == "c"):
         kind = "complex" if is_complex else "real"
-        raise ArgumentError(f"output is {dtype} but the result is {kind}; pass a {kind} output")
+        raise RuntimeArgumentError(f"output is {dtype} but the result is {kind}; pass a {kind} output")
 
 
 def _check_device(name: str, array: Any, image: Any) -> None:
@@ -110,12 +125,4 @@ def _check_device(name: str, array: Any, image: Any) -> None:
 
 
 def _device_of(array: Any) -> str:
-    return "cpu" if isinstance(array, np.ndarray) else f"cuda:{array.data.device_id}"
-
-
-def _callers_level() -> int:
-    """The stacklevel of the first frame outside the adapters, for a warning from the function that asks."""
-    level = 1
-    while sys._getframe(level).f_globals.get("__name__", "").startswith("convprim.interop."):
-        level += 1
-    return level
+    return "cpu" if library_of(array) is np else f"cuda:{array.data.device_id}"

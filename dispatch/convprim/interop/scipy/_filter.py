@@ -1,120 +1,102 @@
-"""Runs one filter over an image as a single-channel convolution."""
+"""Runs a filter: as stencils on the CPU, and as convolutions on a GPU."""
 
-import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import convprim
+from convprim.interop.scipy import _convolution as convolution
 from convprim.interop.scipy._arrays import library_of
-from convprim.interop.scipy._borders import Border, Padding, extended
-from convprim.interop.scipy._casts import store
+from convprim.interop.scipy._passes import Chain, Filter, Pass
 
-SHORT_ROW = 16  # a row below this, such as a pixel's colours, leaves most of a vector idle
-_SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
-_SINGLE_LEAST, _SINGLE_MOST = float(np.finfo(np.float32).smallest_normal), float(np.finfo(np.float32).max)
+LEAST_DENSE_PRODUCTS = 10**6
 
 
-class Window(NamedTuple):
-    weights: Any  # with an axis for each of the image's, on its device or the host
-    padding: Padding
-    flip: bool
-
-
-class Pass(NamedTuple):
-    """A filter along one axis, symmetric about its centre but for the sign."""
-
-    axis: int
-    weights: NDArray[np.float64]  # to correlate with
-    is_odd: bool  # the weights change sign about their centre
-    border: Border
-
-    def window(self, ndim: int) -> Window:
-        taps = tuple(len(self.weights) if axis == self.axis else 1 for axis in range(ndim))
-        return Window(self.weights.reshape(taps), tuple((count // 2,) * 2 for count in taps), flip=False)
-
-
-def apply(image: Any, window: Window, border: Border, output: Any) -> None:
+def apply(image: Any, plan: Filter, output: Any, precision: str) -> None:
     """`output` may share memory with the image or the weights."""
-    if output.dtype.kind == "c":
-        _apply_complex(image, window, border, output)
+    if len(plan.chains) == 1 and not plan.is_magnitude:
+        return _apply_chain(image, plan.chains[0], output, precision)
+    if not plan.chains:
+        output[...] = image
         return
-    dtype = _sum_type(image.dtype, window.weights, border, output.dtype)
-    sums = output if output.dtype == dtype else library_of(image).empty(image.shape, dtype)
-    _sum_windows(image, window, border, sums)
-    if sums is not output:
-        store(sums, output)
+    xp = library_of(image)
+    if _overlap(output, image):
+        image = image.copy()
+    term = xp.empty(image.shape, output.dtype) if plan.chains[1:] else None
+    for number, chain in enumerate(plan.chains):
+        result = term if number else output
+        _apply_chain(image, chain, result, precision)
+        if plan.is_magnitude:
+            xp.multiply(result, result, out=result)
+        if number:
+            xp.add(output, term, out=output)
+    if plan.is_magnitude:  # NumPy would take the root of a byte in float16, which is slow
+        xp.sqrt(output, out=output, casting="unsafe", dtype=np.float32 if output.itemsize == 1 else None)
 
 
-def _apply_complex(image: Any, window: Window, border: Border, output: Any) -> None:
-    """By real parts, since no tuned kernel takes complex numbers."""
-    xp, weights = library_of(image), window.weights
-    is_shared = _overlap(output, image) or _overlap(output, weights)
-    result = xp.empty(image.shape, output.dtype) if is_shared else output
-    real_border, imaginary_border = Border(border.mode, border.value.real), Border(border.mode, border.value.imag)
-    real_window = window._replace(weights=weights.real)
-    apply(image.real, real_window, real_border, result.real)
-    if image.dtype.kind != "c":
-        apply(image, window._replace(weights=weights.imag), real_border, result.imag)
+def _apply_chain(image: Any, chain: Chain, output: Any, precision: str) -> None:
+    if not chain.passes:
+        output[...] = image
+    elif output.dtype.kind == "c":
+        _apply_complex(image, chain, output, precision)
+    elif not _takes_stencils(image) or _suits_fft(image, chain.passes[0]):
+        convolution.apply(image, chain.passes, output, precision)
+    elif precision == "single" and not all(convolution.fits_single(image, step, output) for step in chain.passes):
+        _apply_chain(image, chain, output, "double")
+    elif precision == "single" and _suits_dense_kernels(image, chain.passes[0]):
+        convolution.apply(image, chain.passes, output, precision)
+    elif chain.stencils:
+        convprim.apply_stencils(image, chain.stencils, out=output, precision=precision)
     else:
-        apply(image.imag, real_window, imaginary_border, result.imag)
-        if weights.dtype.kind == "c":
-            imaginary_window, term = window._replace(weights=weights.imag), xp.empty(image.shape, result.real.dtype)
+        output[...] = 0
+
+
+def _suits_fft(image: Any, step: Pass) -> bool:
+    is_large = step.permits_fft and step.weights.size >= convolution.LEAST_FFT_TAPS
+    return bool(is_large and image.ndim <= convolution.MAX_DIMENSIONS)
+
+
+def _suits_dense_kernels(image: Any, step: Pass) -> bool:
+    """They share loads between taps, but need long rows of adjacent values, and cost more to start."""
+    if step.kind != "window" or not 1 <= image.ndim <= convolution.MAX_DIMENSIONS:
+        return False
+    has_rows = image.shape[-1] >= convolution.SHORT_ROW and image.strides[-1] == image.itemsize
+    return bool(has_rows and image.size * step.weights.size >= LEAST_DENSE_PRODUCTS)
+
+
+def _takes_stencils(image: Any) -> bool:
+    return isinstance(image, np.ndarray)
+
+
+def _apply_complex(image: Any, chain: Chain, output: Any, precision: str) -> None:
+    """By real parts. Only a chain of one pass has complex weights."""
+    xp, weights = library_of(image), chain.passes[0].weights
+    is_shared = _overlap(output, image) or (weights is not None and _overlap(output, weights))
+    result = xp.empty(image.shape, output.dtype) if is_shared else output
+
+    def multiply(of_image: str, of_weights: str, product: Any) -> Any:
+        parts = [
+            step._replace(
+                weights=getattr(step.weights, of_weights, None),
+                border=step.border._replace(value=getattr(step.border.value, of_image)),
+            )
+            for step in chain.passes
+        ]
+        _apply_chain(getattr(image, of_image), Chain(parts), product, precision)
+        return product
+
+    multiply("real", "real", result.real)
+    if image.dtype.kind != "c":
+        multiply("real", "imag", result.imag)
+    else:
+        multiply("imag", "real", result.imag)
+        if weights is not None and weights.dtype.kind == "c":
+            term = xp.empty(image.shape, result.real.dtype)
             with np.errstate(invalid="ignore", over="ignore"):
-                apply(image.imag, imaginary_window, imaginary_border, term)
-                xp.subtract(result.real, term, out=result.real)
-                apply(image.real, imaginary_window, real_border, term)
-                xp.add(result.imag, term, out=result.imag)
+                xp.subtract(result.real, multiply("imag", "imag", term), out=result.real)
+                xp.add(result.imag, multiply("real", "imag", term), out=result.imag)
     if is_shared:
         output[...] = result
-
-
-def _sum_type(image: np.dtype[Any], weights: Any, border: Border, output: np.dtype[Any]) -> np.dtype[Any]:
-    """float32 for a float32 result, unless an operand would lose more than a rounding."""
-    if output.char != "f" or not np.can_cast(image, _SINGLE):
-        return _DOUBLE
-    if border.mode == "constant" and border.value and _is_beyond_single(border.value.real):
-        return _DOUBLE
-    if np.can_cast(weights.dtype, _SINGLE):
-        return _SINGLE
-    return _DOUBLE if _is_beyond_single(weights if library_of(weights) is np else weights.get()) else _SINGLE
-
-
-def _is_beyond_single(values: Any) -> bool:
-    sizes = np.abs(np.asarray(values, _DOUBLE))
-    return bool((((sizes > 0) & (sizes < _SINGLE_LEAST)) | ((sizes > _SINGLE_MOST) & (sizes < np.inf))).any())
-
-
-def _sum_windows(image: Any, window: Window, border: Border, sums: Any) -> None:
-    xp, (weights, padding, flip) = library_of(image), window
-    while image.shape[-1] < min(SHORT_ROW, max(image.shape)):
-        order = (image.ndim - 1, *range(image.ndim - 1))
-        image, weights, sums = (array.transpose(order) for array in (image, weights, sums))
-        padding = tuple(padding[axis] for axis in order)
-    weights = xp.asarray(weights, dtype=sums.dtype, order="C")
-    if xp.may_share_memory(sums, weights):
-        weights = weights.copy()
-
-    mode = _padding_mode(image, padding, border) if weights.size > 1 else "zeros"
-    if mode is None:
-        image, padding, mode = extended(image, padding, border, sums.dtype), ((0, 0),) * image.ndim, "zeros"
-    elif image.dtype != sums.dtype or xp.may_share_memory(sums, image):
-        image = image.astype(sums.dtype, order="C")
-
-    if image.ndim == 3 and len(weights) == 1:  # a stack of images is a batch
-        image, weights, sums, padding = image[:, None], weights[None], sums[:, None], padding[1:]
-    else:
-        image, weights, sums = image[None, None], weights[None, None], sums[None, None]
-    convprim.conv(image, weights, out=sums, padding=padding, padding_mode=mode, flip=flip)
-
-
-def _padding_mode(image: Any, padding: Padding, border: Border) -> str | None:
-    """None if the image needs a padded copy: the kernels have no cval, and the GPU's quickest repeats it only once."""
-    if border.mode == "constant":
-        return "zeros" if border.value == 0 else None
-    is_nearby = all(map(operator.lt, map(max, padding), image.shape))
-    return border.mode if is_nearby or library_of(image) is np else None
 
 
 def _overlap(a: Any, b: Any) -> bool:

@@ -8,18 +8,21 @@ from numpy.typing import NDArray
 
 from convprim import ArgumentError, UnsupportedError
 from convprim.interop.scipy import _arguments as arguments
-from convprim.interop.scipy import _filter as filtering
-from convprim.interop.scipy._arrays import library_of
 from convprim.interop.scipy._borders import Border
-from convprim.interop.scipy._casts import store
-from convprim.interop.scipy._filter import Pass
-from convprim.interop.scipy._truncation import sums_to_truncate
+from convprim.interop.scipy._passes import Filter, Pass
 
 NEGLIGIBLE_SIGMA = 1e-15  # SciPy leaves an axis alone up to here
 MAX_RADIUS = 2**30 - 1  # of the longest filter that a descriptor takes
 
 
-def plan(
+def smoothing(
+    image: Any, axes: Any, sigma: Any, order: Any, mode: Any, cval: Any, truncate: Any, radius: Any
+) -> Filter:
+    filtered, cval = arguments.axes(axes, image.ndim), arguments.cval(cval, image.dtype)
+    return Filter.of(_passes(filtered, sigma, order, mode, cval, truncate, radius))
+
+
+def _passes(
     filtered: tuple[int, ...], sigmas: Any, orders: Any, modes: Any, cval: complex, truncate: Any, radii: Any
 ) -> list[Pass]:
     settings = {"sigma": sigmas, "order": orders, "mode": modes, "radius": radii}
@@ -32,8 +35,30 @@ def plan(
             radius = _radius(given_radius, sigma, truncate)
             # SciPy squares a float32 sigma in float32, which shows in a float64 result.
             variance = given_sigma * given_sigma if isinstance(given_sigma, np.float32) else sigma * sigma
-            passes.append(Pass(axis, _weights(variance, order, radius), order % 2 == 1, border))
+            passes.append(Pass("gaussian", _weights(variance, order, radius), (axis,), ((radius, radius),), border))
     return passes
+
+
+def derivatives(
+    image: Any, order: int, sigma: Any, mode: Any, cval: Any, axes: Any, truncate: Any, radius: Any
+) -> Filter:
+    """A chain for the derivative along each of `axes`. As in SciPy, a mode goes with a chain, and not with a pass."""
+    filtered, every = arguments.axes(axes, image.ndim), tuple(range(image.ndim))
+    # SciPy's gradient smooths the other axes too, and its Laplacian doesn't.
+    if order == 2 and len(filtered) < image.ndim:
+        given = dict(zip(filtered, arguments.per_axis("sigma", sigma, filtered), strict=True))
+        sigma = [given.get(axis, 0) for axis in every]
+    cval, modes = arguments.cval(cval, image.dtype), arguments.per_axis("mode", mode, filtered)
+    chains = [
+        _passes(every, sigma, [order * (axis == own) for axis in every], own_mode, cval, truncate, radius)
+        for own, own_mode in zip(filtered, modes, strict=True)
+    ]
+    return Filter.of(*chains, is_magnitude=order == 1)
+
+
+def reach(*, truncate: Any = 4.0, radius: Any = None) -> tuple[Any, Any]:
+    """From the keywords that SciPy's derivatives pass on."""
+    return truncate, radius
 
 
 def _radius(radius: Any, sigma: float, truncate: Any) -> int:
@@ -57,20 +82,7 @@ def _weights(variance: Any, order: int, radius: int) -> NDArray[np.float64]:
             factor = polynomial.polyadd(
                 polynomial.polyder(factor), polynomial.polymulx(factor) * (-1 / float(variance))
             )
-        weights: NDArray[np.float64] = bell * polynomial.polyval(offsets, factor)
+        # By a product of matrices over ascending offsets, which rounds as SciPy's does.
+        powers = np.vander(offsets[::-1], len(factor), increasing=True)
+        weights: NDArray[np.float64] = bell * powers.dot(factor)[::-1]
     return weights
-
-
-def apply(image: Any, passes: list[Pass], output: Any) -> None:
-    """Only the last pass writes `output`."""
-    if not passes:
-        output[...] = image
-    xp = library_of(image)
-    between = np.uint8 if output.dtype.kind == "b" else output.dtype  # SciPy keeps a bool's whole byte
-    for step in passes:
-        result = output if step is passes[-1] else xp.empty(image.shape, between)
-        if output.dtype.kind in "fc":
-            filtering.apply(image, step.window(image.ndim), step.border, result)
-        else:
-            store(sums_to_truncate(image, step), result)
-        image = result

@@ -1,4 +1,4 @@
-"""Sums of a Gaussian pass that truncate to SciPy's integers.
+"""Makes a GPU's sums of a Gaussian pass truncate to SciPy's integers.
 
 Where the image is flat, a sum is an integer but for rounding, so the order of its additions decides between n and
 n - 1. That difference would grow with each pass. So lines that hold such a sum are added again in SciPy's order.
@@ -8,30 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from convprim.interop.scipy import _filter as filtering
 from convprim.interop.scipy._arrays import library_of
 from convprim.interop.scipy._borders import extended
-from convprim.interop.scipy._filter import Pass
+from convprim.interop.scipy._passes import Pass, symmetry
 
 CACHED_VALUES = 2**15  # a block of float64 that stays in L2, with its temporaries
 
 
-def sums_to_truncate(image: Any, step: Pass) -> Any:
+def redo_near_steps(image: Any, step: Pass, sums: Any) -> None:
     xp = library_of(image)
-    sums = xp.empty(image.shape, np.float64)
-    filtering.apply(image, step.window(image.ndim), step.border, sums)
     with np.errstate(all="ignore"):
         cval = abs(step.border.value) if step.border.mode == "constant" else 0
         largest = max(-float(image.min()), float(image.max()), cval)
         rounding = 2 * len(step.weights) * np.finfo(np.float64).eps * np.abs(step.weights).sum() * largest
         is_near = _is_near_a_step(sums, rounding)
         # The extra axis makes a 1D image a set of one line.
-        lines, line_sums, near = (xp.moveaxis(array[None], step.axis + 1, -1) for array in (image, sums, is_near))
+        lines, line_sums, near = (xp.moveaxis(array[None], step.axes[0] + 1, -1) for array in (image, sums, is_near))
         doubtful = xp.nonzero(near.any(axis=-1))
         for block in _blocks(len(doubtful[0]), lines.shape[-1], xp):
             chosen = tuple(index[block] for index in doubtful)
             line_sums[chosen] = _sum_in_pairs(lines[chosen], step)
-    return sums
 
 
 def _blocks(count: int, values_each: int, xp: Any) -> list[slice]:
@@ -54,7 +50,7 @@ def _sum_in_pairs(lines: Any, step: Pass) -> Any:
     """The centre first, then the taps in mirrored pairs from the outside in."""
     xp, radius, length = library_of(lines), len(step.weights) // 2, lines.shape[1]
     padded = extended(lines, ((0, 0), (radius, radius)), step.border, np.float64)
-    combine, weights = xp.subtract if step.is_odd else xp.add, step.weights.tolist()
+    combine, weights = xp.subtract if symmetry(step.weights) < 0 else xp.add, step.weights.tolist()
     total = padded[:, radius : radius + length] * weights[radius]
     pair = xp.empty_like(total)
     for tap in range(radius):

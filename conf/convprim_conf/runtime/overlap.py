@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convprim_conf.runtime import View
+from convprim_conf.runtime.view import View
 
 MAX_WORK = 10**6  # the problem is NP-hard, though easy for the views that slicing makes
 

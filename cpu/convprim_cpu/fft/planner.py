@@ -1,0 +1,159 @@
+"""Picks the length of `cpu:fft`'s blocks on each axis."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from convprim_conf.planning import Conf, Cpu, OverLimit, require
+from convprim_conf.problem import BYTES, COMPLEX, Geometry, Problem, ceil_div, round_up
+from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book
+from convprim_cpu.rates import rates_of
+
+MOST_CHANNELS = 4  # in and out of a group; with more, the products of spectra outweigh the transforms
+SIDE_BY_SIDE_LINES = 4  # that NumPy transforms in one vector
+TASK_POINTS = 1 << 16  # which repay a task's Python
+_FAST_LENGTHS = sorted(2**a * 3**b * 5**c for a in range(2, 46) for b in range(5) for c in range(4))
+
+
+class Side(NamedTuple):
+    """Of a block."""
+
+    length: int
+    kept: int  # of its results
+    blocks: int  # along the axis
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvFftConf(Conf):
+    isa: str
+    threads: int
+    block: tuple[int, ...]
+    kept: tuple[int, ...]
+    blocks_per_task: int
+    axes: tuple[int, ...] = field(repr=False)  # that are transformed
+    spectrum: tuple[int, ...] = field(repr=False)  # the shape of a block's
+    bias_parts: None = field(default=None, repr=False)
+
+
+def least_seconds(problem: Problem, cpu: Cpu) -> float:
+    g, rates = problem.geometry, rates_of(cpu)
+    points = g.y_pixels * g.groups * (g.x_channels + g.y_channels)
+    seconds = rates.fft_task_seconds + points * rates.fft_point_cycles / rates.clock_hz / cpu.threads
+    return seconds if problem.algorithm == "auto" else 0  # planning then gives the reason
+
+
+def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvFftConf:
+    g = problem.geometry
+    require(problem.algorithm == "auto", 'needs algorithm="auto"')
+    require(problem.pass_ == "forward" and not problem.transposed, "takes only the forward pass, not transposed")
+    require(problem.src.dtype not in BYTES, "takes no integers")
+    require(max(*g.stride, *g.dilation) == 1, "takes no stride or dilation")
+    require(max(g.x_channels, g.y_channels) <= MOST_CHANNELS, f"takes at most {MOST_CHANNELS} channels in a group")
+    axes = tuple(axis for axis in range(3) if g.reach[axis]) or (2,)
+    blocks = list(itertools.product(*(list(_sides(g, axis, axis in axes)) for axis in range(3))))
+    least = math.inf
+    for room in ((cpu.threads, TASK_POINTS), (ceil_div(cpu.threads, 4), TASK_POINTS // 16), (1, 0)):
+        for seconds, sides, *cut in sorted(_estimate(problem, cpu, axes, sides, *room) for sides in blocks):
+            conf = _conf(problem, cpu, seconds, axes, sides, *cut)
+            if conf.scratch.nbytes <= (WORKING_BYTES if limit is None else limit):
+                return conf
+            least = min(least, conf.scratch.nbytes)
+    raise OverLimit(int(least))
+
+
+def _sides(g: Geometry, axis: int, is_transformed: bool) -> Iterator[Side]:
+    reach, results = g.reach[axis], g.y_size[axis]
+    # In a single block, the zeros before the image also serve as those after it.
+    after = results + reach - g.pad[axis] - g.x_size[axis]
+    shared = max(0, min(g.pad[axis], after, reach, results - 1)) if g.padding_mode == "zeros" else 0
+    for count in (1, 2, 3, 4, 6, *(8 << power for power in range(42))):
+        kept = ceil_div(results, count)
+        length = kept + reach - shared * (count == 1)
+        if is_transformed:
+            length = _FAST_LENGTHS[bisect.bisect_left(_FAST_LENGTHS, length)]
+        kept = max(kept, min(results, length - reach))
+        yield Side(length, kept, ceil_div(results, kept))
+        if ceil_div(results, count) <= max(reach // 2, 8):
+            return
+
+
+def _estimate(
+    problem: Problem, cpu: Cpu, axes: tuple[int, ...], sides: tuple[Side, ...], threads: int, task_points: int
+) -> tuple[float, tuple[Side, ...], int, int]:
+    """The seconds, the sides, and how many threads take how many blocks at a time."""
+    g, rates = problem.geometry, rates_of(cpu)
+    points, transformed = math.prod(side.length for side in sides), math.prod(sides[axis].length for axis in axes)
+    blocks = max(1, g.batch * math.prod(side.blocks for side in sides))
+    own_lines = points // sides[axes[-1]].length
+    together = round_up(ceil_div(task_points, points), ceil_div(SIDE_BY_SIDE_LINES, own_lines)) if task_points else 1
+    together = min(together, ceil_div(blocks, threads))
+    tasks = g.groups * ceil_div(blocks, together)
+
+    is_distant = 2 * min(together, SIDE_BY_SIDE_LINES) * points * problem.wide.itemsize > cpu.l2_bytes
+    words = problem.wide.itemsize / 4
+    alone = rates.fft_lone_level_cycles * (1 + (problem.wide in COMPLEX))
+    level = rates.fft_level_cycles * words**0.7 if together * own_lines >= SIDE_BY_SIDE_LINES else alone
+    slowdown = (rates.fft_distant_slowdown if is_distant else 1) / rates.clock_hz
+    pairs, levels = g.x_channels * g.y_channels, math.log2(transformed)
+    point = (g.x_channels + g.y_channels) * level * levels + (
+        g.x_channels + g.y_channels + pairs
+    ) * words * rates.fft_point_cycles
+    task = rates.fft_task_seconds + together * (rates.fft_block_seconds + points * point * slowdown)
+    # Most lines of a filter's block are zeros, which only the last transform meets.
+    filters = g.groups * pairs * transformed * (alone if len(axes) == 1 else level) * levels / len(axes) * slowdown
+    threads = min(threads, tasks + 1, max(1, int(tasks * task / rates.fft_thread_seconds)))
+    # A spare thread transforms the filter while the others transform their blocks.
+    seconds = ceil_div(tasks, threads) * task + max(0, filters - (threads > tasks) * task / 2)
+    return seconds + (threads - 1) * rates.fft_thread_seconds / 2, sides, threads, together
+
+
+def _conf(
+    problem: Problem,
+    cpu: Cpu,
+    seconds: float,
+    axes: tuple[int, ...],
+    sides: tuple[Side, ...],
+    threads: int,
+    together: int,
+) -> ConvFftConf:
+    block = tuple(side.length for side in sides)
+    halved = None if problem.wide in COMPLEX else axes[-1]
+    spectrum = tuple(length // 2 + 1 if axis == halved else length for axis, length in enumerate(block))
+    return ConvFftConf(
+        seconds=seconds,
+        scratch=_book(problem, axes, block, spectrum, threads, together),
+        packed_format=None,
+        isa=cpu.isa,
+        threads=threads,
+        block=block,
+        kept=tuple(side.kept for side in sides),
+        blocks_per_task=together,
+        axes=axes,
+        spectrum=spectrum,
+    )
+
+
+def _book(
+    problem: Problem,
+    axes: tuple[int, ...],
+    block: tuple[int, ...],
+    spectrum: tuple[int, ...],
+    threads: int,
+    together: int,
+) -> Scratch:
+    g, size = problem.geometry, problem.wide.itemsize
+    complex_size = size if problem.wide in COMPLEX else 2 * size
+    # With several channels, an output's sum and its next term have spectra of their own.
+    spectra = together * (g.x_channels + 2 * (g.x_channels * g.y_channels > 1)) * math.prod(spectrum) * complex_size
+    filter_rows = math.prod(g.taps[axis] for axis in axes[:-1])
+    return book(
+        {
+            "blocks": threads * round_up(together * math.prod(block) * size, ALIGNMENT),
+            "spectra": threads * round_up(spectra, ALIGNMENT),
+            "filter": filter_rows * block[axes[-1]] * size,
+            "filter_spectra": g.weight_count // g.tap_count * math.prod(spectrum[axis] for axis in axes) * complex_size,
+        }
+    )

@@ -1,0 +1,104 @@
+"""Runs passes as single-channel convolutions: on a GPU, and on the CPU for dense float32 sums or an FFT."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import convprim
+from convprim.interop.scipy._arrays import library_of
+from convprim.interop.scipy._borders import Border, Padding, extended
+from convprim.interop.scipy._casts import store
+from convprim.interop.scipy._passes import Pass
+from convprim.interop.scipy._truncation import redo_near_steps
+
+MAX_DIMENSIONS, LEAST_FFT_TAPS, FFT_DECIMALS = 3, 100, 6
+SHORT_ROW = 16  # a row below this, such as a pixel's colours, leaves most of a vector idle
+_SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+_SINGLE_LEAST, _SINGLE_MOST = float(np.finfo(np.float32).smallest_normal), float(np.finfo(np.float32).max)
+
+
+class Window(NamedTuple):
+    weights: Any  # with an axis for each of the image's
+    padding: Padding
+    flip: bool
+    algorithm: str
+
+    @classmethod
+    def of(cls, step: Pass, ndim: int) -> "Window":
+        reaches = dict(zip(step.axes, step.padding, strict=True))
+        padding = tuple(reaches.get(axis, (0, 0)) for axis in range(ndim))
+        taps = tuple(before + 1 + after for before, after in padding)
+        weights = np.ones(taps) if step.kind == "mean" else step.weights.reshape(taps)
+        return cls(weights, padding, step.flip, "auto" if step.permits_fft else "direct")
+
+
+def apply(image: Any, chain: Sequence[Pass], output: Any, precision: str) -> None:
+    """Only the last pass writes `output`."""
+    if not 1 <= image.ndim <= MAX_DIMENSIONS:
+        raise convprim.UnsupportedError(f"input has shape {image.shape}, but on a GPU it needs 1 to 3 dimensions")
+    xp = library_of(image)
+    between = np.uint8 if output.dtype.kind == "b" else output.dtype  # SciPy keeps a bool's whole byte
+    for number, step in enumerate(chain, 1):
+        result = output if number == len(chain) else xp.empty(image.shape, between)
+        dtype = _SINGLE if precision == "single" and fits_single(image, step, result) else _DOUBLE
+        sums, window = result if result.dtype == dtype else xp.empty(image.shape, dtype), Window.of(step, image.ndim)
+        _sum_windows(image, window, step.border, sums)
+        if step.kind == "mean":
+            sums /= window.weights.size
+        elif step.kind == "gaussian" and result.dtype.kind != "f":
+            redo_near_steps(image, step, sums)
+        elif step.permits_fft and result.dtype.kind != "f":  # or rounding would take a whole number below itself
+            sums = sums.round(FFT_DECIMALS)
+        if sums is not result:
+            store(sums, result)
+        image = result
+
+
+def fits_single(image: Any, step: Pass, output: Any) -> bool:
+    """Whether the result is float32, and no operand would lose more than a rounding in it."""
+    border, weights = step.border, step.weights
+    if output.dtype.char != "f" or not np.can_cast(image.dtype, _SINGLE) or step.kind == "mean":
+        return False
+    if border.mode == "constant" and border.value and _is_beyond_single(border.value.real):
+        return False
+    if np.can_cast(weights.dtype, _SINGLE):
+        return True
+    return not _is_beyond_single(weights if library_of(weights) is np else weights.get())
+
+
+def _is_beyond_single(values: Any) -> bool:
+    sizes = np.abs(np.asarray(values, _DOUBLE))
+    return bool((((sizes > 0) & (sizes < _SINGLE_LEAST)) | ((sizes > _SINGLE_MOST) & (sizes < np.inf))).any())
+
+
+def _sum_windows(image: Any, window: Window, border: Border, sums: Any) -> None:
+    xp, (weights, padding, flip, algorithm) = library_of(image), window
+    while image.shape[-1] < min(SHORT_ROW, max(image.shape)):
+        order = (image.ndim - 1, *range(image.ndim - 1))
+        image, weights, sums = (array.transpose(order) for array in (image, weights, sums))
+        padding = tuple(padding[axis] for axis in order)
+    weights = xp.asarray(weights, dtype=sums.dtype, order="C")
+    if xp.may_share_memory(sums, weights):
+        weights = weights.copy()
+
+    mode = _padding_mode(image, padding, border) if weights.size > 1 else "zeros"
+    if mode is None:
+        image, padding, mode = extended(image, padding, border, sums.dtype), ((0, 0),) * image.ndim, "zeros"
+    elif image.dtype != sums.dtype or xp.may_share_memory(sums, image):
+        image = image.astype(sums.dtype, order="C")
+
+    if image.ndim == 3 and len(weights) == 1:  # a stack of images is a batch
+        image, weights, sums, padding = image[:, None], weights[None], sums[:, None], padding[1:]
+    else:
+        image, weights, sums = image[None, None], weights[None, None], sums[None, None]
+    convprim.conv(image, weights, out=sums, padding=padding, padding_mode=mode, flip=flip, algorithm=algorithm)
+
+
+def _padding_mode(image: Any, padding: Padding, border: Border) -> str | None:
+    """None if the image needs a padded copy: the kernels have no cval, and the GPU's quickest repeats it only once."""
+    if border.mode == "constant":
+        return "zeros" if border.value == 0 else None
+    is_nearby = all(map(operator.lt, map(max, padding), image.shape))
+    return border.mode if is_nearby or library_of(image) is np else None

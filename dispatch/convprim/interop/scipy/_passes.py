@@ -1,0 +1,108 @@
+"""What every linear filter comes down to: chains of passes, whose results are joined."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convprim import Stencil
+from convprim.interop.scipy._borders import Border, Padding
+
+MOST_REMEMBERED_FILTERS, MOST_REMEMBERED_TAPS = 256, 4096
+_SCALARS = {str, float, int, complex, type(None), np.float64, np.float32, np.int64, np.int32}
+# SciPy takes a weight or a difference of weights up to this for zero. We do too, unless that is most of the filter.
+_NEGLIGIBLE = float(np.finfo(np.float64).eps)
+_TINY_FILTER = _NEGLIGIBLE**0.5
+
+
+class Pass(NamedTuple):
+    # SciPy adds the terms of a "window" in another order than those of a "line". A "mean" has no weights.
+    kind: Literal["window", "line", "gaussian", "mean"]
+    weights: Any  # with an axis for each of `axes`, on the image's device or the host
+    axes: tuple[int, ...]  # ascending
+    padding: Padding  # for each of `axes`
+    border: Border
+    flip: bool = False
+    permits_fft: bool = False
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Each pass reads the one before, rounded to the output's type."""
+
+    passes: Sequence[Pass]
+
+    @functools.cached_property
+    def stencils(self) -> list[Stencil]:
+        """None of them if a pass has no terms."""
+        stencils = [_stencil(step) for step in self.passes]
+        return [one for one in stencils if one] if all(stencils) else []
+
+
+class Filter(NamedTuple):
+    chains: Sequence[Chain]  # each starts from the image
+    is_magnitude: bool = False  # the result is the root of the sum of their squares, and not their sum
+    is_complex: bool = False  # the weights are
+
+    @classmethod
+    def of(cls, *chains: Sequence[Pass], **flags: bool) -> "Filter":
+        return cls([Chain(passes) for passes in chains], **flags)
+
+
+_filters: dict[Any, Filter] = {}
+
+
+def remembered(plan: Callable[..., Filter], image: Any, settings: tuple[Any, ...]) -> Filter:
+    """`plan(image, *settings)`, which would take longer than filtering a small image."""
+    try:
+        key = plan, image.ndim, image.dtype, _key(settings)
+    except TypeError:
+        return plan(image, *settings)
+    if (found := _filters.get(key)) is None:
+        found = plan(image, *settings)
+        if len(_filters) >= MOST_REMEMBERED_FILTERS:
+            _filters.clear()
+        if sum(np.size(step.weights) for chain in found.chains for step in chain.passes) <= MOST_REMEMBERED_TAPS:
+            _filters[key] = found
+    return found
+
+
+def _key(value: Any) -> Any:
+    if (kind := type(value)) is tuple or kind is list:
+        return *map(type, value), *[one if type(one) in _SCALARS else _key(one) for one in value]
+    if kind is np.ndarray and value.size <= MOST_REMEMBERED_TAPS and value.dtype.kind != "O":
+        return value.dtype, value.shape, value.tobytes()
+    raise TypeError
+
+
+def _stencil(step: Pass) -> Stencil | None:
+    kind, weights, axes, padding, border, flip, _ = step
+    is_constant = border.mode == "constant"
+    beyond: Any = {"padding_value": border.value} if is_constant else {"padding_mode": border.mode}
+    if kind == "mean":
+        return Stencil.mean(axes[0], *padding[0], **beyond)
+    weights = np.asarray(weights, np.float64).ravel()[:: -1 if flip else 1]
+    tolerance = 0 if np.abs(weights).max() < _TINY_FILTER else _NEGLIGIBLE
+    if kind == "window":
+        kept = np.abs(weights) > tolerance
+        taps = np.argwhere(kept.reshape([before + 1 + after for before, after in padding]))
+        offsets = taps - np.array([before for before, _ in padding], int)
+        return Stencil(axes, offsets, weights[kept], **beyond) if len(taps) else None
+    mirror = symmetry(weights, tolerance)
+    first = len(weights) // 2 if mirror else len(weights) - 1
+    order = np.arange(-1, first)
+    order[0] = first
+    return Stencil(axes, order[:, None] - padding[0][0], weights[order], mirror=mirror, **beyond)
+
+
+def symmetry(weights: NDArray[np.float64], tolerance: float = 0) -> int:
+    """1 or -1 if the weights on one side of the centre are that times the other's, and else 0."""
+    half = len(weights) // 2
+    with np.errstate(invalid="ignore", over="ignore"):
+        for sign in (1, -1) if len(weights) % 2 else ():
+            if not (np.abs(weights[:half] - sign * weights[:half:-1]) > tolerance).any():
+                return sign
+    return 0

@@ -1,0 +1,104 @@
+"""scipy.signal's convolutions as windows of the full result. Each function gives None where SciPy is to run."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import convprim
+from convprim.interop.scipy._convolution import LEAST_FFT_TAPS, MAX_DIMENSIONS, SHORT_ROW
+
+Array = NDArray[Any]
+# Below these, SciPy is done before a descriptor is planned: for lines, which NumPy sums quickly, and for the rest.
+LEAST_LINE_PRODUCTS, LEAST_PRODUCTS = 2 * 10**6, 10**5
+# Of a sum of integers: up to here it rounds back to itself after an FFT, and it is exact in float64.
+MOST_FFT_INTEGER, MOST_EXACT_INTEGER = 2**40, 2**53
+
+
+def operands(in1: Any, in2: Any) -> tuple[Array, Array] | None:
+    a, b = np.asarray(in1), np.asarray(in2)
+    are_numbers = all(one.size and one.dtype.char in "?bBhHiIlLqQefdFD" for one in (a, b))
+    return (a, b) if are_numbers and a.ndim == b.ndim > 0 else None
+
+
+def window(a: Array, b: Array, mode: Any, axes: tuple[int, ...]) -> list[range] | None:
+    """What `mode` keeps of the full result. Axes other than `axes` broadcast."""
+    sides = [(n, k if axis in axes or n == 1 else 1) for axis, (n, k) in enumerate(zip(a.shape, b.shape, strict=True))]
+    if not isinstance(mode, str) or tuple(k for _, k in sides) != b.shape:
+        return None
+    if mode == "valid":
+        order = {n > k for axis, (n, k) in enumerate(sides) if n != k and axis in axes}
+        return [range(min(n, k) - 1, max(n, k)) for n, k in sides] if len(order) < 2 else None
+    if mode == "same":
+        return [range((k - 1) // 2, (k - 1) // 2 + n) for n, k in sides]
+    return [range(n + k - 1) for n, k in sides] if mode == "full" else None
+
+
+def is_small(a: Array, b: Array, kept: list[range]) -> bool:
+    products = math.prod(map(len, kept)) * min(a.size, b.size)
+    return products < (LEAST_LINE_PRODUCTS if a.ndim == 1 else LEAST_PRODUCTS)
+
+
+def convolved(
+    a: Array, b: Array, kept: list[range], dtype: np.dtype[Any], *, permits_fft: bool, padding_mode: str = "zeros"
+) -> Array | None:
+    """Integers are summed exactly, and then wrap."""
+    if padding_mode == "zeros" and b.size > a.size:
+        a, b = b, a
+    padding = [(k - 1 - span.start, span.stop - n) for n, k, span in zip(a.shape, b.shape, kept, strict=True)]
+    if dtype.kind == "b" or a.ndim - len(_idle_axes(b, padding)) > MAX_DIMENSIONS:
+        return None
+    if dtype.kind in "iu":
+        largest = max(int(a.max()), -int(a.min())) * np.abs(b.astype(np.float64)).sum()
+        if largest >= MOST_EXACT_INTEGER:
+            return None
+        permits_fft = largest < MOST_FFT_INTEGER
+    wide = np.promote_types(np.float64 if dtype.kind in "iu" else dtype, np.float32)
+    algorithm = "auto" if permits_fft and b.size >= LEAST_FFT_TAPS else "direct"
+
+    def convolve(image: Array, weights: Array) -> Array:
+        own = wide if image.dtype.kind == "c" else np.finfo(wide).dtype
+        image, weights = np.ascontiguousarray(image, own), weights.astype(own, copy=False)
+        return _conv(image, weights, padding, padding_mode=padding_mode, algorithm=algorithm, flip=True)
+
+    is_one_fft = algorithm == "auto" and a.dtype.kind == b.dtype.kind == "c"
+    sums = convolve(a, b) if is_one_fft else by_parts(convolve, a, b)
+    return (np.rint(sums, out=sums).astype(np.int64) if dtype.kind in "iu" else sums).astype(dtype, copy=False)
+
+
+def by_parts(product: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """A product of complex arrays from those of real ones, since only real numbers have tuned kernels."""
+    if a.dtype.kind == "c":
+        real, imaginary = by_parts(product, a.real, b), by_parts(product, a.imag, b)
+    elif b.dtype.kind == "c":
+        real, imaginary = product(a, b.real), product(a, b.imag)
+    else:
+        return product(a, b)
+    if real.dtype.kind == "c":
+        with np.errstate(invalid="ignore", over="ignore"):
+            real.real -= imaginary.imag
+            real.imag += imaginary.real
+        return real
+    joined = np.empty(real.shape, np.promote_types(real.dtype, np.complex64))
+    joined.real, joined.imag = real, imaginary
+    return joined
+
+
+def _idle_axes(weights: Array, padding: list[tuple[int, int]]) -> list[int]:
+    return [axis for axis, taps in enumerate(weights.shape) if taps == 1 and padding[axis] == (0, 0)]
+
+
+def _conv(image: Array, weights: Array, padding: list[tuple[int, int]], **options: Any) -> Array:
+    """Axes that nothing is done to become the batch, unless they already make good rows."""
+    idle = _idle_axes(weights, padding)
+    if image.ndim <= MAX_DIMENSIONS and image.shape[-1] >= SHORT_ROW:
+        idle = [axis for place, axis in enumerate(idle) if axis == place]
+    idle = idle[: image.ndim - 1]
+    spatial = [axis for axis in range(image.ndim) if axis not in idle]
+    image, weights = (one.transpose(*idle, *spatial) for one in (image, weights))
+    batch, count = image.shape[: len(idle)], len(idle)
+    image, weights = (one.reshape(-1, 1, *one.shape[count:]) for one in (image, weights))
+    sums = convprim.conv(image, weights, padding=[padding[axis] for axis in spatial], **options)
+    return np.ascontiguousarray(sums.reshape(*batch, *sums.shape[2:]).transpose(np.argsort([*idle, *spatial])))

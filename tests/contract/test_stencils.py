@@ -1,0 +1,149 @@
+"""convprim.apply_stencils against the same sums in NumPy."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import convprim
+from convprim import ArgumentError, Stencil, apply_stencils
+
+MODES = ("zeros", "reflect", "symmetric", "edge", "wrap")
+# Lines, rows and planes of several tiles, short and odd rows, and unit axes.
+SHAPES = [(1,), (9001,), (2, 7000), (300, 700), (5000, 3), (70, 90, 3), (150, 20, 20), (3, 1, 40, 33), (4, 5, 3, 6, 7)]
+
+
+def shifted(image, axes, offset, mode, value):
+    for axis, shift in zip(axes, offset, strict=True):
+        size, places = image.shape[axis], np.arange(image.shape[axis])
+        beyond = {"constant_values": size} if mode == "zeros" else {"mode": mode}
+        places = np.pad(places, abs(shift), **beyond)[abs(shift) + shift :][:size]
+        image = np.insert(image, size, value, axis).take(places, axis)
+    return image
+
+
+def random_stencil(rng, rank, most_axes):
+    """And a function that does its sums."""
+    mode, value = MODES[rng.integers(len(MODES))], rng.choice([0, 2.5, 3])
+    axes = rng.permutation(rank)[: rng.integers(1, most_axes + 1)].tolist()
+    reach = rng.choice([2, 5, 40] if len(axes) == 1 else [1, 2])
+    if len(axes) == 1 and rng.random() < 0.3:
+        before, after = rng.integers(reach + 1, size=2).tolist()
+
+        def mean(image):
+            first = sum(shifted(image, axes, [at], mode, value).take([0], axes[0]) for at in range(-before, after + 1))
+            changes = shifted(image, axes, [after], mode, value) - shifted(image, axes, [-before - 1], mode, value)
+            steps = np.concatenate([first, np.delete(changes, 0, axes[0])], axes[0])
+            return steps.cumsum(axes[0]) / (before + 1 + after)
+
+        return Stencil.mean(axes[0], before, after, padding_mode=mode, padding_value=value), mean
+    offsets, mirror = rng.integers(-reach, reach + 1, (rng.integers(1, 6), len(axes))), rng.integers(-1, 2)
+    weights = rng.random(len(offsets)) / len(offsets)
+
+    def weighted(image):
+        total = shifted(image, axes, offsets[0], mode, value) * weights[0]
+        for offset, weight in zip(offsets[1:], weights[1:], strict=True):
+            pair = mirror * shifted(image, axes, 2 * offsets[0] - offset, mode, value) if mirror else 0
+            total += (shifted(image, axes, offset, mode, value) + pair) * weight
+        return total
+
+    return Stencil(axes, offsets, weights, mirror=mirror, padding_mode=mode, padding_value=value), weighted
+
+
+def in_turn(image, functions, dtype):
+    for function in functions:
+        sums = function(image.astype(np.float64))
+        image = (sums if dtype.kind == "f" else sums.astype(np.int64)).astype(dtype)
+    return image
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_every_bit_is_that_of_the_stated_order(shape, isa):
+    for seed in range(12):
+        rng = np.random.default_rng([seed, *shape])
+        src_type, dtype = map(np.dtype, rng.choice(list("bBhHiIlffdd"), 2))
+        image = rng.uniform(0, 100, shape).astype(src_type)
+        stencils, functions = zip(*(random_stencil(rng, len(shape), most) for most in (3, 1, 2)), strict=True)
+        views = (image, np.asfortranarray(image), np.flip(np.flip(image).copy()), image.astype(src_type.newbyteorder()))
+        outs = (np.empty(shape, dtype), np.empty(shape, dtype, "F"), np.empty((*shape, 2), dtype)[..., 1])
+        found = apply_stencils(views[seed % 4], stencils, out=outs[seed % 3])
+        np.testing.assert_array_equal(found, in_turn(image, functions, dtype), str(seed))
+        expected = in_turn(image, functions[1:], src_type)
+        np.testing.assert_array_equal(apply_stencils(image, stencils[1:], out=image), expected, str(seed))
+
+
+def test_single_precision(isa):
+    rng = np.random.default_rng(0)
+    image = rng.uniform(0, 100, (90, 300)).astype(np.float32)
+    for _ in range(20):
+        stencil, function = random_stencil(rng, 2, 2)
+        found = apply_stencils(image, [stencil], precision="single")
+        np.testing.assert_allclose(found, function(image.astype(np.float64)), rtol=0, atol=200 * 2**-22)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_mean_is_divided_exactly_at_the_ends_of_the_range(dtype, isa):
+    limits = np.finfo(dtype)
+    values = np.array([np.inf, -np.inf, np.nan, 0, limits.max, 5 * limits.smallest_subnormal, limits.tiny, 1], dtype)
+    for size in (3, 7, 10, 49):
+        found = apply_stencils(values[:, None], [Stencil.mean(1, size - 1, 0)], out=np.empty((8, 1)))
+        np.testing.assert_array_equal(found[:, 0], values.astype(np.float64) / size)
+
+
+def test_out_may_overlap_src_or_be_misaligned_and_a_stencil_pickles():
+    step, memory = pickle.loads(pickle.dumps(Stencil([0], [[1]], [2]))), np.arange(7.0)
+    assert apply_stencils(memory[:-1], [step], out=memory[1:]).tolist() == [2, 4, 6, 8, 10, 0]
+    odd = np.zeros(25, np.uint8)[1:].view(np.float64)
+    odd[:] = 1, 2, 3
+    assert apply_stencils(odd, [step], out=odd).tolist() == [4, 6, 0]
+
+
+def test_a_bool_keeps_its_byte_until_the_last_stencil():
+    double, half = Stencil([0], [[0]], [2]), Stencil([0, 1], [[0, 0]], [0.5])
+    for stencils in ([double], [double, half]):
+        assert apply_stencils(np.array([[True, False]]), stencils).view(np.uint8).tolist() == [[1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"axes": [1, 1], "offsets": [[0, 0]]}, "no axis twice"),
+        ({"axes": [-1]}, "each axis must be at least 0"),
+        ({"offsets": [[0.5]]}, "offsets must be an array of int64"),
+        ({"offsets": [0]}, r"offsets has shape \(1,\)"),
+        ({"weights": [1j]}, "weights must be an array of float64"),
+        ({"mirror": 2}, "mirror must be"),
+        ({"padding_mode": "nearest"}, "padding_mode is 'nearest'"),
+        ({"padding_value": "0"}, "padding_value must be a real number"),
+    ],
+)
+def test_a_bad_stencil(changes, message):
+    with pytest.raises(ArgumentError, match=message):
+        Stencil(**{"axes": [0], "offsets": [[0]], "weights": [1]} | changes)
+
+
+def test_a_window_past_the_limit():
+    with pytest.raises(convprim.UnsupportedError, match="above the limit"):
+        Stencil([0, 1], [[0, 0], [2**15, 2**15]], [1, 1], mirror=1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"src": [1, 2]}, "src must be a NumPy array"),
+        ({"src": np.ma.ones(2)}, "without a mask"),
+        ({"src": np.ones(2, complex)}, "src is complex128"),
+        ({"src": np.ones(3)}, r"out has shape \(2,\)"),
+        ({"out": np.broadcast_to(1.0, 2)}, "read-only"),
+        ({"out": np.lib.stride_tricks.as_strided(np.ones(2), (2,), (0,))}, "overlaps itself"),
+        ({"stencils": []}, "one Stencil or more"),
+        ({"stencils": [Stencil.mean(0, 1, 1), None]}, "only Stencils"),
+        ({"stencils": [Stencil.mean(0, 1, 1), Stencil.mean(1, 1, 1)]}, "filters axis 1"),
+        ({"precision": ["single"]}, "precision is"),
+    ],
+)
+def test_a_bad_call_writes_nothing(changes, message):
+    out = np.full(2, 7.0)
+    with pytest.raises(ArgumentError, match=message):
+        apply_stencils(**{"src": np.ones(2), "stencils": [Stencil.mean(0, 1, 1)], "out": out} | changes)
+    assert out.tolist() == [7, 7]

@@ -1,0 +1,63 @@
+"""cpu:fft on filters that are long enough for several blocks."""
+
+import numpy as np
+import pytest
+from helpers import check_against_reference, errors
+
+import convprim
+from convprim import ConvDesc, Spec, post
+
+
+def describe(src, weights, dtype="float32", **options):
+    return ConvDesc(Spec(src, dtype), Spec(weights, dtype), **{"algorithm": "auto", "impl": "cpu:fft"} | options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+@pytest.mark.parametrize(
+    ("src", "weights", "options"),
+    [
+        ((3, 1, 90000), (1, 1, 40), {"padding": "full", "flip": True}),
+        ((1, 4, 300, 500), (6, 2, 5, 4), {"padding": ((7, -2), (-3, 1)), "groups": 2, "padding_mode": "reflect"}),
+        ((2, 1, 500, 300), (1, 1, 30, 1), {"padding": "same", "padding_mode": "wrap"}),
+        ((1, 1, 30, 70, 80), (2, 1, 4, 3, 3), {"padding": (3, 0, 1)}),
+    ],
+)
+def test_many_blocks(src, weights, options, dtype):
+    for limit in (None, 300_000):
+        desc = describe(src, weights, dtype, scratchpad_limit=limit, **options)
+        assert max(errors(desc)) <= 8 * np.finfo(dtype).eps, desc.explain()
+
+
+def test_one_block_shares_its_zeros_between_both_ends():
+    for size in range(90, 130):
+        for padding in ((40, 40), (80, 80), (7, 60), (90, 3)):
+            check_against_reference(describe((1, 1, size), (1, 1, 81), "float64", padding=[padding]))
+
+
+def test_bias_post_ops_and_scatter():
+    options = {"bias": Spec((2,), "float32"), "padding": "same", "post_ops": [post.add("skip"), post.relu()]}
+    check_against_reference(describe((2, 1, 9000), (2, 1, 33), **options))
+    check_against_reference(describe((2, 1, 9, 8), (2, 1, 3, 3), scatter_rows=200))
+
+
+def test_it_is_chosen_for_large_filters_and_only_when_permitted():
+    for src, large, small in (((10**6,), (16385,), (31,)), ((128,) * 3, (31,) * 3, (3,) * 3)):
+        for taps, algorithm in ((large, "auto"), (large, "direct"), (small, "auto")):
+            desc = describe((1, 1, *src), (1, 1, *taps), impl=None, algorithm=algorithm)
+            assert (desc.impl == "cpu:fft") == ((taps, algorithm) == (large, "auto"))
+
+
+def test_a_nan_stays_in_its_sample_and_group():
+    src = np.ones((5, 2, 300), np.float32)
+    src[1, 0, 7] = np.nan
+    dst = convprim.conv(src, np.ones((2, 1, 50), np.float32), groups=2, algorithm="auto", impl="cpu:fft")
+    assert np.argwhere(np.isnan(dst).any(axis=2)).tolist() == [[1, 0]]
+
+
+def test_a_failure_in_any_task_is_raised(monkeypatch):
+    def fail(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(np.fft, "irfft", fail)
+    with pytest.raises(KeyboardInterrupt):
+        convprim.conv(np.ones((1, 1, 10**6)), np.ones((1, 1, 999)), algorithm="auto", impl="cpu:fft")

@@ -1,0 +1,149 @@
+"""convprim.interop.signal against scipy.signal."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+import convprim
+
+scipy_signal = pytest.importorskip("scipy.signal")
+
+from convprim.interop import signal  # noqa: E402
+from convprim.interop.scipy import _polyphase, _products  # noqa: E402
+
+TYPES = ["uint8", "int16", "int64", "float32", "float32", "float64", "float64", "complex64", "complex128"]
+MODES = ["full", "same", "valid"]
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """Ours takes even the smallest call. This lists the implementations that ran."""
+    for module, name in (
+        (_products, "LEAST_LINE_PRODUCTS"),
+        (_products, "LEAST_PRODUCTS"),
+        (_polyphase, "LEAST_PRODUCTS"),
+    ):
+        monkeypatch.setattr(module, name, 0)
+    names, conv = [], convprim.conv
+
+    def spy(src, weights, **options):
+        names.append(convprim.ConvDesc(src, weights, **options).impl)
+        return conv(src, weights, **options)
+
+    monkeypatch.setattr(convprim, "conv", spy)
+    return names
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def random_array(rng, shape, dtype):
+    values = rng.uniform(0 if dtype == "uint8" else -9, 9, (2, *shape))
+    return (values[0] + 1j * values[1] if "complex" in dtype else values[0]).astype(dtype)
+
+
+def assert_same(name, *arguments, note="", **keywords):
+    try:
+        expected = getattr(scipy_signal, name)(*arguments, **keywords)
+    except (ValueError, TypeError) as error:
+        with pytest.raises(type(error)):
+            getattr(signal, name)(*arguments, **keywords)
+        return
+    found = getattr(signal, name)(*arguments, **keywords)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype), note
+    # SciPy transforms a float32 operand in float32, whatever the other is.
+    types = [one.dtype for one in (found, *arguments) if isinstance(one, np.ndarray) and one.dtype.kind in "fc"]
+    error = (
+        32 * max(np.finfo(dtype).eps for dtype in types) * np.nanmax(np.abs(expected), initial=9)
+        if found.dtype.kind in "fc"
+        else 0
+    )
+    np.testing.assert_allclose(found, expected, rtol=0, atol=error, err_msg=str(note))
+
+
+@pytest.mark.parametrize("name", signal.OWN)
+def test_signatures_are_scipys(name):
+    ours, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (signal, scipy_signal))
+    assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs]
+
+
+@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
+@pytest.mark.parametrize("name", signal.OWN[:6])
+def test_convolutions(name, planned):
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        rank = 2 if name.endswith("2d") else rng.integers(1, 5)
+        first = pick(rng, TYPES)
+        shapes = [[rng.integers(1, pick(rng, (2, 7, 40 // rank, 40 // rank))) for _ in range(rank)] for _ in "ab"]
+        a, b = random_array(rng, shapes[0], first), random_array(rng, shapes[1], pick(rng, [first, pick(rng, TYPES)]))
+        keywords = {"method": pick(rng, ("auto", "direct", "fft"))}
+        if name.endswith("2d"):
+            keywords = {"boundary": pick(rng, ("fill", "wrap", "symm")), "fillvalue": pick(rng, (0, 0, 2))}
+        elif name.endswith(("fftconvolve", "oaconvolve")):
+            keywords = {"axes": pick(rng, (None, None, -1, rng.permutation(rank)[:2].tolist()))}
+        assert_same(name, a, b, pick(rng, MODES), note=seed, **keywords)
+    assert len(planned) > 75
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "int32"])
+@pytest.mark.parametrize(
+    "shapes", [((60000,), (9000,)), ((300, 280), (90, 101)), ((40, 50, 60), (25, 24, 31))], ids=str
+)
+def test_large_filters_take_an_fft(shapes, dtype, planned):
+    a, b = (random_array(np.random.default_rng(0), shape, dtype) for shape in shapes)
+    assert_same("correlate", a, b, "same")
+    assert planned == ["cpu:fft"]
+
+
+def test_what_scipy_sums_directly_keeps_a_nan_local(planned):
+    image, weights = np.ones((120, 120)), np.ones((50, 50))
+    image[60, 60] = np.nan
+    assert_same("convolve2d", image, weights, "same")
+    assert_same("convolve", image.ravel(), weights.ravel(), method="direct")
+    assert len(planned) == 2
+    with pytest.warns(RuntimeWarning, match="may spread a NaN"):
+        signal.convolve(image, weights)
+
+
+def test_large_integers_stay_exact(planned):
+    rng = np.random.default_rng(0)
+    for bits in (13, 19, 30):
+        a, b = rng.integers(2**bits, size=(2, 6000))
+        np.testing.assert_array_equal(signal.convolve(a, b), np.convolve(a, b))
+    assert planned[0] == "cpu:fft" != planned[1] and len(planned) == 2
+
+
+@pytest.mark.parametrize("name", ["upfirdn", "resample_poly"])
+def test_resampling(name, planned):
+    for seed in range(100):
+        rng = np.random.default_rng(seed)
+        shape, axis = pick(rng, [([0], 0), ([0, 2], 0), ([3, 0], -1), ([2, 0, 3], 1)])
+        shape[axis] = rng.integers(1500, 4000)
+        x, h = (
+            random_array(rng, shape, pick(rng, TYPES)),
+            random_array(rng, [rng.integers(1, 90)], pick(rng, TYPES[3:])),
+        )
+        factors, mode = (
+            rng.choice([1, 1, 2, 3, 4, 6, 21], 2),
+            pick(rng, [*_polyphase.PADDING_MODES, "constant", "line"]),
+        )
+        if name == "upfirdn":
+            assert_same(name, h, x, *factors, axis, mode, note=seed)
+        else:
+            window = pick(rng, [("kaiser", 5.0), "hann", h])
+            assert_same(name, x, *factors, axis, window, pick(rng, [mode, mode, "mean", "minimum"]), note=seed)
+    assert len(planned) > 50
+
+
+def test_resampling_keeps_a_nan_as_local_as_scipy_does(planned):
+    x = np.ones(5000)
+    x[100] = np.nan
+    assert_same("resample_poly", x, 2, 3)
+
+
+def test_odd_calls_are_scipys():
+    for a, b in ((2, 3), ([], [1]), ([1, 2], [[1]]), (np.ones(3, object), [1, 2])):
+        assert_same("fftconvolve", a, b)
+    assert signal.firwin is scipy_signal.firwin
