@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 import scipy.signal
-import skimage.io
 import skimage.restoration
 from numpy.typing import NDArray
+from skimage.io import imsave
 
 from convprim.interop import patch_scipy
 
@@ -71,7 +71,7 @@ def main() -> None:
     restored, after = deconvolve(stack, psf, options.iterations)
 
     if options.picture:
-        skimage.io.imsave(options.picture, np.hstack([panel(one) for one in (truth, stack, restored)]))
+        imsave(options.picture, np.hstack([panel(one) for one in (truth, stack, restored)]))
     print(f"SciPy took {before:.2f} s and convprim {after:.2f} s, which is {before / after:.1f} times as fast.")
     print(f"The results' relative difference is {np.linalg.norm(restored - expected) / np.linalg.norm(expected):.1e}")
 

@@ -1,11 +1,15 @@
 """cpu:fft on filters that are long enough for several blocks."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
 from helpers import check_against_reference, errors
 
 import convprim
 from convprim import ConvDesc, Spec, post
+from convprim_cpu.fft.team import run_tasks
 
 
 def describe(src, weights, dtype="float32", **options):
@@ -52,6 +56,27 @@ def test_a_nan_stays_in_its_sample_and_group():
     src[1, 0, 7] = np.nan
     dst = convprim.conv(src, np.ones((2, 1, 50), np.float32), groups=2, algorithm="auto", impl="cpu:fft")
     assert np.argwhere(np.isnan(dst).any(axis=2)).tolist() == [[1, 0]]
+
+
+def test_no_task_outlives_a_ctrl_c_while_a_helper_starts(monkeypatch):
+    start, has_begun, finished = threading.Thread.start, threading.Event(), []
+
+    def interrupted_start(thread):
+        start(thread)
+        has_begun.wait()
+        raise KeyboardInterrupt
+
+    def run(task, worker):
+        has_begun.set()
+        time.sleep(0.05)
+        finished.append(task)
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted_start)
+    with pytest.raises(KeyboardInterrupt):
+        run_tasks(run, 1000, 2)
+    at_return = finished.copy()
+    time.sleep(0.15)
+    assert finished == at_return != []
 
 
 def test_a_failure_in_any_task_is_raised(monkeypatch):

@@ -429,6 +429,25 @@ def test_an_fft_runs_only_when_asked_for(dtype):
     assert (direct == direct.round()).all() and np.array_equal(by_fft, direct) == (dtype == "uint16")
 
 
+def test_large_whole_sums_survive_an_fft():
+    image = np.random.default_rng(0).integers(2 * 10**9, size=(120, 120))
+    direct, by_fft = (ndimage.correlate(image, np.ones((61, 61)), method=method) for method in ("direct", "fft"))
+    np.testing.assert_array_equal(by_fft, direct)
+
+
+def test_odd_settings_of_a_gaussian_that_scipy_takes():
+    image = np.random.default_rng(0).random((9, 8))
+    for sigma in (np.array(2.1, np.float32), np.float16(2.1)):
+        np.testing.assert_array_equal(*both(np, "gaussian_filter", image, sigma, order=np.zeros(2)))
+    np.testing.assert_array_equal(*both(np, "gaussian_filter", image, (0, 1), order=(None, 1), mode=(None, "wrap")))
+    np.testing.assert_array_equal(*both(np, "gaussian_filter1d", image, -2, radius=4))
+
+
+def test_a_dask_array_of_unknown_size_is_computed():
+    lazy = pytest.importorskip("dask.array").arange(9.0, chunks=3)
+    np.testing.assert_array_equal(ndimage.laplace(lazy[lazy > 5]), np.array([1.0, 0, -1]), strict=True)
+
+
 def test_float16_is_summed_in_float64_too():
     image = random_array(np.random.default_rng(0), (9, 40), "float16")
     expected = scipy_ndimage.gaussian_filter1d(image.astype(np.float32), 2).astype(np.float16)

@@ -1,5 +1,6 @@
 """convprim.interop.patch_scipy."""
 
+import pickle
 import sys
 import types
 
@@ -13,14 +14,29 @@ scipy_ndimage = pytest.importorskip("scipy.ndimage")
 
 def test_names_that_were_imported_before_or_meanwhile_follow_the_patch(monkeypatch):
     theirs, library = scipy_ndimage.sobel, types.ModuleType("library")
-    library.before, library.chosen = theirs, ndimage.sobel
+    library.before = theirs
     monkeypatch.setitem(sys.modules, "library", library)
     with patch_scipy():
-        with patch_scipy():
-            library.meanwhile = scipy_ndimage.sobel
-        assert library.before is library.meanwhile is scipy_ndimage.sobel is ndimage.sobel
+        library.meanwhile, library.chosen = scipy_ndimage.sobel, ndimage.sobel
+        assert library.before is library.meanwhile is pickle.loads(pickle.dumps(library.before))
+        assert library.before.__wrapped__ is ndimage.sobel
     assert library.before is library.meanwhile is scipy_ndimage.sobel is theirs
     assert library.chosen is ndimage.sobel is not theirs
+
+
+def test_it_lasts_until_every_call_is_undone():
+    theirs = scipy_ndimage.sobel
+    with patch_scipy():
+        later = patch_scipy()
+    with later:
+        assert scipy_ndimage.sobel is not theirs
+    assert scipy_ndimage.sobel is theirs
+
+
+def test_a_dask_array_is_computed_as_in_scipy():
+    lazy = pytest.importorskip("dask.array").ones((9, 9), chunks=3)
+    with patch_scipy():
+        assert type(scipy_ndimage.sobel(lazy)) is type(scipy_ndimage.sobel(input=lazy)) is np.ndarray
 
 
 def test_scikit_image_gains_unchanged(monkeypatch):

@@ -111,8 +111,19 @@ def test_large_integers_stay_exact(planned):
     rng = np.random.default_rng(0)
     for bits in (13, 19, 30):
         a, b = rng.integers(2**bits, size=(2, 6000))
-        np.testing.assert_array_equal(signal.convolve(a, b), np.convolve(a, b))
+        np.testing.assert_array_equal(signal.convolve(a, b, method="direct"), np.convolve(a, b))
     assert planned[0] == "cpu:fft" != planned[1] and len(planned) == 2
+
+
+def test_what_our_fft_cant_take_goes_to_scipys_and_not_to_direct_sums(planned):
+    loud, cube = np.random.default_rng(0).integers(2**17, size=10**4), np.ones((90, 90, 90))
+    assert_same("correlate", loud, loud)
+    assert signal.fftconvolve(cube, cube, "valid").round().item() == cube.size
+    assert not planned
+
+
+def test_a_nan_in_the_filter_meets_no_padding(planned):
+    assert_same("convolve", np.ones(50), np.array([1, np.nan, 1]), method="direct")
 
 
 @pytest.mark.parametrize("name", ["upfirdn", "resample_poly"])

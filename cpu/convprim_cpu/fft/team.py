@@ -8,32 +8,40 @@ from convprim_cpu.runtime.library import get_threads
 
 
 def run_tasks(run: Callable[[int, int], None], count: int, threads: int) -> None:
-    """Calls run(task, worker) for each task, starting them in order. The caller is worker 0."""
+    """Calls run(task, worker) for each task, starting them in order. The caller is worker 0.
+
+    When it returns or raises, no task is running and none will. Ctrl-C can spoil `Thread.start` and `Thread.join`, so a
+    helper shows that it is at work by holding a lock.
+    """
     tasks = iter(range(count))
     failures: list[BaseException] = []
+    at_work = [threading.Lock() for _ in range(1, min(threads, get_threads(), count))]
 
     def work(worker: int) -> None:
-        try:
-            for task in tasks:
-                run(task, worker)
-                if failures:
-                    return
-        except BaseException as error:
-            failures.append(error)
+        while not failures and (task := next(tasks, None)) is not None:
+            run(task, worker)
 
-    helpers = []
+    def help_out(worker: int) -> None:
+        with at_work[worker - 1]:
+            try:
+                work(worker)
+            except BaseException as error:
+                failures.append(error)
+
     try:
         with contextlib.suppress(RuntimeError):  # no thread is to be had, or Python is exiting
-            for worker in range(1, min(threads, get_threads(), count)):
-                (helper := threading.Thread(target=work, args=[worker])).start()
-                helpers.append(helper)
+            for worker in range(1, len(at_work) + 1):
+                threading.Thread(target=help_out, args=[worker]).start()
         work(0)
-    finally:
-        for helper in helpers:
-            while helper.is_alive():  # it is still writing to the scratch
-                try:
-                    helper.join()
-                except BaseException as error:
-                    failures.append(error)
+    except BaseException as error:
+        failures.append(error)
+    while True:
+        try:
+            for lock in at_work:
+                with lock:
+                    pass
+            break
+        except BaseException as error:
+            failures.append(error)
     if failures:
         raise failures[0]

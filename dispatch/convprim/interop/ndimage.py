@@ -138,9 +138,7 @@ def gaussian_filter1d(
     precision: str = "double",
 ) -> Any:
     """Convolves one axis with a Gaussian."""
-    return _run(
-        input, output, precision, gaussian.smoothing, [axis], [sigma], [order], [mode], cval, truncate, [radius]
-    )
+    return _run(input, output, precision, gaussian.smoothing_along, axis, sigma, order, mode, cval, truncate, radius)
 
 
 @_example("ndimage.gaussian_filter([0.0, 0, 1, 0, 0], sigma=1).round(2)", "array([0.06, 0.24, 0.4 , 0.24, 0.06])")

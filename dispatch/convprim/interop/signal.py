@@ -146,7 +146,7 @@ def _convolve(a: Any, b: Any, mode: Any, method: Any) -> Any:
     if not kept or method not in ("auto", "fft", "direct") or products.is_small(a, b, kept):
         return None
     dtype = np.result_type(a, b)
-    if method == "auto" and dtype.kind in "fc" and min(a.size, b.size) >= LEAST_FFT_TAPS:
+    if method == "auto" and min(a.size, b.size) >= LEAST_FFT_TAPS:
         method = scipy.signal.choose_conv_method(*(np.broadcast_to(0.0, one.shape) for one in (a, b)), mode)
     result = products.convolved(a, b, kept, dtype, permits_fft=method == "fft")
     if method == "fft" and result is not None and not np.isfinite(result).all():

@@ -23,7 +23,9 @@ def library_of(array: Any) -> Any:
 
 
 def is_lazy(array: Any) -> bool:
-    return type(array) is not np.ndarray and isinstance(array, getattr(sys.modules.get("dask.array"), "Array", ()))
+    """Whether it is a Dask array of NumPy chunks, whose sizes are known."""
+    is_dask = type(array) is not np.ndarray and isinstance(array, getattr(sys.modules.get("dask.array"), "Array", ()))
+    return is_dask and isinstance(array._meta, np.ndarray) and not np.isnan(array.size)
 
 
 def on_device_of(array: Any) -> Any:

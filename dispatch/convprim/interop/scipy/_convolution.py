@@ -13,7 +13,8 @@ from convprim.interop.scipy._casts import store
 from convprim.interop.scipy._passes import Pass
 from convprim.interop.scipy._truncation import redo_near_steps
 
-MAX_DIMENSIONS, LEAST_FFT_TAPS, FFT_DECIMALS = 3, 100, 6
+MAX_DIMENSIONS, LEAST_FFT_TAPS = 3, 100
+FFT_ERROR = 2**-46  # at most, over the largest sum that could arise
 SHORT_ROW = 16  # a row below this, such as a pixel's colours, leaves most of a vector idle
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 _SINGLE_LEAST, _SINGLE_MOST = float(np.finfo(np.float32).smallest_normal), float(np.finfo(np.float32).max)
@@ -49,11 +50,19 @@ def apply(image: Any, chain: Sequence[Pass], output: Any, precision: str) -> Non
             sums /= window.weights.size
         elif step.kind == "gaussian" and result.dtype.kind != "f":
             redo_near_steps(image, step, sums)
-        elif step.permits_fft and result.dtype.kind != "f":  # or rounding would take a whole number below itself
-            sums = sums.round(FFT_DECIMALS)
+        elif step.permits_fft and result.dtype.kind != "f":
+            sums = _whole_where_near(sums, image, step)
         if sums is not result:
             store(sums, result)
         image = result
+
+
+def _whole_where_near(sums: Any, image: Any, step: Pass) -> Any:
+    """Or else truncation would take 1 from a whole number that an FFT has left just below itself."""
+    xp, cval = library_of(sums), abs(step.border.value) * (step.border.mode == "constant")
+    largest = max(-float(image.min()), float(image.max()), cval) * float(abs(step.weights.astype(_DOUBLE)).sum())
+    whole = xp.rint(sums)
+    return xp.where(abs(sums - whole) <= FFT_ERROR * largest, whole, sums)
 
 
 def fits_single(image: Any, step: Pass, output: Any) -> bool:

@@ -28,15 +28,25 @@ def _passes(
     settings = {"sigma": sigmas, "order": orders, "mode": modes, "radius": radii}
     columns = [arguments.per_axis(name, value, filtered) for name, value in settings.items()]
     passes = []
-    for axis, given_sigma, given_order, mode, given_radius in zip(filtered, *columns, strict=True):
-        sigma, order = arguments.finite("sigma", given_sigma), arguments.integer("order", given_order, 0)
-        border = Border(arguments.mode(mode), cval)
-        if sigma > NEGLIGIBLE_SIGMA:
-            radius = _radius(given_radius, sigma, truncate)
-            # SciPy squares a float32 sigma in float32, which shows in a float64 result.
-            variance = given_sigma * given_sigma if isinstance(given_sigma, np.float32) else sigma * sigma
-            passes.append(Pass("gaussian", _weights(variance, order, radius), (axis,), ((radius, radius),), border))
+    for axis, sigma, order, mode, radius in zip(filtered, *columns, strict=True):
+        if arguments.finite("sigma", sigma) > NEGLIGIBLE_SIGMA:
+            passes.append(_pass(axis, sigma, order, mode, cval, truncate, radius))
     return passes
+
+
+def smoothing_along(image: Any, axis: Any, sigma: Any, order: Any, mode: Any, cval: Any, *extent: Any) -> Filter:
+    axis, cval = arguments.axis(axis, image.ndim), arguments.cval(cval, image.dtype)
+    is_negligible = abs(arguments.finite("sigma", sigma)) <= NEGLIGIBLE_SIGMA
+    return Filter.of([] if is_negligible else [_pass(axis, sigma, order, mode, cval, *extent)])
+
+
+def _pass(axis: int, sigma: Any, order: Any, mode: Any, cval: complex, truncate: Any, radius: Any) -> Pass:
+    order = 0 if isinstance(order, float | np.floating) and not order else arguments.integer("order", order, 0)
+    radius = _radius(radius, float(sigma), truncate)
+    # SciPy squares a narrow sigma in its own type, which shows in a float64 result.
+    own = sigma if type(sigma) in (np.float16, np.float32, np.ndarray) else float(sigma)
+    weights = _weights(own * own, order, radius)
+    return Pass("gaussian", weights, (axis,), ((radius, radius),), Border(arguments.mode(mode), cval))
 
 
 def derivatives(
@@ -65,7 +75,7 @@ def _radius(radius: Any, sigma: float, truncate: Any) -> int:
     if radius is not None:
         reach: float = arguments.integer("radius", radius, 0)
     elif (reach := arguments.finite("truncate", truncate) * sigma + 0.5) <= -1:
-        raise ArgumentError(f"truncate is {truncate}, which gives a negative radius")
+        raise ArgumentError(f"truncate is {truncate} and sigma {sigma}, which gives a negative radius")
     if reach > MAX_RADIUS:
         raise UnsupportedError(f"the filter's radius would pass {MAX_RADIUS}; lower sigma, truncate or radius")
     return int(reach)

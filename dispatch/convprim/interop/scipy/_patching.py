@@ -1,15 +1,20 @@
 """Puts our functions in the place of SciPy's, and SciPy's in the places that ours leave empty."""
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
+from convprim.interop.scipy._arrays import is_lazy
+
 _MODULES = ("ndimage", "signal")
 _SPARED = ("convprim.", *(f"scipy.{name}._" for name in _MODULES))  # so each side's functions stay wholly its own
-_replaced: list[tuple[object, object]] = []  # SciPy's and ours
+_holders: list[object] = []  # one for each call that has not been undone
 
 
 def patch_scipy() -> contextlib.AbstractContextManager[object]:
@@ -22,39 +27,51 @@ def patch_scipy() -> contextlib.AbstractContextManager[object]:
     --------
     >>> import convprim.interop, scipy.ndimage
     >>> with convprim.interop.patch_scipy():
-    ...     scipy.ndimage.sobel.__module__
-    'convprim.interop.ndimage'
+    ...     scipy.ndimage.sobel(np.array([0, 1, 3], np.float16))  # which SciPy refuses
+    array([1., 3., 2.], dtype=float16)
     """
-    undo = contextlib.ExitStack()
-    if not _replaced:
-        modules = [
-            [importlib.import_module(f"{top}.{name}") for top in ("scipy", "convprim.interop")] for name in _MODULES
-        ]
-        _replaced.extend((getattr(theirs, name), getattr(ours, name)) for theirs, ours in modules for name in ours.OWN)
-        undo.callback(_replaced.clear)
-        undo.callback(_rebind, [pair[::-1] for pair in _replaced], _names_of_ours())
-    _rebind(_replaced, set())
+    _holders.append(undo := contextlib.ExitStack())
+    _rebind(substitutes())
+    undo.callback(_release, undo)
     return undo
 
 
-def _places() -> Iterable[tuple[str, dict[str, Any]]]:
-    for name, module in list(sys.modules.items()):
-        if issubclass(type(module), ModuleType) and not name.startswith(_SPARED):
-            yield name, object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
+def _release(holder: object) -> None:
+    _holders.remove(holder)
+    if not _holders:
+        _rebind((ours, theirs) for theirs, ours in substitutes())
 
 
-def _names_of_ours() -> set[tuple[str, str]]:
-    """The names that the program itself has bound to our functions."""
-    ours = {id(function) for _, function in _replaced}
-    return {(module, name) for module, names in _places() for name, value in list(names.items()) if id(value) in ours}
+@functools.cache
+def substitutes() -> list[tuple[object, object]]:
+    """Each of SciPy's functions, and what stands in for it."""
+    modules = [[importlib.import_module(f"{top}.{name}") for top in ("scipy", "convprim.interop")] for name in _MODULES]
+    return [(getattr(theirs, name), _eager(getattr(ours, name))) for theirs, ours in modules for name in ours.OWN]
 
 
-def _rebind(pairs: Iterable[tuple[object, object]], kept: set[tuple[str, str]]) -> None:
-    substitutes = {id(old): new for old, new in pairs}
-    for module, names in _places():
-        for name, value in list(names.items()):
-            if id(value) in substitutes and (module, name) not in kept:
-                names[name] = substitutes[id(value)]
+def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    """SciPy's callers expect a NumPy array, even from a Dask array."""
+
+    @functools.wraps(function)
+    def stand_in(*arguments: Any, **keywords: Any) -> Any:
+        if arguments and is_lazy(arguments[0]):
+            arguments = (np.asarray(arguments[0]), *arguments[1:])
+        elif is_lazy(keywords.get("input")):
+            keywords["input"] = np.asarray(keywords["input"])
+        return function(*arguments, **keywords)
+
+    stand_in.__module__ = function.__module__.replace("convprim.interop", "scipy")  # where pickle will find it
+    return stand_in
+
+
+def _rebind(pairs: Iterable[tuple[object, object]]) -> None:
+    by_identity = {id(old): new for old, new in pairs}
+    for module_name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType) and not module_name.startswith(_SPARED):
+            names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
+            names.update(
+                {name: by_identity[id(value)] for name, value in list(names.items()) if id(value) in by_identity}
+            )
 
 
 def passing_through(module: str, own: Iterable[str]) -> Callable[[str], Any]:

@@ -15,6 +15,9 @@ Array = NDArray[Any]
 LEAST_LINE_PRODUCTS, LEAST_PRODUCTS = 2 * 10**6, 10**5
 # Of a sum of integers: up to here it rounds back to itself after an FFT, and it is exact in float64.
 MOST_FFT_INTEGER, MOST_EXACT_INTEGER = 2**40, 2**53
+# Where an FFT is wanted but ours can't serve, SciPy's beats direct sums of more taps than this.
+MOST_DIRECT_TAPS = 2000
+MOST_FFT_BLOCK_BYTES = 40 << 20  # six of them fit the default scratch
 
 
 def operands(in1: Any, in2: Any) -> tuple[Array, Array] | None:
@@ -50,12 +53,17 @@ def convolved(
     padding = [(k - 1 - span.start, span.stop - n) for n, k, span in zip(a.shape, b.shape, kept, strict=True)]
     if dtype.kind == "b" or a.ndim - len(_idle_axes(b, padding)) > MAX_DIMENSIONS:
         return None
+    wide = np.promote_types(np.float64 if dtype.kind in "iu" else dtype, np.float32)
+    fits_fft = math.prod(2 * taps - 1 for taps in b.shape) * wide.itemsize <= MOST_FFT_BLOCK_BYTES
     if dtype.kind in "iu":
         largest = max(int(a.max()), -int(a.min())) * np.abs(b.astype(np.float64)).sum()
         if largest >= MOST_EXACT_INTEGER:
             return None
-        permits_fft = largest < MOST_FFT_INTEGER
-    wide = np.promote_types(np.float64 if dtype.kind in "iu" else dtype, np.float32)
+        fits_fft &= largest < MOST_FFT_INTEGER
+    # A NaN in the filter would meet the padding's zeros.
+    if (permits_fft and not fits_fft and b.size > MOST_DIRECT_TAPS) or not np.isfinite(b).all():
+        return None
+    permits_fft = fits_fft and (permits_fft or dtype.kind in "iu")
     algorithm = "auto" if permits_fft and b.size >= LEAST_FFT_TAPS else "direct"
 
     def convolve(image: Array, weights: Array) -> Array:
