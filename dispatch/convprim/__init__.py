@@ -8,7 +8,7 @@ from convprim._environment import cache_folder
 from convprim._one_call import clear_cache, conv, conv_backward_data, conv_backward_weights, conv_transpose
 from convprim._primitive import Primitive
 from convprim._registry import implementations
-from convprim._stencil import Stencil, apply_stencils
+from convprim._stencil import Stencil, StencilFilter
 from convprim._threads import get_num_threads, set_num_threads
 from convprim_conf.problem import ArgumentError, BackendError, Error, OutOfMemoryError, Quant, Spec, UnsupportedError
 
@@ -25,8 +25,8 @@ __all__ = [
     "Quant",
     "Spec",
     "Stencil",
+    "StencilFilter",
     "UnsupportedError",
-    "apply_stencils",
     "cache_folder",
     "clear_cache",
     "conv",

@@ -42,7 +42,7 @@ class Stencil:
     Examples
     --------
     >>> slope = convprim.Stencil([0], [[0], [1]], [0, 0.5], mirror=-1, padding_mode="edge")
-    >>> convprim.apply_stencils(np.array([0.0, 1, 4, 9]), [slope])
+    >>> convprim.StencilFilter([slope])(np.array([0.0, 1, 4, 9]))
     array([0.5, 2. , 4. , 2.5])
     """
 
@@ -86,7 +86,7 @@ class Stencil:
 
         Examples
         --------
-        >>> convprim.apply_stencils(np.array([2, 4, 9]), [convprim.Stencil.mean(0, 1, 0)])
+        >>> convprim.StencilFilter([convprim.Stencil.mean(0, 1, 0)])(np.array([2, 4, 9]))
         array([1, 3, 6])
         """
         reach = arguments.integer("before", before, 0), arguments.integer("after", after, 0)
@@ -125,65 +125,87 @@ class Stencil:
         self._fill(*fields)
 
 
-def apply_stencils(
-    src: NDArray[Any], stencils: Sequence[Stencil], *, out: NDArray[Any] | None = None, precision: str = "double"
-) -> NDArray[Any]:
-    """Applies stencils in turn on the CPU, storing each one's result in the type of `out`.
+class StencilFilter:
+    """Applies chains of stencils to an array on the CPU, and adds their results.
 
     Parameters
     ----------
-    src : NumPy array
-        Of bool, an integer type, float16, float32 or float64.
-    stencils : sequence of Stencil
-        One or more.
-    out : NumPy array, optional
-        Of src's shape and any of those types; by default a new array of src's type. It may be src itself.
+    *chains : sequence of Stencil
+        Each starts from src, and stores each stencil's result in the output's type. Only its first has several axes.
+    magnitude : bool
+        Gives the root of the sum of the results' squares, in place of their sum.
     precision : {"double", "single"}
         Whether weighted sums run in float64, with every product rounded, or in float32.
 
     Examples
     --------
     >>> blur = [convprim.Stencil([axis], [[0], [1]], [0.5, 0.25], mirror=1, padding_mode="edge") for axis in (0, 1)]
-    >>> convprim.apply_stencils(np.array([[0, 160], [0, 0]], np.uint8), blur).tolist()
+    >>> convprim.StencilFilter(blur)(np.array([[0, 160], [0, 0]], np.uint8)).tolist()
     [[30, 90], [10, 30]]
     """
-    _check_array("src", src)
-    if out is None:
-        out = np.empty(src.shape, src.dtype.newbyteorder("="))
-    else:
-        _check_out(out, src)
-    runs = _runs(stencils, src)
-    kernel = _kernel(precision if type(precision) is str else repr(precision), _environment.fingerprint())
-    if not src.size:
+
+    def __init__(self, *chains: Sequence[Stencil], magnitude: bool = False, precision: str = "double") -> None:
+        self._fill([_chain(one) for one in chains or [[]]], arguments.boolean("magnitude", magnitude), precision)
+
+    def _fill(self, *fields: Any) -> None:
+        chains, magnitude, precision = self._fields = fields
+        self._sum_type = _SUM_TYPES[arguments.choice("precision", precision, [*_SUM_TYPES])]
+        stencils = [one for chain in chains for one in chain]
+        self._least_rank = max(one._least_rank for one in stencils)
+        self._runs_in_place = len(chains) == 1 and stencils[0]._struct.axis_count <= 1
+        self._needs_spare = any(len(chain) > 1 for chain in chains[1:])
+        self._arrays = (
+            ffi.new("int64_t[]", [len(chain) for chain in chains]),
+            ffi.new("cp_stencil*[]", [one._struct for one in stencils]),
+        )
+        self._struct = ffi.new("cp_stencil_filter*", (len(chains), *self._arrays, magnitude))
+
+    def __call__(self, src: NDArray[Any], out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """Filters src.
+
+        Parameters
+        ----------
+        src : NumPy array
+            Of bool, an integer type, float16, float32 or float64.
+        out : NumPy array, optional
+            Of src's shape and any of those types; by default a new array of src's type. It may be src itself.
+        """
+        _check_array("src", src)
+        if self._least_rank > src.ndim:
+            raise ArgumentError(f"a stencil filters axis {self._least_rank - 1}, but src has shape {src.shape}")
+        kernel = _kernel(self._sum_type, _environment.fingerprint())
+        if not _is_plain(src):
+            src = src.astype(src.dtype.newbyteorder("="), order="C")
+        if out is None:
+            result = out = np.empty(src.shape, src.dtype)
+        else:
+            _check_out(out, src)
+            result = out if _is_plain(out) else np.empty(out.shape, out.dtype.newbyteorder("="))
+            if np.may_share_memory(src, result) and _is_entangled(src, result, self._runs_in_place):
+                src = src.copy()
+        if src.size:
+            spare = np.empty(src.shape, result.dtype) if self._needs_spare else None
+            kernels.apply(kernel, self._struct, src, result, spare)
+        if result is not out:
+            out[...] = result
         return out
 
-    result = out if out.flags.aligned and out.dtype.isnative else np.empty(out.shape, out.dtype.newbyteorder("="))
-    for run in runs:
-        is_readable = src.flags.aligned and src.dtype.isnative
-        if not is_readable or (np.may_share_memory(src, result) and _is_entangled(src, result, run[0].axis_count)):
-            src = src.astype(src.dtype.newbyteorder("="), order="C")
-        target = result.view(np.uint8) if run is not runs[-1] and result.dtype.kind == "b" else result
-        kernels.apply(kernel, run, src, target)
-        src = target
-    if result is not out:
-        out[...] = result
-    return out
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._fields
+
+    def __setstate__(self, fields: tuple[Any, ...]) -> None:
+        self._fill(*fields)
 
 
-def _runs(stencils: Sequence[Stencil], src: NDArray[Any]) -> list[list[Any]]:
-    """Their structs. Only the first of a run has several axes, since the others write over their input."""
+def _chain(stencils: Sequence[Stencil]) -> tuple[Stencil, ...]:
     if not isinstance(stencils, (list, tuple)) or not stencils:
-        raise ArgumentError(f"stencils must be a list of one Stencil or more, not {stencils!r}")
-    runs: list[list[Any]] = []
-    for one in stencils:
+        raise ArgumentError(f"a chain must be a list of one Stencil or more, not {stencils!r}")
+    for place, one in enumerate(stencils):
         if not isinstance(one, Stencil):
-            raise ArgumentError(f"stencils must hold only Stencils, not {one!r}")
-        if one._least_rank > src.ndim:
-            raise ArgumentError(f"a stencil filters axis {one._least_rank - 1}, but src has shape {src.shape}")
-        if not runs or one._struct.axis_count > 1:
-            runs.append([])
-        runs[-1].append(one._struct)
-    return runs
+            raise ArgumentError(f"a chain must hold only Stencils, not {one!r}")
+        if place and one._struct.axis_count > 1:
+            raise UnsupportedError("only a chain's first stencil may have several axes, since the others run in place")
+    return tuple(stencils)
 
 
 def _numbers(name: str, values: ArrayLike, dtype: type) -> NDArray[Any]:
@@ -211,13 +233,15 @@ def _check_out(out: NDArray[Any], src: NDArray[Any]) -> None:
         raise ArgumentError(f"out overlaps itself (strides {out.strides}); pass a copy")
 
 
-def _is_entangled(src: NDArray[Any], out: NDArray[Any], filtered_axes: int) -> bool:
-    """A stencil of one axis may write over its input, element for element."""
+def _is_plain(array: NDArray[Any]) -> bool:
+    return array.flags.aligned and array.dtype.isnative
+
+
+def _is_entangled(src: NDArray[Any], out: NDArray[Any], runs_in_place: bool) -> bool:
     views = View.of_numpy(src), View.of_numpy(out)
-    return filtered_axes > 1 if overlap.same_elements(*views) else overlap.overlap(*views)
+    return not runs_in_place if overlap.same_elements(*views) else overlap.overlap(*views)
 
 
 @functools.lru_cache(maxsize=4)
-def _kernel(precision: str, _variables: object) -> Any:
-    sum_type = _SUM_TYPES[arguments.choice("precision", precision, [*_SUM_TYPES])]
+def _kernel(sum_type: str, _variables: object) -> Any:
     return kernels.kernel_for(sum_type, facts(_environment.read().max_cpu_isa).isa)

@@ -1,12 +1,13 @@
-"""convprim.apply_stencils against the same sums in NumPy."""
+"""convprim.StencilFilter against the same sums in NumPy."""
 
+import functools
 import pickle
 
 import numpy as np
 import pytest
 
 import convprim
-from convprim import ArgumentError, Stencil, apply_stencils
+from convprim import ArgumentError, Stencil, StencilFilter
 
 MODES = ("zeros", "reflect", "symmetric", "edge", "wrap")
 # Lines, rows and planes of several tiles, short and odd rows, and unit axes.
@@ -63,13 +64,32 @@ def test_every_bit_is_that_of_the_stated_order(shape, isa):
         rng = np.random.default_rng([seed, *shape])
         src_type, dtype = map(np.dtype, rng.choice(list("bBhHiIlffdd"), 2))
         image = rng.uniform(0, 100, shape).astype(src_type)
-        stencils, functions = zip(*(random_stencil(rng, len(shape), most) for most in (3, 1, 2)), strict=True)
+        stencils, functions = zip(*(random_stencil(rng, len(shape), most) for most in (3, 1, 1)), strict=True)
         views = (image, np.asfortranarray(image), np.flip(np.flip(image).copy()), image.astype(src_type.newbyteorder()))
         outs = (np.empty(shape, dtype), np.empty(shape, dtype, "F"), np.empty((*shape, 2), dtype)[..., 1])
-        found = apply_stencils(views[seed % 4], stencils, out=outs[seed % 3])
+        found = StencilFilter(stencils)(views[seed % 4], outs[seed % 3])
         np.testing.assert_array_equal(found, in_turn(image, functions, dtype), str(seed))
-        expected = in_turn(image, functions[1:], src_type)
-        np.testing.assert_array_equal(apply_stencils(image, stencils[1:], out=image), expected, str(seed))
+        expected = in_turn(image, functions[seed % 2 :], src_type)
+        np.testing.assert_array_equal(StencilFilter(stencils[seed % 2 :])(image, image), expected, str(seed))
+
+
+@pytest.mark.parametrize("magnitude", [False, True])
+@pytest.mark.parametrize("dtype", "?bBhHiIlLefd")
+def test_chains_are_joined_as_numpy_joins_them(dtype, magnitude, isa):
+    for seed, shape in enumerate(SHAPES):
+        rng = np.random.default_rng([seed, ord(dtype)])
+        image = rng.uniform(0, 6 if magnitude and dtype in "bh" else 100, shape).astype(dtype)
+        lengths = rng.integers(1, 4, rng.integers(1, 4))
+        chains = [[random_stencil(rng, len(shape), most)[0] for most in (2, 1, 1)[:count]] for count in lengths]
+        terms = [StencilFilter(chain)(image) for chain in chains]
+        with np.errstate(all="ignore"):
+            expected = total = functools.reduce(np.add, [term * term if magnitude else term for term in terms])
+            if magnitude:
+                expected = np.sqrt(total, out=np.empty_like(total), casting="unsafe")
+        is_specified = total >= 0 if magnitude and expected.dtype.kind == "i" else np.ones(shape, bool)
+        for out in (None, np.empty(shape, dtype, "F"), image):
+            found = StencilFilter(*chains, magnitude=magnitude)(image, out)
+            np.testing.assert_array_equal(found[is_specified], expected[is_specified], str(seed), strict=True)
 
 
 def test_single_precision(isa):
@@ -77,7 +97,7 @@ def test_single_precision(isa):
     image = rng.uniform(0, 100, (90, 300)).astype(np.float32)
     for _ in range(20):
         stencil, function = random_stencil(rng, 2, 2)
-        found = apply_stencils(image, [stencil], precision="single")
+        found = StencilFilter([stencil], precision="single")(image)
         np.testing.assert_allclose(found, function(image.astype(np.float64)), rtol=0, atol=200 * 2**-22)
 
 
@@ -86,22 +106,22 @@ def test_a_mean_is_divided_exactly_at_the_ends_of_the_range(dtype, isa):
     limits = np.finfo(dtype)
     values = np.array([np.inf, -np.inf, np.nan, 0, limits.max, 5 * limits.smallest_subnormal, limits.tiny, 1], dtype)
     for size in (3, 7, 10, 49):
-        found = apply_stencils(values[:, None], [Stencil.mean(1, size - 1, 0)], out=np.empty((8, 1)))
+        found = StencilFilter([Stencil.mean(1, size - 1, 0)])(values[:, None], np.empty((8, 1)))
         np.testing.assert_array_equal(found[:, 0], values.astype(np.float64) / size)
 
 
-def test_out_may_overlap_src_or_be_misaligned_and_a_stencil_pickles():
-    step, memory = pickle.loads(pickle.dumps(Stencil([0], [[1]], [2]))), np.arange(7.0)
-    assert apply_stencils(memory[:-1], [step], out=memory[1:]).tolist() == [2, 4, 6, 8, 10, 0]
+def test_out_may_overlap_src_or_be_misaligned_and_a_filter_pickles():
+    step, memory = pickle.loads(pickle.dumps(StencilFilter([Stencil([0], [[1]], [2])]))), np.arange(7.0)
+    assert step(memory[:-1], memory[1:]).tolist() == [2, 4, 6, 8, 10, 0]
     odd = np.zeros(25, np.uint8)[1:].view(np.float64)
     odd[:] = 1, 2, 3
-    assert apply_stencils(odd, [step], out=odd).tolist() == [4, 6, 0]
+    assert step(odd, odd).tolist() == [4, 6, 0]
 
 
 def test_a_bool_keeps_its_byte_until_the_last_stencil():
-    double, half = Stencil([0], [[0]], [2]), Stencil([0, 1], [[0, 0]], [0.5])
+    double, half = Stencil([0], [[0]], [2]), Stencil([1], [[0]], [0.5])
     for stencils in ([double], [double, half]):
-        assert apply_stencils(np.array([[True, False]]), stencils).view(np.uint8).tolist() == [[1, 0]]
+        assert StencilFilter(stencils)(np.array([[True, False]])).view(np.uint8).tolist() == [[1, 0]]
 
 
 @pytest.mark.parametrize(
@@ -122,6 +142,18 @@ def test_a_bad_stencil(changes, message):
         Stencil(**{"axes": [0], "offsets": [[0]], "weights": [1]} | changes)
 
 
+def test_a_bad_filter():
+    mean = Stencil.mean(0, 1, 1)
+    for chains, message in ([], "one Stencil or more"), ([mean], "must be a list"), ([[mean, None]], "only Stencils"):
+        with pytest.raises(ArgumentError, match=message):
+            StencilFilter(*chains)
+    for name, value in ("precision", ["single"]), ("magnitude", "yes"):
+        with pytest.raises(ArgumentError, match=name):
+            StencilFilter([mean], **{name: value})
+    with pytest.raises(convprim.UnsupportedError, match="only a chain's first"):
+        StencilFilter([mean, Stencil([0, 1], [[0, 0]], [1])])
+
+
 def test_a_window_past_the_limit():
     with pytest.raises(convprim.UnsupportedError, match="above the limit"):
         Stencil([0, 1], [[0, 0], [2**15, 2**15]], [1, 1], mirror=1)
@@ -136,14 +168,11 @@ def test_a_window_past_the_limit():
         ({"src": np.ones(3)}, r"out has shape \(2,\)"),
         ({"out": np.broadcast_to(1.0, 2)}, "read-only"),
         ({"out": np.lib.stride_tricks.as_strided(np.ones(2), (2,), (0,))}, "overlaps itself"),
-        ({"stencils": []}, "one Stencil or more"),
-        ({"stencils": [Stencil.mean(0, 1, 1), None]}, "only Stencils"),
-        ({"stencils": [Stencil.mean(0, 1, 1), Stencil.mean(1, 1, 1)]}, "filters axis 1"),
-        ({"precision": ["single"]}, "precision is"),
+        ({"src": np.array(1.0)}, "filters axis 0"),
     ],
 )
 def test_a_bad_call_writes_nothing(changes, message):
     out = np.full(2, 7.0)
     with pytest.raises(ArgumentError, match=message):
-        apply_stencils(**{"src": np.ones(2), "stencils": [Stencil.mean(0, 1, 1)], "out": out} | changes)
+        StencilFilter([Stencil.mean(0, 1, 1)])(**{"src": np.ones(2), "out": out} | changes)
     assert out.tolist() == [7, 7]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from convprim.interop import ndimage, patch_scipy
+from convprim_cpu import stencil
 
 scipy_ndimage = pytest.importorskip("scipy.ndimage")
 
@@ -41,8 +42,8 @@ def test_a_dask_array_is_computed_as_in_scipy():
 
 def test_scikit_image_gains_unchanged(monkeypatch):
     filters, data = pytest.importorskip("skimage.filters"), pytest.importorskip("skimage.data")
-    photo, applied, apply = data.astronaut()[:90, :70], [], ndimage.filtering.apply
-    monkeypatch.setattr(ndimage.filtering, "apply", lambda *given: applied.append(apply(*given)))
+    photo, applied, apply = data.astronaut()[:90, :70], [], stencil.apply
+    monkeypatch.setattr(stencil, "apply", lambda *given: applied.append(apply(*given)))
     for call in (lambda: filters.gaussian(photo, 2, channel_axis=-1), lambda: filters.scharr(photo[..., 0])):
         expected = call()
         assert not applied

@@ -1,6 +1,5 @@
 """Runs stencils over NumPy arrays of any real type and rank."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from convprim_cpu.runtime.device import HOST
 from convprim_cpu.runtime.library import check, find, lib
 
 abi.declare(Path(__file__).with_name("job.h"))
-_JOB, _INTEGERS, _STENCILS = map(ffi.typeof, ("cp_stencil_job*", "int64_t[]", "cp_stencil*[]"))
+_JOB, _INTEGERS = ffi.typeof("cp_stencil_job*"), ffi.typeof("int64_t[]")
 _BYTES, _new, _from_buffer = ffi.typeof("char[]"), ffi._backend.newp, ffi._backend.from_buffer  # without their wrappers
 
 
@@ -19,11 +18,12 @@ def kernel_for(sum_type: str, isa: str) -> Any:
     return find(f"cp_stencil_{sum_type}_{isa}")
 
 
-def apply(kernel: Any, stencils: Sequence[Any], src: NDArray[Any], out: NDArray[Any]) -> None:
-    """Takes `cp_stencil`s, and arrays that are aligned and in native order. See job.h."""
+def apply(kernel: Any, filter_: Any, src: NDArray[Any], out: NDArray[Any], spare: NDArray[Any] | None) -> None:
+    """Takes a `cp_stencil_filter`, and arrays that are aligned and in native order. See job.h."""
+    room = ffi.NULL if spare is None else _from_buffer(_BYTES, spare, False)
+    fields = filter_, out.ndim, _new(_INTEGERS, out.shape), _array(src), _array(out), room
     pool = HOST.pool(0)
     block = pool.take(1)
-    fields = out.ndim, _new(_INTEGERS, out.shape), _array(src), _array(out), len(stencils), _new(_STENCILS, stencils)
     try:
         while True:
             job = _new(_JOB, (*fields, block.pointer, block.nbytes))

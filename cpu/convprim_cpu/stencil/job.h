@@ -22,13 +22,21 @@ typedef struct {
   const int64_t* strides;  // in bytes; null if C-contiguous
 } cp_array;
 
-// The arrays are apart, or else the same elements. A stencil that reads what it writes has one axis at most.
+// See convprim.StencilFilter. Only a chain's first stencil has more than one axis.
 typedef struct {
+  int64_t chain_count;
+  const int64_t* chain_lengths;
+  const cp_stencil* const* stencils;  // chain after chain
+  int is_magnitude;
+} cp_stencil_filter;
+
+// src and dst are apart. They may instead be the same elements, for one chain whose stencils have one axis each.
+typedef struct {
+  const cp_stencil_filter* filter;
   int64_t rank;
   const int64_t* shape;
   cp_array src, dst;
-  int64_t stencil_count;
-  const cp_stencil* const* stencils;
+  char* spare;  // C-contiguous, and like dst otherwise; a chain after the first keeps its passes there
   char* scratch;
   int64_t scratch_bytes;  // if that is too little, the kernel only raises it to what it needs
 } cp_stencil_job;

@@ -123,7 +123,7 @@ class Task {
                        .rows = tile_[axis].count,
                        .count = tile_[line_].count * tiling_.width};
     tiling_.is_running ? take_means(rows) : sum_terms(rows);
-    write_(rows);
+    write_(rows, pass_.join);
   }
 
   void sum_terms(const Rows<T>& rows) const {
@@ -169,7 +169,7 @@ class Task {
   T *const buffer_, *const tail_ = buffer_ + tiling_.buffer_values;
   T* const carried_ = tail_ + tail_values(tiling_);
   void (*const read_)(const Rows<T>&) = Copier<T>::of(pass_.src.type).read;
-  void (*const write_)(const Rows<T>&) = Copier<T>::of(pass_.dst.type).write;
+  void (*const write_)(const Rows<T>&, Join) = Copier<T>::of(pass_.dst.type).write;
   Range tile_[Tiling::kMostAxes], places_[Tiling::kMostAxes];  // without and with the halo
   bool is_first_tile_ = true;
 };
@@ -204,13 +204,20 @@ int64_t apply(const StencilPass& pass, int threads, char* scratch) {
 
 template <class T>
 int64_t apply_all(const cp_stencil_job& job, int threads, char* scratch) {
+  const cp_stencil_filter& filter = *job.filter;
+  const cp_stencil* const* next = filter.stencils;
   int64_t most_bytes = 0;
-  for (int64_t i = 0; i < job.stencil_count; ++i) {
-    StencilPass pass{job.rank, job.shape, i ? job.dst : job.src, job.dst, job.stencils[i]};
-    if (pass.dst.type == '?' && i + 1 < job.stencil_count)
-      pass.dst.type = 'B';  // it keeps its whole byte until the end
-    const auto in_type = pass.stencil->summation == CP_RUNNING_MEAN ? apply<double> : apply<T>;
-    most_bytes = greater(most_bytes, in_type(pass, threads, scratch));
+  for (int64_t chain = 0; chain < filter.chain_count; ++chain) {
+    cp_array between = chain ? cp_array{job.spare, job.dst.type, job.dst.value_bytes, nullptr} : job.dst;
+    if (between.type == '?') between.type = 'B';  // it keeps its whole byte until the end
+    const bool is_magnitude = filter.is_magnitude;
+    const Join join{is_magnitude, chain > 0, is_magnitude && chain + 1 == filter.chain_count};
+    for (int64_t i = 0, last = filter.chain_lengths[chain] - 1; i <= last; ++i) {
+      StencilPass pass{job.rank, job.shape, i ? between : job.src, between, *next++, {}};
+      if (i == last) pass.dst = job.dst, pass.join = join;
+      const auto in_type = pass.stencil->summation == CP_RUNNING_MEAN ? apply<double> : apply<T>;
+      most_bytes = greater(most_bytes, in_type(pass, threads, scratch));
+    }
   }
   return most_bytes;
 }

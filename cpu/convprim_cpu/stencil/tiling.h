@@ -6,6 +6,7 @@
 #pragma once
 
 #include "convprim_cpu/stencil/job.h"
+#include "convprim_cpu/stencil/values.h"
 #include "convprim_cpu/tasks/index.h"
 
 namespace convprim::CP_ISA {
@@ -16,6 +17,7 @@ struct StencilPass {
   const int64_t* shape;
   cp_array src, dst;
   const cp_stencil* stencil;
+  Join join;
 };
 
 struct TiledAxis {

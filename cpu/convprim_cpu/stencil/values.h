@@ -1,6 +1,8 @@
 // Copies rows between an array of any real type and a buffer of sums.
 #pragma once
 
+#include <type_traits>
+
 #include "convprim_cpu/isa/convert.h"
 
 namespace convprim::CP_ISA {
@@ -15,6 +17,11 @@ struct Rows {
 };
 
 enum class Truth : uint8_t {};
+
+// What a chain's last pass does with each result, in the array's type and in this order.
+struct Join {
+  bool squares, adds, takes_root;
+};
 
 // As C casts on x86-64: truncated, and wrapped by way of the next signed type. A bool is a byte that is not zero.
 template <class To, class T>
@@ -31,6 +38,22 @@ CP_INLINE To stored_as(T sum) {
     return To(int32_t(sum));
   } else {
     return To(sum);
+  }
+}
+
+// As NumPy's multiply, add and sqrt would give it.
+template <class Value>
+CP_INLINE Value joined(Value result, Value earlier, Join join) {
+  if constexpr (kSame<Value, Truth>) {
+    return Truth(uint8_t(result) | (join.adds && uint8_t(earlier)));
+  } else {
+    using Real = std::conditional_t<sizeof(Value) <= 2 || kSame<Value, float>, float, double>;
+    using Whole = std::conditional_t<sizeof(Value) == 8, uint64_t, uint32_t>;  // which may wrap
+    using Wide = std::conditional_t<std::is_integral_v<Value>, Whole, Real>;
+    if (join.squares) result = Value(Wide(result) * Wide(result));
+    if (join.adds) result = Value(Wide(earlier) + Wide(result));
+    if (!join.takes_root) return result;
+    return stored_as<Value>(kSame<Real, float> ? __builtin_sqrtf(Real(result)) : Real(__builtin_sqrt(Real(result))));
   }
 }
 
@@ -51,14 +74,23 @@ CP_INLINE void for_each_value(const Rows<T> own, const Body& body) {
 template <class T>
 struct Copier {
   void (*read)(const Rows<T>&);
-  void (*write)(const Rows<T>&);
+  void (*write)(const Rows<T>&, Join);
 
   template <class Value, class Stored = Value>
   static Copier of() {
     return {[](const Rows<T>& rows) { for_each_value<Value>(rows, [](Value& value, T& cell) { cell = T(value); }); },
-            [](const Rows<T>& rows) {
-              for_each_value<Stored>(rows, [](Stored& value, T& cell) { value = stored_as<Stored>(cell); });
-            }};
+            write_as<Stored>};
+  }
+
+  // Each join gets a loop of its own, without branches.
+  template <class Value, bool... kJoin>
+  static void write_as(const Rows<T>& rows, Join join) {
+    if constexpr (sizeof...(kJoin) < 3) {
+      const bool next[] = {join.squares, join.adds, join.takes_root};
+      (next[sizeof...(kJoin)] ? write_as<Value, kJoin..., true> : write_as<Value, kJoin..., false>)(rows, join);
+    } else {
+      for_each_value<Value>(rows, [](Value& to, T& cell) { to = joined(stored_as<Value>(cell), to, {kJoin...}); });
+    }
   }
 
   static Copier of(int type) {

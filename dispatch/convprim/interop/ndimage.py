@@ -263,6 +263,11 @@ def laplace(
 
 
 def _run(input: Any, output: Any, precision: Any, planner: Callable[..., Filter], *settings: Any) -> Any:
+    if output is None and arrays.is_plain(input) and type(precision) is str and precision == "double":
+        # The commonest call. On a small image, the other steps would take longer than the sums.
+        plan = remembered(planner, input, settings)
+        if stencils := filtering.stencils_for(input, plan, input.dtype, precision):
+            return stencils(input)
     image, precision = arrays.as_image(input, output), arguments.choice("precision", precision, ("double", "single"))
     with arrays.on_device_of(image):
         plan = remembered(planner, image, settings)

@@ -22,6 +22,10 @@ def library_of(array: Any) -> Any:
     return cupy if isinstance(array, getattr(cupy, "ndarray", ())) else np
 
 
+def is_plain(array: Any) -> bool:
+    return type(array) is np.ndarray and array.dtype.char in _TYPE_LETTERS
+
+
 def is_lazy(array: Any) -> bool:
     """Whether it is a Dask array of NumPy chunks, whose sizes are known."""
     is_dask = type(array) is not np.ndarray and isinstance(array, getattr(sys.modules.get("dask.array"), "Array", ()))

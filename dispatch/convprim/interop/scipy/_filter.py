@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-import convprim
+from convprim import StencilFilter
 from convprim.interop.scipy import _convolution as convolution
 from convprim.interop.scipy._arrays import library_of
 from convprim.interop.scipy._passes import Chain, Filter, Pass
@@ -14,18 +14,37 @@ LEAST_DENSE_PRODUCTS = 10**6
 
 def apply(image: Any, plan: Filter, output: Any, precision: str) -> None:
     """`output` may share memory with the image or the weights."""
-    if len(plan.chains) == 1 and not plan.is_magnitude:
-        return _apply_chain(image, plan.chains[0], output, precision)
-    if not plan.chains:
+    if precision == "single" and _takes_stencils(image) and output.dtype.kind != "c":
+        precision = "single" if all(convolution.fits_single(image, step, output) for step in plan.passes) else "double"
+    if stencils := stencils_for(image, plan, output.dtype, precision):
+        stencils(image, output)
+    elif len(plan.chains) > 1 or (plan.chains and plan.is_magnitude):
+        _join_chains(image, plan, output, precision)
+    elif not plan.passes:
         output[...] = image
-        return
+    elif output.dtype.kind == "c":
+        _apply_complex(image, plan.passes, output, precision)
+    elif _suits_convolution(image, plan.passes[0], precision):
+        convolution.apply(image, plan.passes, output, precision)
+    else:
+        output[...] = 0  # as every weight is
+
+
+def stencils_for(image: Any, plan: Filter, dtype: np.dtype[Any], precision: str) -> StencilFilter | None:
+    # NumPy is to warn of the root of a square that has wrapped.
+    if not plan.passes or dtype.kind == "c" or (plan.is_magnitude and dtype.kind == "i"):
+        return None
+    return None if _suits_convolution(image, plan.passes[0], precision) else plan.stencils.get(precision)
+
+
+def _join_chains(image: Any, plan: Filter, output: Any, precision: str) -> None:
     xp = library_of(image)
     if _overlap(output, image):
         image = image.copy()
     term = xp.empty(image.shape, output.dtype) if plan.chains[1:] else None
-    for number, chain in enumerate(plan.chains):
+    for number, part in enumerate(plan.parts):
         result = term if number else output
-        _apply_chain(image, chain, result, precision)
+        apply(image, part, result, precision)
         if plan.is_magnitude:
             xp.multiply(result, result, out=result)
         if number:
@@ -34,26 +53,13 @@ def apply(image: Any, plan: Filter, output: Any, precision: str) -> None:
         xp.sqrt(output, out=output, casting="unsafe", dtype=np.float32 if output.itemsize == 1 else None)
 
 
-def _apply_chain(image: Any, chain: Chain, output: Any, precision: str) -> None:
-    if not chain.passes:
-        output[...] = image
-    elif output.dtype.kind == "c":
-        _apply_complex(image, chain, output, precision)
-    elif not _takes_stencils(image) or _suits_fft(image, chain.passes[0]):
-        convolution.apply(image, chain.passes, output, precision)
-    elif precision == "single" and not all(convolution.fits_single(image, step, output) for step in chain.passes):
-        _apply_chain(image, chain, output, "double")
-    elif precision == "single" and _suits_dense_kernels(image, chain.passes[0]):
-        convolution.apply(image, chain.passes, output, precision)
-    elif chain.stencils:
-        convprim.apply_stencils(image, chain.stencils, out=output, precision=precision)
-    else:
-        output[...] = 0
+def _suits_convolution(image: Any, step: Pass, precision: str) -> bool:
+    is_dense = precision == "single" and _suits_dense_kernels(image, step)
+    return is_dense or not _takes_stencils(image) or (step.permits_fft and _suits_fft(image, step))
 
 
 def _suits_fft(image: Any, step: Pass) -> bool:
-    is_large = step.permits_fft and step.weights.size >= convolution.LEAST_FFT_TAPS
-    return bool(is_large and image.ndim <= convolution.MAX_DIMENSIONS)
+    return bool(step.weights.size >= convolution.LEAST_FFT_TAPS and image.ndim <= convolution.MAX_DIMENSIONS)
 
 
 def _suits_dense_kernels(image: Any, step: Pass) -> bool:
@@ -70,7 +76,7 @@ def _takes_stencils(image: Any) -> bool:
 
 def _apply_complex(image: Any, chain: Chain, output: Any, precision: str) -> None:
     """By real parts. Only a chain of one pass has complex weights."""
-    xp, weights = library_of(image), chain.passes[0].weights
+    xp, weights = library_of(image), chain[0].weights
     is_shared = _overlap(output, image) or (weights is not None and _overlap(output, weights))
     result = xp.empty(image.shape, output.dtype) if is_shared else output
 
@@ -80,9 +86,9 @@ def _apply_complex(image: Any, chain: Chain, output: Any, precision: str) -> Non
                 weights=getattr(step.weights, of_weights, None),
                 border=step.border._replace(value=getattr(step.border.value, of_image)),
             )
-            for step in chain.passes
+            for step in chain
         ]
-        _apply_chain(getattr(image, of_image), Chain(parts), product, precision)
+        apply(getattr(image, of_image), Filter.of(parts), product, precision)
         return product
 
     multiply("real", "real", result.real)

@@ -14,7 +14,7 @@ def filtered(image: Any, plan: Filter, dtype: np.dtype[Any], precision: str) -> 
     """Each chunk takes a halo from its neighbours, and the filter itself continues the image past its edges."""
     depths, boundaries = {}, {}
     for axis, size in enumerate(image.shape):
-        steps = [step for chain in plan.chains for step in chain.passes if axis in step.axes]
+        steps = [step for step in plan.passes if axis in step.axes]
         depth = max((max(step.padding[step.axes.index(axis)]) for step in steps), default=0)
         wraps = {step.border.mode == "wrap" for step in steps}
         if depth >= size or len(wraps) > 1:

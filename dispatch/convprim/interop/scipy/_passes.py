@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from convprim import Stencil
+from convprim import Stencil, StencilFilter
 from convprim.interop.scipy._borders import Border, Padding
 
 MOST_REMEMBERED_FILTERS, MOST_REMEMBERED_TAPS = 256, 4096
@@ -29,27 +29,35 @@ class Pass(NamedTuple):
     permits_fft: bool = False
 
 
+Chain = Sequence[Pass]  # each reads the one before, rounded to the output's type
+
+
 @dataclass(frozen=True)
-class Chain:
-    """Each pass reads the one before, rounded to the output's type."""
-
-    passes: Sequence[Pass]
-
-    @functools.cached_property
-    def stencils(self) -> list[Stencil]:
-        """None of them if a pass has no terms."""
-        stencils = [_stencil(step) for step in self.passes]
-        return [one for one in stencils if one] if all(stencils) else []
-
-
-class Filter(NamedTuple):
+class Filter:
     chains: Sequence[Chain]  # each starts from the image
     is_magnitude: bool = False  # the result is the root of the sum of their squares, and not their sum
     is_complex: bool = False  # the weights are
 
     @classmethod
-    def of(cls, *chains: Sequence[Pass], **flags: bool) -> "Filter":
-        return cls([Chain(passes) for passes in chains], **flags)
+    def of(cls, *chains: Chain, **flags: bool) -> "Filter":
+        return cls(chains, **flags)
+
+    @functools.cached_property
+    def passes(self) -> list[Pass]:
+        return [step for chain in self.chains for step in chain]
+
+    @functools.cached_property
+    def parts(self) -> list["Filter"]:
+        return [Filter.of(chain) for chain in self.chains]
+
+    @functools.cached_property
+    def stencils(self) -> dict[str, StencilFilter]:
+        """By precision. There are none if the weights are complex, or a chain has no passes, or a pass no terms."""
+        if self.is_complex or not self.chains or not all(self.chains):
+            return {}
+        chains: list[list[Any]] = [[_stencil(step) for step in chain] for chain in self.chains]
+        precisions = ("double", "single") if all(map(all, chains)) else ()
+        return {one: StencilFilter(*chains, magnitude=self.is_magnitude, precision=one) for one in precisions}
 
 
 _filters: dict[Any, Filter] = {}
@@ -65,7 +73,7 @@ def remembered(plan: Callable[..., Filter], image: Any, settings: tuple[Any, ...
         found = plan(image, *settings)
         if len(_filters) >= MOST_REMEMBERED_FILTERS:
             _filters.clear()
-        if sum(np.size(step.weights) for chain in found.chains for step in chain.passes) <= MOST_REMEMBERED_TAPS:
+        if sum(np.size(step.weights) for step in found.passes) <= MOST_REMEMBERED_TAPS:
             _filters[key] = found
     return found
 
