@@ -231,7 +231,8 @@ def test_a_filter_many_times_longer_than_the_image(xp, mode):
 
 
 @pytest.mark.parametrize(
-    ("shape", "taps"), [((300, 517), (5, 5)), ((200, 300, 3), (4, 7, 1)), ((3, 90, 70), (1, 3, 6))]
+    ("shape", "taps"),
+    [((300, 517), (5, 5)), ((400, 517), (6, 9)), ((200, 300, 3), (4, 7, 1)), ((3, 90, 70), (1, 3, 6))],
 )
 def test_images_of_many_tiles(xp, shape, taps):
     rng = np.random.default_rng(0)

@@ -115,23 +115,37 @@ class Task {
       for (int64_t i = 0; i < tile_[axis].count; ++i) finish(axis + 1, values + i * own.pitch, to + i * own.dst_stride);
       return;
     }
-    const Rows<T> rows{.array = to + tile_[line_].first * line.dst_stride,
-                       .row_step = own.dst_stride,
-                       .step = tiling_.width > 1 ? pass_.dst.value_bytes : line.dst_stride,
-                       .buffer = values,
-                       .pitch = own.pitch,
-                       .rows = tile_[axis].count,
-                       .count = tile_[line_].count * tiling_.width};
-    tiling_.is_running ? take_means(rows) : sum_terms(rows);
+    Rows<T> rows{.array = to + tile_[line_].first * line.dst_stride,
+                 .row_step = own.dst_stride,
+                 .step = tiling_.width > 1 ? pass_.dst.value_bytes : line.dst_stride,
+                 .buffer = values,
+                 .pitch = own.pitch,
+                 .rows = tile_[axis].count,
+                 .count = tile_[line_].count * tiling_.width};
+    if (stores_sums_ && rows.step == sizeof(T)) sum_into_array(rows);
+    tiling_.is_running ? take_means(rows) : sum_terms(rows, rows.buffer, rows.pitch);
     write_(rows, pass_.join);
   }
 
-  void sum_terms(const Rows<T>& rows) const {
+  // Leaves in `rows` what falls short of a whole vector.
+  void sum_into_array(Rows<T>& rows) const {
+    constexpr int64_t kStreams = 8;  // rows written at once, as many as the prefetcher follows
+    const int64_t whole = rows.count - rows.count % kLanes<T>, pitch = rows.row_step / int64_t(sizeof(T));
+    for_each_block({0, rows.rows}, kStreams, [&](Range block) {
+      Rows<T> part = rows;
+      part.buffer += block.first * rows.pitch, part.rows = block.count, part.count = whole;
+      sum_terms(part, reinterpret_cast<T*>(rows.array) + block.first * pitch, pitch);
+    });
+    rows.buffer += whole, rows.array += whole * sizeof(T), rows.count -= whole;
+  }
+
+  void sum_terms(const Rows<T>& rows, T* to, int64_t to_pitch) const {
     const auto sum = stencil_.summation == CP_SYMMETRIC_PAIRS       ? sum_column<CP_SYMMETRIC_PAIRS, T>
                      : stencil_.summation == CP_ANTISYMMETRIC_PAIRS ? sum_column<CP_ANTISYMMETRIC_PAIRS, T>
                                                                     : sum_column<CP_SEQUENTIAL, T>;
     for_each_block({0, ceil_div(rows.count, kLanes<T>)}, kColumnVectors, [&](Range column) {
-      sum(column.count, rows.buffer + column.first * kLanes<T>, rows.rows, rows.pitch, terms_);
+      const int64_t first = column.first * kLanes<T>;
+      sum(column.count, rows.buffer + first, rows.rows, rows.pitch, terms_, to + first, to_pitch);
     });
   }
 
@@ -170,6 +184,8 @@ class Task {
   T* const carried_ = tail_ + tail_values(tiling_);
   void (*const read_)(const Rows<T>&) = Copier<T>::of(pass_.src.type).read;
   void (*const write_)(const Rows<T>&, Join) = Copier<T>::of(pass_.dst.type).write;
+  const bool stores_sums_ =
+      !tiling_.is_running && pass_.dst.type == (kSame<T, float> ? 'f' : 'd') && !pass_.join.squares && !pass_.join.adds;
   Range tile_[Tiling::kMostAxes], places_[Tiling::kMostAxes];  // without and with the halo
   bool is_first_tile_ = true;
 };

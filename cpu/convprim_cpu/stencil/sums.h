@@ -1,4 +1,4 @@
-// A stencil's sums over a buffer. Each replaces the first value of its own window, which no later sum reads.
+// A stencil's sums over a buffer. Each may replace the first value of its own window, which no later sum reads.
 #pragma once
 
 #include "convprim_cpu/micro/microkernel.h"
@@ -23,11 +23,13 @@ struct Terms {
 
 // Sums a column of `vectors` in each row. Going down a column, a window's rows stay in L1.
 template <cp_summation kSummation, class T, int kVectors = kColumnVectors>
-void sum_column(int64_t vectors, T* values, int64_t rows, int64_t pitch, const Terms<T> terms) {
+void sum_column(int64_t vectors, const T* values, int64_t rows, int64_t pitch, const Terms<T> terms, T* to,
+                int64_t to_pitch) {
   if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return sum_column<kSummation, T, kVectors - 1>(vectors, values, rows, pitch, terms);
+    if (vectors < kVectors)
+      return sum_column<kSummation, T, kVectors - 1>(vectors, values, rows, pitch, terms, to, to_pitch);
   }
-  for (; rows > 0; --rows, values += pitch) {
+  for (; rows > 0; --rows, values += pitch, to += to_pitch) {
     checkpoint_before(terms.count * kVectors * kLanes<T>);
     const Term<T>* term = terms.first;
     Vector<T> sums[kVectors];
@@ -44,7 +46,7 @@ void sum_column(int64_t vectors, T* values, int64_t rows, int64_t pitch, const T
         sums[v] = sizeof(T) == 4 ? multiply_add(value, weight, sums[v]) : sums[v] + value * weight;
       }
     }
-    CP_UNROLL for (int v = 0; v < kVectors; ++v) store(values + v * kLanes<T>, sums[v]);
+    CP_UNROLL for (int v = 0; v < kVectors; ++v) store(to + v * kLanes<T>, sums[v]);
   }
 }
 

@@ -9,7 +9,7 @@ from convprim.interop.scipy import _convolution as convolution
 from convprim.interop.scipy._arrays import library_of
 from convprim.interop.scipy._passes import Chain, Filter, Pass
 
-LEAST_DENSE_PRODUCTS = 10**6
+LEAST_DENSE_TAPS, LEAST_DENSE_PRODUCTS = 36, 10**7
 
 
 def apply(image: Any, plan: Filter, output: Any, precision: str) -> None:
@@ -67,7 +67,9 @@ def _suits_dense_kernels(image: Any, step: Pass) -> bool:
     if step.kind != "window" or not 1 <= image.ndim <= convolution.MAX_DIMENSIONS:
         return False
     has_rows = image.shape[-1] >= convolution.SHORT_ROW and image.strides[-1] == image.itemsize
-    return bool(has_rows and image.size * step.weights.size >= LEAST_DENSE_PRODUCTS)
+    return bool(
+        has_rows and step.weights.size >= LEAST_DENSE_TAPS and image.size * step.weights.size >= LEAST_DENSE_PRODUCTS
+    )
 
 
 def _takes_stencils(image: Any) -> bool:
