@@ -7,13 +7,15 @@ import numpy as np
 from convprim import StencilFilter
 from convprim.interop.scipy import _convolution as convolution
 from convprim.interop.scipy._arrays import library_of
-from convprim.interop.scipy._passes import Chain, Filter, Pass
+from convprim.interop.scipy._passes import Filter, Pass
 
 LEAST_DENSE_TAPS, LEAST_DENSE_PRODUCTS = 36, 10**7
 
 
 def apply(image: Any, plan: Filter, output: Any, precision: str) -> None:
     """`output` may share memory with the image or the weights."""
+    if image.dtype.kind == "c" and _takes_stencils(image) and plan.treats_parts_alike:
+        image, output = (one[..., None].view(one.real.dtype) for one in (image, output))
     if precision == "single" and _takes_stencils(image) and output.dtype.kind != "c":
         precision = "single" if all(convolution.fits_single(image, step, output) for step in plan.passes) else "double"
     if stencils := stencils_for(image, plan, output.dtype, precision):
@@ -23,7 +25,7 @@ def apply(image: Any, plan: Filter, output: Any, precision: str) -> None:
     elif not plan.passes:
         output[...] = image
     elif output.dtype.kind == "c":
-        _apply_complex(image, plan.passes, output, precision)
+        _apply_complex(image, plan, output, precision)
     elif _suits_convolution(image, plan.passes[0], precision):
         convolution.apply(image, plan.passes, output, precision)
     else:
@@ -42,7 +44,7 @@ def _join_chains(image: Any, plan: Filter, output: Any, precision: str) -> None:
     if _overlap(output, image):
         image = image.copy()
     term = xp.empty(image.shape, output.dtype) if plan.chains[1:] else None
-    for number, part in enumerate(plan.parts):
+    for number, part in enumerate(plan.terms):
         result = term if number else output
         apply(image, part, result, precision)
         if plan.is_magnitude:
@@ -76,21 +78,14 @@ def _takes_stencils(image: Any) -> bool:
     return isinstance(image, np.ndarray)
 
 
-def _apply_complex(image: Any, chain: Chain, output: Any, precision: str) -> None:
+def _apply_complex(image: Any, plan: Filter, output: Any, precision: str) -> None:
     """By real parts. Only a chain of one pass has complex weights."""
-    xp, weights = library_of(image), chain[0].weights
+    xp, weights = library_of(image), plan.passes[0].weights
     is_shared = _overlap(output, image) or (weights is not None and _overlap(output, weights))
     result = xp.empty(image.shape, output.dtype) if is_shared else output
 
     def multiply(of_image: str, of_weights: str, product: Any) -> Any:
-        parts = [
-            step._replace(
-                weights=getattr(step.weights, of_weights, None),
-                border=step.border._replace(value=getattr(step.border.value, of_image)),
-            )
-            for step in chain
-        ]
-        apply(getattr(image, of_image), Filter.of(parts), product, precision)
+        apply(getattr(image, of_image), plan.parts[of_image, of_weights], product, precision)
         return product
 
     multiply("real", "real", result.real)
@@ -98,7 +93,7 @@ def _apply_complex(image: Any, chain: Chain, output: Any, precision: str) -> Non
         multiply("real", "imag", result.imag)
     else:
         multiply("imag", "real", result.imag)
-        if weights is not None and weights.dtype.kind == "c":
+        if plan.is_complex:
             term = xp.empty(image.shape, result.real.dtype)
             with np.errstate(invalid="ignore", over="ignore"):
                 xp.subtract(result.real, multiply("imag", "imag", term), out=result.real)

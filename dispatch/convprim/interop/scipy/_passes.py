@@ -1,6 +1,7 @@
 """What every linear filter comes down to: chains of passes, whose results are joined."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -47,8 +48,25 @@ class Filter:
         return [step for chain in self.chains for step in chain]
 
     @functools.cached_property
-    def parts(self) -> list["Filter"]:
+    def terms(self) -> list["Filter"]:
         return [Filter.of(chain) for chain in self.chains]
+
+    @functools.cached_property
+    def parts(self) -> dict[tuple[str, str], "Filter"]:
+        """Of a single chain: for the "real" or "imag" part of the image, and of the weights."""
+
+        def part(step: Pass, of_image: str, of_weights: str) -> Pass:
+            border = step.border._replace(value=getattr(step.border.value, of_image))
+            return step._replace(weights=getattr(step.weights, of_weights, None), border=border)
+
+        pairs = itertools.product(("real", "imag"), ("real", "imag")[: 1 + self.is_complex])
+        return {pair: Filter.of([part(step, *pair) for step in self.passes]) for pair in pairs}
+
+    @functools.cached_property
+    def treats_parts_alike(self) -> bool:
+        """So that a complex image's parts may be filtered as two colours."""
+        is_special = any(step.permits_fft or step.border.value for step in self.passes)
+        return not (is_special or self.is_complex or self.is_magnitude)
 
     @functools.cached_property
     def stencils(self) -> dict[str, StencilFilter]:
@@ -89,7 +107,7 @@ def _key(value: Any) -> Any:
 def _stencil(step: Pass) -> Stencil | None:
     kind, weights, axes, padding, border, flip, _ = step
     is_constant = border.mode == "constant"
-    beyond: Any = {"padding_value": border.value} if is_constant else {"padding_mode": border.mode}
+    beyond: Any = {"padding_value": border.value.real} if is_constant else {"padding_mode": border.mode}
     if kind == "mean":
         return Stencil.mean(axes[0], *padding[0], **beyond)
     weights = np.asarray(weights, np.float64).ravel()[:: -1 if flip else 1]
