@@ -1,6 +1,7 @@
 """Whole calls of the SciPy adapter against their peers. Needs SciPy and scikit-image, and OpenCV for its rows.
 
-python benchmarks/vs_scipy.py [ndimage] [patches] [signal] [opencv] [--threads N] [--by-layer]
+python benchmarks/vs_scipy.py [ndimage] [patches] [signal] [opencv] [random-ndimage] [random-signal]
+    [--threads N] [--by-layer]
 
 Each time includes the checks and the new result. Peak memory is what Python's allocators saw.
 """
@@ -23,6 +24,7 @@ from convprim.cli.stopwatch import HostStopwatch, race
 from convprim.interop import ndimage, signal
 
 TYPES = ("uint8", "uint16", "float32", "float64")
+LEAST_PEAK_BYTES = 1 << 20  # the peer's counts as this at least, or a tile's scratch would swamp the ratio
 RANDOM = np.random.default_rng(0)
 
 
@@ -107,6 +109,41 @@ def signal_row(name: str, function: str, *arguments: Any) -> Row:
     return Row(f"{name} {function}", ours, theirs, 2e-6 if is_single else 1e-14)
 
 
+def spread(rng: np.random.Generator, least: float, most: float) -> int:
+    return int(least * (most / least) ** rng.random())
+
+
+def random_images(rng: np.random.Generator) -> Iterator[Any]:
+    """From a thousand to a million values, in one to three dimensions."""
+    for _ in range(100):
+        rank, size = rng.integers(1, 4), spread(rng, 1e3, 1e6)
+        shape = [int(size ** (1 / rank) * rng.uniform(0.6, 1.6)) for _ in range(rank)]
+        yield rng.uniform(0, 255, shape).astype(rng.choice([*TYPES, "complex64"]))
+
+
+def random_ndimage_rows() -> Iterator[Row]:
+    rng = np.random.default_rng(1)
+    for image in random_images(rng):
+        calls = list(calls_on(image, {}))
+        function, arguments, _ = calls[rng.integers(len(calls))]
+        ours, theirs = (
+            functools.partial(getattr(one, function), image, *arguments) for one in (ndimage, scipy.ndimage)
+        )
+        yield Row(f"{image.shape} {image.dtype} {function}", ours, theirs)
+
+
+def random_signal_rows() -> Iterator[Row]:
+    rng = np.random.default_rng(2)
+    for values in random_images(rng):
+        special = {1: ["resample_poly"], 2: ["convolve2d"]}.get(values.ndim, [])
+        function = rng.choice(["convolve", "correlate", "fftconvolve", "oaconvolve", *special])
+        taps = spread(rng, 3, 12 if function == "convolve2d" else min(values.shape))
+        others = averaging(*[taps] * values.ndim).astype(np.result_type(values, np.float32)), "same"
+        rates = spread(rng, 1, 200), spread(rng, 1, 200)
+        name = f"{values.shape} {values.dtype} {rates if function == 'resample_poly' else taps}"
+        yield signal_row(name, function, values, *(rates if function == "resample_poly" else others))
+
+
 def opencv_rows() -> Iterator[Row]:
     import cv2
 
@@ -136,6 +173,8 @@ SCENARIOS: dict[str, Callable[[], Iterator[Row]]] = {
     "patches": lambda: ndimage_rows(lambda: iter([("32 x 32", skimage.data.camera()[200:232, 200:232], {})])),
     "signal": signal_rows,
     "opencv": opencv_rows,
+    "random-ndimage": random_ndimage_rows,
+    "random-signal": random_signal_rows,
 }
 
 
@@ -160,7 +199,7 @@ def main() -> None:
             (found, our_peak), (expected, their_peak) = result_and_peak(row.ours), result_and_peak(row.theirs)
             require_right(row.name, testing.relative_error(found, expected), row.most_error)
             ours, theirs = race(HostStopwatch(), [row.ours, row.theirs])
-            speed_ups[row.name], memory[row.name] = theirs / ours, our_peak / their_peak
+            speed_ups[row.name], memory[row.name] = theirs / ours, our_peak / max(their_peak, LEAST_PEAK_BYTES)
             if options.by_layer:
                 print(
                     f"{row.name:48} {ours * 1e3:8.3f} ms, peer {theirs * 1e3:8.3f} ms, {theirs / ours:5.1f}", flush=True

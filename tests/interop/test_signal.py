@@ -22,6 +22,9 @@ def planned(monkeypatch):
     for module, name in (
         (_products, "LEAST_LINE_PRODUCTS"),
         (_products, "LEAST_PRODUCTS"),
+        (_products, "LEAST_LINE_FFT_POINTS"),
+        (_products, "LEAST_FFT_POINTS"),
+        (_products, "LEAST_LINE_FILTERS"),
         (_polyphase, "LEAST_PRODUCTS"),
     ):
         monkeypatch.setattr(module, name, 0)
@@ -72,7 +75,7 @@ def test_signatures_are_scipys(name):
 @pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 @pytest.mark.parametrize("name", signal.OWN[:6])
 def test_convolutions(name, planned):
-    for seed in range(150):
+    for seed in range(200):
         rng = np.random.default_rng(seed)
         rank = 2 if name.endswith("2d") else rng.integers(1, 5)
         first = pick(rng, TYPES)
@@ -120,6 +123,13 @@ def test_what_our_fft_cant_take_goes_to_scipys_and_not_to_direct_sums(planned):
     assert_same("correlate", loud, loud)
     assert signal.fftconvolve(cube, cube, "valid").round().item() == cube.size
     assert not planned
+
+
+@pytest.mark.parametrize(("shape", "taps"), [((5000,), (900,)), ((200_000,), (150_000,)), ((200, 200), (40, 40))])
+def test_a_single_transform_is_scipys(shape, taps, monkeypatch):
+    monkeypatch.setattr(convprim, "conv", None)
+    a, b = np.ones(shape), np.ones(taps)
+    np.testing.assert_array_equal(signal.fftconvolve(a, b), scipy_signal.fftconvolve(a, b))
 
 
 def test_a_nan_in_the_filter_meets_no_padding(planned):

@@ -17,7 +17,6 @@ from convprim.interop._docstrings import documented
 from convprim.interop.scipy import _polyphase as polyphase
 from convprim.interop.scipy import _products as products
 from convprim.interop.scipy._arrays import library_of
-from convprim.interop.scipy._convolution import LEAST_FFT_TAPS
 from convprim.interop.scipy._errors import warn
 from convprim.interop.scipy._patching import passing_through
 
@@ -53,6 +52,8 @@ def _or_scipy(call: str, result: str) -> Callable[[Callable[..., Any]], Callable
 
         @functools.wraps(documented(_MEANINGS, "from convprim.interop import signal", call, result)(ours))
         def either(*arguments: Any, **keywords: Any) -> Any:
+            if len(arguments) > 1 and products.is_tiny(arguments[0], arguments[1]):
+                return theirs(*arguments, **keywords)
             if any(library_of(one) is not np for one in (*arguments, *keywords.values())):
                 return getattr(importlib.import_module("cupyx.scipy.signal"), ours.__name__)(*arguments, **keywords)
             found = ours(*arguments, **keywords)
@@ -108,7 +109,8 @@ def upfirdn(h: Any, x: Any, up: int = 1, down: int = 1, axis: int = -1, mode: st
     if not _can_resample(h, x, up, down, axis, mode, cval):
         return None
     count = ((x.shape[axis] - 1) * int(up) + len(h) - 1) // int(down) + 1
-    return polyphase.resampled(h, x, int(up), int(down), axis, 0, count, mode)
+    resample = polyphase.resampler(len(h), x.shape, int(up), int(down), axis, 0, count, mode)
+    return resample and resample(h, x)
 
 
 @_or_scipy("signal.resample_poly([1.0, 2, 3], 2, 1, window=[0.25, 0.5, 0.25])", "array([1. , 1.5, 2. , 2.5, 3. , 1.5])")
@@ -128,14 +130,17 @@ def resample_poly(
     if not _can_resample(h, x, up, down, axis, mode, cval or 0) or (cval is not None and padtype != "constant"):
         return None
     up, down = (int(factor) // math.gcd(up, down) for factor in (up, down))
-    if up == down or x.size * up < products.LEAST_PRODUCTS // 10 or not (is_given or isinstance(window, tuple | str)):
+    length = len(h) if is_given else 20 * max(up, down) + 1
+    resample = polyphase.resampler(
+        length, x.shape, up, down, axis, (length - 1) // 2, -(-x.shape[axis] * up // down), mode
+    )
+    if up == down or not resample or not (is_given or isinstance(window, tuple | str)):
         return None
     if not is_given:
-        h = scipy.signal.firwin(20 * max(up, down) + 1, 1 / max(up, down), window=window)
+        h = scipy.signal.firwin(length, 1 / max(up, down), window=window)
         h = h.astype(np.finfo(x.dtype).dtype) if x.dtype.kind in "fc" else h
     level = background and background(x, axis=axis, keepdims=True)
-    delay, count = (len(h) - 1) // 2, -(-x.shape[axis] * up // down)
-    result = polyphase.resampled(h * up, x - level if background else x, up, down, axis, delay, count, mode)
+    result = resample(h * up, x - level if background else x)
     if background and result is not None:
         result += level
     return result
@@ -146,7 +151,7 @@ def _convolve(a: Any, b: Any, mode: Any, method: Any) -> Any:
     if not kept or method not in ("auto", "fft", "direct") or products.is_small(a, b, kept):
         return None
     dtype = np.result_type(a, b)
-    if method == "auto" and min(a.size, b.size) >= LEAST_FFT_TAPS:
+    if method == "auto" and products.has_many_taps(a, b):
         method = scipy.signal.choose_conv_method(*(np.broadcast_to(0.0, one.shape) for one in (a, b)), mode)
     result = products.convolved(a, b, kept, dtype, permits_fft=method == "fft")
     if method == "fft" and result is not None and not np.isfinite(result).all():

@@ -1,7 +1,6 @@
 """scipy.signal's convolutions as windows of the full result. Each function gives None where SciPy is to run."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,9 @@ from convprim.interop.scipy._convolution import LEAST_FFT_TAPS, MAX_DIMENSIONS, 
 Array = NDArray[Any]
 # Below these, SciPy is done before a descriptor is planned: for lines, which NumPy sums quickly, and for the rest.
 LEAST_LINE_PRODUCTS, LEAST_PRODUCTS = 2 * 10**6, 10**5
+# Ours gains on SciPy's FFT by direct sums of few real taps, or else by blocks, which need this long a full result.
+MOST_QUICK_TAPS, LEAST_LINE_FFT_POINTS, LEAST_FFT_POINTS = 400, 10**5, 3 * 10**5
+LEAST_LINE_FILTERS = 4  # the same, in lengths of the filter
 # Of a sum of integers: up to here it rounds back to itself after an FFT, and it is exact in float64.
 MOST_FFT_INTEGER, MOST_EXACT_INTEGER = 2**40, 2**53
 # Where an FFT is wanted but ours can't serve, SciPy's beats direct sums of more taps than this.
@@ -39,9 +41,24 @@ def window(a: Array, b: Array, mode: Any, axes: tuple[int, ...]) -> list[range] 
     return [range(n + k - 1) for n, k in sides] if mode == "full" else None
 
 
+def is_tiny(a: Any, b: Any) -> bool:
+    """So small that even the checks would show."""
+    return type(a) is type(b) is np.ndarray and a.size * b.size < LEAST_PRODUCTS
+
+
 def is_small(a: Array, b: Array, kept: list[range]) -> bool:
     products = math.prod(map(len, kept)) * min(a.size, b.size)
     return products < (LEAST_LINE_PRODUCTS if a.ndim == 1 else LEAST_PRODUCTS)
+
+
+def has_many_taps(a: Array, b: Array) -> bool:
+    return min(a.size, b.size) * (4 if "c" in (a.dtype.kind, b.dtype.kind) else 1) > MOST_QUICK_TAPS
+
+
+def _is_one_transform(a: Array, b: Array) -> bool:
+    """Which SciPy does sooner, since it keeps its plans."""
+    points = math.prod(n + k - 1 for n, k in zip(a.shape, b.shape, strict=True))
+    return points < LEAST_FFT_POINTS if a.ndim > 1 else points < max(LEAST_LINE_FFT_POINTS, LEAST_LINE_FILTERS * b.size)
 
 
 def convolved(
@@ -52,6 +69,8 @@ def convolved(
         a, b = b, a
     padding = [(k - 1 - span.start, span.stop - n) for n, k, span in zip(a.shape, b.shape, kept, strict=True)]
     if dtype.kind == "b" or a.ndim - len(_idle_axes(b, padding)) > MAX_DIMENSIONS:
+        return None
+    if permits_fft and has_many_taps(a, b) and _is_one_transform(a, b):
         return None
     wide = np.promote_types(np.float64 if dtype.kind in "iu" else dtype, np.float32)
     fits_fft = math.prod(2 * taps - 1 for taps in b.shape) * wide.itemsize <= MOST_FFT_BLOCK_BYTES
@@ -65,40 +84,29 @@ def convolved(
         return None
     permits_fft = fits_fft and (permits_fft or dtype.kind in "iu")
     algorithm = "auto" if permits_fft and b.size >= LEAST_FFT_TAPS else "direct"
-
-    def convolve(image: Array, weights: Array) -> Array:
-        own = wide if image.dtype.kind == "c" else np.finfo(wide).dtype
-        image, weights = np.ascontiguousarray(image, own), weights.astype(own, copy=False)
-        return _conv(image, weights, padding, padding_mode=padding_mode, algorithm=algorithm, flip=True)
-
-    is_one_fft = algorithm == "auto" and a.dtype.kind == b.dtype.kind == "c"
-    sums = convolve(a, b) if is_one_fft else by_parts(convolve, a, b)
+    sums = _conv(a, b, wide, padding, padding_mode=padding_mode, algorithm=algorithm, flip=True)
     return (np.rint(sums, out=sums).astype(np.int64) if dtype.kind in "iu" else sums).astype(dtype, copy=False)
 
 
-def by_parts(product: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
-    """A product of complex arrays from those of real ones, since only real numbers have tuned kernels."""
-    if a.dtype.kind == "c":
-        real, imaginary = by_parts(product, a.real, b), by_parts(product, a.imag, b)
-    elif b.dtype.kind == "c":
-        real, imaginary = product(a, b.real), product(a, b.imag)
-    else:
-        return product(a, b)
-    if real.dtype.kind == "c":
-        with np.errstate(invalid="ignore", over="ignore"):
-            real.real -= imaginary.imag
-            real.imag += imaginary.real
-        return real
-    joined = np.empty(real.shape, np.promote_types(real.dtype, np.complex64))
-    joined.real, joined.imag = real, imaginary
-    return joined
+def filtered(images: Array, filters: Array, dtype: np.dtype[Any], algorithm: str = "direct", **options: Any) -> Array:
+    """Each of the images by each of the filters, which make the last axis of the result."""
+    as_pairs = dtype.kind == "c" and algorithm == "direct"  # since only real numbers have tuned kernels
+    real = np.finfo(dtype).dtype
+    src = images.astype(real if as_pairs and images.dtype.kind != "c" else dtype, order="C", copy=False)[..., None]
+    weights = filters.astype(dtype, copy=False)[:, None]
+    if as_pairs:
+        if src.dtype.kind == "c":
+            with np.errstate(invalid="ignore"):
+                src, weights = src.view(real), np.concatenate([weights, weights * 1j], 1)
+        weights = np.stack([weights.real, weights.imag], 1).reshape(-1, *weights.shape[1:])
+    return np.asarray(convprim.conv(src, weights, layout="NXC", algorithm=algorithm, **options).view(dtype))
 
 
 def _idle_axes(weights: Array, padding: list[tuple[int, int]]) -> list[int]:
     return [axis for axis, taps in enumerate(weights.shape) if taps == 1 and padding[axis] == (0, 0)]
 
 
-def _conv(image: Array, weights: Array, padding: list[tuple[int, int]], **options: Any) -> Array:
+def _conv(image: Array, weights: Array, dtype: np.dtype[Any], padding: list[tuple[int, int]], **options: Any) -> Array:
     """Axes that nothing is done to become the batch, unless they already make good rows."""
     idle = _idle_axes(weights, padding)
     if image.ndim <= MAX_DIMENSIONS and image.shape[-1] >= SHORT_ROW:
@@ -107,6 +115,6 @@ def _conv(image: Array, weights: Array, padding: list[tuple[int, int]], **option
     spatial = [axis for axis in range(image.ndim) if axis not in idle]
     image, weights = (one.transpose(*idle, *spatial) for one in (image, weights))
     batch, count = image.shape[: len(idle)], len(idle)
-    image, weights = (one.reshape(-1, 1, *one.shape[count:]) for one in (image, weights))
-    sums = convprim.conv(image, weights, padding=[padding[axis] for axis in spatial], **options)
-    return np.ascontiguousarray(sums.reshape(*batch, *sums.shape[2:]).transpose(np.argsort([*idle, *spatial])))
+    image, weights = (one.reshape(-1, *one.shape[count:]) for one in (image, weights))
+    sums = filtered(image, weights, dtype, padding=[padding[axis] for axis in spatial], **options)
+    return np.ascontiguousarray(sums.reshape(*batch, *sums.shape[1:-1]).transpose(np.argsort([*idle, *spatial])))
