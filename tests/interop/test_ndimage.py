@@ -151,6 +151,15 @@ def test_complex_numbers_match_within_rounding(xp, name):
         assert_within_rounding(actual, expected, term_scale(image, weights, keywords["cval"]), seed)
 
 
+@pytest.mark.parametrize("dtype", [*COMPLEX, ">c8"])
+@pytest.mark.parametrize("output", COMPLEX)
+def test_complex_products_round_as_in_scipy(dtype, output):
+    rng = np.random.default_rng(0)
+    image, weights = random_array(rng, (20, 30), dtype), random_array(rng, (3, 4), "complex128")
+    for name in ("correlate", "convolve"):
+        np.testing.assert_array_equal(*both(np, name, image, weights, output=output, mode="constant", cval=2 - 3j))
+
+
 @pytest.mark.parametrize("dtype", [*INTEGERS, "bool"])
 def test_integers_are_truncated_and_wrap_as_in_scipy(xp, dtype):
     """Eighths sum exactly, so every result must be equal."""

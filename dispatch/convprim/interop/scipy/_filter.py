@@ -89,15 +89,15 @@ def _apply_complex(image: Any, plan: Filter, output: Any, precision: str) -> Non
         return product
 
     multiply("real", "real", result.real)
-    if image.dtype.kind != "c":
-        multiply("real", "imag", result.imag)
-    else:
+    if not plan.is_complex:
         multiply("imag", "real", result.imag)
-        if plan.is_complex:
-            term = xp.empty(image.shape, result.real.dtype)
+    else:
+        multiply("real", "imag", result.imag)
+        if image.dtype.kind == "c":
+            term = xp.empty(image.shape, np.finfo(image.dtype).dtype)  # SciPy rounds these to the image's type
             with np.errstate(invalid="ignore", over="ignore"):
                 xp.subtract(result.real, multiply("imag", "imag", term), out=result.real)
-                xp.add(result.imag, multiply("real", "imag", term), out=result.imag)
+                xp.add(result.imag, multiply("imag", "real", term), out=result.imag)
     if is_shared:
         output[...] = result
 
