@@ -1,6 +1,6 @@
 """Whole models by each route, against what the user had before. Needs PyTorch, timm and transformers.
 
-python benchmarks/whole_models.py [MODEL...] [--device cpu] [--route enable] [--mode training] > cells.jsonl
+python benchmarks/whole_models.py [MODEL...] [--device cpu] [--route enable] [--jobs 16] > cells.jsonl
 
 `enable` and `convert` face eager PyTorch. `compile` is frozen inference, and faces Inductor, and on the CPU also ONNX
 Runtime. The sides take turns, and each time is a median. whole_models_summary.py reads the lines that this prints.
@@ -12,9 +12,11 @@ import copy
 import io
 import itertools
 import json
+import multiprocessing
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -28,7 +30,9 @@ from convprim.interop.torch.native import lib
 FORMATS = ("contiguous", "channels_last")
 PRECISIONS = ("default", "bfloat16")
 PEERS = {"enable": ["eager"], "convert": ["eager"], "compile": ["inductor", "onnxruntime"]}
-WARM_UP_STEPS, MOST_SETTLING_SECONDS, LEAST_TURN_SECONDS = 3, 600, 0.15
+WARM_UP_STEPS, MOST_SETTLING_SECONDS = 3, 600
+LEAST_TURN_SECONDS = {"cpu": 0.15, "cuda": 0.04}
+Cell = dict[str, Any]
 
 
 class Side(NamedTuple):
@@ -36,7 +40,7 @@ class Side(NamedTuple):
     context: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
 
 
-def make_side(name: str, model: Any, batch: torch.Tensor, cell: dict[str, Any], algorithm: str) -> Side:
+def make_side(name: str, model: Any, batch: torch.Tensor, cell: Cell, algorithm: str) -> Side:
     if name == "onnxruntime":
         return Side(onnx_step(model, batch))
     if name == "convert":
@@ -105,37 +109,101 @@ def replayed(side: Side) -> Side:
     return Side(lambda: (graph.replay(), side))  # keeps the model alive
 
 
-def measure(cell: dict[str, Any], names: list[str], options: argparse.Namespace) -> dict[str, Any]:
+def prepare(cell: Cell, options: argparse.Namespace) -> dict[str, Side]:
+    """Compiles what can be compiled with no timing."""
     torch.compiler.reset()
-    model = copy.deepcopy(built(cell["model"], options.device))
-    batch = batch_for(cell["model"], cell["mode"], options.device)
-    exact = output_of(Side(step_of(copy.deepcopy(model).double(), batch[:].double(), cell["mode"], "default")))
+    lib.cpt_drop(0)
+    model, batch = copy.deepcopy(built(cell["model"], cell["device"])), batch_of(cell)
     if cell["format"] == "channels_last":
         model, batch = (one.to(memory_format=torch.channels_last) for one in (model, batch))
-    sides = {name: make_side(name, model, batch, cell, options.algorithm) for name in names}
-    errors, peaks = {}, {}
+    sides = {name: make_side(name, model, batch, cell, options.algorithm) for name in side_names(cell, options)}
+    for name in sides.keys() - {"enable"}:
+        seconds_per_step(sides[name], WARM_UP_STEPS)
+    return sides
+
+
+def batch_of(cell: Cell) -> torch.Tensor:
+    torch.manual_seed(2)
+    return batch_for(cell["model"], cell["mode"], cell["device"])
+
+
+def exact_output(cell: Cell) -> torch.Tensor:
+    model = copy.deepcopy(built(cell["model"], cell["device"])).double().train(cell["mode"] == "training")
+    with torch.no_grad():
+        return output_of(Side(lambda: model(batch_of(cell).double())))
+
+
+def measure(cell: Cell, sides: dict[str, Side], options: argparse.Namespace) -> Cell:
+    exact, errors, peaks = exact_output(cell), {}, {}
     for name, side in sides.items():
-        seconds_per_step(side, WARM_UP_STEPS)
         settle(side)
-        if batch.is_cuda:
-            torch.cuda.reset_peak_memory_stats()
         errors[name] = float((output_of(side) - exact).norm() / exact.norm())
-        peaks[name] = torch.cuda.max_memory_allocated() if batch.is_cuda else None
+        if cell["device"] == "cuda":
+            peaks[name] = peak_bytes(side)
     if options.cuda_graph:
         sides = {name: replayed(side) for name, side in sides.items()}
-    steps = 1 + int(LEAST_TURN_SECONDS / seconds_per_step(sides[names[0]], 1))
-    rounds = [[take_turn(side, steps) for side in sides.values()] for _ in range(options.rounds)]
-    seconds = dict(zip(names, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    steps = 1 + int(LEAST_TURN_SECONDS[cell["device"]] / seconds_per_step(next(iter(sides.values())), 1))
+    rounds = [[take_turn(side, steps, cell["device"]) for side in sides.values()] for _ in range(options.rounds)]
+    seconds = dict(zip(sides, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     return cell | {"seconds": seconds, "errors": errors, "peak_bytes": peaks}
 
 
-def take_turn(side: Side, steps: int) -> float:
-    """The last side's threads may spin on for a while, and its data fills the caches."""
-    deadline = time.perf_counter() + LEAST_TURN_SECONDS
-    while steps > 1 and time.perf_counter() < deadline:
-        seconds_per_step(side, 1)
-    time.sleep(max(0, deadline - time.perf_counter()))
+def peak_bytes(side: Side) -> int:
+    """What a step takes beyond the tensors that outlast it."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    seconds_per_step(side, 1)
+    return torch.cuda.max_memory_allocated() - before
+
+
+def take_turn(side: Side, steps: int, device: str) -> float:
+    """On the CPU, the last side's threads may spin on for a while, and its data fills the caches."""
+    if device == "cpu":
+        deadline = time.perf_counter() + LEAST_TURN_SECONDS[device]
+        while steps > 1 and time.perf_counter() < deadline:
+            seconds_per_step(side, 1)
+        time.sleep(max(0, deadline - time.perf_counter()))
     return seconds_per_step(side, steps)
+
+
+def side_names(cell: Cell, options: argparse.Namespace) -> list[str]:
+    routes = [route for route in options.route or PEERS if (route, cell["mode"]) != ("compile", "training")]
+    names = dict.fromkeys(name for route in routes for name in (*PEERS[route], route))
+    return [name for name in names if cell["device"] == "cpu" or name != "onnxruntime"]
+
+
+def all_cells(options: argparse.Namespace) -> Iterator[Cell]:
+    precisions = options.precision or (PRECISIONS[:1] if options.device == "cpu" else PRECISIONS)
+    axes = options.models or MODELS, options.mode or MODES, options.format or FORMATS, precisions
+    for model, mode, layout, precision in itertools.product(*axes):
+        cell = {"device": options.device, "model": model, "mode": mode, "format": layout, "precision": precision}
+        if side_names(cell, options) and (layout == "contiguous" or len(MODELS[model].sample) == 3):
+            yield cell
+
+
+def work(cells: list[Cell | None], options: argparse.Namespace, barrier: Any, lock: Any) -> None:
+    """The jobs prepare a cell each, all at once. Then one at a time measures, while the others sleep."""
+    failures = []
+
+    @contextlib.contextmanager
+    def staying_in_step(cell: Cell | None) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            failures.append(cell)
+            print(cell, traceback.format_exc(), file=sys.stderr)
+        torch.cuda.empty_cache()
+
+    for cell in cells:
+        sides = None
+        with staying_in_step(cell):
+            sides = cell and prepare(cell, options)
+        barrier.wait()
+        with lock, staying_in_step(cell):
+            if sides:
+                print(json.dumps(measure(cell, sides, options)), flush=True)
+        barrier.wait()
+    sys.exit(bool(failures))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -146,6 +214,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(f"--{name}", choices=choices, action="append", help="by default all that apply")
     parser.add_argument("--algorithm", choices=("direct", "auto"), default="direct")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=7)
+    parser.add_argument("--jobs", type=int, choices=range(1, 100), metavar="N", default=1, help="that compile at once")
     parser.add_argument("--cuda-graph", action="store_true", help="replay each side's step from a CUDA graph")
     options = parser.parse_args()
     if unknown := set(options.models) - set(MODELS):
@@ -159,15 +228,15 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_arguments()
-    is_cpu = options.device == "cpu"
-    precisions = options.precision or (PRECISIONS[:1] if is_cpu else PRECISIONS)
-    axes = options.models or MODELS, options.mode or MODES, options.format or FORMATS, precisions
-    for model, mode, layout, precision in itertools.product(*axes):
-        routes = [route for route in options.route or PEERS if (route, mode) != ("compile", "training")]
-        names = [name for route in routes for name in (*PEERS[route], route) if is_cpu or name != "onnxruntime"]
-        if names and (layout == "contiguous" or len(MODELS[model].sample) == 3):
-            cell = {"device": options.device, "model": model, "mode": mode, "format": layout, "precision": precision}
-            print(json.dumps(measure(cell, list(dict.fromkeys(names)), options)), flush=True)
+    cells, spawning = list(all_cells(options)), multiprocessing.get_context("spawn")
+    cells += [None] * (-len(cells) % options.jobs)
+    shared = options, spawning.Barrier(options.jobs), spawning.Lock()
+    jobs = [spawning.Process(target=work, args=(cells[at :: options.jobs], *shared)) for at in range(options.jobs)]
+    for job in jobs:
+        job.start()
+    for job in jobs:
+        job.join()
+    sys.exit(any(job.exitcode for job in jobs))
 
 
 if __name__ == "__main__":
