@@ -36,7 +36,10 @@ def from_timm(name: str, **options: Any) -> Callable[[], nn.Module]:
 def from_transformers(family: str, kind: str, config: str, **options: Any) -> Callable[[], nn.Module]:
     def build() -> nn.Module:
         module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-        return FirstOutput(getattr(module, kind)(getattr(module, config)(**options)))
+        settings = getattr(module, config)(**options)
+        # On a GPU, dropout's mask depends on the type, so the output could not be checked against float64.
+        settings.update({name: 0.0 for name in settings.to_dict() if "dropout" in name})
+        return FirstOutput(getattr(module, kind)(settings))
 
     return build
 

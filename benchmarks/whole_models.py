@@ -13,6 +13,7 @@ import io
 import itertools
 import json
 import multiprocessing
+import random
 import statistics
 import sys
 import time
@@ -142,9 +143,7 @@ def measure(cell: Cell, sides: dict[str, Side], options: argparse.Namespace) -> 
             peaks[name] = peak_bytes(side)
     if options.cuda_graph:
         sides = {name: replayed(side) for name, side in sides.items()}
-    steps = 1 + int(LEAST_TURN_SECONDS[cell["device"]] / seconds_per_step(next(iter(sides.values())), 1))
-    rounds = [[take_turn(side, steps, cell["device"]) for side in sides.values()] for _ in range(options.rounds)]
-    seconds = dict(zip(sides, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    seconds = median_seconds(sides, cell["device"], options.rounds)
     return cell | {"seconds": seconds, "errors": errors, "peak_bytes": peaks}
 
 
@@ -156,13 +155,22 @@ def peak_bytes(side: Side) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def take_turn(side: Side, steps: int, device: str) -> float:
-    """On the CPU, the last side's threads may spin on for a while, and its data fills the caches."""
-    if device == "cpu":
-        deadline = time.perf_counter() + LEAST_TURN_SECONDS[device]
-        while steps > 1 and time.perf_counter() < deadline:
-            seconds_per_step(side, 1)
-        time.sleep(max(0, deadline - time.perf_counter()))
+def median_seconds(sides: dict[str, Side], device: str, rounds: int) -> dict[str, float]:
+    """A GPU's step often waits for the host, whose speed drifts, so there the sides take turns at every step."""
+    steps = 1 + int(LEAST_TURN_SECONDS[device] / seconds_per_step(next(iter(sides.values())), 1))
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for turn in range(rounds if device == "cpu" else rounds * steps):
+        for name in random.Random(turn).sample(list(sides), len(sides)):
+            times[name].append(take_turn(sides[name], steps) if device == "cpu" else seconds_per_step(sides[name], 1))
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def take_turn(side: Side, steps: int) -> float:
+    """The last side's threads may spin on for a while, and its data fills the caches."""
+    deadline = time.perf_counter() + LEAST_TURN_SECONDS["cpu"]
+    while steps > 1 and time.perf_counter() < deadline:
+        seconds_per_step(side, 1)
+    time.sleep(max(0, deadline - time.perf_counter()))
     return seconds_per_step(side, steps)
 
 

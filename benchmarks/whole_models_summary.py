@@ -31,7 +31,7 @@ def speedups(cells: list[Cell], route: str, peer: str) -> Iterator[tuple[Cell, f
     for cell in cells:
         if {route, peer} <= cell["seconds"].keys():
             # Both are measured against float64, and a wrong layer would be off by far more than rounding is.
-            if not cell["errors"][route] <= max(10 * cell["errors"][peer], 1e-4):
+            if not cell["errors"][route] <= max(3 * cell["errors"][peer], 1e-4):
                 sys.exit(f"{route} gave a wrong output in {cell}")
             yield cell, cell["seconds"][peer] / cell["seconds"][route]
 
@@ -49,6 +49,16 @@ def print_table(cells: list[Cell]) -> None:
                 if found:
                     mean, (worst, where) = statistics.geometric_mean(value for value, _ in found), min(found)
                     print(f"| {device} | {title} | {models} | {len(found)} | {mean:.2f} | {worst:.2f} | {where} |")
+
+
+def print_memory(cells: list[Cell]) -> None:
+    peaks = [cell["peak_bytes"] for cell in cells if "enable" in cell["peak_bytes"]]
+    if peaks:
+        most_bytes = max(peak["enable"] - peak["eager"] for peak in peaks)
+        most_share = max(
+            [0, *(one["enable"] / one["eager"] - 1 for one in peaks if one["enable"] - one["eager"] > 2**26)]
+        )
+        print(f"enable() adds up to {most_bytes >> 20} MiB to a step's peak; beyond 64 MiB, up to {most_share:.1%}")
 
 
 def text(x: float, y: float, words: str, anchor: str = "start") -> str:
@@ -96,6 +106,7 @@ def main() -> None:
     options = parser.parse_args()
     cells = [json.loads(line) for path in options.files for line in path.read_text().splitlines()]
     print_table(cells)
+    print_memory(cells)
     if options.plot:
         options.plot.write_text(draw(cells, options.title))
 
