@@ -85,11 +85,12 @@ Lap::~Lap() {
 }
 
 void Lap::stop() {
+  host_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
   if (place_.is_cuda) {
     const OnDevice scope(place_.device_index);
     driver().record_event(stop_event_, place_.stream);
   } else {
-    seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+    seconds_ = host_seconds_;
   }
 }
 
@@ -98,7 +99,7 @@ std::optional<double> Lap::seconds() {
   const OnDevice scope(place_.device_index);
   float milliseconds;
   const int status = driver().milliseconds_between(&milliseconds, start_event_, stop_event_);
-  if (status != kNotReady) seconds_ = status ? INFINITY : milliseconds * 1e-3;
+  if (status != kNotReady) seconds_ = status ? INFINITY : std::max(milliseconds * 1e-3, host_seconds_);
   return seconds_;
 }
 

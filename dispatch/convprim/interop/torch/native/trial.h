@@ -28,13 +28,15 @@ class Lap {
   ~Lap();
 
   void stop();
-  // Nothing while the GPU is still at it, and infinity if the driver failed.
+  // The longer of the host's time and the GPU's, since a step may wait for either. Nothing while the GPU is still at
+  // it, and infinity if the driver failed.
   std::optional<double> seconds();
 
  private:
   const Place place_;
   void *start_event_ = nullptr, *stop_event_ = nullptr;
   std::chrono::steady_clock::time_point start_;
+  double host_seconds_ = 0;
   std::optional<double> seconds_;
 };
 
