@@ -9,7 +9,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.nn import functional as F
 from torch.testing import assert_close
-from torch_helpers import LAYERS, bound, each_format, formatted, images, operands, results
+from torch_helpers import FAR_APART, LAYERS, bound, each_format, formatted, images, operands, results
 
 from convprim.interop import torch as ours
 from convprim.interop.torch import _compiler
@@ -118,7 +118,7 @@ def test_cuda_graphs(options, cuda, calls):
     assert len(calls) == 8  # a warm-up and the capture
 
 
-@pytest.mark.parametrize("layer", [LAYERS[0], LAYERS[2], LAYERS[3], LAYERS[4], LAYERS[6]], ids=lambda one: one.function)
+@pytest.mark.parametrize("layer", [LAYERS[0], *LAYERS[2:5], LAYERS[6], *FAR_APART], ids=lambda one: one.function)
 @pytest.mark.parametrize("library", [F, ours], ids=["PyTorch's", "converted"])
 def test_every_kind_of_layer_and_its_gradients(layer, library, graphs, calls):
     tensors = operands(layer)
@@ -126,6 +126,20 @@ def test_every_kind_of_layer_and_its_gradients(layer, library, graphs, calls):
         results(compiled(bound(library, layer)), tensors), results(bound(F, layer), tensors), check_stride=True
     )
     assert [call.desc._problem.layout for call in calls] == ["NXC"] * 3
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_images_are_joined_as_they_lie_in_memory(axis, graphs):
+    input, layer = formatted(images(), last=True), nn.Conv2d(3, 3, 1).double()
+
+    def function(input):
+        return torch.cat([layer(input).sin(), input.cos()], axis)
+
+    found, wanted = (results(one, [input.requires_grad_()]) for one in (compiled(function), function))
+    assert_close(found, wanted)
+    assert found[0].stride() == wanted[0].stride()
+    (join,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
+    assert join.meta["val"].is_contiguous()
 
 
 ACTIVATIONS = [

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch_helpers import (
+    FAR_APART,
     LAYERS,
     PLAIN,
     Layer,
@@ -41,6 +42,13 @@ def test_values_and_gradients(layer, last, dtype, device):
     assert (output.dtype, output.device.type) == (tensors[0].dtype, device)
     assert output.stride() == formatted(torch.empty(output.shape), last).stride()
     assert [one.stride() for one in gradients] == [one.stride() for one in tensors]
+
+
+@pytest.mark.parametrize("layer", FAR_APART)
+def test_a_large_dilation(layer, device, calls):
+    for _ in range(2):
+        assert_equals_pytorch(layer, operands(layer, device=device))
+    assert len(calls) == 6
 
 
 @each_layer

@@ -22,6 +22,8 @@ LAYERS = [
     Layer("conv_transpose3d", (1, 4, 2, 2, 3), (4, 2, 2, 1, 2), {"stride": 2, "padding": (1, 0, 0), "groups": 2}),
 ]
 PLAIN, TRANSPOSED = LAYERS[1], LAYERS[5]
+# The largest settings that can be packed, and the least that can't.
+FAR_APART = [Layer("conv2d", (1, 2, 3, 9000), (2, 2, 1, 3), {"dilation": (1, gap)}) for gap in (4095, 4096)]
 each_layer = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.function)
 each_direction = pytest.mark.parametrize("layer", [PLAIN, TRANSPOSED], ids=["plain", "transposed"])
 each_format = pytest.mark.parametrize("last", [False, True], ids=["contiguous", "channels_last"])

@@ -10,13 +10,13 @@ from convprim.interop.torch._autograd import convolve_directly
 from convprim.interop.torch._errors import ArgumentError, run
 from convprim.interop.torch._formats import wants_channels_last
 from convprim.interop.torch._ops import CONVOLUTION
-from convprim.interop.torch._problem import Settings
+from convprim.interop.torch._problem import Settings, packed
 from convprim.interop.torch._shortcut import may_skip_dispatcher
 
 MOST_REMEMBERED = 4096
 _INTEGERS = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
 
-# The settings, and the options themselves, so that no other object can take their identity.
+# Settings for `convolve_directly`, and the options themselves, so that no other object can take their identity.
 _remembered: dict[tuple[Any, ...], tuple[tuple[Any, ...], tuple[Any, ...]]] = {}
 
 
@@ -34,19 +34,27 @@ def convolve(
     border: tuple[list[int], str] | None = None,
 ) -> Tensor:
     """`border` holds the widths and the mode of a torch.nn.functional.pad to apply first."""
+    options = stride, padding, dilation, groups, transposed, output_padding
+    if is_unwatched := may_skip_dispatcher((input, weight) if bias is None else (input, weight, bias)):
+        # A module passes the same objects each time. They go by identity, since 1.0 equals 1 but is no stride.
+        key = axes, input.dtype, input.shape, input.stride(), weight.shape, weight.stride(), *map(id, options)
+        if border is None and (known := _remembered.get(key)):
+            return convolve_directly(input, weight, bias, known[0])
     _check_tensors(axes, input, weight, bias)
     is_batched = input.dim() == axes + 2
     if not is_batched:
         input = input.unsqueeze(0)
-    is_unwatched = may_skip_dispatcher((input, weight) if bias is None else (input, weight, bias))
-    find_settings = _remembered_settings if is_unwatched else _settings
-    settings = find_settings(input, weight, stride, padding, dilation, groups, transposed, output_padding)
+    settings = _settings(input, weight, *options)
     if border is not None:
         input = torch.nn.functional.pad(input, border[0], mode=border[1])
     if input.dtype in _INTEGERS and weight.dtype == input.dtype:
         output = _by_pytorch(input, weight, bias, Settings.from_flat(settings, axes))
-    elif is_unwatched:
+    elif is_unwatched and packed(settings):
         output = convolve_directly(input, weight, bias, settings)
+        if is_batched and _is_immutable(options):
+            if len(_remembered) >= MOST_REMEMBERED:
+                _remembered.clear()
+            _remembered[key] = settings, options
     elif torch.compiler.is_compiling():
         output = CONVOLUTION.default(input, weight, bias, *settings)
     else:
@@ -86,19 +94,6 @@ def _settings(
     # An argument, since a compiler may change the strides of one-element axes, and the result's must not follow.
     channels_last = axes > 1 and wants_channels_last(input, weight)
     return Settings(stride, padding, dilation, transposed, output_padding, groups, channels_last).flat()
-
-
-def _remembered_settings(input: Tensor, weight: Tensor, *options: Any) -> tuple[Any, ...]:
-    """A module passes the same objects each time. They go by identity, since 1.0 equals 1 but is no stride."""
-    key = (input.shape, input.stride(), weight.shape, weight.stride(), *map(id, options))
-    if known := _remembered.get(key):
-        return known[0]
-    settings = _settings(input, weight, *options)
-    if all(map(_is_immutable, options)):
-        if len(_remembered) >= MOST_REMEMBERED:
-            _remembered.clear()
-        _remembered[key] = settings, options
-    return settings
 
 
 def _is_immutable(option: Any) -> bool:

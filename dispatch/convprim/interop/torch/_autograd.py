@@ -3,7 +3,6 @@
 The three passes are the partial derivatives of one trilinear form, so each one's derivatives are the other two.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,27 +12,35 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from convprim.interop.torch import _errors, _ops, _vmap
-from convprim.interop.torch._ops import MOST_AXES, autocast, five_sizes, register
+from convprim.interop.torch._ops import MOST_AXES, autocast, cast, five_sizes, register
+from convprim.interop.torch._problem import packed
 from convprim.interop.torch._shortcut import may_skip_dispatcher, untraced
 
 CONVOLUTION, BACKWARD_WEIGHTS = _ops.CONVOLUTION.default, _ops.BACKWARD_WEIGHTS.default
-_forward_kernel = functools.partial(_errors.run, _ops.CONVOLUTION.plain)
+_PLAIN_FORWARD, _PLAIN_DATA, _PLAIN_WEIGHTS = (
+    op.plain._op for op in (_ops.CONVOLUTION, _ops.BACKWARD_DATA, _ops.BACKWARD_WEIGHTS)
+)
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _in_func_transform = torch._C._are_functorch_transforms_active
 
 
 @untraced
 def convolve_directly(input: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
-    """CONVOLUTION by a shorter way, where `may_skip_dispatcher` allows it."""
-    device_type = "cuda" if input.is_cuda else "cpu"
+    """CONVOLUTION by a shorter way, where `may_skip_dispatcher` allows it and the settings can be packed."""
+    device_type, records = "cuda" if input.is_cuda else "cpu", torch.is_grad_enabled()
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
-        if torch.is_grad_enabled() and _are_float32_parameters(weight, bias) and input.dtype in (dtype, torch.float32):
-            return _record_casting(input if input.dtype is dtype else input.to(dtype), weight, bias, settings)
-        input, weight, bias = autocast(device_type, input, weight, bias)
-    if torch.is_grad_enabled():
+        input = autocast(dtype, input)
+        if records and _are_float32_parameters(weight, bias) and input.dtype is dtype:
+            return _record_casting(input, weight, bias, settings)
+        weight, bias = autocast(dtype, weight), autocast(dtype, bias)
+    if records:
         return _record(input, weight, bias, settings, _forward_kernel)
-    return _forward_kernel(input, weight, bias, *settings)
+    return _forward_kernel(input, weight, bias, settings)
+
+
+def _forward_kernel(input: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
+    return _errors.run(_PLAIN_FORWARD, input, weight, bias, *packed(settings) or ())
 
 
 def _are_float32_parameters(weight: Tensor, bias: Tensor | None) -> bool:
@@ -50,7 +57,7 @@ def _register_autograd(op: Any, function: Any, operands: int) -> None:
 
     def run(*arguments: Any) -> Any:
         with _below_autograd():
-            return op(*arguments)
+            return op(*arguments[:-1], *arguments[-1])
 
     def kernel(*arguments: Any) -> Any:
         if not _in_func_transform():
@@ -76,15 +83,16 @@ def _gradients(ctx: Any, grad_output: Tensor, input: Tensor | None, weight: Tens
     """Of the input, weight and bias."""
     for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
     operands = (grad_output, weight, input) if for_weight else (grad_output, weight)
-    overload = "plain" if not torch.is_grad_enabled() and may_skip_dispatcher(operands) else "default"
+    if not torch.is_grad_enabled() and may_skip_dispatcher(operands) and (settings := packed(ctx.settings)):
+        data_op, weights_op = _PLAIN_DATA, _PLAIN_WEIGHTS
+    else:
+        data_op, weights_op, settings = _ops.BACKWARD_DATA.default, BACKWARD_WEIGHTS, ctx.settings
     grad_input = None
     if for_input:
-        op = getattr(_ops.BACKWARD_DATA, overload)
-        grad_input = _errors.run(op, grad_output, weight, *five_sizes(ctx.input_shape), *ctx.settings)
+        grad_input = _errors.run(data_op, grad_output, weight, *five_sizes(ctx.input_shape), *settings)
     if not for_weight:
         return grad_input, None, _sum_by_channel(grad_output) if for_bias else None
-    op = getattr(_ops.BACKWARD_WEIGHTS, overload)
-    grad_weight, grad_bias = _errors.run(op, grad_output, input, weight, for_bias, *ctx.settings)
+    grad_weight, grad_bias = _errors.run(weights_op, grad_output, input, weight, for_bias, *settings)
     return grad_input, grad_weight, grad_bias if for_bias else None
 
 
@@ -121,7 +129,7 @@ def _nestable(jvp: Callable[..., Any]) -> Callable[..., Any]:
 class Convolution(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, settings: Any, run: Any) -> Tensor:
-        output = run(input, weight, bias, *settings)
+        output = run(input, weight, bias, settings)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
         ctx.save_for_forward(input, weight)
@@ -160,12 +168,12 @@ class CastingConvolution(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, settings: Any) -> Tensor:
-        cast_weight = weight.to(dtype=input.dtype)
+        cast_weight = cast(input.dtype, weight)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(input, cast_weight)
         # Saving the parameter would forbid changing it before backward, which PyTorch's autocast allows.
         ctx.settings, ctx.input_shape, ctx.parameter = settings, input.shape, weight
-        return _forward_kernel(input, cast_weight, None if bias is None else bias.to(dtype=input.dtype), *settings)
+        return _forward_kernel(input, cast_weight, None if bias is None else cast(input.dtype, bias), settings)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -185,7 +193,7 @@ class BackwardData(torch.autograd.Function):  # type: ignore[misc]
         ctx.save_for_backward(grad_output, weight)
         ctx.save_for_forward(grad_output, weight)
         ctx.input_shape, ctx.settings = sizes_and_settings[:MOST_AXES], sizes_and_settings[MOST_AXES:]
-        return run(grad_output, weight, *sizes_and_settings)
+        return run(grad_output, weight, sizes_and_settings)
 
     @staticmethod
     def backward(ctx: Any, image: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -216,7 +224,7 @@ class BackwardWeights(torch.autograd.Function):  # type: ignore[misc]
         ctx.save_for_backward(grad_output, input)
         ctx.save_for_forward(grad_output, input, weight)
         ctx.settings, ctx.has_bias = settings, has_bias
-        gradients: tuple[Tensor, Tensor] = run(grad_output, input, weight, has_bias, *settings)
+        gradients: tuple[Tensor, Tensor] = run(grad_output, input, weight, has_bias, settings)
         return gradients
 
     @staticmethod

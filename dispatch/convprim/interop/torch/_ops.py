@@ -1,8 +1,10 @@
 """Our torch.library operators, and their rules for fake tensors, FLOP counters and autocast.
 
-Each has a `plain` overload, which goes straight to the native kernel, for callers that have seen to autograd already.
+Each has a `plain` overload, which takes packed settings and goes straight to the native kernel, for callers that have
+seen to autograd already.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,10 +15,11 @@ from torch.utils.flop_counter import register_flop_formula
 
 from convprim.interop.torch import _layers
 from convprim.interop.torch._formats import image_strides, weight_gradient_strides
-from convprim.interop.torch._problem import FLAT_SCHEMA, Settings, check_operands, output_shape
+from convprim.interop.torch._problem import FLAT_SCHEMA, PACKED_SCHEMA, Settings, check_operands, output_shape
 from convprim.interop.torch._shortcut import untraced
 
 MOST_AXES = 5
+Reader = Callable[[Sequence[Any], int], Settings]
 
 library = torch.library.Library("convprim", "DEF")
 
@@ -30,8 +33,9 @@ def five_sizes(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _define(name: str, arguments: str, results: str, fake: Callable[..., Any]) -> None:
-    library.define(f"{name}({arguments}, {FLAT_SCHEMA}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.register_fake(f"convprim::{name}", fake, lib=library)
+    schema, read = (PACKED_SCHEMA, Settings.from_packed) if "." in name else (FLAT_SCHEMA, Settings.from_flat)
+    library.define(f"{name}({arguments}, {schema}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.register_fake(f"convprim::{name}", functools.partial(fake, read), lib=library)
     if "." in name:
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
@@ -41,7 +45,8 @@ def _define_pass(name: str, arguments: str, results: str, fake: Callable[..., An
 
     def count_flops(*arguments: Any, out_shape: Any) -> int:
         input, weight, output = find(out_shape, *arguments)
-        slid_over = input if Settings.from_flat(arguments, len(weight) - 2).transposed else output
+        read = Settings.from_flat if isinstance(arguments[-1], bool) else Settings.from_packed
+        slid_over = input if read(arguments, len(weight) - 2).transposed else output
         return int(2 * slid_over[0] * math.prod(slid_over[2:]) * math.prod(weight))
 
     for overload in (name, f"{name}.plain"):
@@ -55,19 +60,19 @@ def _new_image(like: Tensor, shape: Sequence[int], settings: Settings) -> Tensor
     return like.new_empty_strided(shape, image_strides(shape, settings.channels_last))
 
 
-def _fake_forward(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+def _fake_forward(read: Reader, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     check_operands(input, weight=weight, bias=bias)
-    settings = Settings.from_flat(rest, weight.dim() - 2)
+    settings = read(rest, weight.dim() - 2)
     shape = output_shape(input.shape, weight.shape, None if bias is None else bias.shape, settings)
     return _new_image(input, shape, settings)
 
 
-def _fake_backward_data(grad_output: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return _new_image(grad_output, rest[: weight.dim()], Settings.from_flat(rest, weight.dim() - 2))
+def _fake_backward_data(read: Reader, grad_output: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    return _new_image(grad_output, rest[: weight.dim()], read(rest, weight.dim() - 2))
 
 
 def _fake_backward_weights(
-    grad_output: Tensor, input: Tensor, weight: Tensor, has_bias: bool, *_: Any
+    _read: Reader, grad_output: Tensor, input: Tensor, weight: Tensor, has_bias: bool, *_: Any
 ) -> tuple[Tensor, Tensor]:
     grad_weight = weight.new_empty_strided(weight.shape, weight_gradient_strides(weight.shape, weight.stride()))
     return grad_weight, weight.new_empty(grad_output.shape[1] if has_bias else 0)
@@ -106,12 +111,14 @@ library.impl(
 )
 
 
-def autocast(device_type: str, *tensors: Tensor | None) -> list[Any]:
-    dtype = torch.get_autocast_dtype(device_type)
-    kept = (dtype, torch.float64)
-    return [
-        one if one is None or one.dtype in kept or not one.is_floating_point() else one.to(dtype) for one in tensors
-    ]
+def autocast(dtype: torch.dtype, tensor: Tensor | None) -> Any:
+    is_kept = tensor is None or tensor.dtype is dtype or tensor.dtype is torch.float64 or not tensor.is_floating_point()
+    return tensor if is_kept else cast(dtype, tensor)
+
+
+def cast(dtype: torch.dtype, tensor: Any) -> Tensor:
+    """Tensor.to takes as long to parse its arguments as to launch its kernel."""
+    return tensor.bfloat16() if dtype is torch.bfloat16 else tensor.half() if dtype is torch.half else tensor.to(dtype)
 
 
 def _register_autocast(device_type: str, key: str) -> None:
@@ -119,8 +126,9 @@ def _register_autocast(device_type: str, key: str) -> None:
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
 
     def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+        dtype = torch.get_autocast_dtype(device_type)
         with torch._C._ExcludeDispatchKeyGuard(keys):
-            return CONVOLUTION.default(*autocast(device_type, input, weight, bias), *settings)
+            return CONVOLUTION.default(*(autocast(dtype, one) for one in (input, weight, bias)), *settings)
 
     register(CONVOLUTION.default, key, kernel)
 

@@ -20,6 +20,7 @@ _ORDINARY_KEYS = (
 _OTHER_KEYS = ~functools.reduce(
     operator.or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr() for key in _ORDINARY_KEYS)
 )
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def untraced(function: _Function) -> _Function:
@@ -40,5 +41,7 @@ def may_skip_dispatcher(tensors: tuple[Tensor, ...]) -> bool:
         return False
     keys = torch._C._dispatch_tls_local_include_set().raw_repr()
     for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES:
+            return False
         keys |= torch._C._dispatch_keys(tensor).raw_repr()
     return not keys & _OTHER_KEYS

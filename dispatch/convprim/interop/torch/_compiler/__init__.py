@@ -54,4 +54,6 @@ class _TakeConvolutions(CustomGraphPass):  # type: ignore[misc]
 def _fuse_and_compile(module: GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
     """Runs when Inductor has folded the constants."""
     _fusion.fuse(module)
+    _channels_last.join_in_memory_order(module.graph)
+    module.recompile()
     return compile_fx_inner(module, inputs, **keywords)

@@ -6,9 +6,19 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from convprim.interop.torch._compiler._nodes import CAST, are_equal, aten, channels_last, evaluate, fake, reordered
+from convprim.interop.torch._compiler._nodes import (
+    CAST,
+    are_equal,
+    aten,
+    channels_last,
+    evaluate,
+    fake,
+    insert,
+    reordered,
+)
+from convprim.interop.torch._formats import image_strides
 from convprim.interop.torch._ops import BACKWARD_DATA, BACKWARD_WEIGHTS, CONVOLUTION
-from convprim.interop.torch._problem import Settings
+from convprim.interop.torch._problem import Settings, packed
 
 # How many images each of our operators starts with.
 _IMAGES = {CONVOLUTION.default: 1, BACKWARD_DATA.default: 1, BACKWARD_WEIGHTS.default: 2}
@@ -49,11 +59,31 @@ def keep_channels_last(graph: Graph) -> None:
                 user.replace_input_with(node, restored)
 
 
+def join_in_memory_order(graph: Graph) -> None:
+    """Inductor concatenates channels first, and then transposes, unless a part already lies in memory channels last."""
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
+        parts, axis, rank = node.args[0], (*node.args, 0)[1], fake(node).dim()
+        order = [0, *range(2, rank), 1]
+        is_last = rank > 3 and are_equal(fake(node).stride(), image_strides(fake(node).shape, True))
+        if (
+            is_last
+            and not node.kwargs
+            and all(fake(one).dim() == rank and one.target != CONVOLUTION.fused for one in parts)
+        ):
+            moved = [insert(node, aten.permute.default, part, order) for part in parts]
+            joined = insert(node, aten.cat.default, moved, order.index(axis % rank))
+            if fake(joined).is_contiguous():
+                node.target, node.args = aten.permute.default, (joined, [order.index(own) for own in range(rank)])
+                evaluate(node)
+
+
 def _take_channels_last(node: Node) -> None:
     count, axes = _IMAGES[node.target], fake(node.args[0]).dim() - 2
     settings = Settings.from_flat(node.args, axes)._replace(channels_last=True).flat()
     images = [channels_last(node, image) for image in node.args[:count]]
-    node.target, node.args = node.target.overloadpacket.plain, (*images, *node.args[count : -len(settings)], *settings)
+    node.args = (*images, *node.args[count : -len(settings)], *(packed(settings) or settings))
+    if packed(settings):
+        node.target = node.target.overloadpacket.plain
 
 
 def _nodes_with_noticed_strides(graph: Graph) -> set[Node]:

@@ -25,7 +25,7 @@ from convprim.interop.torch._compiler._nodes import (
 )
 from convprim.interop.torch._ops import CONVOLUTION
 from convprim.interop.torch._post_ops import PostOps
-from convprim.interop.torch._problem import Settings
+from convprim.interop.torch._problem import PACKED, Settings
 
 _ROUNDED_TO = "convprim_rounded_to"
 _AFFINE = {
@@ -51,8 +51,8 @@ class _Fused(NamedTuple):
         return cls._make((*node.args[:4], PostOps(*node.args[4:8]), node.args[8]))
 
     def arguments(self, convolution: Node) -> tuple[Any, ...]:
-        settings = Settings.from_flat(convolution.args, fake(self.weight).dim() - 2)
-        return *self[:4], *self.post_ops, self.is_frozen, *settings.flat()
+        settings = convolution.args[-len(PACKED) :]
+        return *self[:4], *self.post_ops, self.is_frozen, *settings
 
 
 def note_roundings(graph: Graph) -> None:
@@ -84,7 +84,6 @@ def fuse(module: GraphModule) -> None:
         if not node.users and node.target.startswith("_frozen_param"):
             delattr(module, node.target)
             graph.erase_node(node)
-    module.recompile()
 
 
 def _constant(node: Any) -> Any:
@@ -147,7 +146,7 @@ def _fold_affine_steps(convolution: Node) -> None:
         steps.pop()
     if not any(step.target in _AFFINE for step in steps):
         return
-    fused, settings = _Fused.of(convolution), Settings.from_flat(convolution.args, fake(convolution).dim() - 2)
+    fused, settings = _Fused.of(convolution), Settings.from_packed(convolution.args, fake(convolution).dim() - 2)
     with _disable_current_modes(), torch.no_grad():
         weight, bias = _folded(_constant(fused.weight), _constant(fused.bias), steps, settings)
         if not (weight.isfinite().all() and bias.isfinite().all()):

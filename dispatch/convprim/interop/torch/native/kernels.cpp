@@ -74,14 +74,33 @@ bool plan_now(Layer& layer) {
 
 // Our operators.
 
-Tensors run_own(cpt_call& call, const Tensors& given, Arguments& rest) {
-  cpt_settings& s = call.settings;
+using SettingsReader = cpt_settings (*)(Arguments&);
+
+cpt_settings read_flat(Arguments& rest) {
+  cpt_settings s;
   for (auto* per_axis : {&s.stride, &s.padding_before, &s.padding_after, &s.dilation, &s.output_padding}) {
     for (int64_t& value : *per_axis) value = rest.integer();
   }
   s.transposed = rest.boolean(), s.groups = rest.integer();
   s.channels_last = rest.boolean(), s.permits_winograd = rest.boolean();
+  return s;
+}
 
+cpt_settings read_packed(Arguments& rest) {
+  cpt_settings s;
+  for (int axis = 0; axis < 3; ++axis) {
+    int64_t word = rest.integer();
+    for (auto* per_axis : {&s.stride, &s.padding_before, &s.padding_after, &s.dilation, &s.output_padding}) {
+      (*per_axis)[axis] = word % (1 << CPT_FIELD_BITS), word >>= CPT_FIELD_BITS;
+    }
+  }
+  const int64_t last = rest.integer();
+  s.transposed = last & 1, s.channels_last = last >> 1 & 1, s.permits_winograd = last >> 2 & 1, s.groups = last >> 3;
+  return s;
+}
+
+Tensors run_own(cpt_call& call, const Tensors& given, const cpt_settings& settings) {
+  call.settings = settings;
   const Place place = complete(call, given);
   std::shared_ptr<Layer> layer = take_turn(call, place.is_capturing()).layer;
   if (!layer) {
@@ -94,7 +113,7 @@ Tensors run_own(cpt_call& call, const Tensors& given, Arguments& rest) {
   return results;
 }
 
-template <bool kIsFused>
+template <SettingsReader kRead, bool kIsFused = false>
 void own_forward(Boxed* stack, uint64_t, uint64_t) {
   Arguments arguments(stack);
   Tensors given;
@@ -108,9 +127,10 @@ void own_forward(Boxed* stack, uint64_t, uint64_t) {
     for (double& constant : call.constants) constant = arguments.real();
     if (arguments.boolean()) call.frozen_weight = uintptr_t(given[CPT_WEIGHT].data());
   }
-  stack[0] = run_own(call, given, arguments)[CPT_OUTPUT].release();
+  stack[0] = run_own(call, given, kRead(arguments))[CPT_OUTPUT].release();
 }
 
+template <SettingsReader kRead>
 void own_backward_data(Boxed* stack, uint64_t, uint64_t) {
   Arguments arguments(stack);
   Tensors given;
@@ -118,16 +138,17 @@ void own_backward_data(Boxed* stack, uint64_t, uint64_t) {
   given[CPT_OUTPUT] = arguments.tensor(), given[CPT_WEIGHT] = arguments.tensor();
   call.pass_ = CPT_BACKWARD_DATA;
   for (int64_t& size : call.tensors[CPT_INPUT].layout.sizes) size = arguments.integer();
-  stack[0] = run_own(call, given, arguments)[CPT_INPUT].release();
+  stack[0] = run_own(call, given, kRead(arguments))[CPT_INPUT].release();
 }
 
+template <SettingsReader kRead>
 void own_backward_weights(Boxed* stack, uint64_t, uint64_t) {
   Arguments arguments(stack);
   Tensors given;
   cpt_call call{};
   for (const cpt_slot slot : {CPT_OUTPUT, CPT_INPUT, CPT_WEIGHT}) given[slot] = arguments.tensor();
   call.pass_ = CPT_BACKWARD_WEIGHTS, call.has_bias = arguments.boolean();
-  Tensors results = run_own(call, given, arguments);
+  Tensors results = run_own(call, given, kRead(arguments));
   if (!call.has_bias)
     results[CPT_BIAS] = Tensor::empty(call.tensors[CPT_WEIGHT], {.rank = 1, .sizes = {0}, .strides = {1}});
   stack[0] = results[CPT_WEIGHT].release(), stack[1] = results[CPT_BIAS].release();
@@ -275,13 +296,13 @@ using namespace convprim;
 const char* cpt_register_own_kernels(void* listener, int has_cuda) {
   set_listener(listener);
   return register_all(own_kernels, "convprim", has_cuda,
-                      {{"convolution_forward", own_forward<false>},
-                       {"convolution_forward.plain", own_forward<false>},
-                       {"convolution_forward.fused", own_forward<true>},
-                       {"convolution_backward_data", own_backward_data},
-                       {"convolution_backward_data.plain", own_backward_data},
-                       {"convolution_backward_weights", own_backward_weights},
-                       {"convolution_backward_weights.plain", own_backward_weights}});
+                      {{"convolution_forward", own_forward<read_flat>},
+                       {"convolution_forward.plain", own_forward<read_packed>},
+                       {"convolution_forward.fused", own_forward<read_packed, true>},
+                       {"convolution_backward_data", own_backward_data<read_flat>},
+                       {"convolution_backward_data.plain", own_backward_data<read_packed>},
+                       {"convolution_backward_weights", own_backward_weights<read_flat>},
+                       {"convolution_backward_weights.plain", own_backward_weights<read_packed>}});
 }
 
 const char* cpt_enable(cpt_route route, int permits_winograd, int has_cuda) {

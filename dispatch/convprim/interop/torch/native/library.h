@@ -22,6 +22,8 @@ typedef struct {
   cpt_layout layout;
 } cpt_tensor;
 
+enum { CPT_FIELD_BITS = 12 };  // of a value for one axis, where the settings come packed; see _problem.py
+
 // The arguments that end each of our operators, in order.
 typedef struct {
   int64_t stride[3], padding_before[3], padding_after[3], dilation[3], output_padding[3];
