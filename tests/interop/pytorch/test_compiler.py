@@ -2,11 +2,13 @@
 
 import copy
 import gc
+import re
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch_helpers import FAR_APART, LAYERS, bound, each_format, formatted, images, operands, results
@@ -128,18 +130,19 @@ def test_every_kind_of_layer_and_its_gradients(layer, library, graphs, calls):
     assert [call.desc._problem.layout for call in calls] == ["NXC"] * 3
 
 
-@pytest.mark.parametrize("axis", [0, 1, -1])
-def test_images_are_joined_as_they_lie_in_memory(axis, graphs):
-    input, layer = formatted(images(), last=True), nn.Conv2d(3, 3, 1).double()
+def test_inductors_temporaries_before_a_convolution_are_channels_last():
+    layer, parts = nn.Conv2d(16, 4, 1), [formatted(torch.randn(2, 8, size, size), last=True) for size in (3, 5)]
 
-    def function(input):
-        return torch.cat([layer(input).sin(), input.cos()], axis)
+    def function(*parts):
+        return layer(
+            torch.cat([F.interpolate(part.sin() + part.cos() * part, 7, mode="bilinear") for part in parts], 1)
+        )
 
-    found, wanted = (results(one, [input.requires_grad_()]) for one in (compiled(function), function))
-    assert_close(found, wanted)
-    assert found[0].stride() == wanted[0].stride()
-    (join,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
-    assert join.meta["val"].is_contiguous()
+    with torch.no_grad(), torch._inductor.config.patch(max_fusion_size=1):  # or it would keep none
+        found, (code,) = run_and_get_code(compiled(function), *parts)
+        assert_close(found, function(*parts))
+    strides = re.findall(r"empty_strided_cpu\(\(2, \d+, 7, 7\), \(\d+, (\d+)", code)
+    assert strides and set(strides) == {"1"}
 
 
 ACTIVATIONS = [
@@ -247,10 +250,11 @@ def test_16_bit_steps_fuse_through_their_casts(graphs, calls, device, monkeypatc
     assert operators(*graphs).count("convert_element_type") == 1
 
 
-def test_frozen_weights_are_never_stale(graphs):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_frozen_weights_are_never_stale(mode, graphs):
     first, second = (nn.Sequential(nn.Conv2d(3, 4, 3), norm(4)).double().eval() for _ in range(2))
     input = images()
-    with torch.no_grad():
+    with mode():
         for model in (first, second):
             assert_close(compiled(model, FROZEN)(input), model(input))
         function = compiled(first, FROZEN)
@@ -274,6 +278,20 @@ def test_weights_that_nothing_is_folded_into_are_never_stale(graphs):
         with torch.no_grad():
             assert_close(function(input), model(input))
     assert len(graphs) == 3
+
+
+def test_a_frozen_model_may_change_its_format_and_type():
+    class Marked(nn.Conv2d):
+        def forward(self, input):
+            return super().forward(input).sin() * self.mark
+
+    model, input = Marked(3, 4, 1), images().float()
+    model.mark = nn.Parameter(torch.randn(2, 4, 6, 5))
+    function = compiled(model, FROZEN)
+    with torch.no_grad():
+        for change in ({}, {"memory_format": torch.channels_last}, {"dtype": torch.float64}, {"dtype": torch.float32}):
+            model, input = model.to(**change), input.to(change.get("dtype", input.dtype))
+            assert_close(function(input), model(input))
 
 
 def test_a_buffer_that_the_model_changes_is_not_frozen(graphs):

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._inductor import config, list_mode_options
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.graph import GraphLowering
 from torch.fx import Graph, GraphModule
 
 from convprim.interop.torch._compiler import _channels_last, _freezing, _fusion, _replacement
@@ -54,6 +56,13 @@ class _TakeConvolutions(CustomGraphPass):  # type: ignore[misc]
 def _fuse_and_compile(module: GraphModule, inputs: Sequence[Any], **keywords: Any) -> Any:
     """Runs when Inductor has folded the constants."""
     _fusion.fuse(module)
-    _channels_last.join_in_memory_order(module.graph)
-    module.recompile()
-    return compile_fx_inner(module, inputs, **keywords)
+    if not (keywords.get("is_inference") and _channels_last.feeding_convolutions(module.graph)):
+        return compile_fx_inner(module, inputs, **keywords)
+    # Inductor lays out its own temporaries channels last only before a convolution that it knows.
+    finder = mock.patch.object(GraphLowering, "find_nodes_prefer_channels_last", _nodes_to_lay_out)
+    with finder, config.patch(force_layout_optimization=True):
+        return compile_fx_inner(module, inputs, **keywords)
+
+
+def _nodes_to_lay_out(lowering: Any) -> object:
+    return _channels_last.feeding_convolutions(lowering.module.graph)

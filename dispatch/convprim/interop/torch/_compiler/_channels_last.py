@@ -6,17 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from convprim.interop.torch._compiler._nodes import (
-    CAST,
-    are_equal,
-    aten,
-    channels_last,
-    evaluate,
-    fake,
-    insert,
-    reordered,
-)
-from convprim.interop.torch._formats import image_strides
+from convprim.interop.torch._compiler._nodes import CAST, are_equal, aten, channels_last, evaluate, fake, reordered
 from convprim.interop.torch._ops import BACKWARD_DATA, BACKWARD_WEIGHTS, CONVOLUTION
 from convprim.interop.torch._problem import Settings, packed
 
@@ -59,22 +49,13 @@ def keep_channels_last(graph: Graph) -> None:
                 user.replace_input_with(node, restored)
 
 
-def join_in_memory_order(graph: Graph) -> None:
-    """Inductor concatenates channels first, and then transposes, unless a part already lies in memory channels last."""
-    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
-        parts, axis, rank = node.args[0], (*node.args, 0)[1], fake(node).dim()
-        order = [0, *range(2, rank), 1]
-        is_last = rank > 3 and are_equal(fake(node).stride(), image_strides(fake(node).shape, True))
-        if (
-            is_last
-            and not node.kwargs
-            and all(fake(one).dim() == rank and one.target != CONVOLUTION.fused for one in parts)
-        ):
-            moved = [insert(node, aten.permute.default, part, order) for part in parts]
-            joined = insert(node, aten.cat.default, moved, order.index(axis % rank))
-            if fake(joined).is_contiguous():
-                node.target, node.args = aten.permute.default, (joined, [order.index(own) for own in range(rank)])
-                evaluate(node)
+def feeding_convolutions(graph: Graph) -> set[Node]:
+    """The nodes whose elements go, each to its place, into the image of a fused convolution."""
+    found = {node.args[0] for node in graph.find_nodes(op="call_function", target=CONVOLUTION.fused)}
+    for node in reversed(graph.nodes):
+        if node in found and (_is_pointwise(node.target) or node.target is aten.cat.default):
+            found.update(node.all_input_nodes)
+    return found
 
 
 def _take_channels_last(node: Node) -> None:
@@ -101,6 +82,9 @@ def _notices(node: Node, noticed: set[Node]) -> bool:
         return node in noticed and getattr(node.args[0].target, "is_view", False)
     if not isinstance(target, torch._ops.OpOverload) or "unbacked_bindings" in node.meta or target is aten.view.dtype:
         return True
-    is_pointwise = target is CAST or (torch.Tag.pointwise in target.tags and not target._schema.is_mutable)
     is_listed = target.namespace in ("aten", "prims") and target.overloadpacket.__name__ in _INDIFFERENT
-    return not (is_pointwise or is_listed or target in _IMAGES) or (target.is_view and node in noticed)
+    return not (_is_pointwise(target) or is_listed or target in _IMAGES) or (target.is_view and node in noticed)
+
+
+def _is_pointwise(target: Any) -> bool:
+    return target is CAST or (torch.Tag.pointwise in getattr(target, "tags", ()) and not target._schema.is_mutable)

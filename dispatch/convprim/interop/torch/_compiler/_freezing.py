@@ -4,12 +4,14 @@ Dynamo does so only under Inductor's global switch, which it reads before any ba
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, GlobalSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -33,6 +35,7 @@ def _count_changes(optimizer: Any, *_: Any) -> None:
 def move_parameters_in(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
     """Gives the inputs that remain, which are all that Dynamo will pass. Changing a constant causes a recompile."""
     placeholders, kept = module.graph.find_nodes(op="placeholder"), []
+    constants = {}  # by source
     first_step = placeholders[-1].next if placeholders else None
     for node, value in zip(placeholders, inputs, strict=True):
         traced = node.meta.get("example_value")
@@ -46,15 +49,42 @@ def move_parameters_in(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
             kept.append(value)
             continue
         source, name = node._dynamo_source, f"frozen_{node.name}"
-        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
-        if not value.is_inference():
-            _guarded[value] = _watch_optimizers()
-            install_guard(AttrSource(source, "_version").make_guard(GuardBuilder.EQUALS_MATCH))
-        module.register_buffer(name, value)
+        constants[source] = value
+        module.register_buffer(name, value.detach())  # keeps its type and strides through Module.to
         module._param_name_to_source[name] = source
         with module.graph.inserting_before(first_step):
             constant = module.graph.get_attr(name)
         node.replace_all_uses_with(constant, propagate_meta=True)
         module.graph.erase_node(node)
     module.recompile()
+    _guard(constants)
     return kept
+
+
+class _Versions:
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._counters = [tensor.detach() for tensor in tensors]
+        for counter in self._counters:
+            counter.data = counter.new_empty(0)  # still counts the tensor's changes, but lets its memory go
+        self._frozen = self._current()
+
+    def _current(self) -> list[int]:
+        return list(map(operator.attrgetter("_version"), self._counters))
+
+    @property
+    def are_unchanged(self) -> bool:
+        return self._current() == self._frozen
+
+
+def _guard(constants: dict[Any, torch.Tensor]) -> None:
+    """A GPU waits for the guards at every step, so they check just each identity, and all versions at once."""
+    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards.inner
+    for guard in list(guards):
+        if guard.originating_source in constants and guard.inner_create_fn() is GuardBuilder.TENSOR_MATCH:
+            guards.discard(guard)
+    install_guard(*(source.make_guard(GuardBuilder.ID_MATCH) for source in constants))
+    counted = [tensor for tensor in constants.values() if not tensor.is_inference()]
+    for tensor in counted:
+        _guarded[tensor] = _watch_optimizers()
+    name = InstructionTranslator.current_tx().output.install_global("convprim_versions", _Versions(counted))
+    install_guard(AttrSource(GlobalSource(name), "are_unchanged").make_guard(GuardBuilder.CONSTANT_MATCH))

@@ -84,6 +84,7 @@ def fuse(module: GraphModule) -> None:
         if not node.users and node.target.startswith("_frozen_param"):
             delattr(module, node.target)
             graph.erase_node(node)
+    module.recompile()
 
 
 def _constant(node: Any) -> Any:
