@@ -3,7 +3,7 @@
 from importlib.metadata import version as _version
 
 from convprim import post, testing
-from convprim._descriptor import ConvDesc, ConvTransposeDesc
+from convprim._descriptor import ConvDesc, ConvTransposeDesc, tune
 from convprim._environment import cache_folder
 from convprim._one_call import clear_cache, conv, conv_backward_data, conv_backward_weights, conv_transpose
 from convprim._primitive import Primitive
@@ -38,4 +38,5 @@ __all__ = [
     "post",
     "set_num_threads",
     "testing",
+    "tune",
 ]

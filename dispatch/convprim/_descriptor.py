@@ -3,9 +3,9 @@
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
-from convprim import _environment, _request, _selection
+from convprim import _environment, _request, _selection, _tuning
 from convprim._arrays import spec_of
 from convprim_conf.planning import Conf
 from convprim_conf.problem import ArgumentError, Quant, Spec, UnsupportedError
@@ -18,6 +18,7 @@ from convprim_conf.problem.validation import build_problem
 from convprim_gpu.runtime import device as gpus
 
 PICKLE_VERSION = 1
+_Descriptor = TypeVar("_Descriptor", bound="Descriptor")
 
 
 class Descriptor:
@@ -32,12 +33,12 @@ class Descriptor:
             cls._defaults = {one.name: one.default for one in parameters if one.kind == one.KEYWORD_ONLY}
 
     @classmethod
-    def _create(cls, purpose: Purpose, given: Mapping[str, Any]) -> Self:
+    def _create(cls, purpose: Purpose, given: Mapping[str, Any], *, measures: bool = False) -> Self:
         desc = cls.__new__(cls)
-        desc._plan(purpose, given)
+        desc._plan(purpose, given, measures=measures)
         return desc
 
-    def _plan(self, purpose: Purpose, given: Mapping[str, Any]) -> None:
+    def _plan(self, purpose: Purpose, given: Mapping[str, Any], *, measures: bool = False) -> None:
         reject_unknown(given, ("src", "weights", "bias", *self._defaults), type(self).__name__)
         given = {"bias": None, **self._defaults, **given}
         settings = _environment.read()
@@ -62,7 +63,7 @@ class Descriptor:
                     'move one, or pass backend="cpu" or "cuda" to have it copied'
                 )
         limit = settings.scratchpad_limit if limit is None else limit
-        self._choice = _selection.choose(self._problem, self._request, limit, threads, settings)
+        self._choice = _tuning.Job(self._problem, self._request, limit, threads, settings).choose(measures)
         self._verbose = settings.verbose
         if self._verbose:
             print(*(f"convprim: {line}" for line in self.explain().splitlines()), sep="\n", file=sys.stderr)
@@ -116,10 +117,10 @@ class Descriptor:
         conv1d forward float64, src (1, 1, 8) NCX, ...
         picked cpu:...
         """
-        winner = self._choice.winner
+        winner, basis = self._choice.winner, "measured at" if self._choice.gain else "expected to take"
         lines = [
             str(self._problem),
-            f"picked {self.impl} on {winner.device.name}: expected to take {_selection.duration(winner.seconds)}, "
+            f"picked {self.impl} on {winner.device.name}: {basis} {_selection.duration(winner.seconds)}, "
             f"with {self.scratchpad_bytes} bytes of scratch",
             *([f"  {details}"] if (details := self.conf.details()) else []),
             *(f"not {name}: {verdict}" for name, verdict in self._choice.verdicts.items()),
@@ -195,6 +196,26 @@ class Descriptor:
                 f"and this release reads up to {PICKLE_VERSION}; upgrade convprim"
             )
         self._plan(Purpose(*state["purpose"]), state["arguments"])
+
+
+def tune(desc: _Descriptor) -> _Descriptor:
+    """Times the best few plans of every permitted implementation, and gives a descriptor with the quickest.
+
+    The outcome is kept in the cache folder, and later descriptors of the same problem on this machine follow it.
+
+    Parameters
+    ----------
+    desc : ConvDesc or ConvTransposeDesc
+        The pass to tune. It stays as it is.
+
+    Examples
+    --------
+    >>> "measured" in convprim.tune(convprim.ConvDesc(np.ones((1, 2, 37)), np.ones((5, 2, 3)))).explain()
+    True
+    """
+    if not isinstance(desc, Descriptor):
+        raise ArgumentError(f"tune takes a ConvDesc or a ConvTransposeDesc, not a {type(desc).__name__}")
+    return desc._create(desc._purpose, desc._arguments, measures=True)
 
 
 def _placed(spec: Spec) -> Spec:

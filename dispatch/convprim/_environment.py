@@ -13,7 +13,7 @@ from convprim_conf.problem import ArgumentError, arguments
 
 BACKENDS = ("auto", "cpu", "cuda", "fastest")
 DEFAULT_CACHE_CAPACITY = 1024
-_SUFFIXES = ("BACKEND", "IMPL", "MAX_CPU_ISA", "SCRATCHPAD_LIMIT", "VERBOSE", "CACHE_DIR", "CACHE_CAPACITY")
+_SUFFIXES = ("BACKEND", "IMPL", "MAX_CPU_ISA", "SCRATCHPAD_LIMIT", "VERBOSE", "CACHE_DIR", "CACHE_CAPACITY", "TUNE")
 _NAMES = tuple(f"CONVPRIM_{suffix}" for suffix in _SUFFIXES)
 _ENCODED_NAMES = tuple(map(os.fsencode, _NAMES))
 _UNITS = {"": 1, "b": 1} | {
@@ -32,6 +32,7 @@ class Settings:
     verbose: int
     cache_dir: str | None
     cache_capacity: int
+    tunes: bool | None  # None only follows what was measured earlier
 
     @property
     def cache_folder(self) -> Path | None:
@@ -69,7 +70,7 @@ def read() -> Settings:
 
 @functools.lru_cache(maxsize=8)
 def _parse(values: tuple[str | None, ...]) -> Settings:
-    backend, impl, isa, limit, verbose, cache_dir, capacity = ((value or "").strip() or None for value in values)
+    backend, impl, isa, limit, verbose, cache_dir, capacity, tune = ((value or "").strip() or None for value in values)
     kept = _count("CONVPRIM_CACHE_CAPACITY", capacity, 0)
     return Settings(
         backend=backend and arguments.choice("CONVPRIM_BACKEND", backend, BACKENDS),
@@ -79,6 +80,7 @@ def _parse(values: tuple[str | None, ...]) -> Settings:
         verbose=int(arguments.choice("CONVPRIM_VERBOSE", verbose or "0", ("0", "1", "2"))),
         cache_dir=cache_dir,
         cache_capacity=DEFAULT_CACHE_CAPACITY if kept is None else kept,
+        tunes=None if tune is None else arguments.choice("CONVPRIM_TUNE", tune, ("0", "1")) == "1",
     )
 
 

@@ -1,7 +1,7 @@
 """The choice among the permitted implementations."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from convprim._environment import Settings
@@ -23,6 +23,7 @@ class Candidate(NamedTuple):
     device: Device
     scratch: Scratch  # with the copies of blocked arrays
     seconds: float  # with the copies between devices
+    facts: Cpu | Gpu
 
     @property
     def cost(self) -> float:
@@ -37,9 +38,12 @@ class Candidate(NamedTuple):
 class Choice:
     winner: Candidate
     verdicts: dict[str, str]  # why each of the others is not the winner
+    gain: float | None = None  # if the winner's time was measured: that of the cost model's choice over it
 
 
-def choose(problem: Problem, request: Request, limit: int | None, threads: int | None, settings: Settings) -> Choice:
+def choose(
+    problem: Problem, request: Request, limit: int | None, threads: int | None, settings: Settings, runner_up: int = 0
+) -> Choice:
     verdicts = {
         one.name: "runs only when named" if one.only_by_name or one.yields_to else "is not in the impl list"
         for one in IMPLEMENTATIONS
@@ -52,7 +56,9 @@ def choose(problem: Problem, request: Request, limit: int | None, threads: int |
         entries = [[one for one in entry if one.backend == backend] for entry in request.preferences]
         try:
             if any(entries):
-                finalists += _best_on(*_open(backend, problem, threads, settings), problem, entries, limit, verdicts)
+                device, facts = _open(backend, problem, threads, settings)
+                facts = replace(facts, runner_up=runner_up) if runner_up else facts
+                finalists += _best_on(device, facts, problem, entries, limit, verdicts)
         except BackendError as error:
             if request.backend != "fastest":
                 raise
@@ -110,7 +116,7 @@ def _best_on(
                 verdicts[one.name] = str(reason)
             else:
                 scratch, seconds = blocked.with_copies(problem, conf.scratch), conf.seconds + copy_seconds
-                candidates.append(Candidate(one, conf, device, scratch, seconds))
+                candidates.append(Candidate(one, conf, device, scratch, seconds, facts))
                 verdicts[one.name] = _why_not(conf, duration(seconds))
         if candidates:
             return [min(candidates, key=lambda candidate: candidate.cost)]

@@ -13,6 +13,7 @@ from convprim import cli
 from convprim.cli import benchdnn, plot
 from convprim.cli.cases import Case, workloads
 from convprim.cli.repertoires import REPERTOIRES
+from convprim.cli.targets import model_sets
 from convprim_conf.planning import Repertoire
 from convprim_cpu.runtime.kernel import CpuKernel
 
@@ -226,7 +227,7 @@ def test_bench_against_torch(backend, flags):
 
 def test_bench_sums_a_network_by_layer_count(capsys, monkeypatch, quick):
     layers = [Case(name, False, (1, 4, 9), (4, 4, 3), {}, "resnet50", count) for name, count in (("a", 3), ("b", 1))]
-    monkeypatch.setattr("convprim.cli.bench.workloads", lambda backend: {"resnet50": layers})
+    monkeypatch.setattr("convprim.cli.targets.workloads", lambda backend: {"resnet50": layers})
     report = run_json(capsys, "bench", "--pass", "forward")
     (summary,), (first, second) = report["summary"], report["rows"]
     assert summary["seconds"] == pytest.approx(3 * first["seconds"] + second["seconds"])
@@ -236,6 +237,18 @@ def test_bench_sums_a_network_by_layer_count(capsys, monkeypatch, quick):
 def test_the_workloads():
     sets = workloads("cuda")
     assert (len(sets), sum(map(len, sets.values())), sets["resnet50"][0].src) == (8, 58, (128, 3, 224, 224))
+
+
+def test_the_models_set():
+    sets = model_sets("cuda")
+    layers = {name: [(case.name.partition("ic")[2], case.groups) for case in cases] for name, cases in sets.items()}
+    assert len(sets) == 3 + 35 and len(layers["models"]) == len(set(layers["models"])) > 500
+    assert layers["models"] == layers["models/tuning"] + layers["models/held-out"]
+    assert set(layers["models/inception_v3"]) <= set(layers["models/tuning"])
+    assert set(layers["models/vnet"]) & set(layers["models/held-out"])
+    assert sets["models/efficientnet_b0"][0].src == (128, 3, 224, 224)
+    assert model_sets("cpu")["models/qwen2_vl_patches"][0].src == (1024, 3, 2, 14, 14)
+    assert {case.transposed for case in sets["models/hifigan"]} == {False, True}
 
 
 def test_bench_plots_each_pass_against_pytorch(capsys, tmp_path, monkeypatch):

@@ -1,11 +1,14 @@
 """What planners know about a machine, as plain data."""
 
+import heapq
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from convprim_conf.planning.plan import require
 
 ISAS = ("generic", "avx2", "avx512")
+_Choice = TypeVar("_Choice")
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Cpu:
     threads: int
     l2_bytes: int
     has_vnni: bool = False
+    runner_up: int = 0  # for tuning: how many plans to pass over that the cost model likes better
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,13 @@ class Gpu:
     shared_bytes: int  # the most that one block may ask for
     clock_hz: float
     bytes_per_second: float
+    runner_up: int = 0  # as for a Cpu
+
+    def pick(self, choices: Iterable[_Choice], key: Callable[[_Choice], Any] | None = None) -> _Choice:
+        """The least, or the runner-up that is asked for."""
+        ranked = heapq.nsmallest(self.runner_up + 1, choices, key)  # type: ignore[arg-type]
+        require(len(ranked) > self.runner_up, "has no more plans")
+        return ranked[-1]
 
 
 class Cards(NamedTuple):

@@ -24,6 +24,11 @@ class Device(ABC):
         self.name = name
         self.allocator = Allocator(self.allocate)
 
+    @property
+    @abstractmethod
+    def model(self) -> str:
+        """The maker's name for it."""
+
     @abstractmethod
     def allocate(self, nbytes: int) -> Block: ...
 
@@ -44,6 +49,10 @@ class Device(ABC):
         target = View.dense(address(block.pointer), Spec(values.shape, values.dtype), self.name)
         self.copy(View.of_numpy(values), target, self.own_stream)
         return block
+
+    @abstractmethod
+    def timer(self) -> Callable[[Callable[[], object]], float]:
+        """A function that gives the seconds of some work on `own_stream`."""
 
     def prepare_copies(self) -> None:  # noqa: B027
         """Compiles now whatever `copy` needs."""

@@ -1,5 +1,12 @@
 """The host as a device."""
 
+import functools
+import platform
+import re
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+
 import numpy as np
 
 from convprim_conf.problem import OutOfMemoryError
@@ -7,6 +14,14 @@ from convprim_conf.runtime import ALIGNMENT, Block, Device, Pool, View, ffi
 
 
 class Host(Device):
+    @functools.cached_property
+    def model(self) -> str:
+        """With its family and number, since a virtual machine may give all generations one name."""
+        cpuinfo = Path("/proc/cpuinfo")
+        facts = dict(re.findall(r"^(.*?)\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE))
+        numbers = "/".join(facts[name] for name in ("cpu family", "model", "CPU part") if name in facts)
+        return f"{facts.get('model name', platform.machine())} ({numbers})"
+
     def allocate(self, nbytes: int) -> Block:
         try:
             memory = np.empty(nbytes + ALIGNMENT, np.uint8)
@@ -22,6 +37,9 @@ class Host(Device):
 
     def synchronize(self, stream: int) -> None:
         """Work on the host is done when its call returns."""
+
+    def timer(self) -> Callable[[Callable[[], object]], float]:
+        return lambda work: timeit.timeit(work, number=1)
 
 
 HOST = Host("cpu")

@@ -160,7 +160,7 @@ class Method(ABC):
     def plan(self, limit: int | None) -> ConvBoxedConf:
         """Shrinks the tasks, and then sheds threads, until the scratch fits."""
         usual = WORKING_BYTES + (self.packed_format.nbytes if self.packed_format else 0)
-        threads, lean = self._useful_threads(), 0
+        threads, lean = self._useful_threads(), self.cpu.runner_up  # whose tasks are smaller
         while True:
             conf = self._conf(threads, lean)
             fits_by_default = conf.scratch.strided_bytes <= usual + nbytes(self.image)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import convprim
-from convprim.cli import bench, benchdnn, benchdnn_flags, check, explain, info
+from convprim.cli import bench, benchdnn, benchdnn_flags, check, explain, info, tune
 from convprim.cli.report import show
 
 COMMANDS = {
@@ -13,6 +13,7 @@ COMMANDS = {
     "explain": (explain, f"show the plan for a problem such as {benchdnn.EXAMPLE}"),
     "check": (check, "compare every implementation on this machine with the reference"),
     "bench": (bench, "time sets or problems, checking each result"),
+    "tune": (tune, "time the best few plans for sets or problems, and remember the quickest"),
 }
 
 
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             benchdnn_flags.reject("bench", words)
             words = words[words.index(parser.parse_args(words).command) :]  # usually this prints and exits
         name, *rest = words
-        if name in ("bench", "explain"):
+        if name in ("bench", "explain", "tune"):
             benchdnn_flags.reject(name, rest)
         # Only a command's own parser can take positionals among its flags.
         args, (module, _) = commands.choices[name].parse_intermixed_args(rest), COMMANDS[name]

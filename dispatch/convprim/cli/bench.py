@@ -5,37 +5,22 @@ import math
 import sys
 
 import convprim
-from convprim import _environment, _request
-from convprim.cli import benchdnn, info, options, plot
+from convprim.cli import info, options, plot, targets
 from convprim.cli.bench_report import render as render
 from convprim.cli.bench_report import summarise
-from convprim.cli.cases import Case, workloads
+from convprim.cli.cases import Case
 from convprim.cli.report import Report, with_progress
 from convprim.cli.stopwatch import CudaStopwatch, HostStopwatch, Stopwatch, race
 from convprim.cli.torch_peer import TorchPeer
 from convprim.cli.trial import Peer, Trial, max_error
-from convprim_conf.problem import PASSES, Pass
+from convprim_conf.problem import Pass
 from convprim_gpu.runtime import device as gpus
 
 MAX_PEER_ERROR = 0.05  # peers may trade accuracy for speed, but must compute the same thing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "targets",
-        nargs="*",
-        metavar="SET|PROBLEM",
-        help=f"{', '.join(workloads('cpu'))}, all, or a problem such as {benchdnn.EXAMPLE} (default: resnet50)",
-    )
-    parser.add_argument(
-        "--pass",
-        dest="passes",
-        action="append",
-        type=options.pass_name,
-        choices=(*PASSES, "all"),
-        help="may be repeated (default: all)",
-    )
-    parser.add_argument("--skip", action="append", default=[], metavar="ROW", help="leave out a row of a set")
+    targets.add_arguments(parser)
     parser.add_argument("--vs", type=str.lower, choices=("torch",), help="time a peer too, taking turns")
     parser.add_argument(
         "--plot",
@@ -49,16 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, peer: Peer | None = None) -> Report:
-    request = _request.resolve(args.backend, _request.parse_impl(args.impl), _environment.read(), "cpu")
-    backend = "cuda" if request.backend == "cuda" else "cpu"
-    cases = _cases(args, backend)
+    backend = targets.backend(args)
+    jobs = targets.jobs(args, backend)
     machine = info.describe_cpu() if backend == "cpu" else {"name": gpus.open_device(gpus.current_name()).facts.name}
     stopwatch = HostStopwatch() if backend == "cpu" else CudaStopwatch()
     if args.vs or (args.plot and not peer):
         peer = TorchPeer(backend)
 
-    passes = [name for name in PASSES if not args.passes or name in args.passes or "all" in args.passes]
-    jobs = [(case, pass_) for case in cases for pass_ in passes]
     rows, declined = [], []
     for case, pass_ in with_progress(jobs, lambda job: f"{job[0].name} {job[1]}"):
         try:
@@ -89,25 +71,6 @@ def run(args: argparse.Namespace, peer: Peer | None = None) -> Report:
         else:
             report["plot"] = str(args.plot)
     return report
-
-
-def _cases(args: argparse.Namespace, backend: str) -> list[Case]:
-    sets = workloads(backend)
-    cases = []
-    for target in dict.fromkeys(args.targets or ["resnet50"]):
-        name = target.strip().lower()
-        if name in (*sets, "all"):
-            cases += [case for key, rows in sets.items() if name in (key, "all") for case in rows]
-        else:
-            try:
-                cases.append(benchdnn.parse(target, args.transposed))
-            except convprim.ArgumentError as error:
-                raise convprim.ArgumentError(f"{error}. The sets are {', '.join(sets)} and all") from None
-    for name in set(args.skip) - {case.name for case in cases}:
-        raise convprim.ArgumentError(f"--skip names {name!r}, which is no row of these sets")
-    if all(case.name in args.skip for case in cases):
-        raise convprim.ArgumentError("--skip leaves nothing to time")
-    return [case for case in cases if case.name not in args.skip]
 
 
 def _measure(case: Case, pass_: Pass, args: argparse.Namespace, stopwatch: Stopwatch, peer: Peer | None) -> Report:

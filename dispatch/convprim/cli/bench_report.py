@@ -8,6 +8,7 @@ from rich.table import Table
 from convprim.cli.report import Report
 
 NETWORKS = ("resnet50", "vgg16")  # summed by layer count; the other sets take the geometric mean
+CLEAR_LOSS = 0.85
 
 
 def over_ours(rows: list[Report], key: str) -> float:
@@ -27,7 +28,10 @@ def summarise(rows: list[Report]) -> list[Report]:
             timed = [key for key in ("seconds", "peer_seconds") if key in own[0]]
             totals: Report = {key: sum(row[key] * row["count"] for row in part) for key in timed}
             if "peer_seconds" in totals:
+                speedups = [row["peer_seconds"] / row["seconds"] for row in part]
                 totals["speedup"] = over_ours(part, "peer_seconds")
+                totals |= {"median_speedup": statistics.median(speedups), "worst_speedup": min(speedups)}
+                totals["clear_losses"] = sum(speedup < CLEAR_LOSS for speedup in speedups)
             summary.append({"set": name, "pass": pass_, "rows": len(part), **totals})
     return summary
 
@@ -53,6 +57,9 @@ def render(report: Report) -> None:
         cells = (row["set"], row["pass"], f"{row['rows']} rows", f"{row['seconds'] * 1e3:.3f}", "", "")
         table.add_row(*cells, *comparison(row), style="bold")
     Console(width=200, markup=False).print(table)
+    for row in {row["set"]: row for row in report["summary"] if peer}.values():
+        spread = f"median {row['median_speedup']:.2f}, worst {row['worst_speedup']:.2f}"
+        print(f"{row['set']}: {spread}, {row['clear_losses']} of {row['rows']} below {CLEAR_LOSS}")
     if report["declined"]:
         print(f"Left out, as no permitted implementation runs them: {len(report['declined'])} rows. --json says why.")
     if report.get("plot"):

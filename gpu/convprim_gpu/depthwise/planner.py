@@ -100,7 +100,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvDepthwiseConf:
     choices = [(boxes.weigh(layout, work), layout) for layout in boxes.layouts(work)] if work else []
     if work is None or not choices:
         raise Declined("the filter's window is too large for the registers or for shared memory")
-    seconds, layout = min(choices)
+    seconds, layout = gpu.pick(choices)
     packed_format, packed_strides = by_taps(problem, "XIO")
     copies_weights = not boxes.for_weights and g.tap_count > FEW_TAPS
     scratch = boxes.scratch(layout, {"weights": nbytes(problem.weights) * copies_weights})

@@ -103,7 +103,7 @@ class _Walk:
         issue_rate = rates_of(gpu).direct_instructions_per_cycle
         run_count = self.g.batch * math.prod(self.runs(block)) * self.out_blocks(block)
         widening = self.problem.src.dtype.itemsize == 2
-        products = block.run * self.taps * self.pairs(block) * (2 if self.problem.wide.itemsize == 8 else 1)
+        products = block.run * self.taps * self.pairs(block) * rates_of(gpu).product_slots(self.problem)
         # With a block or two of outputs, the lanes take separate pixels, and a load takes a cycle for each cache line.
         pixel_bytes = self.g.groups * self.inputs * self.problem.src.dtype.itemsize if self.problem.channels_last else 4
         cache_lines = min(32, pixel_bytes // 4) if self.out_blocks(block) <= 2 else 1
@@ -136,7 +136,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
     require(has_narrow_coordinates(g) and g.weight_count <= MAX_WEIGHTS, "indexes with 32 bits")
     choices = [(walk.seconds(block, gpu), block) for block in walk.blocks()]
     require(bool(choices) and max(g.stride) <= 16, "the filter's window, or its stride, is too long for the registers")
-    seconds, block = min(choices)
+    seconds, block = gpu.pick(choices)
 
     out_blocks, runs = walk.out_blocks(block), walk.runs(block)
     near_blocks = _near_blocks(out_blocks, block) if problem.channels_last else 1
@@ -187,6 +187,7 @@ def _seconds(problem: Problem, gpu: Gpu, computing: float) -> float:
     by_channels = rates.direct_channels_slowdown if g.x_channels * g.y_channels > 1 else lanewise
     computing *= rates.direct_slowdowns[problem.kernel_pass] * by_channels
     computing *= 1 if g.padding_mode == "zeros" else rates.direct_padding_mode_slowdown
+    computing = max(computing, problem.least_flops / 2 / (rates.lanes(problem) * gpu.multiprocessors * gpu.clock_hz))
     moving = problem.image_bytes / gpu.bytes_per_second * rates.direct_memory_slowdown
     moving *= rates.direct_narrow_load_slowdown if for_weights and problem.src.dtype.itemsize == 2 else 1
     # It needs a second launch, to pack the weights or to reduce, and leased scratch for either.

@@ -56,7 +56,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFilterConf:
     require(problem.src.dtype in (FLOAT32, FLOAT64), f"takes float32 and float64, not {problem.src.dtype}")
     choices = [(_seconds(problem, tile, gpu), tile) for tile in TILES if _fits(problem, tile)]
     require(bool(choices), "the filter's window is too large for shared memory or the registers")
-    seconds, tile = min(choices)
+    seconds, tile = gpu.pick(choices)
     require(has_narrow_coordinates(g) and _blocks(problem, tile) <= MAX_BLOCKS, "indexes with 32 bits")
     return ConvFilterConf(
         seconds=seconds,
@@ -111,13 +111,14 @@ def _fits(problem: Problem, tile: Tile) -> bool:
 
 def _seconds(problem: Problem, tile: Tile, gpu: Gpu) -> float:
     (rows, columns), (depth, down, across) = _patch(problem, tile), problem.geometry.taps
-    words = problem.wide.itemsize // 4
+    words, rates = problem.wide.itemsize // 4, rates_of(gpu)
     reads = min(tile.run + problem.geometry.reach[1], tile.run * down) + ceil_div(down, 4)
-    multiplying = max(tile.run * down * words + reads + 6, reads * words * INSTRUCTIONS_PER_SHARED_WORD)
+    products = tile.run * down * rates.product_slots(problem)
+    multiplying = max(products + reads + 6, reads * words * INSTRUCTIONS_PER_SHARED_WORD)
     loading = rows // WARPS * (4 + 6 * ceil_div(columns, 32)) + 60
     instructions = depth * (across * multiplying + loading) + 6 * tile.run + 250
     # A multiprocessor needs several blocks to hide their loads.
-    turns, rates = max(waves_of(_blocks(problem, tile), gpu), 2), rates_of(gpu)
+    turns = max(waves_of(_blocks(problem, tile), gpu), 2)
     computing = turns * 32 * WARPS * instructions / (rates.filter_instructions_per_cycle * gpu.clock_hz)
     moving = problem.image_bytes / gpu.bytes_per_second * rates.filter_memory_slowdown
     return rates.launch_seconds + math.hypot(computing, moving)

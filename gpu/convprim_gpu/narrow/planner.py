@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convprim_conf.planning import Declined, Gpu, require
+from convprim_conf.planning import Gpu, require
 from convprim_conf.problem import HALVES, Problem, ceil_div, even_block, round_up
 from convprim_conf.runtime import sizes_in
 from convprim_gpu.common.weights import plain_format, plain_strides, with_derived
@@ -196,7 +196,6 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvNarrowConf:
     require(problem.src.dtype in HALVES, f"takes 16-bit floats, not {problem.src.dtype}")
     kind = WeightsBoxes if problem.pass_ == "backward_weights" else ImageBoxes
     boxes = kind(problem, gpu, limit, _bundles(problem))
-    layout = min(boxes.layouts(), key=boxes.weigh, default=None)
-    if layout is None:
-        raise Declined("the filter's patch is too large for shared memory")
-    return boxes.conf(layout)
+    layouts = list(boxes.layouts())
+    require(bool(layouts), "the filter's patch is too large for shared memory")
+    return boxes.conf(gpu.pick(layouts, boxes.weigh))

@@ -7,6 +7,7 @@ a slowdown is a measured time over the model's without it. Counts of instruction
 from typing import NamedTuple
 
 from convprim_conf.planning import Gpu
+from convprim_conf.problem import Problem
 
 
 class Rates(NamedTuple):
@@ -16,6 +17,8 @@ class Rates(NamedTuple):
     transfer_seconds: float = 40e-6  # a tiny array's copy to or from pageable memory
     transfer_bytes_per_second: float = 10e9  # a large one's
     shared_bytes_per_cycle: float = 128  # a loop of shared-memory loads without conflicts
+    float32_lanes: int = 128  # as published: the multiply-adds of each cycle
+    float64_lanes: int = 64
     mma_cycles: float = 1.6  # one `mma.sync` among many warps'
     instruction_cycles: float = 0.32  # any other instruction of a warp, likewise
     partial_sum_passes: float = 2  # the time that a further split adds, over one pass of its bytes through memory
@@ -83,11 +86,31 @@ class Rates(NamedTuple):
     simt_lone_block_cycles: tuple[float, float] = (2000, 500)  # what a block alone adds: once, and for each step
     simt_split_seconds: float = 4e-8  # a tiny result, for each split of its depth
 
+    def lanes(self, problem: Problem) -> int:
+        return self.float64_lanes if problem.wide.name in ("float64", "complex128") else self.float32_lanes
 
+    def product_slots(self, problem: Problem) -> int:
+        """How many float32 multiply-adds an H100 would issue in the time of one of this problem's."""
+        return H100.float32_lanes // self.lanes(problem)
+
+
+# Only the H100's are measured. The others hold NVIDIA's published peaks, where 4,096 flops make one `mma.sync`.
 H100 = Rates()
-BY_CAPABILITY = {(9, 0): H100}
+_GRAPHICS = Rates(float64_lanes=2, mma_cycles=4)
+_GEFORCE = _GRAPHICS._replace(mma_cycles=8)  # its tensor cores sum in float32 at half the rate
+BY_CAPABILITY = {
+    (7, 0): Rates(float32_lanes=64, float64_lanes=32),  # V100
+    (7, 5): Rates(float32_lanes=64, float64_lanes=2),  # T4, RTX 20
+    (8, 0): Rates(float32_lanes=64, float64_lanes=32, mma_cycles=2),  # A100
+    (8, 6): _GRAPHICS,  # A10, RTX 30
+    (8, 9): _GRAPHICS,  # L4, RTX 40
+    (9, 0): H100,
+    (10, 0): H100,  # B200, whose published tensor rate is that of other instructions
+    (12, 0): _GRAPHICS,  # RTX 50
+}
 
 
 def rates_of(gpu: Gpu) -> Rates:
-    """A card that has not been measured takes the H100's, which its own clock, size and bandwidth then scale."""
-    return BY_CAPABILITY.get(gpu.capability, H100)
+    """An unknown card takes the H100's. A card's own clock, size and bandwidth scale them."""
+    rates = BY_CAPABILITY.get(gpu.capability, H100)
+    return _GEFORCE if rates is _GRAPHICS and "GeForce" in gpu.name else rates

@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ REORDER_SOURCE = '#include "convprim_gpu/runtime/reorder.cu"\n'
 CLOCK_KHZ, MULTIPROCESSORS, MEMORY_CLOCK_KHZ, MEMORY_BUS_BITS = 13, 16, 36, 37
 MAJOR, MINOR, MOST_SHARED_BYTES = 75, 76, 97
 MOST_DYNAMIC_SHARED_BYTES, NON_BLOCKING = 8, 1
+EVICTION_BYTES = 256 << 20
 _open_devices: dict[int, "CudaDevice"] = {}
 
 
@@ -82,6 +84,10 @@ class CudaDevice(Device):
         self._modules: dict[str, Any] = {}
         self._compiling: dict[str, threading.RLock] = {}  # so that threads share a compile
 
+    @property
+    def model(self) -> str:
+        return self.facts.name
+
     def function(self, source: str, name: str, shared_bytes: int = 0) -> Any:
         with self._compiling.setdefault(source, threading.RLock()):
             if source not in self._modules:
@@ -134,6 +140,22 @@ class CudaDevice(Device):
 
     def synchronize(self, stream: int) -> None:
         call(self.context, "cuStreamSynchronize", stream)
+
+    def timer(self) -> Callable[[Callable[[], object]], float]:
+        destroy = functools.partial(lib.cp_cuda_release, self.context, b"cuEventDestroy_v2")
+        start, end = (ffi.gc(query("void*", self.context, "cuEventCreate", 0), destroy) for _ in range(2))
+        ballast, stream = self.allocate(EVICTION_BYTES), self.own_stream
+
+        def seconds(work: Callable[[], object]) -> float:
+            # This evicts L2, and lasts until the work is queued behind it.
+            call(self.context, "cuMemsetD8Async", ballast.pointer, 0, ballast.nbytes, stream)
+            call(self.context, "cuEventRecord", start, stream)
+            work()
+            call(self.context, "cuEventRecord", end, stream)
+            self.synchronize(stream)
+            return float(query("float", self.context, "cuEventElapsedTime", start, end)) / 1e3
+
+        return seconds
 
     def copy(self, source: View, target: View, stream: int) -> None:
         spec = Spec(source.shape, source.dtype)

@@ -71,15 +71,16 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSimtConf:
     split_bytes = gemm.matrices * gemm.rows * gemm.columns * itemsize
     wide_coordinates = not has_narrow_coordinates(geometry)
     tiles = SMALL_TILES if wide_coordinates or itemsize > 4 else FLOAT32_TILES
+    lanes = rates_of(gpu).lanes(problem)
     choices = [
-        (_seconds(gemm, tile, splits, split_bytes, gpu), tile, splits)
+        (_seconds(gemm, tile, splits, split_bytes, gpu, lanes), tile, splits)
         for tile in tiles
         if tile.columns * itemsize <= 512
         for splits in _useful_splits(gemm, tile, gpu, room // max(split_bytes, 1))
         if _tile_count(gemm, tile) * splits <= MAX_BLOCKS
     ]
     require(bool(choices), "needs more thread blocks than CUDA can launch")
-    seconds, tile, splits = min(choices)
+    seconds, tile, splits = gpu.pick(choices)
     depth_per_split = round_up(ceil_div(max(gemm.depth, 1), splits), tile.depth)
     splits = ceil_div(max(gemm.depth, 1), depth_per_split)
 
@@ -135,10 +136,11 @@ def _useful_splits(gemm: Gemm, tile: Tile, gpu: Gpu, most: int) -> set[int]:
     return {max(least, splits_to_fill(waves, tiles, most, gpu)) for waves in (0, 1, 2, 3, 4, 6, 8, 12)}
 
 
-def _seconds(gemm: Gemm, tile: Tile, splits: int, split_bytes: int, gpu: Gpu) -> float:
+def _seconds(gemm: Gemm, tile: Tile, splits: int, split_bytes: int, gpu: Gpu, lanes: int) -> float:
     rates, steps = rates_of(gpu), math.ceil(gemm.mean_depth / splits / tile.depth)
     (each_block, each_sum), (once, each_step) = rates.simt_finishing_cycles, rates.simt_lone_block_cycles
-    block = steps * rates.simt_step_cycles[tile] + each_block + tile.rows * tile.columns * each_sum
+    step_cycles = max(rates.simt_step_cycles[tile], math.prod(tile) / lanes)
+    block = steps * step_cycles + each_block + tile.rows * tile.columns * each_sum
     # A block that is alone on its multiprocessor can't hide the latency of its loads.
     cycles = max(waves_of(_tile_count(gemm, tile) * splits, gpu) * block, block + steps * each_step + once)
     reducing = reducing_seconds(splits * split_bytes, gpu, 1) + splits * rates.simt_split_seconds

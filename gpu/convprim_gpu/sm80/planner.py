@@ -87,7 +87,7 @@ def _conf(product: ImageProduct | WeightsProduct, layout: Layout, **own: Any) ->
 def _plan_image(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     product = ImageProduct(problem, gpu)
     choices = [(_seconds(product, own, product.cycles(own, count)), own, count) for own, count in _fitting(product)]
-    seconds, layout, resident = min(choices)
+    seconds, layout, resident = gpu.pick(choices)
     splits, warps, column_tiles = product.splits(layout, resident), layout.warps, product.column_tiles(layout)
     # The kernel fetches up to two steps ahead, so there are two to spare.
     derived_bytes = (product.weight_steps(layout) + 2) * product.planes * warps.column_tiles * 256
@@ -113,7 +113,7 @@ def _plan_weights(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf
         for splits in {splits_to_fill(waves, product.tiles(layout), most, gpu) for waves in (1, resident)}:
             seconds = _seconds(product, layout, product.cycles(layout, resident, splits))
             choices.append((seconds + reducing_seconds(splits * split_bytes, gpu), layout, splits))
-    seconds, layout, splits = min(choices)
+    seconds, layout, splits = gpu.pick(choices)
     partial_bytes = splits * layout.warps.depths * part_bytes(problem.geometry)
     require(limit is not None or partial_bytes <= WORKING_BYTES, limits.TOO_MANY_PARTS)
     scratch, blocks = book({"partials": partial_bytes, "bias_sums": bias_bytes}), product.tiles(layout) * splits

@@ -98,7 +98,7 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
         for schedule in scheduler.schedules(walk.gemm, tile, walk.store)
     ]
     require(bool(choices), "has no tile for this problem")
-    schedule, walk = min(choices, key=lambda choice: choice[0].seconds)
+    schedule, walk = gpu.pick(choices, lambda choice: choice[0].seconds)
     tile, reduces = schedule.tile, schedule.parts > 1 or operands.needs_reducing(schedule.tile)
     always = {"partials": reduces * schedule.parts * part_bytes(g), "y_limbs": limb_bytes, "bias_sums": bias_bytes}
     if walk is sliding or any(always.values()):

@@ -1,0 +1,75 @@
+"""The sets, problems and passes that `bench` and `tune` are asked for."""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from convprim import ArgumentError, _environment, _request
+from convprim.cli import benchdnn, options
+from convprim.cli.cases import Case, workloads
+from convprim_conf.problem import PASSES, Pass
+
+MODEL_SETS = ("models", "models/tuning", "models/held-out")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    sets = ", ".join([*workloads("cpu"), "all", *MODEL_SETS, "models/NAME"])
+    advice = f"{sets}, or a problem such as {benchdnn.EXAMPLE} (default: resnet50)"
+    parser.add_argument("targets", nargs="*", metavar="SET|PROBLEM", help=advice)
+    parser.add_argument(
+        "--pass",
+        dest="passes",
+        action="append",
+        type=options.pass_name,
+        choices=(*PASSES, "all"),
+        help="may be repeated (default: all)",
+    )
+    parser.add_argument("--skip", action="append", default=[], metavar="ROW", help="leave out a row of a set")
+
+
+def backend(args: argparse.Namespace) -> str:
+    request = _request.resolve(args.backend, _request.parse_impl(args.impl), _environment.read(), "cpu")
+    return "cuda" if request.backend == "cuda" else "cpu"
+
+
+def jobs(args: argparse.Namespace, backend: str) -> list[tuple[Case, Pass]]:
+    names = dict.fromkeys(args.targets or ["resnet50"])
+    cases = [case for name in names for case in _cases(name, backend, args.transposed)]
+    for name in set(args.skip) - {case.name for case in cases}:
+        raise ArgumentError(f"--skip names {name!r}, which is no row of these sets")
+    if all(case.name in args.skip for case in cases):
+        raise ArgumentError("--skip leaves nothing to time")
+    passes = [name for name in PASSES if not args.passes or name in args.passes or "all" in args.passes]
+    return [(case, pass_) for case in cases if case.name not in args.skip for pass_ in passes]
+
+
+def _cases(target: str, backend: str, transposed: bool) -> list[Case]:
+    name, sets = target.strip().lower(), workloads(backend)
+    if name in (*sets, "all"):
+        return [case for key, rows in sets.items() if name in (key, "all") for case in rows]
+    if name.startswith("models"):
+        if name not in (sets := model_sets(backend)):
+            raise ArgumentError(f"there is no set {target!r}; choose from {', '.join(sets)}")
+        return sets[name]
+    try:
+        return [benchdnn.parse(target, transposed)]
+    except ArgumentError as error:
+        raise ArgumentError(f"{error}. The sets are {', '.join(sets)}, all and models") from None
+
+
+def model_sets(backend: str) -> dict[str, list[Case]]:
+    """Each model's distinct layers, and those of each part. None of the held-out part is a layer of the other."""
+    models = [json.loads(line) for line in Path(__file__).with_name("models.jsonl").read_text().splitlines()]
+    sets: dict[str, list[Case]] = {name: [] for name in MODEL_SETS}
+    seen = set()
+    for model in sorted(models, key=lambda model: model["is_held_out"]):
+        own, part = f"models/{model['name']}", MODEL_SETS[1 + model["is_held_out"]]
+        for layer, transposed, rows, count in model["layers"]:
+            case = benchdnn.parse(f"mb{rows * model['batch'][backend]}{layer}", transposed)
+            case = replace(case, name=case.name + "ntransposed" * transposed, count=count)
+            sets.setdefault(own, []).append(replace(case, set_name=own))
+            if (layer, transposed) not in seen:
+                seen.add((layer, transposed))
+                sets[part].append(replace(case, set_name=part))
+    return sets | {"models": sets[MODEL_SETS[1]] + sets[MODEL_SETS[2]]}

@@ -1,0 +1,47 @@
+"""`convprim tune`."""
+
+import argparse
+import statistics
+
+from rich.console import Console
+from rich.table import Column, Table
+
+import convprim
+from convprim.cli import options, targets
+from convprim.cli.report import Report, with_progress
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    targets.add_arguments(parser)
+    options.add_problem_flags(parser, ("cpu", "cuda"))
+    parser.add_argument("--bias", action="store_true", help="tune the layers with a bias")
+
+
+def run(args: argparse.Namespace) -> Report:
+    backend, rows, declined = targets.backend(args), [], []
+    choices = {"device": backend, "backend": backend, "impl": args.impl, "algorithm": args.algorithm, "bias": args.bias}
+    for case, pass_ in with_progress(targets.jobs(args, backend), lambda job: f"{job[0].name} {job[1]}"):
+        row = {"set": case.set_name, "problem": case.name, "pass": pass_}
+        try:
+            desc = convprim.tune(case.describe(pass_, args.dtype, args.layout, **choices))
+        except convprim.UnsupportedError as error:
+            declined.append(row | {"reason": str(error)})
+        else:
+            outcome = {"impl": desc.impl, "seconds": desc._choice.winner.seconds, "gain": desc._choice.gain}
+            rows.append(row | outcome | {"explanation": desc.explain()})
+    if not rows:
+        raise convprim.UnsupportedError(declined[0]["reason"])
+    folder = convprim.cache_folder()
+    return {"backend": backend, "rows": rows, "declined": declined, "cache_folder": folder and str(folder)}
+
+
+def render(report: Report) -> None:
+    numbers = (Column(heading, justify="right") for heading in ("ms", "gain"))
+    table = Table("problem", "pass", "impl", *numbers, box=None, pad_edge=False)
+    for row in report["rows"]:
+        table.add_row(row["problem"], row["pass"], row["impl"], f"{row['seconds'] * 1e3:.3f}", f"{row['gain']:.2f}")
+    Console(width=200, markup=False).print(table)
+    if report["declined"]:
+        print(f"Left out, as no permitted implementation runs them: {len(report['declined'])} rows. --json says why.")
+    mean = statistics.geometric_mean(row["gain"] for row in report["rows"])
+    print(f"The gain over the cost model's choices has a geometric mean of {mean:.2f}.")
