@@ -8,7 +8,8 @@ import pytest
 from helpers import CPU_AND_CUDA, run_python
 
 import convprim
-from convprim import Spec, _measuring, post, testing
+from convprim import Spec, post, testing
+from convprim._tuning import measuring
 from convprim.cli import main
 from convprim_cpu.runtime.kernel import CpuKernel
 
@@ -32,10 +33,10 @@ def clock(monkeypatch):
         work.key = candidate.implementation.name, candidate.facts.runner_up
         return work
 
-    seconds, real_prepare = Clock(), _measuring.Bench.prepare
-    monkeypatch.setattr(_measuring.Bench, "prepare", prepare)
+    seconds, real_prepare = Clock(), measuring.Bench.prepare
+    monkeypatch.setattr(measuring.Bench, "prepare", prepare)
     monkeypatch.setattr(
-        _measuring.Bench, "turn", lambda _, work: seconds.timed.add(work.key) or seconds.get(work.key, 1)
+        measuring.Bench, "turn", lambda _, work: seconds.timed.add(work.key) or seconds.get(work.key, 1)
     )
     return seconds
 
@@ -97,16 +98,16 @@ def test_a_plan_with_other_results_is_left_out(clock, monkeypatch):
     def pack(self, weights, target, stream):
         real_pack(self, weights, target, stream)
         if "im2col" in self.name:
-            np.frombuffer(convprim._measuring.ffi.buffer(target.pointer, 4), np.float32)[0] += 1
+            np.frombuffer(measuring.ffi.buffer(target.pointer, 4), np.float32)[0] += 1
 
     def build(self, problem):
         kernel = real_build(self, problem)
         kernel.name = self.implementation.name
         return kernel
 
-    real_pack, real_build = CpuKernel.pack, _measuring.Candidate.build
+    real_pack, real_build = CpuKernel.pack, measuring.Candidate.build
     monkeypatch.setattr(CpuKernel, "pack", pack)
-    monkeypatch.setattr(_measuring.Candidate, "build", build)
+    monkeypatch.setattr(measuring.Candidate, "build", build)
     clock["cpu:im2col", 0] = 0.1
     with pytest.warns(RuntimeWarning, match="cpu:im2col gave other results"):
         tuned = convprim.tune(describe())

@@ -15,9 +15,9 @@ import numpy as np
 import convprim
 from convprim import _selection
 from convprim._environment import Settings
-from convprim._measuring import Bench
 from convprim._request import Request, backends_for
 from convprim._selection import Candidate, Choice, duration
+from convprim._tuning.measuring import Bench
 from convprim_conf.planning import Implementation
 from convprim_conf.problem import OutOfMemoryError, Problem, UnsupportedError
 
