@@ -12,7 +12,7 @@ import copy
 import io
 import itertools
 import json
-import multiprocessing
+import multiprocessing.connection
 import random
 import statistics
 import sys
@@ -31,7 +31,7 @@ from convprim.interop.torch.native import lib
 FORMATS = ("contiguous", "channels_last")
 PRECISIONS = ("default", "bfloat16")
 PEERS = {"enable": ["eager"], "convert": ["eager"], "compile": ["inductor", "onnxruntime"]}
-WARM_UP_STEPS, MOST_SETTLING_SECONDS = 3, 600
+WARM_UP_STEPS, MOST_SETTLING_SECONDS, MOST_EXITING_SECONDS = 3, 600, 60
 LEAST_TURN_SECONDS = {"cpu": 0.15, "cuda": 0.04}
 Cell = dict[str, Any]
 
@@ -94,12 +94,11 @@ def settle(side: Side) -> None:
         if all(row.is_settled for row in rows - before):
             return
         before = rows
-    sys.exit("the layers have not settled")
+    raise TimeoutError("the layers have not settled")
 
 
 def output_of(side: Side) -> torch.Tensor:
     with side.context():
-        torch.manual_seed(1)  # for dropout
         return side.step().double()
 
 
@@ -242,9 +241,13 @@ def main() -> None:
     jobs = [spawning.Process(target=work, args=(cells[at :: options.jobs], *shared)) for at in range(options.jobs)]
     for job in jobs:
         job.start()
+    # The jobs end together, unless one has crashed, for which the others would wait for ever.
+    multiprocessing.connection.wait([job.sentinel for job in jobs])
+    deadline = time.monotonic() + MOST_EXITING_SECONDS
     for job in jobs:
-        job.join()
-    sys.exit(any(job.exitcode for job in jobs))
+        job.join(max(0, deadline - time.monotonic()))
+        job.kill()
+    sys.exit(any(job.exitcode != 0 for job in jobs))
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def print_table(cells: list[Cell]) -> None:
 
 
 def print_memory(cells: list[Cell]) -> None:
-    peaks = [cell["peak_bytes"] for cell in cells if "enable" in cell["peak_bytes"]]
+    peaks = [cell["peak_bytes"] for cell in cells if cell["peak_bytes"].get("enable")]
     if peaks:
         most_bytes = max(peak["enable"] - peak["eager"] for peak in peaks)
         most_share = max(

@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils._python_dispatch import _disable_current_modes
 from torch_helpers import FAR_APART, LAYERS, bound, each_format, formatted, images, operands, results
 
 from convprim.interop import torch as ours
@@ -130,6 +131,7 @@ def test_every_kind_of_layer_and_its_gradients(layer, library, graphs, calls):
     assert [call.desc._problem.layout for call in calls] == ["NXC"] * 3
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 11), reason="Inductor lays out none for its own convolutions either")
 def test_inductors_temporaries_before_a_convolution_are_channels_last():
     layer, parts = nn.Conv2d(16, 4, 1), [formatted(torch.randn(2, 8, size, size), last=True) for size in (3, 5)]
 
@@ -280,18 +282,45 @@ def test_weights_that_nothing_is_folded_into_are_never_stale(graphs):
     assert len(graphs) == 3
 
 
-def test_a_frozen_model_may_change_its_format_and_type():
-    class Marked(nn.Conv2d):
+def test_a_frozen_model_follows_a_change_of_its_type_or_format_alone(graphs):
+    class Casting(nn.Conv2d):
         def forward(self, input):
-            return super().forward(input).sin() * self.mark
+            return super().forward(input.to(self.weight.dtype))
 
-    model, input = Marked(3, 4, 1), images().float()
-    model.mark = nn.Parameter(torch.randn(2, 4, 6, 5))
+    model, input = Casting(3, 4, 3), images()
     function = compiled(model, FROZEN)
     with torch.no_grad():
-        for change in ({}, {"memory_format": torch.channels_last}, {"dtype": torch.float64}, {"dtype": torch.float32}):
-            model, input = model.to(**change), input.to(change.get("dtype", input.dtype))
+        for change in ({}, {"dtype": torch.float64}, {"memory_format": torch.channels_last}):
+            model.to(**change)
+            assert_close(function(input), model(input), check_stride=True)
+
+
+def test_a_change_during_the_compile_is_noticed_and_so_are_later_ones(graphs, monkeypatch):
+    def fuse(module):
+        real_fuse(module)
+        if not graphs:
+            with _disable_current_modes():
+                model.weight.add_(1)
+
+    model, input, real_fuse = nn.Conv2d(3, 4, 3).double(), images(), _compiler._fusion.fuse
+    monkeypatch.setattr(_compiler._fusion, "fuse", fuse)
+    function = compiled(model, FROZEN)
+    with torch.no_grad():
+        function(input)
+        for _ in range(2):
             assert_close(function(input), model(input))
+            model.reset_parameters()
+
+
+def test_a_frozen_graph_that_turns_gradients_on_gives_them(graphs):
+    def loss(input):
+        with torch.enable_grad():
+            return model(input).square().sum()
+
+    model, input = nn.Conv2d(3, 4, 3).double(), images()
+    with torch.no_grad():
+        found = compiled(loss, FROZEN)(input)
+    assert_close(*(torch.autograd.grad(one, model.weight) for one in (found, loss(input))))
 
 
 def test_a_buffer_that_the_model_changes_is_not_frozen(graphs):

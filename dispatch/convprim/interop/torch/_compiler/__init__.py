@@ -1,5 +1,6 @@
 """The backend of `torch.compile(model, backend="convprim")`: Inductor, with our primitives as its convolutions."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,8 @@ def compile_graph(
     if unknown := patches.keys() - config.get_config_copy().keys():
         raise ArgumentError(f'{min(unknown)!r} is no option: they are "freezing", "algorithm" and those of Inductor')
     if patches.get("freezing") and not torch.is_grad_enabled():
-        inputs = _freezing.move_parameters_in(module, inputs)
+        inputs, versions = _freezing.move_parameters_in(module, inputs)
+        return functools.partial(versions.run, compile_fx(module, inputs, _fuse_and_compile, patches))
     compiled: Callable[..., Any] = compile_fx(module, inputs, _fuse_and_compile, patches)
     return compiled
 

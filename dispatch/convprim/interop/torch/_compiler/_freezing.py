@@ -5,7 +5,7 @@ Dynamo does so only under Inductor's global switch, which it reads before any ba
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,8 +32,8 @@ def _count_changes(optimizer: Any, *_: Any) -> None:
     torch.autograd.graph.increment_version([one for one in stepped if one in _guarded])
 
 
-def move_parameters_in(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
-    """Gives the inputs that remain, which are all that Dynamo will pass. Changing a constant causes a recompile."""
+def move_parameters_in(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Any], "Versions"]:
+    """Gives the inputs that remain, which are all that Dynamo will pass, and the guard against changes."""
     placeholders, kept = module.graph.find_nodes(op="placeholder"), []
     constants = {}  # by source
     first_step = placeholders[-1].next if placeholders else None
@@ -50,41 +50,44 @@ def move_parameters_in(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
             continue
         source, name = node._dynamo_source, f"frozen_{node.name}"
         constants[source] = value
-        module.register_buffer(name, value.detach())  # keeps its type and strides through Module.to
+        module.register_buffer(name, value)
         module._param_name_to_source[name] = source
         with module.graph.inserting_before(first_step):
             constant = module.graph.get_attr(name)
         node.replace_all_uses_with(constant, propagate_meta=True)
         module.graph.erase_node(node)
     module.recompile()
-    _guard(constants)
-    return kept
+    return kept, _guard(constants)
 
 
-class _Versions:
+class Versions:
+    """One guard for all the constants, since a GPU waits for the guards at every step."""
+
     def __init__(self, tensors: list[torch.Tensor]) -> None:
-        self._counters = [tensor.detach() for tensor in tensors]
-        for counter in self._counters:
-            counter.data = counter.new_empty(0)  # still counts the tensor's changes, but lets its memory go
-        self._frozen = self._current()
+        self._aliases = [tensor.detach() for tensor in tensors]  # which also keep their addresses from being reused
+        self._parameters = [tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]
+        self._frozen, self._has_run = self._current(), False
 
     def _current(self) -> list[int]:
-        return list(map(operator.attrgetter("_version"), self._counters))
+        """Module.to changes only a parameter's address, and some releases skip their guard on its type and strides."""
+        return [*map(operator.attrgetter("_version"), self._aliases), *map(torch.Tensor.data_ptr, self._parameters)]
 
     @property
     def are_unchanged(self) -> bool:
-        return self._current() == self._frozen
+        """Dynamo keeps what it reads before the first run, and another thread may have made a change by then."""
+        return not self._has_run or self._current() == self._frozen
+
+    def run(self, compiled: Callable[..., Any], *inputs: Any) -> Any:
+        self._has_run = True
+        return compiled(*inputs)
 
 
-def _guard(constants: dict[Any, torch.Tensor]) -> None:
-    """A GPU waits for the guards at every step, so they check just each identity, and all versions at once."""
-    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards.inner
-    for guard in list(guards):
-        if guard.originating_source in constants and guard.inner_create_fn() is GuardBuilder.TENSOR_MATCH:
-            guards.discard(guard)
+def _guard(constants: dict[Any, torch.Tensor]) -> Versions:
     install_guard(*(source.make_guard(GuardBuilder.ID_MATCH) for source in constants))
     counted = [tensor for tensor in constants.values() if not tensor.is_inference()]
     for tensor in counted:
         _guarded[tensor] = _watch_optimizers()
-    name = InstructionTranslator.current_tx().output.install_global("convprim_versions", _Versions(counted))
+    versions = Versions(counted)
+    name = InstructionTranslator.current_tx().output.install_global("convprim_versions", versions)
     install_guard(AttrSource(GlobalSource(name), "are_unchanged").make_guard(GuardBuilder.CONSTANT_MATCH))
+    return versions
