@@ -63,11 +63,11 @@ def host_time(device: str) -> None:
 
 
 def changing_lengths(device: str) -> None:
-    """Each side gets the same sizes but for a few samples, so that none finds another's plans."""
-    model, starts = built("wav2vec2", device).inner.feature_extractor, itertools.count(16000, 5)
+    """The sides' lengths differ by the model's whole stride, so that no layer finds another side's plans."""
+    model, starts = built("wav2vec2", device).inner.feature_extractor, itertools.count(16000, 320)
 
     def step_for(one: Any) -> Callable[[], Any]:
-        lengths = itertools.count(next(starts), 320)
+        lengths = itertools.count(next(starts), 3 * 320)
         return lambda: one(batch_for("wav2vec2", "batch_1", device).repeat(1, 2)[:, : next(lengths)])
 
     with torch.no_grad():

@@ -66,9 +66,10 @@ class Bench:
 
 
 def _made_up(spec: Spec, seed: int, rows: int | None) -> NDArray[Any]:
-    """With `rows`, indices into that many."""
+    """With `rows`, indices into that many. None comes twice, since the pixels would race."""
     count = math.prod(spec.shape)
     if rows:
-        return np.arange(count).reshape(spec.shape) % rows
+        places = np.arange(count).reshape(spec.shape)
+        return np.where(places < rows, places, -1)
     pattern = np.random.default_rng(seed).integers(-(spec.dtype.kind != "u"), 2, min(count, PATTERN_VALUES))
     return np.resize(pattern.astype(spec.dtype), spec.shape)
