@@ -94,7 +94,8 @@ def test_the_variable_tunes_each_new_problem_once(clock, monkeypatch):
         describe()
 
 
-def test_a_plan_with_other_results_is_left_out(clock, monkeypatch):
+@pytest.mark.parametrize("post_ops", [[], [post.silu()]])
+def test_a_plan_with_other_results_is_left_out(post_ops, clock, monkeypatch):
     def pack(self, weights, target, stream):
         real_pack(self, weights, target, stream)
         if "im2col" in self.name:
@@ -110,7 +111,7 @@ def test_a_plan_with_other_results_is_left_out(clock, monkeypatch):
     monkeypatch.setattr(measuring.Candidate, "build", build)
     clock["cpu:im2col", 0] = 0.1
     with pytest.warns(RuntimeWarning, match="cpu:im2col gave other results"):
-        tuned = convprim.tune(describe())
+        tuned = convprim.tune(describe(post_ops=post_ops))
     assert tuned.impl != "cpu:im2col" and "not cpu:im2col: gave other results" in tuned.explain()
 
 
@@ -127,7 +128,42 @@ def test_a_damaged_outcome_is_ignored(text, clock, tmp_path):
 
 def test_a_folder_that_cant_be_written_still_gives_a_tuned_descriptor(clock, tmp_path):
     (tmp_path / "tuned").touch()
-    assert "measured" in convprim.tune(describe()).explain() and "measured" not in describe().explain()
+    with pytest.warns(RuntimeWarning, match="can't be kept"):
+        assert "measured" in convprim.tune(describe()).explain() and "measured" not in describe().explain()
+
+
+def test_an_outcome_for_threads_that_did_not_run_is_not_kept(clock):
+    assert "measured" in convprim.tune(describe(threads=3)).explain()
+    assert "measured" not in describe(threads=3).explain()
+
+
+def test_the_variable_leaves_the_reference_alone(clock, monkeypatch):
+    monkeypatch.setenv("CONVPRIM_TUNE", "1")
+    assert "measured" not in describe(impl="cpu:reference").explain() and not clock.timed
+
+
+def test_a_signal_ends_tuning_and_a_forked_child_can_tune():
+    done = run_python("""
+import os, signal, threading, time, convprim
+from convprim import ConvDesc, Spec, _tuning
+long = ConvDesc(Spec((8, 256, 56, 56), "float32"), Spec((256, 256, 7, 7), "float32"), impl="cpu:direct")
+def interrupt_in_a_kernel(self, work):
+    signal.signal(signal.SIGALRM, signal.default_int_handler), signal.setitimer(signal.ITIMER_REAL, 0.01)
+    work()
+    raise SystemExit("the signal was lost")
+results, _tuning.Bench.results = _tuning.Bench.results, interrupt_in_a_kernel
+try:
+    convprim.tune(long)
+except KeyboardInterrupt:
+    _tuning.Bench.results = results
+(holder := threading.Thread(target=_tuning._one_at_a_time.acquire)).start(), holder.join()
+if not os.fork():
+    signal.signal(signal.SIGALRM, signal.SIG_DFL), signal.alarm(60)
+    convprim.tune(ConvDesc(Spec((1, 2, 9), "float32"), Spec((2, 2, 3), "float32")))
+    os._exit(0)
+assert os.wait()[1] == 0
+""")
+    assert done.returncode == 0, done.stderr
 
 
 def test_only_a_descriptor_is_tuned():
@@ -141,6 +177,8 @@ KINDS = {
     "data": ("bfloat16", {"stride": 2}, "backward_data"),
     "weights": ("float16", {"bias": True}, "backward_weights"),
     "winograd": ("float32", {"algorithm": "auto"}, None),
+    "winograd-and-log": ("float32", {"algorithm": "auto", "post_ops": [post.log()]}, None),
+    "halves-and-post-ops": ("bfloat16", {"post_ops": [post.gelu()]}, None),
     "post-ops": ("float32", {"post_ops": CHAIN, "bias": True}, None),
     "quantised": ("int8", {"quant": convprim.Quant(src_scale=0.5), "dst_dtype": "uint8"}, None),
     "scatter": ("float32", {"scatter_rows": 9}, None),

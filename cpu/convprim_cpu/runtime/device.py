@@ -3,7 +3,7 @@
 import functools
 import platform
 import re
-import timeit
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -39,7 +39,12 @@ class Host(Device):
         """Work on the host is done when its call returns."""
 
     def timer(self) -> Callable[[Callable[[], object]], float]:
-        return lambda work: timeit.timeit(work, number=1)
+        def seconds(work: Callable[[], object]) -> float:
+            start = time.perf_counter()
+            work()
+            return time.perf_counter() - start
+
+        return seconds
 
 
 HOST = Host("cpu")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 import convprim
@@ -19,14 +20,15 @@ from convprim._request import Request, backends_for
 from convprim._selection import Candidate, Choice, duration
 from convprim._tuning.measuring import Bench
 from convprim_conf.planning import Implementation
-from convprim_conf.problem import OutOfMemoryError, Problem, UnsupportedError
+from convprim_conf.problem import OutOfMemoryError, Problem, UnsupportedError, dtypes
 
 PLANS_EACH, ROUNDS = 3, 3
 HOPELESS = 2  # times the best so far, beyond which an implementation gets no more plans or turns
 WINNING_SHARE = 0.97  # of the time of the cost model's choice, so that noise doesn't displace it
-MOST_DIFFERENCE = 2**-6  # relative, where Winograd, scales or post-ops round what are otherwise exact sums
+POST_OP_ULPS, TRANSFORM_ERROR = 16, 1e-3  # of the largest result, where exact sums are rounded on the way
 
 _one_at_a_time = threading.RLock()
+os.register_at_fork(after_in_child=_one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Job(NamedTuple):
@@ -43,14 +45,18 @@ class Job(NamedTuple):
         if not (measures or tunes or (tunes is None and folder and os.path.isdir(folder / "tuned"))):
             return expected
         path = folder and folder / "tuned" / f"{self._key(expected)}.json"
-        if path and not measures and (remembered := self._load(path, expected)):
-            return remembered
-        if not (measures or tunes):
-            return expected
+        is_reference = expected.winner.implementation.only_by_name  # which also just describes huge problems
+        if not measures and (is_reference or not tunes):
+            return self._load(path, expected) or expected
         with _one_at_a_time:
-            choice = _Race(self, expected).run()
-        if path:
-            _store(path, choice)
+            if not measures and (remembered := self._load(path, expected)):
+                return remembered
+            try:
+                choice = _Race(self, expected).run()
+            except MemoryError as error:
+                raise OutOfMemoryError(f"no room for the arrays that tuning needs: {error}") from None
+            if path and getattr(choice.winner.facts, "threads", 0) <= convprim.get_num_threads():
+                _store(path, choice)
         return choice
 
     def rivals(self, expected: Choice) -> list[Implementation]:
@@ -69,10 +75,10 @@ class Job(NamedTuple):
         machine = winner.device.model, winner.facts
         return _digest((convprim.__version__, machine, self.problem, names, self.limit))
 
-    def _load(self, path: Path, expected: Choice) -> Choice | None:
+    def _load(self, path: Path | None, expected: Choice) -> Choice | None:
         """Whatever is wrong with the file costs only a measurement."""
         with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
-            name, runner_up, plan, seconds, verdicts, gain = json.loads(path.read_text())
+            name, runner_up, plan, seconds, verdicts, gain = json.loads(path.read_text() if path else "")
             winner = self.plan({one.name: one for one in self.rivals(expected)}[name], int(runner_up))
             if winner and _plan_digest(winner) == plan:
                 return Choice(winner._replace(seconds=float(seconds)), dict(verdicts), float(gain))
@@ -101,7 +107,7 @@ class _Race:
                 rival = (runner_up == 0 or implementation.name in hopeful) and self._job.plan(implementation, runner_up)
                 if rival and not rival.conf.penalty and _plan_digest(rival) not in entered:
                     entered.add(_plan_digest(rival))
-                    with contextlib.suppress(OutOfMemoryError):
+                    with contextlib.suppress(MemoryError):
                         self._enter(rival)
         for _ in range(ROUNDS):
             for entrant in self._hopeful():
@@ -118,8 +124,10 @@ class _Race:
         self._wanted = self._wanted or results
         if not all(map(self._agree, results, self._wanted)):
             self._verdicts[name] = f"gave other results than {self._expected.winner.implementation.name}"
-            message = f"{name} {self._verdicts[name]}, so tuning leaves it out: {self._job.problem}"
-            return warnings.warn(message, RuntimeWarning, stacklevel=1)
+            if self._job.problem.algorithm == "direct":  # a post-op such as log may blow up a transform's rounding
+                message = f"{name} {self._verdicts[name]}, so tuning leaves it out: {self._job.problem}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            return
 
         def turn() -> float:
             return bench.turn(work) + candidate.seconds - candidate.conf.seconds
@@ -128,9 +136,18 @@ class _Race:
 
     def _agree(self, found: Any, wanted: Any) -> bool:
         problem = self._job.problem
-        is_exact = problem.algorithm == "direct" and not (problem.post_ops or problem.quant)
-        is_equal = np.array_equal(found, wanted)
-        return is_equal or (not is_exact and convprim.testing.relative_error(found, wanted) <= MOST_DIFFERENCE)
+        if np.array_equal(found, wanted):
+            return True
+        if problem.algorithm == "direct" and not (problem.post_ops or problem.quant):
+            return False
+        if wanted.dtype.kind in "iu":
+            return bool(np.abs(found.astype(np.int64) - wanted).max() <= 1)
+        wide = dtypes.wide(wanted.dtype)
+        share = TRANSFORM_ERROR if problem.algorithm == "auto" else POST_OP_ULPS * np.finfo(wide).eps
+        last_place = float(ml_dtypes.finfo(wanted.dtype).eps)  # type: ignore[no-untyped-call]
+        found, wanted = found.astype(wide), wanted.astype(wide)
+        largest = np.abs(wanted).max(initial=1, where=np.isfinite(wanted))
+        return bool(np.allclose(found, wanted, last_place, share * largest, equal_nan=True))
 
     def _hopeful(self) -> list[_Entrant]:
         best = min(min(one.times) for one in self._entrants)
@@ -148,9 +165,11 @@ class _Race:
 def _store(path: Path, choice: Choice) -> None:
     winner = choice.winner
     plan = winner.implementation.name, winner.facts.runner_up, _plan_digest(winner)
-    with contextlib.suppress(OSError):
+    try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps([*plan, winner.seconds, choice.verdicts, choice.gain]))
+    except OSError as error:
+        warnings.warn(f"the outcome of tuning can't be kept: {error}", RuntimeWarning, stacklevel=1)
 
 
 def _plan_digest(candidate: Candidate) -> str:

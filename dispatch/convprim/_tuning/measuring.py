@@ -9,15 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convprim._selection import Candidate
-from convprim_conf.problem import WEIGHTS, Problem, Spec
+from convprim_conf.problem import BYTES, WEIGHTS, Problem, Spec
 from convprim_conf.runtime import Device, View, address, ffi
+from convprim_conf.runtime.abi import NEEDS_CHECKS
 
 LAPS, LEAST_SECONDS, MOST_LAPS = 3, 0.005, 50  # of one turn
 PATTERN_VALUES = 1_000_003  # a prime, so that no two planes of a large array are alike
 
 
 class Bench:
-    """The arrays of one problem on one device. They hold -1, 0 and 1, whose sums are the same in every order."""
+    """The arrays of one problem on one device. They hold small integers, whose sums are the same in any order."""
 
     def __init__(self, problem: Problem, device: Device) -> None:
         self.problem, self.device, self.seconds_of = problem, device, device.timer()
@@ -53,8 +54,11 @@ class Bench:
         run_dense, pointers = kernel.run_dense, [ffi.cast("void*", block.pointer) for block in blocks]
 
         def work() -> None:
-            if not run_dense or run_dense(pointers, bool(packed_format), scratch.pointer, scratch.nbytes, stream):
-                kernel.run(arguments, scratch.pointer, stream, None)  # which also raises the other's error
+            quick = run_dense and run_dense(pointers, bool(packed_format), scratch.pointer, scratch.nbytes, stream)
+            if quick in (None, NEEDS_CHECKS):
+                kernel.run(arguments, scratch.pointer, stream, None)
+            elif quick:
+                kernel.check(quick)
 
         return work
 
@@ -71,5 +75,7 @@ def _made_up(spec: Spec, seed: int, rows: int | None) -> NDArray[Any]:
     if rows:
         places = np.arange(count).reshape(spec.shape)
         return np.where(places < rows, places, -1)
-    pattern = np.random.default_rng(seed).integers(-(spec.dtype.kind != "u"), 2, min(count, PATTERN_VALUES))
+    # Quantised layers have scales that suit the whole range.
+    low, high = (np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max) if spec.dtype in BYTES else (-1, 1)
+    pattern = np.random.default_rng(seed).integers(low, high, min(count, PATTERN_VALUES), endpoint=True)
     return np.resize(pattern.astype(spec.dtype), spec.shape)

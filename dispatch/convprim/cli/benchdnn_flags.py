@@ -51,7 +51,7 @@ def reject(command: str, arguments: Sequence[str]) -> None:
             flags[flag] = found[0]
     if any(value.upper().endswith("B") for value in given.get("--dir", ())):
         lost.append("the bias")
-    if not has_problem and not {"all", *workloads("cpu")} & set(kept):
+    if not has_problem and not {"all", "models", *workloads("cpu")} & {word.partition("/")[0] for word in kept}:
         kept.insert(0, "PROBLEM")
     line = " ".join(["convprim", command, shlex.join(kept), *filter(None, dict.fromkeys(flags.values()))])
     advice = f"There is no equivalent of {' or '.join(lost)}. For the rest, write" if lost else "Write"
