@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from convprim.cli import benchdnn
 
-Forward = Callable[..., object]
+Forward = Any  # takes a batch
 
 
 class Model(NamedTuple):
@@ -36,7 +36,7 @@ def by_timm(name: str, side: int = 224) -> Model:
     return Model(name, "classification", lambda: timm.create_model(name).eval(), (3, side, side), 8, 128)
 
 
-def by_torchvision(name: str, task: str, sample: tuple[int, ...], *batches: int) -> Model:
+def by_torchvision(name: str, task: str, sample: tuple[int, ...], cpu_batch: int, gpu_batch: int) -> Model:
     def build() -> Forward:
         no_download = {"weights_backbone": None} if task in ("detection", "segmentation") else {}
         with torch.device("cpu"):  # some fill their weights by sampling until they fit
@@ -44,7 +44,7 @@ def by_torchvision(name: str, task: str, sample: tuple[int, ...], *batches: int)
         model = model.to("meta").eval()
         return (lambda images: model.head(list(model.backbone(images).values()))) if task == "detection" else model
 
-    return Model(name, task, build, sample, *batches)
+    return Model(name, task, build, sample, cpu_batch, gpu_batch)
 
 
 def by_transformers(kind: str, call: Callable[[Any, Any], object] = lambda model, input: model(input)) -> Any:
@@ -154,7 +154,7 @@ def in_benchdnn_syntax(output: Any, input: Any, weight: Any, _bias: Any, *settin
         kind: "".join(f"{kind}{axis}{value}" for axis, value in zip(axes, values, strict=False) if value != usual)
         for (kind, values), usual in zip(fields.items(), (0, 0, 0, 1, -any(output_padding), 0), strict=True)
     }
-    text = (
+    text: str = (
         f"g{groups}" * (groups > 1) + f"ic{input.shape[1]}{parts.pop('i')}oc{output.shape[1]}{''.join(parts.values())}"
     )
     case = benchdnn.parse(f"mb{len(input)}{text}", transposed)

@@ -151,7 +151,7 @@ def peak_bytes(side: Side) -> int:
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     seconds_per_step(side, 1)
-    return torch.cuda.max_memory_allocated() - before
+    return int(torch.cuda.max_memory_allocated() - before)
 
 
 def median_seconds(sides: dict[str, Side], device: str, rounds: int) -> dict[str, float]:
@@ -207,7 +207,7 @@ def work(cells: list[Cell | None], options: argparse.Namespace, barrier: Any, lo
             sides = cell and prepare(cell, options)
         barrier.wait()
         with lock, staying_in_step(cell):
-            if sides:
+            if cell and sides:
                 print(json.dumps(measure(cell, sides, options)), flush=True)
         barrier.wait()
     sys.exit(bool(failures))
@@ -235,7 +235,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_arguments()
-    cells, spawning = list(all_cells(options)), multiprocessing.get_context("spawn")
+    cells: list[Cell | None] = [*all_cells(options)]
+    spawning = multiprocessing.get_context("spawn")
     cells += [None] * (-len(cells) % options.jobs)
     shared = options, spawning.Barrier(options.jobs), spawning.Lock()
     jobs = [spawning.Process(target=work, args=(cells[at :: options.jobs], *shared)) for at in range(options.jobs)]
