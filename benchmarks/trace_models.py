@@ -48,7 +48,7 @@ def by_torchvision(name: str, task: str, sample: tuple[int, ...], cpu_batch: int
 
 
 def by_transformers(kind: str, call: Callable[[Any, Any], object] = lambda model, input: model(input)) -> Any:
-    """With the default configuration, which is that of the first public checkpoint."""
+    """With the default configuration."""
 
     def build() -> Forward:
         model = getattr(transformers, kind)(getattr(transformers, kind).config_class()).eval()

@@ -13,14 +13,22 @@ from convprim_conf.problem import OutOfMemoryError
 from convprim_conf.runtime import ALIGNMENT, Block, Device, Pool, View, ffi
 
 
+@functools.cache
+def _cpuinfo() -> dict[str, str]:
+    path = Path("/proc/cpuinfo")
+    return dict(re.findall(r"^(.*?)\s*: (.*)", path.read_text() if path.exists() else "", re.MULTILINE))
+
+
+def processor_name() -> str:
+    return _cpuinfo().get("model name", platform.machine())
+
+
 class Host(Device):
-    @functools.cached_property
+    @property
     def model(self) -> str:
         """With its family and number, since a virtual machine may give all generations one name."""
-        cpuinfo = Path("/proc/cpuinfo")
-        facts = dict(re.findall(r"^(.*?)\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE))
-        numbers = "/".join(facts[name] for name in ("cpu family", "model", "CPU part") if name in facts)
-        return f"{facts.get('model name', platform.machine())} ({numbers})"
+        numbers = "/".join(_cpuinfo()[name] for name in ("cpu family", "model", "CPU part") if name in _cpuinfo())
+        return f"{processor_name()} ({numbers})"
 
     def allocate(self, nbytes: int) -> Block:
         try:

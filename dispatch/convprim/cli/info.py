@@ -2,9 +2,7 @@
 
 import argparse
 import platform
-import re
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +10,7 @@ import convprim
 from convprim import _environment
 from convprim.cli.report import Report
 from convprim_cpu.runtime import blas, library
+from convprim_cpu.runtime.device import processor_name
 from convprim_gpu.runtime import device as gpus
 from convprim_gpu.runtime import nvrtc
 
@@ -34,10 +33,8 @@ def run(args: argparse.Namespace) -> Report:
 def describe_cpu() -> Report:
     facts = library.facts(_environment.read().max_cpu_isa)
     found = blas.connect()
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"^model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE)
     return {
-        "name": model[1] if model else platform.machine(),
+        "name": processor_name(),
         "isa": facts.isa,
         "best_isa": library.BEST_ISA,
         "threads": facts.threads,

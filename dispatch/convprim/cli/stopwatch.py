@@ -11,6 +11,7 @@ from convprim import Spec, testing
 from convprim._arrays import import_cupy
 from convprim_conf.problem import BFLOAT16
 from convprim_conf.problem.dtypes import wide
+from convprim_gpu.runtime.device import EVICTION_BYTES
 
 Work = Callable[[], object]
 ROUNDS = 5
@@ -43,14 +44,13 @@ class CudaStopwatch:
     """Times graph replays with events, each after evicting L2. All work goes on its own stream."""
 
     device = "cuda"
-    EVICTION_BYTES = 256 << 20
     REPLAYS = 3
 
     def __init__(self) -> None:
         self.xp = cupy = import_cupy()
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self.stream.use()
-        self._ballast = cupy.ones(self.EVICTION_BYTES // 4, cupy.float32)
+        self._ballast = cupy.ones(EVICTION_BYTES // 4, cupy.float32)
 
     def random(self, spec: Spec, seed: int) -> Any:
         values = self.xp.random.default_rng(seed).standard_normal(spec.shape, wide(spec.dtype))

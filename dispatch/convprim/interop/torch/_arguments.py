@@ -38,15 +38,14 @@ def convolve(
     if is_unwatched := may_skip_dispatcher((input, weight) if bias is None else (input, weight, bias)):
         # A module passes the same objects each time. They go by identity, since 1.0 equals 1 but is no stride.
         key = axes, input.dtype, input.shape, input.stride(), weight.shape, weight.stride(), *map(id, options)
-        if border is None and (known := _remembered.get(key)):
-            return convolve_directly(input, weight, bias, known[0])
+        if known := _remembered.get(key):
+            return convolve_directly(_padded(input, border), weight, bias, known[0])
     _check_tensors(axes, input, weight, bias)
     is_batched = input.dim() == axes + 2
     if not is_batched:
         input = input.unsqueeze(0)
     settings = _settings(input, weight, *options)
-    if border is not None:
-        input = torch.nn.functional.pad(input, border[0], mode=border[1])
+    input = _padded(input, border)
     if input.dtype in _INTEGERS and weight.dtype == input.dtype:
         output = _by_pytorch(input, weight, bias, Settings.from_flat(settings, axes))
     elif is_unwatched and packed(settings):
@@ -60,6 +59,10 @@ def convolve(
     else:
         output = run(CONVOLUTION.default, input, weight, bias, *settings)
     return output if is_batched else output.squeeze(0)
+
+
+def _padded(input: Tensor, border: tuple[list[int], str] | None) -> Tensor:
+    return input if border is None else torch.nn.functional.pad(input, border[0], mode=border[1])
 
 
 def _by_pytorch(input: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:

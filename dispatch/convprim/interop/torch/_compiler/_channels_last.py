@@ -62,9 +62,10 @@ def _take_channels_last(node: Node) -> None:
     count, axes = _IMAGES[node.target], fake(node.args[0]).dim() - 2
     settings = Settings.from_flat(node.args, axes)._replace(channels_last=True).flat()
     images = [channels_last(node, image) for image in node.args[:count]]
-    node.args = (*images, *node.args[count : -len(settings)], *(packed(settings) or settings))
-    if packed(settings):
-        node.target = node.target.overloadpacket.plain
+    others = node.args[count : -len(settings)]
+    if fields := packed(settings):
+        node.target, settings = node.target.overloadpacket.plain, fields
+    node.args = (*images, *others, *settings)
 
 
 def _nodes_with_noticed_strides(graph: Graph) -> set[Node]:
