@@ -1,13 +1,16 @@
 """Whole calls of the SciPy adapter against their peers. Needs SciPy and scikit-image, and OpenCV for its rows.
 
 python benchmarks/vs_scipy.py [ndimage] [patches] [signal] [opencv] [random-ndimage] [random-signal]
-    [--threads N] [--by-layer]
+    [--threads N] [--by-layer] [--backend cuda [--scale N]]
 
-Each time includes the checks and the new result. Peak memory is what Python's allocators saw.
+Each time includes the checks and the new result. Peak memory is what Python's allocators saw. On a GPU the peer is
+cupyx.scipy, and a time runs from the call until the card is idle.
 """
 
 import functools
+import importlib
 import statistics
+import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -20,7 +23,7 @@ from scenarios import chosen, new_parser, require_right
 
 import convprim
 from convprim import testing
-from convprim.cli.stopwatch import HostStopwatch, race
+from convprim.cli.stopwatch import CudaStopwatch, HostStopwatch, Work, race
 from convprim.interop import ndimage, signal
 
 TYPES = ("uint8", "uint16", "float32", "float64")
@@ -178,6 +181,36 @@ SCENARIOS: dict[str, Callable[[], Iterator[Row]]] = {
 }
 
 
+class EagerCudaStopwatch(CudaStopwatch):
+    def turn(self, work: Work) -> list[float]:
+        times = []
+        for _ in range(self.REPLAYS):
+            self._ballast.sum()
+            self.stream.synchronize()
+            start = time.perf_counter()
+            work()
+            self.stream.synchronize()
+            times.append(time.perf_counter() - start)
+        return times
+
+
+def on_gpu(row: Row, scale: int) -> tuple[Row, Any]:
+    """And the result on the CPU, which the CPU's run checks against SciPy. CuPy's own integers differ from it."""
+    call: Any = row.ours
+    cupy, name = importlib.import_module("cupy"), call.func.__name__
+    arguments, place = list(call.args), int(name == "upfirdn")
+    arguments[place] = np.concatenate([arguments[place]] * scale)
+    moved = [cupy.asarray(one) if isinstance(one, np.ndarray) else one for one in arguments]
+    peer = importlib.import_module(call.func.__module__.replace("convprim.interop", "cupyx.scipy"))
+    keywords = {key: value for key, value in call.keywords.items() if key != "precision"}
+    ours, theirs = (
+        functools.partial(call.func, *moved, **call.keywords),
+        functools.partial(getattr(peer, name), *moved, **keywords),
+    )
+    most_error = max(row.most_error, 1e-7 * (name == "uniform_filter" and "int" not in row.name))
+    return Row(row.name, ours, theirs, most_error), call.func(*arguments, **call.keywords)
+
+
 def result_and_peak(work: Callable[[], Any]) -> tuple[Any, int]:
     convprim.clear_cache()
     tracemalloc.start()
@@ -191,23 +224,32 @@ def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--threads", type=int, default=convprim.get_num_threads())
     parser.add_argument("--only", default="", help="the rows whose names hold this")
+    parser.add_argument("--backend", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--scale", type=int, default=1, help="on a GPU, repeats each array along its first axis")
     options = parser.parse_args()
+    watch = HostStopwatch() if options.backend == "cpu" else EagerCudaStopwatch()
     convprim.set_num_threads(options.threads)
     for scenario in chosen(options.names, SCENARIOS, parser):
         speed_ups, memory = {}, {}
         for row in (row for row in SCENARIOS[scenario]() if options.only in row.name):
-            (found, our_peak), (expected, their_peak) = result_and_peak(row.ours), result_and_peak(row.theirs)
+            if options.backend == "cuda":
+                row, expected = on_gpu(row, options.scale)
+                found, _ = row.ours().get(), row.theirs()
+            else:
+                (found, our_peak), (expected, their_peak) = result_and_peak(row.ours), result_and_peak(row.theirs)
+                memory[row.name] = our_peak / max(their_peak, LEAST_PEAK_BYTES)
             require_right(row.name, testing.relative_error(found, expected), row.most_error)
-            ours, theirs = race(HostStopwatch(), [row.ours, row.theirs])
-            speed_ups[row.name], memory[row.name] = theirs / ours, our_peak / max(their_peak, LEAST_PEAK_BYTES)
+            ours, theirs = race(watch, [row.ours, row.theirs])
+            speed_ups[row.name] = theirs / ours
             if options.by_layer:
                 print(
                     f"{row.name:48} {ours * 1e3:8.3f} ms, peer {theirs * 1e3:8.3f} ms, {theirs / ours:5.1f}", flush=True
                 )
         if speed_ups:
-            worst, largest = min(speed_ups, key=speed_ups.__getitem__), max(memory, key=memory.__getitem__)
-            mean = statistics.geometric_mean(speed_ups.values())
+            worst, mean = min(speed_ups, key=speed_ups.__getitem__), statistics.geometric_mean(speed_ups.values())
             print(f"{scenario}: {len(speed_ups)} calls, mean {mean:.2f}, worst {speed_ups[worst]:.2f} ({worst})")
+        if memory:
+            largest = max(memory, key=memory.__getitem__)
             print(f"{scenario}: at most {memory[largest]:.2f} times the peer's memory ({largest})")
 
 

@@ -8,6 +8,8 @@ import convprim
 from convprim.cli.repertoires import REPERTOIRES
 from convprim_conf.planning import ISAS
 from convprim_cpu.runtime.library import BEST_ISA
+from convprim_gpu.fft import cufft
+from convprim_gpu.runtime import nvrtc
 
 SWEEP_PARTS = 3
 ON_EVERY_ISA = ("cpu:im2col", "cpu:direct")  # the other CPU implementations meet each one in their own files
@@ -76,6 +78,15 @@ def pytest_runtest_setup(item):
                 pytest.skip(f"this GPU can't run {name}")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def cufft_for_plans():
+    """Without a GPU nothing calls it, so plans need only believe that it is there."""
+    with pytest.MonkeyPatch.context() as patch:
+        if nvrtc.driver_version() is None:
+            patch.setattr(cufft, "library", object)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def default_settings(monkeypatch):
     for name in [name for name in os.environ if name.startswith("CONVPRIM_") and name != "CONVPRIM_CACHE_DIR"]:
@@ -125,6 +136,19 @@ def cupy():
 def xp(impl, request):
     """The array library of `impl`'s device."""
     return request.getfixturevalue("cupy") if impl.startswith("cuda") else np
+
+
+@pytest.fixture(params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
+def library(request):
+    return pytest.importorskip(request.param)
+
+
+@pytest.fixture(params=[*ISAS, pytest.param("cupy", marks=pytest.mark.gpu)])
+def library_on_each_isa(request, monkeypatch):
+    if request.param not in ISAS:
+        return pytest.importorskip(request.param)
+    cap_isa(request.param, monkeypatch)
+    return np
 
 
 @pytest.fixture

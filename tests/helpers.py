@@ -71,6 +71,10 @@ def random_cases_for(impl, seed, count):
     return random_cases(seed, count // 3 if impl in ("cuda:filter", *TMA_BOXES) else count)
 
 
+def host(array):
+    return array if isinstance(array, np.ndarray) else array.get()
+
+
 def lacking(dtype):
     """For `without`."""
     return [name for name, takes in REPERTOIRES.items() if dtype not in takes.dtypes]

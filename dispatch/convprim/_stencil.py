@@ -2,21 +2,27 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from convprim import _environment
+from convprim._arrays import CuPy, find_library, import_cupy, library_of, view_of
 from convprim_conf.problem import ArgumentError, UnsupportedError, arguments, padding
-from convprim_conf.runtime import View, abi, ffi, overlap
-from convprim_cpu import stencil as kernels
+from convprim_conf.problem.lazy import lazy
+from convprim_conf.problem.stencil import SUMMATIONS, Terms, line_order, window_order
+from convprim_conf.runtime import overlap
+from convprim_cpu import stencil as host
 from convprim_cpu.runtime.library import facts
+from convprim_gpu.runtime.device import open_device
+from convprim_gpu.stencil import CudaFilter
 
 MOST_WINDOW_VALUES = 2**31 - 1
 _TYPE_LETTERS = "?bBhHiIlLqQefd"
-_SUMMATIONS = {0: "sequential", 1: "symmetric_pairs", -1: "antisymmetric_pairs"}
 _SUM_TYPES = {"double": "float64", "single": "float32"}
 
 
@@ -62,18 +68,96 @@ class Stencil:
                 f"offsets has shape {offsets.shape} and weights {weights.shape}, but they need (terms, {np.size(axes)})"
                 " and (terms,), with one term or more"
             )
-        if arguments.integer("mirror", mirror) not in _SUMMATIONS:
+        if arguments.integer("mirror", mirror) not in SUMMATIONS:
             raise ArgumentError(f"mirror must be 0, 1 or -1, not {mirror}")
-        ends = zip(offsets[0].tolist(), offsets.min(0).tolist(), offsets.max(0).tolist(), strict=True)
-        spans = [(low, high, *(2 * first - end for end in (low, high) if mirror)) for first, low, high in ends]
-        reaches = [(-min(0, *span), max(0, *span)) for span in spans]
-        self._fill(_SUMMATIONS[mirror], axes, reaches, padding_mode, padding_value, offsets, weights)
+        self._fill_listed(axes, offsets, weights, mirror, padding_mode, padding_value)
+
+    @classmethod
+    def window(
+        cls,
+        axes: Sequence[int],
+        weights: Any,
+        before: int | Sequence[int],
+        *,
+        flip: bool = False,
+        padding_mode: str = "zeros",
+        padding_value: float = 0.0,
+    ) -> "Stencil":
+        """A dense filter, in the order of `scipy.ndimage.correlate`. Zero and NaN weights are skipped.
+
+        Parameters
+        ----------
+        axes, padding_mode, padding_value
+            As in `Stencil`.
+        weights : array of float
+            With a dimension for each of `axes`. A CuPy array is not copied: each call reads it on its GPU.
+        before : int or sequence of int
+            How many taps precede the element itself, on each of `axes`.
+        flip : bool
+            Reverses the weights.
+
+        Examples
+        --------
+        >>> convprim.StencilFilter([convprim.Stencil.window([0], [1, 0, 1], [1])])(np.array([1, np.inf, 2]))
+        array([inf,  3., inf])
+        """
+        return cls._dense("window", axes, weights, before, flip, padding_mode, padding_value)
+
+    @classmethod
+    def line(
+        cls,
+        axis: int,
+        weights: Any,
+        before: int,
+        *,
+        flip: bool = False,
+        padding_mode: str = "zeros",
+        padding_value: float = 0.0,
+    ) -> "Stencil":
+        """A dense filter along one axis, in the order of `scipy.ndimage.correlate1d`. It is mirrored if it can be.
+
+        Parameters
+        ----------
+        axis, weights, before, flip, padding_mode, padding_value
+            As in `window`, for one axis.
+
+        Examples
+        --------
+        >>> convprim.StencilFilter([convprim.Stencil.line(0, [1, 10], 1)])(np.array([1, 2, 4]))
+        array([10, 21, 42])
+        """
+        return cls._dense("line", [axis], weights, [before], flip, padding_mode, padding_value)
+
+    @classmethod
+    def _dense(cls, kind: str, axes: Any, weights: Any, before: Any, flip: bool, *beyond: Any) -> "Stencil":
+        is_on_gpu, flip = _is_cupy(weights), arguments.boolean("flip", flip)
+        if is_on_gpu:
+            _check_array("weights", weights)
+        else:
+            weights = _numbers("weights", weights, np.float64)
+        before = arguments.integers("before", before, 0)
+        before = (before,) * weights.ndim if isinstance(before, int) else before
+        if not np.size(axes) == len(before) == weights.ndim or any(map(operator.ge, before, weights.shape)):
+            raise ArgumentError(
+                f"weights has shape {weights.shape} and before is {before}, but for each of the axes {axes!r} they "
+                "need a length and a tap within it"
+            )
+        stencil = cls.__new__(cls)
+        if is_on_gpu:
+            reaches = [(first, taps - 1 - first) for first, taps in zip(before, weights.shape, strict=True)]
+            stencil._fill(kind, axes, reaches, *beyond, np.empty(0), weights, flip)
+        else:
+            taps, weights, mirror = (line_order if kind == "line" else window_order)(
+                np.flip(weights) if flip else weights
+            )
+            stencil._fill_listed(axes, np.subtract(taps, np.array(before, int), order="C"), weights, mirror, *beyond)
+        return stencil
 
     @classmethod
     def mean(
         cls, axis: int, before: int, after: int, *, padding_mode: str = "zeros", padding_value: float = 0.0
     ) -> "Stencil":
-        """The mean of a window, by a running sum in float64. So a NaN or Inf spoils the rest of its line.
+        """The mean of a window, in float64. On the CPU, a NaN or Inf spoils the rest of its line.
 
         Parameters
         ----------
@@ -94,39 +178,34 @@ class Stencil:
         stencil._fill("running_mean", [axis], [reach], padding_mode, padding_value, np.empty(0), np.empty(0))
         return stencil
 
-    def _fill(self, *fields: Any) -> None:
-        summation, axes, reaches, mode, value, offsets, weights = self._fields = fields
+    def _fill_listed(self, axes: Any, offsets: NDArray[Any], weights: Any, mirror: int, *beyond: Any) -> None:
+        some = offsets if len(offsets) else np.zeros((1, offsets.shape[1]), int)
+        ends = zip(some[0].tolist(), some.min(0).tolist(), some.max(0).tolist(), strict=True)
+        spans = [(low, high, *(2 * first - end for end in (low, high) if mirror)) for first, low, high in ends]
+        reaches = [(-min(0, *span), max(0, *span)) for span in spans]
+        self._fill(SUMMATIONS[mirror], axes, reaches, *beyond, offsets, weights)
+
+    def _fill(self, summation: str, axes: Any, reaches: Any, mode: Any, value: Any, *terms: Any) -> None:
         if not arguments.is_sequence(axes) or len(set(axes)) < len(axes):
             raise ArgumentError(f"axes must be a sequence that names no axis twice, not {axes!r}")
         axes = [arguments.integer("each axis", axis, 0) for axis in axes]
         if (size := math.prod(before + 1 + after for before, after in reaches)) > MOST_WINDOW_VALUES:
             raise UnsupportedError(f"a window of {size} values is above the limit of 2**31 - 1")
-        self._least_rank = max(axes, default=-1) + 1
-        before, after = ([reach[side] for reach in reaches] for side in (0, 1))
-        integers = {"axes": [min(axis, 64) for axis in axes], "before": before, "after": after}
-        self._arrays = {name: ffi.new("int64_t[]", values) for name, values in integers.items()}
-        self._arrays |= {
-            "offsets": ffi.from_buffer("int64_t[]", offsets),
-            "weights": ffi.from_buffer("double[]", weights),
-        }
         is_nan = isinstance(value, float | np.floating) and math.isnan(value)
-        settings = {
-            "summation": abi.constant("cp_summation", summation),
-            "padding_mode": abi.constant("cp_padding_mode", arguments.choice("padding_mode", mode, padding.MODES)),
-            "padding_value": value if is_nan else arguments.real("padding_value", value),
-        }
-        self._struct = ffi.new("cp_stencil*", self._arrays | settings | {"axis_count": len(axes)})
-        self._struct.term_count = len(weights)
+        mode = arguments.choice("padding_mode", mode, padding.MODES)
+        self._terms = Terms(
+            summation, axes, reaches, mode, value if is_nan else arguments.real("padding_value", value), *terms
+        )
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._fields
+        return tuple(self._terms)
 
     def __setstate__(self, fields: tuple[Any, ...]) -> None:
         self._fill(*fields)
 
 
 class StencilFilter:
-    """Applies chains of stencils to an array on the CPU, and adds their results.
+    """Applies chains of stencils to an array, and adds their results.
 
     Parameters
     ----------
@@ -150,45 +229,68 @@ class StencilFilter:
     def _fill(self, *fields: Any) -> None:
         chains, magnitude, precision = self._fields = fields
         self._sum_type = _SUM_TYPES[arguments.choice("precision", precision, [*_SUM_TYPES])]
-        stencils = [one for chain in chains for one in chain]
-        self._least_rank = max(one._least_rank for one in stencils)
-        self._runs_in_place = len(chains) == 1 and stencils[0]._struct.axis_count <= 1
-        self._needs_spare = any(len(chain) > 1 for chain in chains[1:])
-        self._arrays = (
-            ffi.new("int64_t[]", [len(chain) for chain in chains]),
-            ffi.new("cp_stencil*[]", [one._struct for one in stencils]),
-        )
-        self._struct = ffi.new("cp_stencil_filter*", (len(chains), *self._arrays, magnitude))
+        self._chains, self._is_magnitude = [[one._terms for one in chain] for chain in chains], magnitude
+        self._least_rank = max(max(one.axes, default=-1) for chain in self._chains for one in chain) + 1
+        self._runs_in_place = len(chains) == 1 and len(self._chains[0][0].axes) <= 1
 
-    def __call__(self, src: NDArray[Any], out: NDArray[Any] | None = None) -> NDArray[Any]:
-        """Filters src.
+    def __call__(self, src: Any, out: Any = None) -> Any:
+        """Filters src. On a GPU, the work goes on CuPy's current stream.
 
         Parameters
         ----------
-        src : NumPy array
+        src : NumPy or CuPy array
             Of bool, an integer type, float16, float32 or float64.
-        out : NumPy array, optional
-            Of src's shape and any of those types; by default a new array of src's type. It may be src itself.
+        out : array, optional
+            Of src's shape and device, and any of those types; by default a new array like src. It may be src itself.
         """
         _check_array("src", src)
         if self._least_rank > src.ndim:
             raise ArgumentError(f"a stencil filters axis {self._least_rank - 1}, but src has shape {src.shape}")
-        kernel = _kernel(self._sum_type, _environment.fingerprint())
+        if out is not None:
+            _check_out(out, src)
+        if not isinstance(src, np.ndarray):
+            with src.device:
+                return self._run_on_gpu(src, out)
+        kernel, filter_ = _kernel(self._sum_type, _environment.fingerprint()), self._host_filter
         if not _is_plain(src):
             src = src.astype(src.dtype.newbyteorder("="), order="C")
         if out is None:
             result = out = np.empty(src.shape, src.dtype)
         else:
-            _check_out(out, src)
             result = out if _is_plain(out) else np.empty(out.shape, out.dtype.newbyteorder("="))
             if np.may_share_memory(src, result) and _is_entangled(src, result, self._runs_in_place):
                 src = src.copy()
         if src.size:
-            spare = np.empty(src.shape, result.dtype) if self._needs_spare else None
-            kernels.apply(kernel, self._struct, src, result, spare)
+            filter_.apply(kernel, src, result)
         if result is not out:
             out[...] = result
         return out
+
+    def _run_on_gpu(self, src: Any, out: Any) -> Any:
+        cupy, filter_, ordinal = import_cupy(), self._cuda_filter, src.data.device_id
+        for weights in filter_.weights:
+            _check_device("weights", weights, src)
+        if out is None:
+            out = cupy.empty(src.shape, src.dtype)
+        elif cupy.may_share_memory(src, out):
+            src = src.copy()
+        if src.size:
+            spares = [cupy.empty(src.shape, out.dtype) for _ in range(filter_.spares)]
+            arrays = [src, out, *spares, *map(cupy.ascontiguousarray, filter_.weights)]
+            device = open_device(f"cuda:{ordinal}")
+            device.cache_folder = _cache_folder(_environment.fingerprint())
+            filter_.apply(device, arrays, library_of("src", src).current_stream(ordinal))
+        return out
+
+    @lazy
+    def _host_filter(self) -> host.HostFilter:
+        if any(one.has_weights_on_gpu for chain in self._chains for one in chain):
+            raise ArgumentError("a stencil's weights are on a GPU but src is on cpu; move one of them")
+        return host.HostFilter(self._chains, self._is_magnitude)
+
+    @lazy
+    def _cuda_filter(self) -> CudaFilter:
+        return CudaFilter(self._chains, self._is_magnitude, self._sum_type)
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._fields
@@ -203,7 +305,7 @@ def _chain(stencils: Sequence[Stencil]) -> tuple[Stencil, ...]:
     for place, one in enumerate(stencils):
         if not isinstance(one, Stencil):
             raise ArgumentError(f"a chain must hold only Stencils, not {one!r}")
-        if place and one._struct.axis_count > 1:
+        if place and len(one._terms.axes) > 1:
             raise UnsupportedError("only a chain's first stencil may have several axes, since the others run in place")
     return tuple(stencils)
 
@@ -216,20 +318,37 @@ def _numbers(name: str, values: ArrayLike, dtype: type) -> NDArray[Any]:
         raise ArgumentError(f"{name} must be an array of {np.dtype(dtype)}: {error}") from None
 
 
+def _is_cupy(array: Any) -> bool:
+    return isinstance(find_library(array), CuPy)
+
+
 def _check_array(name: str, array: Any) -> None:
-    if not isinstance(array, np.ndarray) or (type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray)):
-        raise ArgumentError(f"{name} must be a NumPy array without a mask, not a {type(array).__name__}")
+    if type(array) is not np.ndarray:
+        if _is_cupy(array):
+            if math.gcd(array.data.ptr, *array.strides) % array.itemsize and array.size:
+                raise ArgumentError(f"{name} is not aligned to its elements, so a GPU can't read it")
+        elif not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
+            raise ArgumentError(
+                f"{name} must be a NumPy array without a mask or a CuPy array, not a {type(array).__name__}"
+            )
     if array.dtype.char not in _TYPE_LETTERS:
         raise ArgumentError(f"{name} is {array.dtype} but must be bool, an integer type, float16, float32 or float64")
 
 
-def _check_out(out: NDArray[Any], src: NDArray[Any]) -> None:
+def _check_device(name: str, array: Any, src: Any) -> None:
+    own, wanted = ("cpu" if isinstance(one, np.ndarray) else f"cuda:{one.data.device_id}" for one in (array, src))
+    if own != wanted:
+        raise ArgumentError(f"{name} is on {own} but src is on {wanted}; move one of them")
+
+
+def _check_out(out: Any, src: Any) -> None:
     _check_array("out", out)
+    _check_device("out", out, src)
     if out.shape != src.shape:
         raise ArgumentError(f"out has shape {out.shape} but src has {src.shape}")
-    if not out.flags.writeable:
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise ArgumentError("out is read-only; pass a writable array")
-    if not out.flags.c_contiguous and overlap.overlaps_itself(View.of_numpy(out)):
+    if not out.flags.c_contiguous and overlap.overlaps_itself(view_of("out", out)):
         raise ArgumentError(f"out overlaps itself (strides {out.strides}); pass a copy")
 
 
@@ -238,10 +357,15 @@ def _is_plain(array: NDArray[Any]) -> bool:
 
 
 def _is_entangled(src: NDArray[Any], out: NDArray[Any], runs_in_place: bool) -> bool:
-    views = View.of_numpy(src), View.of_numpy(out)
+    views = view_of("src", src), view_of("out", out)
     return not runs_in_place if overlap.same_elements(*views) else overlap.overlap(*views)
 
 
 @functools.lru_cache(maxsize=4)
 def _kernel(sum_type: str, _variables: object) -> Any:
-    return kernels.kernel_for(sum_type, facts(_environment.read().max_cpu_isa).isa)
+    return host.kernel_for(sum_type, facts(_environment.read().max_cpu_isa).isa)
+
+
+@functools.lru_cache(maxsize=4)
+def _cache_folder(_variables: object) -> Path | None:
+    return _environment.read().cache_folder

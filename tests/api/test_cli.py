@@ -114,7 +114,9 @@ def test_check(capsys):
     tallies = run_json(capsys, "check", "--count", "8")["implementations"]
     assert {tally["impl"] for tally in tallies} == set(convprim.implementations()) - {"cpu:reference"}
     for tally in tallies:
-        assert tally["ran"] == tally["passed"] == 8 * {"cuda:filter": 2, "cpu:fft": 1}.get(tally["impl"], 3), tally
+        assert (
+            tally["ran"] == tally["passed"] == 8 * {"cuda:filter": 2, "cpu:fft": 1, "cuda:fft": 1}.get(tally["impl"], 3)
+        ), tally
 
 
 def test_check_fails_if_an_implementation_ran_nothing(capsys, monkeypatch):

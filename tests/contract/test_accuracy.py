@@ -13,7 +13,9 @@ from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs, results
 from convprim.cli.repertoires import REPERTOIRES, describe_on
 
-pytestmark = pytest.mark.without("cpu:winograd", "cpu:fft")  # these promises are those of algorithm="direct"
+pytestmark = pytest.mark.without(
+    "cpu:winograd", "cpu:fft", "cuda:fft"
+)  # these promises are those of algorithm="direct"
 
 
 @pytest.mark.without(*SPECIALISTS)

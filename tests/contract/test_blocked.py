@@ -17,7 +17,7 @@ def in_blocks(array, block):
     return np.moveaxis(array.reshape(len(array), array.shape[1] // block, block, *array.shape[2:]), 2, -1)
 
 
-@pytest.mark.without("cuda:filter", "cpu:fft")  # whose planes can't be channels last, or are too few
+@pytest.mark.without("cuda:filter", "cpu:fft", "cuda:fft")  # whose planes can't be channels last, or are too few
 @pytest.mark.parametrize("block", [4, 8, 16, 32, 64])
 def test_blocked_layouts(impl, dtype, block):
     rank = {4: 3, 8: 1}.get(block, 2)

@@ -105,7 +105,7 @@ MIXED = [
 ]
 
 
-@pytest.mark.without("cpu:winograd", "cpu:fft")
+@pytest.mark.without("cpu:winograd", "cpu:fft", "cuda:fft")
 @pytest.mark.parametrize("type_name", ["float16", "bfloat16"])
 def test_float32_dst_and_bias_beside_16_bit_inputs(impl, type_name):
     """The backward passes then read a float32 grad_dst, which some decline."""
@@ -132,7 +132,7 @@ def test_implementations_give_the_same_bits_when_sums_are_exact(backend, type_na
             assert_results_close(actual, expected, desc.explain(), ulps=0)
 
 
-@pytest.mark.without("cuda:filter", "cpu:fft")
+@pytest.mark.without("cuda:filter", "cpu:fft", "cuda:fft")
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
 def test_the_three_passes_are_adjoint(impl, takes, layout):
     """<conv(x, w), g> = <x, backward_data(g, w)> = <w, backward_weights(g, x)>."""
@@ -175,7 +175,7 @@ def check_zero_gradients(dtype, **keywords):
     assert [(array.shape, array.any()) for array in gradients] == [(shape, False), ((5,), False)]
 
 
-@pytest.mark.without("cuda:sm90", "cuda:filter", "cpu:fft", *TMA_BOXES)
+@pytest.mark.without("cuda:sm90", "cuda:filter", "cpu:fft", "cuda:fft", *TMA_BOXES)
 def test_an_empty_batch_gives_zero_gradients(impl, takes, dtype):
     check_zero_gradients(dtype, impl=impl, algorithm=takes.algorithm)
 

@@ -170,7 +170,7 @@ def test_the_references_formulas_are_pytorchs(op):
     testing.assert_close(result, in_pytorch(op, torch.tensor(src)), rtol=1e-13, atol=1e-14)
 
 
-@pytest.mark.without("cpu:winograd", "cpu:fft")  # which mix neighbouring values
+@pytest.mark.without("cpu:winograd", "cpu:fft", "cuda:fft")  # which mix neighbouring values
 @pytest.mark.parametrize("wanted", ["float32", "float64"])
 def test_every_unary_post_op_over_the_whole_range(impl, takes, wanted):
     dtype = takes.dtype_for(wanted)
@@ -211,7 +211,7 @@ def test_binary_post_ops_take_the_sum_first(name, expected):
     assert result.tolist() == [[expected]]
 
 
-@pytest.mark.without("cpu:winograd", "cpu:fft")
+@pytest.mark.without("cpu:winograd", "cpu:fft", "cuda:fft")
 @pytest.mark.parametrize("name", ["maximum", "minimum"])
 def test_nan_on_either_side_survives(impl, dtype, name):
     desc = passing_through(impl, 3, dtype, post_ops=[getattr(post, name)("x")])

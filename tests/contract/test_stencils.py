@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from helpers import host
 
 import convprim
 from convprim import ArgumentError, Stencil, StencilFilter
@@ -12,6 +13,11 @@ from convprim import ArgumentError, Stencil, StencilFilter
 MODES = ("zeros", "reflect", "symmetric", "edge", "wrap")
 # Lines, rows and planes of several tiles, short and odd rows, and unit axes.
 SHAPES = [(1,), (9001,), (2, 7000), (300, 700), (5000, 3), (70, 90, 3), (150, 20, 20), (3, 1, 40, 33), (4, 5, 3, 6, 7)]
+
+
+@pytest.fixture
+def xp(library_on_each_isa):
+    return library_on_each_isa
 
 
 def shifted(image, axes, offset, mode, value):
@@ -23,7 +29,7 @@ def shifted(image, axes, offset, mode, value):
     return image
 
 
-def random_stencil(rng, rank, most_axes):
+def random_stencil(rng, rank, most_axes, xp=np):
     """And a function that does its sums."""
     mode, value = MODES[rng.integers(len(MODES))], rng.choice([0, 2.5, 3])
     axes = rng.permutation(rank)[: rng.integers(1, most_axes + 1)].tolist()
@@ -32,6 +38,10 @@ def random_stencil(rng, rank, most_axes):
         before, after = rng.integers(reach + 1, size=2).tolist()
 
         def mean(image):
+            if xp is not np:
+                return sum(shifted(image, axes, [at], mode, value) for at in range(-before, after + 1)) / (
+                    before + 1 + after
+                )
             first = sum(shifted(image, axes, [at], mode, value).take([0], axes[0]) for at in range(-before, after + 1))
             changes = shifted(image, axes, [after], mode, value) - shifted(image, axes, [-before - 1], mode, value)
             steps = np.concatenate([first, np.delete(changes, 0, axes[0])], axes[0])
@@ -59,55 +69,58 @@ def in_turn(image, functions, dtype):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_every_bit_is_that_of_the_stated_order(shape, isa):
+def test_every_bit_is_that_of_the_stated_order(shape, xp):
     for seed in range(12):
         rng = np.random.default_rng([seed, *shape])
         src_type, dtype = map(np.dtype, rng.choice(list("bBhHiIlffdd"), 2))
         image = rng.uniform(0, 100, shape).astype(src_type)
-        stencils, functions = zip(*(random_stencil(rng, len(shape), most) for most in (3, 1, 1)), strict=True)
-        views = (image, np.asfortranarray(image), np.flip(np.flip(image).copy()), image.astype(src_type.newbyteorder()))
-        outs = (np.empty(shape, dtype), np.empty(shape, dtype, "F"), np.empty((*shape, 2), dtype)[..., 1])
+        stencils, functions = zip(*(random_stencil(rng, len(shape), most, xp) for most in (3, 1, 1)), strict=True)
+        own = xp.array(image)
+        odd = image.astype(src_type.newbyteorder()) if xp is np else own.repeat(2, 0)[::2]
+        views = (own, xp.asfortranarray(own), xp.flip(xp.flip(own).copy()), odd)
+        outs = (xp.empty(shape, dtype), xp.empty(shape, dtype, "F"), xp.empty((*shape, 2), dtype)[..., 1])
         found = StencilFilter(stencils)(views[seed % 4], outs[seed % 3])
-        np.testing.assert_array_equal(found, in_turn(image, functions, dtype), str(seed))
+        np.testing.assert_array_equal(host(found), in_turn(image, functions, dtype), str(seed))
         expected = in_turn(image, functions[seed % 2 :], src_type)
-        np.testing.assert_array_equal(StencilFilter(stencils[seed % 2 :])(image, image), expected, str(seed))
+        np.testing.assert_array_equal(host(StencilFilter(stencils[seed % 2 :])(own, own)), expected, str(seed))
 
 
 @pytest.mark.parametrize("magnitude", [False, True])
 @pytest.mark.parametrize("dtype", "?bBhHiIlLefd")
-def test_chains_are_joined_as_numpy_joins_them(dtype, magnitude, isa):
-    for seed, shape in enumerate(SHAPES):
+def test_chains_are_joined_as_numpy_joins_them(dtype, magnitude, xp):
+    for seed, shape in list(enumerate(SHAPES))[:: 1 if xp is np else 4]:
         rng = np.random.default_rng([seed, ord(dtype)])
         image = rng.uniform(0, 6 if magnitude and dtype in "bh" else 100, shape).astype(dtype)
         lengths = rng.integers(1, 4, rng.integers(1, 4))
         chains = [[random_stencil(rng, len(shape), most)[0] for most in (2, 1, 1)[:count]] for count in lengths]
-        terms = [StencilFilter(chain)(image) for chain in chains]
+        image = xp.asarray(image)
+        terms = [host(StencilFilter(chain)(image)) for chain in chains]
         with np.errstate(all="ignore"):
             expected = total = functools.reduce(np.add, [term * term if magnitude else term for term in terms])
             if magnitude:
                 expected = np.sqrt(total, out=np.empty_like(total), casting="unsafe")
         is_specified = total >= 0 if magnitude and expected.dtype.kind == "i" else np.ones(shape, bool)
-        for out in (None, np.empty(shape, dtype, "F"), image):
-            found = StencilFilter(*chains, magnitude=magnitude)(image, out)
+        for out in (None, xp.empty(shape, dtype, "F"), image):
+            found = host(StencilFilter(*chains, magnitude=magnitude)(image, out))
             np.testing.assert_array_equal(found[is_specified], expected[is_specified], str(seed), strict=True)
 
 
-def test_single_precision(isa):
+def test_single_precision(xp):
     rng = np.random.default_rng(0)
     image = rng.uniform(0, 100, (90, 300)).astype(np.float32)
     for _ in range(20):
         stencil, function = random_stencil(rng, 2, 2)
-        found = StencilFilter([stencil], precision="single")(image)
+        found = host(StencilFilter([stencil], precision="single")(xp.asarray(image)))
         np.testing.assert_allclose(found, function(image.astype(np.float64)), rtol=0, atol=200 * 2**-22)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_a_mean_is_divided_exactly_at_the_ends_of_the_range(dtype, isa):
+def test_a_mean_is_divided_exactly_at_the_ends_of_the_range(dtype, xp):
     limits = np.finfo(dtype)
     values = np.array([np.inf, -np.inf, np.nan, 0, limits.max, 5 * limits.smallest_subnormal, limits.tiny, 1], dtype)
     for size in (3, 7, 10, 49):
-        found = StencilFilter([Stencil.mean(1, size - 1, 0)])(values[:, None], np.empty((8, 1)))
-        np.testing.assert_array_equal(found[:, 0], values.astype(np.float64) / size)
+        found = StencilFilter([Stencil.mean(1, size - 1, 0)])(xp.asarray(values[:, None]), xp.empty((8, 1)))
+        np.testing.assert_array_equal(host(found)[:, 0], values.astype(np.float64) / size)
 
 
 def test_out_may_overlap_src_or_be_misaligned_and_a_filter_pickles():
@@ -118,10 +131,10 @@ def test_out_may_overlap_src_or_be_misaligned_and_a_filter_pickles():
     assert step(odd, odd).tolist() == [4, 6, 0]
 
 
-def test_a_bool_keeps_its_byte_until_the_last_stencil():
+def test_a_bool_keeps_its_byte_until_the_last_stencil(xp):
     double, half = Stencil([0], [[0]], [2]), Stencil([1], [[0]], [0.5])
     for stencils in ([double], [double, half]):
-        assert StencilFilter(stencils)(np.array([[True, False]])).view(np.uint8).tolist() == [[1, 0]]
+        assert StencilFilter(stencils)(xp.array([[True, False]])).view(np.uint8).tolist() == [[1, 0]]
 
 
 @pytest.mark.parametrize(
@@ -140,6 +153,31 @@ def test_a_bool_keeps_its_byte_until_the_last_stencil():
 def test_a_bad_stencil(changes, message):
     with pytest.raises(ArgumentError, match=message):
         Stencil(**{"axes": [0], "offsets": [[0]], "weights": [1]} | changes)
+
+
+@pytest.mark.parametrize(("weights", "before"), [([1, 2], [2]), ([1, 2], [0, 0]), ([[1]], 0), ([], 0)])
+def test_a_bad_window(weights, before):
+    with pytest.raises(ArgumentError, match="need a length and a tap within it"):
+        Stencil.window([0], weights, before)
+
+
+@pytest.mark.gpu
+def test_arrays_share_a_device(cupy):
+    on_gpu, on_host = (StencilFilter([Stencil.line(0, xp.ones(2), 0)]) for xp in (cupy, np))
+    with pytest.raises(ArgumentError, match="weights are on a GPU but src is on cpu"):
+        on_gpu(np.ones(3))
+    with pytest.raises(ArgumentError, match="out is on cpu but src is on cuda"):
+        on_host(cupy.ones(3), np.ones(3))
+    assert pickle.loads(pickle.dumps(on_gpu))(cupy.ones(3)).tolist() == [2, 2, 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_a_line_past_32_bits(cupy):
+    line = cupy.zeros(2**32 + 9, np.uint8)
+    line[0], line[-2] = 1, 4
+    found = StencilFilter([Stencil.line(0, [1, 2, 3], 1, padding_mode="wrap")])(line)
+    assert found[-4:].tolist() == [0, 12, 8, 7] and found[:3].tolist() == [2, 1, 0] and not found[3:-4].any()
 
 
 def test_a_bad_filter():

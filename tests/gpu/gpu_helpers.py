@@ -3,12 +3,15 @@
 import re
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import convprim_gpu
 from convprim import Quant, post
 from convprim.cli import benchdnn
 from convprim_conf.runtime import ffi
 from convprim_gpu import implementations, rates
+from convprim_gpu.fft import cufft
+from convprim_gpu.stencil import builder as stencil
 
 BY_NAME = {one.name: one for one in implementations.ALL}
 SAMPLES = [
@@ -16,6 +19,7 @@ SAMPLES = [
 ]
 _PACKAGE = Path(convprim_gpu.__file__).parent
 KERNEL_FILES = {str(path.relative_to(_PACKAGE.parent)) for path in _PACKAGE.rglob("*.cu")}
+STENCIL_SOURCES = [stencil.sums_source("B", "e", "d", 2, "reflect", False), stencil.order_source("f", "d")]
 
 
 def describe(sample, pass_, impl):
@@ -35,7 +39,8 @@ def loaded_kernels(name, problem, conf, card):
         return ffi.NULL
 
     device = SimpleNamespace(function=function, facts=card, context=ffi.NULL, reorder_kernels=[{}])
-    BY_NAME[name].build(problem, conf, device)
+    with mock.patch.object(cufft, "transforms", return_value=ffi.NULL):
+        BY_NAME[name].build(problem, conf, device)
     return loaded
 
 

@@ -95,5 +95,5 @@ def test_the_tier_reaches_every_entry_with_few_compiles():
         (kernel_file(REORDER_SOURCE), entry)
         for entry in ("write_words", *(f"reorder_{unit}" for unit in REORDER_UNITS))
     }
-    assert reached == kernel_entries()
+    assert reached == {pair for pair in kernel_entries() if "/stencil/" not in pair[0]}  # which test_stencils.py runs
     assert len({source for source, _ in loaded}) + 2 <= MOST_SOURCES  # with reorder.cu and write_words' layer

@@ -11,13 +11,14 @@ from helpers import BINARY_POST_OPS, CARDS, FLOATS, H100, UNARY_POST_OPS, proble
 
 import convprim
 from convprim import post
-from convprim_conf.problem import PASSES
+from convprim_conf.problem import PASSES, padding
 from convprim_gpu.reductions import bias_gradient
 from convprim_gpu.runtime import kernel_cache, nvrtc
 from convprim_gpu.runtime.device import REORDER_SOURCE
 from convprim_gpu.simt import planner as cuda_simt
 from convprim_gpu.sm80 import planner as cuda_sm80
 from convprim_gpu.sm90 import planner as cuda_sm90
+from convprim_gpu.stencil import builder as stencil
 
 LAYER = "mb8ic64ih14oc256kh3"
 PERS = itertools.cycle(("element", "channel", "sample_channel", "tensor"))
@@ -189,6 +190,20 @@ def test_direct_under_a_padding_mode(pass_, mode):
 def test_filter(text, dtype, mode):
     one = problem(text, dtype=dtype, layout="NCX", padding_mode=mode, post_ops=[post.add("skip"), post.relu()])
     assert_compiles(planned("filter", one), "filter_sums", capability=(8, 0))
+
+
+@pytest.mark.parametrize("letter", "?bBhHiIlLqQefd")
+@pytest.mark.sweep
+def test_stencils(letter):
+    mode = padding.MODES[ord(letter) % len(padding.MODES)]
+    assert_compiles(stencil.sums_source(letter, letter, "df"[letter == "f"], 1, mode, letter == "d"), "stencil_sums")
+    assert_compiles(stencil.order_source(letter, "d"), "order_terms")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64", "complex64"])
+def test_fft(dtype):
+    one = problem("ic2ih99oc3kh31ph15", dtype=dtype, padding_mode="wrap", algorithm="auto")
+    assert_compiles(planned("fft", one), "fft_finish", capability=(7, 5))
 
 
 def test_reorder():

@@ -1,7 +1,7 @@
 """A sample of every kernel, for every card that it runs on. CI runs part with the oldest NVRTC and the newest."""
 
 import pytest
-from gpu_helpers import BY_NAME, KERNEL_FILES, SAMPLES, describe, kernel_file, loaded_kernels
+from gpu_helpers import BY_NAME, KERNEL_FILES, SAMPLES, STENCIL_SOURCES, describe, kernel_file, loaded_kernels
 from helpers import CARDS, H100, UNARY_POST_OPS, named, problem
 
 import convprim
@@ -49,6 +49,7 @@ def source_on(card, name, one):
 def sample_sources(card):
     """The records' samples stand in for any file that the choice above leaves out."""
     sources = [REORDER_SOURCE, bias_gradient.source(problem(DENSE, "backward_weights", "bfloat16"))]
+    sources += STENCIL_SOURCES
     sources += [source_on(card, name, one) for name, one in CHOSEN if BY_NAME[name].cards.include(card)]
     for name, sample, pass_ in (one for one in SAMPLES if BY_NAME[one[0]].cards.include(card)):
         source = source_on(card, name, describe(sample, pass_, "cpu:reference")._problem)

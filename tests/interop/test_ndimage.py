@@ -6,10 +6,10 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from helpers import host
 
 import convprim
 from convprim.interop import ndimage
-from convprim.interop.scipy import _convolution, _filter
 
 scipy_ndimage = pytest.importorskip("scipy.ndimage")
 
@@ -21,24 +21,14 @@ FLOATS = ["float32", "float64"]
 COMPLEX = ["complex64", "complex128"]
 
 
-@pytest.fixture(
-    params=["numpy", "numpy-as-on-a-gpu", "numpy-padded-by-copying", pytest.param("cupy", marks=pytest.mark.gpu)]
-)
-def xp(request, monkeypatch):
-    if request.param.startswith("numpy-"):
-        monkeypatch.setattr(_filter, "_takes_stencils", lambda image: False)
-    if request.param == "numpy-padded-by-copying":  # as on a GPU, where the padding is longer than the image
-        monkeypatch.setattr(_convolution, "_padding_mode", lambda image, padding, border: None)
-    return request.getfixturevalue("cupy") if request.param == "cupy" else np
-
-
-def host(array):
-    return array if isinstance(array, np.ndarray) else array.get()
+@pytest.fixture
+def xp(library):
+    return library
 
 
 def seeds(xp, count):
-    """Fewer on a GPU, where a new filter shape compiles a kernel."""
-    return range(count if xp is np else max(2, count // 25))
+    """Fewer on a GPU, where a new type or mode compiles a kernel."""
+    return range(count if xp is np else max(2, count // 4))
 
 
 def pick(rng, choices):
@@ -172,7 +162,7 @@ def test_integers_are_truncated_and_wrap_as_in_scipy(xp, dtype):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
-def test_averages_of_integers_match_within_one(xp, dtype):
+def test_averages_of_integers_equal_scipys(xp, dtype):
     for seed in seeds(xp, 20):
         rng = np.random.default_rng(seed)
         name, image = pick(rng, FILTERS), random_image(rng, dtype)
@@ -180,7 +170,7 @@ def test_averages_of_integers_match_within_one(xp, dtype):
         weights, keywords = random_call(rng, name, image)
         weights = np.abs(weights) / np.abs(weights).sum()
         actual, expected = both(xp, name, image, weights, **keywords | {"cval": 2.5})
-        assert np.abs(actual.astype(np.int64) - expected.astype(np.int64)).max() <= 1, seed
+        np.testing.assert_array_equal(actual, expected, str(seed))
 
 
 def test_the_ends_of_the_wide_integer_types(xp):
@@ -368,25 +358,20 @@ def random_arguments(rng, name, shape):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # both sides take roots of integers that have wrapped
 @pytest.mark.parametrize("name", ndimage.OWN)
-def test_every_result_equals_scipys(name):
-    for seed in range(40):
+def test_every_result_equals_scipys(xp, name):
+    for seed in seeds(xp, 40):
         rng = np.random.default_rng(seed)
         rank = rng.integers(1, 6)
         shape = [rng.integers(1, pick(rng, (4, 2 * 3000 ** (1 / rank)))) for _ in range(rank)]
         image = random_array(rng, shape, pick(rng, [*INTEGERS, *FLOATS, *FLOATS, "bool", "complex64"]))
         image[: rng.integers(len(image))] = image.flat[-1]
         arguments, keywords = random_arguments(rng, name, shape)
-        actual, expected = both(np, name, pick(rng, (image, np.asfortranarray(image))), *arguments, **keywords)
-        np.testing.assert_array_equal(actual, expected != 0 if image.dtype == bool else expected, str(seed))
-
-
-@pytest.mark.parametrize("name", sorted(set(ndimage.OWN) - {*FILTERS, "gaussian_filter"}))
-def test_the_other_filters_on_every_route(xp, name):
-    for seed in seeds(xp, 10):
-        rng = np.random.default_rng(seed)
-        image = random_image(rng, "uint8" if name.startswith("uniform") else "float64")
-        arguments, keywords = random_arguments(rng, name, image.shape)
-        np.testing.assert_allclose(*both(xp, name, image, *arguments, **keywords), rtol=1e-12, atol=1e-12)
+        actual, expected = both(xp, name, pick(rng, (image, np.asfortranarray(image))), *arguments, **keywords)
+        # A GPU keeps no running sum, and CuPy's complex arithmetic rounds in its own way.
+        if xp is not np and image.dtype.kind in ("fc" if "uniform" in name else "c" if "magnitude" in name else ""):
+            assert_within_rounding(actual, expected, 8 * max(np.abs(image).max(), 3.5), seed)
+        else:
+            np.testing.assert_array_equal(actual, expected != 0 if image.dtype == bool else expected, str(seed))
 
 
 def test_sums_that_float32_would_spoil(xp):
@@ -396,26 +381,29 @@ def test_sums_that_float32_would_spoil(xp):
     np.testing.assert_array_equal(*both(xp, "correlate", no_data, np.full((3, 3), 1 / 9)))
 
 
-def test_sums_that_another_order_would_spoil():
-    assert not ndimage.gaussian_filter(np.full((20, 20), 30000, np.float32), 3, order=(0, 1)).any()
+def test_sums_that_another_order_would_spoil(xp):
+    assert not ndimage.gaussian_filter(xp.full((20, 20), 30000, np.float32), 3, order=(0, 1)).any()
     for ones in (np.ones(30, int), np.ones(30, bool)):
-        np.testing.assert_array_equal(*both(np, "correlate1d", ones, np.full(13, 1 / 13)))
-    assert ndimage.correlate([1, 1, np.inf, 1, 1], [1, 0, 1]).tolist() == [2, np.inf, 2, np.inf, 2]
+        np.testing.assert_array_equal(*both(xp, "correlate1d", ones, np.full(13, 1 / 13)))
+    for weights in ([1, 0, 1], xp.array([1, 0, 1])):
+        assert ndimage.correlate(xp.array([1, 1, np.inf, 1, 1]), weights).tolist() == [2, np.inf, 2, np.inf, 2]
 
 
-def test_only_a_filter_that_is_tiny_throughout_keeps_the_weights_that_scipy_drops():
-    spike = np.array([0, 1.0, 0])
-    np.testing.assert_array_equal(*both(np, "correlate", spike, [1e-20, 1, 0]))
+def test_only_a_filter_that_is_tiny_throughout_keeps_the_weights_that_scipy_drops(xp):
+    spike = xp.array([0, 1.0, 0])
+    np.testing.assert_array_equal(*both(xp, "correlate", host(spike), np.array([1e-20, 1, 0])))
     for function in (ndimage.correlate, ndimage.correlate1d):
-        assert function(spike, [1e-20, 2e-20, 3e-20]).tolist() == [3e-20, 2e-20, 1e-20]
-    assert not ndimage.correlate(spike, [0, 0]).any()
+        assert function(spike, xp.array([1e-20, 2e-20, 3e-20])).tolist() == [3e-20, 2e-20, 1e-20]
+    for zeros in ([0, 0], xp.zeros(2)):
+        assert ndimage.correlate(xp.array([1, np.nan]), zeros).tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("name", ["laplace", "gaussian_gradient_magnitude"])
-def test_derivatives_that_are_joined_may_write_over_their_input(name):
+def test_derivatives_that_are_joined_may_write_over_their_input(xp, name):
     image, arguments = random_array(np.random.default_rng(0), (9, 11), "float64"), [1] * (name != "laplace")
     expected = getattr(scipy_ndimage, name)(image, *arguments)
-    np.testing.assert_array_equal(getattr(ndimage, name)(image, *arguments, output=image), expected)
+    image = xp.asarray(image)
+    np.testing.assert_array_equal(host(getattr(ndimage, name)(image, *arguments, output=image)), expected)
 
 
 def test_a_remembered_filter_follows_its_arguments():
@@ -431,10 +419,13 @@ def test_a_remembered_filter_follows_its_arguments():
 
 
 @pytest.mark.parametrize("dtype", ["float64", "uint16"])
-def test_an_fft_runs_only_when_asked_for(dtype):
+def test_an_fft_runs_only_when_asked_for(xp, dtype):
     rng = np.random.default_rng(0)
     image, weights = rng.integers(9, size=(130, 120)).astype(dtype), rng.integers(2, size=(70, 71))
-    direct, by_fft = (ndimage.convolve(image, weights, origin=(3, -5), method=method) for method in ("direct", "fft"))
+    direct, by_fft = (
+        host(ndimage.convolve(xp.asarray(image), weights, origin=(3, -5), method=method))
+        for method in ("direct", "fft")
+    )
     np.testing.assert_allclose(by_fft, direct, rtol=1e-13)
     assert (direct == direct.round()).all() and np.array_equal(by_fft, direct) == (dtype == "uint16")
 
@@ -458,10 +449,10 @@ def test_a_dask_array_of_unknown_size_is_computed():
     np.testing.assert_array_equal(ndimage.laplace(lazy[lazy > 5]), np.array([1.0, 0, -1]), strict=True)
 
 
-def test_float16_is_summed_in_float64_too():
+def test_float16_is_summed_in_float64_too(xp):
     image = random_array(np.random.default_rng(0), (9, 40), "float16")
     expected = scipy_ndimage.gaussian_filter1d(image.astype(np.float32), 2).astype(np.float16)
-    np.testing.assert_array_equal(ndimage.gaussian_filter1d(image, 2), expected, strict=True)
+    np.testing.assert_array_equal(host(ndimage.gaussian_filter1d(xp.asarray(image), 2)), expected, strict=True)
 
 
 def test_arrays_and_numbers_as_people_load_them():
@@ -592,6 +583,36 @@ def test_only_weights_may_stay_on_the_host(cupy):
         ndimage.correlate(image, [1], np.empty(5))
     with pytest.raises(convprim.ArgumentError, match=r"weights is on cuda:\d+ but input is on cpu"):
         ndimage.correlate(np.ones(5), cupy.ones(1))
+
+
+@pytest.mark.gpu
+def test_a_remembered_filter_follows_arrays_on_a_gpu(cupy):
+    image = np.arange(9.0) ** 2
+    for name, values in [
+        ("correlate1d", [1.0, 2, 1]),
+        ("correlate", [1j, 2, 0]),
+        ("convolve", [1j, 2, 0]),
+        ("gaussian_filter", [1.0]),
+    ]:
+        argument = cupy.array(values)
+        for _ in range(2):
+            expected = getattr(scipy_ndimage, name)(image, argument.get())
+            np.testing.assert_array_equal(getattr(ndimage, name)(cupy.asarray(image), argument).get(), expected)
+            argument[-1] += 2
+
+
+@pytest.mark.gpu
+def test_a_graph_captures_a_filter_whose_weights_change(cupy):
+    image, weights = cupy.arange(600.0).reshape(20, 30) ** 2, cupy.ones(5)
+    output = ndimage.correlate1d(image, weights)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        ndimage.correlate1d(image, weights, output=output)
+        graph = stream.end_capture()
+        weights[1] = -3
+        graph.launch(stream)
+        np.testing.assert_array_equal(output.get(), scipy_ndimage.correlate1d(image.get(), weights.get()))
 
 
 @pytest.mark.gpu

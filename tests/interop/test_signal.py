@@ -22,6 +22,7 @@ def planned(monkeypatch):
     for module, name in (
         (_products, "LEAST_LINE_PRODUCTS"),
         (_products, "LEAST_PRODUCTS"),
+        (_products, "LEAST_GPU_PRODUCTS"),
         (_products, "LEAST_LINE_FFT_POINTS"),
         (_products, "LEAST_FFT_POINTS"),
         (_products, "LEAST_LINE_FILTERS"),
@@ -47,14 +48,20 @@ def random_array(rng, shape, dtype):
     return (values[0] + 1j * values[1] if "complex" in dtype else values[0]).astype(dtype)
 
 
-def assert_same(name, *arguments, note="", **keywords):
+def assert_same(name, *arguments, note="", xp=np, **keywords):
+    """What is left to CuPy has CuPy's results and errors, so only ours are compared."""
     try:
         expected = getattr(scipy_signal, name)(*arguments, **keywords)
     except (ValueError, TypeError) as error:
         with pytest.raises(type(error)):
             getattr(signal, name)(*arguments, **keywords)
         return
-    found = getattr(signal, name)(*arguments, **keywords)
+    function = getattr(signal, name) if xp is np else getattr(signal, name).__wrapped__
+    found = function(*(xp.asarray(one) if isinstance(one, np.ndarray) else one for one in arguments), **keywords)
+    if found is None and xp is not np:
+        return
+    assert type(found) is (type(expected) if xp is np else xp.ndarray)
+    found = found if xp is np else found.get()
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), note
     # SciPy transforms a float32 operand in float32, whatever the other is.
     types = [one.dtype for one in (found, *arguments) if isinstance(one, np.ndarray) and one.dtype.kind in "fc"]
@@ -74,8 +81,8 @@ def test_signatures_are_scipys(name):
 
 @pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 @pytest.mark.parametrize("name", signal.OWN[:6])
-def test_convolutions(name, planned):
-    for seed in range(200):
+def test_convolutions(name, planned, library):
+    for seed in range(count := 200 if library is np else 40):
         rng = np.random.default_rng(seed)
         rank = 2 if name.endswith("2d") else rng.integers(1, 5)
         first = pick(rng, TYPES)
@@ -86,18 +93,18 @@ def test_convolutions(name, planned):
             keywords = {"boundary": pick(rng, ("fill", "wrap", "symm")), "fillvalue": pick(rng, (0, 0, 2))}
         elif name.endswith(("fftconvolve", "oaconvolve")):
             keywords = {"axes": pick(rng, (None, None, -1, rng.permutation(rank)[:2].tolist()))}
-        assert_same(name, a, b, pick(rng, MODES), note=seed, **keywords)
-    assert len(planned) > 75
+        assert_same(name, a, b, pick(rng, MODES), note=seed, xp=library, **keywords)
+    assert len(planned) > (75 if library is np else count // 4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "int32"])
 @pytest.mark.parametrize(
     "shapes", [((60000,), (9000,)), ((300, 280), (90, 101)), ((40, 50, 60), (25, 24, 31))], ids=str
 )
-def test_large_filters_take_an_fft(shapes, dtype, planned):
+def test_large_filters_take_an_fft(shapes, dtype, planned, library):
     a, b = (random_array(np.random.default_rng(0), shape, dtype) for shape in shapes)
-    assert_same("correlate", a, b, "same")
-    assert planned == ["cpu:fft"]
+    assert_same("correlate", a, b, "same", xp=library)
+    assert planned == ["cpu:fft" if library is np else "cuda:fft"]
 
 
 def test_what_scipy_sums_directly_keeps_a_nan_local(planned):
@@ -137,8 +144,8 @@ def test_a_nan_in_the_filter_meets_no_padding(planned):
 
 
 @pytest.mark.parametrize("name", ["upfirdn", "resample_poly"])
-def test_resampling(name, planned):
-    for seed in range(100):
+def test_resampling(name, planned, library):
+    for seed in range(count := 100 if library is np else 24):
         rng = np.random.default_rng(seed)
         shape, axis = pick(rng, [([0], 0), ([0, 2], 0), ([3, 0], -1), ([2, 0, 3], 1)])
         shape[axis] = rng.integers(1500, 4000)
@@ -151,17 +158,32 @@ def test_resampling(name, planned):
             pick(rng, [*_polyphase.PADDING_MODES, "constant", "line"]),
         )
         if name == "upfirdn":
-            assert_same(name, h, x, *factors, axis, mode, note=seed)
+            assert_same(name, h, x, *factors, axis, mode, note=seed, xp=library)
         else:
             window = pick(rng, [("kaiser", 5.0), "hann", h])
-            assert_same(name, x, *factors, axis, window, pick(rng, [mode, mode, "mean", "minimum"]), note=seed)
-    assert len(planned) > 50
+            assert_same(
+                name, x, *factors, axis, window, pick(rng, [mode, mode, "mean", "minimum"]), note=seed, xp=library
+            )
+    assert len(planned) > count // 2
 
 
 def test_resampling_keeps_a_nan_as_local_as_scipy_does(planned):
     x = np.ones(5000)
     x[100] = np.nan
     assert_same("resample_poly", x, 2, 3)
+
+
+@pytest.mark.gpu
+def test_what_is_small_or_captured_is_cupys(cupy, monkeypatch):
+    a, b = cupy.ones((1000, 1000)), cupy.ones((15, 15))
+    expected = signal.convolve2d(a, b).get()
+    monkeypatch.setattr(convprim, "conv", None)
+    assert signal.convolve2d(b, b).get()[14, 14] == 225
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        found = signal.convolve2d(a, b)
+        stream.end_capture().launch(stream)
+        np.testing.assert_array_equal(found.get(), expected)
 
 
 def test_odd_calls_are_scipys():

@@ -79,7 +79,9 @@ def test_each_route_from_pytorch_gives_the_same_answer(example, expected, route,
     assert int(logits.argmax()) in example.CATS and testing.relative_error(logits, expected) <= 1e-4
 
 
-@pytest.mark.without("cpu:winograd", "cpu:rows", "cpu:fft", "cuda:filter", "cuda:depthwise")  # for none of its layers
+@pytest.mark.without(
+    "cpu:winograd", "cpu:rows", "cpu:fft", "cuda:fft", "cuda:filter", "cuda:depthwise"
+)  # for none of its layers
 def test_logits_match_pytorch(example, expected, impl, dtype, xp):
     """A specialist runs the layers that it takes, and must take some."""
     backend = impl.partition(":")[0]

@@ -1,29 +1,17 @@
 """Picks the length of `cpu:fft`'s blocks on each axis."""
 
-import bisect
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from convprim_conf.planning import Conf, Cpu, OverLimit, require
-from convprim_conf.problem import BYTES, COMPLEX, Geometry, Problem, ceil_div, round_up
+from convprim_conf.planning import Conf, Cpu, OverLimit, overlap_save
+from convprim_conf.planning.overlap_save import FAST_LENGTHS, Side
+from convprim_conf.problem import COMPLEX, Problem, ceil_div, round_up
 from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book
 from convprim_cpu.rates import rates_of
 
-MOST_CHANNELS = 4  # in and out of a group; with more, the products of spectra outweigh the transforms
 SIDE_BY_SIDE_LINES = 4  # that NumPy transforms in one vector
 TASK_POINTS = 1 << 16  # which repay a task's Python
-_FAST_LENGTHS = sorted(2**a * 3**b * 5**c for a in range(2, 46) for b in range(5) for c in range(4))
-
-
-class Side(NamedTuple):
-    """Of a block."""
-
-    length: int
-    kept: int  # of its results
-    blocks: int  # along the axis
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,14 +34,10 @@ def least_seconds(problem: Problem, cpu: Cpu) -> float:
 
 
 def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvFftConf:
-    g = problem.geometry
-    require(problem.algorithm == "auto", 'needs algorithm="auto"')
-    require(problem.pass_ == "forward" and not problem.transposed, "takes only the forward pass, not transposed")
-    require(problem.src.dtype not in BYTES, "takes no integers")
-    require(max(*g.stride, *g.dilation) == 1, "takes no stride or dilation")
-    require(max(g.x_channels, g.y_channels) <= MOST_CHANNELS, f"takes at most {MOST_CHANNELS} channels in a group")
-    axes = tuple(axis for axis in range(3) if g.reach[axis]) or (2,)
-    blocks = list(itertools.product(*(list(_sides(g, axis, axis in axes)) for axis in range(3))))
+    g, axes = problem.geometry, overlap_save.transformed_axes(problem)
+    blocks = list(
+        itertools.product(*(overlap_save.sides(g, axis, FAST_LENGTHS if axis in axes else None) for axis in range(3)))
+    )
     least = math.inf
     for room in ((cpu.threads, TASK_POINTS), (ceil_div(cpu.threads, 4), TASK_POINTS // 16), (1, 0)):
         for seconds, sides, *cut in sorted(_estimate(problem, cpu, axes, sides, *room) for sides in blocks):
@@ -62,22 +46,6 @@ def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvFftConf:
                 return conf
             least = min(least, conf.scratch.nbytes)
     raise OverLimit(int(least))
-
-
-def _sides(g: Geometry, axis: int, is_transformed: bool) -> Iterator[Side]:
-    reach, results = g.reach[axis], g.y_size[axis]
-    # In a single block, the zeros before the image also serve as those after it.
-    after = results + reach - g.pad[axis] - g.x_size[axis]
-    shared = max(0, min(g.pad[axis], after, reach, results - 1)) if g.padding_mode == "zeros" else 0
-    for count in (1, 2, 3, 4, 6, *(8 << power for power in range(42))):
-        kept = ceil_div(results, count)
-        length = kept + reach - shared * (count == 1)
-        if is_transformed:
-            length = _FAST_LENGTHS[bisect.bisect_left(_FAST_LENGTHS, length)]
-        kept = max(kept, min(results, length - reach))
-        yield Side(length, kept, ceil_div(results, kept))
-        if ceil_div(results, count) <= max(reach // 2, 8):
-            return
 
 
 def _estimate(
@@ -120,8 +88,7 @@ def _conf(
     together: int,
 ) -> ConvFftConf:
     block = tuple(side.length for side in sides)
-    halved = None if problem.wide in COMPLEX else axes[-1]
-    spectrum = tuple(length // 2 + 1 if axis == halved else length for axis, length in enumerate(block))
+    spectrum = overlap_save.spectrum_shape(problem, block, axes)
     return ConvFftConf(
         seconds=seconds,
         scratch=_book(problem, axes, block, spectrum, threads, together),

@@ -87,7 +87,7 @@ class Task {
     for_each_stretch(line_, [&](Stretch stretch, int64_t done) {
       Rows<T> rows = whole;
       rows.buffer += done * width, rows.count = stretch.length * width;
-      if (!rows.array || stretch.index < 0) return fill(rows);
+      if (!rows.array || stretch.index < 0) return fill(rows, T(stencil_.padding_value));
       rows.array += stretch.index * stride, rows.step = width > 1 ? pass_.src.value_bytes : stretch.slope * stride;
       if (width == 1 || stretch.slope == 1) return read_(rows);
       rows.count = width;
@@ -99,8 +99,7 @@ class Task {
     });
   }
 
-  void fill(const Rows<T> rows) const {
-    const T value = T(stencil_.padding_value);
+  static void fill(const Rows<T> rows, T value) {
     for (int64_t row = 0; row < rows.rows; ++row) {
       for (int64_t i = 0; i < rows.count; ++i) rows.buffer[row * rows.pitch + i] = value;
     }
@@ -123,7 +122,7 @@ class Task {
                  .rows = tile_[axis].count,
                  .count = tile_[line_].count * tiling_.width};
     if (stores_sums_ && rows.step == sizeof(T)) sum_into_array(rows);
-    tiling_.is_running ? take_means(rows) : sum_terms(rows, rows.buffer, rows.pitch);
+    tiling_.is_running ? take_means(rows) : terms_.count ? sum_terms(rows, rows.buffer, rows.pitch) : fill(rows, 0);
     write_(rows, pass_.join);
   }
 
@@ -185,7 +184,7 @@ class Task {
   void (*const read_)(const Rows<T>&) = Copier<T>::of(pass_.src.type).read;
   void (*const write_)(const Rows<T>&, Join) = Copier<T>::of(pass_.dst.type).write;
   const bool stores_sums_ =
-      !tiling_.is_running && pass_.dst.type == (kSame<T, float> ? 'f' : 'd') && !pass_.join.squares && !pass_.join.adds;
+      terms_.count && pass_.dst.type == (kSame<T, float> ? 'f' : 'd') && !pass_.join.squares && !pass_.join.adds;
   Range tile_[Tiling::kMostAxes], places_[Tiling::kMostAxes];  // without and with the halo
   bool is_first_tile_ = true;
 };

@@ -1,8 +1,7 @@
 // Copies rows between an array of any real type and a buffer of sums.
 #pragma once
 
-#include <type_traits>
-
+#include "convprim_conf/runtime/stencil_results.h"
 #include "convprim_cpu/isa/convert.h"
 
 namespace convprim::CP_ISA {
@@ -15,47 +14,6 @@ struct Rows {
   T* buffer;
   int64_t pitch, rows, count;
 };
-
-enum class Truth : uint8_t {};
-
-// What a chain's last pass does with each result, in the array's type and in this order.
-struct Join {
-  bool squares, adds, takes_root;
-};
-
-// As C casts on x86-64: truncated, and wrapped by way of the next signed type. A bool is a byte that is not zero.
-template <class To, class T>
-CP_INLINE To stored_as(T sum) {
-  if constexpr (kSame<To, Truth>) {
-    return Truth(uint8_t(int32_t(sum)) != 0);
-  } else if constexpr (kSame<To, float16>) {
-    return float16(float(sum));
-  } else if constexpr (kSame<To, uint64_t>) {
-    return sum < T(0x1p63) ? To(int64_t(sum)) : To(int64_t(sum - T(0x1p63))) ^ To(1) << 63;
-  } else if constexpr (kSame<To, uint32_t>) {
-    return To(int64_t(sum));
-  } else if constexpr (sizeof(To) < 4) {
-    return To(int32_t(sum));
-  } else {
-    return To(sum);
-  }
-}
-
-// As NumPy's multiply, add and sqrt would give it.
-template <class Value>
-CP_INLINE Value joined(Value result, Value earlier, Join join) {
-  if constexpr (kSame<Value, Truth>) {
-    return Truth(uint8_t(result) | (join.adds && uint8_t(earlier)));
-  } else {
-    using Real = std::conditional_t<sizeof(Value) <= 2 || kSame<Value, float>, float, double>;
-    using Whole = std::conditional_t<sizeof(Value) == 8, uint64_t, uint32_t>;  // which may wrap
-    using Wide = std::conditional_t<std::is_integral_v<Value>, Whole, Real>;
-    if (join.squares) result = Value(Wide(result) * Wide(result));
-    if (join.adds) result = Value(Wide(earlier) + Wide(result));
-    if (!join.takes_root) return result;
-    return stored_as<Value>(kSame<Real, float> ? __builtin_sqrtf(Real(result)) : Real(__builtin_sqrt(Real(result))));
-  }
-}
 
 // Calls body(value, cell) for each pair.
 template <class Value, class T, class Body>

@@ -35,7 +35,7 @@ OWN = (
 __getattr__ = passing_through("ndimage", OWN)
 
 _MEANINGS = {
-    "input": "A NumPy or Dask array, or a CuPy array of 1 to 3 dimensions.",
+    "input": "A NumPy, CuPy or Dask array.",
     "weights": "The filter: an array with one dimension for each filtered axis.",
     "axis": "The axis to filter.",
     "axes": "The axes to filter; by default all.",

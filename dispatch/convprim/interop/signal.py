@@ -16,7 +16,7 @@ import scipy.signal
 from convprim.interop._docstrings import documented
 from convprim.interop.scipy import _polyphase as polyphase
 from convprim.interop.scipy import _products as products
-from convprim.interop.scipy._arrays import library_of
+from convprim.interop.scipy._arrays import device_of, library_of, on_device_of
 from convprim.interop.scipy._errors import warn
 from convprim.interop.scipy._patching import passing_through
 
@@ -45,7 +45,7 @@ _MEANINGS = {
 
 
 def _or_scipy(call: str, result: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Where the function gives None, its namesake runs. So does CuPy's, for CuPy arrays."""
+    """Where the function gives None, its namesake runs: CuPy's for CuPy arrays, and else SciPy's."""
 
     def wrap(ours: Callable[..., Any]) -> Callable[..., Any]:
         theirs = getattr(scipy.signal, ours.__name__)
@@ -54,10 +54,16 @@ def _or_scipy(call: str, result: str) -> Callable[[Callable[..., Any]], Callable
         def either(*arguments: Any, **keywords: Any) -> Any:
             if len(arguments) > 1 and products.is_tiny(arguments[0], arguments[1]):
                 return theirs(*arguments, **keywords)
-            if any(library_of(one) is not np for one in (*arguments, *keywords.values())):
-                return getattr(importlib.import_module("cupyx.scipy.signal"), ours.__name__)(*arguments, **keywords)
-            found = ours(*arguments, **keywords)
-            return theirs(*arguments, **keywords) if found is None else found
+            on_gpu = [one for one in (*arguments, *keywords.values()) if library_of(one) is not np]
+            if not on_gpu:
+                found = ours(*arguments, **keywords)
+                return theirs(*arguments, **keywords) if found is None else found
+            # Ours may compile, or read a value back, which a graph can't capture.
+            with on_device_of(on_gpu[0]):
+                is_capturing = library_of(on_gpu[0]).cuda.get_current_stream().is_capturing()
+                if not is_capturing and (found := ours(*arguments, **keywords)) is not None:
+                    return found
+            return getattr(importlib.import_module("cupyx.scipy.signal"), ours.__name__)(*arguments, **keywords)
 
         return either
 
@@ -75,7 +81,7 @@ def correlate(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> A
     """Cross-correlates two arrays. `in2` is conjugated."""
     if not (pair := products.operands(in1, in2)) or (method == "direct" and pair[0].dtype != pair[1].dtype):
         return None  # SciPy's direct sums take their type from one of the two
-    return _convolve(pair[0], np.flip(pair[1]).conj(), mode, method)
+    return _convolve(pair[0], _reversed(pair[1]), mode, method)
 
 
 @_or_scipy("signal.fftconvolve([1, 2, 3], [1, 10]).round()", "array([ 1., 12., 23., 30.])")
@@ -105,7 +111,7 @@ def correlate2d(in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", 
 @_or_scipy("signal.upfirdn([1, 1], [1, 2, 3], up=2)", "array([1., 1., 2., 2., 3., 3.])")
 def upfirdn(h: Any, x: Any, up: int = 1, down: int = 1, axis: int = -1, mode: str = "constant", cval: float = 0) -> Any:
     """Puts `up` - 1 zeros after each sample, convolves with `h`, and keeps every `down`th result."""
-    h, x = np.asarray(h), np.asarray(x)
+    h, x = products.as_array(h), products.as_array(x)
     if not _can_resample(h, x, up, down, axis, mode, cval):
         return None
     count = ((x.shape[axis] - 1) * int(up) + len(h) - 1) // int(down) + 1
@@ -124,9 +130,12 @@ def resample_poly(
     cval: float | None = None,
 ) -> Any:
     """Changes a signal's rate by `up` / `down`, through a low-pass filter that delays nothing."""
-    x, background = np.asarray(x), _BACKGROUNDS.get(padtype) if isinstance(padtype, str) else None
-    mode, is_given = "constant" if background else padtype, isinstance(window, list | np.ndarray)
-    h = np.asarray(window if is_given else [1.0])
+    x, background = products.as_array(x), _BACKGROUNDS.get(padtype) if isinstance(padtype, str) else None
+    mode, is_given = (
+        "constant" if background else padtype,
+        isinstance(window, list | np.ndarray | library_of(x).ndarray),
+    )
+    h = products.as_array(window if is_given else [1.0])
     if not _can_resample(h, x, up, down, axis, mode, cval or 0) or (cval is not None and padtype != "constant"):
         return None
     up, down = (int(factor) // math.gcd(up, down) for factor in (up, down))
@@ -146,15 +155,20 @@ def resample_poly(
     return result
 
 
+def _reversed(array: Any) -> Any:
+    flipped = array[(slice(None, None, -1),) * array.ndim]
+    return flipped.conj() if array.dtype.kind == "c" else flipped
+
+
 def _convolve(a: Any, b: Any, mode: Any, method: Any) -> Any:
     kept = products.window(a, b, mode, tuple(range(a.ndim)))
-    if not kept or method not in ("auto", "fft", "direct") or products.is_small(a, b, kept):
+    if not kept or method not in ("auto", "fft", "direct") or products.is_small(a, b, kept, method == "fft"):
         return None
-    dtype = np.result_type(a, b)
+    dtype = np.result_type(a.dtype, b.dtype)
     if method == "auto" and products.has_many_taps(a, b):
         method = scipy.signal.choose_conv_method(*(np.broadcast_to(0.0, one.shape) for one in (a, b)), mode)
     result = products.convolved(a, b, kept, dtype, permits_fft=method == "fft")
-    if method == "fft" and result is not None and not np.isfinite(result).all():
+    if method == "fft" and isinstance(result, np.ndarray) and not np.isfinite(result).all():
         warn("Use of fft convolution may spread a NaN or Inf; method='direct' keeps it local", RuntimeWarning)
     return result
 
@@ -167,7 +181,7 @@ def _convolve_floats(a: Any, b: Any, mode: Any, axes: Any) -> Any:
     # As in SciPy, an axis where either has one element only broadcasts.
     summed = tuple(axis for axis in named if min(a.shape[axis], b.shape[axis]) > 1)
     kept = products.window(a, b, mode, summed)
-    if not summed or not kept or products.is_small(a, b, kept):
+    if not summed or not kept or products.is_small(a, b, kept, True):
         return None
     dtype = np.result_type(np.float32, *(one.dtype if one.dtype.kind in "fc" else np.float64 for one in (a, b)))
     return products.convolved(a, b, kept, dtype, permits_fft=True)
@@ -175,13 +189,13 @@ def _convolve_floats(a: Any, b: Any, mode: Any, axes: Any) -> Any:
 
 def _convolve_images(a: Any, b: Any, mode: Any, boundary: Any, fill: Any, correlates: bool) -> Any:
     kept, padding_mode = products.window(a, b, mode, (0, 1)), _BOUNDARIES.get(str(boundary))
-    dtype = np.result_type(a, b)
+    dtype = np.result_type(a.dtype, b.dtype)
     if a.ndim != 2 or not kept or not padding_mode or products.is_small(a, b, kept) or dtype == np.float16:
         return None
     if correlates and mode == "valid" and b.size > a.size and dtype.kind == "c":
         return None  # where SciPy gives the conjugate
     if correlates:
-        b = np.flip(b).conj()
+        b = _reversed(b)
         kept = (
             [range(k // 2, k // 2 + len(span)) for k, span in zip(b.shape, kept, strict=True)]
             if mode == "same"
@@ -192,7 +206,7 @@ def _convolve_images(a: Any, b: Any, mode: Any, boundary: Any, fill: Any, correl
     elif not isinstance(fill, numbers.Real) or (fill and dtype.kind not in "fc"):
         return None
     elif fill and boundary == "fill":
-        a = np.pad(a.astype(dtype), [(k - 1, k - 1) for k in b.shape], constant_values=float(fill))
+        a = library_of(a).pad(a.astype(dtype), [(k - 1, k - 1) for k in b.shape], constant_values=float(fill))
         kept = [range(span.start + k - 1, span.stop + k - 1) for k, span in zip(b.shape, kept, strict=True)]
     return products.convolved(a, b, kept, dtype, permits_fft=False, padding_mode=padding_mode)
 
@@ -205,5 +219,7 @@ def _can_resample(h: Any, x: Any, up: Any, down: Any, axis: Any, mode: Any, cval
         has_mode
         and h.ndim == 1
         and -x.ndim <= axis < x.ndim
-        and bool(products.operands(h, np.empty(min(x.size, 1), x.dtype)))
+        and products.holds_numbers(h)
+        and products.holds_numbers(x)
+        and device_of(h) in ("cpu", device_of(x))
     )

@@ -31,10 +31,17 @@ def load_kernels(
 
 class CudaKernel(NativeKernel):
     def __init__(
-        self, problem: Problem, conf: CudaConf, device: CudaDevice, folder: str, own: Any, kernels: dict[str, Any]
+        self,
+        problem: Problem,
+        conf: CudaConf,
+        device: CudaDevice,
+        folder: str,
+        own: Any,
+        kernels: dict[str, Any],
+        *held: object,
     ) -> None:
-        """`own` is the C struct that the folder's launcher reads, and `kernels` come from `load_kernels`."""
-        self._own = own
+        """`own` is the C struct that the folder's launcher reads, and may point to `held`. See `load_kernels`."""
+        self._own = own, held
         bias = None if conf.bias_parts is None else bias_gradient.struct(problem, conf, device)
         fields = kernels | {"launcher": find(f"cp_cuda_{folder}"), "own": own, "bias": bias}
         fields |= {"context": device.context, "reorder": device.reorder_kernels[0]}

@@ -23,7 +23,7 @@ def library_of(array: Any) -> Any:
 
 
 def is_plain(array: Any) -> bool:
-    return type(array) is np.ndarray and array.dtype.char in _TYPE_LETTERS
+    return (type(array) is np.ndarray or library_of(array) is not np) and array.dtype.char in _TYPE_LETTERS
 
 
 def is_lazy(array: Any) -> bool:
@@ -55,6 +55,7 @@ def as_weights(value: Any, image: Any) -> Any:
         weights = weights.copy()
     else:
         _check_device("weights", weights, image)
+        weights = weights if weights.dtype.char in _TYPE_LETTERS else weights.astype(float)
     if weights.dtype.kind == "O" and all(isinstance(one, numbers.Number) for one in weights.flat):
         return weights.astype(complex if any(map(np.iscomplexobj, weights.flat)) else float)
     if weights.dtype.kind not in "biufc" and not np.can_cast(weights.dtype, np.clongdouble):
@@ -125,10 +126,10 @@ def _check_output_type(dtype: np.dtype[Any], is_complex: bool) -> None:
 
 
 def _check_device(name: str, array: Any, image: Any) -> None:
-    own, wanted = _device_of(array), _device_of(image)
+    own, wanted = device_of(array), device_of(image)
     if own != wanted:
         raise ArgumentError(f"{name} is on {own} but input is on {wanted}; move one of them")
 
 
-def _device_of(array: Any) -> str:
+def device_of(array: Any) -> str:
     return "cpu" if library_of(array) is np else f"cuda:{array.data.device_id}"

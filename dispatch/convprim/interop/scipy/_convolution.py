@@ -1,7 +1,6 @@
-"""Runs passes as single-channel convolutions: on a GPU, and on the CPU for dense float32 sums or an FFT."""
+"""Runs a pass as a single-channel convolution, for dense float32 sums or an FFT."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,6 @@ from convprim.interop.scipy._arrays import library_of
 from convprim.interop.scipy._borders import Border, Padding, extended
 from convprim.interop.scipy._casts import store
 from convprim.interop.scipy._passes import Pass
-from convprim.interop.scipy._truncation import redo_near_steps
 
 MAX_DIMENSIONS, LEAST_FFT_TAPS = 3, 100
 FFT_ERROR = 2**-46  # at most, over the largest sum that could arise
@@ -31,36 +29,22 @@ class Window(NamedTuple):
         reaches = dict(zip(step.axes, step.padding, strict=True))
         padding = tuple(reaches.get(axis, (0, 0)) for axis in range(ndim))
         taps = tuple(before + 1 + after for before, after in padding)
-        weights = np.ones(taps) if step.kind == "mean" else step.weights.reshape(taps)
-        return cls(weights, padding, step.flip, "auto" if step.permits_fft else "direct")
+        return cls(step.weights.reshape(taps), padding, step.flip, "auto" if step.permits_fft else "direct")
 
 
-def apply(image: Any, chain: Sequence[Pass], output: Any, precision: str) -> None:
-    """Only the last pass writes `output`."""
-    if not 1 <= image.ndim <= MAX_DIMENSIONS:
-        raise convprim.UnsupportedError(f"input has shape {image.shape}, but on a GPU it needs 1 to 3 dimensions")
-    xp = library_of(image)
-    between = np.uint8 if output.dtype.kind == "b" else output.dtype  # SciPy keeps a bool's whole byte
-    for number, step in enumerate(chain, 1):
-        result = output if number == len(chain) else xp.empty(image.shape, between)
-        dtype = _SINGLE if precision == "single" and fits_single(image, step, result) else _DOUBLE
-        sums, window = result if result.dtype == dtype else xp.empty(image.shape, dtype), Window.of(step, image.ndim)
-        _sum_windows(image, window, step.border, sums)
-        if step.kind == "mean":
-            sums /= window.weights.size
-        elif step.kind == "gaussian" and result.dtype.kind != "f":
-            redo_near_steps(image, step, sums)
-        elif step.permits_fft and result.dtype.kind != "f":
-            sums = _whole_where_near(sums, image, step)
-        if sums is not result:
-            store(sums, result)
-        image = result
+def apply(image: Any, step: Pass, output: Any, precision: str) -> None:
+    dtype = _SINGLE if precision == "single" else _DOUBLE
+    sums = output if output.dtype == dtype else library_of(image).empty(image.shape, dtype)
+    _sum_windows(image, Window.of(step, image.ndim), step.border, sums)
+    if sums is not output:
+        store(sums if output.dtype.kind == "f" else _whole_where_near(sums, image, step), output)
 
 
 def _whole_where_near(sums: Any, image: Any, step: Pass) -> Any:
     """Or else truncation would take 1 from a whole number that an FFT has left just below itself."""
     xp, cval = library_of(sums), abs(step.border.value) * (step.border.mode == "constant")
-    largest = max(-float(image.min()), float(image.max()), cval) * float(abs(step.weights.astype(_DOUBLE)).sum())
+    largest = xp.maximum(xp.maximum(-image.min().astype(_DOUBLE), image.max().astype(_DOUBLE)), cval)
+    largest = largest * abs(step.weights.astype(_DOUBLE)).sum()
     whole = xp.rint(sums)
     return xp.where(abs(sums - whole) <= FFT_ERROR * largest, whole, sums)
 

@@ -1,4 +1,4 @@
-"""Runs a filter: as stencils on the CPU, and as convolutions on a GPU."""
+"""Runs a filter: as stencils, or as a convolution where that is permitted and quicker."""
 
 from typing import Any
 
@@ -14,9 +14,9 @@ LEAST_DENSE_TAPS, LEAST_DENSE_PRODUCTS = 36, 10**7
 
 def apply(image: Any, plan: Filter, output: Any, precision: str) -> None:
     """`output` may share memory with the image or the weights."""
-    if image.dtype.kind == "c" and _takes_stencils(image) and plan.treats_parts_alike:
+    if image.dtype.kind == "c" and plan.treats_parts_alike:
         image, output = (one[..., None].view(one.real.dtype) for one in (image, output))
-    if precision == "single" and _takes_stencils(image) and output.dtype.kind != "c":
+    if precision == "single" and output.dtype.kind != "c":
         precision = "single" if all(convolution.fits_single(image, step, output) for step in plan.passes) else "double"
     if stencils := stencils_for(image, plan, output.dtype, precision):
         stencils(image, output)
@@ -26,15 +26,13 @@ def apply(image: Any, plan: Filter, output: Any, precision: str) -> None:
         output[...] = image
     elif output.dtype.kind == "c":
         _apply_complex(image, plan, output, precision)
-    elif _suits_convolution(image, plan.passes[0], precision):
-        convolution.apply(image, plan.passes, output, precision)
     else:
-        output[...] = 0  # as every weight is
+        convolution.apply(image, plan.passes[0], output, precision)
 
 
 def stencils_for(image: Any, plan: Filter, dtype: np.dtype[Any], precision: str) -> StencilFilter | None:
     # NumPy is to warn of the root of a square that has wrapped.
-    if not plan.passes or dtype.kind == "c" or (plan.is_magnitude and dtype.kind == "i"):
+    if not plan.passes or dtype.kind == "c" or (plan.is_magnitude and dtype.kind == "i" and library_of(image) is np):
         return None
     return None if _suits_convolution(image, plan.passes[0], precision) else plan.stencils.get(precision)
 
@@ -57,7 +55,7 @@ def _join_chains(image: Any, plan: Filter, output: Any, precision: str) -> None:
 
 def _suits_convolution(image: Any, step: Pass, precision: str) -> bool:
     is_dense = precision == "single" and _suits_dense_kernels(image, step)
-    return is_dense or not _takes_stencils(image) or (step.permits_fft and _suits_fft(image, step))
+    return is_dense or (step.permits_fft and _suits_fft(image, step))
 
 
 def _suits_fft(image: Any, step: Pass) -> bool:
@@ -72,10 +70,6 @@ def _suits_dense_kernels(image: Any, step: Pass) -> bool:
     return bool(
         has_rows and step.weights.size >= LEAST_DENSE_TAPS and image.size * step.weights.size >= LEAST_DENSE_PRODUCTS
     )
-
-
-def _takes_stencils(image: Any) -> bool:
-    return isinstance(image, np.ndarray)
 
 
 def _apply_complex(image: Any, plan: Filter, output: Any, precision: str) -> None:

@@ -46,7 +46,7 @@ def _pass(axis: int, sigma: Any, order: Any, mode: Any, cval: complex, truncate:
     # SciPy squares a narrow sigma in its own type, which shows in a float64 result.
     own = sigma if type(sigma) in (np.float16, np.float32, np.ndarray) else float(sigma)
     weights = _weights(own * own, order, radius)
-    return Pass("gaussian", weights, (axis,), ((radius, radius),), Border(arguments.mode(mode), cval))
+    return Pass("line", weights, (axis,), ((radius, radius),), Border(arguments.mode(mode), cval))
 
 
 def derivatives(

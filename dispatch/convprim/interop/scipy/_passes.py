@@ -7,21 +7,19 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from convprim import Stencil, StencilFilter
+from convprim.interop.scipy._arrays import device_of, library_of
 from convprim.interop.scipy._borders import Border, Padding
 
 MOST_REMEMBERED_FILTERS, MOST_REMEMBERED_TAPS = 256, 4096
+MOST_HELD_BYTES = 1 << 16  # of a GPU's memory, by a remembered filter
 _SCALARS = {str, float, int, complex, type(None), np.float64, np.float32, np.int64, np.int32}
-# SciPy takes a weight or a difference of weights up to this for zero. We do too, unless that is most of the filter.
-_NEGLIGIBLE = float(np.finfo(np.float64).eps)
-_TINY_FILTER = _NEGLIGIBLE**0.5
 
 
 class Pass(NamedTuple):
     # SciPy adds the terms of a "window" in another order than those of a "line". A "mean" has no weights.
-    kind: Literal["window", "line", "gaussian", "mean"]
+    kind: Literal["window", "line", "mean"]
     weights: Any  # with an axis for each of `axes`, on the image's device or the host
     axes: tuple[int, ...]  # ascending
     padding: Padding  # for each of `axes`
@@ -70,12 +68,11 @@ class Filter:
 
     @functools.cached_property
     def stencils(self) -> dict[str, StencilFilter]:
-        """By precision. There are none if the weights are complex, or a chain has no passes, or a pass no terms."""
+        """By precision. There are none if the weights are complex, or a chain has no passes."""
         if self.is_complex or not self.chains or not all(self.chains):
             return {}
-        chains: list[list[Any]] = [[_stencil(step) for step in chain] for chain in self.chains]
-        precisions = ("double", "single") if all(map(all, chains)) else ()
-        return {one: StencilFilter(*chains, magnitude=self.is_magnitude, precision=one) for one in precisions}
+        chains = [[_stencil(step) for step in chain] for chain in self.chains]
+        return {one: StencilFilter(*chains, magnitude=self.is_magnitude, precision=one) for one in ("double", "single")}
 
 
 _filters: dict[Any, Filter] = {}
@@ -84,14 +81,17 @@ _filters: dict[Any, Filter] = {}
 def remembered(plan: Callable[..., Filter], image: Any, settings: tuple[Any, ...]) -> Filter:
     """`plan(image, *settings)`, which would take longer than filtering a small image."""
     try:
-        key = plan, image.ndim, image.dtype, _key(settings)
+        key = plan, image.ndim, image.dtype, type(image) is np.ndarray or device_of(image), _key(settings)
     except TypeError:
         return plan(image, *settings)
     if (found := _filters.get(key)) is None:
         found = plan(image, *settings)
         if len(_filters) >= MOST_REMEMBERED_FILTERS:
             _filters.clear()
-        if sum(np.size(step.weights) for step in found.passes) <= MOST_REMEMBERED_TAPS:
+        # An array on a GPU is known by its address. That suits only weights, which are kept and read at each call.
+        weights = [step.weights for step in found.passes]
+        is_current = all(library_of(one) is np or any(one is own for own in weights) for one in settings)
+        if is_current and sum(map(np.size, weights)) <= MOST_REMEMBERED_TAPS:
             _filters[key] = found
     return found
 
@@ -101,34 +101,17 @@ def _key(value: Any) -> Any:
         return *map(type, value), *[one if type(one) in _SCALARS else _key(one) for one in value]
     if kind is np.ndarray and value.size <= MOST_REMEMBERED_TAPS and value.dtype.kind != "O":
         return value.dtype, value.shape, value.tobytes()
+    if library_of(value) is not np and value.ndim and value.data.mem.size <= MOST_HELD_BYTES:
+        return value.dtype, value.shape, value.strides, value.data.ptr
     raise TypeError
 
 
-def _stencil(step: Pass) -> Stencil | None:
+def _stencil(step: Pass) -> Stencil:
     kind, weights, axes, padding, border, flip, _ = step
     is_constant = border.mode == "constant"
     beyond: Any = {"padding_value": border.value.real} if is_constant else {"padding_mode": border.mode}
     if kind == "mean":
         return Stencil.mean(axes[0], *padding[0], **beyond)
-    weights = np.asarray(weights, np.float64).ravel()[:: -1 if flip else 1]
-    tolerance = 0 if np.abs(weights).max() < _TINY_FILTER else _NEGLIGIBLE
-    if kind == "window":
-        kept = np.abs(weights) > tolerance
-        taps = np.argwhere(kept.reshape([before + 1 + after for before, after in padding]))
-        offsets = taps - np.array([before for before, _ in padding], int)
-        return Stencil(axes, offsets, weights[kept], **beyond) if len(taps) else None
-    mirror = symmetry(weights, tolerance)
-    first = len(weights) // 2 if mirror else len(weights) - 1
-    order = np.arange(-1, first)
-    order[0] = first
-    return Stencil(axes, order[:, None] - padding[0][0], weights[order], mirror=mirror, **beyond)
-
-
-def symmetry(weights: NDArray[np.float64], tolerance: float = 0) -> int:
-    """1 or -1 if the weights on one side of the centre are that times the other's, and else 0."""
-    half = len(weights) // 2
-    with np.errstate(invalid="ignore", over="ignore"):
-        for sign in (1, -1) if len(weights) % 2 else ():
-            if not (np.abs(weights[:half] - sign * weights[:half:-1]) > tolerance).any():
-                return sign
-    return 0
+    if kind == "line":
+        return Stencil.line(axes[0], weights, padding[0][0], flip=flip, **beyond)
+    return Stencil.window(axes, weights, [before for before, _ in padding], flip=flip, **beyond)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from convprim.interop.scipy._arrays import library_of
 from convprim.interop.scipy._products import LEAST_PRODUCTS, Array, filtered
 
 PADDING_MODES = {"constant": "zeros", "symmetric": "symmetric", "reflect": "reflect", "edge": "edge", "wrap": "wrap"}
@@ -32,13 +33,15 @@ def resampler(
 
     def resample(h: Array, x: Array) -> Array | None:
         places = np.arange(channels)[:, None] * down + delay - np.arange(first, last + 1) * up
-        phases, lines = np.pad(h, 1).take(places + 1, mode="clip"), np.moveaxis(x, axis, -1)
+        xp, own = library_of(x), library_of(h)
+        phases = xp.asarray(own.pad(h, 1)[own.asarray(np.clip(places + 1, 0, length + 1))])
+        lines = xp.moveaxis(x, axis, -1)
         dtype = np.result_type(h.dtype, x.dtype, np.float32)
         sums = filtered(
             lines.reshape(-1, size), phases, dtype, stride=stride, padding=[padding], padding_mode=PADDING_MODES[mode]
         )
         result = sums.reshape(*lines.shape[:-1], -1)[..., :count]
         # The zeros among the weights carry a NaN or Inf farther than SciPy does.
-        return np.ascontiguousarray(np.moveaxis(result, -1, axis)) if np.isfinite(result).all() else None
+        return xp.ascontiguousarray(xp.moveaxis(result, -1, axis)) if xp.isfinite(result).all() else None
 
     return resample

@@ -1,17 +1,18 @@
-"""scipy.signal's convolutions as windows of the full result. Each function gives None where SciPy is to run."""
+"""scipy.signal's convolutions as windows of the full result. A function gives None where SciPy or CuPy is to run."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 import convprim
+from convprim.interop.scipy._arrays import device_of, library_of
 from convprim.interop.scipy._convolution import LEAST_FFT_TAPS, MAX_DIMENSIONS, SHORT_ROW
 
-Array = NDArray[Any]
+Array: TypeAlias = Any  # NumPy's or CuPy's
 # Below these, SciPy is done before a descriptor is planned: for lines, which NumPy sums quickly, and for the rest.
 LEAST_LINE_PRODUCTS, LEAST_PRODUCTS = 2 * 10**6, 10**5
+LEAST_GPU_PRODUCTS = 10**8  # the same for CuPy's direct sums
 # Ours gains on SciPy's FFT by direct sums of few real taps, or else by blocks, which need this long a full result.
 MOST_QUICK_TAPS, LEAST_LINE_FFT_POINTS, LEAST_FFT_POINTS = 400, 10**5, 3 * 10**5
 LEAST_LINE_FILTERS = 4  # the same, in lengths of the filter
@@ -23,9 +24,20 @@ MOST_FFT_BLOCK_BYTES = 40 << 20  # six of them fit the default scratch
 
 
 def operands(in1: Any, in2: Any) -> tuple[Array, Array] | None:
-    a, b = np.asarray(in1), np.asarray(in2)
-    are_numbers = all(one.size and one.dtype.char in "?bBhHiIlLqQefdFD" for one in (a, b))
-    return (a, b) if are_numbers and a.ndim == b.ndim > 0 else None
+    a, b = as_array(in1), as_array(in2)
+    return (
+        (a, b)
+        if holds_numbers(a) and holds_numbers(b) and a.ndim == b.ndim > 0 and device_of(a) == device_of(b)
+        else None
+    )
+
+
+def as_array(value: Any) -> Array:
+    return np.asarray(value) if library_of(value) is np else value
+
+
+def holds_numbers(array: Array) -> bool:
+    return bool(array.size) and array.dtype.char in "?bBhHiIlLqQefdFD"
 
 
 def window(a: Array, b: Array, mode: Any, axes: tuple[int, ...]) -> list[range] | None:
@@ -46,8 +58,10 @@ def is_tiny(a: Any, b: Any) -> bool:
     return type(a) is type(b) is np.ndarray and a.size * b.size < LEAST_PRODUCTS
 
 
-def is_small(a: Array, b: Array, kept: list[range]) -> bool:
+def is_small(a: Array, b: Array, kept: list[range], faces_fft: bool = False) -> bool:
     products = math.prod(map(len, kept)) * min(a.size, b.size)
+    if library_of(a) is not np:
+        return bool(products < (LEAST_PRODUCTS if faces_fft else LEAST_GPU_PRODUCTS))
     return products < (LEAST_LINE_PRODUCTS if a.ndim == 1 else LEAST_PRODUCTS)
 
 
@@ -70,36 +84,43 @@ def convolved(
     padding = [(k - 1 - span.start, span.stop - n) for n, k, span in zip(a.shape, b.shape, kept, strict=True)]
     if dtype.kind == "b" or a.ndim - len(_idle_axes(b, padding)) > MAX_DIMENSIONS:
         return None
-    if permits_fft and has_many_taps(a, b) and _is_one_transform(a, b):
+    xp = library_of(a)
+    if xp is np and permits_fft and has_many_taps(a, b) and _is_one_transform(a, b):
         return None
     wide = np.promote_types(np.float64 if dtype.kind in "iu" else dtype, np.float32)
     fits_fft = math.prod(2 * taps - 1 for taps in b.shape) * wide.itemsize <= MOST_FFT_BLOCK_BYTES
     if dtype.kind in "iu":
-        largest = max(int(a.max()), -int(a.min())) * np.abs(b.astype(np.float64)).sum()
+        largest = _largest(a) * b.size * _largest(b)
+        if largest >= MOST_FFT_INTEGER:  # the types alone don't settle it, and on a GPU this synchronises
+            largest = max(int(a.max()), -int(a.min())) * float(abs(b.astype(np.float64)).sum())
         if largest >= MOST_EXACT_INTEGER:
             return None
         fits_fft &= largest < MOST_FFT_INTEGER
-    # A NaN in the filter would meet the padding's zeros.
-    if (permits_fft and not fits_fft and b.size > MOST_DIRECT_TAPS) or not np.isfinite(b).all():
+    # A NaN in the filter would meet the padding's zeros, as it does in CuPy.
+    if (permits_fft and not fits_fft and b.size > MOST_DIRECT_TAPS) or (xp is np and not np.isfinite(b).all()):
         return None
     permits_fft = fits_fft and (permits_fft or dtype.kind in "iu")
     algorithm = "auto" if permits_fft and b.size >= LEAST_FFT_TAPS else "direct"
     sums = _conv(a, b, wide, padding, padding_mode=padding_mode, algorithm=algorithm, flip=True)
-    return (np.rint(sums, out=sums).astype(np.int64) if dtype.kind in "iu" else sums).astype(dtype, copy=False)
+    return (xp.rint(sums, out=sums).astype(np.int64) if dtype.kind in "iu" else sums).astype(dtype, copy=False)
+
+
+def _largest(array: Array) -> float:
+    return float(256**array.itemsize)
 
 
 def filtered(images: Array, filters: Array, dtype: np.dtype[Any], algorithm: str = "direct", **options: Any) -> Array:
     """Each of the images by each of the filters, which make the last axis of the result."""
     as_pairs = dtype.kind == "c" and algorithm == "direct"  # since only real numbers have tuned kernels
-    real = np.finfo(dtype).dtype
+    xp, real = library_of(images), np.finfo(dtype).dtype
     src = images.astype(real if as_pairs and images.dtype.kind != "c" else dtype, order="C", copy=False)[..., None]
     weights = filters.astype(dtype, copy=False)[:, None]
     if as_pairs:
         if src.dtype.kind == "c":
             with np.errstate(invalid="ignore"):
-                src, weights = src.view(real), np.concatenate([weights, weights * 1j], 1)
-        weights = np.stack([weights.real, weights.imag], 1).reshape(-1, *weights.shape[1:])
-    return np.asarray(convprim.conv(src, weights, layout="NXC", algorithm=algorithm, **options).view(dtype))
+                src, weights = src.view(real), xp.concatenate([weights, weights * 1j], 1)
+        weights = xp.stack([weights.real, weights.imag], 1).reshape(-1, *weights.shape[1:])
+    return convprim.conv(src, weights, layout="NXC", algorithm=algorithm, **options).view(dtype)
 
 
 def _idle_axes(weights: Array, padding: list[tuple[int, int]]) -> list[int]:
@@ -117,4 +138,5 @@ def _conv(image: Array, weights: Array, dtype: np.dtype[Any], padding: list[tupl
     batch, count = image.shape[: len(idle)], len(idle)
     image, weights = (one.reshape(-1, *one.shape[count:]) for one in (image, weights))
     sums = filtered(image, weights, dtype, padding=[padding[axis] for axis in spatial], **options)
-    return np.ascontiguousarray(sums.reshape(*batch, *sums.shape[1:-1]).transpose(np.argsort([*idle, *spatial])))
+    order = sorted(range(len(idle + spatial)), key=(idle + spatial).__getitem__)
+    return library_of(sums).ascontiguousarray(sums.reshape(*batch, *sums.shape[1:-1]).transpose(order))

@@ -1,0 +1,86 @@
+// Launches a filter's passes.
+#include <algorithm>
+#include <cstdlib>
+
+#include "convprim_gpu/runtime/guards.h"
+#include "convprim_gpu/runtime/launch.h"
+#include "convprim_gpu/stencil/params.h"
+
+using namespace convprim;
+
+namespace {
+
+constexpr int kWarps = kStencilThreads / 32;
+constexpr int64_t kLeastAcross = 128;  // shorter rows would leave many of a warp's lanes idle
+
+// The fastest in src comes first, and unfiltered ones that nest on both sides are joined. The counts are not set.
+int list_axes(const StencilPass& pass, int rank, const int64_t* shape, const cp_strided& src, const cp_strided& dst,
+              ThreadAxis* axes) {
+  int count = 0, kept = 0;
+  for (int i = 0; i < rank; ++i) {
+    const int* const end = pass.column_axes + pass.column_count;
+    const int* const found = std::find(pass.column_axes, end, i);
+    if (shape[i] == 1) continue;
+    axes[count] = {{}, src.strides[i], dst.strides[i], found == end ? -1 : int(found - pass.column_axes)};
+    axes[count++].count.divisor = shape[i];
+  }
+  const auto pace = [](const ThreadAxis& axis) { return std::abs(axis.src_stride ? axis.src_stride : axis.dst_stride); };
+  std::sort(axes, axes + count, [&](const ThreadAxis& a, const ThreadAxis& b) { return pace(a) < pace(b); });
+  for (int i = 0; i < count; ++i) {
+    ThreadAxis* const inner = kept && axes[kept - 1].column < 0 && axes[i].column < 0 ? &axes[kept - 1] : nullptr;
+    if (inner && axes[i].src_stride == inner->src_stride * inner->count.divisor &&
+        axes[i].dst_stride == inner->dst_stride * inner->count.divisor) {
+      inner->count.divisor *= axes[i].count.divisor;
+    } else {
+      axes[kept++] = axes[i];
+    }
+  }
+  return kept;
+}
+
+void launch_sums(const StencilPass& pass, int rank, const int64_t* shape, const cp_strided& src, const cp_strided& dst,
+                 const char* table, cp_stream stream) {
+  StencilParams p = pass.params;
+  p.terms = reinterpret_cast<const TermList*>(table + pass.terms_offset), p.weights = table + pass.weights_offset;
+  p.src = reinterpret_cast<const char*>(src.address), p.dst = reinterpret_cast<char*>(dst.address);
+  p.columns[0] = {1, 0};  // for a stencil that reaches nowhere
+  for (int column = 0; column < pass.column_count; ++column) {
+    const int axis = pass.column_axes[column];
+    p.columns[column] = {shape[axis], shape[axis] > 1 ? src.strides[axis] : 0}, p.run_stride = dst.strides[axis];
+  }
+  p.rank = list_axes(pass, rank, shape, src, dst, p.axes), p.runs = 1;
+  for (ThreadAxis* axis = p.axes; axis < p.axes + p.rank; ++axis) {
+    if (axis->column >= 0) {
+      axis->src_stride = 0;  // the kernel adds a column's share for each term
+      if (!p.across && p.runs >= kLeastAcross) p.across = p.runs;
+    }
+    const bool has_runs = axis->column >= 0 && axis->column == pass.column_count - 1;
+    axis->count = divisor(ceil_div(axis->count.divisor, has_runs ? pass.run : 1));
+    p.runs *= axis->count.divisor;
+  }
+  if (p.runs < p.across * kWarps / 2) p.across = 0;
+  p.strips = divisor(ceil_div(p.across, 32));
+  const int64_t blocks =
+      p.across ? p.strips.divisor * ceil_div(p.runs / p.across, kWarps) : ceil_div(p.runs, kStencilThreads);
+  launch(pass.sums, blocks, kStencilThreads, 0, stream, p);
+}
+
+}  // namespace
+
+cp_status cp_cuda_stencils(void* context, const void* list, int count, int rank, const int64_t* shape,
+                           const cp_strided* arrays, void* memory, cp_stream stream) {
+  const StencilPass* const passes = static_cast<const StencilPass*>(list);
+  char* const table = static_cast<char*>(memory);
+  return guarded(context, [&] {
+    // All weights are read first, since dst may overlap them.
+    for (const StencilPass* pass = passes; pass < passes + count; ++pass) {
+      if (!pass->order) continue;
+      OrderParams p = pass->order_params;
+      p.given = reinterpret_cast<const void*>(arrays[pass->given_weights].address);
+      p.terms = reinterpret_cast<TermList*>(table + pass->terms_offset), p.weights = table + pass->weights_offset;
+      launch(pass->order, 1, kStencilThreads, 0, stream, p);
+    }
+    for (const StencilPass* pass = passes; pass < passes + count; ++pass)
+      launch_sums(*pass, rank, shape, arrays[pass->from], arrays[pass->to], table, stream);
+  });
+}
