@@ -203,6 +203,8 @@ def on_gpu(row: Row, scale: int) -> tuple[Row, Any]:
     moved = [cupy.asarray(one) if isinstance(one, np.ndarray) else one for one in arguments]
     peer = importlib.import_module(call.func.__module__.replace("convprim.interop", "cupyx.scipy"))
     keywords = {key: value for key, value in call.keywords.items() if key != "precision"}
+    if name in ("convolve", "correlate") and "signal" in peer.__name__ and arguments[0].ndim > 1:
+        keywords["method"] = scipy.signal.choose_conv_method(*call.args)  # since CuPy can't choose there
     ours, theirs = (
         functools.partial(call.func, *moved, **call.keywords),
         functools.partial(getattr(peer, name), *moved, **keywords),

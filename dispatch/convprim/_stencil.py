@@ -3,15 +3,15 @@
 import functools
 import math
 import operator
+import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from convprim import _environment
-from convprim._arrays import CuPy, find_library, import_cupy, library_of, view_of
+from convprim._arrays import view_of
 from convprim_conf.problem import ArgumentError, UnsupportedError, arguments, padding
 from convprim_conf.problem.lazy import lazy
 from convprim_conf.problem.stencil import SUMMATIONS, Terms, line_order, window_order
@@ -19,9 +19,10 @@ from convprim_conf.runtime import overlap
 from convprim_cpu import stencil as host
 from convprim_cpu.runtime.library import facts
 from convprim_gpu.runtime.device import open_device
-from convprim_gpu.stencil import CudaFilter
+from convprim_gpu.stencil import CudaFilter, Launcher
 
 MOST_WINDOW_VALUES = 2**31 - 1
+MOST_KEPT_SHAPES = 32  # by a filter on a GPU
 _TYPE_LETTERS = "?bBhHiIlLqQefd"
 _SUM_TYPES = {"double": "float64", "single": "float32"}
 
@@ -231,6 +232,7 @@ class StencilFilter:
         self._sum_type = _SUM_TYPES[arguments.choice("precision", precision, [*_SUM_TYPES])]
         self._chains, self._is_magnitude = [[one._terms for one in chain] for chain in chains], magnitude
         self._least_rank = max(max(one.axes, default=-1) for chain in self._chains for one in chain) + 1
+        self._launchers: dict[object, Launcher] = {}
         self._runs_in_place = len(chains) == 1 and len(self._chains[0][0].axes) <= 1
 
     def __call__(self, src: Any, out: Any = None) -> Any:
@@ -249,8 +251,11 @@ class StencilFilter:
         if out is not None:
             _check_out(out, src)
         if not isinstance(src, np.ndarray):
+            cupy = sys.modules["cupy"]
+            if src.data.device_id == cupy.cuda.runtime.getDevice():
+                return self._run_on_gpu(cupy, src, out)
             with src.device:
-                return self._run_on_gpu(src, out)
+                return self._run_on_gpu(cupy, src, out)
         kernel, filter_ = _kernel(self._sum_type, _environment.fingerprint()), self._host_filter
         if not _is_plain(src):
             src = src.astype(src.dtype.newbyteorder("="), order="C")
@@ -266,21 +271,29 @@ class StencilFilter:
             out[...] = result
         return out
 
-    def _run_on_gpu(self, src: Any, out: Any) -> Any:
-        cupy, filter_, ordinal = import_cupy(), self._cuda_filter, src.data.device_id
-        for weights in filter_.weights:
-            _check_device("weights", weights, src)
+    def _run_on_gpu(self, cupy: Any, src: Any, out: Any) -> Any:
+        filter_, shape = self._cuda_filter, src.shape
+        weights = [one if one.flags.c_contiguous else one.copy() for one in filter_.weights]
         if out is None:
-            out = cupy.empty(src.shape, src.dtype)
-        elif cupy.may_share_memory(src, out):
-            src = src.copy()
-        if src.size:
-            spares = [cupy.empty(src.shape, out.dtype) for _ in range(filter_.spares)]
-            arrays = [src, out, *spares, *map(cupy.ascontiguousarray, filter_.weights)]
-            device = open_device(f"cuda:{ordinal}")
-            device.cache_folder = _cache_folder(_environment.fingerprint())
-            filter_.apply(device, arrays, library_of("src", src).current_stream(ordinal))
+            out = cupy.ndarray(shape, src.dtype)
+        else:
+            src, *weights = (one.copy() if cupy.may_share_memory(one, out) else one for one in (src, *weights))
+        images = [src, out, *[cupy.ndarray(shape, out.dtype) for _ in range(filter_.spares)]]
+        key = src.data.device_id, shape, src.strides, out.strides, src.dtype, out.dtype
+        launch = self._launchers.get(key) or self._add_launcher(key, images)
+        launch([one.data.ptr for one in images + weights], cupy.cuda.get_current_stream().ptr)
         return out
+
+    def _add_launcher(self, key: object, images: list[Any]) -> Launcher:
+        for weights in self._cuda_filter.weights:
+            _check_device("weights", weights, images[0])
+        if not images[0].size:
+            return lambda arrays, stream: None
+        device = open_device(f"cuda:{images[0].data.device_id}")
+        device.cache_folder = _environment.read().cache_folder
+        if len(self._launchers) >= MOST_KEPT_SHAPES:
+            self._launchers.clear()
+        return self._launchers.setdefault(key, self._cuda_filter.launcher(device, images))
 
     @lazy
     def _host_filter(self) -> host.HostFilter:
@@ -319,7 +332,7 @@ def _numbers(name: str, values: ArrayLike, dtype: type) -> NDArray[Any]:
 
 
 def _is_cupy(array: Any) -> bool:
-    return isinstance(find_library(array), CuPy)
+    return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 def _check_array(name: str, array: Any) -> None:
@@ -364,8 +377,3 @@ def _is_entangled(src: NDArray[Any], out: NDArray[Any], runs_in_place: bool) -> 
 @functools.lru_cache(maxsize=4)
 def _kernel(sum_type: str, _variables: object) -> Any:
     return host.kernel_for(sum_type, facts(_environment.read().max_cpu_isa).isa)
-
-
-@functools.lru_cache(maxsize=4)
-def _cache_folder(_variables: object) -> Path | None:
-    return _environment.read().cache_folder

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import convprim_gpu
-from convprim import Quant, post
+from convprim import Quant, Stencil, post
 from convprim.cli import benchdnn
 from convprim_conf.runtime import ffi
 from convprim_gpu import implementations, rates
@@ -19,7 +19,8 @@ SAMPLES = [
 ]
 _PACKAGE = Path(convprim_gpu.__file__).parent
 KERNEL_FILES = {str(path.relative_to(_PACKAGE.parent)) for path in _PACKAGE.rglob("*.cu")}
-STENCIL_SOURCES = [stencil.sums_source("B", "e", "d", 2, "reflect", False), stencil.order_source("f", "d")]
+_WINDOW = stencil.listing(Stencil.window([0, 1], [[1, 0], [2, 3]], 1, padding_mode="reflect")._terms, "float64")
+STENCIL_SOURCES = [stencil.source(_WINDOW, "B", "e", True, is_unrolled, False) for is_unrolled in (False, True)]
 
 
 def describe(sample, pass_, impl):

@@ -5,6 +5,7 @@ import itertools
 import re
 from importlib import import_module
 
+import numpy as np
 import pytest
 from gpu_helpers import BY_NAME
 from helpers import BINARY_POST_OPS, CARDS, FLOATS, H100, UNARY_POST_OPS, problem
@@ -12,6 +13,7 @@ from helpers import BINARY_POST_OPS, CARDS, FLOATS, H100, UNARY_POST_OPS, proble
 import convprim
 from convprim import post
 from convprim_conf.problem import PASSES, padding
+from convprim_conf.problem.stencil import Terms
 from convprim_gpu.reductions import bias_gradient
 from convprim_gpu.runtime import kernel_cache, nvrtc
 from convprim_gpu.runtime.device import REORDER_SOURCE
@@ -196,8 +198,12 @@ def test_filter(text, dtype, mode):
 @pytest.mark.sweep
 def test_stencils(letter):
     mode = padding.MODES[ord(letter) % len(padding.MODES)]
-    assert_compiles(stencil.sums_source(letter, letter, "df"[letter == "f"], 1, mode, letter == "d"), "stencil_sums")
-    assert_compiles(stencil.order_source(letter, "d"), "order_terms")
+    on_gpu = Terms("line", [0], [(2, 2)], mode, 0, np.empty(0), np.ones(5, letter))
+    own = stencil.listing(on_gpu, "float32" if letter == "f" else "float64")
+    for is_unrolled in (False, True):
+        assert_compiles(
+            stencil.source(own, letter, letter, True, is_unrolled, letter == "d" and not is_unrolled), "stencil_sums"
+        )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64", "complex64"])

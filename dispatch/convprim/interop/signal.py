@@ -162,7 +162,10 @@ def _reversed(array: Any) -> Any:
 
 def _convolve(a: Any, b: Any, mode: Any, method: Any) -> Any:
     kept = products.window(a, b, mode, tuple(range(a.ndim)))
-    if not kept or method not in ("auto", "fft", "direct") or products.is_small(a, b, kept, method == "fft"):
+    if not kept or method not in ("auto", "fft", "direct"):
+        return None
+    # CuPy can choose a method only for lines.
+    if products.is_small(a, b, kept, method == "fft") and (library_of(a) is np or a.ndim == 1 or method != "auto"):
         return None
     dtype = np.result_type(a.dtype, b.dtype)
     if method == "auto" and products.has_many_taps(a, b):

@@ -109,6 +109,14 @@ __device__ inline i64 peel(i64& index, const Divisor& by) {
   return remainder;
 }
 
+// For an index and a divisor below 2^31, the multiplier's high half serves, rounded up.
+__device__ inline int peel(int& index, const Divisor& by) {
+  const int quotient = __umulhi(u32(index) << 1, u32(by.multiplier >> 32) + 1) >> by.shift;
+  const int remainder = index - quotient * int(by.divisor);
+  index = quotient;
+  return remainder;
+}
+
 __device__ inline int peel(int& index, const SmallDivisor& by) {
   const int quotient = __umulhi(u32(index) << 1, by.multiplier), remainder = index - quotient * by.divisor;
   index = quotient;

@@ -8,23 +8,23 @@
 
 using Real = decltype(Frequency::real);
 
-__device__ inline i64 point_at(i64 part, int turn) { return (part * kFftValues + turn) * kFftThreads + threadIdx.x; }
+__device__ inline int point_at(int part, int turn) { return (part * kFftValues + turn) * kFftThreads + threadIdx.x; }
 
 // Calls body(turn, place) for this thread's share of a box.
 template <class Body>
-__device__ inline void for_each_point(i64 part, const Divisor (&box)[3], const Body& body) {
+__device__ inline void for_each_point(int part, const Divisor (&box)[3], const Body& body) {
   UNROLL for (int turn = 0; turn < kFftValues; ++turn) {
-    const auto place = Position<int>::of_pixel(point_at(part, turn), box[0], box[1], box[2]);
-    if (place.lead == 0) body(turn, place.at);
+    int rest = point_at(part, turn), place[3];
+    UNROLL for (int axis = 2; axis >= 0; --axis) place[axis] = peel(rest, box[axis]);
+    if (rest == 0) body(turn, place);
   }
 }
 
 struct Unit {
-  i64 sample, group;
-  int corner[3];  // in the result
+  int sample, group, corner[3];  // the last is in the result
 
-  __device__ Unit(const FftParams& p, i64 index) {
-    UNROLL for (int axis = 2; axis >= 0; --axis) corner[axis] = peel(index, p.tiles[axis]) * p.kept[axis].divisor;
+  __device__ Unit(const FftParams& p, int index) {
+    UNROLL for (int axis = 2; axis >= 0; --axis) corner[axis] = peel(index, p.tiles[axis]) * int(p.kept[axis].divisor);
     group = peel(index, p.groups), sample = index;
   }
 };
@@ -36,8 +36,8 @@ __device__ inline T* block_at(const FftParams& p, char* blocks, i64 index) {
 
 // Reversed around the block's ends, since the sums are correlations.
 extern "C" __global__ void fft_fill_filters(const __grid_constant__ FftParams p) {
-  i64 filter = blockIdx.x;
-  const i64 part = peel(filter, p.room_parts);
+  int filter = blockIdx.x;
+  const int part = peel(filter, p.room_parts);
   const DeviceTensor& weights = p.plain.weights;
   const B* const first =
       reinterpret_cast<const B*>(weights.data) + filter / kInputs * weights.stride[0] + filter % kInputs * weights.stride[1];
@@ -53,8 +53,8 @@ extern "C" __global__ void fft_fill_filters(const __grid_constant__ FftParams p)
 }
 
 extern "C" __global__ void fft_fill_blocks(const __grid_constant__ FftParams p) {
-  i64 index = blockIdx.x;
-  const i64 part = peel(index, p.room_parts), own = index / kInputs;
+  int index = blockIdx.x;
+  const int part = peel(index, p.room_parts), own = index / kInputs;
   const int channel = index % kInputs;
   const Unit unit(p, p.first_unit + own);
   const DeviceTensor& x = p.plain.x;
@@ -76,10 +76,10 @@ extern "C" __global__ void fft_fill_blocks(const __grid_constant__ FftParams p) 
 }
 
 extern "C" __global__ void fft_multiply(const __grid_constant__ FftParams p) {
-  i64 own = blockIdx.x;
-  const i64 point = peel(own, p.spectrum_parts) * kFftThreads + threadIdx.x;
+  int own = blockIdx.x;
+  const int point = peel(own, p.spectrum_parts) * kFftThreads + threadIdx.x;
   if (point >= p.spectrum) return;
-  const i64 first_filter = Unit(p, p.first_unit + own).group * kOutputs * kInputs;
+  const int first_filter = Unit(p, p.first_unit + own).group * kOutputs * kInputs;
   const auto value = [&](int channel) -> Frequency& { return block_at<Frequency>(p, p.values, channel * p.chunk + own)[point]; };
   Frequency inputs[kInputs];
   UNROLL for (int i = 0; i < kInputs; ++i) inputs[i] = {value(i).real * Real(p.scale), value(i).imaginary * Real(p.scale)};
@@ -91,10 +91,10 @@ extern "C" __global__ void fft_multiply(const __grid_constant__ FftParams p) {
 }
 
 extern "C" __global__ void fft_finish(const __grid_constant__ FftParams p, const __grid_constant__ Chain::Params chain) {
-  i64 index = blockIdx.x;
-  const i64 part = peel(index, p.kept_parts), own = index / kOutputs;
+  int index = blockIdx.x;
+  const int part = peel(index, p.kept_parts), own = index / kOutputs;
   const Unit unit(p, p.first_unit + own);
-  const i64 channel = unit.group * kOutputs + index % kOutputs;
+  const i64 channel = i64(unit.group) * kOutputs + index % kOutputs;
   const Wide* __restrict__ const block = block_at<Wide>(p, p.values, index % kOutputs * p.chunk + own);
   Out* const image = reinterpret_cast<Out*>(p.plain.y.data) + channel * p.plain.y.stride[1];
   for_each_point(part, p.kept, [&](int, const int(&at)[3]) {
@@ -103,7 +103,7 @@ extern "C" __global__ void fft_finish(const __grid_constant__ FftParams p, const
       pixel.at[i] = unit.corner[i] + at[i];
       if (pixel.at[i] >= int(p.plain.axes[i].y_size)) return;
     }
-    Wide sums[] = {block[(at[0] * p.room[1].divisor + at[1]) * p.room[2].divisor + at[2]]};
+    Wide sums[] = {block[(at[0] * int(p.room[1].divisor) + at[1]) * int(p.room[2].divisor) + at[2]]};
     store_vector(image + pixel.offset_in(p.plain.y), finish<Out, Chain>(sums, chain, PixelChannels<int, 1>{pixel, channel}));
   });
 }

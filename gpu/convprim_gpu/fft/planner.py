@@ -11,7 +11,7 @@ from convprim_conf.problem import COMPLEX, Problem, ceil_div
 from convprim_conf.runtime import ALIGNMENT, book, sizes_in
 from convprim_conf.runtime.scratchpad import working_room
 from convprim_gpu.common.conf import CudaConf
-from convprim_gpu.common.limits import has_narrow_coordinates
+from convprim_gpu.common.limits import MAX_NARROW_COORDINATE, has_narrow_coordinates
 from convprim_gpu.common.weights import plain_format, plain_strides
 from convprim_gpu.rates import rates_of
 
@@ -51,7 +51,7 @@ def least_seconds(problem: Problem, gpu: Gpu) -> float:
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFftConf:
     g, axes = problem.geometry, overlap_save.transformed_axes(problem)
-    require(has_narrow_coordinates(g), "indexes with 32 bits")
+    require(has_narrow_coordinates(g, g.groups), "indexes with 32 bits")
     choices = [
         {one for lengths in (FAST_LENGTHS, POWERS_OF_TWO) for one in overlap_save.sides(g, axis, lengths)}
         if axis in axes
@@ -62,6 +62,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFftConf:
     if not any(cut.chunk for cut in cuts):
         raise OverLimit(sum(_regions(problem, 1, min(cut.spectrum_bytes for cut in cuts)).values()) + 4 * ALIGNMENT)
     cut = gpu.pick(cut for cut in cuts if cut.chunk)
+    require(cut.units < MAX_NARROW_COORDINATE, "counts its blocks with 32 bits")
     block, kept, tiles = zip(*cut.sides, strict=True)
     spectrum = overlap_save.spectrum_shape(problem, block, axes)
     halved = None if problem.wide in COMPLEX else axes[-1]

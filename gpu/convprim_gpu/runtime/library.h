@@ -33,11 +33,6 @@ typedef struct {
   cp_bias_conf bias;
 } cp_cuda_plan;
 
-typedef struct {
-  uintptr_t address;
-  const int64_t* strides;  // in bytes
-} cp_strided;
-
 // Why this thread's last call failed.
 CP_EXPORT const char* cp_cuda_error(void);
 
@@ -71,9 +66,9 @@ CP_EXPORT cp_status cp_cuda_execute(const cp_cuda_plan* plan, const cp_access* a
                                     void* scratch, int64_t scratch_bytes, cp_stream stream);
 CP_EXPORT const char* cp_cuda_enter(const cp_entry_point* entry, void* const* arrays, void* scratch, cp_stream stream);
 
-// Takes a list of StencilPass; see stencil/params.h.
+// Takes a list of StencilPass; see stencil/params.h. `strides` has a row for each image among `arrays`, in bytes.
 CP_EXPORT cp_status cp_cuda_stencils(void* context, const void* passes, int count, int rank, const int64_t* shape,
-                                     const cp_strided* arrays, void* table, cp_stream stream);
+                                     const int64_t* strides, const uintptr_t* arrays, const void* table, cp_stream stream);
 
 // Plans cuFFT's transforms, and gives a handle to destroy. `library` is cuFFT's, from dlopen. See fft/transforms.h.
 CP_EXPORT cp_status cp_cuda_plan_transforms(void* context, void* library, int type, int rank, const int64_t* lengths,

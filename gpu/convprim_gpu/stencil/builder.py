@@ -1,7 +1,7 @@
-"""From a stencil to its kernels, and its terms as they read them."""
+"""From a stencil to its kernels' text, and its terms as they read them."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from convprim_conf.problem.stencil import NEGLIGIBLE, SUMMATIONS, TINY_FILTER, Terms
 from convprim_gpu.common.source import kernel_source
 
-RUN, RESIDENT_BLOCKS = 5, 2
+RUN = 5  # odd, so that the lanes' runs start in different banks
+RESIDENT_BLOCKS = 6
+MOST_UNROLLED_TERMS, MOST_UNROLLED_REACH = 64, 32  # more take seconds to compile
 _MIRRORS = {summation: mirror for mirror, summation in SUMMATIONS.items()}
 # By NumPy's letter.
 _C_TYPES = {"?": "Truth", "b": "int8", "B": "uint8", "h": "short", "H": "unsigned short", "i": "int", "I": "unsigned"}
@@ -17,45 +19,106 @@ _C_TYPES |= {"l": "long", "L": "unsigned long", "q": "long", "Q": "unsigned long
 _C_TYPES |= {"e": "float16", "f": "float", "d": "double"}
 
 
-def sums_source(src: str, dst: str, sums: str, columns: int, padding_mode: str, has_wide_coordinates: bool) -> str:
-    """The types are NumPy's letters. No filter's length or weights are in it, so all filters share a few kernels."""
-    types = {"Src": _read_as(src), "Dst": _C_TYPES[dst], "Sum": _C_TYPES[sums]}
-    types["Coordinate"] = "i64" if has_wide_coordinates else "int"
-    constants: dict[str, object] = {"kColumns": max(columns, 1), "kRun": RUN, "kResidentBlocks": RESIDENT_BLOCKS}
-    constants["kPaddingMode"] = f"PaddingMode::{padding_mode}"
+class Listing(NamedTuple):
+    """A stencil's terms as rows of Segment; see rolled.cu."""
+
+    terms: Terms
+    axes: list[int]  # of the columns
+    orders: tuple[NDArray[np.int32], NDArray[np.int32]]  # without and with a mirror; the weights may rule one out
+    weights: NDArray[Any]  # in the type of the sums, and empty unless the host has them
+    skips_zeros: bool
+
+    @property
+    def mirror(self) -> int:
+        return _MIRRORS.get(self.terms.summation, 0)
+
+    @property
+    def can_unroll(self) -> bool:
+        count = max(order[:, 1].sum(dtype=int) for order in self.orders)
+        return bool(0 < count <= MOST_UNROLLED_TERMS and self.reach <= MOST_UNROLLED_REACH)
+
+    @property
+    def reach(self) -> int:
+        return max(map(max, self.terms.reaches), default=0)
+
+
+def listing(terms: Terms, sum_type: str) -> Listing:
+    columns = [column for column, reach in enumerate(terms.reaches) if any(reach)]
+    reaches = np.array([terms.reaches[column] for column in columns] or [(0, 0)])
+    before, taps = reaches[:, 0], reaches.sum(1) + 1
+    plain, mirrored = (np.empty((0, 2 + len(taps)), int) for _ in range(2))
+    weights, skips_zeros = np.empty(0), terms.summation == "window"
+    if terms.summation == "line":
+        plain = _line(taps[0] - 1, before[0])
+        mirrored = _line(taps[0] // 2, before[0]) if taps[0] % 2 else mirrored
+    elif terms.summation not in _MIRRORS:
+        plain = _box(taps, before)
+    else:
+        weights, mirror = terms.weights, _MIRRORS[terms.summation]
+        offsets = terms.offsets[:, columns] if columns else np.zeros((len(weights), 1), int)
+        places = np.ravel_multi_index(tuple((offsets + before).T), taps)
+        if mirror:
+            mirrored = _segments(offsets, True)
+        elif weights.all() and (np.diff(places) > 0).all() and math.prod(taps.tolist()) <= MOST_UNROLLED_TERMS:
+            # Filling the gaps lets all filters of a size share a kernel.
+            plain, skips_zeros = _box(taps, before), len(weights) < math.prod(taps.tolist())
+            weights = np.bincount(places, weights, math.prod(taps.tolist()))
+        else:
+            plain, skips_zeros = _segments(offsets, False), not len(weights)
+    with np.errstate(over="ignore", under="ignore"):
+        weights = weights.astype("d" if terms.summation == "running_mean" else sum_type)
+    orders = plain.astype(np.int32), mirrored.astype(np.int32)
+    return Listing(terms, [terms.axes[column] for column in columns], orders, weights, skips_zeros)
+
+
+def _line(first: int, before: int) -> NDArray[Any]:
+    return np.array([[first, 1, first - before], [0, first, -before]])
+
+
+def _box(taps: NDArray[Any], before: NDArray[Any]) -> NDArray[Any]:
+    firsts = np.indices((*taps[:-1], 1)).reshape(len(taps), -1).T - before
+    return np.column_stack([np.arange(len(firsts)) * taps[-1], np.full(len(firsts), taps[-1]), firsts])
+
+
+def _segments(offsets: NDArray[Any], has_mirror: bool) -> NDArray[Any]:
+    is_first = np.ones(len(offsets), bool)
+    is_first[1:] = (np.diff(offsets, axis=0) != np.eye(offsets.shape[1], dtype=int)[-1]).any(axis=1)
+    is_first[1:2] |= has_mirror
+    firsts = np.flatnonzero(is_first)
+    return np.column_stack([firsts, np.diff(firsts, append=len(offsets)), offsets[firsts]])
+
+
+def source(own: Listing, src: str, dst: str, joins: bool, is_unrolled: bool, has_wide_coordinates: bool) -> str:
+    """The types are NumPy's letters."""
+    terms, (plain, mirrored) = own.terms, own.orders
+    types = {"Src": _read_as(src), "Dst": _C_TYPES[dst], "Sum": _C_TYPES[own.weights.dtype.char]}
+    types |= {"Weight": _read_as(terms.weights.dtype.char), "Coordinate": "i64" if has_wide_coordinates else "int"}
+    constants = {
+        "kColumns": max(len(own.axes), 1),
+        "kRun": RUN,
+        "kResidentBlocks": RESIDENT_BLOCKS,
+        "kPaddingMode": f"PaddingMode::{terms.padding_mode}",
+        "kIsMean": terms.summation == "running_mean",
+        "kSkipsZeros": own.skips_zeros,
+        "kMayMirror": len(mirrored) > 0,
+        "kJoins": joins,
+        "kWeightStep": (-1 if terms.flip else 1) * terms.has_weights_on_gpu,
+        "kNegligible": NEGLIGIBLE,
+        "kTinyFilter": TINY_FILTER,
+    }
     header = '#include "convprim_conf/runtime/stencil_results.h"\n'
-    return header + kernel_source("stencil/stencil.cu", types, constants)
-
-
-def order_source(weights: str, sums: str) -> str:
-    constants = {"kNegligible": NEGLIGIBLE, "kTinyFilter": TINY_FILTER}
-    return kernel_source("stencil/order.cu", {"Weight": _read_as(weights), "Sum": _C_TYPES[sums]}, constants)
+    if not is_unrolled:
+        return header + kernel_source("stencil/rolled.cu", types, constants)
+    constants |= {"kListedWeights": max(len(own.weights), 1), "kReach": own.reach}
+    orders = _term_array("kSequential", plain) + _term_array("kMirrored", mirrored)
+    return header + kernel_source("stencil/unrolled.cu", types, constants, orders)
 
 
 def _read_as(letter: str) -> str:
     return _C_TYPES["B" if letter == "?" else letter]
 
 
-def columns_of(terms: Terms) -> list[int]:
-    """Those of its offsets that are not all zero."""
-    return [column for column, reach in enumerate(terms.reaches) if any(reach)]
-
-
-def term_list(terms: Terms) -> NDArray[np.int32]:
-    """See TermList in params.h. For a line on the GPU it only holds the place."""
-    columns, mirror = columns_of(terms), _MIRRORS.get(terms.summation, 0)
-    if terms.summation == "line":
-        return np.zeros(6, np.int32)
-    segments: Any
-    if terms.summation in SUMMATIONS.values():
-        offsets = terms.offsets[:, columns] if columns else np.zeros((len(terms.offsets), 1), int)
-        starts = np.ones(len(offsets), bool)
-        starts[1:] = (np.diff(offsets, axis=0) != np.eye(offsets.shape[1], dtype=int)[-1]).any(axis=1)
-        starts[1:2] |= bool(mirror)
-        segments = np.column_stack([np.diff(np.flatnonzero(starts), append=len(offsets)), offsets[starts]])
-    else:
-        reaches = [terms.reaches[column] for column in columns] or [(0, 0)]
-        *others, count = (before + 1 + after for before, after in reaches)
-        firsts = np.indices((*others, 1)).reshape(-1, math.prod(others)).T - [before for before, _ in reaches]
-        segments = np.column_stack([np.full(len(firsts), count), firsts])
-    return np.concatenate([[mirror, len(segments)], segments.ravel()]).astype(np.int32)
+def _term_array(name: str, segments: NDArray[np.int32]) -> str:
+    rows = [[first + i, *others, last + i] for first, count, *others, last in segments.tolist() for i in range(count)]
+    text = str(rows or [[0]]).replace("[", "{").replace("]", "}")
+    return f"__device__ constexpr int {name}[][1 + kColumns] = {text};\n"

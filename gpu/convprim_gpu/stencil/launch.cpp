@@ -13,8 +13,13 @@ namespace {
 constexpr int kWarps = kStencilThreads / 32;
 constexpr int64_t kLeastAcross = 128;  // shorter rows would leave many of a warp's lanes idle
 
+struct Strided {
+  uintptr_t address;
+  const int64_t* strides;
+};
+
 // The fastest in src comes first, and unfiltered ones that nest on both sides are joined. The counts are not set.
-int list_axes(const StencilPass& pass, int rank, const int64_t* shape, const cp_strided& src, const cp_strided& dst,
+int list_axes(const StencilPass& pass, int rank, const int64_t* shape, const Strided& src, const Strided& dst,
               ThreadAxis* axes) {
   int count = 0, kept = 0;
   for (int i = 0; i < rank; ++i) {
@@ -35,13 +40,17 @@ int list_axes(const StencilPass& pass, int rank, const int64_t* shape, const cp_
       axes[kept++] = axes[i];
     }
   }
+  while (kept < 2) axes[kept++] = {{0, 1, 0}, 0, 0, -1};
   return kept;
 }
 
-void launch_sums(const StencilPass& pass, int rank, const int64_t* shape, const cp_strided& src, const cp_strided& dst,
-                 const char* table, cp_stream stream) {
+void launch_sums(const StencilPass& pass, int rank, const int64_t* shape, const uintptr_t* arrays,
+                 const int64_t* strides, const void* table, cp_stream stream) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(table);
+  const Strided src{arrays[pass.from], strides + pass.from * rank}, dst{arrays[pass.to], strides + pass.to * rank};
   StencilParams p = pass.params;
-  p.terms = reinterpret_cast<const TermList*>(table + pass.terms_offset), p.weights = table + pass.weights_offset;
+  p.segments = reinterpret_cast<const int*>(start + pass.segments_offset);
+  p.weights = reinterpret_cast<const void*>(pass.given_weights ? arrays[pass.given_weights] : start + pass.weights_offset);
   p.src = reinterpret_cast<const char*>(src.address), p.dst = reinterpret_cast<char*>(dst.address);
   p.columns[0] = {1, 0};  // for a stencil that reaches nowhere
   for (int column = 0; column < pass.column_count; ++column) {
@@ -58,29 +67,20 @@ void launch_sums(const StencilPass& pass, int rank, const int64_t* shape, const 
     axis->count = divisor(ceil_div(axis->count.divisor, has_runs ? pass.run : 1));
     p.runs *= axis->count.divisor;
   }
+  p.runs_are_adjacent = p.axes[0].column >= 0 && p.axes[0].column == pass.column_count - 1;
   if (p.runs < p.across * kWarps / 2) p.across = 0;
   p.strips = divisor(ceil_div(p.across, 32));
   const int64_t blocks =
       p.across ? p.strips.divisor * ceil_div(p.runs / p.across, kWarps) : ceil_div(p.runs, kStencilThreads);
-  launch(pass.sums, blocks, kStencilThreads, 0, stream, p);
+  launch(pass.kernel, blocks, kStencilThreads, 0, stream, p, *const_cast<char*>(pass.listed_weights));
 }
 
 }  // namespace
 
-cp_status cp_cuda_stencils(void* context, const void* list, int count, int rank, const int64_t* shape,
-                           const cp_strided* arrays, void* memory, cp_stream stream) {
-  const StencilPass* const passes = static_cast<const StencilPass*>(list);
-  char* const table = static_cast<char*>(memory);
+cp_status cp_cuda_stencils(void* context, const void* passes, int count, int rank, const int64_t* shape,
+                           const int64_t* strides, const uintptr_t* arrays, const void* table, cp_stream stream) {
   return guarded(context, [&] {
-    // All weights are read first, since dst may overlap them.
-    for (const StencilPass* pass = passes; pass < passes + count; ++pass) {
-      if (!pass->order) continue;
-      OrderParams p = pass->order_params;
-      p.given = reinterpret_cast<const void*>(arrays[pass->given_weights].address);
-      p.terms = reinterpret_cast<TermList*>(table + pass->terms_offset), p.weights = table + pass->weights_offset;
-      launch(pass->order, 1, kStencilThreads, 0, stream, p);
-    }
-    for (const StencilPass* pass = passes; pass < passes + count; ++pass)
-      launch_sums(*pass, rank, shape, arrays[pass->from], arrays[pass->to], table, stream);
+    for (int i = 0; i < count; ++i)
+      launch_sums(static_cast<const StencilPass*>(passes)[i], rank, shape, arrays, strides, table, stream);
   });
 }

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from convprim import Stencil, StencilFilter
-from convprim.interop.scipy._arrays import device_of, library_of
+from convprim.interop.scipy._arrays import library_of
 from convprim.interop.scipy._borders import Border, Padding
 
 MOST_REMEMBERED_FILTERS, MOST_REMEMBERED_TAPS = 256, 4096
@@ -81,7 +81,7 @@ _filters: dict[Any, Filter] = {}
 def remembered(plan: Callable[..., Filter], image: Any, settings: tuple[Any, ...]) -> Filter:
     """`plan(image, *settings)`, which would take longer than filtering a small image."""
     try:
-        key = plan, image.ndim, image.dtype, type(image) is np.ndarray or device_of(image), _key(settings)
+        key = plan, image.ndim, image.dtype, None if library_of(image) is np else image.data.device_id, _key(settings)
     except TypeError:
         return plan(image, *settings)
     if (found := _filters.get(key)) is None:

@@ -20,6 +20,7 @@ LEAST_LINE_FILTERS = 4  # the same, in lengths of the filter
 MOST_FFT_INTEGER, MOST_EXACT_INTEGER = 2**40, 2**53
 # Where an FFT is wanted but ours can't serve, SciPy's beats direct sums of more taps than this.
 MOST_DIRECT_TAPS = 2000
+MOST_FETCHED_TAPS = 2**15  # which reach the host sooner than a GPU adds them up
 MOST_FFT_BLOCK_BYTES = 40 << 20  # six of them fit the default scratch
 
 
@@ -90,9 +91,7 @@ def convolved(
     wide = np.promote_types(np.float64 if dtype.kind in "iu" else dtype, np.float32)
     fits_fft = math.prod(2 * taps - 1 for taps in b.shape) * wide.itemsize <= MOST_FFT_BLOCK_BYTES
     if dtype.kind in "iu":
-        largest = _largest(a) * b.size * _largest(b)
-        if largest >= MOST_FFT_INTEGER:  # the types alone don't settle it, and on a GPU this synchronises
-            largest = max(int(a.max()), -int(a.min())) * float(abs(b.astype(np.float64)).sum())
+        largest = _largest_sum(a, b)
         if largest >= MOST_EXACT_INTEGER:
             return None
         fits_fft &= largest < MOST_FFT_INTEGER
@@ -105,8 +104,12 @@ def convolved(
     return (xp.rint(sums, out=sums).astype(np.int64) if dtype.kind in "iu" else sums).astype(dtype, copy=False)
 
 
-def _largest(array: Array) -> float:
-    return float(256**array.itemsize)
+def _largest_sum(a: Array, b: Array) -> float:
+    """A bound. On a GPU each value that it reads back costs time, so a narrow type's own range serves if it can."""
+    is_on_gpu = library_of(b) is not np
+    sizes = float(abs((b.get() if is_on_gpu and b.size <= MOST_FETCHED_TAPS else b).astype(np.float64)).sum())
+    by_type = sizes * 256**a.itemsize
+    return float(by_type if by_type < MOST_FFT_INTEGER else sizes * max(int(a.max()), -int(a.min())))
 
 
 def filtered(images: Array, filters: Array, dtype: np.dtype[Any], algorithm: str = "direct", **options: Any) -> Array:
