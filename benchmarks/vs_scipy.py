@@ -186,10 +186,10 @@ class EagerCudaStopwatch(CudaStopwatch):
         times = []
         for _ in range(self.REPLAYS):
             self._ballast.sum()
-            self.stream.synchronize()
+            self.xp.cuda.runtime.deviceSynchronize()
             start = time.perf_counter()
             work()
-            self.stream.synchronize()
+            self.xp.cuda.runtime.deviceSynchronize()
             times.append(time.perf_counter() - start)
         return times
 

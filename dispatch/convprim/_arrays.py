@@ -96,6 +96,8 @@ class CuPy(Library):
     def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:
         cuda = self._cupy.cuda
         try:
+            if stream is None and type(like) is self._cupy.ndarray and like.data.device_id == cuda.runtime.getDevice():
+                return self._cupy.ndarray(spec.shape, spec.dtype)
             with cuda.Device(device_ordinal(library_of("src", like).device(like))):
                 is_current = stream is None or stream == cuda.get_current_stream().ptr
                 with contextlib.nullcontext() if is_current else self._wrap(stream):

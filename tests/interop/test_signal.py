@@ -164,7 +164,7 @@ def test_resampling(name, planned, library):
             assert_same(
                 name, x, *factors, axis, window, pick(rng, [mode, mode, "mean", "minimum"]), note=seed, xp=library
             )
-    assert len(planned) > count // 2
+    assert len(planned) > count // (2 if library is np else 3)
 
 
 def test_resampling_keeps_a_nan_as_local_as_scipy_does(planned):

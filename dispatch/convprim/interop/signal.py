@@ -49,6 +49,7 @@ def _or_scipy(call: str, result: str) -> Callable[[Callable[..., Any]], Callable
 
     def wrap(ours: Callable[..., Any]) -> Callable[..., Any]:
         theirs = getattr(scipy.signal, ours.__name__)
+        cupys = functools.cache(lambda: getattr(importlib.import_module("cupyx.scipy.signal"), ours.__name__))
 
         @functools.wraps(documented(_MEANINGS, "from convprim.interop import signal", call, result)(ours))
         def either(*arguments: Any, **keywords: Any) -> Any:
@@ -63,7 +64,7 @@ def _or_scipy(call: str, result: str) -> Callable[[Callable[..., Any]], Callable
                 is_capturing = library_of(on_gpu[0]).cuda.get_current_stream().is_capturing()
                 if not is_capturing and (found := ours(*arguments, **keywords)) is not None:
                     return found
-            return getattr(importlib.import_module("cupyx.scipy.signal"), ours.__name__)(*arguments, **keywords)
+            return cupys()(*arguments, **keywords)
 
         return either
 
@@ -112,7 +113,8 @@ def correlate2d(in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", 
 def upfirdn(h: Any, x: Any, up: int = 1, down: int = 1, axis: int = -1, mode: str = "constant", cval: float = 0) -> Any:
     """Puts `up` - 1 zeros after each sample, convolves with `h`, and keeps every `down`th result."""
     h, x = products.as_array(h), products.as_array(x)
-    if not _can_resample(h, x, up, down, axis, mode, cval):
+    has_quick_peer = library_of(x) is not np and mode == "constant"  # CuPy's is one launch, and takes only this mode
+    if has_quick_peer or not _can_resample(h, x, up, down, axis, mode, cval):
         return None
     count = ((x.shape[axis] - 1) * int(up) + len(h) - 1) // int(down) + 1
     resample = polyphase.resampler(len(h), x.shape, int(up), int(down), axis, 0, count, mode)
@@ -146,13 +148,24 @@ def resample_poly(
     if up == down or not resample or not (is_given or isinstance(window, tuple | str)):
         return None
     if not is_given:
-        h = scipy.signal.firwin(length, 1 / max(up, down), window=window)
+        is_plain = all(isinstance(part, str | float | int) for part in window)
+        h = (_designed if is_plain else _designed.__wrapped__)(length, max(up, down), window)
         h = h.astype(np.finfo(x.dtype).dtype) if x.dtype.kind in "fc" else h
     level = background and background(x, axis=axis, keepdims=True)
     result = resample(h * up, x - level if background else x)
     if background and result is not None:
         result += level
     return result
+
+
+@functools.lru_cache(maxsize=8)
+def _designed(length: int, rate: int, window: Any) -> Any:
+    return scipy.signal.firwin(length, 1 / rate, window=window)
+
+
+@functools.lru_cache(maxsize=64)
+def _scipys_method(shape1: tuple[int, ...], shape2: tuple[int, ...], mode: str) -> Any:
+    return scipy.signal.choose_conv_method(np.broadcast_to(0.0, shape1), np.broadcast_to(0.0, shape2), mode)
 
 
 def _reversed(array: Any) -> Any:
@@ -164,12 +177,15 @@ def _convolve(a: Any, b: Any, mode: Any, method: Any) -> Any:
     kept = products.window(a, b, mode, tuple(range(a.ndim)))
     if not kept or method not in ("auto", "fft", "direct"):
         return None
-    # CuPy can choose a method only for lines.
-    if products.is_small(a, b, kept, method == "fft") and (library_of(a) is np or a.ndim == 1 or method != "auto"):
-        return None
     dtype = np.result_type(a.dtype, b.dtype)
+    # By default CuPy sums only lines of integers directly, and refuses more dimensions.
+    is_direct_in_cupy = method == "direct" or (method == "auto" and a.ndim == 1 and dtype.kind in "iu")
+    if products.is_small(a, b, kept, not is_direct_in_cupy) and (
+        library_of(a) is np or a.ndim == 1 or method != "auto"
+    ):
+        return None
     if method == "auto" and products.has_many_taps(a, b):
-        method = scipy.signal.choose_conv_method(*(np.broadcast_to(0.0, one.shape) for one in (a, b)), mode)
+        method = _scipys_method(a.shape, b.shape, mode)
     result = products.convolved(a, b, kept, dtype, permits_fft=method == "fft")
     if method == "fft" and isinstance(result, np.ndarray) and not np.isfinite(result).all():
         warn("Use of fft convolution may spread a NaN or Inf; method='direct' keeps it local", RuntimeWarning)
@@ -191,6 +207,8 @@ def _convolve_floats(a: Any, b: Any, mode: Any, axes: Any) -> Any:
 
 
 def _convolve_images(a: Any, b: Any, mode: Any, boundary: Any, fill: Any, correlates: bool) -> Any:
+    if library_of(a) is not np and a.size * b.size < products.LEAST_GPU_PRODUCTS:
+        return None
     kept, padding_mode = products.window(a, b, mode, (0, 1)), _BOUNDARIES.get(str(boundary))
     dtype = np.result_type(a.dtype, b.dtype)
     if a.ndim != 2 or not kept or not padding_mode or products.is_small(a, b, kept) or dtype == np.float16:

@@ -26,11 +26,9 @@ def build(problem: Problem, conf: ConvFftConf, device: CudaDevice) -> Kernel:
     kernels = load_kernels(device, text, conf, "fft_finish", None)
     steps = {name: device.function(text, f"fft_{name}") for name in ("fill_filters", "fill_blocks", "multiply")}
     lengths, regions = tuple(conf.block[axis] for axis in conf.axes), {one.name: one for one in conf.scratch.regions}
-    batches = {
-        "of_filters": (cufft.FORWARD, g.groups * g.y_channels * g.x_channels),
-        "forward": (cufft.FORWARD, conf.chunk * g.x_channels),
-        "inverse": (cufft.INVERSE, conf.chunk * g.y_channels),
-    }
+    filters, inputs = g.weight_count // g.tap_count, conf.chunk * g.x_channels
+    batches = {"first": (cufft.FORWARD, filters + inputs), "inverse": (cufft.INVERSE, conf.chunk * g.y_channels)}
+    batches["forward"] = (cufft.FORWARD, inputs) if conf.units > conf.chunk else batches["first"]
     transforms = {
         name: cufft.transforms(device, types[wide], lengths, batch, regions["work"].nbytes)
         for name, (types, batch) in batches.items()
@@ -46,5 +44,7 @@ def build(problem: Problem, conf: ConvFftConf, device: CudaDevice) -> Kernel:
         scale=1 / math.prod(lengths),
     )
     offsets = {f"{name}_offset": region.offset for name, region in regions.items()}
-    own = abi.new("FftPlan", None, params=params, **steps, **transforms, **offsets)
+    own = abi.new(
+        "FftPlan", None, params=params, filter_bytes=filters * conf.spectrum_bytes, **steps, **transforms, **offsets
+    )
     return CudaKernel(problem, conf, device, "fft", own, kernels, transforms)

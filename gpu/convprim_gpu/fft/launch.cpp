@@ -11,7 +11,7 @@ static void run(const CudaCall& call) {
   FftParams p = plan.params;
   if (!p.units) return;
   p.plain = plain_params(g, call.x(), call.y(), call.weights());
-  p.values = call.scratch + plan.values_offset, p.filters = call.scratch + plan.filters_offset;
+  p.filters = call.scratch + plan.spectra_offset, p.values = p.filters + plan.filter_bytes;
   Epilogue epilogue(call, g.groups * g.y_channels, 1);
   const auto step = [&](void* kernel, int64_t count, const Divisor& parts, auto&... more) {
     launch(kernel, count * parts.divisor, kFftThreads, 0, call.stream, p, more...);
@@ -21,11 +21,10 @@ static void run(const CudaCall& call) {
   };
 
   step(plan.fill_filters, g.groups * g.y_channels * g.x_channels, p.room_parts);
-  transform(plan.of_filters, Transforms::kForward, p.filters);
   for (p.first_unit = 0; p.first_unit < p.units; p.first_unit += p.chunk) {
     const int64_t units = lesser(p.chunk, p.units - p.first_unit);
     step(plan.fill_blocks, p.chunk * g.x_channels, p.room_parts);
-    transform(plan.forward, Transforms::kForward, p.values);
+    transform(p.first_unit ? plan.forward : plan.first, Transforms::kForward, p.first_unit ? p.values : p.filters);
     step(plan.multiply, p.chunk, p.spectrum_parts);
     transform(plan.inverse, Transforms::kInverse, p.values);
     step(call.plan.sums, units * g.y_channels, p.kept_parts, epilogue);

@@ -8,13 +8,14 @@ namespace convprim {
 constexpr int kFftThreads = 256, kFftValues = 4;  // the second is for each thread
 
 // A unit is one block of one group of one sample, with all its channels. A chunk of units is transformed at once, and
-// scratch holds it as [channel][unit][point]. Each block's spectrum takes its place, so a real block's rows are padded.
+// scratch holds it behind the filters, as [channel][unit][point].
+// Each block's spectrum takes its place, so a real block's rows are padded.
 struct FftParams {
   PER_CALL PlainParams plain;
   PER_CALL char *values, *filters;
   PER_CALL i64 first_unit;
   i64 units, chunk, length[3];
-  Divisor room[3], kept[3], tiles[3], groups;       // on each axis: a block in scratch, its results, and their number
+  Divisor room[3], kept[3], tiles[3], groups;      // on each axis: a block in scratch, its results, and their number
   Divisor room_parts, kept_parts, spectrum_parts;  // the thread blocks for each
   i64 spectrum;                                    // the points in one
   double scale;                                    // which undoes the growth in two transforms
@@ -23,8 +24,8 @@ struct FftParams {
 struct FftPlan {
   FftParams params;
   void *fill_filters, *fill_blocks, *multiply;  // kernels
-  void *of_filters, *forward, *inverse;         // see transforms.h
-  i64 values_offset, filters_offset, work_offset;
+  void *first, *forward, *inverse;              // see transforms.h; the first takes the filters with the first chunk
+  i64 spectra_offset, work_offset, filter_bytes;
 };
 
 }  // namespace convprim

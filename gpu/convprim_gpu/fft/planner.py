@@ -19,7 +19,7 @@ _HEADER = sizes_in("convprim_gpu/fft/params.h")
 THREADS, PART_POINTS = _HEADER["kFftThreads"], _HEADER["kFftThreads"] * _HEADER["kFftValues"]
 POWERS_OF_TWO = [4 << power for power in range(45)]
 MOST_CHUNK_BYTES = 1 << 30  # which keeps a launch's blocks within 31 bits
-WORK_SPECTRA = 2  # cuFFT's work area, for each spectrum that it makes
+WORK_SPECTRA = 1.5  # cuFFT's work area, for each spectrum that it makes; cuFFT 12.0 asks for at most 1
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class ConvFftConf(CudaConf):
     tiles: tuple[int, ...] = field(repr=False)
     room: tuple[int, ...] = field(repr=False)
     spectrum: int = field(repr=False)
+    spectrum_bytes: int = field(repr=False)
     axes: tuple[int, ...] = field(repr=False)  # that are transformed
 
 
@@ -45,7 +46,7 @@ class _Cut(NamedTuple):
 def least_seconds(problem: Problem, gpu: Gpu) -> float:
     g, rates = problem.geometry, rates_of(gpu)
     moved = g.y_pixels * g.groups * (g.x_channels + g.y_channels) * problem.wide.itemsize * rates.fft_own_passes
-    seconds = 7 * rates.fft_launch_seconds + moved / gpu.bytes_per_second
+    seconds = 6 * rates.fft_launch_seconds + moved / gpu.bytes_per_second
     return seconds if problem.algorithm == "auto" else 0  # planning then gives the reason
 
 
@@ -80,15 +81,15 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFftConf:
         tiles=tiles,
         room=tuple(length * (1 + (axis == halved)) for axis, length in enumerate(spectrum)),
         spectrum=math.prod(spectrum),
+        spectrum_bytes=cut.spectrum_bytes,
         axes=axes,
     )
 
 
 def _regions(problem: Problem, chunk: int, spectrum_bytes: int) -> dict[str, int]:
     g = problem.geometry
-    values, filters = chunk * max(g.x_channels, g.y_channels), g.groups * g.y_channels * g.x_channels
-    counts = {"values": values, "filters": filters, "work": WORK_SPECTRA * max(values, filters)}
-    return {name: count * spectrum_bytes for name, count in counts.items()}
+    spectra = g.weight_count // g.tap_count + chunk * max(g.x_channels, g.y_channels)
+    return {"spectra": spectra * spectrum_bytes, "work": int(WORK_SPECTRA * spectra * spectrum_bytes)}
 
 
 def _cut(problem: Problem, gpu: Gpu, axes: tuple[int, ...], sides: tuple[Side, ...], room: int) -> _Cut:
@@ -97,8 +98,8 @@ def _cut(problem: Problem, gpu: Gpu, axes: tuple[int, ...], sides: tuple[Side, .
     point_bytes = problem.wide.itemsize * (1 + is_real)
     spectrum_bytes = math.prod(overlap_save.spectrum_shape(problem, block, axes)) * point_bytes
     filters, spectra = g.groups * g.y_channels * g.x_channels, min(room, MOST_CHUNK_BYTES) // spectrum_bytes
-    most = (spectra - filters) // (1 + WORK_SPECTRA) // max(g.x_channels, g.y_channels)
-    if most < 1 or spectra - filters < most * max(g.x_channels, g.y_channels) + WORK_SPECTRA * filters:
+    most = (int(spectra / (1 + WORK_SPECTRA)) - filters) // max(g.x_channels, g.y_channels)
+    if most < 1:
         return _Cut(math.inf, sides, units, 0, spectrum_bytes)
     chunks = max(1, ceil_div(units, most))
     chunk = max(1, ceil_div(units, chunks))
@@ -109,7 +110,7 @@ def _cut(problem: Problem, gpu: Gpu, axes: tuple[int, ...], sides: tuple[Side, .
         own = 1 + (block[axis] * problem.wide.itemsize > rates.fft_line_bytes) * (1 + (is_real and axis == axes[-1]))
         is_power_of_two = block[axis] & (block[axis] - 1) == 0
         kernels, passes = kernels + own, passes + own * (rates.fft_axis_passes[not is_power_of_two])
-    launches = 1 + kernels + chunks * (3 + 2 * kernels)
+    launches = 1 + chunks * (3 + 2 * kernels)
     transformed = filters + chunks * chunk * (g.x_channels + g.y_channels)
     moving = transformed * spectrum_bytes * (rates.fft_own_passes + passes) / gpu.bytes_per_second
     flops = transformed * spectrum_bytes / point_bytes * 4 * math.log2(math.prod(block))

@@ -18,10 +18,20 @@ class Transforms {
   void run(Direction direction, void* values, void* work, cp_stream stream);
 
  private:
-  template <class... Arguments>
-  void call(const char* name, Arguments... arguments) const;
+  // A function of cuFFT that throws if it fails.
+  class Function {
+   public:
+    Function(void* library, const char* name);
+    template <class... Arguments>
+    void operator()(Arguments... arguments) const;
 
-  void *const context_, *const library_;
+   private:
+    const char* name_;
+    void* address_;
+  };
+
+  void* const context_;
+  const Function set_stream_, set_work_area_, execute_, destroy_;
   int handle_ = 0;
   std::mutex in_use_;
 };

@@ -76,8 +76,8 @@ class Rates(NamedTuple):
     filter_instructions_per_cycle: float = 100  # a large filter's, over all threads, of 128 at best
     filter_memory_slowdown: float = 1.15  # a large image's 3 x 3 filter, over the time to move its bytes
 
-    fft_launch_seconds: float = 4.5e-6  # a tiny problem, for each of its kernels
-    fft_own_passes: float = 4  # a large one: our kernels' time for each block transformed, over one pass of its bytes
+    fft_launch_seconds: float = 4e-6  # a tiny problem, for each of its kernels
+    fft_own_passes: float = 5  # a large one: our kernels' time for each block transformed, over one pass of its bytes
     fft_axis_passes: tuple[float, float] = (2.6, 3.6)  # each of cuFFT's likewise, at a power of two and other lengths
     fft_line_bytes: int = 32768  # the longest line that it transforms in one kernel
 

@@ -68,7 +68,8 @@ CP_EXPORT const char* cp_cuda_enter(const cp_entry_point* entry, void* const* ar
 
 // Takes a list of StencilPass; see stencil/params.h. `strides` has a row for each image among `arrays`, in bytes.
 CP_EXPORT cp_status cp_cuda_stencils(void* context, const void* passes, int count, int rank, const int64_t* shape,
-                                     const int64_t* strides, const uintptr_t* arrays, const void* table, cp_stream stream);
+                                     const int64_t* strides, const uintptr_t* arrays, const void* table,
+                                     cp_stream stream);
 
 // Plans cuFFT's transforms, and gives a handle to destroy. `library` is cuFFT's, from dlopen. See fft/transforms.h.
 CP_EXPORT cp_status cp_cuda_plan_transforms(void* context, void* library, int type, int rank, const int64_t* lengths,

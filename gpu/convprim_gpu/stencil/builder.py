@@ -47,7 +47,8 @@ def listing(terms: Terms, sum_type: str) -> Listing:
     reaches = np.array([terms.reaches[column] for column in columns] or [(0, 0)])
     before, taps = reaches[:, 0], reaches.sum(1) + 1
     plain, mirrored = (np.empty((0, 2 + len(taps)), int) for _ in range(2))
-    weights, skips_zeros = np.empty(0), terms.summation == "window"
+    weights: Any = np.empty(0)
+    skips_zeros = terms.summation == "window"
     if terms.summation == "line":
         plain = _line(taps[0] - 1, before[0])
         mirrored = _line(taps[0] // 2, before[0]) if taps[0] % 2 else mirrored

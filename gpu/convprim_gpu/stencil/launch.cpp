@@ -29,7 +29,9 @@ int list_axes(const StencilPass& pass, int rank, const int64_t* shape, const Str
     axes[count] = {{}, src.strides[i], dst.strides[i], found == end ? -1 : int(found - pass.column_axes)};
     axes[count++].count.divisor = shape[i];
   }
-  const auto pace = [](const ThreadAxis& axis) { return std::abs(axis.src_stride ? axis.src_stride : axis.dst_stride); };
+  const auto pace = [](const ThreadAxis& axis) {
+    return std::abs(axis.src_stride ? axis.src_stride : axis.dst_stride);
+  };
   std::sort(axes, axes + count, [&](const ThreadAxis& a, const ThreadAxis& b) { return pace(a) < pace(b); });
   for (int i = 0; i < count; ++i) {
     ThreadAxis* const inner = kept && axes[kept - 1].column < 0 && axes[i].column < 0 ? &axes[kept - 1] : nullptr;
@@ -50,7 +52,8 @@ void launch_sums(const StencilPass& pass, int rank, const int64_t* shape, const 
   const Strided src{arrays[pass.from], strides + pass.from * rank}, dst{arrays[pass.to], strides + pass.to * rank};
   StencilParams p = pass.params;
   p.segments = reinterpret_cast<const int*>(start + pass.segments_offset);
-  p.weights = reinterpret_cast<const void*>(pass.given_weights ? arrays[pass.given_weights] : start + pass.weights_offset);
+  p.weights =
+      reinterpret_cast<const void*>(pass.given_weights ? arrays[pass.given_weights] : start + pass.weights_offset);
   p.src = reinterpret_cast<const char*>(src.address), p.dst = reinterpret_cast<char*>(dst.address);
   p.columns[0] = {1, 0};  // for a stencil that reaches nowhere
   for (int column = 0; column < pass.column_count; ++column) {

@@ -67,7 +67,7 @@ class Window {
   Place place_;
   Sum padding_, values_[kRun];
   Src loaded_[2 * kRun - 1];  // a slot for each term of a turn, and then those that `start` takes
-  u32 missing_ = 0;            // a bit for each slot
+  u32 missing_ = 0;           // a bit for each slot
   bool line_exists_ = true;
 };
 

@@ -83,7 +83,8 @@ class Run {
     Coordinate block = blockIdx.x;
     if (!p_.across) return block * kStencilThreads + threadIdx.x;
     const Coordinate across = p_.across, within_row = peel(block, p_.strips) * 32 + threadIdx.x % 32;
-    return within_row < across ? (block * (kStencilThreads / 32) + threadIdx.x / 32) * across + within_row : Coordinate(p_.runs);
+    return within_row < across ? (block * (kStencilThreads / 32) + threadIdx.x / 32) * across + within_row
+                               : Coordinate(p_.runs);
   }
 
   __device__ void store(const Target& target, int i, Dst result) const {

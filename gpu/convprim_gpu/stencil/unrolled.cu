@@ -1,8 +1,8 @@
 // A pass of a stencil with few terms, whose padding is shorter than what it repeats. The offsets are constants, so the
 // compiler reads and widens each value once for the whole run.
 //
-// Given by builder.py: kListedWeights and kResidentBlocks; kReach, which no offset passes; and kSequential and kMirrored,
-// the terms in each order. Each term is the index of its weight, and then its offsets.
+// Given by builder.py: kListedWeights and kResidentBlocks; kReach, which no offset passes; and kSequential and
+// kMirrored, the terms in each order. Each term is the index of its weight, and then its offsets.
 #include "convprim_gpu/stencil/run.cuh"
 
 // The pixels that a run's window covers on each column. Those that no term reads cost nothing.
@@ -42,7 +42,8 @@ __device__ __forceinline__ void add_terms(const Window& window, const Weights& w
     add_terms<kTerms, kMirrors, (kFirst + kEnd) / 2, kEnd>(window, weights, run);
   } else {
     int own[kColumns], mirrored[kColumns];
-    UNROLL for (int i = 0; i < kColumns; ++i) own[i] = kTerms[kFirst][1 + i], mirrored[i] = 2 * kTerms[0][1 + i] - own[i];
+    UNROLL for (int i = 0; i < kColumns; ++i) own[i] = kTerms[kFirst][1 + i],
+                                              mirrored[i] = 2 * kTerms[0][1 + i] - own[i];
     Sum values[kRun];
     UNROLL for (int i = 0; i < kRun; ++i) {
       values[i] = window.at(own, i);

@@ -1,6 +1,7 @@
 // A stencil's weights.
 //
-// Given by builder.py: the type Weight; kWeightStep, which is 0 for listed ones; kNegligible, kTinyFilter and kMayMirror.
+// Given by builder.py: the type Weight; kWeightStep, which is 0 for listed ones; kNegligible, kTinyFilter and
+// kMayMirror.
 #pragma once
 
 #include "convprim_gpu/common/common.cuh"

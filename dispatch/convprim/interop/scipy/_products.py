@@ -60,14 +60,14 @@ def is_tiny(a: Any, b: Any) -> bool:
 
 
 def is_small(a: Array, b: Array, kept: list[range], faces_fft: bool = False) -> bool:
-    products = math.prod(map(len, kept)) * min(a.size, b.size)
+    products: int = math.prod(map(len, kept)) * min(a.size, b.size)
     if library_of(a) is not np:
-        return bool(products < (LEAST_PRODUCTS if faces_fft else LEAST_GPU_PRODUCTS))
+        return products < (LEAST_PRODUCTS if faces_fft else LEAST_GPU_PRODUCTS)
     return products < (LEAST_LINE_PRODUCTS if a.ndim == 1 else LEAST_PRODUCTS)
 
 
 def has_many_taps(a: Array, b: Array) -> bool:
-    return min(a.size, b.size) * (4 if "c" in (a.dtype.kind, b.dtype.kind) else 1) > MOST_QUICK_TAPS
+    return bool(min(a.size, b.size) * (4 if "c" in (a.dtype.kind, b.dtype.kind) else 1) > MOST_QUICK_TAPS)
 
 
 def _is_one_transform(a: Array, b: Array) -> bool:
@@ -117,7 +117,7 @@ def filtered(images: Array, filters: Array, dtype: np.dtype[Any], algorithm: str
     as_pairs = dtype.kind == "c" and algorithm == "direct"  # since only real numbers have tuned kernels
     xp, real = library_of(images), np.finfo(dtype).dtype
     src = images.astype(real if as_pairs and images.dtype.kind != "c" else dtype, order="C", copy=False)[..., None]
-    weights = filters.astype(dtype, copy=False)[:, None]
+    weights = filters.astype(dtype, order="C", copy=False)[:, None]
     if as_pairs:
         if src.dtype.kind == "c":
             with np.errstate(invalid="ignore"):
@@ -132,7 +132,8 @@ def _idle_axes(weights: Array, padding: list[tuple[int, int]]) -> list[int]:
 
 def _conv(image: Array, weights: Array, dtype: np.dtype[Any], padding: list[tuple[int, int]], **options: Any) -> Array:
     """Axes that nothing is done to become the batch, unless they already make good rows."""
-    idle = _idle_axes(weights, padding)
+    if not (idle := _idle_axes(weights, padding)):
+        return filtered(image[None], weights[None], dtype, padding=padding, **options)[0, ..., 0]
     if image.ndim <= MAX_DIMENSIONS and image.shape[-1] >= SHORT_ROW:
         idle = [axis for place, axis in enumerate(idle) if axis == place]
     idle = idle[: image.ndim - 1]
