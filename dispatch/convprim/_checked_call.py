@@ -164,7 +164,7 @@ class CheckedCalls:
         if not away:
             return self._run_kernel(arguments, stream, buffer, quant)
         layout = book({str(index): view.nbytes for index, view in away.items()})
-        with self._device.pool(stream, for_views=True).borrow(layout.nbytes) as memory:
+        with self._device.pool(stream).borrow(layout.nbytes) as memory:
             start = address(memory)
             copies = {
                 index: View.dense(start + region.offset, Spec(view.shape, view.dtype), self._device.name)
@@ -185,14 +185,13 @@ class CheckedCalls:
         if quant is not None and has_room_for_tables and brings_tables(quant, self._desc._problem):
             needed = scratch.quant_bytes
         given = buffer.nbytes if buffer else 0
-        would_suffice = needed <= given
         alignment = 1 if self._device.name == "cpu" else CUDA_ALIGNMENT
         views = (view for view in arguments[:BIAS] if isinstance(view, View))
         if scratch.strided_bytes > scratch.quant_bytes and any(not v.is_dense or v.address % alignment for v in views):
             needed = scratch.strided_bytes
         if needed <= given:
             return self._kernel.run(arguments, ffi.cast("void*", buffer.address if buffer else 0), stream, quant)
-        with self._device.pool(stream, for_views=would_suffice).borrow(needed) as memory:
+        with self._device.pool(stream).borrow(needed) as memory:
             self._kernel.run(arguments, memory, stream, quant)
 
     @contextlib.contextmanager

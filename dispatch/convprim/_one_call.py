@@ -52,7 +52,7 @@ class _Cache:
 
 _cache = _Cache()
 os.register_at_fork(after_in_child=_cache.reset)
-# A CUDA graph reads its primitive's per-channel values, and nothing says when a graph dies.
+# A CUDA graph reads its primitive's per-channel values and cuFFT plans, and nothing says when a graph dies.
 _captured: set[Primitive] = set()
 
 
@@ -201,7 +201,7 @@ def _primitive(
     except TypeError:  # an option that can't be hashed goes uncached
         key = primitive = None
     if primitive:
-        if "quant" in options and _is_capturing(primitive.desc, lead, stream):
+        if ("quant" in options or "algorithm" in options) and _is_capturing(primitive.desc, lead, stream):
             _captured.add(primitive)
         return primitive
 

@@ -64,9 +64,9 @@ class Stencil:
         padding_value: float = 0.0,
     ) -> None:
         offsets, weights = _numbers("offsets", offsets, np.int64), _numbers("weights", weights, np.float64)
-        if weights.ndim != 1 or not weights.size or offsets.shape != (weights.size, np.size(axes)):
+        if weights.ndim != 1 or not weights.size or offsets.shape != (weights.size, len(_axes(axes))):
             raise ArgumentError(
-                f"offsets has shape {offsets.shape} and weights {weights.shape}, but they need (terms, {np.size(axes)})"
+                f"offsets has shape {offsets.shape} and weights {weights.shape}, but they need (terms, {len(_axes(axes))})"
                 " and (terms,), with one term or more"
             )
         if arguments.integer("mirror", mirror) not in SUMMATIONS:
@@ -138,7 +138,7 @@ class Stencil:
             weights = _numbers("weights", weights, np.float64)
         before = arguments.integers("before", before, 0)
         before = (before,) * weights.ndim if isinstance(before, int) else before
-        if not np.size(axes) == len(before) == weights.ndim or any(map(operator.ge, before, weights.shape)):
+        if not len(_axes(axes)) == len(before) == weights.ndim or any(map(operator.ge, before, weights.shape)):
             raise ArgumentError(
                 f"weights has shape {weights.shape} and before is {before}, but for each of the axes {axes!r} they "
                 "need a length and a tap within it"
@@ -187,9 +187,7 @@ class Stencil:
         self._fill(SUMMATIONS[mirror], axes, reaches, *beyond, offsets, weights)
 
     def _fill(self, summation: str, axes: Any, reaches: Any, mode: Any, value: Any, *terms: Any) -> None:
-        if not arguments.is_sequence(axes) or len(set(axes)) < len(axes):
-            raise ArgumentError(f"axes must be a sequence that names no axis twice, not {axes!r}")
-        axes = [arguments.integer("each axis", axis, 0) for axis in axes]
+        axes = _axes(axes)
         if (size := math.prod(before + 1 + after for before, after in reaches)) > MOST_WINDOW_VALUES:
             raise UnsupportedError(f"a window of {size} values is above the limit of 2**31 - 1")
         is_nan = isinstance(value, float | np.floating) and math.isnan(value)
@@ -310,6 +308,13 @@ class StencilFilter:
 
     def __setstate__(self, fields: tuple[Any, ...]) -> None:
         self._fill(*fields)
+
+
+def _axes(axes: Any) -> list[int]:
+    listed = [arguments.integer("each axis", axis, 0) for axis in axes] if arguments.is_sequence(axes) else None
+    if listed is None or len(set(listed)) < len(listed):
+        raise ArgumentError(f"axes must be a sequence that names no axis twice, not {axes!r}")
+    return listed
 
 
 def _chain(stencils: Sequence[Stencil]) -> tuple[Stencil, ...]:

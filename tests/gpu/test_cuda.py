@@ -109,9 +109,7 @@ def test_a_graph_captures_execute(type_name, pass_, layout, cupy):
     stream = cupy.cuda.Stream(non_blocking=True)
     with stream:
         stream.begin_capture()
-        with pytest.raises(convprim.BackendError, match="Pass scratchpad="):
-            primitive.execute(*arrays, **keywords, out=out)
-        primitive.execute(*arrays, **keywords, out=out, scratchpad=scratch)
+        primitive.execute(*arrays, **keywords, out=out, scratchpad=scratch if layout == "NXC" else None)
         graph = stream.end_capture()
         convprim.clear_cache()
         arrays[0].set(testing.fill(Spec(arrays[0].shape, type_name), seed=99))

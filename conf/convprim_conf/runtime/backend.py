@@ -33,8 +33,8 @@ class Device(ABC):
     def allocate(self, nbytes: int) -> Block: ...
 
     @abstractmethod
-    def pool(self, stream: int, for_views: bool = False) -> Pool:
-        """Scratch for work that is issued now. `for_views` if the caller could not have foreseen the need."""
+    def pool(self, stream: int) -> Pool:
+        """Scratch for work that is issued now."""
 
     @abstractmethod
     def copy(self, source: View, target: View, stream: int) -> None:

@@ -37,7 +37,7 @@ class Host(Device):
             raise OutOfMemoryError(f"could not allocate {nbytes} bytes of host memory") from None
         return Block(ffi.from_buffer(memory[-memory.ctypes.data % ALIGNMENT :]), nbytes)
 
-    def pool(self, stream: int, for_views: bool = False) -> Pool:
+    def pool(self, stream: int) -> Pool:
         return self.allocator.pools.get(None) or self.allocator.pool(None)
 
     def copy(self, source: View, target: View, stream: int) -> None:

@@ -64,7 +64,14 @@ def _or_scipy(call: str, result: str) -> Callable[[Callable[..., Any]], Callable
                 is_capturing = library_of(on_gpu[0]).cuda.get_current_stream().is_capturing()
                 if not is_capturing and (found := ours(*arguments, **keywords)) is not None:
                     return found
-            return cupys()(*arguments, **keywords)
+                try:
+                    return cupys()(*arguments, **keywords)
+                except (NotImplementedError, ValueError):
+                    if is_capturing:
+                        raise
+                # CuPy lacks some of SciPy's options.
+                on_host = {name: _on_host(value) for name, value in keywords.items()}
+                return library_of(on_gpu[0]).asarray(theirs(*map(_on_host, arguments), **on_host))
 
         return either
 
@@ -150,7 +157,8 @@ def resample_poly(
     if not is_given:
         is_plain = all(isinstance(part, str | float | int) for part in window)
         h = (_designed if is_plain else _designed.__wrapped__)(length, max(up, down), window)
-        h = h.astype(np.finfo(x.dtype).dtype) if x.dtype.kind in "fc" else h
+        is_cupys_call = library_of(x) is not np and padtype == "constant" and cval is None  # it designs in float64
+        h = h.astype(np.finfo(x.dtype).dtype) if x.dtype.kind in "fc" and not is_cupys_call else h
     level = background and background(x, axis=axis, keepdims=True)
     result = resample(h * up, x - level if background else x)
     if background and result is not None:
@@ -166,6 +174,10 @@ def _designed(length: int, rate: int, window: Any) -> Any:
 @functools.lru_cache(maxsize=64)
 def _scipys_method(shape1: tuple[int, ...], shape2: tuple[int, ...], mode: str) -> Any:
     return scipy.signal.choose_conv_method(np.broadcast_to(0.0, shape1), np.broadcast_to(0.0, shape2), mode)
+
+
+def _on_host(value: Any) -> Any:
+    return value if library_of(value) is np else value.get()
 
 
 def _reversed(array: Any) -> Any:

@@ -119,14 +119,9 @@ class CudaDevice(Device):
     def is_capturing(self, stream: int) -> bool:
         return bool(written("int64_t", lib.cp_cuda_stream_id, self.context, stream) < 0)
 
-    def pool(self, stream: int, for_views: bool = False) -> Pool:
+    def pool(self, stream: int) -> Pool:
         if (stream_id := written("int64_t", lib.cp_cuda_stream_id, self.context, stream)) >= 0:
             return self.allocator.pool(stream_id)
-        if not for_views:
-            raise BackendError(
-                "a captured CUDA graph can't use pooled scratch memory, which may move. Pass scratchpad= with "
-                "desc.scratchpad_bytes"
-            )
         return _GraphPool(self.context, stream)
 
     def order(self, first: int, then: int) -> None:
@@ -190,7 +185,7 @@ class CudaDevice(Device):
 
 
 class _GraphPool(Pool):
-    """Memory that the graph which is being captured takes and frees itself, at each launch."""
+    """Memory that the graph which is being captured takes and frees itself at each launch, since a pool's may move."""
 
     def __init__(self, context: Any, stream: int) -> None:
         super().__init__(lambda nbytes: Block(query("void*", context, "cuMemAllocAsync", nbytes, stream), nbytes))

@@ -87,7 +87,7 @@ class CudaFilter:
         words = np.frombuffer(self._table or bytes(4), np.uint32)
 
         def launch_with_table(arrays: list[int], stream: int) -> None:
-            with device.pool(stream, for_views=True).borrow(words.nbytes) as table:
+            with device.pool(stream).borrow(words.nbytes) as table:
                 device.write(words, address(table), stream)
                 check(launch(arrays, table, stream))
 

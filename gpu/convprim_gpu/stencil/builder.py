@@ -101,6 +101,8 @@ def source(own: Listing, src: str, dst: str, joins: bool, is_unrolled: bool, has
         "kPaddingMode": f"PaddingMode::{terms.padding_mode}",
         "kIsMean": terms.summation == "running_mean",
         "kSkipsZeros": own.skips_zeros,
+        # Adding to -0 changes no term. SciPy's window starts from 0.
+        "kFirstSum": 0.0 if terms.summation == "window" or not len(plain) + len(mirrored) else -0.0,
         "kMayMirror": len(mirrored) > 0,
         "kJoins": joins,
         "kWeightStep": (-1 if terms.flip else 1) * terms.has_weights_on_gpu,

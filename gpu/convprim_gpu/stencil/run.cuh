@@ -1,7 +1,7 @@
 // A thread's run: neighbours along the last column, whose sums share the values that it reads.
 //
-// Given by builder.py: the types Src, Dst, Sum and Coordinate; kColumns, kRun, kPaddingMode, kIsMean, kSkipsZeros
-// and kJoins.
+// Given by builder.py: the types Src, Dst, Sum and Coordinate; kColumns, kRun, kPaddingMode, kIsMean, kSkipsZeros,
+// kFirstSum and kJoins.
 #pragma once
 
 #include "convprim_conf/runtime/stencil_results.h"
@@ -38,8 +38,7 @@ class Run {
 #pragma unroll 1
     for (int i = 2; i < p.rank; ++i) locate(p.axes[i]);
     target_.count = own < p.runs ? lesser<Coordinate>(p.columns[kLast].size - at[kLast], kRun) : 0;
-    // Adding to -0 changes no term. SciPy's sums start from 0 where it skips zeros.
-    UNROLL for (Sum& sum : sums_) sum = kSkipsZeros ? 0.0 : -0.0;
+    UNROLL for (Sum& sum : sums_) sum = kFirstSum;
   }
 
   // In float64 each product is rounded, so that every processor gives the same bits.
