@@ -64,9 +64,10 @@ class Stencil:
         padding_value: float = 0.0,
     ) -> None:
         offsets, weights = _numbers("offsets", offsets, np.int64), _numbers("weights", weights, np.float64)
-        if weights.ndim != 1 or not weights.size or offsets.shape != (weights.size, len(_axes(axes))):
+        count = len(_axes(axes))
+        if weights.ndim != 1 or not weights.size or offsets.shape != (weights.size, count):
             raise ArgumentError(
-                f"offsets has shape {offsets.shape} and weights {weights.shape}, but they need (terms, {len(_axes(axes))})"
+                f"offsets has shape {offsets.shape} and weights {weights.shape}, but they need (terms, {count})"
                 " and (terms,), with one term or more"
             )
         if arguments.integer("mirror", mirror) not in SUMMATIONS:

@@ -66,6 +66,23 @@ def test_a_nan_stays_in_its_sample_and_group(fft):
     assert np.argwhere(np.isnan(dst).any(axis=2)).tolist() == [[1, 0]]
 
 
+@pytest.mark.gpu
+def test_a_captured_call_outlives_the_caches(cupy):
+    src, weights, out = cupy.ones((1, 1, 50000)), cupy.ones((1, 1, 999)), cupy.empty((1, 1, 49002))
+    for _ in range(2):
+        convprim.conv(src, weights, out=out, algorithm="auto", impl="cuda:fft")
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        convprim.conv(src, weights, out=out, algorithm="auto", impl="cuda:fft")
+        graph = stream.end_capture()
+        convprim.clear_cache()
+        cufft.transforms.cache_clear()
+        src.fill(2)
+        graph.launch(stream)
+        np.testing.assert_allclose(out.get(), 1998, rtol=1e-13)
+
+
 def test_without_cufft_another_implementation_is_left(monkeypatch):
     monkeypatch.setattr(cufft, "library", lambda: None)
     with pytest.raises(Declined, match="needs cuFFT"):

@@ -161,6 +161,8 @@ def test_resampling(name, planned, library):
             assert_same(name, h, x, *factors, axis, mode, note=seed, xp=library)
         else:
             window = pick(rng, [("kaiser", 5.0), "hann", h])
+            if library is not np and window is not h:  # where CuPy's result is in double precision
+                x = x.astype(np.result_type(x, np.float64))
             assert_same(
                 name, x, *factors, axis, window, pick(rng, [mode, mode, "mean", "minimum"]), note=seed, xp=library
             )
@@ -184,6 +186,15 @@ def test_what_is_small_or_captured_is_cupys(cupy, monkeypatch):
         found = signal.convolve2d(a, b)
         stream.end_capture().launch(stream)
         np.testing.assert_array_equal(found.get(), expected)
+
+
+@pytest.mark.gpu
+def test_the_size_of_a_cupy_array_changes_neither_the_type_nor_what_is_taken(cupy):
+    for size in (50, 200_000):
+        x = np.random.default_rng(0).random(size, np.float32)
+        assert signal.resample_poly(cupy.asarray(x), 3, 2).dtype == np.float64
+        found = signal.resample_poly(cupy.asarray(x), 3, 2, padtype="edge").get()
+        np.testing.assert_allclose(found, scipy_signal.resample_poly(x, 3, 2, padtype="edge"), atol=2e-6, strict=True)
 
 
 def test_odd_calls_are_scipys():
