@@ -11,12 +11,15 @@ import convprim
 from convprim import Quant, Spec, _registry, _request, post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
+from convprim_conf.planning import Gpu
 from convprim_conf.problem import PASSES
 from convprim_gpu.sm90 import planner as cuda_sm90
 
 pytestmark = pytest.mark.gpu("cuda:sm90")
 
 MANY_TILES = Case("many-tiles", False, (9, 72, 110, 111), (72, 72, 1, 3))
+DEEP = Case("deep", False, (3, 328, 9, 11), (204, 328, 2, 2), {"padding": 1})
+DEEP_POINTWISE = Case("pointwise", False, (2, 136, 13, 25), (520, 136, 1, 1))
 SLIDING = Case("sliding", False, (3, 72, 19, 23), (104, 72, 2, 3), {"padding": ((1, 2), (0, 3))})
 SLIDING_VOLUME = Case("volume", False, (2, 32, 5, 6, 14), (40, 32, 2, 2, 3), {"padding": 2, "dilation": (1, 2, 4)})
 
@@ -39,6 +42,22 @@ def test_every_tile(table, tile, dtype, pass_, monkeypatch):
     monkeypatch.setattr(cuda_sm90, table, (tile,))
     for case, layout, keywords in ((first, "NXC", fused), (second, "NCX", lean), (MANY_TILES, "NXC", {"bias": True})):
         check_against_reference(case.describe(pass_, dtype, layout, impl="cuda:sm90", **keywords))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile"),
+    [("bfloat16", (2, 1, 256)), ("float16", (2, 2, 64)), ("bfloat16", (1, 1, 64)), ("float32", (2, 1, 64))],
+    ids=str,
+)
+@pytest.mark.parametrize("case", [DEEP, DEEP_POINTWISE], ids=named)
+def test_a_cluster_shares_out_the_depth(dtype, tile, case, monkeypatch):
+    monkeypatch.setattr(cuda_sm90, "LIMB_TILES" if dtype == "float32" else "TILES", (cuda_sm90.Tile(*tile),))
+    monkeypatch.setattr(Gpu, "pick", lambda self, choices, key: max(choices, key=lambda choice: choice[0].shares))
+    for pass_ in PASSES[: 2 if dtype == "float32" else 3]:
+        ops = [post.add("skip"), post.relu()] if pass_ == "forward" else []
+        desc = case.describe(pass_, dtype, "NXC", impl="cuda:sm90", bias=True, post_ops=ops)
+        assert desc.conf.schedule.shares > 1
+        check_against_reference(desc)
 
 
 @pytest.mark.parametrize("pass_", PASSES)

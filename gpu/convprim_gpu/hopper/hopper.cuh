@@ -114,6 +114,28 @@ __device__ inline void wait_for_store_reads() {
 
 }  // namespace tma
 
+namespace cluster {
+
+// Of all threads that have not exited. It also orders their accesses to each other's shared memory.
+__device__ inline void sync() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// The same place in another block's shared memory.
+__device__ inline u32 address_in(int block, u32 own) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(own), "r"(block));
+  return address;
+}
+
+__device__ inline void store(u32 address, const float* four) {
+  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(four[0]), "f"(four[1]),
+               "f"(four[2]), "f"(four[3])
+               : "memory");
+}
+
+}  // namespace cluster
+
 namespace wgmma {
 
 // Describes a swizzled tile. If its lines run across the depth, the next 64 rows or columns start `box_bytes` further
@@ -137,6 +159,12 @@ __device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory");
 __device__ inline void pin(u32& word) { asm volatile("" : "+r"(word)::"memory"); }
 
 }  // namespace wgmma
+
+// Of an 8 x 8 matrix of 16-bit values, of which each lane holds a pair.
+__device__ inline u32 transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
 
 // A warp writes four 8 x 8 matrices of 16-bit values; each lane gives the address of one row.
 __device__ inline void store_matrices(u32 row, const u32 (&pairs)[4]) {

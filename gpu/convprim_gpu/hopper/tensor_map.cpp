@@ -102,6 +102,15 @@ TensorMap Image::map(const Box& box, const Windows& windows) const {
   return map;
 }
 
+TensorMap Image::pixel_map(const Box& box, const Windows& windows, bool& is_matrix) const {
+  const MapAxes own = axes(tensor);
+  is_matrix = !is_planar && (!own.suits_tma || own.pixels_evenly_spaced);
+  if (!is_matrix) return map(box, windows);
+  const MapAxes image = for_reading();
+  return tiled_map(image.data, {u64(channels), 1, u64(batch() * volume(size))}, {image.pixel_bytes, image.pixel_bytes},
+                   box);
+}
+
 TensorMap Image::box_map(const BoxMap& load, int samples, bool swizzles) const {
   const MapAxes image = for_reading();
   const Box lines{bytes(), load.line_channels, 0};

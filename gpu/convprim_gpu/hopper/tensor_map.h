@@ -44,6 +44,8 @@ struct Image {
   void copy(const Tensor& source, const Tensor& target) const;
   // For reading one tap of consecutive windows, or a planar image's planes.
   TensorMap map(const Box& box, const Windows& windows) const;
+  // The same for single pixels. If they are evenly spaced, it is that of a matrix, which TMA reads sooner.
+  TensorMap pixel_map(const Box& box, const Windows& windows, bool& is_matrix) const;
   // For reading one strip of a box of `samples` at a time.
   TensorMap box_map(const BoxMap& load, int samples, bool swizzles) const;
 

@@ -32,6 +32,7 @@ class Rates(NamedTuple):
     sm90_tile_cycles: float = 300  # a shallow layer, for each tile, less its stores
     # The same for each sum, by the way that it is stored.
     sm90_store_cycles: dict[str, float] = {"by_tma": 0.05, "by_lines": 0.12, "by_planes": 0.15, "by_element": 0.3}  # noqa: RUF012
+    sm90_gathering_cycles: tuple[float, float] = (1500, 0.1)  # a tile that a cluster shares: once, and for each sum
     sm90_quantising_cycles: float = 0.5  # what an 8-bit result adds to that, times the warpgroups
     sm90_splitting_cycles: float = 3  # a deep float32 layer less its products, for each row of each step
     sm90_one_consumer_slowdown: float = 1.4  # that layer where no other consumer multiplies meanwhile

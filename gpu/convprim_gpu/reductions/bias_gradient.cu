@@ -21,11 +21,17 @@ __device__ void sum_part(const BiasGradientParams& p, Wide* table) {
 
   Wide sums[kBiasRun] = {};
   if (p.loads_whole_runs) {
-#pragma unroll 4
-    for (i64 pixel = first; pixel < end; pixel += kPixels) {
-      Channels<In, kBiasRun> run;
-      run.load(reinterpret_cast<const char*>(address(pixel, channel)));
-      UNROLL for (int i = 0; i < kBiasRun; ++i) sums[i] += run[i];
+    constexpr int kInFlight = 8;
+    const In* const planes = reinterpret_cast<const In*>(p.grad_dst.data) + channel * p.grad_dst.stride[1];
+    for (i64 pixel = first; pixel < end; pixel += kInFlight * kPixels) {
+      Channels<In, kBiasRun> runs[kInFlight] = {};
+      UNROLL for (int turn = 0; turn < kInFlight; ++turn) {
+        int sample = pixel + turn * kPixels;
+        const int within = peel(sample, p.plane);
+        const In* const from = planes + sample * p.grad_dst.stride[0] + within * p.pixel_stride;
+        if (pixel + turn * kPixels < end) runs[turn].load(reinterpret_cast<const char*>(from));
+      }
+      UNROLL for (int i = 0; i < kInFlight * kBiasRun; ++i) sums[i % kBiasRun] += runs[i / kBiasRun][i % kBiasRun];
     }
   } else {
     for (i64 pixel = first; pixel < end; pixel += kPixels) {

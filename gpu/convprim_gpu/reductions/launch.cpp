@@ -3,14 +3,19 @@
 namespace convprim {
 namespace {
 
-// Whether each run of pixels is adjacent in memory, aligned, and inside one plane.
+// From each pixel of a plane to the next, or 0 if that varies.
+int64_t pixel_stride_of(const Tensor& image, const int64_t* size) {
+  const int64_t step = image.stride[size[2] > 1 ? kWidth : size[1] > 1 ? kHeight : kDepth];
+  const Tensor even = channels_last(image.data, image.dtype, step, size);
+  return volume(size) == 1 ? 1 : same_strides(image, even, {1, 1, size[0], size[1], size[2]}) ? step : 0;
+}
+
+// Whether each run of adjacent pixels is aligned, and inside one plane.
 bool has_aligned_pixel_runs(const Tensor& image, const int64_t* size) {
-  const Tensor dense = channels_first(image.data, image.dtype, 1, size);
   Tensor planes = image;  // with a plane's pixels in the place of the channels
   planes.stride[kWidth] = planes.stride[kHeight] = planes.stride[kDepth] = image.stride[kChannel];
   planes.stride[kChannel] = 1;
-  return same_strides(image, dense, {1, 1, size[0], size[1], size[2]}) && volume(size) % kBiasRun == 0 &&
-         on_device(planes, kBiasRun).takes_vectors;
+  return volume(size) % kBiasRun == 0 && on_device(planes, kBiasRun).takes_vectors;
 }
 
 }  // namespace
@@ -29,9 +34,11 @@ void run_bias_gradient(const CudaCall& call) {
   p.accumulates = plan.problem.accumulate;
   p.parts = plan.bias.parts;
   p.pixels_per_part = round_up(ceil_div(p.pixels, p.parts), kBiasRun);
+  p.plane = divisor(volume(size)), p.pixel_stride = pixel_stride_of(grad_dst, size);
   p.runs_along_channels = p.channels > kBiasWideBlock / 2 && grad_dst.stride[kChannel] == 1;
   p.loads_whole_runs = p.runs_along_channels ? p.grad_dst.takes_vectors && p.channels % kBiasRun == 0
-                                             : has_aligned_pixel_runs(grad_dst, size);
+                                             : p.pixel_stride == 1 && has_aligned_pixel_runs(grad_dst, size);
+  p.loads_whole_runs &= p.pixel_stride && p.pixels < 1 << 30;
   p.partials = call.region<void>(plan.bias.bias_sums);
   const int block_channels = p.runs_along_channels ? kBiasWideBlock : kBiasNarrowBlock;
   launch(plan.bias.partials, ceil_div(p.channels, block_channels) * p.parts, kBiasThreads, 0, call.stream, p);

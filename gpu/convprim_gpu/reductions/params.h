@@ -10,7 +10,8 @@ constexpr int kBiasWideBlock = 32, kBiasNarrowBlock = 8;  // a block's channels,
 
 struct BiasGradientParams {
   DeviceTensor grad_dst, grad_bias;
-  Divisor size[3];
+  Divisor size[3], plane;
+  i64 pixel_stride;  // within a plane, under `loads_whole_runs`
   i64 pixels, channels, pixels_per_part;
   int parts;
   bool accumulates, runs_along_channels, loads_whole_runs;

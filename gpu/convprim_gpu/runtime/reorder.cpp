@@ -69,7 +69,7 @@ void copy_strided(const cp_reorder_kernels& kernels, int rank, const int64_t* sh
     params.count[i] = divisor(params.transposing && i < 2 ? ceil_div(axes[i].size, kReorderTile) : axes[i].size);
     params.total *= params.count[i].divisor;
   }
-  const int64_t blocks = params.transposing ? params.total : ceil_div(params.total, kReorderThreads);
+  const int64_t blocks = params.transposing ? params.total : ceil_div(params.total, kReorderThreads * kUnitsInFlight);
   launch(kernels.by_unit[unit_log2], lesser(blocks, kMaxBlocks), kReorderThreads, 0, stream, params);
 }
 

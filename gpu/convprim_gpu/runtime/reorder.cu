@@ -11,19 +11,35 @@ __device__ inline void locate(const ReorderParams& p, int first, i64 index, i64&
   }
 }
 
+template <class Index, class Unit>
+__device__ inline void copy_units(const ReorderParams& p, const Unit* source, Unit* target) {
+  constexpr int kBlockUnits = kReorderThreads * kUnitsInFlight;
+  for (i64 first = i64(blockIdx.x) * kBlockUnits + threadIdx.x; first < p.total;
+       first += i64(gridDim.x) * kBlockUnits) {
+    Index index[kUnitsInFlight];
+    i64 from[kUnitsInFlight] = {}, to[kUnitsInFlight] = {};
+    UNROLL for (int i = 0; i < kUnitsInFlight; ++i) index[i] = lesser(first + i * kReorderThreads, p.total - 1);
+#pragma unroll 1
+    for (int axis = 0; axis < p.rank; ++axis) {
+      UNROLL for (int i = 0; i < kUnitsInFlight; ++i) {
+        const Index at = peel(index[i], p.count[axis]);
+        from[i] += at * p.source_stride[axis], to[i] += at * p.target_stride[axis];
+      }
+    }
+    Unit held[kUnitsInFlight];
+    UNROLL for (int i = 0; i < kUnitsInFlight; ++i) held[i] = source[from[i]];
+    UNROLL for (int i = 0; i < kUnitsInFlight; ++i) {
+      if (first + i * kReorderThreads < p.total) target[to[i]] = held[i];
+    }
+  }
+}
+
 template <class Unit>
 __device__ inline void reorder(const ReorderParams& p) {
   const Unit* source = static_cast<const Unit*>(p.source);
   Unit* target = static_cast<Unit*>(p.target);
-  if (!p.transposing) {
-    for (i64 index = i64(blockIdx.x) * kReorderThreads + threadIdx.x; index < p.total;
-         index += i64(gridDim.x) * kReorderThreads) {
-      i64 from = 0, to = 0;
-      locate(p, 0, index, from, to);
-      target[to] = source[from];
-    }
-    return;
-  }
+  if (!p.transposing)
+    return p.total < 1 << 30 ? copy_units<int>(p, source, target) : copy_units<i64>(p, source, target);
 
   __shared__ Unit tile[kReorderTile][kReorderTile + (sizeof(Unit) < 4 ? 4 / sizeof(Unit) : 1)];
   constexpr int kLineStep = kReorderThreads / kReorderTile, kLines = kReorderTile / kLineStep;

@@ -8,6 +8,7 @@ namespace convprim {
 constexpr int kReorderAxes = 7;  // a blocked 3D array's, and one for the bytes of an element
 
 constexpr int kReorderThreads = 256, kReorderTile = 64;
+constexpr int kUnitsInFlight = 4;  // for each thread, when not transposing
 
 // Axis 0 is the target's fastest. When transposing, axis 1 is the source's fastest, and `count` counts tiles of those.
 struct ReorderParams {

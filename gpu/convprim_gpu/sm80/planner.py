@@ -21,7 +21,7 @@ from convprim_gpu.sm80.product import Layout, Product
 from convprim_gpu.sm80.weights import WeightsProduct
 
 MMA_FLOPS = 2 * 16 * 8 * 16
-MAX_FOLD = 512
+MAX_FOLD = 1024
 MAX_REACH = 2**20
 
 

@@ -33,14 +33,16 @@ def source(problem: Problem, conf: ConvSm90Conf) -> str:
         "kSplitsB": operands.splits_b,
         "kADepthAcrossLines": transposed[0],
         "kBDepthAcrossLines": transposed[1],
+        "kShares": conf.schedule.shares,
         "kIsSplit": conf.reduces,
         "kCorrects": operands.needs_reducing(tile),
         "kHasPhases": problem.has_phases and not for_weights,
     }
     width = tile.columns * (tile.slabs if tile.slides and for_weights else 1)
     instruction = wgmma.wrapper(a.spec.dtype, b.spec.dtype, width, limbs=operands.limbs > 0, transposed=transposed)
+    cluster = f"#define CLUSTER {'__cluster_dims__(kShares, 1, 1)' * (conf.schedule.shares > 1)}"
     file = "sm90/sm90_weights.cu" if for_weights else "sm90/sm90_image.cu"
-    return convolution_source(file, problem, {"Sum": sum_type(problem)}, constants, instruction)
+    return convolution_source(file, problem, {"Sum": sum_type(problem)}, constants, cluster + instruction)
 
 
 def _axes(problem: Problem, conf: ConvSm90Conf) -> list[dict[str, Any]]:
@@ -76,6 +78,7 @@ def build(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
         *(conf, operands, tile, problem),
         params=by_name("Sm90Params", schedule, conf, g, problem, **fields),
         split_ahead=device.function(text, "split_ahead") if operands.splits_ahead else None,
+        is_pointwise=g.is_pointwise,
         rounds_to_tf32=problem.src.dtype == FLOAT32 and not operands.limbs,
         first_tail_cell=tail_tap * g.x_channels + tail_chunk * width,
     )

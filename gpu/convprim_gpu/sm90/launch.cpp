@@ -37,7 +37,9 @@ static void run_image_pass(const CudaCall& call, const Sm90Conf& conf, const Ima
   Sm90Params p = conf.params;
   if (p.pixels == 0) return;
   const Box pixels{in.bytes(), conf.depth, conf.rows, conf.rounds_to_tf32};
-  TensorMap in_map = in.map(conf.planar ? whole_lines(in.bytes(), conf.depth) : pixels, windows_of(p)), out_map{};
+  const Box box = conf.planar ? whole_lines(in.bytes(), conf.depth) : pixels;
+  TensorMap in_map = conf.is_pointwise ? in.pixel_map(box, windows_of(p), p.a_is_matrix) : in.map(box, windows_of(p));
+  TensorMap out_map{};
   const Tensor weights = call.weights();
   p.plain = plain_params(call.problem.geometry, call.x(), call.y(), weights);
   if (conf.limbs || call.problem.quant.src_zero_point) p.derived_weights = call.derived(weights);
@@ -73,9 +75,14 @@ static void run_weights_pass(const CudaCall& call, const Sm90Conf& conf, const I
   Sm90Params p = conf.params;
   p.plain = plain_params(call.problem.geometry, x.tensor, y.tensor, call.weights());
   p.partials = call.region<float>(call.plan.partials);
-  TensorMap x_map = x.map(whole_lines(x.bytes(), conf.depth + conf.slides * kMostSlide), windows_of(p));
-  TensorMap y_map =
-      conf.split_ahead ? split_ahead(call, conf, y, p) : y.map(whole_lines(y.bytes(), conf.depth), windows_of(p, true));
+  p.plain.weights = on_device(call.weights(), 4);
+  p.plain.weights.takes_vectors &= p.a_channels % 4 == 0 && !p.accumulate;
+  const Box x_box = whole_lines(x.bytes(), conf.depth + conf.slides * kMostSlide),
+            y_box = whole_lines(y.bytes(), conf.depth);
+  TensorMap x_map = conf.is_pointwise ? x.pixel_map(x_box, windows_of(p), p.a_is_matrix) : x.map(x_box, windows_of(p));
+  TensorMap y_map = conf.split_ahead ? split_ahead(call, conf, y, p)
+                    : conf.slides    ? y.map(y_box, windows_of(p, true))
+                                     : y.pixel_map(y_box, windows_of(p, true), p.b_is_matrix);
   call.launch_sums(x_map, y_map, p);
   if (p.partials) run_weights_reduce(call, p.splits, p.part_pitch, conf.first_tail_cell, p.tail_splits - 1);
 }

@@ -25,6 +25,7 @@ struct Sm90Axis {
 struct Sm90Params {
   PER_CALL PlainParams plain;
   PER_CALL DeviceTensor out;
+  PER_CALL bool a_is_matrix, b_is_matrix;  // an image's map has a row for each pixel, and no windows
   Sm90Axis axes[3];
   Divisor column_tiles, groups, channel_chunks;
   int pixels, a_channels, columns, tiles;
@@ -50,7 +51,7 @@ struct Sm90Conf {
   cp_region y_limbs;
   Store store;
   int limbs, depth, rank, rows, columns;
-  bool slides, planar, rounds_to_tf32;
+  bool is_pointwise, slides, planar, rounds_to_tf32;
   i64 first_tail_cell;
 };
 #endif

@@ -21,7 +21,6 @@ from convprim_gpu.sm90.schedules import Schedule, Scheduler
 from convprim_gpu.sm90.tiles import LIMB_TILES, TILES, Gemm, Operands, Store, Tile
 from convprim_gpu.sm90.windows import Axis, windows
 
-MAX_STAGES = 8
 MAX_INDEX = 2**31 - 2**10
 PADS_TOO_FAR = "would pad its copies past the default bound on scratch"
 LAST_RESORT_PENALTY = 99  # times the time of its kernel
@@ -51,17 +50,25 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     HOPPER.require(gpu)
     require_tensor_core_types(problem)
     require(problem.src.dtype not in BYTES or not problem.transposed, "takes 8-bit inputs only if not transposed")
-    if not _has_planes(problem):
-        return _plan(problem, _operands(problem), gpu, limit)
     confs, reasons = [], []
-    for planar in (True, False):
+    for operands in _operand_choices(problem):
         try:
-            confs.append(_plan(problem, _operands(problem, planar=planar), gpu, limit))
+            confs.append(_plan(problem, operands, gpu, limit))
         except Declined as reason:
             reasons.append(reason)
     if not confs:
         raise reasons[-1]
     return min(confs, key=lambda conf: (0 if limit is None else max(0, conf.scratch.nbytes - limit), conf.cost))
+
+
+def _operand_choices(problem: Problem) -> list[Operands]:
+    plain = _operands(problem)
+    choices = [_operands(problem, planar=True), plain] if _has_planes(problem) else [plain]
+    # Half lines spare the products of a last line that is half zeros.
+    ends_early = 0 < problem.gemm_channels[0] % plain.depth <= plain.depth // 2
+    if ends_early and plain.depth * plain.itemsize == tiles.LINE_BYTES and not (plain.limbs or plain.sums_pixels):
+        choices.append(plain._replace(depth=plain.depth // 2))
+    return choices
 
 
 def _has_planes(problem: Problem) -> bool:
@@ -104,10 +111,7 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
     if walk is sliding or any(always.values()):
         scratch, _ = book_scratch(problem, operands, walk.store, weights, always)
 
-    # Room to align the stages, three barriers for each, and two outgoing slabs for each consumer.
-    outbox_bytes = tile.consumers * 2 * tiles.SLAB_ROWS * tiles.LINE_BYTES
-    fixed_bytes = 1024 + 24 * MAX_STAGES + (walk.store != "by_element") * outbox_bytes
-    stages = min(MAX_STAGES, (gpu.shared_bytes - fixed_bytes) // operands.stage_bytes(tile))
+    stages = operands.stages(tile, walk.store, gpu.shared_bytes)
     deriving = rates.launch_seconds * (weights.derived_bytes > 0)
     copying = sum(rates.launch_seconds + rates.sm90_reorder_passes * size / gpu.bytes_per_second for size, _ in copies)
     return ConvSm90Conf(
@@ -118,9 +122,9 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
         schedule=schedule,
         operands=operands,
         stages=stages,
-        blocks=min(gpu.multiprocessors, schedule.tiles // schedule.tiles_per_turn),
+        blocks=min(gpu.multiprocessors, schedule.tiles // schedule.tiles_per_turn) * schedule.shares,
         threads=(1 + operands.splits_b + tile.consumers) * WARPGROUP,
-        shared_bytes=fixed_bytes + stages * operands.stage_bytes(tile),
+        shared_bytes=tile.fixed_bytes(walk.store) + stages * operands.stage_bytes(tile),
         store=walk.store,
         slide=_slide(problem) * tile.slides,
         padded_plane=_padded_plane(problem, operands),
@@ -217,7 +221,10 @@ def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...], slide
         return Gemm(g.groups, 1, chunks * width, columns, steps, steps, 0, has_short_lines)
     longest = math.prod(max(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, width)
     taps, wasted_rows = (tiles.SLIDING_TAPS, _slide(problem)) if slides else (1, 0)
-    return Gemm(g.groups, phases, pixels, columns, chunks // taps, longest // taps, wasted_rows, has_short_lines)
+    shared = 1 if problem.has_phases or operands.planar else ceil_div(channels, width)
+    return Gemm(
+        g.groups, phases, pixels, columns, chunks // taps, longest // taps, wasted_rows, has_short_lines, shared
+    )
 
 
 def _require_addressable(problem: Problem, operands: Operands, gemm: Gemm) -> None:

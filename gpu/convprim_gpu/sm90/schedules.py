@@ -13,6 +13,8 @@ from convprim_gpu.sm90.tiles import Gemm, Operands, Store, Tile
 MAX_WAVES = 4
 MAX_TAIL_SPLITS = 12
 LEAST_STEPS = 4  # of a split
+MAX_SHARES = 8
+IDLE_PER_SHARE = 6  # multiprocessors that larger clusters leave over, since each must lie within one GPC
 
 
 class Schedule(NamedTuple):
@@ -24,6 +26,7 @@ class Schedule(NamedTuple):
     # The last row tiles of the last split would leave most of a wave idle, so they are split further.
     tail_row_tiles: int = 0
     tail_splits: int = 1
+    shares: int = 1  # the blocks of a cluster, which add up their sums through shared memory
 
     @property
     def parts(self) -> int:
@@ -43,6 +46,11 @@ class Scheduler(NamedTuple):
         quantising = rates.sm90_quantising_cycles / (1 + tile.consumers) if self.operands.itemsize == 1 else 0
         finishing = rates.sm90_tile_cycles + tile.rows * tile.columns * (rates.sm90_store_cycles[store] + quantising)
         step, tiles, width = self.operands.step_cycles(tile, gemm, rates), gemm.tiles(tile), gpu.multiprocessors
+        for shares in self._shares(gemm, tile, store):
+            pieces = gemm.steps if self.operands.sums_pixels else gemm.chunks
+            gathering = rates.sm90_gathering_cycles[0] + tile.rows * tile.columns * rates.sm90_gathering_cycles[1]
+            cycles = gemm.steps // pieces * ceil_div(pieces, shares) * step + finishing / min(shares, 2) + gathering
+            yield Schedule(self._seconds(cycles, 0), tile, tiles, shares=shares)
         if not self.operands.sums_pixels:
             for in_turn in {1, gemm.phases}:
                 turn = (gemm.steps if in_turn > 1 else gemm.longest_steps) * step + in_turn * finishing
@@ -68,6 +76,26 @@ class Scheduler(NamedTuple):
                 extra = tail * (tail_splits - 1)
                 seconds = self._seconds(cycles, splits + extra / tiles)
                 yield Schedule(seconds, tile, tiles * splits + extra, 1, splits, tail_rows, tail_splits)
+
+    def _shares(self, gemm: Gemm, tile: Tile, store: Store) -> list[int]:
+        """The largest clusters that run in one wave. Each warp finishes alone, which a store by planes can't."""
+        operands, tiles = self.operands, gemm.tiles(tile)
+        if (
+            2 * tiles > self.gpu.multiprocessors
+            or operands.itemsize == 1
+            or store == "by_planes"
+            or operands.needs_reducing(tile)
+        ):
+            return []
+        room = operands.stages(tile, store, self.gpu.shared_bytes) * operands.stage_bytes(tile)
+        warps, warp_bytes = 4 * tile.consumers, 16 * tile.slabs * tile.columns * 4
+        most = min(MAX_SHARES, gemm.steps // 2 if operands.sums_pixels else gemm.chunks)
+        return [
+            shares
+            for shares in range(2, most + 1)
+            if tiles * shares <= self.gpu.multiprocessors - IDLE_PER_SHARE * (shares - 2)
+            and ceil_div(warps, shares) * (shares - 1) * warp_bytes <= room
+        ][-2:]
 
     def _seconds(self, cycles: float, parts: float) -> float:
         gpu, rates = self.gpu, rates_of(self.gpu)

@@ -43,6 +43,7 @@ __device__ inline void produce_windows(const Sm90Params& p, const TensorMap& ima
     int corner[3];
     UNROLL for (int i = 0; i < 3; ++i) corner[i] = corner_of(p.axes[i], pixel.at[i]);
     const int filter = tile.group * p.columns + tile.first_channel;
+    const Span chunks = Tile::chunks(p);
     const auto for_each_tap = [&](int axis, int outer_tap, const auto& body) {
       if (axis < 3 - kSpatialAxes) return body(0, 0);
       const Sm90Axis& along = p.axes[axis];
@@ -58,10 +59,15 @@ __device__ inline void produce_windows(const Sm90Params& p, const TensorMap& ima
       for_each_tap(1, plane, [&](int row, Offset h) {
         for_each_tap(2, row, [&](int tap, Offset w) {
 #pragma unroll 1
-          for (int channel = 0; channel < p.a_channels; channel += kStageDepth, ring.advance()) {
+          for (int chunk = chunks.first; chunk < chunks.first + chunks.count; ++chunk, ring.advance()) {
             const Barrier filled = ring.claim(kStageBytes);
-            tma::load_im2col<kSpatialAxes>(ring.shared.a(ring.stage), image, filled,
-                                           tile.group * p.a_channels + channel, pixel.lead, corner, {d, h, w});
+            const int channel = chunk * kStageDepth, in_image = tile.group * p.a_channels + channel;
+            const u32 a = ring.shared.a(ring.stage);
+            if (p.a_is_matrix) {
+              tma::load(a, image, filled, in_image, 0, tile.first_pixel);
+            } else {
+              tma::load_im2col<kSpatialAxes>(a, image, filled, in_image, pixel.lead, corner, {d, h, w});
+            }
             load_weights(p, weights, ring, filled, channel, tap, filter);
           }
         });
@@ -147,6 +153,7 @@ __device__ inline void consume(const Sm90Params& p, const Chain::Params& chain, 
         if (kIsQuantised) zero_points.add_stage(p, slabs);
       });
     }
+    if (!gather_shares(ring.shared, consumer, sums)) return;
     // Copies of a long epilogue would be slow to compile, and would not fit the instruction cache.
     constexpr int kParts = kTileColumns / kChunkColumns, kChunks = kSlabs * kParts;
     constexpr int kUnrolled = kIsQuantised || kLimbs || Chain::kLength > 1 ? 1 : kChunks;

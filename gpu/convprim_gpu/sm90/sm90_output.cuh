@@ -7,8 +7,7 @@ struct Tile {
   int first_pixel, group, first_channel;  // the channel counts within the group
   int phase[3] = {};
 
-  __device__ Tile(const Sm90Params& p, int number) {
-    i64 index = number;
+  __device__ Tile(const Sm90Params& p, int index) {
     UNROLL for (int i = 2; kHasPhases && i >= 0; --i) phase[i] = peel(index, p.axes[i].phases);
     first_channel = peel(index, p.column_tiles) * kTileColumns;
     group = peel(index, p.groups);
@@ -16,7 +15,10 @@ struct Tile {
   }
   __device__ const Sm90Taps& taps(const Sm90Params& p, int axis) const { return p.axes[axis].taps[phase[axis]]; }
   __device__ int steps(const Sm90Params& p) const {
-    return taps(p, 0).number * taps(p, 1).number * (taps(p, 2).number / kSlidingTaps) * p.channel_chunks.divisor;
+    return taps(p, 0).number * taps(p, 1).number * (taps(p, 2).number / kSlidingTaps) * chunks(p).count;
+  }
+  __device__ static Span chunks(const Sm90Params& p) {
+    return Span{0, int(p.channel_chunks.divisor)}.share(own_share(), kShares);
   }
 };
 
@@ -24,7 +26,7 @@ struct Tile {
 template <class Body>
 __device__ inline void for_each_tile(const Sm90Params& p, const Body& body) {
   const u32 run = kHasPhases ? p.tiles_per_turn : 1;
-  for (u32 first = blockIdx.x * run; first < p.tiles; first += gridDim.x * run) {
+  for (u32 first = first_tile() * run; first < p.tiles; first += tile_step() * run) {
 #pragma unroll 1
     for (u32 index = first; index < first + run; ++index) body(Tile(p, index));
   }

@@ -6,7 +6,8 @@
 // kStageDepth, kStages and kPlannedStageBytes; kStore; kSlides; kPlanar, under which a pointwise layer reads
 // channels-first images in place; kSplitsB, under which one more warpgroup splits B; kADepthAcrossLines and
 // kBDepthAcrossLines, where a line of an image's tile is one pixel's channels, or under kPlanar one channel's pixels;
-// and multiply_add(), the wgmma of this type and width.
+// kShares, the blocks of a cluster, which share out one tile's depth; and multiply_add(), the wgmma of this type and
+// width.
 #pragma once
 
 #include "convprim_gpu/common/limbs.cuh"
@@ -165,8 +166,50 @@ __device__ inline void multiply_limbs(Ring& ring, int consumer, int steps, Sums&
   }
 }
 
+__device__ inline int own_share() { return blockIdx.x % kShares; }
+__device__ inline int first_tile() { return blockIdx.x / kShares; }
+__device__ inline int tile_step() { return gridDim.x / kShares; }
+
+// Of steps, or of chunks of channels. The longer shares come first.
+struct Span {
+  int first, count;
+
+  __device__ Span share(u32 own, u32 shares) const {
+    const u32 even = count / shares, longer = count % shares;
+    return {int(first + own * even + lesser(own, longer)), int(even + (own < longer))};
+  }
+};
+
+// Each warp's sums go to one block of the cluster, into its stages. Returns whether this warp now holds totals.
+template <class Sums>
+__device__ inline bool gather_shares(const SharedLayout& shared, int consumer, Sums& sums) {
+  if constexpr (kShares > 1) {
+    constexpr int kQuads = sizeof(Sums) / 16, kWarpBytes = 32 * sizeof(Sums);
+    static_assert((4 * kConsumers + kShares - 1) / kShares * (kShares - 1) * kWarpBytes <= kStages * kStageBytes);
+    const int warp = 4 * consumer + threadIdx.x % kWarpgroup / 32, owner = warp % kShares;
+    const u32 slots = shared.base + warp / kShares * (kShares - 1) * kWarpBytes + threadIdx.x % 32 * 16;
+    float* const values = reinterpret_cast<float*>(sums);
+    cluster::sync();  // no block reads its stages any more
+    if (own_share() != owner) {
+      const u32 slot = cluster::address_in(owner, slots + (own_share() - (own_share() > owner)) * kWarpBytes);
+      UNROLL for (int quad = 0; quad < kQuads; ++quad) cluster::store(slot + quad * 32 * 16, values + 4 * quad);
+    }
+    cluster::sync();
+    if (own_share() != owner) return false;
+#pragma unroll 1
+    for (u32 slot = slots; slot < slots + (kShares - 1) * kWarpBytes; slot += kWarpBytes) {
+      UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+        const auto more = load_shared<Pack<float, 4>>(slot + quad * 32 * 16);
+        UNROLL for (int i = 0; i < 4; ++i) values[4 * quad + i] += more.at[i];
+      }
+    }
+  }
+  return true;
+}
+
 __device__ inline Position<int> pixel_at(const Sm90Params& p, int index) {
-  return Position<int>::of_pixel(index, p.axes[0].pixels, p.axes[1].pixels, p.axes[2].pixels);
+  const int w = peel(index, p.axes[2].pixels), h = peel(index, p.axes[1].pixels), d = peel(index, p.axes[0].pixels);
+  return {index, {d, h, w}};
 }
 
 struct PlanePlace {
@@ -215,4 +258,4 @@ __device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, cons
   }
 }
 
-#define SM90_KERNEL extern "C" __global__ void __launch_bounds__(kWarpgroups* kWarpgroup, 1)
+#define SM90_KERNEL extern "C" __global__ void CLUSTER __launch_bounds__(kWarpgroups* kWarpgroup, 1)

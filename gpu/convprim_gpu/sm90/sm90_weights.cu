@@ -14,11 +14,12 @@ constexpr bool kLoadsLimbs = kLimbs > 0 && !kSplitsB;  // which split_ahead has 
 static_assert(kProducers <= kWarpgroup / 32);
 
 struct Tile {
-  int first_box, first_column, group, split, first_step, steps;
+  int first_box, first_column, group, split;
+  Span steps;
 
-  __device__ Tile(const Sm90Params& p, i64 index) {
+  __device__ Tile(const Sm90Params& p, int index) {
     // The tiles that would leave most of the last wave idle are split further.
-    i64 piece = index - p.first_tail_tile;
+    int piece = index - p.first_tail_tile;
     const bool is_tail = piece >= 0;
     if (is_tail) index = p.first_tail_tile + peel(piece, p.tail_tiles);
     // Neighbouring blocks share more of their loads if the shorter side runs fastest.
@@ -29,22 +30,16 @@ struct Tile {
     first_box = (by_column ? far : near) * kLoadedSlabs * kSlabBoxes;
     group = peel(index, p.groups);
     split = index;
-    first_step = 0, steps = (p.pixels + kStageDepth - 1) / kStageDepth;
-    take_share(split, p.splits);
-    if (is_tail) take_share(piece, p.tail_splits), split += piece;
-  }
-
-  __device__ void take_share(u32 own, u32 shares) {
-    const u32 even = steps / shares, longer = steps % shares;
-    first_step += own * even + lesser(own, longer);
-    steps = even + (own < longer);
+    steps = Span{0, (p.pixels + kStageDepth - 1) / kStageDepth}.share(own_share(), kShares);
+    if (kIsSplit) steps = steps.share(split, p.splits);
+    if (kIsSplit && is_tail) steps = steps.share(piece, p.tail_splits), split += piece;
   }
 };
 
 __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const TensorMap& y, Ring& ring, int producer) {
   const int first_box = producer * kSlabBoxes, x_boxes = producer < kLoadedSlabs ? kSlabBoxes : 0;
   const int y_boxes = producer < kColumnSlabs ? lesser(kSlabBoxes, kColumnBoxes) : 0;
-  for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+  for (int index = first_tile(); index < p.tiles; index += tile_step()) {
     const Tile tile(p, index);
     const int y_channel = tile.group * p.columns + tile.first_column + first_box * kBoxChannels;
     int x_channels[kSlabBoxes];
@@ -58,7 +53,7 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
       UNROLL for (int i = 0; i < 3; ++i) offsets[box][i] = tap.at[i] * p.axes[i].offset_step;
     }
 #pragma unroll 1
-    for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step, ring.advance()) {
+    for (int step = tile.steps.first; step < tile.steps.first + tile.steps.count; ++step, ring.advance()) {
       const Position<int> pixel = pixel_at(p, step * kStageDepth);
       int corner[3];
       UNROLL for (int i = 0; i < 3; ++i) corner[i] = corner_of(p.axes[i], pixel.at[i]);
@@ -66,19 +61,23 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
           ring.claim(x_boxes * kXBoxBytes + (kLoadsLimbs && y_boxes ? kPlanes : y_boxes) * kBoxBytes);
       const u32 a = ring.shared.a(ring.stage),
                 b = kSplitsB ? ring.shared.unsplit_b(ring.stage) : ring.shared.b(ring.stage);
-      const auto load = [&](u32 box, const TensorMap& image, int channel, const int (&window)[3],
+      const auto load = [&](u32 box, const TensorMap& image, bool is_matrix, int channel, const int (&window)[3],
                             const unsigned short (&tap)[3]) {
         if constexpr (kPlanar) {
           const auto place = PlanePlace::of(p, step * kStageDepth);
           tma::load(box, image, filled, place.pixel, channel, place.sample);
+        } else if (is_matrix) {
+          tma::load(box, image, filled, channel, 0, step * kStageDepth);
         } else {
           tma::load_im2col<kSpatialAxes>(box, image, filled, channel, pixel.lead, window, tap);
         }
       };
       UNROLL for (int box = 0; box < kSlabBoxes; ++box) {
-        if (box < x_boxes) load(a + (first_box + box) * kXBoxBytes, x, x_channels[box], corner, offsets[box]);
+        if (box < x_boxes)
+          load(a + (first_box + box) * kXBoxBytes, x, p.a_is_matrix, x_channels[box], corner, offsets[box]);
         if (box < y_boxes && !kLoadsLimbs) {
-          load(b + (first_box + box) * kBoxBytes, y, y_channel + box * kBoxChannels, pixel.at, {0, 0, 0});
+          load(b + (first_box + box) * kBoxBytes, y, p.b_is_matrix, y_channel + box * kBoxChannels, pixel.at,
+               {0, 0, 0});
         }
       }
       UNROLL for (int plane = 0; kLoadsLimbs && y_boxes && plane < kPlanes; ++plane) {
@@ -110,7 +109,7 @@ __device__ inline void split_y(const Sm90Params& p, Ring& ring) {
   const int line = threadIdx.x % 32, octet = threadIdx.x % kWarpgroup / 32;
   for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
 #pragma unroll 1
-    for (int steps = Tile(p, index).steps; steps > 0; --steps, ring.advance()) {
+    for (int steps = Tile(p, index).steps.count; steps > 0; --steps, ring.advance()) {
       ring.shared.filled(ring.stage).wait(ring.parity);
       Pack<float, 4> values[kColumnBoxes][2];
       UNROLL for (int i = 0; i < 2 * kColumnBoxes; ++i) {
@@ -151,18 +150,39 @@ __device__ inline Pack<float, 8> read_pairs(u32 slab, int instruction) {
   return pairs;
 }
 
+// A warp transposes its 16 channels of each filter, so that four lanes write them as one sector.
+template <class Stored = Out>
+__device__ inline void store_by_sectors(const Sm90Params& p, i64 corner, int first_channel, int columns,
+                                        const float (&sums)[kTileColumns / 2]) {
+  if constexpr (sizeof(Stored) == 2) {
+    const DeviceTensor& out = p.plain.weights;
+    const bool takes_lower = threadIdx.x % 2;
+    const int column = threadIdx.x % 32 / 4, channel = first_channel + takes_lower * 8 + threadIdx.x % 4 / 2 * 4;
+    Stored* to = reinterpret_cast<Stored*>(out.data) + corner + column * out.stride[0] + channel;
+    UNROLL for (int block = 0; block < kTileColumns / 8; ++block, to += 8 * out.stride[0]) {
+      if (block % 4 == 0 && block * 8 >= columns) return;
+      const u32 upper = transposed(round_pair(Stored{}, sums[4 * block], sums[4 * block + 1]));
+      const u32 lower = transposed(round_pair(Stored{}, sums[4 * block + 2], sums[4 * block + 3]));
+      const u32 other = __shfl_xor_sync(~0u, takes_lower ? upper : lower, 1);
+      if (block * 8 + column < columns && channel < p.a_channels)
+        *reinterpret_cast<Pack<u32, 2>*>(to) = {takes_lower ? other : upper, takes_lower ? lower : other};
+    }
+  }
+}
+
 template <class Sums>
 __device__ inline void consume(const Sm90Params& p, Ring& ring, int consumer) {
   const DeviceTensor& out = p.plain.weights;
   const i64 filter_size = i64(p.tap_count) * p.a_channels;
-  for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+  for (int index = first_tile(); index < p.tiles; index += tile_step()) {
     const Tile tile(p, index);
     Sums sums;
     if constexpr (kLimbs > 0) {
-      multiply_limbs(ring, consumer, tile.steps, sums, [](u32 slab, int k) { return read_pairs(slab, k); });
+      multiply_limbs(ring, consumer, tile.steps.count, sums, [](u32 slab, int k) { return read_pairs(slab, k); });
     } else {
-      multiply_tiles(p, ring, consumer, tile.steps, sums, [](u32) {});
+      multiply_tiles(p, ring, consumer, tile.steps.count, sums, [](u32) {});
     }
+    if (!gather_shares(ring.shared, consumer, sums)) return;
     const int own_row = kSlabsSlide ? column_in_block() : first_row();
     const int first_column = tile.first_column + (kSlabsSlide ? first_row() : column_in_block());
     const int columns = p.columns - first_column;
@@ -174,6 +194,7 @@ __device__ inline void consume(const Sm90Params& p, Ring& ring, int consumer) {
       const auto for_each_sum = [&](const auto& store) {
         UNROLL for (int i = 0; i < kTileColumns / 2; ++i) {
           const int down = i / 2 % 2 * kRowGap, across = i / 4 * 8 + i % 2;
+          if (!kSlabsSlide && i % 16 == 0 && i / 4 * 8 >= columns) break;
           const int row = kSlabsSlide ? across : down, column = kSlabsSlide ? down : across;
           if (first_channel + row < p.a_channels && column < columns) store(row, column, sums[slab][i]);
         }
@@ -183,6 +204,9 @@ __device__ inline void consume(const Sm90Params& p, Ring& ring, int consumer) {
         float* first =
             p.partials + tile.split * p.part_pitch + first_filter * filter_size + tap * p.a_channels + first_channel;
         for_each_sum([&](int row, int column, float sum) { first[column * filter_size + row] = sum; });
+      } else if (sizeof(Out) == 2 && out.takes_vectors) {
+        const i64 corner = (first_filter - column_in_block()) * out.stride[0] + tap_at(p, tap).spatial_offset_in(out);
+        store_by_sectors(p, corner, first_channel - threadIdx.x % 32 / 4, p.columns - tile.first_column, sums[slab]);
       } else {
         const i64 first =
             first_filter * out.stride[0] + first_channel * out.stride[1] + tap_at(p, tap).spatial_offset_in(out);

@@ -10,6 +10,7 @@ from convprim_gpu.rates import Rates
 _HEADER = sizes_in("convprim_gpu/sm90/params.h")
 SLAB_ROWS, LINE_BYTES = _HEADER["kSlabRows"], _HEADER["kWholeLineBytes"]
 SLIDING_TAPS, MOST_SLIDE = _HEADER["kTapsPerSlide"], _HEADER["kMostSlide"]
+MAX_STAGES = 8
 
 Store = Literal["by_tma", "by_lines", "by_planes", "by_element"]
 
@@ -24,11 +25,15 @@ class Tile(NamedTuple):
     def rows(self) -> int:
         return self.consumers * self.slabs * SLAB_ROWS
 
+    def fixed_bytes(self, store: Store) -> int:
+        """Room to align the stages, three barriers for each, and two outgoing slabs for each consumer."""
+        return 1024 + 24 * MAX_STAGES + (store != "by_element") * self.consumers * 2 * SLAB_ROWS * LINE_BYTES
+
 
 TILES = (
     *(Tile(1, 1, columns) for columns in (64, 128)),
-    *(Tile(2, 1, columns) for columns in (64, 128, 256)),
-    *(Tile(2, 2, columns) for columns in (64, 96, 128)),
+    *(Tile(2, 1, columns) for columns in (64, 128, 160, 192, 256)),
+    *(Tile(2, 2, columns) for columns in (32, 64, 96, 128)),
     *(Tile(3, 1, columns) for columns in (64, 128)),
     *(Tile(*sides, slides=True) for sides in ((2, 2, 32), (2, 2, 64), (3, 1, 64), (3, 3, 64))),
 )
@@ -45,6 +50,7 @@ class Gemm(NamedTuple):
     longest_steps: int
     wasted_rows: int  # of each tile
     has_short_lines: bool
+    chunks: int = 1  # of the channels, if the blocks of a cluster can share them out
 
     def tiles(self, tile: Tile) -> int:
         row_tiles = ceil_div(self.rows, tile.rows - self.wasted_rows)
@@ -97,6 +103,9 @@ class Operands(NamedTuple):
 
     def stage_bytes(self, tile: Tile) -> int:
         return self.a_bytes(tile) + self.b_bytes(tile) + self.splits_b * self.limb_bytes(tile)
+
+    def stages(self, tile: Tile, store: Store, shared_bytes: int) -> int:
+        return min(MAX_STAGES, (shared_bytes - tile.fixed_bytes(store)) // self.stage_bytes(tile))
 
     def step_cycles(self, tile: Tile, gemm: Gemm, rates: Rates) -> float:
         a_bytes, b_bytes, taps = self.a_bytes(tile), self.b_bytes(tile), self.taps_per_step(tile)
