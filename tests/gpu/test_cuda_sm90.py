@@ -46,7 +46,7 @@ def test_every_tile(table, tile, dtype, pass_, monkeypatch):
 
 @pytest.mark.parametrize(
     ("dtype", "tile"),
-    [("bfloat16", (2, 1, 256)), ("float16", (2, 2, 64)), ("bfloat16", (1, 1, 64)), ("float32", (2, 1, 64))],
+    [("bfloat16", (2, 1, 256)), ("float16", (2, 2, 64)), ("bfloat16", (1, 1, 128)), ("float32", (2, 1, 64))],
     ids=str,
 )
 @pytest.mark.parametrize("case", [DEEP, DEEP_POINTWISE], ids=named)
@@ -58,6 +58,16 @@ def test_a_cluster_shares_out_the_depth(dtype, tile, case, monkeypatch):
         desc = case.describe(pass_, dtype, "NXC", impl="cuda:sm90", bias=True, post_ops=ops)
         assert desc.conf.schedule.shares > 1
         check_against_reference(desc)
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [("bfloat16", "NXC"), ("float32", "NXC"), ("float16", "NCX")])
+@pytest.mark.parametrize(("channels", "columns"), [(24, 296), (72, 40)])
+def test_weights_stay_in_the_stages(dtype, layout, channels, columns, monkeypatch):
+    monkeypatch.setattr(cuda_sm90, "LIMB_TILES" if dtype == "float32" else "TILES", (cuda_sm90.Tile(2, 1, 64),))
+    case = Case("shallow", False, (10, channels, 128, 130), (columns, channels, 1, 1))
+    desc = case.describe("forward", dtype, layout, impl="cuda:sm90")
+    assert desc.conf.schedule.laps
+    check_against_reference(desc)
 
 
 @pytest.mark.parametrize("pass_", PASSES)

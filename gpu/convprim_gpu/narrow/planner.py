@@ -17,6 +17,7 @@ SLICE_CHANNELS = 64
 STEP_CHANNELS = 16  # of one instruction
 _HEADER = sizes_in("convprim_gpu/narrow/params.h")
 MAX_TAPS, MAX_PHASES, MAX_TEAMS = _HEADER["kMostTaps"], _HEADER["kMostPhases"], _HEADER["kMostTeams"]
+LEAST_QUICK_STORE_BYTES = 8
 JOB = (1, 8, 8)
 MAX_WARP_SUMS = 144  # for each lane
 
@@ -94,28 +95,34 @@ class ImageBoxes(Boxes):
         beyond = (-layout.cut.box[2] % 8 * self.windows[1].step * width + 8) * self.line_channels * 2
         return HEADER_BYTES + layout.teams * layout.stages * layout.stage_bytes + max(self.weight_bytes, beyond)
 
+    @property
+    def out_vector(self) -> int:
+        outputs, bundles = self.g.groups * self.problem.gemm_channels[1], self.bundles
+        return math.gcd(16 // self.problem.result.dtype.itemsize, bundles.outputs, outputs, bundles.columns // 4)
+
     def weigh(self, layout: Layout) -> float:
         once, each = self.rates.narrow_finishing_cycles
         finishing = self.phases * (once + each * self.bundles.in_slice * self.bundles.columns)
+        if self.out_vector * self.problem.result.dtype.itemsize < LEAST_QUICK_STORE_BYTES:
+            stores = self.phases * math.prod(JOB) * self.bundles.in_slice * self.bundles.outputs / self.out_vector
+            finishing += stores * self.rates.narrow_store_cycles
         filling = layout.stage_bytes / self.rates.shared_bytes_per_cycle
         busy = layout.cut.jobs * math.hypot(self.job_cycles, finishing) + filling + self.rates.narrow_box_cycles
         return self.seconds(layout, busy, layout.cut.jobs * (self.job_cycles + 4 * finishing))
 
     def conf(self, layout: Layout) -> ConvNarrowConf:
         problem, bundles = self.problem, self.bundles
-        outputs = self.g.groups * problem.gemm_channels[1]
-        out_vector = math.gcd(16 // problem.result.dtype.itemsize, bundles.outputs, outputs, bundles.columns // 4)
         derived_bytes = self.slices(layout) * self.weight_bytes
         shifts = [pad % stride for pad, stride in zip(self.g.pad, self.g.stride, strict=True)]
         phase_order = (shifts, problem.stride, problem.dilation)
-        name = f"{problem.kernel_pass} bundles {bundles, out_vector, phase_order if self.phases > 1 else None}"
+        name = f"{problem.kernel_pass} bundles {bundles, self.out_vector, phase_order if self.phases > 1 else None}"
         packed_format, derived_offset = with_derived(problem, plain_format(problem), name, derived_bytes)
         return ConvNarrowConf(
             seconds=self.weigh(layout),
             scratch=self.scratch(layout, {"derived": derived_bytes}),
             packed_format=packed_format,
             shared_bytes=self.shared_bytes(layout),
-            out_vector=out_vector,
+            out_vector=self.out_vector,
             packed_strides=plain_strides(problem),
             bundles=bundles,
             derived_offset=derived_offset,

@@ -23,25 +23,29 @@ class Rates(NamedTuple):
     instruction_cycles: float = 0.32  # any other instruction of a warp, likewise
     partial_sum_passes: float = 2  # the time that a further split adds, over one pass of its bytes through memory
 
-    sm90_flops_per_cycle: float = 3900  # a deep 16-bit layer on the largest tile
-    sm90_l2_bytes_per_cycle: float = 62  # the same on the smallest tile, which waits for its loads
-    sm90_image_bytes_per_cycle: float = 30  # a layer with one tile of columns, whose blocks share no loads
-    sm90_line_cycles: float = 2  # a layer with few channels, for each line that TMA loads
-    sm90_short_line_slowdown: float = 2.7  # channels that don't fill a line, which TMA pads with zeros
-    sm90_narrow_load_slowdown: float = 1.15  # loads of half a line, or of a small share of a wide pixel
-    sm90_tile_cycles: float = 300  # a shallow layer, for each tile, less its stores
+    # Those of cuda:sm90 were fitted on an H200, with the tuning part of the `models` set.
+    sm90_start_seconds: float = 4.5e-6  # a layer of one tile
+    sm90_flops_per_cycle: float = 3300  # a deep 16-bit layer on the largest tile, by the card's highest clock
+    sm90_l2_bytes_per_cycle: float = 58  # the same on the smallest tile, which waits for its loads
+    sm90_image_bytes_per_cycle: float = 34  # a layer with one tile of columns, whose blocks share no loads
+    sm90_line_cycles: float = 2.4  # a layer with few channels, for each line that TMA loads
+    sm90_short_line_cycles: tuple[float, float] = (3.4, 7.4)  # what it adds to pad one with zeros: pixels, and weights
+    sm90_tile_cycles: float = 540  # a shallow layer, for each tile, less its stores
     # The same for each sum, by the way that it is stored.
-    sm90_store_cycles: dict[str, float] = {"by_tma": 0.05, "by_lines": 0.12, "by_planes": 0.15, "by_element": 0.3}  # noqa: RUF012
-    sm90_gathering_cycles: tuple[float, float] = (1500, 0.1)  # a tile that a cluster shares: once, and for each sum
-    sm90_quantising_cycles: float = 0.5  # what an 8-bit result adds to that, times the warpgroups
-    sm90_splitting_cycles: float = 3  # a deep float32 layer less its products, for each row of each step
-    sm90_one_consumer_slowdown: float = 1.4  # that layer where no other consumer multiplies meanwhile
-    sm90_one_slab_slowdown: float = 1.04  # that layer on tiles with one slab for each consumer
-    sm90_splitting_b_slowdown: float = 1.15  # its backward-weights, where the kernel splits both operands
+    sm90_store_cycles: dict[str, float] = {"by_tma": 0.066, "by_lines": 0.077, "by_planes": 0.15, "by_element": 0.85}  # noqa: RUF012
+    sm90_filter_store_cycles: float = 0.24  # and in backward-weights
+    sm90_unaligned_store_slowdown: float = 1.4  # a result whose pixels don't start cache lines
+    sm90_half_store_slowdown: float = 1.2  # a 16-bit one that leaves in half lines
+    sm90_gathering_cycles: tuple[float, float] = (3900, 0.21)  # a tile that a cluster shares: once, and for each sum
+    sm90_quantising_cycles: float = 0.5  # what an 8-bit result adds for each sum, times the warpgroups
+    sm90_splitting_cycles: float = 2.7  # a deep float32 layer less its products, for each row of each step
+    sm90_one_consumer_slowdown: float = 1.33  # that layer where no other consumer multiplies meanwhile
+    sm90_splitting_b_slowdown: float = 1.1  # its backward-weights, where the kernel splits both operands
     sm90_splitting_ahead_seconds: float = 40e-6  # a small one's extra time when a kernel of its own splits y
     sm90_splitting_ahead_slowdown: float = 1.2  # that kernel, over the time to move its bytes
-    sm90_partial_sum_passes: float = 2.5  # as `partial_sum_passes`
+    sm90_partial_sum_passes: float = 1.5  # as `partial_sum_passes`
     sm90_reorder_passes: float = 2.6  # an image's copy to channels last, over one pass of its bytes
+    sm90_padding_passes: float = 8  # its copy where the channels are last but odd, likewise
 
     sm80_start_seconds: float = 5e-6  # a layer of one box
     sm80_host_seconds: float = 12e-6  # the host's time for a call with unpacked weights
@@ -60,6 +64,7 @@ class Rates(NamedTuple):
     depthwise_own_instruction_cycles: float = 2.5  # one block alone, for each instruction of one warp
     narrow_wgmma_cycles: tuple[float, float] = (19, 0.38)  # a large filter at two widths: each `wgmma`, and each column
     narrow_finishing_cycles: tuple[float, float] = (120, 2)  # a 1 x 1 filter likewise: each job, and each column
+    narrow_store_cycles: float = 0.8  # that layer with odd channels, for each of its short stores
     narrow_box_cycles: float = 300  # the same layer in smaller boxes, for each box
 
     direct_instructions_per_cycle: float = 85  # a large filter's, over all threads, of 128 at best
@@ -72,7 +77,7 @@ class Rates(NamedTuple):
     direct_narrow_load_slowdown: float = 1.15  # that one's backward-weights in 16 bits
     direct_free_registers: tuple[float, float] = (64, 256)  # blocks of rising size: where time grows, and per doubling
     direct_busy_threads: float = 512  # a shrinking image: a multiprocessor's threads when the time stops falling
-    direct_start_launches: tuple[float, float] = (2.5, 4)  # a tiny layer, forward and backward-weights, in launches
+    direct_start_launches: tuple[float, float] = (2.2, 3.4)  # a tiny layer, forward and backward-weights, in launches
 
     filter_instructions_per_cycle: float = 100  # a large filter's, over all threads, of 128 at best
     filter_memory_slowdown: float = 1.15  # a large image's 3 x 3 filter, over the time to move its bytes
@@ -89,7 +94,7 @@ class Rates(NamedTuple):
     }  # fmt: skip
     simt_least_cycles: tuple[float, float] = (0.7, 1 / 128)  # below each of those, for a row and for a product
     simt_finishing_cycles: tuple[float, float] = (600, 0.25)  # a shallow one on two tiles: each block, and each sum
-    simt_lone_block_cycles: tuple[float, float] = (2000, 500)  # what a block alone adds: once, and for each step
+    simt_lone_block_cycles: tuple[float, float] = (5000, 700)  # what a block alone adds: once, and for each step
     simt_split_seconds: float = 4e-8  # a tiny result, for each split of its depth
 
     def lanes(self, problem: Problem) -> int:

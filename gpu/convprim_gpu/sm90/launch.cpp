@@ -19,8 +19,8 @@ static Windows windows_of(const Sm90Params& p, bool each_pixel = false) {
   return windows;
 }
 
-static TensorMap weights_map(const Sm90Conf& conf, const Sm90Params& p, const Tensor& weights) {
-  const Box box{conf.limbs ? kLimbBytes : size_of(weights.dtype), conf.depth, conf.columns, conf.rounds_to_tf32};
+static TensorMap weights_map(const Sm90Conf& conf, const Sm90Params& p, const Tensor& weights, int lines) {
+  const Box box{conf.limbs ? kLimbBytes : size_of(weights.dtype), conf.depth, lines, conf.rounds_to_tf32};
   const u64 tap_values = conf.limbs ? p.channel_chunks.divisor * conf.limbs * conf.depth : p.a_channels;
   const u64 tap_bytes = (conf.limbs ? tap_values : weights.stride[kWidth]) * box.element_bytes;
   const u64 taps = p.tap_count, columns = p.groups.divisor * p.columns;
@@ -43,7 +43,9 @@ static void run_image_pass(const CudaCall& call, const Sm90Conf& conf, const Ima
   const Tensor weights = call.weights();
   p.plain = plain_params(call.problem.geometry, call.x(), call.y(), weights);
   if (conf.limbs || call.problem.quant.src_zero_point) p.derived_weights = call.derived(weights);
-  TensorMap b_map = weights_map(conf, p, weights);
+  TensorMap last_map = weights_map(conf, p, weights, p.last_columns);
+  const bool has_one_map = p.column_tiles.divisor == 1 || p.last_columns == conf.columns;
+  TensorMap b_map = has_one_map ? last_map : weights_map(conf, p, weights, conf.columns);
 
   const MapAxes own = out.axes(out.tensor);
   const bool stores_lines = conf.store == Store::by_tma || conf.store == Store::by_lines;
@@ -57,7 +59,7 @@ static void run_image_pass(const CudaCall& call, const Sm90Conf& conf, const Ima
   }
   p.out = on_device(target);
   Epilogue epilogue(call, p.columns, 2);
-  call.launch_sums(in_map, b_map, out_map, p, epilogue);
+  call.launch_sums(in_map, b_map, last_map, out_map, p, epilogue);
   if (staged) out.copy(target, out.tensor);
 }
 

@@ -31,6 +31,8 @@ struct Sm90Params {
   int pixels, a_channels, columns, tiles;
   int tiles_per_turn;  // that a block takes in a row
   int tap_count, tile_pixels;
+  int last_columns;  // those of the last tile, whose weights have a map of their own
+  int laps;          // see schedules.py
   // With planar images, `pixels` counts each sample's plane as `padded_plane`, so that no load spans two samples.
   Divisor padded_plane;
   int plane_pixels;

@@ -111,9 +111,11 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
     if walk is sliding or any(always.values()):
         scratch, _ = book_scratch(problem, operands, walk.store, weights, always)
 
-    stages = operands.stages(tile, walk.store, gpu.shared_bytes)
+    stages = schedule.laps * walk.gemm.steps or operands.stages(tile, walk.store, gpu.shared_bytes)
+    idle = gpu.multiprocessors % ceil_div(walk.gemm.columns, tile.columns) if schedule.laps else 0
     deriving = rates.launch_seconds * (weights.derived_bytes > 0)
-    copying = sum(rates.launch_seconds + rates.sm90_reorder_passes * size / gpu.bytes_per_second for size, _ in copies)
+    passes = rates.sm90_padding_passes if problem.channels_last else rates.sm90_reorder_passes
+    copying = sum(rates.launch_seconds + passes * size / gpu.bytes_per_second for size, _ in copies)
     return ConvSm90Conf(
         seconds=schedule.seconds + splitting_seconds + deriving + copying,
         scratch=scratch,
@@ -122,7 +124,7 @@ def _plan(problem: Problem, operands: Operands, gpu: Gpu, limit: int | None) -> 
         schedule=schedule,
         operands=operands,
         stages=stages,
-        blocks=min(gpu.multiprocessors, schedule.tiles // schedule.tiles_per_turn) * schedule.shares,
+        blocks=min(gpu.multiprocessors - idle, schedule.tiles // schedule.tiles_per_turn) * schedule.shares,
         threads=(1 + operands.splits_b + tile.consumers) * WARPGROUP,
         shared_bytes=tile.fixed_bytes(walk.store) + stages * operands.stage_bytes(tile),
         store=walk.store,
@@ -186,7 +188,8 @@ def _moved_bytes(problem: Problem) -> int:
     """A stride longer than the filter leaves part of x unread."""
     g = problem.geometry
     touched = math.prod(map(min, g.taps, g.stride)) / math.prod(g.stride)
-    return int(nbytes(problem.x) * (1 if problem.kernel_pass == "backward_data" else touched)) + nbytes(problem.y)
+    x_bytes = int(nbytes(problem.x) * (1 if problem.kernel_pass == "backward_data" else touched))
+    return x_bytes + nbytes(problem.y) + nbytes(problem.weights)
 
 
 def _slide(problem: Problem) -> int:
@@ -212,19 +215,17 @@ def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...], slide
     g, width = problem.geometry, operands.chunk_channels
     channels, columns = problem.gemm_channels
     pixels = g.batch * (_padded_plane(problem, operands) or math.prod(axis.pixels for axis in axes))
-    phases, has_short_lines = math.prod(axis.phases for axis in axes), False
-    if not operands.planar:
-        has_short_lines = (min(channels, columns) if operands.sums_pixels else channels) < width
+    phases, other = math.prod(axis.phases for axis in axes), columns if operands.sums_pixels else channels
+    short = [(count % width > 0 and not operands.planar) / ceil_div(count, width) for count in (channels, other)]
+    lines = (short[0], short[1]), g.groups * columns * operands.itemsize % tiles.LINE_BYTES > 0
     chunks = math.prod(sum(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, width)
     if operands.sums_pixels:
         steps = ceil_div(pixels, operands.depth)
-        return Gemm(g.groups, 1, chunks * width, columns, steps, steps, 0, has_short_lines)
+        return Gemm(g.groups, 1, chunks * width, columns, steps, steps, 0, *lines)
     longest = math.prod(max(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, width)
     taps, wasted_rows = (tiles.SLIDING_TAPS, _slide(problem)) if slides else (1, 0)
     shared = 1 if problem.has_phases or operands.planar else ceil_div(channels, width)
-    return Gemm(
-        g.groups, phases, pixels, columns, chunks // taps, longest // taps, wasted_rows, has_short_lines, shared
-    )
+    return Gemm(g.groups, phases, pixels, columns, chunks // taps, longest // taps, wasted_rows, *lines, shared)
 
 
 def _require_addressable(problem: Problem, operands: Operands, gemm: Gemm) -> None:

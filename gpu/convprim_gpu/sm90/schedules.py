@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from convprim_conf.planning import Gpu
-from convprim_conf.problem import ceil_div
+from convprim_conf.problem import ceil_div, round_up
 from convprim_gpu.common.waves import reducing_seconds, splits_to_fill, waves_of
 from convprim_gpu.rates import rates_of
 from convprim_gpu.sm90.tiles import Gemm, Operands, Store, Tile
@@ -13,8 +13,9 @@ from convprim_gpu.sm90.tiles import Gemm, Operands, Store, Tile
 MAX_WAVES = 4
 MAX_TAIL_SPLITS = 12
 LEAST_STEPS = 4  # of a split
-MAX_SHARES = 8
-IDLE_PER_SHARE = 6  # multiprocessors that larger clusters leave over, since each must lie within one GPC
+MAX_SHARES, LEAST_STAGES = 8, 3
+# A cluster lies within one GPC, so those of more than two blocks leave multiprocessors idle: a share, or some for each.
+LEAST_IDLE_SHARE, IDLE_PER_SHARE = 0.15, 6
 
 
 class Schedule(NamedTuple):
@@ -27,6 +28,7 @@ class Schedule(NamedTuple):
     tail_row_tiles: int = 0
     tail_splits: int = 1
     shares: int = 1  # the blocks of a cluster, which add up their sums through shared memory
+    laps: int = 0  # if the weights stay in the stages, how many tiles' steps those hold
 
     @property
     def parts(self) -> int:
@@ -43,9 +45,12 @@ class Scheduler(NamedTuple):
 
     def schedules(self, gemm: Gemm, tile: Tile, store: Store) -> Iterator[Schedule]:
         gpu, rates = self.gpu, rates_of(self.gpu)
-        quantising = rates.sm90_quantising_cycles / (1 + tile.consumers) if self.operands.itemsize == 1 else 0
-        finishing = rates.sm90_tile_cycles + tile.rows * tile.columns * (rates.sm90_store_cycles[store] + quantising)
-        step, tiles, width = self.operands.step_cycles(tile, gemm, rates), gemm.tiles(tile), gpu.multiprocessors
+        finishing, laps = self._finishing(gemm, tile, store), self._laps(gemm, tile, store)
+        step, tiles, width = (
+            self.operands.step_cycles(tile, gemm, rates, laps > 0),
+            gemm.tiles(tile),
+            gpu.multiprocessors,
+        )
         for shares in self._shares(gemm, tile, store):
             pieces = gemm.steps if self.operands.sums_pixels else gemm.chunks
             gathering = rates.sm90_gathering_cycles[0] + tile.rows * tile.columns * rates.sm90_gathering_cycles[1]
@@ -54,7 +59,9 @@ class Scheduler(NamedTuple):
         if not self.operands.sums_pixels:
             for in_turn in {1, gemm.phases}:
                 turn = (gemm.steps if in_turn > 1 else gemm.longest_steps) * step + in_turn * finishing
-                yield Schedule(self._seconds(waves_of(tiles // in_turn, gpu) * turn, 0), tile, tiles, in_turn)
+                yield Schedule(
+                    self._seconds(waves_of(tiles // in_turn, gpu) * turn, 0), tile, tiles, in_turn, laps=laps
+                )
             return
 
         whole, most = gemm.steps * step, min(self.most_parts, gemm.steps // LEAST_STEPS)
@@ -77,15 +84,33 @@ class Scheduler(NamedTuple):
                 seconds = self._seconds(cycles, splits + extra / tiles)
                 yield Schedule(seconds, tile, tiles * splits + extra, 1, splits, tail_rows, tail_splits)
 
+    def _finishing(self, gemm: Gemm, tile: Tile, store: Store) -> float:
+        rates, itemsize = rates_of(self.gpu), self.operands.itemsize
+        if self.operands.sums_pixels:
+            each = rates.sm90_filter_store_cycles
+        else:
+            each = rates.sm90_store_cycles[store]
+            if store in ("by_tma", "by_lines"):
+                each *= rates.sm90_unaligned_store_slowdown if gemm.is_unaligned else 1
+                each *= rates.sm90_half_store_slowdown if itemsize == 2 and tile.columns % 64 else 1
+                each *= max(1, itemsize / 2)
+            each += rates.sm90_quantising_cycles / (1 + tile.consumers) * (itemsize == 1)
+        columns = min(tile.columns, round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, tile.columns)), 32))
+        return rates.sm90_tile_cycles + tile.rows * columns * each
+
+    def _laps(self, gemm: Gemm, tile: Tile, store: Store) -> int:
+        """A block that keeps to one tile of columns can find each step's weights where it left them."""
+        width = self.gpu.multiprocessors
+        repeats = gemm.groups == gemm.phases == 1 and gemm.tiles(tile) > width and not self.operands.sums_pixels
+        if not (repeats and gemm.steps) or width % ceil_div(gemm.columns, tile.columns) > width // 64:
+            return 0
+        laps = self.operands.stages(tile, store, self.gpu.shared_bytes) // gemm.steps
+        return laps if laps * gemm.steps >= LEAST_STAGES else 0
+
     def _shares(self, gemm: Gemm, tile: Tile, store: Store) -> list[int]:
         """The largest clusters that run in one wave. Each warp finishes alone, which a store by planes can't."""
-        operands, tiles = self.operands, gemm.tiles(tile)
-        if (
-            2 * tiles > self.gpu.multiprocessors
-            or operands.itemsize == 1
-            or store == "by_planes"
-            or operands.needs_reducing(tile)
-        ):
+        operands, tiles, width = self.operands, gemm.tiles(tile), self.gpu.multiprocessors
+        if 2 * tiles > width or operands.itemsize == 1 or store == "by_planes" or operands.needs_reducing(tile):
             return []
         room = operands.stages(tile, store, self.gpu.shared_bytes) * operands.stage_bytes(tile)
         warps, warp_bytes = 4 * tile.consumers, 16 * tile.slabs * tile.columns * 4
@@ -93,7 +118,7 @@ class Scheduler(NamedTuple):
         return [
             shares
             for shares in range(2, most + 1)
-            if tiles * shares <= self.gpu.multiprocessors - IDLE_PER_SHARE * (shares - 2)
+            if tiles * shares <= width - (shares > 2) * max(LEAST_IDLE_SHARE * width, IDLE_PER_SHARE * (shares - 1))
             and ceil_div(warps, shares) * (shares - 1) * warp_bytes <= room
         ][-2:]
 
@@ -101,4 +126,4 @@ class Scheduler(NamedTuple):
         gpu, rates = self.gpu, rates_of(self.gpu)
         reducing = parts and reducing_seconds(parts * self.part_bytes, gpu, rates.sm90_partial_sum_passes)
         overlapped = math.sqrt(math.hypot((cycles / gpu.clock_hz) ** 2, (self.moved_bytes / gpu.bytes_per_second) ** 2))
-        return rates.launch_seconds + overlapped + reducing
+        return rates.sm90_start_seconds + overlapped + reducing

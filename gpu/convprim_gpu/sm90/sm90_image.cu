@@ -6,43 +6,55 @@
 #include "convprim_gpu/sm90/sm90_output.cuh"
 #include "convprim_gpu/sm90/sm90_zero_points.cuh"
 
-__device__ inline void load_weights(const Sm90Params& p, const TensorMap& weights, const Ring& ring, Barrier filled,
-                                    int channel, int tap, int filter) {
-  UNROLL for (int plane = 0; plane < kBPlanes; ++plane) {
-    const int limb = plane % kPlanes, own_tap = tap + plane / kPlanes * p.axes[2].tap_step;
-    tma::load(ring.shared.b(ring.stage, plane), weights, filled, channel * kPlanes + limb * kStageDepth, own_tap,
-              filter);
+// TMA is slow to write zeros, so the last tile loads only its own columns. What lies past them reaches no result.
+class WeightLoader {
+ public:
+  __device__ WeightLoader(const Sm90Params& p, const TensorMap& whole, const TensorMap& last)
+      : p_(p), whole_(whole), last_(last) {}
+
+  // Claims the stage, and returns the barrier that the image's load must complete on too.
+  __device__ Barrier load(const Ring& ring, const Tile& tile, int channel, int tap) {
+    if (p_.laps && (has_filled_ring_ |= ring.parity)) return ring.claim(kABytes);
+    const bool is_last = tile.first_channel + kTileColumns >= p_.columns;
+    const Barrier filled = ring.claim(kABytes + kBPlanes * (is_last ? p_.last_columns : kTileColumns) * kBLineBytes);
+    UNROLL for (int plane = 0; plane < kBPlanes; ++plane) {
+      const int limb = plane % kPlanes, own_tap = tap + plane / kPlanes * p_.axes[2].tap_step;
+      tma::load(ring.shared.b(ring.stage, plane), is_last ? last_ : whole_, filled,
+                channel * kPlanes + limb * kStageDepth, own_tap, tile.group * p_.columns + tile.first_channel);
+    }
+    return filled;
   }
-}
+
+ private:
+  const Sm90Params& p_;
+  const TensorMap &whole_, &last_;
+  bool has_filled_ring_ = false;
+};
 
 // Under kPlanar.
 constexpr int kLinePixels = kWholeLineBytes / sizeof(A), kSlabBoxes = (kSlabRows + kLinePixels - 1) / kLinePixels;
 
-__device__ inline void produce_planes(const Sm90Params& p, const TensorMap& image, const TensorMap& weights,
-                                      Ring& ring) {
+__device__ inline void produce_planes(const Sm90Params& p, const TensorMap& image, WeightLoader& weights, Ring& ring) {
   for_each_tile(p, [&](const Tile& tile) {
     PlanePlace slabs[kTileSlabs];
     UNROLL for (int i = 0; i < kTileSlabs; ++i) slabs[i] = PlanePlace::of(p, tile.first_pixel + i * kSlabRows);
 #pragma unroll 1
     for (int channel = 0; channel < p.a_channels; channel += kStageDepth, ring.advance()) {
-      const Barrier filled = ring.claim(kStageBytes);
+      const Barrier filled = weights.load(ring, tile, channel, 0);
       UNROLL for (int box = 0; box < kTileSlabs * kSlabBoxes; ++box) {
         const PlanePlace& slab = slabs[box / kSlabBoxes];
         tma::load(ring.shared.a(ring.stage) + box * kBoxBytes, image, filled,
                   slab.pixel + box % kSlabBoxes * kLinePixels, channel, slab.sample);
       }
-      load_weights(p, weights, ring, filled, channel, 0, tile.first_channel);
     }
   });
 }
 
-__device__ inline void produce_windows(const Sm90Params& p, const TensorMap& image, const TensorMap& weights,
-                                       Ring& ring) {
+__device__ inline void produce_windows(const Sm90Params& p, const TensorMap& image, WeightLoader& weights, Ring& ring) {
   for_each_tile(p, [&](const Tile& tile) {
     const Position<int> pixel = pixel_at(p, tile.first_pixel);
     int corner[3];
     UNROLL for (int i = 0; i < 3; ++i) corner[i] = corner_of(p.axes[i], pixel.at[i]);
-    const int filter = tile.group * p.columns + tile.first_channel;
     const Span chunks = Tile::chunks(p);
     const auto for_each_tap = [&](int axis, int outer_tap, const auto& body) {
       if (axis < 3 - kSpatialAxes) return body(0, 0);
@@ -60,15 +72,14 @@ __device__ inline void produce_windows(const Sm90Params& p, const TensorMap& ima
         for_each_tap(2, row, [&](int tap, Offset w) {
 #pragma unroll 1
           for (int chunk = chunks.first; chunk < chunks.first + chunks.count; ++chunk, ring.advance()) {
-            const Barrier filled = ring.claim(kStageBytes);
             const int channel = chunk * kStageDepth, in_image = tile.group * p.a_channels + channel;
+            const Barrier filled = weights.load(ring, tile, channel, tap);
             const u32 a = ring.shared.a(ring.stage);
             if (p.a_is_matrix) {
               tma::load(a, image, filled, in_image, 0, tile.first_pixel);
             } else {
               tma::load_im2col<kSpatialAxes>(a, image, filled, in_image, pixel.lead, corner, {d, h, w});
             }
-            load_weights(p, weights, ring, filled, channel, tap, filter);
           }
         });
       });
@@ -190,11 +201,13 @@ __device__ inline void consume(const Sm90Params& p, const Chain::Params& chain, 
 }
 
 SM90_KERNEL sm90_gemm(const __grid_constant__ TensorMap image, const __grid_constant__ TensorMap weights,
-                      const __grid_constant__ TensorMap out, const __grid_constant__ Sm90Params p,
-                      const __grid_constant__ Chain::Params chain) {
+                      const __grid_constant__ TensorMap last_weights, const __grid_constant__ TensorMap out,
+                      const __grid_constant__ Sm90Params p, const __grid_constant__ Chain::Params chain) {
   if (kStore == Store::by_tma && threadIdx.x == 32) tma::prefetch(out);
+  if (threadIdx.x == 64) tma::prefetch(last_weights);
   const auto produce = [&](Ring& ring, int) {
-    kPlanar ? produce_planes(p, image, weights, ring) : produce_windows(p, image, weights, ring);
+    WeightLoader loader(p, weights, last_weights);
+    kPlanar ? produce_planes(p, image, loader, ring) : produce_windows(p, image, loader, ring);
   };
   run_pipeline<1>(
       image, weights, produce, [](Ring&) {},

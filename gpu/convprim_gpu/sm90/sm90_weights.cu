@@ -41,11 +41,12 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
   const int y_boxes = producer < kColumnSlabs ? lesser(kSlabBoxes, kColumnBoxes) : 0;
   for (int index = first_tile(); index < p.tiles; index += tile_step()) {
     const Tile tile(p, index);
-    const int y_channel = tile.group * p.columns + tile.first_column + first_box * kBoxChannels;
-    int x_channels[kSlabBoxes];
+    int x_channels[kSlabBoxes], y_channels[kSlabBoxes];
     unsigned short offsets[kSlabBoxes][3];
     UNROLL for (int box = 0; box < kSlabBoxes; ++box) {
       // A box past the last is a copy of it, and is never stored.
+      const int y_box = lesser(tile.first_column / kBoxChannels + first_box + box, (p.columns - 1) / kBoxChannels);
+      y_channels[box] = tile.group * p.columns + y_box * kBoxChannels;
       i64 tap_index =
           lesser<int>(tile.first_box + first_box + box, p.tap_count / kSlidingTaps * p.channel_chunks.divisor - 1);
       x_channels[box] = tile.group * p.a_channels + peel(tap_index, p.channel_chunks) * kBoxChannels;
@@ -76,12 +77,11 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
         if (box < x_boxes)
           load(a + (first_box + box) * kXBoxBytes, x, p.a_is_matrix, x_channels[box], corner, offsets[box]);
         if (box < y_boxes && !kLoadsLimbs) {
-          load(b + (first_box + box) * kBoxBytes, y, p.b_is_matrix, y_channel + box * kBoxChannels, pixel.at,
-               {0, 0, 0});
+          load(b + (first_box + box) * kBoxBytes, y, p.b_is_matrix, y_channels[box], pixel.at, {0, 0, 0});
         }
       }
       UNROLL for (int plane = 0; kLoadsLimbs && y_boxes && plane < kPlanes; ++plane) {
-        tma::load(ring.shared.b(ring.stage, plane) + producer * kBoxBytes, y, filled, y_channel, plane,
+        tma::load(ring.shared.b(ring.stage, plane) + producer * kBoxBytes, y, filled, y_channels[0], plane,
                   step * kStageDepth);
       }
     }

@@ -49,7 +49,8 @@ class Gemm(NamedTuple):
     steps: int  # of all the phases together
     longest_steps: int
     wasted_rows: int  # of each tile
-    has_short_lines: bool
+    short_lines: tuple[float, float]  # the share of A's lines and of B's that end early
+    is_unaligned: bool  # the result's pixels don't start cache lines
     chunks: int = 1  # of the channels, if the blocks of a cluster can share them out
 
     def tiles(self, tile: Tile) -> int:
@@ -107,23 +108,28 @@ class Operands(NamedTuple):
     def stages(self, tile: Tile, store: Store, shared_bytes: int) -> int:
         return min(MAX_STAGES, (shared_bytes - tile.fixed_bytes(store)) // self.stage_bytes(tile))
 
-    def step_cycles(self, tile: Tile, gemm: Gemm, rates: Rates) -> float:
+    def _issuing_cycles(self, tile: Tile, gemm: Gemm, rates: Rates, keeps_weights: bool) -> float:
+        """TMA takes its time over each line, however short."""
+        line_bytes = self.chunk_channels * self.itemsize
+        a_lines, b_lines = self.a_bytes(tile) / line_bytes, min(tile.columns, gemm.columns) * self.taps_per_step(tile)
+        b_lines = self.b_bytes(tile) / line_bytes if self.sums_pixels else b_lines
+        (a_short, b_short), (a_cycles, b_cycles) = gemm.short_lines, rates.sm90_short_line_cycles
+        b_cycles = a_cycles if self.sums_pixels else 0 if keeps_weights else b_cycles * max(1, self.limbs)
+        return a_lines * (rates.sm90_line_cycles + a_short * a_cycles) + b_lines * b_short * b_cycles
+
+    def step_cycles(self, tile: Tile, gemm: Gemm, rates: Rates, keeps_weights: bool) -> float:
         a_bytes, b_bytes, taps = self.a_bytes(tile), self.b_bytes(tile), self.taps_per_step(tile)
         loading = (a_bytes + b_bytes) / rates.sm90_l2_bytes_per_cycle
-        loading *= rates.sm90_short_line_slowdown if gemm.has_short_lines else 1
+        loading = max(loading, self._issuing_cycles(tile, gemm, rates, keeps_weights))
         passes = limb_products(self.limbs) if self.limbs else self.itemsize / 2
         multiplying = 2 * taps * tile.rows * tile.columns * self.depth * passes / rates.sm90_flops_per_cycle
         if self.limbs:
             # One consumer splits and adds while the other multiplies.
-            slabs = rates.sm90_one_slab_slowdown if tile.slabs == 1 else 1
             multiplying += tile.rows * rates.sm90_splitting_cycles
-            multiplying *= rates.sm90_one_consumer_slowdown if tile.consumers == 1 else slabs
+            multiplying *= rates.sm90_one_consumer_slowdown if tile.consumers == 1 else 1
             return max(multiplying * (rates.sm90_splitting_b_slowdown if self.splits_b else 1), loading)
         b_reads = tile.consumers * (1 if tile.slides and self.sums_pixels else tile.slabs)
         read_bytes = taps * self.depth * tile.rows * self.itemsize + a_bytes + (1 + b_reads) * b_bytes
         reading = read_bytes / rates.shared_bytes_per_cycle
         unshared = a_bytes / rates.sm90_image_bytes_per_cycle if gemm.columns <= tile.columns else 0
-        has_half_lines = self.itemsize == 2 and self.chunk_channels * 2 < LINE_BYTES
-        is_narrow = tile.slides and self.sums_pixels and gemm.columns > 2 * tile.columns
-        slowdown = rates.sm90_narrow_load_slowdown if has_half_lines or is_narrow else 1
-        return max(multiplying, loading, reading, unshared, tile.rows * rates.sm90_line_cycles) * slowdown
+        return max(multiplying, loading, reading, unshared)
