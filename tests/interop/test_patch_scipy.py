@@ -42,8 +42,8 @@ def test_a_dask_array_is_computed_as_in_scipy():
 
 def test_scikit_image_gains_unchanged(monkeypatch):
     filters, data = pytest.importorskip("skimage.filters"), pytest.importorskip("skimage.data")
-    photo, applied, apply = data.astronaut()[:90, :70], [], stencil.apply
-    monkeypatch.setattr(stencil, "apply", lambda *given: applied.append(apply(*given)))
+    photo, applied, apply = data.astronaut()[:90, :70], [], stencil.HostFilter.apply
+    monkeypatch.setattr(stencil.HostFilter, "apply", lambda *given: applied.append(apply(*given)))
     for call in (lambda: filters.gaussian(photo, 2, channel_axis=-1), lambda: filters.scharr(photo[..., 0])):
         expected = call()
         assert not applied

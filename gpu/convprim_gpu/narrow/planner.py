@@ -17,7 +17,7 @@ SLICE_CHANNELS = 64
 STEP_CHANNELS = 16  # of one instruction
 _HEADER = sizes_in("convprim_gpu/narrow/params.h")
 MAX_TAPS, MAX_PHASES, MAX_TEAMS = _HEADER["kMostTaps"], _HEADER["kMostPhases"], _HEADER["kMostTeams"]
-LEAST_QUICK_STORE_BYTES = 8
+QUICK_STORE_BYTES = 8  # of which a pixel should be a multiple
 JOB = (1, 8, 8)
 MAX_WARP_SUMS = 144  # for each lane
 
@@ -103,7 +103,7 @@ class ImageBoxes(Boxes):
     def weigh(self, layout: Layout) -> float:
         once, each = self.rates.narrow_finishing_cycles
         finishing = self.phases * (once + each * self.bundles.in_slice * self.bundles.columns)
-        if self.out_vector * self.problem.result.dtype.itemsize < LEAST_QUICK_STORE_BYTES:
+        if self.g.groups * self.problem.gemm_channels[1] * self.problem.result.dtype.itemsize % QUICK_STORE_BYTES:
             stores = self.phases * math.prod(JOB) * self.bundles.in_slice * self.bundles.outputs / self.out_vector
             finishing += stores * self.rates.narrow_store_cycles
         filling = layout.stage_bytes / self.rates.shared_bytes_per_cycle
