@@ -11,7 +11,7 @@ from convprim_conf.problem import Problem
 
 
 class Rates(NamedTuple):
-    """The defaults are an H100's. They were fitted together, on the benchmark sets; another card states its changes."""
+    """The defaults are Hopper's. They were fitted together, on the benchmark sets; another card states its changes."""
 
     launch_seconds: float = 3e-6  # one more empty kernel in a call
     transfer_seconds: float = 40e-6  # a tiny array's copy to or from pageable memory

@@ -111,8 +111,11 @@ class Operands(NamedTuple):
     def _issuing_cycles(self, tile: Tile, gemm: Gemm, rates: Rates, keeps_weights: bool) -> float:
         """TMA takes its time over each line, however short."""
         line_bytes = self.chunk_channels * self.itemsize
-        a_lines, b_lines = self.a_bytes(tile) / line_bytes, min(tile.columns, gemm.columns) * self.taps_per_step(tile)
-        b_lines = self.b_bytes(tile) / line_bytes if self.sums_pixels else b_lines
+        a_lines, weight_lines = (
+            self.a_bytes(tile) / line_bytes,
+            min(tile.columns, gemm.columns) * self.taps_per_step(tile),
+        )
+        b_lines = self.b_bytes(tile) / line_bytes if self.sums_pixels else weight_lines
         (a_short, b_short), (a_cycles, b_cycles) = gemm.short_lines, rates.sm90_short_line_cycles
         b_cycles = a_cycles if self.sums_pixels else 0 if keeps_weights else b_cycles * max(1, self.limbs)
         return a_lines * (rates.sm90_line_cycles + a_short * a_cycles) + b_lines * b_short * b_cycles
