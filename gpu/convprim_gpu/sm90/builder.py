@@ -63,7 +63,8 @@ def build(problem: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
     fields: dict[str, Any] = {"axes": _axes(problem, conf), "a_channels": channels, "channel_chunks": chunks}
     fields |= {"columns": columns, "column_tiles": column_tiles, "tile_pixels": tile.rows - conf.slide}
     fields["pixels"] = g.batch * (conf.padded_plane or math.prod(axis.pixels for axis in conf.windows))
-    fields["last_columns"] = columns - (column_tiles - 1) * tile.columns
+    # With limbs the missing columns must be zeros, or stale values would count as doubtful sums.
+    fields["last_columns"] = tile.columns if operands.limbs else columns - (column_tiles - 1) * tile.columns
     fields["plane_pixels"] = math.prod(g.y_size)
 
     # In backward-weights, a tile's rows are chunks of channels, tap after tap.
