@@ -16,7 +16,7 @@ import scipy.signal
 from convprim.interop._docstrings import documented
 from convprim.interop.scipy import _polyphase as polyphase
 from convprim.interop.scipy import _products as products
-from convprim.interop.scipy._arrays import device_of, library_of, on_device_of
+from convprim.interop.scipy._arrays import device_of, library_of, on_device_of, on_host
 from convprim.interop.scipy._errors import warn
 from convprim.interop.scipy._patching import passing_through
 
@@ -70,8 +70,8 @@ def _or_scipy(call: str, result: str) -> Callable[[Callable[..., Any]], Callable
                     if is_capturing:
                         raise
                 # CuPy lacks some of SciPy's options.
-                on_host = {name: _on_host(value) for name, value in keywords.items()}
-                return library_of(on_gpu[0]).asarray(theirs(*map(_on_host, arguments), **on_host))
+                fetched = {name: on_host(value) for name, value in keywords.items()}
+                return library_of(on_gpu[0]).asarray(theirs(*map(on_host, arguments), **fetched))
 
         return either
 
@@ -174,10 +174,6 @@ def _designed(length: int, rate: int, window: Any) -> Any:
 @functools.lru_cache(maxsize=64)
 def _scipys_method(shape1: tuple[int, ...], shape2: tuple[int, ...], mode: str) -> Any:
     return scipy.signal.choose_conv_method(np.broadcast_to(0.0, shape1), np.broadcast_to(0.0, shape2), mode)
-
-
-def _on_host(value: Any) -> Any:
-    return value if library_of(value) is np else value.get()
 
 
 def _reversed(array: Any) -> Any:

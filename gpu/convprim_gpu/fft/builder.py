@@ -9,7 +9,7 @@ from convprim_conf.runtime import Kernel, abi
 from convprim_gpu.common.kernel import CudaKernel, load_kernels
 from convprim_gpu.common.source import convolution_source
 from convprim_gpu.fft import cufft
-from convprim_gpu.fft.planner import PART_POINTS, THREADS, ConvFftConf
+from convprim_gpu.fft.planner import PART_POINTS, THREADS, ConvFftConf, filter_count
 from convprim_gpu.runtime import headers
 from convprim_gpu.runtime.device import CudaDevice
 
@@ -26,7 +26,7 @@ def build(problem: Problem, conf: ConvFftConf, device: CudaDevice) -> Kernel:
     kernels = load_kernels(device, text, conf, "fft_finish", None)
     steps = {name: device.function(text, f"fft_{name}") for name in ("fill_filters", "fill_blocks", "multiply")}
     lengths, regions = tuple(conf.block[axis] for axis in conf.axes), {one.name: one for one in conf.scratch.regions}
-    filters, inputs = g.weight_count // g.tap_count, conf.chunk * g.x_channels
+    filters, inputs = filter_count(g), conf.chunk * g.x_channels
     batches = {"first": (cufft.FORWARD, filters + inputs), "inverse": (cufft.INVERSE, conf.chunk * g.y_channels)}
     batches["forward"] = (cufft.FORWARD, inputs) if conf.units > conf.chunk else batches["first"]
     transforms = {

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from convprim_conf.planning import Gpu, OverLimit, overlap_save, require
 from convprim_conf.planning.overlap_save import FAST_LENGTHS, Side
-from convprim_conf.problem import COMPLEX, Problem, ceil_div
-from convprim_conf.runtime import ALIGNMENT, book, sizes_in
-from convprim_conf.runtime.scratchpad import working_room
+from convprim_conf.problem import COMPLEX, Geometry, Problem, ceil_div
+from convprim_conf.runtime import ALIGNMENT, book, sizes_in, working_room
 from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limits import MAX_NARROW_COORDINATE, has_narrow_coordinates
 from convprim_gpu.common.weights import plain_format, plain_strides
@@ -86,9 +85,13 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFftConf:
     )
 
 
+def filter_count(g: Geometry) -> int:
+    return g.groups * g.y_channels * g.x_channels
+
+
 def _regions(problem: Problem, chunk: int, spectrum_bytes: int) -> dict[str, int]:
     g = problem.geometry
-    spectra = g.weight_count // g.tap_count + chunk * max(g.x_channels, g.y_channels)
+    spectra = filter_count(g) + chunk * max(g.x_channels, g.y_channels)
     return {"spectra": spectra * spectrum_bytes, "work": int(WORK_SPECTRA * spectra * spectrum_bytes)}
 
 
@@ -97,7 +100,7 @@ def _cut(problem: Problem, gpu: Gpu, axes: tuple[int, ...], sides: tuple[Side, .
     block, units = [side.length for side in sides], g.batch * g.groups * math.prod(side.blocks for side in sides)
     point_bytes = problem.wide.itemsize * (1 + is_real)
     spectrum_bytes = math.prod(overlap_save.spectrum_shape(problem, block, axes)) * point_bytes
-    filters, spectra = g.groups * g.y_channels * g.x_channels, min(room, MOST_CHUNK_BYTES) // spectrum_bytes
+    filters, spectra = filter_count(g), min(room, MOST_CHUNK_BYTES) // spectrum_bytes
     most = (int(spectra / (1 + WORK_SPECTRA)) - filters) // max(g.x_channels, g.y_channels)
     if most < 1:
         return _Cut(math.inf, sides, units, 0, spectrum_bytes)

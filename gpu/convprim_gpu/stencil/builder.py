@@ -57,13 +57,13 @@ def listing(terms: Terms, sum_type: str) -> Listing:
     else:
         weights, mirror = terms.weights, _MIRRORS[terms.summation]
         offsets = terms.offsets[:, columns] if columns else np.zeros((len(weights), 1), int)
-        places = np.ravel_multi_index(tuple((offsets + before).T), taps)
+        places, size = np.ravel_multi_index(tuple((offsets + before).T), taps), math.prod(taps.tolist())
         if mirror:
             mirrored = _segments(offsets, True)
-        elif weights.all() and (np.diff(places) > 0).all() and math.prod(taps.tolist()) <= MOST_UNROLLED_TERMS:
+        elif weights.all() and (np.diff(places) > 0).all() and size <= MOST_UNROLLED_TERMS:
             # Filling the gaps lets all filters of a size share a kernel.
-            plain, skips_zeros = _box(taps, before), len(weights) < math.prod(taps.tolist())
-            weights = np.bincount(places, weights, math.prod(taps.tolist()))
+            plain, skips_zeros = _box(taps, before), len(weights) < size
+            weights = np.bincount(places, weights, size)
         else:
             plain, skips_zeros = _segments(offsets, False), not len(weights)
     with np.errstate(over="ignore", under="ignore"):

@@ -38,6 +38,10 @@ def on_device_of(array: Any) -> Any:
     return _NO_SWITCH if xp is np or array.data.device_id == xp.cuda.runtime.getDevice() else array.device
 
 
+def on_host(value: Any) -> Any:
+    return value if library_of(value) is np else value.get()
+
+
 def as_image(value: Any, output: Any) -> Any:
     """A Dask array stays lazy, unless there is an array to write."""
     image = value if is_lazy(value) and names_type(output) else as_array("input", value)

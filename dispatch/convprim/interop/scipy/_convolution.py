@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import convprim
-from convprim.interop.scipy._arrays import library_of
+from convprim.interop.scipy._arrays import library_of, on_host
 from convprim.interop.scipy._borders import Border, Padding, extended
 from convprim.interop.scipy._casts import store
 from convprim.interop.scipy._passes import Pass
@@ -58,7 +58,7 @@ def fits_single(image: Any, step: Pass, output: Any) -> bool:
         return False
     if np.can_cast(weights.dtype, _SINGLE):
         return True
-    return not _is_beyond_single(weights if library_of(weights) is np else weights.get())
+    return not _is_beyond_single(on_host(weights))
 
 
 def _is_beyond_single(values: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import convprim
-from convprim.interop.scipy._arrays import device_of, library_of
+from convprim.interop.scipy._arrays import device_of, is_plain, library_of, on_host
 from convprim.interop.scipy._convolution import LEAST_FFT_TAPS, MAX_DIMENSIONS, SHORT_ROW
 
 Array: TypeAlias = Any  # NumPy's or CuPy's
@@ -38,7 +38,7 @@ def as_array(value: Any) -> Array:
 
 
 def holds_numbers(array: Array) -> bool:
-    return bool(array.size) and array.dtype.char in "?bBhHiIlLqQefdFD"
+    return bool(array.size) and is_plain(array)
 
 
 def window(a: Array, b: Array, mode: Any, axes: tuple[int, ...]) -> list[range] | None:
@@ -106,8 +106,7 @@ def convolved(
 
 def _largest_sum(a: Array, b: Array) -> float:
     """A bound. On a GPU each value that it reads back costs time, so a narrow type's own range serves if it can."""
-    is_on_gpu = library_of(b) is not np
-    sizes = float(abs((b.get() if is_on_gpu and b.size <= MOST_FETCHED_TAPS else b).astype(np.float64)).sum())
+    sizes = float(abs((on_host(b) if b.size <= MOST_FETCHED_TAPS else b).astype(np.float64)).sum())
     by_type = sizes * 256**a.itemsize
     return float(by_type if by_type < MOST_FFT_INTEGER else sizes * max(int(a.max()), -int(a.min())))
 
