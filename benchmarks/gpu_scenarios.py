@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scenarios import chosen, new_parser, require_right
+from scenarios import MOST_TF32_ERROR, chosen, new_parser, require_right
 from torch.nn import functional
 
 import convprim
@@ -104,7 +104,7 @@ class Scenarios:
         forward, partial = PASSES[:1], functools.partial
         return {
             "sm80": (partial(self.replayed, dtype="bfloat16", impl="cuda:sm80"), PASSES),
-            "tf32": (partial(self.replayed, dtype="float32", most_error=1e-3, fpmath="tf32"), PASSES),
+            "tf32": (partial(self.replayed, dtype="float32", most_error=MOST_TF32_ERROR, fpmath="tf32"), PASSES),
             "int8": (self.int8, forward),
             "ncx-float32": (partial(self.channels_first, dtype="float32"), PASSES),
             "ncx-bfloat16": (partial(self.channels_first, dtype="bfloat16"), PASSES),

@@ -3,6 +3,8 @@
 import argparse
 from collections.abc import Collection
 
+MOST_TF32_ERROR = 1e-3
+
 
 def new_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)

@@ -11,7 +11,7 @@ from convprim.cli.trial import Contender, Trial
 
 
 class TorchPeer:
-    def __init__(self, backend: str, layouts: Sequence[str] = ("NXC", "NCX")) -> None:
+    def __init__(self, backend: str, layouts: Sequence[str] = ("NXC", "NCX"), allows_tf32: bool = False) -> None:
         try:
             import torch
         except ImportError as error:
@@ -21,7 +21,7 @@ class TorchPeer:
         self._torch, self._layouts = torch, layouts
         torch.set_num_threads(convprim.get_num_threads())
         torch.backends.cudnn.benchmark = True
-        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = allows_tf32
         cudnn = f", cuDNN {torch.backends.cudnn.version()}" if backend == "cuda" else ""
         self.name = f"PyTorch {torch.__version__}{cudnn}"
 
