@@ -10,6 +10,7 @@ from helpers import H100, assert_results_close, check_against_reference, make_ou
 import convprim
 from convprim import Quant, post, testing
 from convprim.cli import benchdnn
+from convprim_conf.planning import Declined
 from convprim_conf.problem import PASSES
 from convprim_gpu.sm90 import planner
 from convprim_gpu.sm90.patches import patches_of
@@ -45,6 +46,17 @@ def test_whole_images_are_read_in_place(layout):
     layer = problem("mb4096ic3id2ih14iw14oc1280kd2kh14kw14sd2sh14sw14", "forward", "bfloat16", layout)
     conf = planner.plan(layer, H100, None)
     assert conf.patch_steps and conf.scratch.packed_bytes == 0
+
+
+def test_tuning_is_offered_the_best_plan_of_another_way():
+    layer = problem("mb128ic16ih112oc96kh1", "backward_data", "bfloat16")
+    confs = [planner.plan(layer, dataclasses.replace(H100, runner_up=place), None) for place in range(3)]
+    assert len({conf.operands for conf in confs}) > 1
+
+
+def test_patches_that_repeat_too_much_are_named_as_the_reason():
+    with pytest.raises(Declined, match="bound on scratch"):
+        planner.plan(problem("mb64ic1iw480000oc512kw400sw160"), H100, None)
 
 
 def test_patches_that_leave_gaps_or_overlap_are_not_written():

@@ -57,9 +57,12 @@ bool Image::is_one_run() const {
   return is_aligned(tensor.data) && same_strides(tensor, dense, {batch(), channels, size[0], size[1], size[2]});
 }
 
+Tensor scratch_image(void* data, cp_dtype dtype, int64_t channels, const int64_t* size, bool pads_pixels) {
+  return channels_last(data, dtype, pads_pixels ? round_up(channels, kMapAlignment / size_of(dtype)) : channels, size);
+}
+
 Tensor Image::in_scratch(bool pads_pixels) const {
-  const int64_t pitch = pads_pixels ? round_up(channels, kMapAlignment / bytes()) : channels;
-  return channels_last(call.region<void>(spare), tensor.dtype, pitch, size);
+  return scratch_image(call.region<void>(spare), tensor.dtype, channels, size, pads_pixels);
 }
 
 void Image::copy(const Tensor& source, const Tensor& target) const {

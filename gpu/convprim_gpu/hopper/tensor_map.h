@@ -27,6 +27,9 @@ struct Windows {
   int count[3], first[3], step[3];
 };
 
+// With the channels last. TMA needs each pixel padded to its alignment.
+Tensor scratch_image(void* data, cp_dtype dtype, int64_t channels, const int64_t* size, bool pads_pixels);
+
 // x or y as TMA sees it. A map for reading first copies it to scratch, unless TMA can reach it where it is.
 struct Image {
   const CudaCall& call;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "convprim_gpu/hopper/tensor_map.h"
+
 namespace convprim {
 
 cp_cuda_plan product_of(const cp_cuda_plan& layer) {
@@ -34,10 +36,10 @@ void run_on_patches(const CudaCall& call, void (*run_product)(const CudaCall&)) 
   for (int i = 0; i < 4; ++i) is_matrix &= shape[4 + i] == 1 || in_image[4 + i] == steps[i];
 
   const int64_t columns = plan.problem.geometry.x_channels;
-  const int64_t pitch = is_written && conf.store == Store::by_runs ? columns : round_up(columns, kMapAlignment / bytes);
+  const bool pads_pixels = !is_written || conf.store != Store::by_runs;
   const Tensor matrix = is_matrix
                             ? plain_tensor(x.data, x.dtype, {in_image[0], 1, in_image[1], in_image[2], in_image[3]})
-                            : channels_last(call.region<void>(plan.x), x.dtype, pitch, g.y_size);
+                            : scratch_image(call.region<void>(plan.x), x.dtype, columns, g.y_size, pads_pixels);
   for (int i = 0; i < 4; ++i) in_matrix[i] = matrix.stride[i ? 1 + i : kSample], in_matrix[4 + i] = steps[i];
   for (int i = 0; i < 8; ++i) in_image[i] *= bytes, in_matrix[i] *= bytes;
 

@@ -1,11 +1,10 @@
 """Plans `cuda:sm90`: the tile and the split of the depth that the cost model expects to be fastest."""
 
-import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 from convprim_conf.planning import HOPPER, Declined, Gpu, Penalty, require
 from convprim_conf.problem import BYTES, FLOAT32, HALVES, Problem, ceil_div, nbytes, round_up
@@ -14,17 +13,16 @@ from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limbs import limb_count, limb_products
 from convprim_gpu.common.limits import PIECE_VALUES, TOO_MANY_PARTS, require_tensor_core_types
 from convprim_gpu.common.weights import REDUCE_VECTOR, part_bytes
-from convprim_gpu.hopper.tma import LINE_ALIGNMENT, WARPGROUP, padded_image_bytes
+from convprim_gpu.hopper.tma import LINE_ALIGNMENT, WARPGROUP
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
-from convprim_gpu.sm90 import tiles
+from convprim_gpu.sm90 import tiles, walks
 from convprim_gpu.sm90.memory import book_scratch, weights_format
 from convprim_gpu.sm90.patches import Patches, patches_of
 from convprim_gpu.sm90.schedules import Schedule, Scheduler
-from convprim_gpu.sm90.tiles import LIMB_TILES, TILES, Gemm, Operands, Store, Tile
-from convprim_gpu.sm90.windows import Axis, windows
+from convprim_gpu.sm90.tiles import LIMB_TILES, TILES, Operands, Store, Tile
+from convprim_gpu.sm90.windows import Axis
 
-MAX_INDEX = 2**31 - 2**10
 PADS_TOO_FAR = "would pad its copies past the default bound on scratch"
 LAST_RESORT_PENALTY = 99  # times the time of its kernel
 
@@ -41,26 +39,19 @@ class ConvSm90Conf(CudaConf):
     windows: tuple[Axis, ...] = field(repr=False)
 
 
-class Walk(NamedTuple):
-    """The problem as a tile sees it, which depends on whether its taps slide."""
-
-    windows: tuple[Axis, ...]
-    gemm: Gemm
-
-
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     HOPPER.require(gpu)
     require_tensor_core_types(problem)
     require(problem.src.dtype not in BYTES or not problem.transposed, "takes 8-bit inputs only if not transposed")
     confs, reasons = [], []
-    for patches, operands in _ways(problem):
+    for (patches, operands), place in itertools.product(_ways(problem), range(gpu.runner_up + 1)):
         try:
-            confs.append(_plan(problem, patches, operands, gpu, limit))
+            confs.append(_plan(problem, patches, operands, replace(gpu, runner_up=place), limit))
         except Declined as reason:
             reasons.append(reason)
     if not confs:
-        raise reasons[-1]
-    return min(confs, key=lambda conf: (0 if limit is None else max(0, conf.scratch.nbytes - limit), conf.cost))
+        raise reasons[0 if patches_of(problem) else -1]  # of the way with the widest limits
+    return gpu.pick(confs, lambda conf: (0 if limit is None else max(0, conf.scratch.nbytes - limit), conf.cost))
 
 
 def _ways(problem: Problem) -> Iterator[tuple[Patches | None, Operands]]:
@@ -85,8 +76,8 @@ def _has_planes(problem: Problem) -> bool:
 def _plan(layer: Problem, patches: Patches | None, operands: Operands, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     problem = patches.product if patches else layer
     g, rates = problem.geometry, rates_of(gpu)
-    plain, sliding = _walk(problem, operands, slides=False), _sliding_walk(problem, operands)
-    _require_addressable(problem, operands, (sliding or plain).gemm)
+    plain, sliding = walks.walk(problem, operands, slides=False), walks.sliding_walk(problem, operands)
+    walks.require_addressable(problem, operands, (sliding or plain).gemm)
     stages_gradient, gradient_seconds = _gradient_staging(layer, patches, gpu, limit)
     weights = weights_format(problem, operands, patches, stages_gradient)
     stores = functools.partial(_stores, problem, operands, patches, limit)
@@ -117,7 +108,7 @@ def _plan(layer: Problem, patches: Patches | None, operands: Operands, gpu: Gpu,
     tile, reduces = schedule.tile, schedule.parts > 1 or operands.needs_reducing(schedule.tile)
     always = {"partials": reduces * schedule.parts * part_bytes(g), "y_limbs": limb_bytes, "bias_sums": bias_bytes}
     if any(always.values()) or schedule.store == "by_runs":
-        scratch, _ = book_scratch(problem, operands, patches, schedule.store, weights, always)
+        scratch, copies = book_scratch(problem, operands, patches, schedule.store, weights, always)
 
     stages = schedule.laps * walk.gemm.steps or operands.stages(tile, schedule.store, gpu.shared_bytes)
     idle = gpu.multiprocessors % ceil_div(walk.gemm.columns, tile.columns) if schedule.laps else 0
@@ -138,8 +129,8 @@ def _plan(layer: Problem, patches: Patches | None, operands: Operands, gpu: Gpu,
         blocks=min(gpu.multiprocessors - idle, schedule.tiles // schedule.tiles_per_turn) * schedule.shares,
         threads=(1 + operands.splits_b + tile.consumers) * WARPGROUP,
         shared_bytes=operands.fixed_bytes(tile, schedule.store) + stages * operands.stage_bytes(tile),
-        slide=_slide(problem) * tile.slides,
-        padded_plane=_padded_plane(problem, operands),
+        slide=walks.slide(problem) * tile.slides,
+        padded_plane=walks.padded_plane(problem, operands),
         reduces=reduces,
         patch_steps=patches and patches.steps,
         windows=walk.windows,
@@ -205,79 +196,12 @@ def _operands(problem: Problem, *, planar: bool = False) -> Operands:
     return Operands(*sizes, 0, full // 2 if halves else full, False, planar)
 
 
-def _padded_plane(problem: Problem, operands: Operands) -> int:
-    load_pixels = operands.depth if operands.sums_pixels else tiles.SLAB_ROWS
-    return round_up(math.prod(problem.geometry.y_size), load_pixels) if operands.planar else 0
-
-
 def _moved_bytes(problem: Problem) -> int:
     """A stride longer than the filter leaves part of x unread."""
     g = problem.geometry
     touched = math.prod(map(min, g.taps, g.stride)) / math.prod(g.stride)
     x_bytes = int(nbytes(problem.x) * (1 if problem.kernel_pass == "backward_data" else touched))
     return x_bytes + nbytes(problem.y) + nbytes(problem.weights)
-
-
-def _slide(problem: Problem) -> int:
-    return (tiles.SLIDING_TAPS - 1) * problem.dilation[-1]
-
-
-def _walk(problem: Problem, operands: Operands, *, slides: bool) -> Walk:
-    axes = windows(problem.geometry, problem.rank, problem.kernel_pass == "backward_data", slides * _slide(problem))
-    return Walk(axes, _as_gemm(problem, operands, axes, slides))
-
-
-def _sliding_walk(problem: Problem, operands: Operands) -> Walk | None:
-    """If the problem has three taps that are close together."""
-    g = problem.geometry
-    suits = g.taps[2] == tiles.SLIDING_TAPS and g.stride[2] == 1 and _slide(problem) <= tiles.MOST_SLIDE
-    if suits and not problem.has_phases and not operands.limbs:
-        with contextlib.suppress(Declined):
-            return _walk(problem, operands, slides=True)
-    return None
-
-
-def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...], slides: bool) -> Gemm:
-    g, width, line = problem.geometry, operands.chunk_channels, operands.chunk_channels * operands.itemsize
-    channels, columns = problem.gemm_channels
-    pixels = g.batch * (_padded_plane(problem, operands) or math.prod(axis.pixels for axis in axes))
-    phases, other = math.prod(axis.phases for axis in axes), columns if operands.sums_pixels else channels
-    short = [(count % width > 0 and not operands.planar) / ceil_div(count, width) for count in (channels, other)]
-    pitches = (round_up(g.groups * count * operands.itemsize, LINE_ALIGNMENT) for count in (channels, other))
-    a_alignment, b_alignment = (math.gcd(pitch, line) for pitch in pitches)
-    lines = (
-        (short[0], short[1]),
-        (1 - a_alignment / line, 1 - b_alignment / line),
-        (a_alignment == LINE_ALIGNMENT, b_alignment == LINE_ALIGNMENT),
-        math.gcd(g.groups * columns * operands.result_itemsize, tiles.LINE_BYTES),
-    )
-    chunks = math.prod(sum(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, width)
-    if operands.sums_pixels:
-        steps = ceil_div(pixels, operands.depth)
-        return Gemm(g.groups, 1, chunks * width, columns, steps, steps, 0, *lines)
-    longest = math.prod(max(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, width)
-    taps, wasted_rows = (tiles.SLIDING_TAPS, _slide(problem)) if slides else (1, 0)
-    shared = 1 if problem.has_phases or operands.planar else ceil_div(channels, width)
-    return Gemm(g.groups, phases, pixels, columns, chunks // taps, longest // taps, wasted_rows, *lines, shared)
-
-
-def _require_addressable(problem: Problem, operands: Operands, gemm: Gemm) -> None:
-    g = problem.geometry
-    channels, columns = problem.gemm_channels
-    if operands.sums_pixels:
-        require(g.batch > 0, "TMA can't describe an empty batch")
-        step = LINE_ALIGNMENT // operands.itemsize
-        is_aligned = channels % step == columns % step == 0
-        require(g.groups == 1 or is_aligned, f"groups need a multiple of {step} channels each")
-    else:
-        # A stage would otherwise read into the next group, whose NaN would survive a weight of zero.
-        step = operands.depth
-        reason = f"groups need a multiple of {step} input channels each, not {channels}"
-        require(g.groups == 1 or channels % step == 0, reason)
-    sample_bytes = max(padded_image_bytes(problem).values()) // max(g.batch, 1)
-    pixels = (gemm.steps * operands.depth, g.x_pixels, g.y_pixels, gemm.rows, *map(math.prod, (g.x_size, g.y_size)))
-    counts = (*pixels, 3 * g.tap_count * round_up(channels, 128), g.groups * columns, gemm.tiles(Tile(1, 1, 32)))
-    require(max(counts) <= MAX_INDEX and sample_bytes < 2**40, "indexes pixels and tiles with 32 bits")
 
 
 def _stores(

@@ -107,7 +107,7 @@ extern "C" __global__ void split_ahead(const __grid_constant__ Sm90Params p) {
 // A lane takes one line of each box, and a warp eight values along it.
 __device__ inline void split_y(const Sm90Params& p, Ring& ring) {
   const int line = threadIdx.x % 32, octet = threadIdx.x % kWarpgroup / 32;
-  for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+  for (int index = first_tile(); index < p.tiles; index += tile_step()) {
 #pragma unroll 1
     for (int steps = Tile(p, index).steps.count; steps > 0; --steps, ring.advance()) {
       ring.shared.filled(ring.stage).wait(ring.parity);

@@ -55,8 +55,8 @@ int running_block_runs(const StencilParams& p) {
   return runs;
 }
 
-void launch_sums(const StencilPass& pass, int rank, const int64_t* shape, const uintptr_t* arrays,
-                 const int64_t* strides, const void* table, cp_stream stream) {
+StencilParams params_for(const StencilPass& pass, int rank, const int64_t* shape, const uintptr_t* arrays,
+                         const int64_t* strides, const void* table) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(table);
   const Strided src{arrays[pass.from], strides + pass.from * rank}, dst{arrays[pass.to], strides + pass.to * rank};
   StencilParams p = pass.params;
@@ -81,6 +81,10 @@ void launch_sums(const StencilPass& pass, int rank, const int64_t* shape, const 
     p.runs *= axis->count.divisor;
   }
   p.runs_are_adjacent = p.axes[0].column >= 0 && p.axes[0].column == pass.column_count - 1;
+  return p;
+}
+
+void launch_sums(const StencilPass& pass, StencilParams p, cp_stream stream) {
   if (pass.is_running) {
     p.run = lesser(pass.run, p.columns[0].size), p.block_runs = running_block_runs(p);
     return launch(pass.kernel, {ceil_div(p.runs, p.block_runs), kStencilThreads}, stream, p);
@@ -97,7 +101,9 @@ void launch_sums(const StencilPass& pass, int rank, const int64_t* shape, const 
 cp_status cp_cuda_stencils(void* context, const void* passes, int count, int rank, const int64_t* shape,
                            const int64_t* strides, const uintptr_t* arrays, const void* table, cp_stream stream) {
   return guarded(context, [&] {
-    for (int i = 0; i < count; ++i)
-      launch_sums(static_cast<const StencilPass*>(passes)[i], rank, shape, arrays, strides, table, stream);
+    for (int i = 0; i < count; ++i) {
+      const StencilPass& pass = static_cast<const StencilPass*>(passes)[i];
+      launch_sums(pass, params_for(pass, rank, shape, arrays, strides, table), stream);
+    }
   });
 }
