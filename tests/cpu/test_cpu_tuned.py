@@ -9,6 +9,8 @@ from convprim import Quant, Spec, post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
 from convprim_conf.problem import PASSES
+from convprim_conf.runtime import ALIGNMENT, book
+from convprim_cpu.tasks import method
 
 pytestmark = pytest.mark.usefixtures("isa", "eager_threads")
 
@@ -48,6 +50,7 @@ DEPTHWISE = [
     Case("multiplier", False, (2, 12, 5, 11, 9), (36, 1, 2, 3, 3), {"groups": 12, "dilation": (1, 2, 3), **SAME}),
     Case("groups-of-3", False, (2, 33, 70), (55, 3, 5), {"groups": 11, "padding": "causal"}),
 ]
+WIDE_MARGIN = Case("margin", False, (2, 2, 8, 8), (2, 1, 3, 3), {"groups": 2, "padding": ((1, 1), (100, 1))})
 ROWS = [
     Case("31x31", False, (2, 1, 41, 150), (1, 1, 31, 31), {"padding": 15, "flip": True}),
     Case("whole-runs", False, (1, 1, 9, 320), (3, 1, 5, 5), {"padding": 2}),
@@ -82,6 +85,37 @@ def test_inf_and_nan_stay_in_their_windows(impl_name, case):
         desc = case.describe(pass_, "float32", "NXC", impl=impl_name, padding=0)
         with check_after_poisoning(desc) as data:
             data.flat[-1], data.flat[data.size // 3] = np.inf, np.nan
+
+
+@pytest.mark.parametrize("layout", ["NXC", "NCX"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_an_infinite_weight_meets_nothing_around_a_transposed_layers_src(stride, layout):
+    case = Case("up", True, (1, 32, 6, 6), (32, 1, 3, 3), {"groups": 32, "stride": stride})
+    desc = case.describe("forward", "float32", layout, impl="cpu:depthwise")
+    src, weights = testing.fill(desc.src), testing.fill(desc.weights)
+    weights.flat[0] = np.inf
+    testing.assert_close(convprim.Primitive(desc).execute(src, weights), testing.reference(desc, src, weights))
+
+
+@pytest.mark.parametrize("layout", ["NXC", "NCX"])
+@pytest.mark.parametrize(("impl_name", "case"), [*EXACT, ("cpu:depthwise", WIDE_MARGIN)], ids=named)
+def test_no_kernel_writes_past_a_region_of_its_scratch(impl_name, case, layout, monkeypatch):
+    """A sanitizer sees only the ends of the whole scratchpad."""
+
+    def with_gaps(always, **tiers):
+        return book(
+            {name + end: size for name in always for end, size in (("", always[name]), (" gap", 2048))}, **tiers
+        )
+
+    monkeypatch.setattr(method, "book", with_gaps)
+    for pass_ in PASSES:
+        desc = case.describe(pass_, "float32", layout, impl=impl_name)
+        arrays, keywords = random_inputs(desc)
+        scratch = np.full(desc.scratchpad_bytes, 0xFF, np.uint8)
+        convprim.Primitive(desc).execute(*arrays, **keywords, scratchpad=scratch)
+        aligned = scratch[-scratch.ctypes.data % ALIGNMENT :]
+        for name, offset, size in desc.conf.scratch.regions:
+            assert not name.endswith(" gap") or (aligned[offset : offset + size] == 0xFF).all(), (pass_, name)
 
 
 @pytest.mark.parametrize("inputs", [3, 16])

@@ -58,6 +58,16 @@ def test_a_gradient_of_few_pixels_is_swapped_under_any_filter(
 
 
 @pytest.mark.usefixtures("isa")
+def test_a_swapped_gradient_counts_the_pixels_of_output_padding():
+    src, weights = np.ones((1, 4, 16), np.float32), convprim.Spec((16, 2, 16), "float32")
+    options = {"dilation": 2, "padding": [(0, 3)], "output_padding": 1, "layout": "NXC", "weights_layout": "IXO"}
+    desc = convprim.ConvTransposeDesc(src, weights, impl="cpu:direct", **options).backward_weights()
+    assert desc.conf.kernel == "swapped"
+    gradient, _ = convprim.Primitive(desc).execute(np.ones(desc.dst.shape, np.float32), src=src)
+    assert (gradient == [[4], [2]]).all()
+
+
+@pytest.mark.usefixtures("isa")
 def test_a_swapped_gradient_keeps_inf_to_the_taps_that_meet_it():
     desc = benchdnn.parse("mb1ic64ih4oc64kh3ph1").describe("backward_weights", "float32", "NXC", impl="cpu:direct")
     assert desc.conf.kernel == "swapped"

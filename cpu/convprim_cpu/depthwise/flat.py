@@ -13,12 +13,15 @@ PLANES_BYTES = 20 << 10  # of one image, that are in L1 at once
 MAX_ROW_BYTES = 16 << 10
 
 
+def may_meet_zeros(problem: Problem) -> bool:
+    """In a transposed forward pass, an infinite weight would turn zeros around src into NaN."""
+    return not (problem.transposed and problem.pass_ == "forward")
+
+
 def has_flat_planes(problem: Problem) -> bool:
     g = problem.geometry
-    if problem.transposed and problem.pass_ == "forward":
-        return False  # an infinite weight would meet zeros that are no part of this convolution
     is_depthwise = g.x_channels == g.y_channels == 1 and problem.src.dtype in FLOATS
-    is_plain = problem.rank < 3 and g.padding_mode == "zeros"
+    is_plain = problem.rank < 3 and g.padding_mode == "zeros" and may_meet_zeros(problem)
     # `cpu:rows` is quicker on one channel's long rows, unless it must interleave phases.
     is_wanted = not problem.channels_last if g.groups > 1 else problem.has_phases or g.x_size[2] <= MAX_LONE_WIDTH
     row_bytes = (max(g.x_size[2], g.y_size[2]) + g.reach[2] + abs(g.pad[2])) * problem.wide.itemsize
@@ -39,7 +42,7 @@ class FlatPlanes(PanelMethod):
         results, step = ceil_div(self.size[2], self.phases[2]), self.steps[2]
         # A row's right padding is the next row's left.
         self.row_pitch = max(results, ceil_div(margin + self.image_size[2], step), results + halo - margin // step)
-        self.spare = halo + 2 * self.lanes
+        self.spare = halo + ceil_div(margin, step) + 2 * self.lanes  # the last row is cleared from its margin on
 
         spread, phases = self.steps[1] * step, self.phases[1] * self.phases[2]
         rows = max(PLANES_BYTES // (self.itemsize * spread * self.row_pitch), 2 * self.halo_rows, 1) * self.phases[1]

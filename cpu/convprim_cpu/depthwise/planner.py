@@ -4,7 +4,7 @@ import math
 
 from convprim_conf.planning import Cpu, require
 from convprim_conf.problem import BYTES, FLOATS, Problem, ceil_div, round_up
-from convprim_cpu.depthwise.flat import FlatPlanes, has_flat_planes
+from convprim_cpu.depthwise.flat import FlatPlanes, has_flat_planes, may_meet_zeros
 from convprim_cpu.isa import LINE_BYTES
 from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import SLICE_BYTES, PanelMethod
@@ -53,7 +53,7 @@ def _has_nine_taps(problem: Problem) -> bool:
     """Whether nine_taps.cpp takes this layer."""
     g = problem.geometry
     is_plain = len(problem.src.shape) == 4 and g.taps == (1, 3, 3) and g.dilation == (1, 1, 1)
-    is_plain &= g.x_channels == g.y_channels == 1
+    is_plain &= g.x_channels == g.y_channels == 1 and may_meet_zeros(problem)
     has_strides = g.stride[1:] == (2, 2) if problem.has_phases else g.stride[2] <= 2
     return is_plain and has_strides and problem.src.dtype in FLOATS
 

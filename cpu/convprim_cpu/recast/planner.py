@@ -78,13 +78,15 @@ def _folded(problem: Problem, samples: int) -> Recast:
 def _swapped(problem: Problem, samples: int) -> Recast:
     """See swapped.cpp."""
     g = problem.geometry
-    taps, reach = g.taps[-problem.rank :], g.reach[-problem.rank :]
+    # From the sizes, since only they hold an `output_padding`.
+    axes = zip(g.reach, g.pad, g.x_size, g.y_size, strict=True)
+    padding = tuple((reach - before, x - y + before) for reach, before, x, y in axes)
     inner = replace(
         problem,
         transposed=not problem.transposed,
-        weights=Spec((*taps, g.y_channels, g.x_channels), problem.weights.dtype),
+        weights=Spec((*g.taps[-problem.rank :], g.y_channels, g.x_channels), problem.weights.dtype),
         weights_layout="XIO",
-        padding=tuple((far - before, far - after) for far, (before, after) in zip(reach, problem.padding, strict=True)),
+        padding=padding[-problem.rank :],
         bias=None,
     )
     return Recast("swapped", inner, {}, {})

@@ -24,6 +24,7 @@ from convprim_gpu.sm90.tiles import LIMB_TILES, TILES, Operands, Store, Tile
 from convprim_gpu.sm90.windows import Axis
 
 PADS_TOO_FAR = "would pad its copies past the default bound on scratch"
+LIKE_PLAN_HANDICAP = 1.1  # tuning learns more from another way's best plan than from one way's next
 LAST_RESORT_PENALTY = 99  # times the time of its kernel
 
 
@@ -43,15 +44,17 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     HOPPER.require(gpu)
     require_tensor_core_types(problem)
     require(problem.src.dtype not in BYTES or not problem.transposed, "takes 8-bit inputs only if not transposed")
-    confs, reasons = [], []
+    ranked, reasons = [], []
     for (patches, operands), place in itertools.product(_ways(problem), range(gpu.runner_up + 1)):
         try:
-            confs.append(_plan(problem, patches, operands, replace(gpu, runner_up=place), limit))
+            conf = _plan(problem, patches, operands, replace(gpu, runner_up=place), limit)
+            excess = 0 if limit is None else max(0, conf.scratch.nbytes - limit)
+            ranked.append(((excess, conf.cost * LIKE_PLAN_HANDICAP**place), conf))
         except Declined as reason:
             reasons.append(reason)
-    if not confs:
+    if not ranked:
         raise reasons[0 if patches_of(problem) else -1]  # of the way with the widest limits
-    return gpu.pick(confs, lambda conf: (0 if limit is None else max(0, conf.scratch.nbytes - limit), conf.cost))
+    return gpu.pick(ranked, lambda entry: entry[0])[1]
 
 
 def _ways(problem: Problem) -> Iterator[tuple[Patches | None, Operands]]:
