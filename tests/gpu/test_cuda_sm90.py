@@ -14,6 +14,7 @@ from convprim.cli.random_problems import random_inputs
 from convprim_conf.planning import Gpu
 from convprim_conf.problem import PASSES
 from convprim_gpu.sm90 import planner as cuda_sm90
+from convprim_gpu.sm90.schedules import Schedule
 
 pytestmark = pytest.mark.gpu("cuda:sm90")
 
@@ -71,9 +72,10 @@ def test_weights_stay_in_the_stages(dtype, layout, channels, columns, monkeypatc
 
 
 def prefer(monkeypatch, key):
-    monkeypatch.setattr(
-        Gpu, "pick", lambda self, choices, _: min(choices, key=lambda one: (*key(one[0]), one[0].seconds))
-    )
+    def pick(self, choices, usual):
+        return min(choices, key=lambda one: (key(one[0]) if isinstance(one[0], Schedule) else [], usual(one)))
+
+    monkeypatch.setattr(Gpu, "pick", pick)
 
 
 @pytest.mark.parametrize(

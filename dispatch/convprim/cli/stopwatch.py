@@ -1,5 +1,6 @@
 """Benchmark data and timers, for the host and for a GPU."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -40,6 +41,18 @@ class HostStopwatch:
         return times
 
 
+def capture(begin: Work, work: Work, end: Work) -> Any:
+    """What `end` returns. Collecting an old graph meanwhile would spoil the new one."""
+    gc.disable()
+    begin()
+    try:
+        work()
+    finally:
+        graph = end()
+        gc.enable()
+    return graph
+
+
 class CudaStopwatch:
     """Times graph replays with events, each after evicting L2. All work goes on its own stream."""
 
@@ -61,11 +74,7 @@ class CudaStopwatch:
 
     def prepare(self, work: Work) -> Work:
         work()
-        self.stream.begin_capture()
-        try:
-            work()
-        finally:
-            graph = self.stream.end_capture()
+        graph = capture(self.stream.begin_capture, work, self.stream.end_capture)
         return lambda: graph.launch(self.stream)
 
     def turn(self, work: Work) -> list[float]:

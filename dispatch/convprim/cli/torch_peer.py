@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import convprim
-from convprim.cli.stopwatch import CudaStopwatch, Work
+from convprim.cli.stopwatch import CudaStopwatch, Work, capture
 from convprim.cli.trial import Contender, Trial
 
 
@@ -83,9 +83,7 @@ class TorchPeer:
         cuda = self._torch.cuda
         work()  # cuDNN picks its kernel here
         graph = cuda.CUDAGraph()
-        graph.capture_begin()
-        work()
-        graph.capture_end()
+        capture(graph.capture_begin, work, graph.capture_end)
 
         def replay() -> None:
             with cuda.stream(stream):

@@ -31,19 +31,21 @@ import convprim
 from convprim.interop import torch as ours
 from convprim.interop.torch import _layers, _timings
 
+captured_earlier = []  # a graph's layers are never dropped
+
 
 @pytest.fixture(autouse=True)
 def fresh(calls, tmp_path, monkeypatch):
     """No layer has been seen, and no trial is remembered. Compiled kernels stay shared."""
     path_for = _timings.path_for
     monkeypatch.setattr(_timings, "path_for", lambda *arguments: tmp_path / path_for(*arguments).name)
+    captured_earlier[:] = ours.report()
     yield
     ours.disable()
 
 
 def rows():
-    """Without those that a graph has captured."""
-    return [row for row in ours.report() if not row.layer.startswith("16x128")]
+    return ours.report()[len(captured_earlier) :]
 
 
 @each_layer
