@@ -1,4 +1,4 @@
-"""Prints the manual's table from the JSON of `convprim bench` on an H100, or of vs_onednn.py."""
+"""Prints the manual's table from the JSON of `convprim bench` on an H200, or of vs_onednn.py."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ from convprim.cli.bench_report import over_ours
 from convprim.cli.cases import workloads
 from convprim_conf.problem import PASSES, nbytes
 
-BYTES_PER_SECOND = 3.0e12
+BYTES_PER_SECOND = 4.3e12  # a large copy
 TENSOR_FLOPS = 786e12  # a large bfloat16 GEMM; strict float32 takes six products
 PLAIN_FLOPS = 60e12
 PLAIN_SETS = ("depthwise", "filters")  # which have no sum over channels
