@@ -1,11 +1,11 @@
-"""Plans `cpu:depthwise` by choosing between the microkernel, nine taps in registers, sliding runs and flat planes."""
+"""Plans `cpu:depthwise` by choosing between the microkernel, walks, sliding runs and flat planes."""
 
 import math
 
 from convprim_conf.planning import Cpu, require
 from convprim_conf.problem import BYTES, FLOATS, Problem, ceil_div, round_up
 from convprim_cpu.depthwise.flat import FlatPlanes, has_flat_planes, may_meet_zeros
-from convprim_cpu.isa import LINE_BYTES
+from convprim_cpu.isa import LINE_BYTES, isa_constant
 from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import SLICE_BYTES, PanelMethod
 from convprim_cpu.macro.weights import DirectWeights
@@ -17,6 +17,7 @@ MAX_INPUTS = 8  # of a group
 FEW_TAPS = 9  # that wait on memory, and don't repay a copy
 MAX_SLIDING_DILATION = 4
 WALK_PIXELS = 56
+ROOMY_TILE_VECTORS = 4  # of an instruction set with 32 registers
 L1_WAYS, L1_WAY_BYTES = 8, 4096  # x86's, which a larger way only makes cautious
 
 
@@ -39,8 +40,8 @@ def method(problem: Problem, cpu: Cpu) -> Method:
 
 def _with_channels_in_lanes(problem: Problem, cpu: Cpu) -> Method:
     g, inputs = problem.geometry, problem.gemm_channels[0]
-    if _has_nine_taps(problem) and not _crowds_l1(problem):
-        return (NineTapWeights if problem.pass_ == "backward_weights" else NineTapImage)(problem, cpu)
+    if _takes_walks(problem, cpu):
+        return (WalkWeights if problem.pass_ == "backward_weights" else WalkImage)(problem, cpu)
     if problem.pass_ == "backward_weights":
         return DirectWeights(problem, cpu, "lanewise")
     is_compact = g.stride[2] == 1 and not problem.has_phases and max(g.dilation) <= MAX_SLIDING_DILATION
@@ -49,13 +50,21 @@ def _with_channels_in_lanes(problem: Problem, cpu: Cpu) -> Method:
     return DirectImage(problem, cpu, "lanewise")
 
 
-def _has_nine_taps(problem: Problem) -> bool:
-    """Whether nine_taps.cpp takes this layer."""
+def _takes_walks(problem: Problem, cpu: Cpu) -> bool:
+    """Whether the kernels of walk.h take this layer, and are the quickest with channels in the lanes."""
     g = problem.geometry
-    is_plain = len(problem.src.shape) == 4 and g.taps == (1, 3, 3) and g.dilation == (1, 1, 1)
-    is_plain &= g.x_channels == g.y_channels == 1 and may_meet_zeros(problem)
-    has_strides = g.stride[1:] == (2, 2) if problem.has_phases else g.stride[2] <= 2
-    return is_plain and has_strides and problem.src.dtype in FLOATS
+    is_plain = problem.rank == 2 and g.taps[1] == g.taps[2] and g.dilation == (1, 1, 1) and problem.src.dtype in FLOATS
+    if not (is_plain and g.x_channels == g.y_channels == 1 and may_meet_zeros(problem)):
+        return False
+    if g.taps[2] == 3:
+        return (g.stride[1:] == (2, 2) if problem.has_phases else g.stride[2] <= 2) and not _crowds_l1(problem)
+    fills_lanes = problem.channels_last and g.groups * problem.wide.itemsize >= isa_constant(cpu, "kVectorBytes")
+    if problem.pass_ == "backward_weights" or problem.has_phases or not fills_lanes:
+        return False
+    if isa_constant(cpu, "kTileVectors") < ROOMY_TILE_VECTORS:
+        return g.taps[2] == 5 and g.stride[2] == 1
+    # Under a stride, a widening copy costs more than the walk saves.
+    return g.taps[2] in (5, 7) and g.stride[2] <= (2 if problem.src.dtype == problem.wide else 1)
 
 
 def _crowds_l1(problem: Problem) -> bool:
@@ -73,8 +82,8 @@ def _lines_reached(step_bytes: int) -> int:
     return L1_WAYS * L1_WAY_BYTES // math.gcd(step_bytes, L1_WAY_BYTES)
 
 
-class NineTaps(PanelMethod):
-    kernel = "nine_tap"
+class Walking(PanelMethod):
+    kernel = "walk"
     takes_strips = False
 
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
@@ -84,11 +93,11 @@ class NineTaps(PanelMethod):
         self.walk_rows = max(1, pixels // max(self.g.x_size[2] * self.phases[1], 1))
 
 
-class NineTapImage(NineTaps, DirectImage):
+class WalkImage(Walking, DirectImage):
     lists_rows = False
 
 
-class NineTapWeights(NineTaps, DirectWeights):
+class WalkWeights(Walking, DirectWeights):
     pass
 
 

@@ -55,7 +55,7 @@ class Method(ABC):
     word_values = 1
     tile_unit: str | None = None
     sample_unit = 1  # a box's samples are a multiple of this
-    walk_rows = 1  # that one vector of nine taps takes before the next
+    walk_rows = 1  # that one vector of a depthwise walk takes before the next
     sections = 1  # of the inputs, that pass over a box one after the other
     input_unit = 1  # a task's inputs are a multiple of this
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these

@@ -1,0 +1,187 @@
+// The walks of forward and backward-data.
+// Built with -O2, which leaves the loops as they are written.
+#include "convprim_cpu/depthwise/walk.h"
+#include "convprim_cpu/epilogue/results.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+// One vector of channels. `pixels` is at offset 0 of the source or the box, and the filter is [tap][`tap_pitch`].
+template <class T>
+struct FilterLanes {
+  const T *pixels, *filter;
+  int64_t tap_pitch;
+  int spare;  // lanes
+  Target<T> target;
+  // For quads: the box's share of their rows and columns, and the target's pitch.
+  Range kept[2];
+  int64_t row_pitch;
+};
+
+template <class T, int kStep, bool kOnlyStores>
+__attribute__((noinline)) void walk_parts(const RowParts& parts, const FilterLanes<T>& lanes) {
+  Vector<T> filter[kSide][kSide];  // by column
+  CP_UNROLL for (int tap = 0; tap < kSide * kSide; ++tap) filter[tap % kSide][tap / kSide] =
+      load(lanes.filter + tap * lanes.tap_pitch);
+  const Target<T> target = lanes.target;
+  for (const RowPart& row_part : parts) {
+    const int64_t pitch = row_part.out_pitch, ahead = row_part.out_ahead;
+    Columns<T, kStep, kOnlyStores> columns(row_part, lanes.pixels, lanes.spare);
+    columns.move_on();
+    Vector<T> sum = columns.plus_products(Vector<T>{}, filter[0]), next_sum{};
+    if (kStep == 1) {
+      columns.move_on();
+      sum = columns.plus_products(sum, filter[1]), next_sum = columns.plus_products(Vector<T>{}, filter[0]);
+    }
+    for (int64_t left = row_part.pixels, out = row_part.out; left > 0; --left, out += pitch) {
+      if (kStep == 2) columns.move_on(), sum = columns.plus_products(sum, filter[1]);
+      columns.move_on();
+      sum = columns.plus_products(sum, filter[2]);
+      __builtin_prefetch(target.data + out + ahead);
+      kOnlyStores ? store(target.data + out, sum) : target.put(out, 0, sum);
+      if (kStep == 1) sum = columns.plus_products(next_sum, filter[1]);
+      (kStep == 1 ? next_sum : sum) = columns.plus_products(Vector<T>{}, filter[0]);
+    }
+  }
+}
+
+template <class T, int kStep>
+void convolve_parts(const RowParts& parts, const FilterLanes<T>& lanes) {
+  lanes.target.only_stores() && !lanes.spare ? walk_parts<T, kStep, true>(parts, lanes)
+                                             : walk_parts<T, kStep, false>(parts, lanes);
+}
+
+// Larger filters leave no registers for a whole column, so each pixel goes at once into all the sums that are open.
+template <class T, int kTaps, int kStep, bool kOnlyStores>
+__attribute__((noinline)) void walk_wide(const RowParts& parts, const FilterLanes<T>& lanes) {
+  constexpr int kOpen = (kTaps + kStep - 1) / kStep;
+  Vector<T> filter[kTaps * kTaps];
+  CP_UNROLL for (int tap = 0; tap < kTaps * kTaps; ++tap) filter[tap] = load(lanes.filter + tap * lanes.tap_pitch);
+  const Target<T> target = lanes.target;
+  const int spare = lanes.spare;
+  for (const RowPart& part : parts) {
+    Vector<T> sums[kOpen] = {};  // the youngest first
+    unsigned lines = 0;
+    CP_UNROLL for (int i = 0; i < kTaps; ++i) lines |= part.has_line(i) << i;
+    const uintptr_t line_pitch = part.line_pitch * sizeof(T), pitch = part.in_pitch * sizeof(T);
+    const uintptr_t ahead = (kTaps - 1) * line_pitch + kStep * part.in_ahead * sizeof(T);
+    uintptr_t top = uintptr_t(lanes.pixels) + part.in * sizeof(T);
+    uint64_t column = -part.columns.first;
+    for (int64_t result = 1 - kOpen, out = part.out; result < part.pixels; ++result) {
+      CP_UNROLL for (int phase = 0; phase < kStep; ++phase, top += pitch) {
+        if (column++ >= uint64_t(part.columns.count)) continue;
+        CP_UNROLL for (int i = 0; i < kStep; ++i) __builtin_prefetch(values_at<T>(top + ahead - i * line_pitch));
+        uintptr_t at = top;
+        CP_UNROLL for (int i = 0; i < kTaps; ++i, at += line_pitch) {
+          if (hide(at); __builtin_expect(!(lines >> i & 1), 0)) continue;
+          Vector<T> values = load_lanes<T, kOnlyStores>(values_at<T>(at), spare);
+          CP_UNROLL for (int j = phase; j < kTaps; j += kStep)
+              add_product(sums[j / kStep], values, filter[i * kTaps + j]);
+        }
+      }
+      if (result >= 0) {
+        __builtin_prefetch(target.data + out + part.out_ahead);
+        kOnlyStores ? store(target.data + out, sums[kOpen - 1]) : target.put(out, 0, sums[kOpen - 1]);
+        out += part.out_pitch;
+      }
+      CP_UNROLL for (int i = kOpen - 1; i >= 0; --i) sums[i] = i ? sums[i - 1] : Vector<T>{};
+    }
+  }
+}
+
+template <class T, int kTaps, int kStep>
+void convolve_wide(const RowParts& parts, const FilterLanes<T>& lanes) {
+  lanes.target.only_stores() && !lanes.spare ? walk_wide<T, kTaps, kStep, true>(parts, lanes)
+                                             : walk_wide<T, kTaps, kStep, false>(parts, lanes);
+}
+
+template <class T, int kStep>
+auto kernel_for(int64_t taps) {
+  return taps == kSide ? convolve_parts<T, kStep> : taps == 5 ? convolve_wide<T, 5, kStep> : convolve_wide<T, 7, kStep>;
+}
+
+// Backward-data with strides of two. Each result of the walk is a quad of 2 x 2 pixels, from 2 x 2 of the source.
+template <class T, bool kOnlyStores>
+__attribute__((noinline)) void walk_quads(const RowParts& parts, const FilterLanes<T>& lanes) {
+  Vector<T> filter[kSide * kSide];
+  CP_UNROLL for (int tap = 0; tap < kSide * kSide; ++tap) filter[tap] = load(lanes.filter + tap * lanes.tap_pitch);
+  const Target<T> target = lanes.target;
+  const Range rows = lanes.kept[0], kept = lanes.kept[1];
+  for (const RowPart& part : parts) {
+    const int64_t pitch = part.out_pitch / 2, ahead = part.out_ahead, row_pitch = lanes.row_pitch;
+    const bool has_row[] = {2 * part.row >= rows.first, 2 * part.row + 1 < rows.end()};
+    Columns<T, 1, kOnlyStores> columns(part, lanes.pixels, lanes.spare);
+    columns.move_on();
+    for (int64_t column = 2 * part.first, end = column + 2 * part.pixels, out = part.out; column < end;
+         column += 2, out += 2 * pitch) {
+      const bool has_column[] = {column >= kept.first, column + 1 < kept.end()};
+      const Vector<T> upper_left = columns.values[1], lower_left = columns.values[2];
+      columns.move_on();
+      const Vector<T> upper = columns.values[1], lower = columns.values[2];
+      Vector<T> sums[2][2] = {};
+      add_product(sums[0][0], upper_left, filter[0]), add_product(sums[0][0], upper, filter[2]);
+      add_product(sums[0][0], lower_left, filter[6]), add_product(sums[0][0], lower, filter[8]);
+      add_product(sums[0][1], upper, filter[1]), add_product(sums[0][1], lower, filter[7]);
+      add_product(sums[1][0], lower_left, filter[3]), add_product(sums[1][0], lower, filter[5]);
+      add_product(sums[1][1], lower, filter[4]);
+      CP_UNROLL for (int i = 0; i < 2; ++i) {
+        CP_UNROLL for (int j = 0; j < 2; ++j) {
+          const int64_t at = out + i * row_pitch + j * pitch;
+          if (!has_row[i] || !has_column[j]) continue;
+          __builtin_prefetch(target.data + at + ahead);
+          kOnlyStores ? store(target.data + at, sums[i][j]) : target.put(at, 0, sums[i][j]);
+        }
+      }
+    }
+  }
+}
+
+template <class T>
+void convolve_quads(const RowParts& parts, const FilterLanes<T>& lanes) {
+  lanes.target.only_stores() && !lanes.spare ? walk_quads<T, true>(parts, lanes) : walk_quads<T, false>(parts, lanes);
+}
+
+template <class T>
+void walk_image(const cp_boxed_conf& conf, const Call& call) {
+  const Sweep sweep(call.problem);
+  const Tensor image = sweep.image(call);
+  const Panels<T> panels(sweep, conf, sweep.tap_count);
+  const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
+  const Results<T> results(call, sweep, conf);
+  const auto kernel = sweep.axes[2].phases == 2 ? convolve_quads<T>
+                      : sweep.axes[2].step == 1 ? kernel_for<T, 1>(sweep.taps[2])
+                                                : kernel_for<T, 2>(sweep.taps[2]);
+  panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
+    const Range channels = panels.channels(0, own_panels);
+    const T* pixels = reinterpret_cast<const T*>(image.data) + channels.first;
+    Source source(sweep, image);
+    if (conf.copy != CP_IN_PLACE || image.stride[kChannel] != 1) {
+      const Patch patch(sweep, box, conf.copy, conf.has_strips);
+      const Slabs<T> copy{call.region<T>(conf.patch, worker, conf.threads), conf.patch_pitch, 0};
+      gather(image, patch, channels, copy);
+      pixels = copy.data, source = {patch, copy.width, conf.has_strips};
+    }
+    const Walks walks(sweep, box, results.pitches(box));
+    T* buffer = call.region<T>(conf.staged, worker, conf.threads);
+    for_each_block(channels, conf.staged_panels * kPanelWidth<T>, [&](Range staged) {
+      walk_box<T>(conf, walks, source, staged, kernel, [&](Range own) {
+        const int64_t first = own.first;
+        const auto panel = panels.at(0, first / kPanelWidth<T>);
+        return FilterLanes<T>{.pixels = pixels + first - channels.first,
+                              .filter = weights + panel.offset + first - panel.channels.first,
+                              .tap_pitch = panel.vectors * kLanes<T>,
+                              .spare = int(kLanes<T> - own.count),
+                              .target = results.target(box, own, buffer + first - staged.first),
+                              .kept = {walks.kept[0], walks.kept[1]},
+                              .row_pitch = results.pitches(box).at[1]};
+      });
+      results.flush(box, staged, buffer);
+    });
+  });
+}
+
+}  // namespace
+
+CP_FOR_FLOAT_TYPES(CP_KERNEL, walk_image, cp_boxed_conf, walk_image<T>, pack_panels<T>)
+
+}  // namespace convprim::CP_ISA
