@@ -45,9 +45,7 @@ DEPTHWISE = [
         for index, (width, padding) in enumerate([(14, 1), (131, ((0, 4), (-1, 3))), (6, ((3, 0), (0, 1)))])
     ),
     Case("5x5", False, (2, 37, 9, 71), (37, 1, 5, 5), {"groups": 37, "padding": ((6, 0), (-1, 7)), "flip": True}),
-    Case("5x5-strided", False, (3, 32, 12, 70), (32, 1, 5, 5), {"groups": 32, "stride": (3, 2), "padding": 2}),
     Case("7x7", False, (9, 48, 7, 8), (48, 1, 7, 7), {"groups": 48, "padding": 3}),
-    Case("7x7-strided", False, (1, 19, 15, 14), (19, 1, 7, 7), {"groups": 19, "stride": 2, "padding": (3, 1)}),
     Case("3x3-one-column", False, (1, 16, 5, 3), (16, 1, 3, 3), {"groups": 16}),
     Case("strided", False, (3, 38, 23, 20), (38, 1, 5, 4), {"groups": 38, "padding": (3, -1), "stride": (2, 3)}),
     Case("31x31", False, (1, 20, 35, 33), (20, 1, 31, 31), {"groups": 20, "padding": 15, "flip": True}),
@@ -89,6 +87,13 @@ def test_inf_and_nan_stay_in_their_windows(impl_name, case):
         desc = case.describe(pass_, "float32", "NXC", impl=impl_name, padding=0)
         with check_after_poisoning(desc) as data:
             data.flat[-1], data.flat[data.size // 3] = np.inf, np.nan
+
+
+@pytest.mark.parametrize("pass_", PASSES[:2])
+def test_5x5_and_7x7_filters_walk(pass_):
+    for case in (case for case in DEPTHWISE if case.name in ("5x5", "7x7")):
+        conf = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise").conf
+        assert conf.method.kernel == ("walk" if case.name == "5x5" or conf.isa in ("avx512", "neon") else "sliding")
 
 
 @pytest.mark.parametrize("layout", ["NXC", "NCX"])

@@ -59,12 +59,8 @@ def _takes_walks(problem: Problem, cpu: Cpu) -> bool:
     if g.taps[2] == 3:
         return (g.stride[1:] == (2, 2) if problem.has_phases else g.stride[2] <= 2) and not _crowds_l1(problem)
     fills_lanes = problem.channels_last and g.groups * problem.wide.itemsize >= isa_constant(cpu, "kVectorBytes")
-    if problem.pass_ == "backward_weights" or problem.has_phases or not fills_lanes:
-        return False
-    if isa_constant(cpu, "kTileVectors") < ROOMY_TILE_VECTORS:
-        return g.taps[2] == 5 and g.stride[2] == 1
-    # Under a stride, a widening copy costs more than the walk saves.
-    return g.taps[2] in (5, 7) and g.stride[2] <= (2 if problem.src.dtype == problem.wide else 1)
+    sides = (5, 7) if isa_constant(cpu, "kTileVectors") >= ROOMY_TILE_VECTORS else (5,)
+    return g.taps[2] in sides and fills_lanes and max(g.stride) == 1 and problem.pass_ != "backward_weights"
 
 
 def _crowds_l1(problem: Problem) -> bool:

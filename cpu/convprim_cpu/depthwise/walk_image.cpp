@@ -51,53 +51,45 @@ void convolve_parts(const RowParts& parts, const FilterLanes<T>& lanes) {
                                              : walk_parts<T, kStep, false>(parts, lanes);
 }
 
-// Larger filters leave no registers for a whole column, so each pixel goes at once into all the sums that are open.
-template <class T, int kTaps, int kStep, bool kOnlyStores>
+// Larger filters leave no registers for a whole column, so each pixel goes at once into all the sums that it meets.
+template <class T, int kTaps, bool kOnlyStores>
 __attribute__((noinline)) void walk_wide(const RowParts& parts, const FilterLanes<T>& lanes) {
-  constexpr int kOpen = (kTaps + kStep - 1) / kStep;
   Vector<T> filter[kTaps * kTaps];
   CP_UNROLL for (int tap = 0; tap < kTaps * kTaps; ++tap) filter[tap] = load(lanes.filter + tap * lanes.tap_pitch);
   const Target<T> target = lanes.target;
   const int spare = lanes.spare;
   for (const RowPart& part : parts) {
-    Vector<T> sums[kOpen] = {};  // the youngest first
-    unsigned lines = 0;
-    CP_UNROLL for (int i = 0; i < kTaps; ++i) lines |= part.has_line(i) << i;
+    Vector<T> sums[kTaps] = {};  // the youngest first
+    unsigned line_mask = 0;
+    CP_UNROLL for (int i = 0; i < kTaps; ++i) line_mask |= part.has_line(i) << i;
     const uintptr_t line_pitch = part.line_pitch * sizeof(T), pitch = part.in_pitch * sizeof(T);
-    const uintptr_t ahead = (kTaps - 1) * line_pitch + kStep * part.in_ahead * sizeof(T);
+    const uintptr_t ahead = (kTaps - 1) * line_pitch + part.in_ahead * sizeof(T);
     uintptr_t top = uintptr_t(lanes.pixels) + part.in * sizeof(T);
-    uint64_t column = -part.columns.first;
-    for (int64_t result = 1 - kOpen, out = part.out; result < part.pixels; ++result) {
-      CP_UNROLL for (int phase = 0; phase < kStep; ++phase, top += pitch) {
-        if (column++ >= uint64_t(part.columns.count)) continue;
-        CP_UNROLL for (int i = 0; i < kStep; ++i) __builtin_prefetch(values_at<T>(top + ahead - i * line_pitch));
+    uint64_t column = -part.columns.first;  // wraps, as in `Columns`
+    for (int64_t result = 1 - kTaps, out = part.out; result < part.pixels; ++result, top += pitch) {
+      if (column++ < uint64_t(part.columns.count)) {
+        __builtin_prefetch(values_at<T>(top + ahead));
         uintptr_t at = top;
         CP_UNROLL for (int i = 0; i < kTaps; ++i, at += line_pitch) {
-          if (hide(at); __builtin_expect(!(lines >> i & 1), 0)) continue;
-          Vector<T> values = load_lanes<T, kOnlyStores>(values_at<T>(at), spare);
-          CP_UNROLL for (int j = phase; j < kTaps; j += kStep)
-              add_product(sums[j / kStep], values, filter[i * kTaps + j]);
+          if (hide(at); __builtin_expect(!(line_mask >> i & 1), 0)) continue;
+          const Vector<T> values = load_lanes<T, kOnlyStores>(values_at<T>(at), spare);
+          CP_UNROLL for (int j = 0; j < kTaps; ++j) add_product(sums[j], values, filter[i * kTaps + j]);
         }
       }
       if (result >= 0) {
         __builtin_prefetch(target.data + out + part.out_ahead);
-        kOnlyStores ? store(target.data + out, sums[kOpen - 1]) : target.put(out, 0, sums[kOpen - 1]);
+        kOnlyStores ? store(target.data + out, sums[kTaps - 1]) : target.put(out, 0, sums[kTaps - 1]);
         out += part.out_pitch;
       }
-      CP_UNROLL for (int i = kOpen - 1; i >= 0; --i) sums[i] = i ? sums[i - 1] : Vector<T>{};
+      CP_UNROLL for (int j = kTaps - 1; j >= 0; --j) sums[j] = j ? sums[j - 1] : Vector<T>{};
     }
   }
 }
 
-template <class T, int kTaps, int kStep>
+template <class T, int kTaps>
 void convolve_wide(const RowParts& parts, const FilterLanes<T>& lanes) {
-  lanes.target.only_stores() && !lanes.spare ? walk_wide<T, kTaps, kStep, true>(parts, lanes)
-                                             : walk_wide<T, kTaps, kStep, false>(parts, lanes);
-}
-
-template <class T, int kStep>
-auto kernel_for(int64_t taps) {
-  return taps == kSide ? convolve_parts<T, kStep> : taps == 5 ? convolve_wide<T, 5, kStep> : convolve_wide<T, 7, kStep>;
+  lanes.target.only_stores() && !lanes.spare ? walk_wide<T, kTaps, true>(parts, lanes)
+                                             : walk_wide<T, kTaps, false>(parts, lanes);
 }
 
 // Backward-data with strides of two. Each result of the walk is a quad of 2 x 2 pixels, from 2 x 2 of the source.
@@ -148,9 +140,11 @@ void walk_image(const cp_boxed_conf& conf, const Call& call) {
   const Panels<T> panels(sweep, conf, sweep.tap_count);
   const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
   const Results<T> results(call, sweep, conf);
-  const auto kernel = sweep.axes[2].phases == 2 ? convolve_quads<T>
-                      : sweep.axes[2].step == 1 ? kernel_for<T, 1>(sweep.taps[2])
-                                                : kernel_for<T, 2>(sweep.taps[2]);
+  const auto kernel = sweep.taps[2] == 7          ? convolve_wide<T, 7>
+                      : sweep.taps[2] == 5        ? convolve_wide<T, 5>
+                      : sweep.axes[2].phases == 2 ? convolve_quads<T>
+                      : sweep.axes[2].step == 1   ? convolve_parts<T, 1>
+                                                  : convolve_parts<T, 2>;
   panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
     const Range channels = panels.channels(0, own_panels);
     const T* pixels = reinterpret_cast<const T*>(image.data) + channels.first;
