@@ -26,12 +26,9 @@ def method(problem: Problem, cpu: Cpu) -> Method:
     by_lanes = _with_channels_in_lanes(problem, cpu)
     if not has_flat_planes(problem):
         return by_lanes
+    flat, rates = FlatPlanes(problem, cpu), by_lanes.rates
     # A transposing copy reads a little of many large planes at once, which the processor can't foresee.
-    flat, rates, plane_bytes = (
-        FlatPlanes(problem, cpu),
-        by_lanes.rates,
-        math.prod(problem.geometry.x_size) * by_lanes.itemsize,
-    )
+    plane_bytes = math.prod(problem.geometry.x_size) * by_lanes.itemsize
     is_far = plane_bytes > rates.near_plane_bytes and problem.image_bytes > 2 * cpu.l2_bytes
     is_far &= not isinstance(by_lanes, SlidingImage)  # whose boxes are larger
     waiting = is_far * (rates.far_planes_slowdown - 1) * (by_lanes.image_copy_cycles() + by_lanes.out_copy_cycles())

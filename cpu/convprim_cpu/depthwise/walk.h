@@ -147,11 +147,11 @@ class Columns {
 
 // Runs the kernel on every part of the box's rows, for each vector of these channels. lanes_at(its channels) describes
 // one.
-template <class T, class Lanes, class LanesAt>
-void walk_box(const cp_boxed_conf& conf, const Walks& walks, const Source& source, Range channels,
-              void (*kernel)(const RowParts&, const Lanes&), const LanesAt& lanes_at) {
+template <class T, class Kernel, class LanesAt>
+void walk_box(const cp_boxed_conf& conf, const Walks& walks, const Source& source, Range channels, const Kernel& kernel,
+              const LanesAt& lanes_at) {
   for_each_block(channels, kMostWalks * kLanes<T>, [&](Range own) {
-    Unset<Lanes, kMostWalks> lanes;
+    Unset<decltype(lanes_at(own)), kMostWalks> lanes;
     int64_t count = 0;
     for_each_block(own, kLanes<T>, [&](Range vector) { lanes.at[count++] = lanes_at(vector); });
     for_each_walk<T>(walks, source, conf.walk_rows, [&](const RowParts& parts) {

@@ -45,12 +45,6 @@ __attribute__((noinline)) void walk_parts(const RowParts& parts, const FilterLan
   }
 }
 
-template <class T, int kStep>
-void convolve_parts(const RowParts& parts, const FilterLanes<T>& lanes) {
-  lanes.target.only_stores() && !lanes.spare ? walk_parts<T, kStep, true>(parts, lanes)
-                                             : walk_parts<T, kStep, false>(parts, lanes);
-}
-
 // Larger filters leave no registers for a whole column, so each pixel goes at once into all the sums that it meets.
 template <class T, int kTaps, bool kOnlyStores>
 __attribute__((noinline)) void walk_wide(const RowParts& parts, const FilterLanes<T>& lanes) {
@@ -84,12 +78,6 @@ __attribute__((noinline)) void walk_wide(const RowParts& parts, const FilterLane
       CP_UNROLL for (int j = kTaps - 1; j >= 0; --j) sums[j] = j ? sums[j - 1] : Vector<T>{};
     }
   }
-}
-
-template <class T, int kTaps>
-void convolve_wide(const RowParts& parts, const FilterLanes<T>& lanes) {
-  lanes.target.only_stores() && !lanes.spare ? walk_wide<T, kTaps, true>(parts, lanes)
-                                             : walk_wide<T, kTaps, false>(parts, lanes);
 }
 
 // Backward-data with strides of two. Each result of the walk is a quad of 2 x 2 pixels, from 2 x 2 of the source.
@@ -128,9 +116,12 @@ __attribute__((noinline)) void walk_quads(const RowParts& parts, const FilterLan
   }
 }
 
-template <class T>
-void convolve_quads(const RowParts& parts, const FilterLanes<T>& lanes) {
-  lanes.target.only_stores() && !lanes.spare ? walk_quads<T, true>(parts, lanes) : walk_quads<T, false>(parts, lanes);
+template <class T, bool kOnlyStores>
+auto walk_for(const Sweep& sweep) {
+  if (sweep.taps[2] == 7) return walk_wide<T, 7, kOnlyStores>;
+  if (sweep.taps[2] == 5) return walk_wide<T, 5, kOnlyStores>;
+  if (sweep.axes[2].phases == 2) return walk_quads<T, kOnlyStores>;
+  return sweep.axes[2].step == 1 ? &walk_parts<T, 1, kOnlyStores> : &walk_parts<T, 2, kOnlyStores>;
 }
 
 template <class T>
@@ -140,11 +131,10 @@ void walk_image(const cp_boxed_conf& conf, const Call& call) {
   const Panels<T> panels(sweep, conf, sweep.tap_count);
   const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
   const Results<T> results(call, sweep, conf);
-  const auto kernel = sweep.taps[2] == 7          ? convolve_wide<T, 7>
-                      : sweep.taps[2] == 5        ? convolve_wide<T, 5>
-                      : sweep.axes[2].phases == 2 ? convolve_quads<T>
-                      : sweep.axes[2].step == 1   ? convolve_parts<T, 1>
-                                                  : convolve_parts<T, 2>;
+  const auto plain = walk_for<T, true>(sweep), general = walk_for<T, false>(sweep);
+  const auto kernel = [=](const RowParts& parts, const FilterLanes<T>& lanes) {
+    (lanes.target.only_stores() && !lanes.spare ? plain : general)(parts, lanes);
+  };
   panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
     const Range channels = panels.channels(0, own_panels);
     const T* pixels = reinterpret_cast<const T*>(image.data) + channels.first;
