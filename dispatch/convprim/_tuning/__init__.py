@@ -42,7 +42,7 @@ class Job(NamedTuple):
             if not measures and (remembered := self._load(path, expected)):
                 return remembered
             try:
-                choice = Race(self, expected).run()
+                choice = Race(self.problem, expected).run(self.rivals(expected), self.plan)
             except MemoryError as error:
                 raise OutOfMemoryError(f"no room for the arrays that tuning needs: {error}") from None
             if path and getattr(choice.winner.facts, "threads", 0) <= convprim.get_num_threads():

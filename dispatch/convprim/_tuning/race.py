@@ -4,17 +4,15 @@ import contextlib
 import hashlib
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from convprim._selection import Candidate, Choice, duration
 from convprim._tuning.measuring import Bench
-from convprim_conf.problem import dtypes
-
-if TYPE_CHECKING:
-    from convprim._tuning import Job
+from convprim_conf.planning import Implementation
+from convprim_conf.problem import Problem, dtypes
 
 PLANS_EACH, ROUNDS = 3, 3
 HOPELESS = 2  # times the best so far, beyond which an implementation gets no more plans or turns
@@ -29,19 +27,19 @@ class _Entrant(NamedTuple):
 
 
 class Race:
-    def __init__(self, job: "Job", expected: Choice) -> None:
-        self._job, self._expected, self._verdicts = job, expected, dict(expected.verdicts)
+    def __init__(self, problem: Problem, expected: Choice) -> None:
+        self._problem, self._expected, self._verdicts = problem, expected, dict(expected.verdicts)
         self._benches: dict[str, Bench] = {}
         self._entrants: list[_Entrant] = []
         self._wanted: list[Any] = []
 
-    def run(self) -> Choice:
+    def run(self, rivals: list[Implementation], plan: Callable[[Implementation, int], Candidate | None]) -> Choice:
         self._enter(self._expected.winner)
         entered = {plan_digest(self._expected.winner)}
         for runner_up in range(PLANS_EACH):
             hopeful = {one.candidate.implementation.name for one in self._hopeful()}
-            for implementation in self._job.rivals(self._expected):
-                rival = (runner_up == 0 or implementation.name in hopeful) and self._job.plan(implementation, runner_up)
+            for implementation in rivals:
+                rival = (runner_up == 0 or implementation.name in hopeful) and plan(implementation, runner_up)
                 if rival and not rival.conf.penalty and plan_digest(rival) not in entered:
                     entered.add(plan_digest(rival))
                     with contextlib.suppress(MemoryError):
@@ -54,15 +52,15 @@ class Race:
     def _enter(self, candidate: Candidate) -> None:
         device, name = candidate.device, candidate.implementation.name
         if device.name not in self._benches:
-            self._benches[device.name] = Bench(self._job.problem, device)
+            self._benches[device.name] = Bench(self._problem, device)
         bench = self._benches[device.name]
         work = bench.prepare(candidate)
         results = bench.results(work)
         self._wanted = self._wanted or results
         if not all(map(self._agree, results, self._wanted)):
             self._verdicts[name] = f"gave other results than {self._expected.winner.implementation.name}"
-            if self._job.problem.algorithm == "direct":  # a post-op such as log may blow up a transform's rounding
-                message = f"{name} {self._verdicts[name]}, so tuning leaves it out: {self._job.problem}"
+            if self._problem.algorithm == "direct":  # a post-op such as log may blow up a transform's rounding
+                message = f"{name} {self._verdicts[name]}, so tuning leaves it out: {self._problem}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
             return
 
@@ -72,7 +70,7 @@ class Race:
         self._entrants.append(_Entrant(candidate, turn, [turn()]))
 
     def _agree(self, found: Any, wanted: Any) -> bool:
-        problem = self._job.problem
+        problem = self._problem
         if np.array_equal(found, wanted):
             return True
         if problem.algorithm == "direct" and not (problem.post_ops or problem.quant):
