@@ -1,3 +1,6 @@
+import contextlib
+import functools
+import gc
 import json
 import shlex
 import subprocess
@@ -13,6 +16,7 @@ from convprim import cli
 from convprim.cli import benchdnn, check, plot
 from convprim.cli.cases import Case, workloads
 from convprim.cli.repertoires import REPERTOIRES
+from convprim.cli.stopwatch import capture
 from convprim.cli.targets import model_sets
 from convprim_conf.planning import Repertoire
 from convprim_cpu.runtime import library
@@ -285,3 +289,18 @@ def test_a_loss_is_drawn_left_of_a_gain():
 def test_a_bad_plot_file_is_refused_before_timing(capsys, tmp_path, name, cause):
     status, out, error = run(capsys, "bench", "--plot", str(tmp_path / name))
     assert (status, out, list(tmp_path.iterdir())) == (2, "", []) and cause in error
+
+
+@pytest.mark.parametrize("failing", [None, "begin", "work", "end"])
+def test_the_collector_rests_only_during_a_capture(failing):
+    seen = {}
+
+    def step(name):
+        seen[name] = gc.isenabled()
+        if name == failing:
+            raise RuntimeError(name)
+
+    with pytest.raises(RuntimeError, match=failing) if failing else contextlib.nullcontext():
+        capture(*(functools.partial(step, name) for name in ("begin", "work", "end")))
+    assert seen == dict.fromkeys(["begin"] if failing == "begin" else ["begin", "work", "end"], False)
+    assert gc.isenabled()

@@ -44,11 +44,13 @@ class HostStopwatch:
 def capture(begin: Work, work: Work, end: Work) -> Any:
     """What `end` returns. Collecting an old graph meanwhile would spoil the new one."""
     gc.disable()
-    begin()
     try:
-        work()
+        begin()
+        try:
+            work()
+        finally:
+            graph = end()
     finally:
-        graph = end()
         gc.enable()
     return graph
 
