@@ -126,6 +126,26 @@ def test_channels_first_into_views_and_by_phases(dtype, cupy):
         testing.assert_close(out, testing.reference(desc, *arrays, **keywords))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int8"])
+@pytest.mark.parametrize("size", [(12, 32), (5, 16), (6, 12), (3, 4), (7, 6), (7, 7), (16, 1)], ids=str)
+@pytest.mark.parametrize("slides", [False, True])
+def test_planes_leave_in_runs_as_long_as_the_view_allows(slides, size, dtype, cupy, monkeypatch):
+    monkeypatch.setattr(cuda_sm90, "TILES", (cuda_sm90.Tile(2, 2, 64, slides),))
+    own = {"quant": Quant(dst_scale=500), "dst_dtype": dtype} if dtype == "int8" else {}
+    case = Case("planes", False, (9, 40, *size), (75, 40, 3, 3), {"padding": 1})
+    desc = case.describe("forward", dtype, "NCX", device="cuda", impl="cuda:sm90", **own)
+    assert desc.conf.schedule.store == "by_planes"
+    arrays, keywords = random_inputs(desc)
+    expected, (height, width) = testing.reference(desc, *arrays, **keywords), size
+    for start, more_rows, more_columns in (0, 0, 0), (1, 0, 0), (2, 0, 0), (4, 1, 0), (0, 0, 2), (0, 2, 16), (0, 0, 1):
+        shape = (10, 80, height + more_rows, width + more_columns)
+        memory = cupy.zeros(start + np.prod(shape), desc.dst.dtype)
+        out = memory[start:].reshape(shape)[:9, :75, :height, :width]
+        testing.assert_close(convprim.Primitive(desc).execute(*arrays, **keywords, out=out), expected)
+        out.view(f"u{out.itemsize}").fill(0)
+        assert not memory.view(np.uint8).any()
+
+
 @pytest.mark.parametrize(
     "tile", [tile for tile in cuda_sm90.TILES if tile.columns % 64 == 0 and tile.slabs < 3], ids=str
 )

@@ -26,6 +26,10 @@ struct Barrier {
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  // When this thread's `cp.async` copies have landed.
+  __device__ void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
   __device__ void wait(int parity) const {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -38,7 +42,7 @@ struct Barrier {
 
 __device__ inline void sync_warpgroup(int barrier) { asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory"); }
 
-// Makes this thread's writes to shared memory visible to TMA and wgmma.
+// Makes the writes to shared memory that this thread has made or waited for visible to TMA and wgmma.
 __device__ inline void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int kRegisters>

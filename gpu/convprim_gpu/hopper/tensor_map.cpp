@@ -15,19 +15,21 @@ int type_of(const Box& box) {
 
 int swizzle_of(const Box& box) { return box.channels * box.element_bytes == 128 ? kSwizzle128 : kSwizzle64; }
 
-bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % kMapAlignment == 0; }
+bool is_aligned(const void* data, int alignment = kMapAlignment) {
+  return reinterpret_cast<uintptr_t>(data) % alignment == 0;
+}
 
 // In bytes, for an axis around inner ones that take `span`.
-bool suits_stride(i64 stride, i64 span) {
-  return stride >= span && stride % kMapAlignment == 0 && stride < kMaxStrideBytes;
+bool suits_stride(i64 stride, i64 span, int alignment = kMapAlignment) {
+  return stride >= span && stride % alignment == 0 && stride < kMaxStrideBytes;
 }
 
 }  // namespace
 
-std::pair<Image, Image> images_of(const CudaCall& call, int spatial_axes, bool are_planar) {
+std::pair<Image, Image> images_of(const CudaCall& call, int spatial_axes) {
   const cp_geometry& g = call.problem.geometry;
-  const Image x{call, call.x(), g.groups * g.x_channels, g.x_size, call.plan.x, spatial_axes, are_planar};
-  const Image y{call, call.y(), g.groups * g.y_channels, g.y_size, call.plan.y, spatial_axes, are_planar};
+  const Image x{call, call.x(), g.groups * g.x_channels, g.x_size, call.plan.x, spatial_axes};
+  const Image y{call, call.y(), g.groups * g.y_channels, g.y_size, call.plan.y, spatial_axes};
   return call.problem.pass == CP_BACKWARD_DATA ? std::pair{y, x} : std::pair{x, y};
 }
 
@@ -77,25 +79,26 @@ MapAxes Image::for_reading() const {
   return axes(in_scratch());
 }
 
-// Each channel's pixels must be one aligned run.
-TensorMap Image::plane_map(const Box& box) const {
+Tensor Image::as_planes(int alignment) const {
   const Tensor dense = channels_first(call.region<void>(spare), tensor.dtype, channels, size);
-  const i64 pixels = volume(size);
-  const auto plane_bytes = [&](const Tensor& of) { return (channels > 1 ? of.stride[kChannel] : pixels) * bytes(); };
-  const auto sample_bytes = [&](const Tensor& of) {
-    return batch() > 1 ? of.stride[kSample] * bytes() : plane_bytes(of) * channels;
-  };
-  const bool in_place = is_aligned(tensor.data) && same_strides(tensor, dense, {1, 1, size[0], size[1], size[2]}) &&
-                        suits_stride(plane_bytes(tensor), pixels * bytes()) &&
-                        suits_stride(sample_bytes(tensor), plane_bytes(tensor) * channels);
+  Tensor own = tensor;
+  int64_t &plane = own.stride[kChannel], &sample = own.stride[kSample];
+  if (channels == 1) plane = volume(size);
+  if (batch() == 1) sample = plane * channels;
+  const bool in_place = is_aligned(own.data, alignment) &&
+                        same_strides(own, dense, {1, 1, size[0], size[1], size[2]}) &&
+                        suits_stride(plane * bytes(), volume(size) * bytes(), alignment) &&
+                        suits_stride(sample * bytes(), plane * channels * bytes(), alignment);
   if (!in_place) copy(tensor, dense);
-  const Tensor& planes = in_place ? tensor : dense;
-  return tiled_map(planes.data, {u64(pixels), u64(channels), u64(batch())},
-                   {u64(plane_bytes(planes)), u64(sample_bytes(planes))}, box, true);
+  return in_place ? own : dense;
+}
+
+TensorMap Image::plane_map(const Box& box) const {
+  return tiled_map(tensor.data, {u64(volume(size)), u64(channels), u64(batch())},
+                   {u64(tensor.stride[kChannel] * bytes()), u64(tensor.stride[kSample] * bytes())}, box, true);
 }
 
 TensorMap Image::map(const Box& box, const Windows& windows) const {
-  if (is_planar) return plane_map(box);
   const MapAxes image = for_reading();
   // The corners bound where a window may start, from the image's first and last pixel. They go innermost axis first.
   int lower[3], upper[3];
@@ -113,7 +116,7 @@ TensorMap Image::map(const Box& box, const Windows& windows) const {
 
 TensorMap Image::pixel_map(const Box& box, const Windows& windows, bool& is_matrix) const {
   const MapAxes own = axes(tensor);
-  is_matrix = !is_planar && (!own.suits_tma || own.pixels_evenly_spaced);
+  is_matrix = !own.suits_tma || own.pixels_evenly_spaced;
   if (!is_matrix) return map(box, windows);
   const MapAxes image = for_reading();
   return tiled_map(image.data, {u64(channels), 1, u64(batch() * volume(size))}, {image.pixel_bytes, image.pixel_bytes},

@@ -38,7 +38,6 @@ struct Image {
   const int64_t* size;
   cp_region spare;
   int spatial_axes;
-  bool is_planar;  // a line is then pixels of one channel, which a box's `channels` counts
 
   int64_t bytes() const { return size_of(tensor.dtype); }
   int64_t batch() const { return call.problem.geometry.batch; }
@@ -46,7 +45,11 @@ struct Image {
   bool is_one_run() const;  // aligned, with the channels last and no gaps
   Tensor in_scratch(bool pads_pixels = true) const;
   void copy(const Tensor& source, const Tensor& target) const;
-  // For reading one tap of consecutive windows, or a planar image's planes.
+  // With each channel's pixels in one run that starts on so many bytes: as it is, or else copied to scratch.
+  Tensor as_planes(int alignment) const;
+  // For reading such planes. A line is pixels of one channel, which the box's `channels` counts.
+  TensorMap plane_map(const Box& box) const;
+  // For reading one tap of consecutive windows.
   TensorMap map(const Box& box, const Windows& windows) const;
   // The same for single pixels. If they are evenly spaced, it is that of a matrix, which TMA reads sooner.
   TensorMap pixel_map(const Box& box, const Windows& windows, bool& is_matrix) const;
@@ -55,11 +58,10 @@ struct Image {
 
  private:
   MapAxes for_reading() const;
-  TensorMap plane_map(const Box& box) const;
 };
 
 // The image that windows slide over, and the other.
-std::pair<Image, Image> images_of(const CudaCall& call, int spatial_axes, bool are_planar = false);
+std::pair<Image, Image> images_of(const CudaCall& call, int spatial_axes);
 
 // A box's lines follow the last axis, or the middle one of planes.
 TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[2], const Box& box,

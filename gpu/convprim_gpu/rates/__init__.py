@@ -41,11 +41,14 @@ class Rates(NamedTuple):
     sm90_line_cycles: float = 2.4  # a layer with few channels, for each line that TMA loads
     sm90_short_line_cycles: tuple[float, float] = (3.0, 7.4)  # what it adds to pad one with zeros: pixels, and weights
     sm90_half_sector_cycles: float = 2.1  # what it adds where the pixels' pitch is an odd multiple of 16 bytes
+    # A channels-first 1 x 1 layer whose planes threads copy, by the bytes of each copy.
+    sm90_copied_bytes_per_cycle: dict[int, float] = {4: 18, 8: 30}  # noqa: RUF012
     sm90_tile_cycles: float = 540  # a shallow layer, for each tile, less its stores
     # The same for each sum, by the way that it is stored.
     sm90_store_cycles: dict[str, float] = {  # noqa: RUF012
-        "by_tma": 0.066, "by_lines": 0.077, "by_runs": 0.11, "by_planes": 0.19, "by_element": 0.6,
+        "by_tma": 0.066, "by_lines": 0.077, "by_runs": 0.11, "by_planes": 0.06, "by_element": 0.6,
     }  # fmt: skip
+    sm90_plane_run_cycles: float = 0.2  # what `by_planes` adds for each run of adjacent pixels
     sm90_filter_store_cycles: dict[str, float] = {"by_lines": 0.12, "by_element": 0.24}  # noqa: RUF012
     # A result whose pixels start at multiples of only so many bytes.
     sm90_unaligned_store_slowdowns: dict[int, float] = {16: 2.5, 32: 1.5, 64: 1.3}  # noqa: RUF012

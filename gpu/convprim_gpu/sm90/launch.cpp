@@ -1,6 +1,8 @@
 // Launches cuda:sm90.
-#include "convprim_gpu/reductions/launch.h"
+#include <numeric>
+
 #include "convprim_gpu/common/epilogue.h"
+#include "convprim_gpu/reductions/launch.h"
 #include "convprim_gpu/sm90/patches.h"
 
 using namespace convprim;
@@ -32,15 +34,40 @@ static Box whole_lines(int64_t element_bytes, int lines) {
   return {element_bytes, int(kWholeLineBytes / element_bytes), lines};
 }
 
+// Planes that TMA can't reach need none.
+static TensorMap image_map(const Sm90Conf& conf, const Image& image, const Box& box, const Windows& windows,
+                           bool reads_pixels, bool& is_matrix) {
+  if (conf.planar) return conf.plane_alignment < kMapAlignment ? TensorMap{} : image.plane_map(box);
+  return reads_pixels ? image.pixel_map(box, windows, is_matrix) : image.map(box, windows);
+}
+
+// The most rows of a tile that are always adjacent pixels of `out`, and aligned as one store.
+static int pixel_run(const Sm90Conf& conf, const Sm90Params& p, const Image& out) {
+  const Tensor& tensor = out.tensor;
+  const int64_t shape[] = {out.batch(), out.channels, out.size[0], out.size[1], out.size[2]};
+  const bool has_phases = p.axes[0].out_step * p.axes[1].out_step * p.axes[2].out_step > 1;
+  const bool joins_rows = !conf.slides && !has_phases &&
+                          same_strides(tensor, channels_first(nullptr, tensor.dtype, 1, out.size),
+                                       {1, 1, shape[kDepth], shape[kHeight], shape[kWidth]});
+  if (!joins_rows && (tensor.stride[kWidth] != 1 || p.axes[2].out_step > 1)) return 1;
+  int64_t run = joins_rows ? volume(out.size) : std::gcd<int64_t>(shape[kWidth], p.axes[2].pixels.divisor);
+  run = std::gcd(run, std::gcd<int64_t>(kPieceBytes / out.bytes(), p.tile_pixels));
+  for (int axis = 0; axis < (joins_rows ? kDepth : kWidth); ++axis) {
+    if (shape[axis] > 1) run = std::gcd(run, tensor.stride[axis]);
+  }
+  return int(std::gcd<u64>(run, reinterpret_cast<uintptr_t>(tensor.data) / out.bytes()));
+}
+
 static void run_image_pass(const CudaCall& call, const Sm90Conf& conf, const Image& in, const Image& out) {
   Sm90Params p = conf.params;
   if (p.pixels == 0) return;
   const Box pixels{in.bytes(), conf.depth, conf.rows, conf.rounds_to_tf32};
   const Box box = conf.planar ? whole_lines(in.bytes(), conf.depth) : pixels;
-  TensorMap in_map = conf.is_pointwise ? in.pixel_map(box, windows_of(p), p.a_is_matrix) : in.map(box, windows_of(p));
+  TensorMap in_map = image_map(conf, in, box, windows_of(p), conf.is_pointwise, p.a_is_matrix);
   TensorMap out_map{};
   const Tensor weights = call.weights();
-  p.plain = plain_params(call.problem.geometry, call.x(), call.y(), weights);
+  const bool reads_y = call.problem.pass == CP_BACKWARD_DATA;
+  p.plain = plain_params(call.problem.geometry, (reads_y ? out : in).tensor, (reads_y ? in : out).tensor, weights);
   if (conf.limbs || call.problem.quant.src_zero_point) p.derived_weights = call.derived(weights);
   TensorMap last_map = weights_map(conf, p, weights, p.last_columns);
   const bool has_one_map = p.column_tiles.divisor == 1 || p.last_columns == conf.columns;
@@ -57,6 +84,7 @@ static void run_image_pass(const CudaCall& call, const Sm90Conf& conf, const Ima
     out_map = tiled_map(target.data, {u64(p.columns), u64(p.groups.divisor), u64(p.pixels)},
                         {u64(p.columns * out.bytes()), out.axes(target).pixel_bytes}, chunk);
   }
+  if (conf.store == Store::by_planes) p.out_run = pixel_run(conf, p, out);
   p.out = on_device(target, 2);
   p.out.takes_vectors &= p.columns % 2 == 0;
   Epilogue epilogue(call, p.columns, 2);
@@ -82,18 +110,20 @@ static void run_weights_pass(const CudaCall& call, const Sm90Conf& conf, const I
   p.plain.weights.takes_vectors &= p.a_channels % kPieceValues == 0 && !p.accumulate;
   const Box x_box = whole_lines(x.bytes(), conf.depth + conf.slides * kMostSlide),
             y_box = whole_lines(y.bytes(), conf.depth);
-  TensorMap x_map = conf.is_pointwise ? x.pixel_map(x_box, windows_of(p), p.a_is_matrix) : x.map(x_box, windows_of(p));
+  TensorMap x_map = image_map(conf, x, x_box, windows_of(p), conf.is_pointwise, p.a_is_matrix);
   TensorMap y_map = conf.split_ahead ? split_ahead(call, conf, y, p)
-                    : conf.slides    ? y.map(y_box, windows_of(p, true))
-                                     : y.pixel_map(y_box, windows_of(p, true), p.b_is_matrix);
+                                     : image_map(conf, y, y_box, windows_of(p, true), !conf.slides, p.b_is_matrix);
   call.launch_sums<true>(x_map, y_map, p);
   if (p.partials) run_weights_reduce(call, p.splits, p.part_pitch, conf.first_tail_cell, p.tail_splits - 1);
 }
 
 static void run_product(const CudaCall& call) {
   const Sm90Conf& conf = conf_of<Sm90Conf>(call.plan);
-  const auto [in, out] = images_of(call, conf.rank, conf.planar);
-  (call.problem.pass == CP_BACKWARD_WEIGHTS ? run_weights_pass : run_image_pass)(call, conf, in, out);
+  const bool reads_both = call.problem.pass == CP_BACKWARD_WEIGHTS;
+  auto [in, out] = images_of(call, conf.rank);
+  if (conf.planar) in.tensor = in.as_planes(conf.plane_alignment);
+  if (conf.planar && reads_both) out.tensor = out.as_planes(conf.plane_alignment);
+  (reads_both ? run_weights_pass : run_image_pass)(call, conf, in, out);
 }
 
 static void run(const CudaCall& call) {

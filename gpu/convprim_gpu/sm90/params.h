@@ -25,6 +25,7 @@ struct Sm90Axis {
 struct Sm90Params {
   PER_CALL PlainParams plain;
   PER_CALL DeviceTensor out;
+  PER_CALL int out_run;                    // the pixels that by_planes stores at once
   PER_CALL bool a_is_matrix, b_is_matrix;  // an image's map has a row for each pixel, and no windows
   Sm90Axis axes[3];
   Divisor column_tiles, groups, channel_chunks;
@@ -33,7 +34,7 @@ struct Sm90Params {
   int tap_count, tile_pixels;
   int last_columns;  // those of the last tile, whose weights have a map of their own
   int laps;          // see schedules.py
-  // With planar images, `pixels` counts each sample's plane as `padded_plane`, so that no load spans two samples.
+  // With planar images, `pixels` counts each sample's plane as `padded_plane`, so that no TMA load spans two samples.
   Divisor padded_plane;
   int plane_pixels;
   PER_CALL void* derived_weights;
@@ -52,7 +53,7 @@ struct Sm90Conf {
   void* split_ahead;
   cp_region y_limbs;
   Store store;
-  int limbs, depth, rank, rows, columns;
+  int limbs, depth, rank, rows, columns, plane_alignment;
   bool is_pointwise, slides, planar, rounds_to_tf32;
   i64 first_tail_cell;
   int64_t patch_steps[4];  // see patches.py; zeros if the layer runs as it is

@@ -25,6 +25,8 @@ from convprim_gpu.sm90.windows import Axis
 
 PADS_TOO_FAR = "would pad its copies past the default bound on scratch"
 LIKE_PLAN_HANDICAP = 1.1  # tuning learns more from another way's best plan than from one way's next
+LEAST_COPY_BYTES = 4  # of `cp.async`
+LEAST_COPIED_PLANE_BYTES = 64  # below it, a warp's copies would use little of each sector
 LAST_RESORT_PENALTY = 99  # times the time of its kernel
 
 
@@ -70,10 +72,15 @@ def _ways(problem: Problem) -> Iterator[tuple[Patches | None, Operands]]:
 
 
 def _has_planes(problem: Problem) -> bool:
-    """Whether TMA can read channels-first images where they are."""
-    g, dtype = problem.geometry, problem.src.dtype
-    is_aligned = math.prod(g.y_size) * dtype.itemsize % LINE_ALIGNMENT == 0
-    return not problem.channels_last and g.is_pointwise and g.groups == 1 and dtype not in BYTES and is_aligned
+    """Whether channels-first images can be read where they are."""
+    g, size = problem.geometry, _plane_bytes(problem)
+    is_reachable = size % LINE_ALIGNMENT == 0 or (size % LEAST_COPY_BYTES == 0 and size >= LEAST_COPIED_PLANE_BYTES)
+    is_plain = g.is_pointwise and g.groups == 1 and problem.src.dtype not in BYTES
+    return not problem.channels_last and is_plain and is_reachable
+
+
+def _plane_bytes(problem: Problem) -> int:
+    return math.prod(problem.geometry.y_size) * problem.src.dtype.itemsize
 
 
 def _plan(layer: Problem, patches: Patches | None, operands: Operands, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
@@ -189,14 +196,14 @@ def _splitting_ahead(problem: Problem, operands: Operands, gpu: Gpu, room: int) 
 def _operands(problem: Problem, *, planar: bool = False) -> Operands:
     sizes, limbs = (problem.src.dtype.itemsize, problem.result.dtype.itemsize), limb_count(problem)
     full = tiles.LINE_BYTES // sizes[0]
-    if problem.pass_ == "backward_weights":
-        return Operands(*sizes, limbs, full, True, planar)
-    if limbs == 3 or (limbs and planar):
-        return Operands(*sizes, limbs, full, False, planar)
+    alignment = math.gcd(_plane_bytes(problem) * planar, LINE_ALIGNMENT)
+    operands = Operands(*sizes, limbs, full, problem.pass_ == "backward_weights", planar, plane_alignment=alignment)
+    if operands.sums_pixels or limbs == 3 or (limbs and planar):
+        return operands
     # float32 that may be rounded goes in as tf32, which wgmma takes only with the depth along the lines.
     channels = problem.gemm_channels[0]
     halves = channels <= full // 2 or (problem.groups > 1 and channels % full > 0)
-    return Operands(*sizes, 0, full // 2 if halves else full, False, planar)
+    return operands._replace(limbs=0, depth=full // 2 if halves else full)
 
 
 def _moved_bytes(problem: Problem) -> int:

@@ -100,7 +100,8 @@ class Scheduler(NamedTuple):
             if store in ("by_tma", "by_lines"):
                 each *= rates.sm90_unaligned_store_slowdowns.get(gemm.alignment, 1)
                 each *= rates.sm90_half_store_slowdown if itemsize == 2 and tile.columns % 64 else 1
-            each *= max(1, itemsize / 2) if store in ("by_tma", "by_lines", "by_runs") else 1
+            each *= 1 if store == "by_element" else max(1, itemsize / 2)
+            each += rates.sm90_plane_run_cycles / gemm.plane_run * (store == "by_planes")
             each += rates.sm90_quantising_cycles / (1 + tile.consumers) * (itemsize == 1)
         columns = min(tile.columns, round_up(ceil_div(gemm.columns, ceil_div(gemm.columns, tile.columns)), 32))
         return rates.sm90_tile_cycles + tile.rows * columns * each

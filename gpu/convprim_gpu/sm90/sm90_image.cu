@@ -14,9 +14,10 @@ class WeightLoader {
 
   // Claims the stage, and returns the barrier that the image's load must complete on too.
   __device__ Barrier load(const Ring& ring, const Tile& tile, int channel, int tap) {
-    if (p_.laps && (has_filled_ring_ |= ring.parity)) return ring.claim(kABytes);
+    if (p_.laps && (has_filled_ring_ |= ring.parity)) return ring.claim(kImageBytes);
     const bool is_last = tile.first_channel + kTileColumns >= p_.columns;
-    const Barrier filled = ring.claim(kABytes + kBPlanes * (is_last ? p_.last_columns : kTileColumns) * kBLineBytes);
+    const Barrier filled =
+        ring.claim(kImageBytes + kBPlanes * (is_last ? p_.last_columns : kTileColumns) * kBLineBytes);
     UNROLL for (int plane = 0; plane < kBPlanes; ++plane) {
       const int limb = plane % kPlanes, own_tap = tap + plane / kPlanes * p_.axes[2].tap_step;
       tma::load(ring.shared.b(ring.stage, plane), is_last ? last_ : whole_, filled,
@@ -26,6 +27,7 @@ class WeightLoader {
   }
 
  private:
+  static constexpr int kImageBytes = kCopiesPlanes ? 0 : kABytes;  // that TMA loads
   const Sm90Params& p_;
   const TensorMap &whole_, &last_;
   bool has_filled_ring_ = false;
@@ -46,6 +48,22 @@ __device__ inline void produce_planes(const Sm90Params& p, const TensorMap& imag
         tma::load(ring.shared.a(ring.stage) + box * kBoxBytes, image, filled,
                   slab.pixel + box % kSlabBoxes * kLinePixels, channel, slab.sample);
       }
+    }
+  });
+}
+
+__device__ inline void copy_planes(const Sm90Params& p, WeightLoader& weights, Ring& ring) {
+  for_each_tile(p, [&](const Tile& tile) {
+#pragma unroll 1
+    for (int channel = 0; channel < p.a_channels; channel += kStageDepth, ring.advance()) {
+      ring.wait_until_free();
+      if (threadIdx.x == 0) weights.load(ring, tile, channel, 0);
+#pragma unroll 1
+      for (int box = 0; box < kTileRows / kLinePixels; ++box) {
+        copy_box(p, ring.shared.a(ring.stage) + box * kBoxBytes, kBackward ? p.plain.y : p.plain.x,
+                 tile.first_pixel + box * kLinePixels, channel, p.a_channels);
+      }
+      ring.shared.filled(ring.stage).arrive_after_copies();
     }
   });
 }
@@ -208,6 +226,7 @@ SM90_KERNEL sm90_gemm(const __grid_constant__ TensorMap image, const __grid_cons
   if (threadIdx.x == 64) tma::prefetch(last_weights);
   const auto produce = [&](Ring& ring, int) {
     WeightLoader loader(p, weights, last_weights);
+    if constexpr (kCopiesPlanes) return copy_planes(p, loader, ring);
     kPlanar ? produce_planes(p, image, loader, ring) : produce_windows(p, image, loader, ring);
   };
   run_pipeline<1>(

@@ -1,7 +1,8 @@
 // Where a tile of cuda:sm90's forward and backward-data lies in the output, and how it gets there.
 #pragma once
 
-#include "convprim_gpu/sm90/sm90_pipeline.cuh"
+#include "convprim_gpu/sm90/sm90_columns.cuh"
+#include "convprim_gpu/sm90/sm90_planes.cuh"
 
 struct Tile {
   int first_pixel, group, first_channel;  // the channel counts within the group
@@ -241,40 +242,18 @@ struct Outbox {
       to[last] = *static_cast<const char*>(__cvta_shared_to_generic(from + last));
   }
 
-  // For channels first: the buffer holds 64 pixels of each channel, and a lane takes two of them.
-  template <class T>
-  __device__ void send_by_planes(const Pack<T, Chunk::kValues>& results, const Chunk& chunk, bool starts_slab) {
+  // For channels first. A run of pixels exists as a whole or not at all.
+  template <class Results>
+  __device__ void send_by_planes(const Results& results, const Chunk& chunk, bool starts_slab) {
     const Sm90Params& p = chunk.p;
-    const u32 buffer = shared.outbox(consumer, turn ^= 1);
-    const auto place_of = [&](int column, int row) {
-      return buffer + (column * kSlabRows + (row ^ column / 2 % 4 * 8)) * sizeof(Stored);
-    };
-    UNROLL for (int i = 0; i < Chunk::kValues; ++i) {
-      store_shared(place_of(i / 4 * 8 + column_in_block() + i % 2, row_in_slab() + i / 2 % 2 * 8),
-                   Stored(results.at[i]));
+    const ColumnLines<Stored, kChunkColumns> lines{shared.outbox(consumer, turn ^= 1)};
+    i64& offset = line_offsets[0];
+    if (starts_slab) {
+      const OutPixel place(p, chunk.tile, chunk.first_pixel + lines.own_row(p.out_run));
+      offset = place.exists ? place.offset_in(p.out) : kNoOffset;
     }
-    const int row = threadIdx.x % 32 * 2;
-    UNROLL for (int i = 0; starts_slab && i < 2; ++i) {
-      const OutPixel place(p, chunk.tile, chunk.first_pixel + row + i);
-      line_offsets[i] = place.exists ? place.offset_in(p.out) : kNoOffset;
-    }
-    // One barrier serves, since a buffer's readers have passed the next one before it is filled again.
-    sync_warpgroup(1 + consumer);
-
-    using Pair = Pack<Stored, 2>;
-    constexpr int kWarpColumns = kChunkColumns / 4;
-    const int first_column = threadIdx.x % kWarpgroup / 32 * kWarpColumns, columns = p.columns - chunk.first_channel;
-    const i64 step = p.out.stride[1];
-    Stored* plane = chunk.group_start<Stored>(p.out) + (chunk.first_channel + first_column) * step;
-    const bool in_pairs = line_offsets[1] == line_offsets[0] + 1 && step % 2 == 0 &&
-                          reinterpret_cast<u64>(plane + line_offsets[0]) % sizeof(Pair) == 0;
-    UNROLL for (int i = 0; i < kWarpColumns; ++i, plane += step) {
-      const Pair pair = load_shared<Pair>(place_of(first_column + i, row));
-      const bool exists = first_column + i < columns;
-      if (exists && in_pairs) *reinterpret_cast<Pair*>(plane + line_offsets[0]) = pair;
-      UNROLL for (int j = 0; j < 2; ++j) {
-        if (exists && !in_pairs && line_offsets[j] != kNoOffset) plane[line_offsets[j]] = pair.at[j];
-      }
-    }
+    lines.fill(results.at, consumer);
+    Stored* const to = chunk.group_start<Stored>(p.out) + chunk.first_channel * p.out.stride[1] + offset;
+    lines.send_runs_of(p.out_run, to, p.out.stride[1], offset == kNoOffset ? 0 : p.columns - chunk.first_channel);
   }
 };

@@ -4,18 +4,20 @@
 //
 // Given by builder.py: kPass; the types A, B, Out and Sum; kSpatialAxes; kConsumers, kSlabs, kTileColumns,
 // kStageDepth, kStages and kPlannedStageBytes; kStore; kSlides; kPlanar, under which a pointwise layer reads
-// channels-first images in place; kSplitsB, under which one more warpgroup splits B; kADepthAcrossLines and
-// kBDepthAcrossLines, where a line of an image's tile is one pixel's channels, or under kPlanar one channel's pixels;
-// kShares, the blocks of a cluster, which share out one tile's depth; and multiply_add(), the wgmma of this type and
-// width.
+// channels-first images in place, and kPlaneAlignment, the bytes that their planes start on; kSplitsB, under which one
+// more warpgroup splits B; kADepthAcrossLines and kBDepthAcrossLines, where a line of an image's tile is one pixel's
+// channels, or under kPlanar one channel's pixels; kShares, the blocks of a cluster, which share out one tile's depth;
+// and multiply_add(), the wgmma of this type and width.
 #pragma once
 
+#include "convprim_gpu/common/ampere.cuh"
 #include "convprim_gpu/common/limbs.cuh"
 #include "convprim_gpu/hopper/hopper.cuh"
 #include "convprim_gpu/sm90/params.h"
 
 constexpr int kTileSlabs = kConsumers * kSlabs, kTileRows = kTileSlabs * kSlabRows;
 constexpr bool kSumsPixels = kPass == Pass::backward_weights;
+constexpr bool kCopiesPlanes = kPlaneAlignment < kMapAlignment;  // see sm90_planes.cuh
 constexpr int kOperandBytes = kLimbs ? 2 : sizeof(A), kInstructionDepth = 32 / kOperandBytes;
 constexpr int kInstructions = kStageDepth / kInstructionDepth;
 constexpr int kALineBytes = kADepthAcrossLines ? kWholeLineBytes : kStageDepth * sizeof(A);
@@ -64,9 +66,10 @@ struct Ring {
   __device__ void advance() {
     if (++stage == kStages) stage = 0, parity ^= 1;
   }
-  // Waits until the stage is free, and returns the barrier that this producer's loads must complete on.
+  __device__ void wait_until_free() const { shared.drained(stage).wait(parity ^ 1); }
+  // Returns the barrier that this producer's loads must complete on.
   __device__ Barrier claim(int bytes) const {
-    shared.drained(stage).wait(parity ^ 1);
+    wait_until_free();
     shared.filled(stage).arrive_expecting(bytes);
     return shared.filled(stage);
   }
@@ -101,6 +104,7 @@ __device__ inline void multiply_tiles(const Sm90Params& p, Ring& ring, int consu
   int previous = 0;
   for (int step = 0; step < steps; ++step) {
     ring.shared.filled(ring.stage).wait(ring.parity);
+    if constexpr (kCopiesPlanes) fence_for_tma();
     const u32 slabs = ring.shared.a(ring.stage, consumer);
     wgmma::fence();
     UNROLL for (int i = 0; i < kBPlanes * kInstructions; ++i) {
@@ -217,21 +221,12 @@ __device__ inline Position<int> pixel_at(const Sm90Params& p, int index) {
   return {index, {d, h, w}};
 }
 
-struct PlanePlace {
-  int sample, pixel;
-
-  __device__ static PlanePlace of(const Sm90Params& p, i64 padded_index) {
-    const int pixel = peel(padded_index, p.padded_plane);
-    return {int(padded_index), pixel};
-  }
-};
-
 __device__ inline Position<int> tap_at(const Sm90Params& p, i64 index) {
   return Position<int>::of_pixel(index, p.axes[0].filter_taps, p.axes[1].filter_taps, p.axes[2].filter_taps);
 }
 
-// Calls produce(ring, warp) on one thread of the first kProducers warps, split(ring) on the splitters if there are any,
-// and consume(ring, consumer) on the consumers.
+// Calls produce(ring, warp) on one thread of the first kProducers warps, which use TMA, or under kCopiesPlanes on the
+// first warpgroup; split(ring) on the splitters if there are any; and consume(ring, consumer) on the consumers.
 template <int kProducers, class Produce, class Split, class Consume>
 __device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, const Produce& produce, const Split& split,
                                     const Consume& consume) {
@@ -239,10 +234,10 @@ __device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, cons
   constexpr u32 kAlignment = 1024;  // of the swizzle's pattern
   Ring ring{{(u32(__cvta_generic_to_shared(memory)) + kAlignment - 1) / kAlignment * kAlignment}};
   if (threadIdx.x == 0) {
-    tma::prefetch(a);
-    tma::prefetch(b);
+    if (!kCopiesPlanes) tma::prefetch(a);
+    if (kProducers) tma::prefetch(b);
     for (int stage = 0; stage < kStages; ++stage) {
-      ring.shared.filled(stage).init(kProducers);
+      ring.shared.filled(stage).init(kProducers + kCopiesPlanes * kWarpgroup);
       ring.shared.drained(stage).init(kConsumerWarps);
       if (kSplitsB) ring.shared.split(stage).init(kWarpgroup / 32);
     }
@@ -261,7 +256,8 @@ __device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, cons
   const int warp = warp_index();
   if (warp < 4) {
     if constexpr (kConsumers > 1) lower_register_limit<kProducerRegisters>();
-    if (warp < kProducers && threadIdx.x % 32 == 0) produce(ring, warp);
+    if (kCopiesPlanes || (warp < kProducers && threadIdx.x % 32 == 0)) produce(ring, warp);
+    if constexpr (kCopiesPlanes) async::commit(), async::wait<0>();
   } else if (kSplitsB && warp < 8) {
     if constexpr (kConsumers > 1) lower_register_limit<kSplitterRegisters>();
     split(ring);

@@ -2,7 +2,8 @@
 // depth is pixels. Splits of the depth go to scratch for weights_reduce. Also given by builder.py: kIsSplit.
 #include "convprim_gpu/common/epilogue.cuh"
 #include "convprim_gpu/reductions/weights_reduce.cuh"
-#include "convprim_gpu/sm90/sm90_pipeline.cuh"
+#include "convprim_gpu/sm90/sm90_columns.cuh"
+#include "convprim_gpu/sm90/sm90_planes.cuh"
 
 constexpr int kBoxChannels = kWholeLineBytes / sizeof(A), kSlabBoxes = kSlabRows / kBoxChannels;
 constexpr int kColumnBoxes = kTileColumns / kBoxChannels;
@@ -36,6 +37,10 @@ struct Tile {
   }
 };
 
+__device__ inline u32 y_boxes_of(const Ring& ring) {
+  return kSplitsB ? ring.shared.unsplit_b(ring.stage) : ring.shared.b(ring.stage);
+}
+
 __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const TensorMap& y, Ring& ring, int producer) {
   const int first_box = producer * kSlabBoxes, x_boxes = producer < kLoadedSlabs ? kSlabBoxes : 0;
   const int y_boxes = producer < kColumnSlabs ? lesser(kSlabBoxes, kColumnBoxes) : 0;
@@ -60,8 +65,7 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
       UNROLL for (int i = 0; i < 3; ++i) corner[i] = corner_of(p.axes[i], pixel.at[i]);
       const Barrier filled =
           ring.claim(x_boxes * kXBoxBytes + (kLoadsLimbs && y_boxes ? kPlanes : y_boxes) * kBoxBytes);
-      const u32 a = ring.shared.a(ring.stage),
-                b = kSplitsB ? ring.shared.unsplit_b(ring.stage) : ring.shared.b(ring.stage);
+      const u32 a = ring.shared.a(ring.stage), b = y_boxes_of(ring);
       const auto load = [&](u32 box, const TensorMap& image, bool is_matrix, int channel, const int (&window)[3],
                             const unsigned short (&tap)[3]) {
         if constexpr (kPlanar) {
@@ -84,6 +88,27 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
         tma::load(ring.shared.b(ring.stage, plane) + producer * kBoxBytes, y, filled, y_channels[0], plane,
                   step * kStageDepth);
       }
+    }
+  }
+}
+
+__device__ inline void copy_planes(const Sm90Params& p, Ring& ring) {
+  for (int index = first_tile(); index < p.tiles; index += tile_step()) {
+    const Tile tile(p, index);
+#pragma unroll 1
+    for (int step = tile.steps.first; step < tile.steps.first + tile.steps.count; ++step, ring.advance()) {
+      const auto copy = [&](u32 first_box, int boxes, const DeviceTensor& planes, int first_channel, int channels) {
+#pragma unroll 1
+        for (int box = 0; box < boxes; ++box) {
+          const int channel = first_channel + box * kBoxChannels;
+          if (channel < channels)
+            copy_box(p, first_box + box * kBoxBytes, planes, step * kStageDepth, channel, channels);
+        }
+      };
+      ring.wait_until_free();
+      copy(ring.shared.a(ring.stage), kTileSlabs * kSlabBoxes, p.plain.x, tile.first_box * kBoxChannels, p.a_channels);
+      copy(y_boxes_of(ring), kColumnBoxes, p.plain.y, tile.first_column, p.columns);
+      ring.shared.filled(ring.stage).arrive_after_copies();
     }
   }
 }
@@ -150,38 +175,17 @@ __device__ inline Pack<float, 8> read_pairs(u32 slab, int instruction) {
   return pairs;
 }
 
-// The warpgroup transposes a slab in its outbox, so that each filter's channels leave in whole lines. One barrier
-// serves, since a buffer's readers have passed the next one before it is filled again.
+// Each filter's channels leave in whole lines.
 template <class Stored>
 __device__ inline void store_by_lines(const SharedLayout& shared, int consumer, int& turn, Stored* first, i64 pitch,
                                       int channels, int filters, const float (&sums)[kTileColumns / 2]) {
-  constexpr int kValues = sizeof(Piece) / sizeof(Stored), kPieces = kSlabRows / kValues;
-  constexpr int kFilters = kSlabRows * kWholeLineBytes / sizeof(Piece) / kPieces, kFiltersAtOnce = kWarpgroup / kPieces;
-  const int thread = threadIdx.x % kWarpgroup, own_piece = thread % kPieces, own_filter = thread / kPieces;
-  Stored* to = first + own_filter * pitch + own_piece * kValues;
-  UNROLL for (int chunk = 0; chunk < kTileColumns; chunk += kFilters) {
+  constexpr int kRun = kPieceBytes / sizeof(Stored), kFilters = kWholeLineBytes / sizeof(Stored);
+  UNROLL for (int chunk = 0; chunk < kTileColumns; chunk += kFilters, first += kFilters * pitch) {
     if (chunk >= filters) break;
-    const u32 buffer = shared.outbox(consumer, turn ^= 1);
-    const auto place_of = [&](int filter, int piece) {
-      return buffer + (filter * kPieces + (piece ^ filter % 8)) * 16;
-    };
-    UNROLL for (int i = 0; i < kFilters / 2; i += sizeof(Stored) == 2 ? 8 : 1) {
-      const float* own = sums + chunk / 2 + i;
-      if constexpr (sizeof(Stored) == 2) {
-        u32 pairs[4];
-        UNROLL for (int j = 0; j < 4; ++j) pairs[j] = round_pair(Stored{}, own[2 * j], own[2 * j + 1]);
-        store_matrices<true>(place_of(2 * i + thread / 16 % 2 * 8 + thread % 8, thread / 32 * 2 + thread / 8 % 2),
-                             pairs);
-      } else {
-        const int row = row_in_slab() + i / 2 % 2 * 8;
-        store_shared(place_of(i / 4 * 8 + column_in_block() + i % 2, row / 4) + row % 4 * 4, *own);
-      }
-    }
-    sync_warpgroup(1 + consumer);
-    UNROLL for (int i = 0; i < kFilters; i += kFiltersAtOnce, to += kFiltersAtOnce * pitch) {
-      const Piece piece = load_shared<Piece>(place_of(own_filter + i, own_piece));
-      if (chunk + own_filter + i < filters && own_piece * kValues < channels) *reinterpret_cast<Piece*>(to) = piece;
-    }
+    const ColumnLines<Stored, kFilters> lines{shared.outbox(consumer, turn ^= 1)};
+    const int channel = lines.own_row(kRun);
+    lines.fill(sums + chunk / 2, consumer);
+    lines.template send<kRun>(first + channel, pitch, channel < channels ? filters - chunk : 0);
   }
 }
 
@@ -271,7 +275,7 @@ __device__ inline void consume(const Sm90Params& p, Ring& ring, int consumer) {
 
 SM90_KERNEL sm90_gemm(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap y,
                       const __grid_constant__ Sm90Params p) {
-  run_pipeline<kProducers>(
-      x, y, [&](Ring& ring, int producer) { produce(p, x, y, ring, producer); }, [&](Ring& ring) { split_y(p, ring); },
-      [&](Ring& ring, int consumer) { consume<Sums>(p, ring, consumer); });
+  run_pipeline<kCopiesPlanes ? 0 : kProducers>(
+      x, y, [&](Ring& ring, int warp) { kCopiesPlanes ? copy_planes(p, ring) : produce(p, x, y, ring, warp); },
+      [&](Ring& ring) { split_y(p, ring); }, [&](Ring& ring, int consumer) { consume<Sums>(p, ring, consumer); });
 }

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from convprim_conf.problem import ceil_div
 from convprim_conf.runtime import sizes_in
 from convprim_gpu.common.limbs import limb_products
+from convprim_gpu.hopper.tma import LINE_ALIGNMENT
 from convprim_gpu.rates import Rates
 
 _HEADER = sizes_in("convprim_gpu/sm90/params.h")
@@ -49,6 +50,7 @@ class Gemm(NamedTuple):
     straddling: tuple[float, float]  # the share of A's lines and of B's that lie across two cache lines
     half_sectors: tuple[bool, bool]  # whether every other line of A and of B starts in the middle of a sector
     alignment: int  # of the result's pixels, in bytes
+    plane_run: int  # the pixels that a channels-first result can store at once
     chunks: int = 1  # of the channels, if the blocks of a cluster can share them out
 
     def tiles(self, tile: Tile) -> int:
@@ -66,6 +68,11 @@ class Operands(NamedTuple):
     sums_pixels: bool
     planar: bool = False  # a line is one channel's pixels, where it is otherwise one pixel's channels
     splits_ahead: bool = False  # another kernel has split y into limbs
+    plane_alignment: int = LINE_ALIGNMENT  # in bytes; below TMA's, threads copy the planes in pieces of this size
+
+    @property
+    def copies_planes(self) -> bool:
+        return self.plane_alignment < LINE_ALIGNMENT
 
     @property
     def chunk_channels(self) -> int:
@@ -113,7 +120,10 @@ class Operands(NamedTuple):
         return min(MAX_STAGES, (shared_bytes - self.fixed_bytes(tile, store)) // self.stage_bytes(tile))
 
     def _issuing_cycles(self, tile: Tile, gemm: Gemm, rates: Rates, keeps_weights: bool) -> float:
-        """TMA takes its time over each line, however short."""
+        """TMA takes its time over each line, however short, and threads over each piece."""
+        if self.copies_planes:
+            copied = self.a_bytes(tile) + self.sums_pixels * self.b_bytes(tile)
+            return copied / rates.sm90_copied_bytes_per_cycle[self.plane_alignment]
         line_bytes = self.chunk_channels * self.itemsize
         a_lines, weight_lines = (
             self.a_bytes(tile) / line_bytes,

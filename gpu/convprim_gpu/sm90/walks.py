@@ -22,7 +22,7 @@ class Walk(NamedTuple):
 
 
 def padded_plane(problem: Problem, operands: Operands) -> int:
-    load_pixels = operands.depth if operands.sums_pixels else tiles.SLAB_ROWS
+    load_pixels = 1 if operands.copies_planes else operands.depth if operands.sums_pixels else tiles.SLAB_ROWS
     return round_up(math.prod(problem.geometry.y_size), load_pixels) if operands.planar else 0
 
 
@@ -53,11 +53,13 @@ def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...], slide
     short = [(count % width > 0 and not operands.planar) / ceil_div(count, width) for count in (channels, other)]
     pitches = (round_up(g.groups * count * operands.itemsize, LINE_ALIGNMENT) for count in (channels, other))
     a_alignment, b_alignment = (math.gcd(pitch, line) for pitch in pitches)
+    adjacent = 1 if problem.has_phases else slide(problem) if slides else math.prod(axis.pixels for axis in axes)
     lines = (
         (short[0], short[1]),
         (1 - a_alignment / line, 1 - b_alignment / line),
         (a_alignment == LINE_ALIGNMENT, b_alignment == LINE_ALIGNMENT),
         math.gcd(g.groups * columns * operands.result_itemsize, tiles.LINE_BYTES),
+        math.gcd(adjacent, LINE_ALIGNMENT // operands.result_itemsize),
     )
     chunks = math.prod(sum(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, width)
     if operands.sums_pixels:
