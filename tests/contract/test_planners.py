@@ -238,7 +238,19 @@ def test_bands_link_each_output_to_exactly_its_window(backward):
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
 def test_sm90_keeps_padded_copies_within_the_default_bound(dtype):
     with pytest.raises(Declined, match="default bound"):
-        cuda_sm90.plan(problem("mb1024ic1ih224oc256kh1", dtype=dtype), H100, None)
+        cuda_sm90.plan(problem("mb1024ic1ih224oc256kh1ph1", dtype=dtype), H100, None)
+
+
+@pytest.mark.parametrize(
+    ("layer", "layout"),
+    [("mb128ic58ih28oc58kh1", "NXC"), ("mb128ic480ih14oc80kh1", "NCX"), ("mb4096ic480ih1oc24kh1", "NCX")],
+)
+@pytest.mark.parametrize("pass_", PASSES)
+def test_sm90_reads_ill_aligned_pointwise_layers_in_place(layer, layout, pass_):
+    scratch = cuda_sm90.plan(problem(layer, pass_, "bfloat16", layout), H100, None).scratch
+    assert not [
+        own for own in scratch.regions if own.name in ("x", "y") and own.offset + own.nbytes <= scratch.packed_bytes
+    ]
 
 
 def test_a_last_resort_shows_its_true_time_and_why_it_lost(monkeypatch):

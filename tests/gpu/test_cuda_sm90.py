@@ -51,14 +51,37 @@ def test_every_tile(table, tile, dtype, pass_, monkeypatch):
     ids=str,
 )
 @pytest.mark.parametrize("case", [DEEP, DEEP_POINTWISE], ids=named)
-def test_a_cluster_shares_out_the_depth(dtype, tile, case, monkeypatch):
+@pytest.mark.parametrize("layout", ["NXC", "NCX"])
+def test_a_cluster_shares_out_the_depth(layout, dtype, tile, case, monkeypatch):
     monkeypatch.setattr(cuda_sm90, "LIMB_TILES" if dtype == "float32" else "TILES", (cuda_sm90.Tile(*tile),))
     prefer(monkeypatch, lambda schedule: [-schedule.shares])
     for pass_ in PASSES[: 2 if dtype == "float32" else 3]:
         ops = [post.add("skip"), post.relu()] if pass_ == "forward" else []
-        desc = case.describe(pass_, dtype, "NXC", impl="cuda:sm90", bias=True, post_ops=ops)
+        desc = case.describe(pass_, dtype, layout, impl="cuda:sm90", bias=True, post_ops=ops)
         assert desc.conf.schedule.shares > 1
         check_against_reference(desc)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 16), ("bfloat16", 14), ("float16", 9), ("float32", 9)])
+def test_a_cluster_shares_out_planes(dtype, width, monkeypatch):
+    ways = cuda_sm90._ways
+    monkeypatch.setattr(cuda_sm90, "_ways", lambda problem: [next(ways(problem))])
+    prefer(monkeypatch, lambda schedule: [-schedule.shares])
+    case = Case("deep-planes", False, (3, 328, 14, width), (204, 328, 1, 1))
+    for pass_ in PASSES[: 2 if dtype == "float32" else 3]:
+        desc = case.describe(pass_, dtype, "NCX", impl="cuda:sm90", bias=True)
+        assert desc.conf.schedule.shares > 1 and desc.conf.padded_plane
+        check_against_reference(desc)
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(("size", "taps", "channels", "columns"), [(1, 1, 480, 120), (1, 1, 58, 21), (4, 4, 3, 72)])
+def test_single_pixels_are_channels_last_already(size, taps, channels, columns, dtype, pass_):
+    case = Case("pixels", False, (150, channels, size, size), (columns, channels, taps, taps))
+    desc = case.describe(pass_, dtype, "NCX", impl="cuda:sm90", bias=True)
+    assert desc.conf.schedule.store != "by_planes"
+    check_against_reference(desc)
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [("bfloat16", "NXC"), ("float32", "NXC"), ("float16", "NCX")])
@@ -131,6 +154,7 @@ def test_channels_first_into_views_and_by_phases(dtype, cupy):
 @pytest.mark.parametrize("slides", [False, True])
 def test_planes_leave_in_runs_as_long_as_the_view_allows(slides, size, dtype, cupy, monkeypatch):
     monkeypatch.setattr(cuda_sm90, "TILES", (cuda_sm90.Tile(2, 2, 64, slides),))
+    prefer(monkeypatch, lambda schedule: [schedule.store != "by_planes"])
     own = {"quant": Quant(dst_scale=500), "dst_dtype": dtype} if dtype == "int8" else {}
     case = Case("planes", False, (9, 40, *size), (75, 40, 3, 3), {"padding": 1})
     desc = case.describe("forward", dtype, "NCX", device="cuda", impl="cuda:sm90", **own)

@@ -6,7 +6,7 @@ namespace {
 constexpr int64_t kMaxStrideBytes = 1ll << 40;
 // The driver's enums.
 constexpr int kUint8 = 0, kUint16 = 1, kUint32 = 2, kTf32 = 11, kNoSwizzle = 0, kSwizzle64 = 2, kSwizzle128 = 3;
-constexpr int kNotInterleaved = 0, kPromote128 = 2, kPromote256 = 3, kFillWithZeros = 0;
+constexpr int kNotInterleaved = 0, kPromote128 = 2, kFillWithZeros = 0;
 
 // Unless it rounds them, TMA only moves the elements, so any type of their size serves.
 int type_of(const Box& box) {
@@ -93,6 +93,17 @@ Tensor Image::as_planes(int alignment) const {
   return in_place ? own : dense;
 }
 
+Tensor Image::as_matrix(int alignment) const {
+  const int64_t shape[] = {batch(), channels, size[0], size[1], size[2]};
+  int64_t pitch = channels;
+  for (const Axis axis : {kSample, kDepth, kHeight, kWidth}) pitch = shape[axis] > 1 ? tensor.stride[axis] : pitch;
+  const Tensor even = channels_last(tensor.data, tensor.dtype, pitch, size);
+  const bool suits = is_aligned(tensor.data, alignment) && suits_stride(pitch * bytes(), channels * bytes(), alignment);
+  if (suits && same_strides(tensor, even, shape)) return even;
+  copy(tensor, in_scratch(false));
+  return in_scratch(false);
+}
+
 TensorMap Image::plane_map(const Box& box) const {
   return tiled_map(tensor.data, {u64(volume(size)), u64(channels), u64(batch())},
                    {u64(tensor.stride[kChannel] * bytes()), u64(tensor.stride[kSample] * bytes())}, box, true);
@@ -140,7 +151,7 @@ TensorMap tiled_map(void* data, const u64 (&size)[3], const u64 (&stride_bytes)[
   extent[is_planar ? 1 : 2] = box.lines;
   TensorMap map;
   driver().encode_tiled(&map, type_of(box), 3, data, size, stride_bytes, extent, steps, kNotInterleaved,
-                        swizzle_of(box), is_planar ? kPromote256 : kPromote128, kFillWithZeros);
+                        swizzle_of(box), kPromote128, kFillWithZeros);
   return map;
 }
 

@@ -47,7 +47,9 @@ struct Image {
   void copy(const Tensor& source, const Tensor& target) const;
   // With each channel's pixels in one run that starts on so many bytes: as it is, or else copied to scratch.
   Tensor as_planes(int alignment) const;
-  // For reading such planes. A line is pixels of one channel, which the box's `channels` counts.
+  // Likewise with the channels last, and the pixels evenly spaced.
+  Tensor as_matrix(int alignment) const;
+  // For reading planes. A line is pixels of one channel, which the box's `channels` counts.
   TensorMap plane_map(const Box& box) const;
   // For reading one tap of consecutive windows.
   TensorMap map(const Box& box, const Windows& windows) const;

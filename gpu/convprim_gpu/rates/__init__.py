@@ -29,40 +29,41 @@ class Rates(NamedTuple):
 
     # Those of cuda:sm90 were fitted on an H200 and an H100, with the tuning part of the `models` set.
     sm90_start_seconds: float = 4.5e-6  # a layer of one tile
-    sm90_flops_per_cycle: float = 3300  # a deep 16-bit layer on the largest tile, by the card's highest clock
-    sm90_l2_bytes_per_cycle: float = 58  # the same on the smallest tile, which waits for its loads
-    sm90_straddling_share: float = 0.3  # what it adds, of their bytes, for lines that lie across two cache lines
+    sm90_flops_per_cycle: float = 4050  # a deep 16-bit layer on the largest tile less its loads, by the highest clock
+    sm90_sliding_sums_slowdown: float = 1.15  # its backward-weights where the taps slide
+    sm90_l2_bytes_per_cycle: float = 55  # the same on the smallest tile, which waits for its loads
+    sm90_straddling_share: float = 0.8  # what it adds, of their bytes, for lines that lie across two cache lines
     sm90_half_line_slowdown: float = 1.4  # its loads where lines have 64 bytes
-    sm90_cluster_load_slowdown: float = (
-        1.45  # its loads where a cluster shares the depth, so that neighbours share none
-    )
-    sm90_cluster_memory_slowdown: float = 1.25  # a cluster's layer that waits for memory, over the time to move it
-    sm90_image_bytes_per_cycle: float = 34  # a layer with one tile of columns, whose blocks share no loads
+    sm90_cluster_load_slowdown: float = 1.45  # its loads in a cluster, whose neighbours share none
+    sm90_cluster_memory_slowdown: float = 1.6  # a cluster's layer that waits for memory, over the time to move it
+    sm90_image_bytes_per_cycle: float = 32  # a layer with one tile of columns, whose blocks share no loads
     sm90_line_cycles: float = 2.4  # a layer with few channels, for each line that TMA loads
     sm90_short_line_cycles: tuple[float, float] = (3.0, 7.4)  # what it adds to pad one with zeros: pixels, and weights
-    sm90_half_sector_cycles: float = 2.1  # what it adds where the pixels' pitch is an odd multiple of 16 bytes
-    # A channels-first 1 x 1 layer whose planes threads copy, by the bytes of each copy.
-    sm90_copied_bytes_per_cycle: dict[int, float] = {4: 18, 8: 30}  # noqa: RUF012
-    sm90_tile_cycles: float = 540  # a shallow layer, for each tile, less its stores
+    sm90_half_sector_cycles: float = 4.5  # what it adds where the pixels' pitch is an odd multiple of 16 bytes
+    # A shallow 1 x 1 layer whose images threads load, by the bytes of each copy.
+    sm90_copied_bytes_per_cycle: dict[int, float] = {4: 15.5, 8: 28, 16: 38}  # noqa: RUF012
+    # What a deep layer's loads add to its products, as a share of their own time: by TMA, and by threads.
+    sm90_loading_shares: tuple[float, float] = (0.3, 0.8)
+    sm90_tile_cycles: float = 450  # a shallow layer, for each tile, less its stores
     # The same for each sum, by the way that it is stored.
     sm90_store_cycles: dict[str, float] = {  # noqa: RUF012
-        "by_tma": 0.066, "by_lines": 0.077, "by_runs": 0.11, "by_planes": 0.06, "by_element": 0.6,
+        "by_tma": 0.066, "by_lines": 0.077, "by_runs": 0.11, "by_planes": 0.11, "by_element": 0.48,
     }  # fmt: skip
-    sm90_plane_run_cycles: float = 0.2  # what `by_planes` adds for each run of adjacent pixels
+    sm90_plane_run_cycles: float = 0.15  # what `by_planes` adds for each run of adjacent pixels
     sm90_filter_store_cycles: dict[str, float] = {"by_lines": 0.12, "by_element": 0.24}  # noqa: RUF012
     # A result whose pixels start at multiples of only so many bytes.
     sm90_unaligned_store_slowdowns: dict[int, float] = {16: 2.5, 32: 1.5, 64: 1.3}  # noqa: RUF012
     sm90_half_store_slowdown: float = 1.2  # a 16-bit one that leaves in half lines
     sm90_gathering_cycles: tuple[float, float] = (1700, 0.21)  # a tile that a cluster shares: once, and for each sum
     sm90_quantising_cycles: float = 0.5  # what an 8-bit result adds for each sum, times the warpgroups
-    sm90_splitting_cycles: float = 2.7  # a deep float32 layer less its products, for each row of each step
+    sm90_splitting_cycles: float = 2.4  # a deep float32 layer less its products, for each row of each step
     sm90_one_consumer_slowdown: float = 1.33  # that layer where no other consumer multiplies meanwhile
     sm90_splitting_b_slowdown: float = 1.1  # its backward-weights, where the kernel splits both operands
     sm90_splitting_ahead_seconds: float = 40e-6  # a small one's extra time when a kernel of its own splits y
     sm90_splitting_ahead_slowdown: float = 1.2  # that kernel, over the time to move its bytes
-    sm90_partial_sum_passes: float = 1.5  # as `partial_sum_passes`
+    sm90_partial_sum_passes: float = 1.6  # as `partial_sum_passes`
     sm90_copy_start_seconds: float = 1.5e-6  # what a tiny image's copy adds
-    sm90_reorder_passes: float = 2.6  # an image's copy to channels last, over one pass of its bytes
+    sm90_reorder_passes: float = 2.4  # an image's copy to channels last, over one pass of its bytes
     sm90_padding_passes: float = 4  # its copy where the channels are last but odd, likewise
     sm90_patch_passes: float = 2.8  # its copy to or from a matrix of patches, likewise
 
@@ -73,6 +74,7 @@ class Rates(NamedTuple):
     sm80_load_cycles: float = 930  # that block, for each load that it waits for
     sm80_own_instruction_cycles: float = 6  # that block, for each instruction of one warp
     sm80_memory_slowdown: float = 1.22  # a large, shallow layer, over the time to move its bytes
+    sm80_one_line_slowdown: float = 1.7  # a channels-first signal, where a thread sets up a column for each value
     sm80_short_run_bytes: float = 32  # that layer read in runs below a cache line: how much longer each seems
 
     boxes_start_seconds: float = 4.3e-6  # a layer of one box, on `cuda:depthwise` or `cuda:narrow`

@@ -59,7 +59,9 @@ void run_weights_reduce(const CudaCall& call, int count, i64 part_pitch, i64 fir
   p.plain.weights.takes_vectors &= g.x_channels % kReduceVector == 0;
   const void* partials = call.region<void>(call.plan.partials);
   const Parts parts{.data = partials, .cells = weight_count(g), .pitch = part_pitch, .count = count};
-  launch_reduction(call, call.plan.reduce, parts, kReduceVector, p);
+  // Blocks that start early would crowd onto the first multiprocessors to come free. With this, only four fit on each.
+  constexpr int64_t kSpreadingBytes = 42 << 10;
+  launch_reduction<kSpreadingBytes>(call, call.plan.reduce, parts, kReduceVector, p);
 }
 
 }  // namespace convprim

@@ -7,13 +7,14 @@
 namespace convprim {
 
 // For a kernel that adds up `vector` cells in each lane, and takes `params` after the parts.
-template <class... Params>
+template <int64_t kUnusedSharedBytes = 0, class... Params>
 void launch_reduction(const CudaCall& call, void* kernel, Parts parts, int vector, Params&... params) {
   // One round of loads should fetch all of a thread's parts, as long as a block still reads runs of a useful length.
   const int fewest_log2 = vector > 1 ? 3 : 2;
   int& lanes_log2 = parts.lanes_log2 = __builtin_ctz(kReduceThreads);
   while (lanes_log2 > fewest_log2 && parts.count > kPartsInFlight * (kReduceThreads >> lanes_log2)) --lanes_log2;
-  const Grid grid{ceil_div(parts.cells, vector << lanes_log2), kReduceThreads, 0, call.plan.may_start_early != 0};
+  const bool early = call.plan.may_start_early;
+  const Grid grid{ceil_div(parts.cells, vector << lanes_log2), kReduceThreads, early * kUnusedSharedBytes, early};
   launch(kernel, grid, call.stream, parts, params...);
 }
 

@@ -69,6 +69,8 @@ def _fitting(product: Product) -> list[tuple[Layout, int]]:
 
 
 def _seconds(product: Product, layout: Layout, cycles: float) -> float:
+    if product.is_channels_first and layout.patch.lines(layout.tiling.box) == 1:
+        cycles *= rates_of(product.gpu).sm80_one_line_slowdown
     return costs.seconds(product.gpu, cycles, product.problem.image_bytes, product.run_bytes(layout))
 
 

@@ -31,7 +31,7 @@ def source(problem: Problem, conf: ConvSm90Conf) -> str:
         "kStore": f"Store::{schedule.store}",
         "kSlides": tile.slides,
         "kPlanar": operands.planar,
-        "kPlaneAlignment": operands.plane_alignment,
+        "kCopyBytes": operands.copy_bytes,
         "kSplitsB": operands.splits_b,
         "kADepthAcrossLines": transposed[0],
         "kBDepthAcrossLines": transposed[1],

@@ -34,10 +34,16 @@ static Box whole_lines(int64_t element_bytes, int lines) {
   return {element_bytes, int(kWholeLineBytes / element_bytes), lines};
 }
 
-// Planes that TMA can't reach need none.
+// Where threads or plane maps can read it.
+static Tensor within_reach(const Sm90Conf& conf, const Image& image) {
+  if (conf.planar) return image.as_planes(conf.copy_bytes ? conf.copy_bytes : kMapAlignment);
+  return conf.copy_bytes ? image.as_matrix(conf.copy_bytes) : image.tensor;
+}
+
 static TensorMap image_map(const Sm90Conf& conf, const Image& image, const Box& box, const Windows& windows,
                            bool reads_pixels, bool& is_matrix) {
-  if (conf.planar) return conf.plane_alignment < kMapAlignment ? TensorMap{} : image.plane_map(box);
+  if (conf.copy_bytes) return {};
+  if (conf.planar) return image.plane_map(box);
   return reads_pixels ? image.pixel_map(box, windows, is_matrix) : image.map(box, windows);
 }
 
@@ -121,8 +127,8 @@ static void run_product(const CudaCall& call) {
   const Sm90Conf& conf = conf_of<Sm90Conf>(call.plan);
   const bool reads_both = call.problem.pass == CP_BACKWARD_WEIGHTS;
   auto [in, out] = images_of(call, conf.rank);
-  if (conf.planar) in.tensor = in.as_planes(conf.plane_alignment);
-  if (conf.planar && reads_both) out.tensor = out.as_planes(conf.plane_alignment);
+  in.tensor = within_reach(conf, in);
+  if (reads_both) out.tensor = within_reach(conf, out);
   (reads_both ? run_weights_pass : run_image_pass)(call, conf, in, out);
 }
 

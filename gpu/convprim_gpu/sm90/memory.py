@@ -19,6 +19,11 @@ class Weights(NamedTuple):
     derived_offset: int | None = None
 
 
+def has_adjacent_channels(problem: Problem) -> bool:
+    """Images of one pixel are the same in either layout."""
+    return problem.channels_last or problem.geometry.x_size == problem.geometry.y_size == (1, 1, 1)
+
+
 def weights_format(problem: Problem, operands: Operands, patches: Patches | None, stages_gradient: bool) -> Weights:
     """With `patches`, the problem is their product. Its weights are found in place only in a patch's order."""
     if operands.sums_pixels:
@@ -80,10 +85,10 @@ def book_scratch(
             (strided if patches.is_reshape and is_aligned else copied)[name] = size
         elif name == written and store in ("by_planes", "by_element"):
             continue
-        elif operands.planar:
+        elif operands.planar or (operands.copy_bytes and name != written):
             strided[name] = nbytes(getattr(problem, name))
         else:
-            (strided if problem.channels_last and is_aligned else copied)[name] = size
+            (strided if has_adjacent_channels(problem) and is_aligned else copied)[name] = size
     as_packed = problem.kernel_pass == "forward" and problem.weights_layout in ("OXI", "IXO") and not problem.flip
     is_in_place = as_packed and weights.copy_bytes == nbytes(problem.weights) and not patches
     (strided if is_in_place else unpacked)["weights"] = weights.copy_bytes

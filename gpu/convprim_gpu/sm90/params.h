@@ -53,7 +53,7 @@ struct Sm90Conf {
   void* split_ahead;
   cp_region y_limbs;
   Store store;
-  int limbs, depth, rank, rows, columns, plane_alignment;
+  int limbs, depth, rank, rows, columns, copy_bytes;
   bool is_pointwise, slides, planar, rounds_to_tf32;
   i64 first_tail_cell;
   int64_t patch_steps[4];  // see patches.py; zeros if the layer runs as it is

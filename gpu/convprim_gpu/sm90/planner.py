@@ -11,13 +11,13 @@ from convprim_conf.problem import BYTES, FLOAT32, HALVES, Problem, ceil_div, nby
 from convprim_conf.runtime import WORKING_BYTES, working_room
 from convprim_gpu.common.conf import CudaConf
 from convprim_gpu.common.limbs import limb_count, limb_products
-from convprim_gpu.common.limits import PIECE_VALUES, TOO_MANY_PARTS, require_tensor_core_types
+from convprim_gpu.common.limits import PIECE_BYTES, PIECE_VALUES, TOO_MANY_PARTS, require_tensor_core_types
 from convprim_gpu.common.weights import REDUCE_VECTOR, part_bytes
-from convprim_gpu.hopper.tma import LINE_ALIGNMENT, WARPGROUP
+from convprim_gpu.hopper.tma import LINE_ALIGNMENT, WARPGROUP, pixel_bytes
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
 from convprim_gpu.sm90 import tiles, walks
-from convprim_gpu.sm90.memory import book_scratch, weights_format
+from convprim_gpu.sm90.memory import book_scratch, has_adjacent_channels, weights_format
 from convprim_gpu.sm90.patches import Patches, patches_of
 from convprim_gpu.sm90.schedules import Schedule, Scheduler
 from convprim_gpu.sm90.tiles import LIMB_TILES, TILES, Operands, Store, Tile
@@ -62,25 +62,37 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
 def _ways(problem: Problem) -> Iterator[tuple[Patches | None, Operands]]:
     if patches := patches_of(problem):
         yield patches, _operands(patches.product)
-    if _has_planes(problem):
-        yield None, _operands(problem, planar=True)
-    yield None, (plain := _operands(problem))
+    for copy_bytes in _plane_loaders(problem):
+        yield None, _operands(problem, planar=True)._replace(copy_bytes=copy_bytes)
+    plain = _operands(problem)
+    if copy_bytes := _pixel_copy_bytes(problem, plain):
+        yield None, plain._replace(copy_bytes=copy_bytes)
+    yield None, plain
     # Half lines spare the products of a last line that is half zeros.
     ends_early = 0 < problem.gemm_channels[0] % plain.depth <= plain.depth // 2
     if ends_early and plain.depth * plain.itemsize == tiles.LINE_BYTES and not (plain.limbs or plain.sums_pixels):
         yield None, plain._replace(depth=plain.depth // 2)
 
 
-def _has_planes(problem: Problem) -> bool:
-    """Whether channels-first images can be read where they are."""
-    g, size = problem.geometry, _plane_bytes(problem)
-    is_reachable = size % LINE_ALIGNMENT == 0 or (size % LEAST_COPY_BYTES == 0 and size >= LEAST_COPIED_PLANE_BYTES)
-    is_plain = g.is_pointwise and g.groups == 1 and problem.src.dtype not in BYTES
-    return not problem.channels_last and is_plain and is_reachable
+def _plane_loaders(problem: Problem) -> Iterator[int]:
+    """The ways to read channels-first images where they are: 0 for TMA, or the bytes that a thread copies at once."""
+    g, size = problem.geometry, walks.plane_bytes(problem)
+    if problem.channels_last or not g.is_pointwise or g.groups > 1 or problem.src.dtype in BYTES:
+        return
+    if size % LINE_ALIGNMENT == 0:
+        yield 0
+    if size % LEAST_COPY_BYTES == 0 and size % tiles.LINE_BYTES and size >= LEAST_COPIED_PLANE_BYTES:
+        yield math.gcd(size, PIECE_BYTES)
 
 
-def _plane_bytes(problem: Problem) -> int:
-    return math.prod(problem.geometry.y_size) * problem.src.dtype.itemsize
+def _pixel_copy_bytes(problem: Problem, operands: Operands) -> int:
+    """What a thread copies at once where TMA can't reach a pointwise layer's pixels, or 0."""
+    g, sizes = problem.geometry, pixel_bytes(problem)
+    read = {"forward": "x", "backward_data": "y", "backward_weights": "xy"}[problem.kernel_pass]
+    size = math.gcd(LINE_ALIGNMENT, *(sizes[name] for name in read))
+    needs_tma = operands.itemsize != 2 and not operands.limbs  # to round to tf32, or for 8-bit values
+    suits = has_adjacent_channels(problem) and g.is_pointwise and g.groups == 1 and not needs_tma
+    return size if suits and LEAST_COPY_BYTES <= size < LINE_ALIGNMENT else 0
 
 
 def _plan(layer: Problem, patches: Patches | None, operands: Operands, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
@@ -123,7 +135,7 @@ def _plan(layer: Problem, patches: Patches | None, operands: Operands, gpu: Gpu,
     stages = schedule.laps * walk.gemm.steps or operands.stages(tile, schedule.store, gpu.shared_bytes)
     idle = gpu.multiprocessors % ceil_div(walk.gemm.columns, tile.columns) if schedule.laps else 0
     deriving = rates.launch_seconds * (weights.derived_bytes > 0)
-    passes = rates.sm90_padding_passes if problem.channels_last else rates.sm90_reorder_passes
+    passes = rates.sm90_padding_passes if has_adjacent_channels(problem) else rates.sm90_reorder_passes
     copying = sum(
         _copying_seconds(size, rates.sm90_patch_passes if patches and name == "x" else passes, gpu)
         for name, size in copies.items()
@@ -183,7 +195,8 @@ def _gradient_staging(problem: Problem, patches: Patches | None, gpu: Gpu, limit
 def _splitting_ahead(problem: Problem, operands: Operands, gpu: Gpu, room: int) -> tuple[int, float]:
     """The bytes of y's limbs and the seconds to make them, where that beats splitting y anew for each tile."""
     g = problem.geometry
-    if not (operands.splits_b and operands.limbs == 3 and problem.channels_last and g.y_channels % 64 == 0):
+    by_tma = problem.channels_last and not operands.copy_bytes
+    if not (operands.splits_b and operands.limbs == 3 and by_tma and g.y_channels % 64 == 0):
         return 0, 0.0
     size, rates = nbytes(problem.y) * operands.limbs // 2, rates_of(gpu)
     moving = rates.sm90_splitting_ahead_slowdown * (nbytes(problem.y) + size) / gpu.bytes_per_second
@@ -196,8 +209,7 @@ def _splitting_ahead(problem: Problem, operands: Operands, gpu: Gpu, room: int) 
 def _operands(problem: Problem, *, planar: bool = False) -> Operands:
     sizes, limbs = (problem.src.dtype.itemsize, problem.result.dtype.itemsize), limb_count(problem)
     full = tiles.LINE_BYTES // sizes[0]
-    alignment = math.gcd(_plane_bytes(problem) * planar, LINE_ALIGNMENT)
-    operands = Operands(*sizes, limbs, full, problem.pass_ == "backward_weights", planar, plane_alignment=alignment)
+    operands = Operands(*sizes, limbs, full, problem.pass_ == "backward_weights", planar)
     if operands.sums_pixels or limbs == 3 or (limbs and planar):
         return operands
     # float32 that may be rounded goes in as tf32, which wgmma takes only with the depth along the lines.
@@ -223,7 +235,7 @@ def _stores(
         takes_lines = not (operands.limbs or tile.slides or channels % PIECE_VALUES)
         return ["by_element", "by_lines"] if takes_lines else ["by_element"]
     fills_pieces, has_gaps = columns * operands.result_itemsize % LINE_ALIGNMENT == 0, problem.has_phases or tile.slides
-    if not (problem.channels_last or (patches and problem.kernel_pass == "backward_data")):
+    if not (has_adjacent_channels(problem) or (patches and problem.kernel_pass == "backward_data")):
         # A phase would write every other element of a plane, so it goes by way of a channels-last copy.
         return ["by_lines" if problem.has_phases and fills_pieces and limit is None else "by_planes"]
     usual: Store = "by_element" if not fills_pieces else "by_lines" if has_gaps else "by_tma"

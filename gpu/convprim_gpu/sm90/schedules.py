@@ -55,14 +55,15 @@ class Scheduler(NamedTuple):
         finishing, laps = self._finishing(gemm, tile, store), self._laps(gemm, tile, store)
         step, shared_step = (self.operands.step_cycles(tile, gemm, rates, laps > 0, one) for one in (False, True))
         tiles, width = gemm.tiles(tile), gpu.multiprocessors
-        for shares in self._shares(gemm, tile, store):
+        # In a cluster each warp finishes alone, whereas a warpgroup turns its sums into planes together.
+        alone: Store = "by_element" if store == "by_planes" else store
+        for shares in self._shares(gemm, tile, alone):
             pieces = gemm.steps if self.operands.sums_pixels else gemm.chunks
             gathering = rates.sm90_gathering_cycles[0] + tile.rows * tile.columns * rates.sm90_gathering_cycles[1]
-            cycles = (
-                gemm.steps // pieces * ceil_div(pieces, shares) * shared_step + finishing / min(shares, 2) + gathering
-            )
+            cycles = gemm.steps // pieces * ceil_div(pieces, shares) * shared_step + gathering
+            cycles += self._finishing(gemm, tile, alone) / min(shares, 2)
             seconds = self._seconds(cycles, 0, rates.sm90_cluster_memory_slowdown)
-            yield Schedule(seconds, tile, store, tiles, shares=shares)
+            yield Schedule(seconds, tile, alone, tiles, shares=shares)
         if not self.operands.sums_pixels:
             for in_turn in {1, gemm.phases}:
                 turn = (gemm.steps if in_turn > 1 else gemm.longest_steps) * step + in_turn * finishing
@@ -116,9 +117,9 @@ class Scheduler(NamedTuple):
         return laps if laps * gemm.steps >= LEAST_STAGES else 0
 
     def _shares(self, gemm: Gemm, tile: Tile, store: Store) -> list[int]:
-        """The largest clusters that run in one wave. Each warp finishes alone, which rules out some stores."""
+        """The largest clusters that run in one wave."""
         operands, tiles, width = self.operands, gemm.tiles(tile), self.gpu.multiprocessors
-        by_warpgroup = store == ("by_lines" if operands.sums_pixels else "by_planes")
+        by_warpgroup = operands.sums_pixels and store == "by_lines"
         if 2 * tiles > width or operands.itemsize == 1 or by_warpgroup or operands.needs_reducing(tile):
             return []
         room = operands.stages(tile, store, self.gpu.shared_bytes) * operands.stage_bytes(tile)

@@ -3,6 +3,7 @@
 // kHasPhases.
 #include "convprim_gpu/common/epilogue.cuh"
 #include "convprim_gpu/common/plain_sums.cuh"
+#include "convprim_gpu/sm90/sm90_copies.cuh"
 #include "convprim_gpu/sm90/sm90_output.cuh"
 #include "convprim_gpu/sm90/sm90_zero_points.cuh"
 
@@ -27,11 +28,20 @@ class WeightLoader {
   }
 
  private:
-  static constexpr int kImageBytes = kCopiesPlanes ? 0 : kABytes;  // that TMA loads
+  static constexpr int kImageBytes = kCopies ? 0 : kABytes;  // that TMA loads
   const Sm90Params& p_;
   const TensorMap &whole_, &last_;
   bool has_filled_ring_ = false;
 };
+
+// Gives `load` the first channel of each chunk that this block sums, and a stage of its own.
+template <class Load>
+__device__ inline void for_each_chunk(const Sm90Params& p, Ring& ring, const Load& load) {
+  const Span chunks = Tile::chunks(p);
+#pragma unroll 1
+  for (int chunk = chunks.first; chunk < chunks.first + chunks.count; ++chunk, ring.advance())
+    load(chunk * kStageDepth);
+}
 
 // Under kPlanar.
 constexpr int kLinePixels = kWholeLineBytes / sizeof(A), kSlabBoxes = (kSlabRows + kLinePixels - 1) / kLinePixels;
@@ -40,31 +50,30 @@ __device__ inline void produce_planes(const Sm90Params& p, const TensorMap& imag
   for_each_tile(p, [&](const Tile& tile) {
     PlanePlace slabs[kTileSlabs];
     UNROLL for (int i = 0; i < kTileSlabs; ++i) slabs[i] = PlanePlace::of(p, tile.first_pixel + i * kSlabRows);
-#pragma unroll 1
-    for (int channel = 0; channel < p.a_channels; channel += kStageDepth, ring.advance()) {
+    for_each_chunk(p, ring, [&](int channel) {
       const Barrier filled = weights.load(ring, tile, channel, 0);
       UNROLL for (int box = 0; box < kTileSlabs * kSlabBoxes; ++box) {
         const PlanePlace& slab = slabs[box / kSlabBoxes];
         tma::load(ring.shared.a(ring.stage) + box * kBoxBytes, image, filled,
                   slab.pixel + box % kSlabBoxes * kLinePixels, channel, slab.sample);
       }
-    }
+    });
   });
 }
 
-__device__ inline void copy_planes(const Sm90Params& p, WeightLoader& weights, Ring& ring) {
+__device__ inline void produce_by_copies(const Sm90Params& p, WeightLoader& weights, Ring& ring) {
+  constexpr int kBoxPixels = kPlanar ? kLinePixels : kSlabRows;
   for_each_tile(p, [&](const Tile& tile) {
-#pragma unroll 1
-    for (int channel = 0; channel < p.a_channels; channel += kStageDepth, ring.advance()) {
+    for_each_chunk(p, ring, [&](int channel) {
       ring.wait_until_free();
       if (threadIdx.x == 0) weights.load(ring, tile, channel, 0);
 #pragma unroll 1
-      for (int box = 0; box < kTileRows / kLinePixels; ++box) {
-        copy_box(p, ring.shared.a(ring.stage) + box * kBoxBytes, kBackward ? p.plain.y : p.plain.x,
-                 tile.first_pixel + box * kLinePixels, channel, p.a_channels);
+      for (int box = 0; box < kTileRows / kBoxPixels; ++box) {
+        copy_box(p, ring.shared.a(ring.stage) + box * kCopiedBoxBytes, kBackward ? p.plain.y : p.plain.x,
+                 tile.first_pixel + box * kBoxPixels, channel, p.a_channels);
       }
       ring.shared.filled(ring.stage).arrive_after_copies();
-    }
+    });
   });
 }
 
@@ -73,7 +82,6 @@ __device__ inline void produce_windows(const Sm90Params& p, const TensorMap& ima
     const Position<int> pixel = pixel_at(p, tile.first_pixel);
     int corner[3];
     UNROLL for (int i = 0; i < 3; ++i) corner[i] = corner_of(p.axes[i], pixel.at[i]);
-    const Span chunks = Tile::chunks(p);
     const auto for_each_tap = [&](int axis, int outer_tap, const auto& body) {
       if (axis < 3 - kSpatialAxes) return body(0, 0);
       const Sm90Axis& along = p.axes[axis];
@@ -88,9 +96,8 @@ __device__ inline void produce_windows(const Sm90Params& p, const TensorMap& ima
     for_each_tap(0, 0, [&](int plane, Offset d) {
       for_each_tap(1, plane, [&](int row, Offset h) {
         for_each_tap(2, row, [&](int tap, Offset w) {
-#pragma unroll 1
-          for (int chunk = chunks.first; chunk < chunks.first + chunks.count; ++chunk, ring.advance()) {
-            const int channel = chunk * kStageDepth, in_image = tile.group * p.a_channels + channel;
+          for_each_chunk(p, ring, [&](int channel) {
+            const int in_image = tile.group * p.a_channels + channel;
             const Barrier filled = weights.load(ring, tile, channel, tap);
             const u32 a = ring.shared.a(ring.stage);
             if (p.a_is_matrix) {
@@ -98,7 +105,7 @@ __device__ inline void produce_windows(const Sm90Params& p, const TensorMap& ima
             } else {
               tma::load_im2col<kSpatialAxes>(a, image, filled, in_image, pixel.lead, corner, {d, h, w});
             }
-          }
+          });
         });
       });
     });
@@ -226,7 +233,7 @@ SM90_KERNEL sm90_gemm(const __grid_constant__ TensorMap image, const __grid_cons
   if (threadIdx.x == 64) tma::prefetch(last_weights);
   const auto produce = [&](Ring& ring, int) {
     WeightLoader loader(p, weights, last_weights);
-    if constexpr (kCopiesPlanes) return copy_planes(p, loader, ring);
+    if constexpr (kCopies) return produce_by_copies(p, loader, ring);
     kPlanar ? produce_planes(p, image, loader, ring) : produce_windows(p, image, loader, ring);
   };
   run_pipeline<1>(

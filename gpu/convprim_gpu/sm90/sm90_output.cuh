@@ -2,7 +2,6 @@
 #pragma once
 
 #include "convprim_gpu/sm90/sm90_columns.cuh"
-#include "convprim_gpu/sm90/sm90_planes.cuh"
 
 struct Tile {
   int first_pixel, group, first_channel;  // the channel counts within the group

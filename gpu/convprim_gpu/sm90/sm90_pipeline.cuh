@@ -4,8 +4,8 @@
 //
 // Given by builder.py: kPass; the types A, B, Out and Sum; kSpatialAxes; kConsumers, kSlabs, kTileColumns,
 // kStageDepth, kStages and kPlannedStageBytes; kStore; kSlides; kPlanar, under which a pointwise layer reads
-// channels-first images in place, and kPlaneAlignment, the bytes that their planes start on; kSplitsB, under which one
-// more warpgroup splits B; kADepthAcrossLines and kBDepthAcrossLines, where a line of an image's tile is one pixel's
+// channels-first images in place; kCopyBytes, if threads load the images and not TMA; kSplitsB, under which one more
+// warpgroup splits B; kADepthAcrossLines and kBDepthAcrossLines, where a line of an image's tile is one pixel's
 // channels, or under kPlanar one channel's pixels; kShares, the blocks of a cluster, which share out one tile's depth;
 // and multiply_add(), the wgmma of this type and width.
 #pragma once
@@ -17,7 +17,7 @@
 
 constexpr int kTileSlabs = kConsumers * kSlabs, kTileRows = kTileSlabs * kSlabRows;
 constexpr bool kSumsPixels = kPass == Pass::backward_weights;
-constexpr bool kCopiesPlanes = kPlaneAlignment < kMapAlignment;  // see sm90_planes.cuh
+constexpr bool kCopies = kCopyBytes > 0;  // see sm90_copies.cuh
 constexpr int kOperandBytes = kLimbs ? 2 : sizeof(A), kInstructionDepth = 32 / kOperandBytes;
 constexpr int kInstructions = kStageDepth / kInstructionDepth;
 constexpr int kALineBytes = kADepthAcrossLines ? kWholeLineBytes : kStageDepth * sizeof(A);
@@ -104,7 +104,7 @@ __device__ inline void multiply_tiles(const Sm90Params& p, Ring& ring, int consu
   int previous = 0;
   for (int step = 0; step < steps; ++step) {
     ring.shared.filled(ring.stage).wait(ring.parity);
-    if constexpr (kCopiesPlanes) fence_for_tma();
+    if constexpr (kCopies) fence_for_tma();
     const u32 slabs = ring.shared.a(ring.stage, consumer);
     wgmma::fence();
     UNROLL for (int i = 0; i < kBPlanes * kInstructions; ++i) {
@@ -221,11 +221,20 @@ __device__ inline Position<int> pixel_at(const Sm90Params& p, int index) {
   return {index, {d, h, w}};
 }
 
+struct PlanePlace {
+  int sample, pixel;
+
+  __device__ static PlanePlace of(const Sm90Params& p, int padded_index) {
+    const int pixel = peel(padded_index, p.padded_plane);
+    return {padded_index, pixel};
+  }
+};
+
 __device__ inline Position<int> tap_at(const Sm90Params& p, i64 index) {
   return Position<int>::of_pixel(index, p.axes[0].filter_taps, p.axes[1].filter_taps, p.axes[2].filter_taps);
 }
 
-// Calls produce(ring, warp) on one thread of the first kProducers warps, which use TMA, or under kCopiesPlanes on the
+// Calls produce(ring, warp) on one thread of the first kProducers warps, which use TMA, or under kCopies on the
 // first warpgroup; split(ring) on the splitters if there are any; and consume(ring, consumer) on the consumers.
 template <int kProducers, class Produce, class Split, class Consume>
 __device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, const Produce& produce, const Split& split,
@@ -234,10 +243,10 @@ __device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, cons
   constexpr u32 kAlignment = 1024;  // of the swizzle's pattern
   Ring ring{{(u32(__cvta_generic_to_shared(memory)) + kAlignment - 1) / kAlignment * kAlignment}};
   if (threadIdx.x == 0) {
-    if (!kCopiesPlanes) tma::prefetch(a);
+    if (!kCopies) tma::prefetch(a);
     if (kProducers) tma::prefetch(b);
     for (int stage = 0; stage < kStages; ++stage) {
-      ring.shared.filled(stage).init(kProducers + kCopiesPlanes * kWarpgroup);
+      ring.shared.filled(stage).init(kProducers + kCopies * kWarpgroup);
       ring.shared.drained(stage).init(kConsumerWarps);
       if (kSplitsB) ring.shared.split(stage).init(kWarpgroup / 32);
     }
@@ -256,8 +265,8 @@ __device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, cons
   const int warp = warp_index();
   if (warp < 4) {
     if constexpr (kConsumers > 1) lower_register_limit<kProducerRegisters>();
-    if (kCopiesPlanes || (warp < kProducers && threadIdx.x % 32 == 0)) produce(ring, warp);
-    if constexpr (kCopiesPlanes) async::commit(), async::wait<0>();
+    if (kCopies || (warp < kProducers && threadIdx.x % 32 == 0)) produce(ring, warp);
+    if constexpr (kCopies) async::commit(), async::wait<0>();
   } else if (kSplitsB && warp < 8) {
     if constexpr (kConsumers > 1) lower_register_limit<kSplitterRegisters>();
     split(ring);

@@ -3,7 +3,7 @@
 #include "convprim_gpu/common/epilogue.cuh"
 #include "convprim_gpu/reductions/weights_reduce.cuh"
 #include "convprim_gpu/sm90/sm90_columns.cuh"
-#include "convprim_gpu/sm90/sm90_planes.cuh"
+#include "convprim_gpu/sm90/sm90_copies.cuh"
 
 constexpr int kBoxChannels = kWholeLineBytes / sizeof(A), kSlabBoxes = kSlabRows / kBoxChannels;
 constexpr int kColumnBoxes = kTileColumns / kBoxChannels;
@@ -92,17 +92,17 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
   }
 }
 
-__device__ inline void copy_planes(const Sm90Params& p, Ring& ring) {
+__device__ inline void produce_by_copies(const Sm90Params& p, Ring& ring) {
   for (int index = first_tile(); index < p.tiles; index += tile_step()) {
     const Tile tile(p, index);
 #pragma unroll 1
     for (int step = tile.steps.first; step < tile.steps.first + tile.steps.count; ++step, ring.advance()) {
-      const auto copy = [&](u32 first_box, int boxes, const DeviceTensor& planes, int first_channel, int channels) {
+      const auto copy = [&](u32 first_box, int boxes, const DeviceTensor& image, int first_channel, int channels) {
 #pragma unroll 1
         for (int box = 0; box < boxes; ++box) {
           const int channel = first_channel + box * kBoxChannels;
           if (channel < channels)
-            copy_box(p, first_box + box * kBoxBytes, planes, step * kStageDepth, channel, channels);
+            copy_box(p, first_box + box * kBoxBytes, image, step * kStageDepth, channel, channels);
         }
       };
       ring.wait_until_free();
@@ -275,7 +275,7 @@ __device__ inline void consume(const Sm90Params& p, Ring& ring, int consumer) {
 
 SM90_KERNEL sm90_gemm(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap y,
                       const __grid_constant__ Sm90Params p) {
-  run_pipeline<kCopiesPlanes ? 0 : kProducers>(
-      x, y, [&](Ring& ring, int warp) { kCopiesPlanes ? copy_planes(p, ring) : produce(p, x, y, ring, warp); },
+  run_pipeline<kCopies ? 0 : kProducers>(
+      x, y, [&](Ring& ring, int warp) { kCopies ? produce_by_copies(p, ring) : produce(p, x, y, ring, warp); },
       [&](Ring& ring) { split_y(p, ring); }, [&](Ring& ring, int consumer) { consume<Sums>(p, ring, consumer); });
 }

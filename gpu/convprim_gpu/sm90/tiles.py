@@ -5,13 +5,14 @@ from typing import Literal, NamedTuple
 from convprim_conf.problem import ceil_div
 from convprim_conf.runtime import sizes_in
 from convprim_gpu.common.limbs import limb_products
-from convprim_gpu.hopper.tma import LINE_ALIGNMENT
+from convprim_gpu.common.limits import PIECE_BYTES
 from convprim_gpu.rates import Rates
 
 _HEADER = sizes_in("convprim_gpu/sm90/params.h")
 SLAB_ROWS, LINE_BYTES = _HEADER["kSlabRows"], _HEADER["kWholeLineBytes"]
 SLIDING_TAPS, MOST_SLIDE = _HEADER["kTapsPerSlide"], _HEADER["kMostSlide"]
 MAX_STAGES = 12
+L1_BYTES = 64 << 10  # left free for short copies, which wait there; half serves the slower steps of limbs
 
 Store = Literal["by_tma", "by_lines", "by_runs", "by_planes", "by_element"]
 
@@ -48,7 +49,7 @@ class Gemm(NamedTuple):
     wasted_rows: int  # of each tile
     short_lines: tuple[float, float]  # the share of A's lines and of B's that end early
     straddling: tuple[float, float]  # the share of A's lines and of B's that lie across two cache lines
-    half_sectors: tuple[bool, bool]  # whether every other line of A and of B starts in the middle of a sector
+    half_sectors: tuple[float, float]  # how full A's lines and B's are, if every other starts in mid-sector, or 0
     alignment: int  # of the result's pixels, in bytes
     plane_run: int  # the pixels that a channels-first result can store at once
     chunks: int = 1  # of the channels, if the blocks of a cluster can share them out
@@ -68,11 +69,7 @@ class Operands(NamedTuple):
     sums_pixels: bool
     planar: bool = False  # a line is one channel's pixels, where it is otherwise one pixel's channels
     splits_ahead: bool = False  # another kernel has split y into limbs
-    plane_alignment: int = LINE_ALIGNMENT  # in bytes; below TMA's, threads copy the planes in pieces of this size
-
-    @property
-    def copies_planes(self) -> bool:
-        return self.plane_alignment < LINE_ALIGNMENT
+    copy_bytes: int = 0  # if threads load the images, and not TMA: the size of each copy
 
     @property
     def chunk_channels(self) -> int:
@@ -117,13 +114,15 @@ class Operands(NamedTuple):
         return 1024 + 8 * (3 * MAX_STAGES + 1) + tile.consumers * SLAB_ROWS * row_bytes
 
     def stages(self, tile: Tile, store: Store, shared_bytes: int) -> int:
-        return min(MAX_STAGES, (shared_bytes - self.fixed_bytes(tile, store)) // self.stage_bytes(tile))
+        l1_bytes = L1_BYTES // (2 if self.limbs else 1) if 0 < self.copy_bytes < PIECE_BYTES else 0
+        return min(MAX_STAGES, (shared_bytes - l1_bytes - self.fixed_bytes(tile, store)) // self.stage_bytes(tile))
+
+    def _copying_cycles(self, tile: Tile, rates: Rates) -> float:
+        copied = self.a_bytes(tile) + self.sums_pixels * self.b_bytes(tile)
+        return copied / rates.sm90_copied_bytes_per_cycle[self.copy_bytes] if self.copy_bytes else 0
 
     def _issuing_cycles(self, tile: Tile, gemm: Gemm, rates: Rates, keeps_weights: bool) -> float:
-        """TMA takes its time over each line, however short, and threads over each piece."""
-        if self.copies_planes:
-            copied = self.a_bytes(tile) + self.sums_pixels * self.b_bytes(tile)
-            return copied / rates.sm90_copied_bytes_per_cycle[self.plane_alignment]
+        """TMA takes its time over each line, however short."""
         line_bytes = self.chunk_channels * self.itemsize
         a_lines, weight_lines = (
             self.a_bytes(tile) / line_bytes,
@@ -142,9 +141,12 @@ class Operands(NamedTuple):
         loading = (a_bytes + b_bytes + straddling) / rates.sm90_l2_bytes_per_cycle
         loading *= rates.sm90_cluster_load_slowdown if in_cluster else 1
         loading *= rates.sm90_half_line_slowdown if self.chunk_channels * self.itemsize < LINE_BYTES else 1
-        loading = max(loading, self._issuing_cycles(tile, gemm, rates, keeps_weights))
+        copying = self._copying_cycles(tile, rates)
+        loading = max(loading, copying or self._issuing_cycles(tile, gemm, rates, keeps_weights))
         passes = limb_products(self.limbs) if self.limbs else self.itemsize / 2
         multiplying = 2 * taps * tile.rows * tile.columns * self.depth * passes / rates.sm90_flops_per_cycle
+        multiplying *= rates.sm90_sliding_sums_slowdown if tile.slides and self.sums_pixels else 1
+        multiplying += loading * rates.sm90_loading_shares[copying > 0]
         if self.limbs:
             # One consumer splits and adds while the other multiplies.
             multiplying += tile.rows * rates.sm90_splitting_cycles

@@ -21,8 +21,12 @@ class Walk(NamedTuple):
     gemm: Gemm
 
 
+def plane_bytes(problem: Problem) -> int:
+    return math.prod(problem.geometry.y_size) * problem.src.dtype.itemsize
+
+
 def padded_plane(problem: Problem, operands: Operands) -> int:
-    load_pixels = 1 if operands.copies_planes else operands.depth if operands.sums_pixels else tiles.SLAB_ROWS
+    load_pixels = 1 if operands.copy_bytes else operands.depth if operands.sums_pixels else tiles.SLAB_ROWS
     return round_up(math.prod(problem.geometry.y_size), load_pixels) if operands.planar else 0
 
 
@@ -51,13 +55,17 @@ def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...], slide
     pixels = g.batch * (padded_plane(problem, operands) or math.prod(axis.pixels for axis in axes))
     phases, other = math.prod(axis.phases for axis in axes), columns if operands.sums_pixels else channels
     short = [(count % width > 0 and not operands.planar) / ceil_div(count, width) for count in (channels, other)]
-    pitches = (round_up(g.groups * count * operands.itemsize, LINE_ALIGNMENT) for count in (channels, other))
+    pitches = [round_up(g.groups * count * operands.itemsize, LINE_ALIGNMENT) for count in (channels, other)]
+    if operands.planar:
+        line, plane = tiles.LINE_BYTES, plane_bytes(problem)
+        pitches = [plane, plane if operands.sums_pixels else pitches[1]]
     a_alignment, b_alignment = (math.gcd(pitch, line) for pitch in pitches)
+    a_filled, b_filled = (min(1, pitch / line) for pitch in pitches)
     adjacent = 1 if problem.has_phases else slide(problem) if slides else math.prod(axis.pixels for axis in axes)
     lines = (
         (short[0], short[1]),
-        (1 - a_alignment / line, 1 - b_alignment / line),
-        (a_alignment == LINE_ALIGNMENT, b_alignment == LINE_ALIGNMENT),
+        (a_filled - a_alignment / line, b_filled - b_alignment / line),
+        (a_filled * (a_alignment == LINE_ALIGNMENT), b_filled * (b_alignment == LINE_ALIGNMENT)),
         math.gcd(g.groups * columns * operands.result_itemsize, tiles.LINE_BYTES),
         math.gcd(adjacent, LINE_ALIGNMENT // operands.result_itemsize),
     )
@@ -67,7 +75,7 @@ def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...], slide
         return Gemm(g.groups, 1, chunks * width, columns, steps, steps, 0, *lines)
     longest = math.prod(max(own.number for own in axis.taps) for axis in axes) * ceil_div(channels, width)
     taps, wasted_rows = (tiles.SLIDING_TAPS, slide(problem)) if slides else (1, 0)
-    shared = 1 if problem.has_phases or operands.planar else ceil_div(channels, width)
+    shared = 1 if problem.has_phases else ceil_div(channels, width)
     return Gemm(g.groups, phases, pixels, columns, chunks // taps, longest // taps, wasted_rows, *lines, shared)
 
 
