@@ -60,7 +60,7 @@ void run_weights_reduce(const CudaCall& call, int count, i64 part_pitch, i64 fir
   const void* partials = call.region<void>(call.plan.partials);
   const Parts parts{.data = partials, .cells = weight_count(g), .pitch = part_pitch, .count = count};
   // Blocks that start early would crowd onto the first multiprocessors to come free. With this, only four fit on each.
-  constexpr int64_t kSpreadingBytes = 42 << 10;
+  constexpr int64_t kSpreadingBytes = 42 << 10;  // with its own 4 KiB, within the 48 that any kernel may have
   launch_reduction<kSpreadingBytes>(call, call.plan.reduce, parts, kReduceVector, p);
 }
 

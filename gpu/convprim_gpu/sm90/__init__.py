@@ -30,8 +30,8 @@ _SAMPLES = (
     Sample("patches-of-limbs", "mb5ic3ih45oc80kh15sh15", "float32", lambda c: c.patch_steps, layout="NCX"),
     Sample("planes", "mb3ic72ih12oc80kh1", "float16", lambda c: c.padded_plane, layout="NCX"),
     Sample("planes-of-limbs", "mb3ic72ih12oc80kh1", "float32", lambda c: c.padded_plane, passes=FORWARD, layout="NCX"),
-    Sample("unaligned-planes", "mb40ic136ih14oc80kh1", "bfloat16", _threads_load, passes=PASSES[1:], layout="NCX"),
-    Sample("odd-planes", "mb40ic136ih13oc80kh1", "float32", _threads_load, passes=FORWARD, layout="NCX"),
+    Sample("unaligned-planes", "mb40ic136ih14oc80kh1", "bfloat16", _threads_load, passes=PASSES[1:2], layout="NCX"),
+    Sample("odd-planes", "mb40ic136ih13oc80kh1", "float32", _threads_load, passes=PASSES[::2], layout="NCX"),
     Sample("copied", "mb3ic72ih13oc80kh3ph1", "bfloat16", lambda c: not c.padded_plane, passes=FORWARD, layout="NCX"),
     Sample("8-bit", "mb3ic72ih13oc80kh3ph1", "int8", passes=FORWARD),
 )

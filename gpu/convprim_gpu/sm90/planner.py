@@ -81,7 +81,8 @@ def _plane_loaders(problem: Problem) -> Iterator[int]:
         return
     if size % LINE_ALIGNMENT == 0:
         yield 0
-    if size % LEAST_COPY_BYTES == 0 and size % tiles.LINE_BYTES and size >= LEAST_COPIED_PLANE_BYTES:
+    straddles = size % tiles.LINE_BYTES > 0  # or else TMA is at its best
+    if straddles and size % LEAST_COPY_BYTES == 0 and size >= LEAST_COPIED_PLANE_BYTES:
         yield math.gcd(size, PIECE_BYTES)
 
 
@@ -195,8 +196,8 @@ def _gradient_staging(problem: Problem, patches: Patches | None, gpu: Gpu, limit
 def _splitting_ahead(problem: Problem, operands: Operands, gpu: Gpu, room: int) -> tuple[int, float]:
     """The bytes of y's limbs and the seconds to make them, where that beats splitting y anew for each tile."""
     g = problem.geometry
-    by_tma = problem.channels_last and not operands.copy_bytes
-    if not (operands.splits_b and operands.limbs == 3 and by_tma and g.y_channels % 64 == 0):
+    maps_y = problem.channels_last and not operands.copy_bytes
+    if not (operands.splits_b and operands.limbs == 3 and maps_y and g.y_channels % 64 == 0):
         return 0, 0.0
     size, rates = nbytes(problem.y) * operands.limbs // 2, rates_of(gpu)
     moving = rates.sm90_splitting_ahead_slowdown * (nbytes(problem.y) + size) / gpu.bytes_per_second

@@ -3,7 +3,7 @@
 
 #include "convprim_gpu/sm90/sm90_pipeline.cuh"
 
-constexpr int kCopiedLines = kADepthAcrossLines ? kStageDepth : kSlabRows;
+constexpr int kCopiedLines = kPlanar || kSumsPixels ? kStageDepth : kSlabRows;
 constexpr int kCopiedBoxBytes = kCopiedLines * kALineBytes;
 
 // The producers' whole warpgroup fills a box as TMA would, with zeros past the image's ends. No copy straddles an end,

@@ -63,6 +63,7 @@ __device__ inline void produce_planes(const Sm90Params& p, const TensorMap& imag
 
 __device__ inline void produce_by_copies(const Sm90Params& p, WeightLoader& weights, Ring& ring) {
   constexpr int kBoxPixels = kPlanar ? kLinePixels : kSlabRows;
+  static_assert(!kCopies || kTileRows / kBoxPixels * kCopiedBoxBytes == kABytes);
   for_each_tile(p, [&](const Tile& tile) {
     for_each_chunk(p, ring, [&](int channel) {
       ring.wait_until_free();

@@ -13,6 +13,7 @@ constexpr int kLoadedSlabs = kTileSlabs / kSlidingTaps, kXBoxBytes = kSlides ? k
 constexpr int kProducers = kLoadedSlabs > kColumnSlabs ? kLoadedSlabs : kColumnSlabs;
 constexpr bool kLoadsLimbs = kLimbs > 0 && !kSplitsB;  // which split_ahead has made of y
 static_assert(kProducers <= kWarpgroup / 32);
+static_assert(kCopiedBoxBytes == kBoxBytes);
 
 struct Tile {
   int first_box, first_column, group, split;
