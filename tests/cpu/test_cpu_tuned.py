@@ -96,10 +96,21 @@ def test_5x5_and_7x7_filters_walk(pass_):
         assert conf.method.kernel == ("walk" if case.name == "5x5" or conf.isa in ("avx512", "neon") else "sliding")
 
 
+@pytest.mark.parametrize(
+    ("channels", "taps", "narrow_kernel"), [(512, (3, 3), "sliding"), (20, (1, 13), "direct"), (64, (13, 1), "direct")]
+)
+@pytest.mark.parametrize("pass_", PASSES[:2])
+def test_narrow_tiles_copy_a_depthwise_image_only_where_that_pays(channels, taps, narrow_kernel, pass_):
+    case = Case("layer", False, (2, channels, 10, 11), (channels, 1, *taps), {"groups": channels, "padding": "same"})
+    desc = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise")
+    assert (desc.conf.method.kernel == narrow_kernel) == (desc.conf.isa != "avx512")
+    check_against_reference(desc)
+
+
 @pytest.mark.parametrize("layout", ["NXC", "NCX"])
-@pytest.mark.parametrize("stride", [1, 2])
-def test_an_infinite_weight_meets_nothing_around_a_transposed_layers_src(stride, layout):
-    case = Case("up", True, (1, 32, 6, 6), (32, 1, 3, 3), {"groups": 32, "stride": stride})
+@pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1), (9, 1)])
+def test_an_infinite_weight_meets_nothing_around_a_transposed_layers_src(side, stride, layout):
+    case = Case("up", True, (1, 32, 6, 6), (32, 1, side, side), {"groups": 32, "stride": stride})
     desc = case.describe("forward", "float32", layout, impl="cpu:depthwise")
     src, weights = testing.fill(desc.src), testing.fill(desc.weights)
     weights.flat[0] = np.inf

@@ -15,6 +15,7 @@ from convprim_cpu.tasks.method import Buffers, Method
 
 MAX_INPUTS = 8  # of a group
 FEW_TAPS = 9  # that wait on memory, and don't repay a copy
+FEW_CHANNELS_TAPS = 24  # the same where a pixel has under two cache lines
 MAX_SLIDING_DILATION = 4
 WALK_PIXELS = 56
 ROOMY_TILE_VECTORS = 4  # of an instruction set with 32 registers
@@ -36,15 +37,37 @@ def method(problem: Problem, cpu: Cpu) -> Method:
 
 
 def _with_channels_in_lanes(problem: Problem, cpu: Cpu) -> Method:
-    g, inputs = problem.geometry, problem.gemm_channels[0]
+    g = problem.geometry
     if _takes_walks(problem, cpu):
         return (WalkWeights if problem.pass_ == "backward_weights" else WalkImage)(problem, cpu)
     if problem.pass_ == "backward_weights":
         return DirectWeights(problem, cpu, "lanewise")
     is_compact = g.stride[2] == 1 and not problem.has_phases and max(g.dilation) <= MAX_SLIDING_DILATION
-    if is_compact and g.tap_count * inputs > FEW_TAPS and problem.src.dtype not in BYTES:
+    if is_compact and problem.src.dtype not in BYTES and may_meet_zeros(problem) and _repays_a_copy(problem, cpu):
         return SlidingImage(problem, cpu)
     return DirectImage(problem, cpu, "lanewise")
+
+
+def _repays_a_copy(problem: Problem, cpu: Cpu) -> bool:
+    """Whether sliding runs over a padded patch beat the microkernel."""
+    g, inputs = problem.geometry, problem.gemm_channels[0]
+    if not (_has_narrow_tiles(cpu) and _is_in_place(problem) and g.x_channels == g.y_channels == 1):
+        return g.tap_count * inputs > FEW_TAPS
+    pixel_bytes = g.groups * problem.wide.itemsize
+    if g.taps[2] == 1 and g.reach[1] >= g.x_size[1]:  # mostly padding, which the microkernel skips
+        return False
+    if pixel_bytes % (L1_WAY_BYTES // 2) == 0 and g.x_size[2] > L1_WAYS:  # a tile's pixels would evict one another
+        return g.tap_count >= FEW_TAPS
+    return g.tap_count > (FEW_CHANNELS_TAPS if pixel_bytes < 2 * LINE_BYTES and problem.rank == 2 else FEW_TAPS)
+
+
+def _has_narrow_tiles(cpu: Cpu) -> bool:
+    """Whether a tile takes no more than one cache line of each pixel."""
+    return isa_constant(cpu, "kTileVectors") * isa_constant(cpu, "kVectorBytes") <= LINE_BYTES
+
+
+def _is_in_place(problem: Problem) -> bool:
+    return problem.channels_last and problem.src.dtype == problem.wide and problem.geometry.padding_mode == "zeros"
 
 
 def _takes_walks(problem: Problem, cpu: Cpu) -> bool:
@@ -54,19 +77,19 @@ def _takes_walks(problem: Problem, cpu: Cpu) -> bool:
     if not (is_plain and g.x_channels == g.y_channels == 1 and may_meet_zeros(problem)):
         return False
     if g.taps[2] == 3:
-        return (g.stride[1:] == (2, 2) if problem.has_phases else g.stride[2] <= 2) and not _crowds_l1(problem)
+        return (g.stride[1:] == (2, 2) if problem.has_phases else g.stride[2] <= 2) and not _crowds_l1(problem, cpu)
     fills_lanes = problem.channels_last and g.groups * problem.wide.itemsize >= isa_constant(cpu, "kVectorBytes")
     sides = (5, 7) if isa_constant(cpu, "kTileVectors") >= ROOMY_TILE_VECTORS else (5,)
     return g.taps[2] in sides and fills_lanes and max(g.stride) == 1 and problem.pass_ != "backward_weights"
 
 
-def _crowds_l1(problem: Problem) -> bool:
+def _crowds_l1(problem: Problem, cpu: Cpu) -> bool:
     """Whether one vector's walk along a row, read in place, would meet only a few of L1's sets."""
     g = problem.geometry
-    is_in_place = problem.channels_last and problem.src.dtype == problem.wide and g.padding_mode == "zeros"
+    is_in_place = _is_in_place(problem)
     step_bytes = g.groups * problem.wide.itemsize * (1 if problem.has_phases else g.stride[2])
     if problem.pass_ == "backward_weights":  # whose other kernel must copy
-        is_in_place &= g.stride[2] == 1 and step_bytes % L1_WAY_BYTES == 0
+        is_in_place &= g.stride[2] == 1 and step_bytes % (L1_WAY_BYTES // (1 + _has_narrow_tiles(cpu))) == 0
     return is_in_place and g.x_size[2] > L1_WAYS and _lines_reached(step_bytes) <= 2 * min(g.x_size[2], 2 * L1_WAYS)
 
 

@@ -11,7 +11,6 @@ from convprim_cpu.tasks.long_sums import CARRIED_PIXELS
 from convprim_cpu.tasks.method import Buffers, Form
 
 LEAST_SKIPPING_INPUTS = 12  # with fewer, a tile must mix taps to fill its rows
-FEW_ROWS = 48  # of the microkernel, that pass over one panel of y
 LEAST_BOX_PIXELS = 128  # since each box loads and stores all of a task's sums
 BLOCK_CHANNELS = 256
 THIN_SLICE_BYTES = 2048
@@ -42,7 +41,8 @@ class DirectWeights(PanelMethod):
         else:
             # A box's panel of y and slab of x stay close to L1, but a filter's halo wants a larger box.
             pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
-            box_bytes = max(rates.l1_bytes * (2 if skips else 8), (g.tap_count > 1) * cpu.l2_bytes // 8)
+            l1s = rates.pointwise_box_l1s if g.tap_count == 1 else 2 if skips else 8
+            box_bytes = max(rates.l1_bytes * l1s, (g.tap_count > 1) * cpu.l2_bytes // 8)
             box_bytes *= 2 if g.taps[0] > 1 else 1
             self.pixels = max(box_bytes // pixel_bytes, LEAST_BOX_PIXELS) * self.word_values
             self.most_inputs = BLOCK_CHANNELS * (2 if self.x_in_place else 1)
@@ -68,12 +68,12 @@ class DirectWeights(PanelMethod):
 
     def _reads_in_place(self) -> tuple[bool, bool]:
         """For x and y. Pixels that are far apart crowd into a few sets of L1, so each use fetches them from L2."""
-        problem, g = self.problem, self.g
+        problem, g, rates = self.problem, self.g, self.rates
         if self.is_thin or not problem.channels_last or problem.src.dtype != problem.wide or self.word_values > 1:
             return False, False
-        is_near = g.stride[2] * g.groups * self.inputs * self.itemsize <= self.rates.near_pixel_bytes
+        is_near = g.stride[2] * g.groups * self.inputs * self.itemsize <= rates.near_pixel_bytes
         needs_padding = self.copy == "padded" and problem.is_padded
-        is_reused = self.groups * self.outputs > self.width and g.columns > FEW_ROWS
+        is_reused = self.groups * self.outputs > self.width and g.columns > rates.few_rows
         return is_near and not needs_padding, self.outputs >= self.lanes and not is_reused
 
     def buffers(self, cut: Cut) -> Buffers:

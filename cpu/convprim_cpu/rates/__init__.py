@@ -48,6 +48,8 @@ class Rates(NamedTuple):
     near_image_l2s: float = 5  # smaller images arrive sooner than it takes to prefetch them
     near_plane_bytes: float = 1536  # of a plane, up to which a depthwise layer transposes at full speed
     near_pixel_bytes: float = 1024  # between pixels that backward-weights reads in place
+    few_rows: int = 12  # of its microkernel, that may pass over a panel of y in place
+    pointwise_box_l1s: int = 4  # that a box's slab of x and panel of y fill, under a 1 x 1 filter
 
     # What a task does just once, in its own pixels or in columns times taps: a layer in small and in large tasks.
     distant_weights_pixels: float = 24  # where the weights outgrow L2
@@ -93,7 +95,11 @@ BY_ISA = {
     "avx2": Rates(),
     # Wider vectors outrun the cache sooner, but do enough with each value to hide a distant pixel.
     "avx512": Rates(
-        turn_taking_bytes=512 << 10, near_pixel_bytes=float("inf"), rows_weights_product_cycles=(0.75, 1.1)
+        turn_taking_bytes=512 << 10,
+        near_pixel_bytes=float("inf"),
+        few_rows=48,
+        pointwise_box_l1s=8,
+        rows_weights_product_cycles=(0.75, 1.1),
     ),
     # Not measured. These are the published figures of Neoverse V2, the core of Graviton4 and Grace: 64 KiB of L1, and
     # four products and three loads a cycle. The loops that load for most products take two thirds of AVX2's cycles.
