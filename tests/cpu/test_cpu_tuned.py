@@ -144,7 +144,7 @@ def test_backward_weights_reads_views_in_place(inputs):
     case = Case("views", False, (3, inputs, 11, 12), (8, inputs, 3, 2), {"padding": padding, "stride": (1, 2)})
     desc = case.describe("backward_weights", "float64", "NXC", impl="cpu:direct")
     assert desc.conf.method.x_in_place
-    assert desc.conf.method.y_in_place or desc.conf.isa == "generic"  # where y is two panels wide
+    assert desc.conf.method.y_in_place == (desc.conf.isa != "generic")  # where y is two panels wide
 
     def among_nans(array):
         padded = np.pad(array[::-1, :, ::-1], 2, constant_values=np.nan)

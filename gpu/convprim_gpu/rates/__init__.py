@@ -31,7 +31,7 @@ class Rates(NamedTuple):
     sm90_start_seconds: float = 4.5e-6  # a layer of one tile
     sm90_flops_per_cycle: float = 4050  # a deep 16-bit layer on the largest tile less its loads, by the highest clock
     sm90_sliding_sums_slowdown: float = 1.15  # its backward-weights where the taps slide
-    sm90_l2_bytes_per_cycle: float = 55  # the same on the smallest tile, which waits for its loads
+    sm90_l2_bytes_per_cycle: float = 55  # a deep layer on the smallest tile, which waits for its loads
     sm90_straddling_share: float = 0.8  # what it adds, of their bytes, for lines that lie across two cache lines
     sm90_half_line_slowdown: float = 1.4  # its loads where lines have 64 bytes
     sm90_cluster_load_slowdown: float = 1.45  # its loads in a cluster, whose neighbours share none
