@@ -94,12 +94,9 @@ Tensor Image::as_planes(int alignment) const {
 }
 
 Tensor Image::as_matrix(int alignment) const {
-  const int64_t shape[] = {batch(), channels, size[0], size[1], size[2]};
-  int64_t pitch = channels;
-  for (const Axis axis : {kSample, kDepth, kHeight, kWidth}) pitch = shape[axis] > 1 ? tensor.stride[axis] : pitch;
-  const Tensor even = channels_last(tensor.data, tensor.dtype, pitch, size);
+  const int64_t pitch = even_pitch(tensor, {batch(), channels, size[0], size[1], size[2]});
   const bool suits = is_aligned(tensor.data, alignment) && suits_stride(pitch * bytes(), channels * bytes(), alignment);
-  if (suits && same_strides(tensor, even, shape)) return even;
+  if (suits) return channels_last(tensor.data, tensor.dtype, pitch, size);
   copy(tensor, in_scratch(false));
   return in_scratch(false);
 }

@@ -3,13 +3,6 @@
 namespace convprim {
 namespace {
 
-// From each pixel of a plane to the next, or 0 if that varies.
-int64_t pixel_stride_of(const Tensor& image, const int64_t* size) {
-  const int64_t step = image.stride[size[2] > 1 ? kWidth : size[1] > 1 ? kHeight : kDepth];
-  const Tensor even = channels_last(image.data, image.dtype, step, size);
-  return volume(size) == 1 ? 1 : same_strides(image, even, {1, 1, size[0], size[1], size[2]}) ? step : 0;
-}
-
 // Whether each run of adjacent pixels is aligned, and inside one plane.
 bool has_aligned_pixel_runs(const Tensor& image, const int64_t* size) {
   Tensor planes = image;  // with a plane's pixels in the place of the channels
@@ -34,7 +27,7 @@ void run_bias_gradient(const CudaCall& call) {
   p.accumulates = plan.problem.accumulate;
   p.parts = plan.bias.parts;
   p.pixels_per_part = round_up(ceil_div(p.pixels, p.parts), kBiasRun);
-  p.plane = divisor(volume(size)), p.pixel_stride = pixel_stride_of(grad_dst, size);
+  p.plane = divisor(volume(size)), p.pixel_stride = even_pitch(grad_dst, {1, 1, size[0], size[1], size[2]});
   p.runs_along_channels = p.channels > kBiasWideBlock / 2 && grad_dst.stride[kChannel] == 1;
   p.loads_whole_runs = p.runs_along_channels ? p.grad_dst.takes_vectors && p.channels % kBiasRun == 0
                                              : p.pixel_stride == 1 && has_aligned_pixel_runs(grad_dst, size);

@@ -22,6 +22,13 @@ void launch(void* kernel, Grid grid, cp_stream stream, Params&... params) {
   if (grid.blocks > 0) driver().launch(&config, kernel, arguments, nullptr);
 }
 
+// From each pixel of `shape` to the next, or 0 if that varies. A lone pixel has the pitch of dense ones.
+inline int64_t even_pitch(const Tensor& image, const int64_t (&shape)[5]) {
+  int64_t pitch = shape[kChannel];
+  for (const Axis axis : {kSample, kDepth, kHeight, kWidth}) pitch = shape[axis] > 1 ? image.stride[axis] : pitch;
+  return same_strides(image, channels_last(image.data, image.dtype, pitch, shape + kDepth), shape) ? pitch : 0;
+}
+
 struct CudaCall : Call {
   const cp_cuda_plan& plan;
   const cp_stream stream;
