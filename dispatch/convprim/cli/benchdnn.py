@@ -2,7 +2,8 @@
 
 import re
 
-from convprim.cli.cases import Case
+from convprim.cli.cases import Case, from_layer
+from convprim_conf.planning.repertoire import Axis, Layer
 from convprim_conf.problem import ArgumentError
 
 EXAMPLE = "mb8ic64ih56oc64kh3ph1"
@@ -43,27 +44,23 @@ def _case(text: str, entries: dict[str, int], transposed: bool) -> Case:
         raise ArgumentError(f"problem {text!r} must give d alone, for a cube, or all of d, h and w")
     # Depth alone makes a cube, and height alone a square.
     axes = [_axis(entries, axis, transposed) for axis in {"d": "ddd", "h": "hh", "": "hh"}.get(given, given)]
-    sizes, taps, stride, dilation, padding, extra = zip(*axes, strict=True)
     groups, inputs, outputs = entries.get("g", 1), entries["ic"], entries["oc"]
     if inputs % groups or outputs % groups:
         raise ArgumentError(f"in problem {text!r}, g{groups} must divide both ic{inputs} and oc{outputs}")
-    options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
-    if transposed:
-        options["output_padding"] = extra
-    weights = (inputs, outputs // groups, *taps) if transposed else (outputs, inputs // groups, *taps)
-    return Case(text, transposed, (entries.get("mb", 2), inputs, *sizes), weights, options)
+    layer = Layer(transposed, entries.get("mb", 2), groups, inputs // groups, outputs // groups, axes)
+    return from_layer(text, layer)
 
 
-def _axis(entries: dict[str, int], axis: str, transposed: bool) -> tuple[int, int, int, int, tuple[int, int], int]:
+def _axis(entries: dict[str, int], axis: str, transposed: bool) -> Axis:
     size, taps = entries[f"i{axis}"], entries[f"k{axis}"]
     stride, dilation = entries.get(f"s{axis}", 1), entries.get(f"d{axis}", 0) + 1
     before, out = entries.get(f"p{axis}"), entries.get(f"o{axis}")
     if out is None:
-        return size, taps, stride, dilation, (before or 0, before or 0), 0
+        return Axis(size, taps, stride, dilation, (before or 0, before or 0))
     fine, coarse = (out, size) if transposed else (size, out)
     total = (coarse - 1) * stride + (taps - 1) * dilation + 1 - fine
     before = int(total / 2) if before is None else before
     spare = 2 * before - total
     if 0 <= spare < stride:  # the same problem with even padding, which peers prefer
-        return size, taps, stride, dilation, (before, before), spare
-    return size, taps, stride, dilation, (before, total - before), 0
+        return Axis(size, taps, stride, dilation, (before, before), spare)
+    return Axis(size, taps, stride, dilation, (before, total - before))

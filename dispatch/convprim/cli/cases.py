@@ -7,6 +7,7 @@ from typing import Any
 
 from convprim import ConvDesc, ConvTransposeDesc, Spec
 from convprim._descriptor import Descriptor
+from convprim_conf.planning import Layer
 from convprim_conf.problem import Pass
 from convprim_conf.problem.options import Purpose
 
@@ -45,6 +46,18 @@ def arranged(values: tuple[int, ...], order: str, layout: str) -> tuple[int, ...
     """One value per axis, given in `order` with X last, put in the order of `layout`."""
     parts = {order[0]: values[:1], order[1]: values[1:2], "X": values[2:]}
     return tuple(value for letter in layout for value in parts[letter])
+
+
+def from_layer(name: str, layer: Layer, **others: Any) -> Case:
+    """`others` are further options. Where the layer has its own, those hold."""
+    sizes, taps, stride, dilation, padding, extras = zip(*layer.axes, strict=True)
+    options = others | {"stride": stride, "dilation": dilation, "padding": padding, "groups": layer.groups}
+    options["output_padding"] = extras
+    if not layer.transposed:
+        del options["output_padding"]
+    whole, each = (layer.inputs, layer.outputs) if layer.transposed else (layer.outputs, layer.inputs)
+    src, weights = (layer.batch, layer.groups * layer.inputs, *sizes), (layer.groups * whole, each, *taps)
+    return Case(name, layer.transposed, src, weights, options)
 
 
 def from_row(row: dict[str, Any], src: tuple[int, ...]) -> Case:

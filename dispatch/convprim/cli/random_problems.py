@@ -6,7 +6,8 @@ from typing import Any
 
 from convprim import Spec, testing
 from convprim._descriptor import Descriptor
-from convprim.cli.cases import Case
+from convprim.cli.cases import Case, from_layer
+from convprim_conf.planning.repertoire import Axis, Layer
 
 
 def random_cases(seed: int, count: int) -> Iterator[Case]:
@@ -18,15 +19,12 @@ def random_cases(seed: int, count: int) -> Iterator[Case]:
         inputs, outputs = (rng.choice((1, 2, 3, 4, 7, 8, 16, 20, 33, 64, 72)) for _ in range(2))
         axes = [_random_axis(rng, (40, 13, 6)[rank - 1], transposed) for _ in range(rank)]
         if rng.random() < 0.15:
-            axes = [(size, 1, 1, 1, (0, 0), 0) for size, *_ in axes]
-        sizes, taps, stride, dilation, padding, extra = zip(*axes, strict=True)
-        options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
-        options |= {"flip": rng.random() < 0.25} | ({"output_padding": extra} if transposed else {})
-        weights = (groups * inputs, outputs, *taps) if transposed else (groups * outputs, inputs, *taps)
-        yield Case(f"random-{seed}-{index}", transposed, (rng.randint(1, 3), groups * inputs, *sizes), weights, options)
+            axes = [Axis(axis.size, 1, 1, 1, (0, 0)) for axis in axes]
+        flip, batch = rng.random() < 0.25, rng.randint(1, 3)
+        yield from_layer(f"random-{seed}-{index}", Layer(transposed, batch, groups, inputs, outputs, axes), flip=flip)
 
 
-def _random_axis(rng: random.Random, longest: int, transposed: bool) -> tuple[int, int, int, int, tuple[int, int], int]:
+def _random_axis(rng: random.Random, longest: int, transposed: bool) -> Axis:
     while True:
         size, taps = rng.randint(1, longest), rng.choice((1, 2, 3, 3, 4, 5))
         stride, dilation = rng.choice((1, 1, 1, 2, 2, 3, 4)), rng.choice((1, 1, 1, 2, 3))
@@ -37,7 +35,7 @@ def _random_axis(rng: random.Random, longest: int, transposed: bool) -> tuple[in
         else:
             valid = size + before + after >= extent and size + min(before, 0) + min(after, 0) >= 1
         if valid:
-            return size, taps, stride, dilation, (before, after), extra
+            return Axis(size, taps, stride, dilation, (before, after), extra)
 
 
 def random_inputs(desc: Descriptor, seed: int = 0) -> tuple[list[Any], dict[str, Any]]:

@@ -6,9 +6,8 @@ import numpy as np
 
 from convprim._descriptor import Descriptor
 from convprim._registry import IMPLEMENTATIONS
-from convprim.cli.cases import Case
-from convprim_conf.planning import Layer
-from convprim_conf.planning.repertoire import Axis
+from convprim.cli.cases import Case, from_layer
+from convprim_conf.planning.repertoire import Axis, Layer
 from convprim_conf.problem import Pass, UnsupportedError
 
 REPERTOIRES = {one.name: one.takes for one in IMPLEMENTATIONS if not one.only_by_name}
@@ -23,19 +22,9 @@ def reshaped(impl: str, case: Case, pass_: Pass, dtype: str, layout: str) -> Cas
     extras = np.broadcast_to(case.options.get("output_padding", 0), len(sizes)).tolist()
     axes = list(map(Axis, sizes, case.weights[2:], problem.stride, problem.dilation, problem.padding, extras))
     layer = Layer(case.transposed, batch, groups, channels // groups, problem.dst_channels // groups, axes)
-    return _in_place_of(case, shape(layer, problem))
-
-
-def _in_place_of(case: Case, layer: Layer) -> Case:
-    axes = [axis.grown(layer.transposed) for axis in layer.axes]
-    sizes, taps, stride, dilation, padding, extras = zip(*axes, strict=True)
-    whole, each = (layer.inputs, layer.outputs) if layer.transposed else (layer.outputs, layer.inputs)
-    options = case.options | {"stride": stride, "dilation": dilation, "padding": padding, "groups": layer.groups}
-    options["output_padding"] = extras
-    if not layer.transposed:
-        del options["output_padding"]
-    src, weights = (layer.batch, layer.groups * layer.inputs, *sizes), (layer.groups * whole, each, *taps)
-    return Case(f"{case.name}, reshaped", layer.transposed, src, weights, options)
+    layer = shape(layer, problem)
+    grown = layer._replace(axes=[axis.grown(layer.transposed) for axis in layer.axes])
+    return from_layer(f"{case.name}, reshaped", grown, **case.options)
 
 
 def describe_on(impl: str, case: Case, pass_: Pass, dtype: str, layout: str, **keywords: Any) -> Descriptor:
