@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from svg import dot, text
+from svg import dot, picture, text
 
 LOSING, LOSING_AFTER_TUNING, CLEARLY_QUICKER = 0.85, 0.95, 1.15
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
@@ -46,7 +46,7 @@ def draw(series: Series, title: str) -> str:
     def y_of(speedup: float) -> float:
         return round(floor - HEIGHT * math.log(min(speedup, TICKS[-1]) / lowest) / math.log(TICKS[-1] / lowest), 1)
 
-    shapes = [f'<rect width="{LEFT + WIDTH + 24}" height="{floor + 44}" fill="#fff"/>', text(8, 18, title)]
+    shapes = [text(8, 18, title)]
     for tick in TICKS:
         rule = f'<path d="M{LEFT} {y_of(tick)}h{WIDTH}" stroke="{"#222" if tick == 1 else "#ddd"}"/>'
         shapes += [rule, text(LEFT - 6, y_of(tick) + 4, f"{tick:g}", "end")]
@@ -60,8 +60,7 @@ def draw(series: Series, title: str) -> str:
             text(LEFT + 22, TOP + LINE * (index + 1) + 4, name),
         ]
     shapes.append(text(8, floor + 36, f"The peer's time over convprim's, up to {TICKS[-1]}, by the share of passes."))
-    size = f'width="{LEFT + WIDTH + 24}" height="{floor + 44}" font-family="sans-serif" font-size="11"'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>\n"])
+    return picture(LEFT + WIDTH + 24, floor + 44, shapes)
 
 
 def main() -> None:

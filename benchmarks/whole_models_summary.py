@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from models import MODELS
-from svg import dot, text
+from svg import dot, picture, text
 
 # The route, its peer, and how they are called.
 CONTESTS = (
@@ -71,7 +71,7 @@ def draw(cells: list[Cell], title: str) -> str:
     ]
     lines = {name: TOP + LINE * index for index, name in enumerate(MODELS)}
     width, floor = LEFT + PANEL * len(panels), TOP + LINE * len(MODELS)
-    shapes = [f'<rect width="{width}" height="{floor + 40}" fill="#fff"/>', text(8, 20, title)]
+    shapes = [text(8, 20, title)]
     shapes += [text(LEFT - 8, y + 4, name + " *" * MODELS[name].is_held_out, "end") for name, y in lines.items()]
     for index, (mode, colour) in enumerate(COLOURS.items()):
         shapes += [dot(14 + 90 * index, 36, colour), text(24 + 90 * index, 40, mode.replace("_", " "))]
@@ -87,8 +87,7 @@ def draw(cells: list[Cell], title: str) -> str:
             shapes += [rule, text(x_of(tick), floor + 4, f"{tick:g}", "middle")]
         shapes += [dot(x_of(value), lines[cell["model"]], COLOURS[cell["mode"]]) for cell, value in found]
     shapes.append(text(8, floor + 28, "The peer's time over convprim's, and its geometric mean. * Kept out of tuning."))
-    size = f'width="{width}" height="{floor + 40}" font-family="sans-serif" font-size="11"'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>\n"])
+    return picture(width, floor + 40, shapes)
 
 
 def main() -> None:
