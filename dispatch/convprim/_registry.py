@@ -8,11 +8,6 @@ from convprim_gpu.runtime import device as gpus
 IMPLEMENTATIONS = (*convprim_cpu.implementations.ALL, *convprim_gpu.implementations.ALL)
 
 
-def backend_of(name: str) -> str:
-    """Of a device or an implementation."""
-    return name.partition(":")[0]
-
-
 def implementations(backend: str | None = None) -> list[str]:
     """The names of the implementations that this machine can run, for a descriptor's `impl`.
 

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from convprim._environment import BACKENDS, Settings
-from convprim._registry import IMPLEMENTATIONS, backend_of
+from convprim._registry import IMPLEMENTATIONS
 from convprim_conf.planning import Implementation
 from convprim_conf.problem import ArgumentError, arguments
 
@@ -76,4 +76,4 @@ def resolve(backend: str | None, impl: str | None, settings: Settings, src_devic
 
 
 def backends_for(backend: str, src_device: str) -> tuple[str, ...]:
-    return {"auto": (backend_of(src_device),), "fastest": ("cpu", "cuda")}.get(backend, (backend,))
+    return {"auto": (src_device.partition(":")[0],), "fastest": ("cpu", "cuda")}.get(backend, (backend,))

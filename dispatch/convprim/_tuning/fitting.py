@@ -60,7 +60,7 @@ def contenders(problem: Problem, gpu: Gpu) -> list[Plan]:
     return [(one, conf) for one, conf in plans if conf.cost <= CONTENDING * best]
 
 
-def improved(last: Round, progress: Callable[[Sequence[Timing]], Iterable[Timing]] = iter) -> Gpu:
+def improved(last: Round, progress: Callable[[Sequence[Timing]], Iterable[Timing]]) -> Gpu:
     """One step of Gauss and Newton, on the logarithms of the times and of the rates."""
     names, known = list(factors.numbers(rates_of(last.gpu))), dict(last.gpu.rate_factors)
     nudged = {name: _with(last.gpu, known | {name: known.get(name, 1) * math.exp(NUDGE)}) for name in names}

@@ -43,7 +43,7 @@ def describe_cpu() -> Report:
 
 
 def describe_cuda() -> Report:
-    folder = _environment.read().cache_folder
+    folder = convprim.cache_folder()
     report: Report = {
         "driver": None,
         "nvrtc": None,

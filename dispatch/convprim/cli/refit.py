@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import convprim
-from convprim import _environment
 from convprim._selection import Candidate
 from convprim._tuning import fitting
 from convprim._tuning.measuring import Bench
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    jobs, folder = targets.jobs(args, "cuda"), _environment.read().cache_folder
+    jobs, folder = targets.jobs(args, "cuda"), convprim.cache_folder()
     if folder is None:
         raise convprim.ArgumentError("there is no cache folder to keep the rates in; set CONVPRIM_CACHE_DIR")
     device = gpus.open_device(gpus.current_name())
