@@ -98,6 +98,11 @@ def default_settings(monkeypatch):
     convprim.set_num_threads(before)
 
 
+@pytest.fixture
+def own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("CONVPRIM_CACHE_DIR", str(tmp_path))
+
+
 def cap_isa(isa, monkeypatch):
     if isa not in USABLE_ISAS:
         pytest.skip(f"this CPU lacks {isa}")

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -170,6 +171,20 @@ def errors(desc):
 
 def random(*shape, dtype="float32", seed=0):
     return testing.fill(convprim.Spec(shape, dtype), seed=seed)
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def peak_bytes(work):
+    """Of what Python's allocators see."""
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def run_python(script, **variables):

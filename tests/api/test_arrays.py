@@ -4,13 +4,12 @@ import ctypes
 import itertools
 import mmap
 import pickle
-import tracemalloc
 import warnings
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU_AND_CUDA, HARD, assert_results_close, make_out, random
+from helpers import CPU_AND_CUDA, HARD, assert_results_close, make_out, peak_bytes, random
 
 import convprim
 from convprim import ConvDesc, Primitive, post, testing
@@ -295,11 +294,7 @@ def test_arrays_go_in_without_a_copy(impl, takes, dtype, xp):
     src, weights = xp.asarray(random(*outer, inner + 16, dtype=dtype))[..., :inner], testing.fill(desc.weights)
     primitive = Primitive(desc)
     out = results(primitive.execute(src, weights))[0]
-    tracemalloc.start()
-    primitive.execute(src, weights, out=out)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < src.nbytes / 10
+    assert peak_bytes(lambda: primitive.execute(src, weights, out=out)) < src.nbytes / 10
     assert out.flags.c_contiguous
     convprim.clear_cache()
     primitive.execute(src, weights, out=out)

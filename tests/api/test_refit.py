@@ -13,13 +13,10 @@ from convprim_conf.planning import Implementation
 from convprim_gpu.rates import factors, rates_of, stored
 from convprim_gpu.runtime import device as gpus
 
+pytestmark = pytest.mark.usefixtures("own_cache")
+
 TRUTH = {"sm90_flops_per_cycle": 0.5, "sm90_start_seconds": 2}
 LAYERS = [f"mb{batch}ic{channels}ih28oc{channels}kh3ph1" for batch in (1, 64) for channels in (64, 256, 512)]
-
-
-@pytest.fixture(autouse=True)
-def own_cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("CONVPRIM_CACHE_DIR", str(tmp_path))
 
 
 @pytest.fixture

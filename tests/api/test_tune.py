@@ -13,12 +13,9 @@ from convprim._tuning import measuring
 from convprim.cli import main
 from convprim_cpu.runtime.kernel import CpuKernel
 
+pytestmark = pytest.mark.usefixtures("own_cache")
+
 SRC, WEIGHTS = Spec((2, 4, 40, 40), "float32"), Spec((8, 4, 3, 3), "float32")
-
-
-@pytest.fixture(autouse=True)
-def own_cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("CONVPRIM_CACHE_DIR", str(tmp_path))
 
 
 @pytest.fixture

@@ -1,12 +1,11 @@
 """Scattered output: each pixel's channels go to the row that an index picks."""
 
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU_AND_CUDA, GENERAL, random
+from helpers import CPU_AND_CUDA, GENERAL, peak_bytes, random
 
 import convprim
 from convprim import ConvDesc, ConvTransposeDesc, Primitive, Quant, Spec, post, testing
@@ -170,10 +169,7 @@ def test_there_is_no_full_size_temporary(name):
     rows = to_device(name, np.zeros((indices.size, 64), np.float32))
     primitive = Primitive(ConvDesc(src, weights, layout="NXC", scatter_rows=len(rows), impl=name))
     convprim.clear_cache()
-    tracemalloc.start()
-    primitive.execute(src, weights, out=rows, scatter=indices)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: primitive.execute(src, weights, out=rows, scatter=indices))
     assert max(peak, primitive.desc.scratchpad_bytes) < rows.nbytes / 10
     testing.assert_close(rows, convprim.conv(src, weights, layout="NXC", impl=name).reshape(rows.shape), ulps=0)
 

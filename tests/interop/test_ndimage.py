@@ -1,12 +1,11 @@
 """convprim.interop.ndimage against scipy.ndimage."""
 
 import inspect
-import tracemalloc
 from fractions import Fraction
 
 import numpy as np
 import pytest
-from helpers import host
+from helpers import host, peak_bytes, pick
 
 import convprim
 from convprim.interop import ndimage
@@ -29,10 +28,6 @@ def xp(library):
 def seeds(xp, count):
     """Fewer on a GPU, where a new type or mode compiles a kernel."""
     return range(count if xp is np else max(2, count // 4))
-
-
-def pick(rng, choices):
-    return choices[rng.integers(len(choices))]
 
 
 def random_array(rng, shape, dtype):
@@ -323,13 +318,7 @@ def test_an_image_is_not_copied(dtype, precision, name, arguments):
     image, function = np.ones((2048, 2048), dtype), getattr(ndimage, name)
     output = function(image, *arguments, precision=precision)
     convprim.clear_cache()
-    tracemalloc.start()
-    try:
-        function(image, *arguments, output=output, precision=precision)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < image.nbytes // 4
+    assert peak_bytes(lambda: function(image, *arguments, output=output, precision=precision)) < image.nbytes // 4
 
 
 def random_arguments(rng, name, shape):

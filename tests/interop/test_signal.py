@@ -4,6 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
+from helpers import pick
 
 import convprim
 
@@ -37,10 +38,6 @@ def planned(monkeypatch):
 
     monkeypatch.setattr(convprim, "conv", spy)
     return names
-
-
-def pick(rng, choices):
-    return choices[rng.integers(len(choices))]
 
 
 def random_array(rng, shape, dtype):
