@@ -14,8 +14,8 @@ from convprim.interop.torch import convert
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")]
 
 
-def on_gpu(*shape, seed=0):
-    return torch.tensor(random(*shape, seed=seed), device="cuda")
+def on_gpu(*shape):
+    return torch.tensor(random(*shape), device="cuda")
 
 
 def bytes_on_gpu(*shapes):

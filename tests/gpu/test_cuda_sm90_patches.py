@@ -5,11 +5,12 @@ import dataclasses
 import numpy as np
 import pytest
 from gpu_helpers import change_rates
-from helpers import H100, assert_results_close, check_against_reference, make_out, problem, random_inputs
+from helpers import H100, assert_results_close, check_against_reference, make_out, problem
 
 import convprim
 from convprim import Quant, post, testing
 from convprim.cli import benchdnn
+from convprim.cli.random_problems import random_inputs
 from convprim_conf.planning import Declined
 from convprim_conf.problem import PASSES
 from convprim_gpu.sm90 import planner

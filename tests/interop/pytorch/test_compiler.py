@@ -52,8 +52,8 @@ def steps(calls):
     return [[step.kind for step in call.desc._problem.post_ops] for call in calls]
 
 
-def norm(channels, kind=nn.BatchNorm2d):
-    layer = kind(channels)
+def norm(channels):
+    layer = nn.BatchNorm2d(channels)
     for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
         tensor.detach().uniform_(0.5, 2)
     return layer
