@@ -5,7 +5,7 @@
 
 namespace convprim::CP_ISA {
 
-constexpr int kVectorBytes = 32, kTileVectors = 2, kDotVectors = 3, kExtraRows = 1;
+constexpr int kVectorBytes = 32, kTileVectors = 2, kWideVectors = 3, kExtraRows = 1;
 constexpr int kLongRun = 6, kRunRows = 2, kSquareSide = 3, kMostWordValues = 2, kMostShuffled = 4;
 constexpr bool kFusesProducts = true, kPrefetchesPanels = false, kHasBfloat16Dots = false;
 

@@ -8,7 +8,7 @@
 namespace convprim::CP_ISA {
 
 // Of the 32 registers, 24 hold sums: enough for four multipliers that each take four cycles.
-constexpr int kVectorBytes = 16, kTileVectors = 4, kDotVectors = 4, kExtraRows = 0;
+constexpr int kVectorBytes = 16, kTileVectors = 4, kWideVectors = 4, kExtraRows = 0;
 constexpr int kLongRun = 8, kRunRows = 4, kSquareSide = 5, kMostWordValues = 4, kMostShuffled = 4;
 constexpr bool kFusesProducts = true, kPrefetchesPanels = false, kHasBfloat16Dots = false;
 

@@ -37,10 +37,18 @@ class PanelMethod(Method):
         if self.is_thin:
             self.groups, self.outputs, self.splits_inputs = 1, self.groups * self.outputs, False
         self.vector_outputs = 1 if form == "dot" else self.lanes
-        self.width = {"dot": isa_constant(cpu, "kDotVectors"), "shuffled": self.lanes}.get(form, self.width)
+        self.width = {"dot": isa_constant(cpu, "kWideVectors"), "shuffled": self.lanes}.get(form, self.width)
+        if form == "broadcast" and self.word_values == 1 and problem.src.dtype not in BYTES:
+            self.width = self._panel_vectors() * self.lanes
         if form == "repeated":
             self.input_unit = self.width // round_up(self.outputs, self.lanes)
             self.width //= self.input_unit
+
+    def _panel_vectors(self) -> int:
+        """A wider tile is shorter, but spares a last panel of one vector, which waits for its loads."""
+        vectors, usual = ceil_div(self.outputs, self.lanes), self.width // self.lanes
+        wide = isa_constant(self.cpu, "kWideVectors") if self.rates.takes_wide_panels else usual
+        return wide if vectors >= wide and (vectors % wide == 0 or vectors % usual == 1) else usual
 
     def panels_format(self, tap_steps: int, sections: int = 1) -> PackedFormat:
         g, problem = self.g, self.problem

@@ -13,20 +13,19 @@ namespace convprim::CP_ISA {
 // panel has only the vectors that it needs, and spare lanes hold zeros.
 template <class T>
 struct Panels {
-  int64_t groups, outputs, vector_outputs = kLanes<T>, shuffle_factor = 1, width = kPanelWidth<T>, steps, taps,
-                           sections, word_values;
+  int64_t groups, outputs, vector_outputs = kLanes<T>, shuffle_factor = 1, width, steps, taps, sections, word_values;
 
   Panels(const Sweep& sweep, const cp_boxed_conf& conf, int64_t taps)
       : groups(is_thin(conf.form) ? 1 : sweep.groups),
         outputs(sweep.groups * sweep.outputs / groups),
+        width(conf.panel_width),
         steps(ceil_div(sweep.inputs, conf.word_values) / conf.sections),
         taps(taps),
         sections(conf.sections),
         word_values(conf.word_values) {
-    if (conf.form == CP_DOT) vector_outputs = 1, width = kDotVectors, steps = ceil_div(sweep.inputs, kLanes<T>);
+    if (conf.form == CP_DOT) vector_outputs = 1, steps = ceil_div(sweep.inputs, kLanes<T>);
     if (conf.form == CP_SHUFFLED || conf.form == CP_REPEATED)
-      shuffle_factor = conf.form == CP_SHUFFLED ? sweep.inputs : kTileVectors, width = kLanes<T>,
-      steps /= shuffle_factor;
+      shuffle_factor = conf.form == CP_SHUFFLED ? sweep.inputs : kTileVectors, steps /= shuffle_factor;
   }
 
   int64_t per_group() const { return ceil_div(outputs, width); }

@@ -103,8 +103,10 @@ void run_shallow(const T* source, const Row* rows, const Row* end, const T* pane
 }
 
 constexpr bool shuffles(cp_form form) { return form == CP_SHUFFLED || form == CP_SHUFFLED_WEIGHTS; }
-constexpr int most_vectors(cp_form form) {
-  return shuffles(form) ? kMostShuffled : form == CP_DOT ? kDotVectors : kTileVectors;
+template <class T, cp_form kForm, int kWordValues>
+constexpr int most_vectors() {
+  const bool may_be_wide = kForm == CP_DOT || (kForm == CP_BROADCAST && !kIsInteger<T> && kWordValues == 1);
+  return shuffles(kForm) ? kMostShuffled : may_be_wide ? kWideVectors : kTileVectors;
 }
 constexpr int rows_for(int vectors) { return lesser(kTileRows, kMostSums / vectors); }
 
@@ -117,7 +119,7 @@ constexpr decltype(Tiles<T>::Functions::shallow) shallow_function() {
   }
 }
 
-template <class T, cp_form kForm, int kWordValues, int kVectors = most_vectors(kForm)>
+template <class T, cp_form kForm, int kWordValues, int kVectors = most_vectors<T, kForm, kWordValues>()>
 const typename Tiles<T>::Functions* functions_for(int vectors) {
   constexpr int kFewer = shuffles(kForm) ? kVectors / 2 : kVectors - 1;
   if constexpr (kFewer > int(shuffles(kForm)) && !repeats(kForm)) {

@@ -49,7 +49,9 @@ class Rates(NamedTuple):
     near_plane_bytes: float = 1536  # of a plane, up to which a depthwise layer transposes at full speed
     near_pixel_bytes: float = 1024  # between pixels that backward-weights reads in place
     few_rows: int = 12  # of its microkernel, that may pass over a panel of y in place
+    takes_wide_panels: bool = True  # where the registers hold their tile
     pointwise_box_l1s: int = 4  # that a box's slab of x and panel of y fill, under a 1 x 1 filter
+    least_pointwise_pixels: int = 256  # of that box, even where all its channels then outgrow half of L2
 
     # What a task does just once, in its own pixels or in columns times taps: a layer in small and in large tasks.
     distant_weights_pixels: float = 24  # where the weights outgrow L2
@@ -91,7 +93,7 @@ class Rates(NamedTuple):
 
 
 BY_ISA = {
-    "generic": Rates(vector_flops_per_cycle=2),
+    "generic": Rates(vector_flops_per_cycle=2, takes_wide_panels=False),
     "avx2": Rates(),
     # Wider vectors outrun the cache sooner, but do enough with each value to hide a distant pixel.
     "avx512": Rates(
@@ -99,6 +101,7 @@ BY_ISA = {
         near_pixel_bytes=float("inf"),
         few_rows=48,
         pointwise_box_l1s=8,
+        least_pointwise_pixels=1024,
         rows_weights_product_cycles=(0.75, 1.1),
     ),
     # Not measured. These are the published figures of Neoverse V2, the core of Graviton4 and Grace: 64 KiB of L1, and
