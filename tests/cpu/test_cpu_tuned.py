@@ -25,6 +25,9 @@ DIRECT = [
         Case(f"{n}-outputs", False, (2, 72, 7, 13), (2 * n, 36, 3, 3), {"groups": 2, "stride": (2, 1), **SAME})
         for n in (7, 8, 15, 27, 32)
     ),
+    # With AVX2, panels of three vectors and narrower ones take turns, and a narrow one may come first.
+    Case("uneven-panels", False, (2, 56, 7, 13), (56, 56, 1, 1)),
+    Case("uneven-panels-of-groups", False, (1, 80, 5, 7), (2080, 2, 1, 1), {"groups": 40}),
     Case("far-taps", False, (1, 8, 150, 160), (16, 8, 3, 3), {"dilation": 70, "padding": (70, 30)}),
     Case("transposed", True, (2, 32, 7, 9), (32, 4, 4, 4), {"stride": 2, "groups": 8, **SAME}),
 ]
@@ -52,6 +55,24 @@ DEPTHWISE = [
     Case("multiplier", False, (2, 12, 5, 11, 9), (36, 1, 2, 3, 3), {"groups": 12, "dilation": (1, 2, 3), **SAME}),
     Case("groups-of-3", False, (2, 33, 70), (55, 3, 5), {"groups": 11, "padding": "causal"}),
 ]
+# With the results in each of their runs, forward and in backward-data.
+ACROSS = {
+    (4, 4): [Case("crowded", False, (2, 256, 5, 11), (256, 1, 3, 3), {"groups": 256, "padding": ((1, 2), (4, -1))})],
+    (2, 8): [
+        Case("halving", False, (2, 128, 7, 21), (128, 1, 3, 3), {"groups": 128, "stride": 2, "padding": (0, 2)}),
+        Case("halving-1d", False, (2, 67, 900), (67, 1, 3), {"groups": 67, "stride": 2, **SAME}),
+    ],
+    (0, 8): [
+        Case(f"{n}-taps", False, (2, 21, 9, 40), (21, 1, 4, n), {"groups": 21, "stride": 2, "padding": (2, n - 4)})
+        for n in (5, 7)
+    ],
+    (8, 8): [
+        Case("wide-3x3", False, (1, 613, 4, 9), (613, 1, 3, 3), {"groups": 613, "padding": (1, 40)}),
+        Case("volume", False, (1, 19, 6, 7, 9), (19, 1, 2, 3, 5), {"groups": 19, "stride": (2, 2, 1), **SAME}),
+        Case("dilated-lines", True, (1, 16, 6, 9), (16, 1, 3, 7), {"groups": 16, "dilation": (3, 1), **SAME}),
+    ],
+}
+DEPTHWISE += [case for cases in ACROSS.values() for case in cases]
 WIDE_MARGIN = Case("margin", False, (2, 2, 8, 8), (2, 1, 3, 3), {"groups": 2, "padding": ((1, 1), (100, 1))})
 ROWS = [
     Case("31x31", False, (2, 1, 41, 150), (1, 1, 31, 31), {"padding": 15, "flip": True}),
@@ -90,14 +111,34 @@ def test_inf_and_nan_stay_in_their_windows(impl_name, case):
 
 
 @pytest.mark.parametrize("pass_", PASSES[:2])
-def test_5x5_and_7x7_filters_walk(pass_):
+def test_5x5_and_7x7_filters_walk_or_go_across(pass_):
     for case in (case for case in DEPTHWISE if case.name in ("5x5", "7x7")):
         conf = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise").conf
-        assert conf.method.kernel == ("walk" if case.name == "5x5" or conf.isa in ("avx512", "neon") else "sliding")
+        assert conf.method.kernel == "walk"
+        assert (conf.method.run_pixels == 0) == (conf.isa in ("avx512", "neon"))
+
+
+@pytest.mark.parametrize(("runs", "case"), [(runs, one) for runs in ACROSS for one in ACROSS[runs]], ids=named)
+def test_runs_across_the_channels(runs, case):
+    for pass_, run_pixels in zip(PASSES, runs, strict=False):
+        desc = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise")
+        assert desc.conf.method.run_pixels == run_pixels * (desc.conf.isa in ("generic", "avx2"))
+    staged = [post.tanh(), post.add("skip")]
+    check_against_reference(case.describe("forward", "float32", "NXC", impl="cpu:depthwise", post_ops=staged))
+
+
+def test_packed_weights_serve_a_layer_whose_panels_have_another_width():
+    weights = random(64, 1, 5, 5)
+    first, second = (
+        convprim.ConvDesc(Spec((1, 9, 9, 64), "float32"), weights, groups=64, layout="NXC", stride=stride)
+        for stride in (1, 2)
+    )
+    src, packed = random(*second.src.shape), convprim.Primitive(first).pack_weights(weights)
+    testing.assert_close(convprim.Primitive(second).execute(src, packed), testing.reference(second, src, weights))
 
 
 @pytest.mark.parametrize(
-    ("channels", "taps", "narrow_kernel"), [(512, (3, 3), "sliding"), (20, (1, 13), "direct"), (64, (13, 1), "direct")]
+    ("channels", "taps", "narrow_kernel"), [(1024, (3, 3), "sliding"), (20, (1, 13), "direct"), (64, (13, 1), "direct")]
 )
 @pytest.mark.parametrize("pass_", PASSES[:2])
 def test_narrow_tiles_copy_a_depthwise_image_only_where_that_pays(channels, taps, narrow_kernel, pass_):

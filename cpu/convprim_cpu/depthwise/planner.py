@@ -1,15 +1,17 @@
-"""Plans `cpu:depthwise` by choosing between the microkernel, walks, sliding runs and flat planes."""
+"""Plans `cpu:depthwise` by choosing between the microkernel, walks, runs across or sliding, and flat planes."""
 
 import math
 
 from convprim_conf.planning import Cpu, require
 from convprim_conf.problem import BYTES, FLOATS, Problem, ceil_div, round_up
+from convprim_conf.runtime import sizes_in
 from convprim_cpu.depthwise.flat import FlatPlanes, has_flat_planes, may_meet_zeros
 from convprim_cpu.isa import LINE_BYTES, isa_constant
 from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import SLICE_BYTES, PanelMethod
 from convprim_cpu.macro.weights import DirectWeights
 from convprim_cpu.micro.tiles import SHORT_RUN
+from convprim_cpu.rates import rates_of
 from convprim_cpu.tasks.cuts import Cut
 from convprim_cpu.tasks.method import Buffers, Method
 
@@ -18,6 +20,8 @@ FEW_TAPS = 9  # that wait on memory, and don't repay a copy
 FEW_CHANNELS_TAPS = 24  # the same where a pixel has under two cache lines
 MAX_SLIDING_DILATION = 4
 WALK_PIXELS = 56
+ACROSS = sizes_in("convprim_cpu/depthwise/across.h")
+LEAST_ACROSS_BYTES = (768, 256)  # of a pixel, from which its runs beat 3 x 3 walks: at a step of 1, and of 2
 ROOMY_TILE_VECTORS = 4  # of an instruction set with 32 registers
 L1_WAYS, L1_WAY_BYTES = 8, 4096  # x86's, which a larger way only makes cautious
 
@@ -38,6 +42,8 @@ def method(problem: Problem, cpu: Cpu) -> Method:
 
 def _with_channels_in_lanes(problem: Problem, cpu: Cpu) -> Method:
     g = problem.geometry
+    if run_pixels := _across_pixels(problem, cpu):
+        return AcrossImage(problem, cpu, run_pixels)
     if _takes_walks(problem, cpu):
         return (WalkWeights if problem.pass_ == "backward_weights" else WalkImage)(problem, cpu)
     if problem.pass_ == "backward_weights":
@@ -48,6 +54,28 @@ def _with_channels_in_lanes(problem: Problem, cpu: Cpu) -> Method:
     return DirectImage(problem, cpu, "lanewise")
 
 
+def _across_pixels(problem: Problem, cpu: Cpu) -> int:
+    """The results in a run of across.h, or 0 where it doesn't take this layer, or another kernel is quicker."""
+    g = problem.geometry
+    pixel_bytes = g.groups * problem.wide.itemsize
+    is_plain = g.x_channels == g.y_channels == g.dilation[2] == 1 and problem.src.dtype in FLOATS
+    fits = g.taps[2] in (3, 5, 7) and g.taps[0] * g.taps[1] <= ACROSS["kMostLines"] and max(g.stride) <= 2
+    is_wanted = rates_of(cpu).goes_across and _is_in_place(problem) and pixel_bytes >= LINE_BYTES
+    if not (is_plain and fits and is_wanted) or problem.pass_ == "backward_weights":
+        return 0
+    sets, is_small = _lines_reached(pixel_bytes) // L1_WAYS, g.taps[2] == 3 and g.tap_count <= FEW_TAPS
+    could_walk = _takes_walks(problem, cpu) and is_small and sets > L1_WAYS
+    if problem.has_phases:
+        return 0 if could_walk else ACROSS["kUsualRun"]
+    if g.stride[2] == 2:
+        return ACROSS["kStridedRun"] if is_small and pixel_bytes >= LEAST_ACROSS_BYTES[1] else 0
+    # Where pixels reach few sets, sliding runs over a copy win, and soonest under a large filter on long rows.
+    least_sets = 2 if is_small else 4 if g.x_size[2] <= 2 * L1_WAYS else 16
+    if sets < least_sets or (could_walk and pixel_bytes < LEAST_ACROSS_BYTES[0]):
+        return 0
+    return ACROSS["kCrowdedRun" if is_small and sets < L1_WAYS else "kUsualRun"]
+
+
 def _repays_a_copy(problem: Problem, cpu: Cpu) -> bool:
     """Whether sliding runs over a padded patch beat the microkernel."""
     g, inputs = problem.geometry, problem.gemm_channels[0]
@@ -56,7 +84,7 @@ def _repays_a_copy(problem: Problem, cpu: Cpu) -> bool:
     pixel_bytes = g.groups * problem.wide.itemsize
     if g.taps[2] == 1 and g.reach[1] >= g.x_size[1]:  # mostly padding, which the microkernel skips
         return False
-    if pixel_bytes % (L1_WAY_BYTES // 2) == 0 and g.x_size[2] > L1_WAYS:  # a tile's pixels would evict one another
+    if pixel_bytes % (L1_WAY_BYTES // 2) == 0 and g.x_size[2] > L1_WAYS // 2:  # a tile's pixels evict one another
         return g.tap_count >= FEW_TAPS
     return g.tap_count > (FEW_CHANNELS_TAPS if pixel_bytes < 2 * LINE_BYTES and problem.rank == 2 else FEW_TAPS)
 
@@ -90,6 +118,8 @@ def _crowds_l1(problem: Problem, cpu: Cpu) -> bool:
     step_bytes = g.groups * problem.wide.itemsize * (1 if problem.has_phases else g.stride[2])
     if problem.pass_ == "backward_weights":  # whose other kernel must copy
         is_in_place &= g.stride[2] == 1 and step_bytes % (L1_WAY_BYTES // (1 + _has_narrow_tiles(cpu))) == 0
+    elif _has_narrow_tiles(cpu) and step_bytes % L1_WAY_BYTES == 0:
+        return is_in_place and g.x_size[2] > L1_WAYS // 2
     return is_in_place and g.x_size[2] > L1_WAYS and _lines_reached(step_bytes) <= 2 * min(g.x_size[2], 2 * L1_WAYS)
 
 
@@ -111,6 +141,20 @@ class Walking(PanelMethod):
 
 class WalkImage(Walking, DirectImage):
     lists_rows = False
+
+
+class AcrossImage(DirectImage):
+    """See across.h."""
+
+    kernel = "walk"
+    takes_strips = lists_rows = False
+
+    def __init__(self, problem: Problem, cpu: Cpu, run_pixels: int) -> None:
+        super().__init__(problem, cpu, "lanewise")
+        self.run_pixels = run_pixels
+
+    def _panel_vectors(self) -> int:
+        return 1
 
 
 class WalkWeights(Walking, DirectWeights):

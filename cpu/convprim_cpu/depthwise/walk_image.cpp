@@ -1,5 +1,6 @@
 // The walks of forward and backward-data.
 // Built with -O2, which leaves the loops as they are written.
+#include "convprim_cpu/depthwise/across.h"
 #include "convprim_cpu/depthwise/walk.h"
 #include "convprim_cpu/epilogue/results.h"
 
@@ -147,7 +148,13 @@ void walk_image(const cp_boxed_conf& conf, const Call& call) {
     }
     const Walks walks(sweep, box, results.pitches(box));
     T* buffer = call.region<T>(conf.staged, worker, conf.threads);
-    for_each_block(channels, conf.staged_panels * kPanelWidth<T>, [&](Range staged) {
+    for_each_block(channels, conf.staged_panels * panels.width, [&](Range staged) {
+      if (conf.run_pixels) {
+        convolve_across<T>(sweep, conf.run_pixels, source, box, results.pitches(box),
+                           {pixels + staged.first - channels.first, weights + staged.first * sweep.tap_count,
+                            staged.count, results.target(box, staged, buffer)});
+        return results.flush(box, staged, buffer);
+      }
       walk_box<T>(conf, walks, source, staged, kernel, [&](Range own) {
         const int64_t first = own.first;
         const auto panel = panels.at(0, first / kPanelWidth<T>);

@@ -192,6 +192,8 @@ class Task {
   }
 
   void multiply(const Column* columns, int64_t count, Ahead ahead, NextTiles next, int64_t panel_steps) const {
+    const Column* widest = columns;  // whose tiles have the fewest rows
+    for (int64_t i = 1; i < count; ++i) widest = columns[i].width > widest->width ? columns + i : widest;
     for (const PixelClass* own = classes_; own < classes_ + class_count_; ++own) {
       Loops loops;
       int64_t width = -1;
@@ -207,7 +209,7 @@ class Task {
       const int64_t vector_products = count * own->loops.steps() * kMostSums;
       for (int64_t left = own->rows - done, taken; left > 0; left -= taken, rows += taken) {
         checkpoint_before(vector_products);
-        taken = columns->tiles.next_rows(left);
+        taken = widest->tiles.next_rows(left);
         const bool looks_ahead = left > NextTiles::kRowsAhead;
         if (looks_ahead) next.aim_at(rows[NextTiles::kRowsAhead]);
         if (target.is_fetched && left > taken) {
@@ -229,7 +231,9 @@ class Task {
   // Takes what it can of the class, and returns how many rows that was.
   int64_t multiply_shallow(const Column* columns, int64_t count, const PixelClass& own) const {
     constexpr int64_t kTurnRows = 4 * kTileRows;
-    const int64_t all = columns->tiles.shallow_rows(own.loops, own.rows);
+    // Panels of several widths share only whole tiles of each.
+    const int64_t spare = kWideVectors > kTileVectors && count > 1 ? own.rows % (2 * kTileRows) : 0;
+    const int64_t all = columns->tiles.shallow_rows(own.loops, own.rows - spare);
     const int64_t pitch = sweep_.axes[2].phases * pass_.results.pitches(box_).at[2] * columns->target.value_bytes();
     const Loop &lines = own.loops.at[2], &steps = own.loops.at[3];
     const int64_t in_pitch = sweep_.axes[2].step * pixels_.pitches.at[2];

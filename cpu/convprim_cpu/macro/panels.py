@@ -37,18 +37,19 @@ class PanelMethod(Method):
         if self.is_thin:
             self.groups, self.outputs, self.splits_inputs = 1, self.groups * self.outputs, False
         self.vector_outputs = 1 if form == "dot" else self.lanes
-        self.width = {"dot": isa_constant(cpu, "kWideVectors"), "shuffled": self.lanes}.get(form, self.width)
-        if form == "broadcast" and self.word_values == 1 and problem.src.dtype not in BYTES:
-            self.width = self._panel_vectors() * self.lanes
+        self.width = self._panel_vectors() * self.vector_outputs
         if form == "repeated":
             self.input_unit = self.width // round_up(self.outputs, self.lanes)
             self.width //= self.input_unit
 
     def _panel_vectors(self) -> int:
-        """A wider tile is shorter, but spares a last panel of one vector, which waits for its loads."""
-        vectors, usual = ceil_div(self.outputs, self.lanes), self.width // self.lanes
-        wide = isa_constant(self.cpu, "kWideVectors") if self.rates.takes_wide_panels else usual
-        return wide if vectors >= wide and (vectors % wide == 0 or vectors % usual == 1) else usual
+        usual, wide = (isa_constant(self.cpu, name) for name in ("kTileVectors", "kWideVectors"))
+        if self.form != "broadcast" or self.word_values > 1 or self.problem.src.dtype in BYTES:
+            return {"dot": wide, "shuffled": 1}.get(self.form, usual)
+        # A wider tile is shorter, but spares a last panel of one vector, which waits for its loads.
+        vectors = ceil_div(self.outputs, self.lanes)
+        suits = vectors >= wide and (vectors % wide == 0 or vectors % usual == 1)
+        return wide if suits and self.rates.takes_wide_panels else usual
 
     def panels_format(self, tap_steps: int, sections: int = 1) -> PackedFormat:
         g, problem = self.g, self.problem
@@ -57,7 +58,7 @@ class PanelMethod(Method):
         fits = size <= problem.wide_weight_bytes + WORKING_BYTES // 2
         require(fits, "padding these narrow groups to whole vectors would take too much memory")
         sum_bytes = (self.word_values == 4) * g.groups * self.outputs * 4
-        name = f"cpu:{problem.kernel_pass} {self.form} {self.cpu.isa} panels of {self.word_values}"
+        name = f"cpu:{problem.kernel_pass} {self.form} {self.cpu.isa} panels of {self.width} x {self.word_values}"
         if sections > 1:
             name += f" in {sections} sections"
         return PackedFormat(name + problem.weights_adjustment, size + sum_bytes, holds_zero_point=self.word_values < 4)

@@ -109,6 +109,7 @@ constexpr int most_vectors() {
   return shuffles(kForm) ? kMostShuffled : may_be_wide ? kWideVectors : kTileVectors;
 }
 constexpr int rows_for(int vectors) { return lesser(kTileRows, kMostSums / vectors); }
+static_assert(2 * kTileRows % rows_for(kWideVectors) == 0, "see multiply_shallow in macro/image.cpp");
 
 template <class T, cp_form kForm, int kWordValues, int kVectors>
 constexpr decltype(Tiles<T>::Functions::shallow) shallow_function() {

@@ -49,6 +49,7 @@ class Rates(NamedTuple):
     near_plane_bytes: float = 1536  # of a plane, up to which a depthwise layer transposes at full speed
     near_pixel_bytes: float = 1024  # between pixels that backward-weights reads in place
     few_rows: int = 12  # of its microkernel, that may pass over a panel of y in place
+    goes_across: bool = True  # whether depthwise runs across the channels beat walks and sliding runs, as planned
     takes_wide_panels: bool = True  # where the registers hold their tile
     pointwise_box_l1s: int = 4  # that a box's slab of x and panel of y fill, under a 1 x 1 filter
     least_pointwise_pixels: int = 256  # of that box, even where all its channels then outgrow half of L2
@@ -100,6 +101,7 @@ BY_ISA = {
         turn_taking_bytes=512 << 10,
         near_pixel_bytes=float("inf"),
         few_rows=48,
+        goes_across=False,
         pointwise_box_l1s=8,
         least_pointwise_pixels=1024,
         rows_weights_product_cycles=(0.75, 1.1),
@@ -108,6 +110,7 @@ BY_ISA = {
     # four products and three loads a cycle. The loops that load for most products take two thirds of AVX2's cycles.
     "neon": Rates(
         l1_bytes=64 << 10,
+        goes_across=False,
         vector_flops_per_cycle=8,
         products_per_cycle=4,
         loads_per_cycle=3,

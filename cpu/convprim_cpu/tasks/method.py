@@ -56,6 +56,7 @@ class Method(ABC):
     tile_unit: str | None = None
     sample_unit = 1  # a box's samples are a multiple of this
     walk_rows = 1  # that one vector of a depthwise walk takes before the next
+    run_pixels = 0  # that go across the channels together, in place of a walk
     sections = 1  # of the inputs, that pass over a box one after the other
     input_unit = 1  # a task's inputs are a multiple of this
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these

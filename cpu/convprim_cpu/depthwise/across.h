@@ -1,0 +1,28 @@
+// Depthwise filters across the channels: a few results of one row take all their vectors in turn, so memory is read in
+// order. Where pixels are far apart, a walk would meet only a few of L1's sets.
+#pragma once
+
+#include "convprim_cpu/epilogue/target.h"
+#include "convprim_cpu/tasks/patch.h"
+
+namespace convprim::CP_ISA {
+
+constexpr int kMostLines = 64;  // of a filter: its taps along d times those along h
+// A run's results. The first two are for three taps along w without phases: at a step of 2, and at a step of 1.
+constexpr int kStridedRun = 2, kCrowdedRun = 4;
+constexpr int kUsualRun = 8;  // for 3, 5 or 7 taps at a step of 1
+
+// Some channels of a box. `pixels` is at offset 0 of the source, and the filter is [vector][tap].
+template <class T>
+struct AcrossChannels {
+  const T *pixels, *filter;
+  int64_t count;
+  Target<T> target;
+};
+
+// The taps along w are adjacent, and no axis has over two phases.
+template <class T>
+void convolve_across(const Sweep& sweep, int run_pixels, const Source& source, const Box& box, const Pitches& out,
+                     const AcrossChannels<T>& channels);
+
+}  // namespace convprim::CP_ISA
