@@ -147,8 +147,8 @@ def _padded_indices(problem: Problem, axis: int, size: int) -> Array:
 
 
 def _finish(problem: Problem, sums: Array, arrays: Sequence[Array | None], quant: Quant) -> Array:
-    def per_channel(values: Any, dtype: Any = None) -> Array:
-        return np.asarray(values, dtype).reshape(np.shape(values) + (1,) * problem.rank)
+    def per_channel(values: Any) -> Array:
+        return np.asarray(values).reshape(np.shape(values) + (1,) * problem.rank)
 
     bias: Any = 0 if problem.bias is None else per_channel(arrays[3])
     if sums.dtype == np.int64:
