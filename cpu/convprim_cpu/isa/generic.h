@@ -7,7 +7,7 @@
 namespace convprim::CP_ISA {
 
 constexpr int kVectorBytes = 16;
-constexpr int kTileVectors = 2, kWideVectors = 3;  // across a tile of the microkernel
+constexpr int kTileVectors = 2, kWideVectors = 3;  // across a tile of the microkernel, and one with fewer rows
 constexpr int kExtraRows = 0;              // a tile keeps its rows in registers if it has so many more than vectors
 constexpr int kLongRun = 6, kRunRows = 2;  // see micro/runs.h
 constexpr int kSquareSide = 3;             // see rows/weights.cpp
