@@ -113,14 +113,15 @@ def _takes_walks(problem: Problem, cpu: Cpu) -> bool:
 
 def _crowds_l1(problem: Problem, cpu: Cpu) -> bool:
     """Whether one vector's walk along a row, read in place, would meet only a few of L1's sets."""
-    g = problem.geometry
-    is_in_place = _is_in_place(problem)
-    step_bytes = g.groups * problem.wide.itemsize * (1 if problem.has_phases else g.stride[2])
+    g, is_narrow = problem.geometry, _has_narrow_tiles(cpu)
+    pixel_bytes = g.groups * problem.wide.itemsize
+    step_bytes = pixel_bytes * (1 if problem.has_phases else g.stride[2])
+    crowds = g.x_size[2] > L1_WAYS and _lines_reached(step_bytes) <= 2 * min(g.x_size[2], 2 * L1_WAYS)
     if problem.pass_ == "backward_weights":  # whose other kernel must copy
-        is_in_place &= g.stride[2] == 1 and step_bytes % (L1_WAY_BYTES // (1 + _has_narrow_tiles(cpu))) == 0
-    elif _has_narrow_tiles(cpu) and step_bytes % L1_WAY_BYTES == 0:
-        return is_in_place and g.x_size[2] > L1_WAYS // 2
-    return is_in_place and g.x_size[2] > L1_WAYS and _lines_reached(step_bytes) <= 2 * min(g.x_size[2], 2 * L1_WAYS)
+        crowds &= (is_narrow or g.stride[2] == 1) and pixel_bytes % (L1_WAY_BYTES // (1 + is_narrow)) == 0
+    else:
+        crowds |= is_narrow and step_bytes % L1_WAY_BYTES == 0 and g.x_size[2] > L1_WAYS // 2
+    return crowds and _is_in_place(problem)
 
 
 def _lines_reached(step_bytes: int) -> int:

@@ -41,7 +41,7 @@ class DirectWeights(PanelMethod):
         else:
             # A box's panel of y and slab of x stay close to L1, but a filter's halo wants a larger box.
             pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
-            l1s = rates.pointwise_box_l1s if g.tap_count == 1 else 2 if skips else 8
+            l1s = rates.pointwise_box_l1s[not self.x_in_place] if g.tap_count == 1 else 2 if skips else 8
             box_bytes = max(rates.l1_bytes * l1s, (g.tap_count > 1) * cpu.l2_bytes // 8)
             box_bytes *= 2 if g.taps[0] > 1 else 1
             self.pixels = max(box_bytes // pixel_bytes, LEAST_BOX_PIXELS) * self.word_values
@@ -50,8 +50,6 @@ class DirectWeights(PanelMethod):
             self.columns = min(
                 self.columns, max(self.width, cpu.l2_bytes // self.itemsize // (g.tap_count * min(self.inputs, 8)))
             )
-            if g.tap_count == 1:
-                self.pixels = min(self.pixels, self._pointwise_pixels() * self.word_values)
             columns, for_groups = rates.weights_task_columns
             self.column_cost = self.input_cost = columns / g.tap_count + for_groups * (g.groups > 1)
 
@@ -63,12 +61,6 @@ class DirectWeights(PanelMethod):
             self.cycles += self.image_copy_cycles() + rates.copy_pixel_cycles * g.x_pixels
         if not self.y_in_place:
             self.cycles += self.out_copy_cycles() + rates.copy_pixel_cycles * g.y_pixels
-
-    def _pointwise_pixels(self) -> int:
-        """A box shares L2 with the next, which is fetched meanwhile. A copy of x wants a larger one to repay it."""
-        channels = min(self.inputs, self.most_inputs) + min(self.outputs, self.columns)
-        least = self.rates.least_pointwise_pixels * (1 if self.x_in_place else 2)
-        return max(least, self.cpu.l2_bytes // 2 // (channels * self.itemsize))
 
     def has_strips(self, box: Box) -> tuple[bool, ...]:
         *outer, across = super().has_strips(box)

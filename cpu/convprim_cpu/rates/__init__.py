@@ -51,8 +51,8 @@ class Rates(NamedTuple):
     few_rows: int = 12  # of its microkernel, that may pass over a panel of y in place
     goes_across: bool = True  # whether depthwise runs across the channels beat walks and sliding runs, as planned
     takes_wide_panels: bool = True  # where the registers hold their tile
-    pointwise_box_l1s: int = 4  # that a box's slab of x and panel of y fill, under a 1 x 1 filter
-    least_pointwise_pixels: int = 256  # of that box, even where all its channels then outgrow half of L2
+    # That a box's slab of x and panel of y fill, under a 1 x 1 filter: where x is read in place, and copied.
+    pointwise_box_l1s: tuple[int, int] = (2, 4)
 
     # What a task does just once, in its own pixels or in columns times taps: a layer in small and in large tasks.
     distant_weights_pixels: float = 24  # where the weights outgrow L2
@@ -102,8 +102,7 @@ BY_ISA = {
         near_pixel_bytes=float("inf"),
         few_rows=48,
         goes_across=False,
-        pointwise_box_l1s=8,
-        least_pointwise_pixels=1024,
+        pointwise_box_l1s=(8, 8),
         rows_weights_product_cycles=(0.75, 1.1),
     ),
     # Not measured. These are the published figures of Neoverse V2, the core of Graviton4 and Grace: 64 KiB of L1, and
