@@ -129,10 +129,9 @@ def test_runs_across_the_channels(runs, case):
 
 def test_packed_weights_serve_a_layer_whose_panels_have_another_width():
     weights = random(64, 1, 5, 5)
-    first, second = (
-        convprim.ConvDesc(Spec((1, 9, 9, 64), "float32"), weights, groups=64, layout="NXC", stride=stride)
-        for stride in (1, 2)
-    )
+    first = convprim.ConvDesc(Spec((1, 9, 9, 64), "float32"), weights, groups=64, layout="NXC", impl="cpu:depthwise")
+    second = first.replace(stride=2)
+    assert (first.conf.method.width != second.conf.method.width) == (first.conf.isa in ("generic", "avx2"))
     src, packed = random(*second.src.shape), convprim.Primitive(first).pack_weights(weights)
     testing.assert_close(convprim.Primitive(second).execute(src, packed), testing.reference(second, src, weights))
 
