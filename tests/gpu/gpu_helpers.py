@@ -8,9 +8,11 @@ from unittest import mock
 import convprim_gpu
 from convprim import Quant, Stencil, post
 from convprim.cli import benchdnn
+from convprim_conf.planning import Gpu
 from convprim_conf.runtime import ffi
 from convprim_gpu import implementations, rates
 from convprim_gpu.fft import cufft
+from convprim_gpu.sm90.schedules import Schedule
 from convprim_gpu.stencil import builder as stencil
 
 BY_NAME = {one.name: one for one in implementations.ALL}
@@ -51,6 +53,13 @@ def loaded_kernels(name, problem, conf, card):
 
 def kernel_file(source):
     return re.search(r'#include "(.+\.cu)"', source)[1]
+
+
+def prefer(monkeypatch, key):
+    def pick(self, choices, usual):
+        return min(choices, key=lambda one: (key(one[0]) if isinstance(one[0], Schedule) else [], usual(one)))
+
+    monkeypatch.setattr(Gpu, "pick", pick)
 
 
 def change_rates(monkeypatch, **changes):

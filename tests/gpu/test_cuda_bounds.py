@@ -31,6 +31,7 @@ FORMS = {
     "tensor-cores-reordered": ("float16", "NCX", {"impl": "cuda:sm90"}),
     "limbs-channels-first": ("float32", "NCX", {"impl": "cuda:sm90"}),
     "sliding": ("bfloat16", "NXC", {"impl": "cuda:sm90"}),
+    "paired": ("bfloat16", "NXC", {"impl": "cuda:sm90"}),
     "limbs": ("float32", "NXC", {"impl": "cuda:sm90"}),
     "patches": ("bfloat16", "NXC", {"impl": "cuda:sm80"}),
     "gathered-limbs": ("float32", "NCX", {"impl": "cuda:sm80"}),
@@ -64,6 +65,9 @@ def test_within_bounds(form, unpooled, monkeypatch):
     dtype, layout, keywords = FORMS[form]
     takes = REPERTOIRES[keywords["impl"]]
     passes = takes.padding_mode_passes if "padding_mode" in keywords else takes.passes
+    if form == "paired":
+        cases, passes = [case for case in CASES if case.name in ("tiles", "planes")], ["backward_weights"]
+        monkeypatch.setattr(cuda_sm90, "TILES", [tile for tile in cuda_sm90.TILES if tile.paired])
     for case in (case for case in cases if not (case.transposed and "padding_mode" in keywords)):
         for pass_ in ["forward"] if "quant" in keywords else passes:
             ops = [post.add("skip"), post.prelu("slope")] if pass_ == "forward" and dtype != "complex64" else []

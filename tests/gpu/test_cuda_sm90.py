@@ -4,17 +4,15 @@ import dataclasses
 
 import numpy as np
 import pytest
-from gpu_helpers import change_rates
+from gpu_helpers import change_rates, prefer
 from helpers import H100, RAGGED, check_after_poisoning, check_against_reference, errors, named, problem
 
 import convprim
 from convprim import Quant, Spec, _registry, _request, post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
-from convprim_conf.planning import Gpu
 from convprim_conf.problem import PASSES
 from convprim_gpu.sm90 import planner as cuda_sm90
-from convprim_gpu.sm90.schedules import Schedule
 
 pytestmark = pytest.mark.gpu("cuda:sm90")
 
@@ -94,13 +92,6 @@ def test_weights_stay_in_the_stages(dtype, layout, channels, columns, monkeypatc
     check_against_reference(desc)
 
 
-def prefer(monkeypatch, key):
-    def pick(self, choices, usual):
-        return min(choices, key=lambda one: (key(one[0]) if isinstance(one[0], Schedule) else [], usual(one)))
-
-    monkeypatch.setattr(Gpu, "pick", pick)
-
-
 @pytest.mark.parametrize(
     ("dtype", "columns"), [("bfloat16", 45), ("float16", 58), ("bfloat16", 230), ("float32", 37), ("int8", 27)]
 )
@@ -171,7 +162,7 @@ def test_planes_leave_in_runs_as_long_as_the_view_allows(slides, size, dtype, cu
 
 
 @pytest.mark.parametrize(
-    "tile", [tile for tile in cuda_sm90.TILES if tile.columns % 64 == 0 and tile.slabs < 3], ids=str
+    "tile", [tile for tile in cuda_sm90.TILES if tile.columns % 64 == 0 and tile.slabs < 3 and not tile.paired], ids=str
 )
 def test_zero_points_on_every_tile(tile, monkeypatch):
     monkeypatch.setattr(cuda_sm90, "TILES", (tile,))
@@ -185,14 +176,19 @@ def test_zero_points_on_every_tile(tile, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "fpmath", "splits_ahead"),
-    [("bfloat16", "strict", False), ("float32", "strict", True), ("float32", "tf32", False)],
+    ("dtype", "fpmath", "splits_ahead", "paired"),
+    [
+        ("bfloat16", "strict", False, False),
+        ("bfloat16", "strict", False, True),
+        ("float32", "strict", True, False),
+        ("float32", "tf32", False, False),
+    ],
 )
-def test_a_split_tail_and_limbs_made_ahead(dtype, fpmath, splits_ahead, monkeypatch):
+def test_a_split_tail_and_limbs_made_ahead(dtype, fpmath, splits_ahead, paired, monkeypatch):
     """On a small card, and with a splitter so slow that small problems take these ways."""
     plan, card = cuda_sm90.plan, dataclasses.replace(H100, multiprocessors=8)
     change_rates(monkeypatch, sm90_splitting_b_slowdown=1e3)
-    monkeypatch.setattr(cuda_sm90, "TILES", (cuda_sm90.Tile(2, 1, 128),))
+    monkeypatch.setattr(cuda_sm90, "TILES", (cuda_sm90.Tile(2, 1, 128, paired=paired),))
     monkeypatch.setattr(cuda_sm90, "LIMB_TILES", (cuda_sm90.Tile(2, 1, 128),))
     sm90 = next(one for one in _registry.IMPLEMENTATIONS if one.name == "cuda:sm90")
     small = sm90._replace(plan=lambda problem, gpu, limit: plan(problem, card, limit))

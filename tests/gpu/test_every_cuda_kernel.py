@@ -23,7 +23,12 @@ MACRO_OF_AN_ENTRY = r"#define (\w+) .*__global__"
 # These variants win only on layers too large for a quick reference, so they need a nudge.
 LIMBS_AHEAD = Sample("limbs-ahead", "mb9ic120ih19oc128kh3ph1", "float32", lambda conf: conf.operands.splits_ahead)
 SLIDING = Sample("sliding", "mb2ic64ih13oc64kh3ph1", "float16", lambda conf: conf.slide)
-VARIANTS = [*SAMPLES, ("cuda:sm90", LIMBS_AHEAD, "backward_weights"), *(("cuda:sm90", SLIDING, p) for p in PASSES)]
+PAIRED = Sample("paired", "mb9ic200ih19oc232kh1", "bfloat16", lambda conf: conf.schedule.tile.paired)
+VARIANTS = [
+    *SAMPLES,
+    *(("cuda:sm90", sample, "backward_weights") for sample in (LIMBS_AHEAD, PAIRED)),
+    *(("cuda:sm90", SLIDING, pass_) for pass_ in PASSES),
+]
 
 
 def nudge(sample, monkeypatch):
@@ -31,6 +36,8 @@ def nudge(sample, monkeypatch):
         change_rates(monkeypatch, sm90_splitting_b_slowdown=1e4)
     if sample is SLIDING:
         monkeypatch.setattr(cuda_sm90, "TILES", [tile for tile in cuda_sm90.TILES if tile.slides])
+    if sample is PAIRED:
+        monkeypatch.setattr(cuda_sm90, "TILES", [tile for tile in cuda_sm90.TILES if tile.paired])
 
 
 @pytest.mark.parametrize(

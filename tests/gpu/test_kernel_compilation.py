@@ -87,6 +87,7 @@ def test_sm90_tiles(index, monkeypatch):
     tile = cuda_sm90.TILES[index]
     monkeypatch.setattr(cuda_sm90, "TILES", (tile,))
     text = ("ic64iw9oc64kw3", "ic64ih90oc64kh3sh2", "ic64id9oc64kd3")[2 if tile.slides else index % 3]
+    text = text.replace("oc64", "oc72") if tile.paired else text  # which is only for lines that straddle
     for pass_ in PASSES:
         keywords = {
             "layout": "NCX" if index % 4 == 1 else "NXC",

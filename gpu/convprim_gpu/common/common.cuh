@@ -16,6 +16,12 @@ struct PerAxis {
   int at[3];
 };
 
+// An argument that is known at compile time.
+template <int kValue>
+struct Index {
+  static constexpr int kAt = kValue;
+};
+
 struct float16 {
   unsigned short bits;
 

@@ -5,11 +5,6 @@
 
 using Filters = float[Down::kTapCount][Across::kTapCount][kVector];
 
-template <int kValue>
-struct Index {
-  static constexpr int kAt = kValue;
-};
-
 // Unlike an unrolled loop, this lets `if constexpr` spare the compiler the cases that don't occur.
 // It halves the range, since the compiler's recursion has a limit.
 template <int kCount, int kFirst = 0, class Body>

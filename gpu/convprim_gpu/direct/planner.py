@@ -22,7 +22,7 @@ MAX_THREADS = 2**37
 MAX_REGISTERS = 136  # for values; addresses need the rest
 RUNS = (2, 4, 7, 8, 14, 16, 28)
 VECTORS = (1, 2, 4)
-THREADS_PER_MULTIPROCESSOR = 1024  # that backward-weights starts
+WEIGHTS_THREADS = (256, 512, 1024)  # that backward-weights may start, for each multiprocessor
 
 
 class Block(NamedTuple):
@@ -32,6 +32,11 @@ class Block(NamedTuple):
     in_vector: int
     out_vector: int
     lanewise: bool
+
+
+class Grid(NamedTuple):
+    threads: int
+    parts: int  # of the sums of backward-weights
 
 
 @dataclass(frozen=True)
@@ -99,9 +104,39 @@ class _Walk:
         """How many lines of taps and input blocks a run meets."""
         return self.g.tap_count // self.taps * (1 if block.lanewise else self.inputs // block.in_vector)
 
-    def seconds(self, block: Block, gpu: Gpu) -> float:
-        issue_rate = rates_of(gpu).direct_instructions_per_cycle
+    def near_blocks(self, block: Block) -> int:
+        """Enough to fill cache lines, and few enough that a thread block spans several pixels."""
+        if not self.problem.channels_last:
+            return 1
+        out_blocks = self.out_blocks(block)
+        near = max(count for count in range(1, 64 // block.out_vector + 1) if out_blocks % count == 0)
+        return near if near * block.out_vector >= 16 else out_blocks
+
+    def grids(self, block: Block, gpu: Gpu, room: int) -> set[Grid]:
+        runs, out_blocks = self.g.batch * math.prod(self.runs(block)), self.out_blocks(block)
+        if not self.for_weights:
+            return {Grid(runs * out_blocks, 0)}
+        lanes = 32 if self.near_blocks(block) == 1 else 1
+        part_threads = out_blocks * self.lines(block) * lanes
+        most = min(runs // lanes, room // self.problem.wide_weight_bytes)
+        parts = (splits_to_fill(threads, part_threads, most, gpu, overfills=True) for threads in WEIGHTS_THREADS)
+        return {Grid(count * part_threads, count) for count in parts}
+
+    def seconds(self, block: Block, grid: Grid, gpu: Gpu) -> float:
+        rates = rates_of(gpu)
         run_count = self.g.batch * math.prod(self.runs(block)) * self.out_blocks(block)
+        busy = min(1.0, max(grid.threads, 1) / (gpu.multiprocessors * rates.direct_busy_threads))
+        cycles = max(self.issuing_cycles(block, gpu) / busy, self.storing_cycles(block, gpu))
+        # A thread waits for the loads of one line after another.
+        waiting = run_count * self.lines(block) / max(grid.threads, 1) * rates.direct_line_cycles
+        computing = math.hypot(run_count * cycles / gpu.multiprocessors, waiting) / gpu.clock_hz
+        partial_bytes = grid.parts * self.problem.wide_weight_bytes
+        reducing = rates.direct_partial_sum_passes * partial_bytes / gpu.bytes_per_second
+        return _seconds(self.problem, gpu, computing) + reducing + grid.parts * rates.direct_part_seconds
+
+    def issuing_cycles(self, block: Block, gpu: Gpu) -> float:
+        """Of one run, on a busy multiprocessor."""
+        issue_rate = rates_of(gpu).direct_instructions_per_cycle
         widening = self.problem.src.dtype.itemsize == 2
         products = block.run * self.taps * self.pairs(block) * rates_of(gpu).product_slots(self.problem)
         # With few blocks of outputs, the lanes take separate pixels, and a load takes a cycle for each cache line.
@@ -119,10 +154,7 @@ class _Walk:
         # Threads that hold more leave fewer warps to hide each load.
         free, doubling = rates_of(gpu).direct_free_registers
         crowding = 1 + max(0, self.registers(block) - free) / doubling
-        threads = run_count * (lines if self.for_weights else 1)
-        busy = min(1.0, max(threads, 1) / (gpu.multiprocessors * rates_of(gpu).direct_busy_threads))
-        cycles = max(instructions * crowding / (issue_rate * busy), self.storing_cycles(block, gpu))
-        return run_count * cycles / (gpu.multiprocessors * gpu.clock_hz)
+        return instructions * crowding / issue_rate
 
     def storing_cycles(self, block: Block, gpu: Gpu) -> float:
         """Of one run. Where runs follow the memory, neighbouring lanes store a run apart."""
@@ -142,41 +174,31 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvCudaDirectConf:
         require(is_nearby, "repeats pixels only where the padding is shorter than the image")
     require(min(problem.gemm_channels) <= FEW_CHANNELS, f"is for groups with up to {FEW_CHANNELS} channels on a side")
     require(has_narrow_coordinates(g) and g.weight_count <= MAX_WEIGHTS, "indexes with 32 bits")
-    choices = [(walk.seconds(block, gpu), block) for block in walk.blocks()]
-    require(bool(choices) and max(g.stride) <= 16, "the filter's window, or its stride, is too long for the registers")
-    seconds, block = gpu.pick(choices)
+    bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, working_room(limit))
+    room = working_room(limit) - bias_bytes
+    ways = [(block, grid) for block in walk.blocks() for grid in walk.grids(block, gpu, room)]
+    require(bool(ways) and max(g.stride) <= 16, "the filter's window, or its stride, is too long for the registers")
+    seconds, block, grid = gpu.pick([(walk.seconds(*way, gpu), *way) for way in ways])
+    require(grid.threads <= MAX_THREADS, "needs more thread blocks than CUDA can launch")
 
-    out_blocks, runs = walk.out_blocks(block), walk.runs(block)
-    near_blocks = _near_blocks(out_blocks, block) if problem.channels_last else 1
-    threads = g.batch * math.prod(runs) * out_blocks
-    require(threads <= MAX_THREADS, "needs more thread blocks than CUDA can launch")
-    parts, bias_parts = None, None
     packed_format, packed_strides = by_taps(problem, "XOGI" if walk.backward else "XIO")
     if walk.for_weights:
-        room = working_room(limit)
-        bias_parts, bias_bytes = plan_bias_gradient(problem, gpu, room)
-        part_bytes, lanes = problem.wide_weight_bytes, 32 if near_blocks == 1 else 1
-        part_threads = out_blocks * walk.lines(block) * lanes
-        most = min(threads // out_blocks // lanes, (room - bias_bytes) // part_bytes)
-        parts = splits_to_fill(THREADS_PER_MULTIPROCESSOR, part_threads, most, gpu, overfills=True)
-        threads = parts * part_threads
-        scratch = book({"partials": parts * part_bytes, "bias_sums": bias_bytes})
+        scratch = book({"partials": grid.parts * problem.wide_weight_bytes, "bias_sums": bias_bytes})
     else:
         scratch = book({}, unpacked={"weights": packed_format.nbytes})
-
     return ConvCudaDirectConf(
-        seconds=_seconds(problem, gpu, seconds),
+        seconds=seconds,
         scratch=scratch,
         packed_format=None if walk.for_weights else packed_format,
         block=block,
         run_axis=walk.axis,
-        runs=runs,
+        runs=walk.runs(block),
         run_shift=walk.shift,
-        near_blocks=near_blocks,
-        blocks=ceil_div(threads, THREADS),
+        near_blocks=walk.near_blocks(block),
+        blocks=ceil_div(grid.threads, THREADS),
         threads=THREADS,
-        all_threads=threads,
-        parts=parts,
+        all_threads=grid.threads,
+        parts=grid.parts or None,
         packed_strides=packed_strides,
         bias_parts=bias_parts,
     )
@@ -197,12 +219,5 @@ def _seconds(problem: Problem, gpu: Gpu, computing: float) -> float:
     computing *= 1 if g.padding_mode == "zeros" else rates.direct_padding_mode_slowdown
     computing = max(computing, problem.least_flops / 2 / (rates.lanes(problem) * gpu.multiprocessors * gpu.clock_hz))
     moving = problem.image_bytes / gpu.bytes_per_second * rates.direct_memory_slowdown
-    moving *= rates.direct_narrow_load_slowdown if for_weights and problem.src.dtype.itemsize == 2 else 1
     # It needs a second launch, to pack the weights or to reduce, and leased scratch for either.
     return rates.direct_start_launches[for_weights] * rates.launch_seconds + math.hypot(computing, moving)
-
-
-def _near_blocks(out_blocks: int, block: Block) -> int:
-    """Enough to fill cache lines, and few enough that a thread block spans several pixels."""
-    near = max(count for count in range(1, 64 // block.out_vector + 1) if out_blocks % count == 0)
-    return near if near * block.out_vector >= 16 else out_blocks

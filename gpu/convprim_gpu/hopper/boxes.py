@@ -102,7 +102,7 @@ class Boxes:
         self.part_bytes = part_bytes(g) * self.for_weights
         self.most_splits = (room - self.bias_bytes) // self.part_bytes if self.for_weights else limits.MAX_BLOCKS
         require(self.most_splits > 0 or limit is not None, limits.TOO_MANY_PARTS)
-        self._moving = problem.image_bytes / gpu.bytes_per_second * self.rates.boxes_memory_slowdown
+        self._moving = problem.image_bytes / gpu.bytes_per_second * self.rates.boxes_memory_slowdowns[self.for_weights]
 
     def _window(self, axis: int) -> Window:
         g = self.g
@@ -148,16 +148,28 @@ class Boxes:
         most = min(layout.cut.boxes, self.most_splits)
         return splits_to_fill(layout.resident, self.slices(layout) * self.depth_taps, most, self.gpu)
 
+    def _issuing_cycles(self, layout: Layout) -> float:
+        """TMA takes its time over each line of a box, and longer over one that starts in mid-sector."""
+        cycles = 0.0
+        for load in filter(None, (layout.image_load, layout.y_load)):
+            lines = layout.cut.box[0] * math.prod(load.extents) * load.strips
+            is_split = (load.slice_channels * self.itemsize) % limits.SECTOR_BYTES > 0
+            cycles += lines * self.rates.boxes_line_cycles[is_split]
+        return cycles
+
     def seconds(self, layout: Layout, busy_cycles: float, own_cycles: float) -> float:
         """For each box, a multiprocessor is busy for `busy_cycles`, and a team that has it alone for `own_cycles`."""
         splits, rates = self.splits(layout), self.rates
         blocks = waves_of(splits * self.slices(layout) * self.depth_taps, self.gpu)
-        boxes, loading = ceil_div(layout.cut.boxes, splits), layout.stage_bytes / rates.boxes_load_bytes_per_cycle
+        boxes = ceil_div(layout.cut.boxes, splits)
+        loading = max(layout.stage_bytes / rates.boxes_load_bytes_per_cycle, self._issuing_cycles(layout))
         turns = ceil_div(blocks, layout.resident) * ceil_div(boxes, layout.teams)
         waiting = turns * max(own_cycles, (own_cycles + loading + rates.boxes_load_cycles) / layout.stages)
         slice_bytes = layout.image_load.slice_channels * self.itemsize
         shares_lines = slice_bytes < self._pixel_bytes and (slice_bytes | self._pixel_bytes) % limits.CACHE_LINE_BYTES
-        moving = self._moving * self.gpu.clock_hz * (rates.boxes_shared_line_slowdown if shares_lines else 1)
+        # The more blocks a multiprocessor holds, the further those that share a line drift apart.
+        drifting = rates.boxes_shared_line_share[0] + layout.resident * rates.boxes_shared_line_share[1]
+        moving = self._moving * self.gpu.clock_hz * (1 + drifting * bool(shares_lines))
         cycles = (blocks * boxes * busy_cycles, blocks * boxes * loading, waiting, moving)
         overlapped = math.sqrt(math.sqrt(sum(own**4 for own in cycles)))
         reducing = self.for_weights * reducing_seconds(splits * self.part_bytes, self.gpu)

@@ -60,12 +60,19 @@ __device__ inline void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Where kMulticasts, a load goes to the same places in both blocks of a cluster of two.
+constexpr unsigned short kBothBlocks = 0b11;
+
+template <bool kMulticasts = false>
 __device__ inline void load(u32 tile, const TensorMap& map, Barrier done, int inner, int middle, int outer) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
-      :
-      : "r"(tile), "l"(&map), "r"(done.address), "r"(inner), "r"(middle), "r"(outer)
-      : "memory");
+#define LOAD(form, blocks)                                                                         \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" form  \
+               " [%0], [%1, {%3, %4, %5}], [%2]" blocks ";" ::"r"(tile),                           \
+               "l"(&map), "r"(done.address), "r"(inner), "r"(middle), "r"(outer), "h"(kBothBlocks) \
+               : "memory")
+  if constexpr (kMulticasts) LOAD(".multicast::cluster", ", %6");
+  if constexpr (!kMulticasts) LOAD("", "");
+#undef LOAD
 }
 
 __device__ inline void load_box(u32 box, const TensorMap& map, Barrier done, int channel, const Position<int>& corner) {
@@ -86,20 +93,25 @@ __device__ inline void load_bytes(u32 target, const void* source, int bytes, Bar
 }
 
 // Loads one tap of consecutive pixels. `corner` is the first pixel's window and `tap` the offset in it, as (d, h, w).
-template <int kSpatialAxes>
+template <int kSpatialAxes, bool kMulticasts = false>
 __device__ inline void load_im2col(u32 tile, const TensorMap& map, Barrier done, int channel, int sample,
                                    const int (&corner)[3], const unsigned short (&tap)[3]) {
-#define LOAD_IM2COL(rank, coordinates, offsets)                                                            \
-  asm volatile("cp.async.bulk.tensor." rank                                                                \
-               ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes "                              \
-               "[%0], [%1, {%3, " coordinates ", %7}], [%2], {" offsets "};" ::"r"(tile),                  \
-               "l"(&map), "r"(done.address), "r"(channel), "r"(corner[2]), "r"(corner[1]), "r"(corner[0]), \
-               "r"(sample), "h"(tap[2]), "h"(tap[1]), "h"(tap[0])                                          \
+#define LOAD(rank, coordinates, offsets, form, blocks)                                                         \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" form \
+               " [%0], [%1, {%3, " coordinates ", %7}], [%2], {" offsets "}" blocks ";" ::"r"(tile),           \
+               "l"(&map), "r"(done.address), "r"(channel), "r"(corner[2]), "r"(corner[1]), "r"(corner[0]),     \
+               "r"(sample), "h"(tap[2]), "h"(tap[1]), "h"(tap[0]), "h"(kBothBlocks)                            \
                : "memory")
+#define LOAD_IM2COL(...)                               \
+  if constexpr (kMulticasts)                           \
+    LOAD(__VA_ARGS__, ".multicast::cluster", ", %11"); \
+  else                                                 \
+    LOAD(__VA_ARGS__, "", "")
   if constexpr (kSpatialAxes == 1) LOAD_IM2COL("3d", "%4", "%8");
   if constexpr (kSpatialAxes == 2) LOAD_IM2COL("4d", "%4, %5", "%8, %9");
   if constexpr (kSpatialAxes == 3) LOAD_IM2COL("5d", "%4, %5, %6", "%8, %9, %10");
 #undef LOAD_IM2COL
+#undef LOAD
 }
 
 __device__ inline void store(const TensorMap& map, u32 tile, int inner, int middle, int outer) {
@@ -137,6 +149,10 @@ __device__ inline u32 address_in(int block, u32 own) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(own), "r"(block));
   return address;
+}
+
+__device__ inline void arrive_in(int block, Barrier own) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(block, own.address)) : "memory");
 }
 
 // The bytes complete on a barrier of the same block.

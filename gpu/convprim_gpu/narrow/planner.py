@@ -28,15 +28,12 @@ class Bundles(NamedTuple):
     groups: int
     inputs: int
     outputs: int
+    columns: int  # the outputs, padded
     in_slice: int
 
     @property
     def steps(self) -> int:
         return ceil_div(self.inputs, STEP_CHANNELS)
-
-    @property
-    def columns(self) -> int:
-        return round_up(self.outputs, 8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +64,11 @@ def _bundles(problem: Problem) -> Bundles:
     widest = count * max(inputs, outputs)
     require(widest <= SLICE_CHANNELS, f"is for groups that fit, in whole eights of channels, into {SLICE_CHANNELS}")
     most = SLICE_CHANNELS // round_up(widest, STEP_CHANNELS) if count * inputs % STEP_CHANNELS == 0 else 1
-    return Bundles(count, count * inputs, count * outputs, even_block(ceil_div(groups, count), most))
+    outputs *= count
+    # A thread holds a quarter of the columns, so an odd number of eights would have it store only pairs.
+    stores_quads = problem.pass_ != "backward_weights" and outputs > 8 and outputs % 4 == 0
+    columns = round_up(outputs, 16 if stores_quads else 8)
+    return Bundles(count, count * inputs, outputs, columns, even_block(ceil_div(groups, count), most))
 
 
 class ImageBoxes(Boxes):
@@ -106,6 +107,8 @@ class ImageBoxes(Boxes):
         if self.g.groups * self.problem.gemm_channels[1] * self.problem.result.dtype.itemsize % QUICK_STORE_BYTES:
             stores = self.phases * math.prod(JOB) * self.bundles.in_slice * self.bundles.outputs / self.out_vector
             finishing += stores * self.rates.narrow_store_cycles
+        # The phases along w write every other pixel, and so each cache line several times.
+        finishing += self.phases * (self.g.stride[2] > 1 and self.phases > 1) * self.rates.narrow_phase_cycles
         filling = layout.stage_bytes / self.rates.shared_bytes_per_cycle
         busy = layout.cut.jobs * math.hypot(self.job_cycles, finishing) + filling + self.rates.narrow_box_cycles
         return self.seconds(layout, busy, layout.cut.jobs * (self.job_cycles + 4 * finishing))

@@ -14,7 +14,7 @@ from convprim_gpu.rates import factors
 
 
 class Rates(NamedTuple):
-    """The defaults are Hopper's. They were fitted together, on the benchmark sets; another card states its changes."""
+    """The defaults were fitted on an H100 and an H200, with the benchmark sets, `models/tuning` and made-up layers."""
 
     launch_seconds: float = 3e-6  # one more empty kernel in a call
     transfer_seconds: float = 40e-6  # a tiny array's copy to or from pageable memory
@@ -27,19 +27,19 @@ class Rates(NamedTuple):
     scattered_store_cycles: float = 2.2  # a kernel whose stores each reach a sector of their own, for each
     partial_sum_passes: float = 2  # the time that a further split adds, over one pass of its bytes through memory
 
-    # Those of cuda:sm90 were fitted on an H200 and an H100, with the tuning part of the `models` set.
     sm90_start_seconds: float = 4.5e-6  # a layer of one tile
     sm90_flops_per_cycle: float = 4050  # a deep 16-bit layer on the largest tile less its loads, by the highest clock
-    sm90_sliding_sums_slowdown: float = 1.15  # its backward-weights where the taps slide
-    sm90_l2_bytes_per_cycle: float = 55  # a deep layer on the smallest tile, which waits for its loads
-    sm90_straddling_share: float = 0.8  # what it adds, of their bytes, for lines that lie across two cache lines
-    sm90_half_line_slowdown: float = 1.4  # its loads where lines have 64 bytes
+    sm90_sliding_sums_slowdown: float = 1.05  # its backward-weights where the taps slide
+    sm90_pair_slowdown: float = 1.1  # its backward-weights where two blocks wait for each other's loads
+    sm90_l2_bytes_per_cycle: float = 58  # a deep layer on the smallest tile, which waits for its loads
+    sm90_straddling_share: float = 0.75  # what it adds, of their bytes, for lines that lie across two cache lines
+    sm90_half_line_slowdown: float = 1.5  # its loads where lines have 64 bytes
     sm90_cluster_load_slowdown: float = 1.45  # its loads in a cluster, whose neighbours share none
     sm90_cluster_memory_slowdown: float = 1.6  # a cluster's layer that waits for memory, over the time to move it
     sm90_image_bytes_per_cycle: float = 32  # a layer with one tile of columns, whose blocks share no loads
     sm90_line_cycles: float = 2.4  # a layer with few channels, for each line that TMA loads
-    sm90_short_line_cycles: tuple[float, float] = (3.0, 7.4)  # what it adds to pad one with zeros: pixels, and weights
-    sm90_half_sector_cycles: float = 4.5  # what it adds where the pixels' pitch is an odd multiple of 16 bytes
+    sm90_short_line_cycles: tuple[float, float] = (2.5, 6.5)  # what it adds to pad one with zeros: pixels, and weights
+    sm90_half_sector_cycles: float = 3  # what it adds where the pixels' pitch is an odd multiple of 16 bytes
     # A shallow 1 x 1 layer whose images threads load, by the bytes of each copy.
     sm90_copied_bytes_per_cycle: dict[int, float] = {4: 15.5, 8: 28, 16: 38}  # noqa: RUF012
     # What a deep layer's loads add to its products, as a share of their own time: by TMA, and by threads.
@@ -47,13 +47,14 @@ class Rates(NamedTuple):
     sm90_tile_cycles: float = 450  # a shallow layer, for each tile, less its stores
     # The same for each sum, by the way that it is stored.
     sm90_store_cycles: dict[str, float] = {  # noqa: RUF012
-        "by_tma": 0.066, "by_lines": 0.077, "by_runs": 0.11, "by_planes": 0.11, "by_element": 0.48,
+        "by_tma": 0.07, "by_lines": 0.08, "by_runs": 0.105, "by_planes": 0.11, "by_element": 0.48,
     }  # fmt: skip
     sm90_plane_run_cycles: float = 0.15  # what `by_planes` adds for each run of adjacent pixels
     sm90_filter_store_cycles: dict[str, float] = {"by_lines": 0.12, "by_element": 0.24}  # noqa: RUF012
+    sm90_sliding_store_slowdown: float = 2  # those of backward-weights where the taps slide
     # A result whose pixels start at multiples of only so many bytes.
-    sm90_unaligned_store_slowdowns: dict[int, float] = {16: 2.5, 32: 1.5, 64: 1.3}  # noqa: RUF012
-    sm90_half_store_slowdown: float = 1.2  # a 16-bit one that leaves in half lines
+    sm90_unaligned_store_slowdowns: dict[int, float] = {16: 1.7, 32: 1.2, 64: 1.15}  # noqa: RUF012
+    sm90_half_store_slowdown: float = 1.25  # a 16-bit one that leaves in half lines
     sm90_gathering_cycles: tuple[float, float] = (1700, 0.21)  # a tile that a cluster shares: once, and for each sum
     sm90_quantising_cycles: float = 0.5  # what an 8-bit result adds for each sum, times the warpgroups
     sm90_splitting_cycles: float = 2.4  # a deep float32 layer less its products, for each row of each step
@@ -77,28 +78,34 @@ class Rates(NamedTuple):
     sm80_one_line_slowdown: float = 1.7  # a channels-first signal, where a thread sets up a column for each value
     sm80_short_run_bytes: float = 32  # that layer read in runs below a cache line: how much longer each seems
 
-    boxes_start_seconds: float = 4.3e-6  # a layer of one box, on `cuda:depthwise` or `cuda:narrow`
-    boxes_memory_slowdown: float = 1.12  # a large 3 x 3 depthwise layer, over the time to move its bytes
-    boxes_shared_line_slowdown: float = 1.3  # that layer where two slices share a cache line
-    boxes_load_bytes_per_cycle: float = 32  # that layer where L2 holds it
-    boxes_load_cycles: float = 1500  # one team alone with one stage, for each box, less its work
-    depthwise_own_instruction_cycles: float = 2.5  # one block alone, for each instruction of one warp
-    narrow_wgmma_cycles: tuple[float, float] = (19, 0.38)  # a large filter at two widths: each `wgmma`, and each column
-    narrow_finishing_cycles: tuple[float, float] = (120, 2)  # a 1 x 1 filter likewise: each job, and each column
+    boxes_start_seconds: float = 4.4e-6  # a layer of one box, on `cuda:depthwise` or `cuda:narrow`
+    # A large 3 x 3 depthwise layer, over the time to move its bytes: forward, and backward-weights.
+    boxes_memory_slowdowns: tuple[float, float] = (1.17, 1.13)
+    # What it adds where two slices share a cache line: once, and for each resident block.
+    boxes_shared_line_share: tuple[float, float] = (0.045, 0.045)
+    boxes_line_cycles: tuple[float, float] = (2.4, 4.4)  # a layer of 16 channels, and one of 8, for each pixel
+    boxes_load_bytes_per_cycle: float = 38  # that layer where L2 holds it
+    boxes_load_cycles: float = 1400  # one team alone with one stage, for each box, less its work
+    depthwise_own_instruction_cycles: float = 2.25  # one block alone, for each instruction of one warp
+    narrow_wgmma_cycles: tuple[float, float] = (20, 0.38)  # a large filter at two widths: each `wgmma`, and each column
+    narrow_finishing_cycles: tuple[float, float] = (200, 2)  # a 1 x 1 filter likewise: each job, and each column
     narrow_store_cycles: float = 0.8  # that layer with odd channels, for each of its short stores
-    narrow_box_cycles: float = 300  # the same layer in smaller boxes, for each box
+    narrow_phase_cycles: float = 50  # a 2 x 2 filter's backward-data at a stride of 2, for each phase of each job
+    narrow_box_cycles: float = 290  # the same layer in smaller boxes, for each box
 
     direct_instructions_per_cycle: float = 85  # a large filter's, over all threads, of 128 at best
     # That filter in each pass, against the count of its instructions.
-    direct_slowdowns: dict[str, float] = {"forward": 0.75, "backward_data": 0.9, "backward_weights": 1.1}  # noqa: RUF012
-    direct_channels_slowdown: float = 1.25  # the same with several channels in a group
+    direct_slowdowns: dict[str, float] = {"forward": 0.9, "backward_data": 0.93, "backward_weights": 1.1}  # noqa: RUF012
+    direct_channels_slowdown: float = 1.15  # the same with several channels in a group
     direct_one_filter_slowdown: float = 0.82  # the same with one filter, whose weights a warp shares
     direct_padding_mode_slowdown: float = 1.4  # the same under "reflect"
     direct_memory_slowdown: float = 1.22  # a large image's 3 x 3 filter, over the time to move its bytes
-    direct_narrow_load_slowdown: float = 1.15  # that one's backward-weights in 16 bits
     direct_free_registers: tuple[float, float] = (64, 256)  # blocks of rising size: where time grows, and per doubling
-    direct_busy_threads: float = 512  # a shrinking image: a multiprocessor's threads when the time stops falling
-    direct_start_launches: tuple[float, float] = (1.8, 2.6)  # a tiny layer, forward and backward-weights, in launches
+    direct_busy_threads: float = 290  # a shrinking image: a multiprocessor's threads when the time stops falling
+    direct_line_cycles: float = 1000  # a few pixels of many channels, for each line of taps that a thread loads
+    direct_partial_sum_passes: float = 2.5  # as `partial_sum_passes`
+    direct_part_seconds: float = 2.5e-9  # a tiny filter's backward-weights, for each part of its sums
+    direct_start_launches: tuple[float, float] = (1.6, 2.25)  # a tiny layer, forward and backward-weights, in launches
 
     filter_instructions_per_cycle: float = 100  # a large filter's, over all threads, of 128 at best
     filter_memory_slowdown: float = 1.15  # a large image's 3 x 3 filter, over the time to move its bytes

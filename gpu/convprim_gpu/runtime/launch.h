@@ -56,10 +56,10 @@ const Conf& conf_of(const cp_cuda_plan& plan) {
   return *static_cast<const Conf*>(plan.own);
 }
 
-// Strides are in bytes, and nothing need be aligned.
+// Strides are in bytes, and nothing need be aligned. What `padded_shape` adds to the target gets zeros.
 void copy_strided(const cp_reorder_kernels& kernels, int rank, const int64_t* shape, int64_t element_bytes,
                   const void* source, const int64_t* source_strides, void* target, const int64_t* target_strides,
-                  cp_stream stream);
+                  cp_stream stream, const int64_t* padded_shape = nullptr);
 Tensor as_packed(const cp_cuda_plan& plan, void* weights);
 Tensor pack_weights(const cp_cuda_plan& plan, const Tensor& weights, void* packed, cp_stream stream);
 

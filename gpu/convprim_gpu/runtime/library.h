@@ -28,7 +28,7 @@ typedef struct {
   const cp_launcher* launcher;
   const void* own;               // a struct of the implementation's params.h
   void *sums, *reduce, *derive;  // kernels
-  int64_t blocks, threads, shared_bytes, packed_strides[6], derived_offset;
+  int64_t blocks, threads, shared_bytes, packed_strides[6], packed_zeros, derived_offset;
   cp_region x, y, weights, derived, partials;
   cp_bias_conf bias;
   int may_start_early;  // see Grid in launch.h

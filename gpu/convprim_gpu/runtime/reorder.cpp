@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kMaxBlocks = 1 << 20;
 
 struct CopyAxis {
-  int64_t size, from, to;
+  int64_t size, from, to, source_size;
 };
 
 // Puts the target's fastest axis first and joins those that nest on both sides. Returns how many are left.
@@ -25,7 +25,9 @@ int simplify(CopyAxis* axes, int count) {
   int kept = 0;
   for (int i = 0; i < count; ++i) {
     CopyAxis* inner = kept ? &axes[kept - 1] : nullptr;
-    if (inner && axes[i].from == inner->from * inner->size && axes[i].to == inner->to * inner->size) {
+    const bool is_whole = inner && inner->source_size == inner->size;
+    if (is_whole && axes[i].from == inner->from * inner->size && axes[i].to == inner->to * inner->size) {
+      inner->source_size *= axes[i].source_size;
       inner->size *= axes[i].size;
     } else {
       axes[kept++] = axes[i];
@@ -38,18 +40,20 @@ int simplify(CopyAxis* axes, int count) {
 
 void copy_strided(const cp_reorder_kernels& kernels, int rank, const int64_t* shape, int64_t element_bytes,
                   const void* source, const int64_t* source_strides, void* target, const int64_t* target_strides,
-                  cp_stream stream) {
+                  cp_stream stream, const int64_t* padded_shape) {
   if (std::count(shape, shape + rank, 0)) return;
-  CopyAxis axes[kReorderAxes] = {{element_bytes, 1, 1}};
-  for (int i = 0; i < rank; ++i) axes[i + 1] = {shape[i], source_strides[i], target_strides[i]};
+  CopyAxis axes[kReorderAxes] = {{element_bytes, 1, 1, element_bytes}};
+  for (int i = 0; i < rank; ++i) {
+    axes[i + 1] = {(padded_shape ? padded_shape : shape)[i], source_strides[i], target_strides[i], shape[i]};
+  }
   rank = simplify(axes, rank + 1);
   // Bytes that are adjacent on both sides move in the largest unit that is aligned everywhere.
   const bool has_runs = rank && axes[0].from == 1 && axes[0].to == 1;
-  uintptr_t misalignment = 8 | (has_runs ? axes[0].size : 1);
+  uintptr_t misalignment = 8 | (has_runs ? axes[0].size | axes[0].source_size : 1);
   misalignment |= reinterpret_cast<uintptr_t>(source) | reinterpret_cast<uintptr_t>(target);
   for (int i = 1; i < rank; ++i) misalignment |= axes[i].from | axes[i].to;
   const int unit_log2 = __builtin_ctzll(misalignment);
-  axes[0].size >>= unit_log2;
+  axes[0].size >>= unit_log2, axes[0].source_size >>= unit_log2;
   for (int i = 1; i < rank; ++i) axes[i].from >>= unit_log2, axes[i].to >>= unit_log2;
   ReorderParams params{};
   params.source = source;
@@ -66,6 +70,7 @@ void copy_strided(const cp_reorder_kernels& kernels, int rank, const int64_t* sh
   params.total = 1;
   for (int i = 0; i < params.rank; ++i) {
     params.size[i] = axes[i].size;
+    params.source_size[i] = axes[i].source_size;
     params.source_stride[i] = axes[i].from;
     params.target_stride[i] = axes[i].to;
     params.count[i] = divisor(params.transposing && i < 2 ? ceil_div(axes[i].size, kReorderTile) : axes[i].size);

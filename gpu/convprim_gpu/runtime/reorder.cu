@@ -2,23 +2,25 @@
 #include "convprim_gpu/common/common.cuh"
 #include "convprim_gpu/runtime/reorder.h"
 
-template <class Index, class Unit>
+template <class Count, class Unit>
 __device__ inline void copy_units(const ReorderParams& p, const Unit* source, Unit* target) {
   constexpr int kBlockUnits = kReorderThreads * kUnitsInFlight;
   for (i64 first = i64(blockIdx.x) * kBlockUnits + threadIdx.x; first < p.total;
        first += i64(gridDim.x) * kBlockUnits) {
-    Index index[kUnitsInFlight];
+    Count index[kUnitsInFlight];
     i64 from[kUnitsInFlight] = {}, to[kUnitsInFlight] = {};
+    bool is_padding[kUnitsInFlight] = {};
     UNROLL for (int i = 0; i < kUnitsInFlight; ++i) index[i] = lesser(first + i * kReorderThreads, p.total - 1);
 #pragma unroll 1
     for (int axis = 0; axis < p.rank; ++axis) {
       UNROLL for (int i = 0; i < kUnitsInFlight; ++i) {
-        const Index at = peel(index[i], p.count[axis]);
+        const Count at = peel(index[i], p.count[axis]);
         from[i] += at * p.source_stride[axis], to[i] += at * p.target_stride[axis];
+        is_padding[i] |= at >= Count(p.source_size[axis]);
       }
     }
     Unit held[kUnitsInFlight];
-    UNROLL for (int i = 0; i < kUnitsInFlight; ++i) held[i] = source[from[i]];
+    UNROLL for (int i = 0; i < kUnitsInFlight; ++i) held[i] = is_padding[i] ? 0 : source[from[i]];
     UNROLL for (int i = 0; i < kUnitsInFlight; ++i) {
       if (first + i * kReorderThreads < p.total) target[to[i]] = held[i];
     }
@@ -39,16 +41,18 @@ __device__ inline void reorder(const ReorderParams& p) {
   for (i64 block = blockIdx.x; block < p.total; block += gridDim.x) {
     i64 index = block, from = 0, to = 0;
     const i64 first0 = peel(index, p.count[0]) * kReorderTile, first1 = peel(index, p.count[1]) * kReorderTile;
+    bool reads = first1 + lane < p.source_size[1];
     for (int axis = 2; axis < p.rank; ++axis) {
       const i64 at = peel(index, p.count[axis]);
       from += at * p.source_stride[axis], to += at * p.target_stride[axis];
+      reads &= at < p.source_size[axis];
     }
     const int size0 = lesser<i64>(p.size[0] - first0, kReorderTile),
               size1 = lesser<i64>(p.size[1] - first1, kReorderTile);
 
     const Unit* reading =
         source + from + (first0 + first_line) * p.source_stride[0] + (first1 + lane) * p.source_stride[1];
-    const int lines_read = lane < size1 ? size0 - first_line : 0;
+    const int lines_read = reads ? lesser<i64>(p.source_size[0] - first0, kReorderTile) - first_line : 0;
     Unit held[kLines] = {};
     UNROLL for (int i = 0; i < kLines; ++i, reading += kLineStep * p.source_stride[0]) {
       if (i * kLineStep < lines_read) held[i] = *reading;

@@ -15,6 +15,7 @@ struct ReorderParams {
   const void* source;
   void* target;
   i64 size[kReorderAxes], source_stride[kReorderAxes], target_stride[kReorderAxes];
+  i64 source_size[kReorderAxes];  // past it, the target gets zeros
   Divisor count[kReorderAxes];
   i64 total;
   int rank;

@@ -1,4 +1,6 @@
 // Brings weights into the form that a kernel takes, and their gradient back.
+#include <algorithm>
+
 #include "convprim_gpu/runtime/launch.h"
 
 namespace convprim {
@@ -12,8 +14,11 @@ void copy_weights(const cp_cuda_plan& plan, const Tensor& weights, void* packed,
   int64_t given[6] = {g.y_channels * weights.stride[0] * bytes}, own[6];
   for (int axis = 0; axis < 5; ++axis) given[axis + 1] = weights.stride[axis] * bytes;
   for (int axis = 0; axis < 6; ++axis) own[axis] = plan.packed_strides[axis] * bytes;
-  if (packs) return copy_strided(plan.reorder, 6, shape, bytes, weights.data, given, packed, own, stream);
-  copy_strided(plan.reorder, 6, shape, bytes, packed, own, weights.data, given, stream);
+  if (!packs) return copy_strided(plan.reorder, 6, shape, bytes, packed, own, weights.data, given, stream);
+  int64_t padded[6];
+  std::copy_n(shape, 6, padded);
+  padded[plan.problem.pass == CP_BACKWARD_DATA ? 1 : 2] += plan.packed_zeros;
+  copy_strided(plan.reorder, 6, shape, bytes, weights.data, given, packed, own, stream, padded);
 }
 
 }  // namespace

@@ -141,9 +141,10 @@ def _seconds(gemm: Gemm, tile: Tile, splits: int, split_bytes: int, gpu: Gpu, la
     rates, steps = rates_of(gpu), math.ceil(gemm.mean_depth / splits / tile.depth)
     (each_block, each_sum), (once, each_step) = rates.simt_finishing_cycles, rates.simt_lone_block_cycles
     step_cycles = max(rates.simt_step_cycles[tile], math.prod(tile) / lanes)
-    block = steps * step_cycles + each_block + tile.rows * tile.columns * each_sum
-    # A block that is alone on its multiprocessor can't hide the latency of its loads.
-    cycles = max(waves_of(_tile_count(gemm, tile) * splits, gpu) * block, block + steps * each_step + once)
+    finishing = each_block + tile.rows * tile.columns * each_sum
+    # A block that is alone on its multiprocessor can't hide the latency of its loads. The deepest phase's ends last.
+    alone = ceil_div(gemm.depth, splits * tile.depth) * (step_cycles + each_step) + finishing + once
+    cycles = max(waves_of(_tile_count(gemm, tile) * splits, gpu) * (steps * step_cycles + finishing), alone)
     reducing = reducing_seconds(splits * split_bytes, gpu, 1) + splits * rates.simt_split_seconds
     return rates.launch_seconds + cycles / gpu.clock_hz + (splits > 1) * reducing
 

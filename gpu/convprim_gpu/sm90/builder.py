@@ -13,6 +13,7 @@ from convprim_gpu.runtime import headers
 from convprim_gpu.runtime.device import CudaDevice
 from convprim_gpu.sm90.patches import patches_of
 from convprim_gpu.sm90.planner import ConvSm90Conf
+from convprim_gpu.sm90.tiles import INSTRUCTION_BYTES
 
 
 def source(problem: Problem, conf: ConvSm90Conf) -> str:
@@ -36,13 +37,14 @@ def source(problem: Problem, conf: ConvSm90Conf) -> str:
         "kADepthAcrossLines": transposed[0],
         "kBDepthAcrossLines": transposed[1],
         "kShares": conf.schedule.shares,
+        "kPaired": tile.paired,
         "kIsSplit": conf.reduces,
         "kCorrects": operands.needs_reducing(tile),
         "kHasPhases": problem.has_phases and not for_weights,
     }
     width = tile.columns * (tile.slabs if tile.slides and for_weights else 1)
     instruction = wgmma.wrapper(a.spec.dtype, b.spec.dtype, width, limbs=operands.limbs > 0, transposed=transposed)
-    cluster = f"#define CLUSTER {'__cluster_dims__(kShares, 1, 1)' * (conf.schedule.shares > 1)}"
+    cluster = f"#define CLUSTER {'__cluster_dims__(kClusterBlocks, 1, 1)' * (schedule.shares * tile.blocks > 1)}"
     file = "sm90/sm90_weights.cu" if for_weights else "sm90/sm90_image.cu"
     return convolution_source(file, problem, {"Sum": sum_type(problem)}, constants, cluster + instruction)
 
@@ -69,13 +71,16 @@ def build(layer: Problem, conf: ConvSm90Conf, device: CudaDevice) -> Kernel:
     fields["pixels"] = g.batch * (conf.padded_plane or math.prod(axis.pixels for axis in conf.windows))
     # With limbs the missing columns must be zeros, or stale values would count as doubtful sums.
     fields["last_columns"] = tile.columns if operands.limbs else columns - (column_tiles - 1) * tile.columns
+    fields["last_instructions"] = ceil_div((channels - (chunks - 1) * width) * operands.itemsize, INSTRUCTION_BYTES)
     fields["plane_pixels"] = math.prod(g.y_size)
 
-    # In backward-weights, a tile's rows are chunks of channels, tap after tap.
-    row_tiles, tail_tiles = ceil_div(g.tap_count * chunks * width, tile.rows), schedule.tail_row_tiles * column_tiles
-    tail_tap, tail_chunk = divmod((row_tiles - schedule.tail_row_tiles) * tile.rows // width, chunks)
+    # In backward-weights, a tile's rows are chunks of channels, tap after tap. A pair's two tiles count as one.
+    rows, tiles = tile.rows * tile.blocks, schedule.tiles // tile.blocks
+    tail_rows = schedule.tail_row_tiles // tile.blocks
+    row_tiles, tail_tiles = ceil_div(g.tap_count * chunks * width, rows), tail_rows * column_tiles
+    tail_tap, tail_chunk = divmod((row_tiles - tail_rows) * rows // width, chunks)
     fields |= {"row_tiles": row_tiles, "part_pitch": part_pitch(g), "y_octets": g.groups * g.y_channels // 8}
-    fields |= {"tail_tiles": tail_tiles, "first_tail_tile": schedule.tiles - tail_tiles * schedule.tail_splits}
+    fields |= {"tail_tiles": tail_tiles, "tiles": tiles, "first_tail_tile": tiles - tail_tiles * schedule.tail_splits}
 
     reduce = "weights_reduce" if conf.reduces else None
     kernels = load_kernels(device, text, conf, "sm90_gemm", reduce, conf.shared_bytes)

@@ -20,9 +20,21 @@ static Windows windows_of(const Sm90Params& p, bool each_pixel = false) {
   return windows;
 }
 
-static TensorMap weights_map(const Sm90Conf& conf, const Sm90Params& p, const Tensor& weights, int lines) {
+static Tensor weights_to_read(const CudaCall& call, const Sm90Conf& conf) {
+  if (call.packed || !conf.reads_unpadded_weights) return call.weights();
+  const cp_geometry& g = call.problem.geometry;
+  const Tensor given = call.tensor(CP_WEIGHTS), dense = channels_last(given.data, given.dtype, g.x_channels, g.taps);
+  const bool suits = same_strides(given, dense, {g.y_channels, g.x_channels, g.taps[0], g.taps[1], g.taps[2]});
+  return suits && reinterpret_cast<uintptr_t>(given.data) % kMapAlignment == 0 ? dense : call.weights();
+}
+
+static TensorMap weights_map(const CudaCall& call, const Sm90Params& p, const Tensor& weights, int lines) {
+  const Sm90Conf& conf = conf_of<Sm90Conf>(call.plan);
   const Box box{conf.limbs ? kLimbBytes : size_of(weights.dtype), conf.depth, lines, conf.rounds_to_tf32};
-  const u64 tap_values = conf.limbs ? p.channel_chunks.divisor * conf.limbs * conf.depth : p.a_channels;
+  // A view of the caller's may have the packed strides, but it has no zeros.
+  const bool is_own_copy = call.packed || weights.data == call.region<void>(call.plan.weights);
+  const u64 zeros = is_own_copy ? call.plan.packed_zeros : 0;
+  const u64 tap_values = conf.limbs ? p.channel_chunks.divisor * conf.limbs * conf.depth : p.a_channels + zeros;
   const u64 tap_bytes = (conf.limbs ? tap_values : weights.stride[kWidth]) * box.element_bytes;
   const u64 taps = p.tap_count, columns = p.groups.divisor * p.columns;
   void* data = conf.limbs ? p.derived_weights : weights.data;
@@ -71,13 +83,13 @@ static void run_image_pass(const CudaCall& call, const Sm90Conf& conf, const Ima
   const Box box = conf.planar ? whole_lines(in.bytes(), conf.depth) : pixels;
   TensorMap in_map = image_map(conf, in, box, windows_of(p), conf.is_pointwise, p.a_is_matrix);
   TensorMap out_map{};
-  const Tensor weights = call.weights();
+  const Tensor weights = weights_to_read(call, conf);
   const bool reads_y = call.problem.pass == CP_BACKWARD_DATA;
   p.plain = plain_params(call.problem.geometry, (reads_y ? out : in).tensor, (reads_y ? in : out).tensor, weights);
   if (conf.limbs || call.problem.quant.src_zero_point) p.derived_weights = call.derived(weights);
-  TensorMap last_map = weights_map(conf, p, weights, p.last_columns);
+  TensorMap last_map = weights_map(call, p, weights, p.last_columns);
   const bool has_one_map = p.column_tiles.divisor == 1 || p.last_columns == conf.columns;
-  TensorMap b_map = has_one_map ? last_map : weights_map(conf, p, weights, conf.columns);
+  TensorMap b_map = has_one_map ? last_map : weights_map(call, p, weights, conf.columns);
 
   const MapAxes own = out.axes(out.tensor);
   const bool stores_lines = conf.store == Store::by_tma || conf.store == Store::by_lines;

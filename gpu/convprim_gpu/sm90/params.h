@@ -6,7 +6,7 @@
 namespace convprim {
 
 constexpr int kSlabRows = 64;  // of one wgmma
-constexpr int kWholeLineBytes = 128, kTapsPerSlide = 3, kMostSlide = 8;
+constexpr int kWholeLineBytes = 128, kInstructionBytes = 32, kTapsPerSlide = 3, kMostSlide = 8;
 
 enum class Store { by_tma, by_lines, by_runs, by_planes, by_element };
 
@@ -32,8 +32,9 @@ struct Sm90Params {
   int pixels, a_channels, columns, tiles;
   int tiles_per_turn;  // that a block takes in a row
   int tap_count, tile_pixels;
-  int last_columns;  // those of the last tile, whose weights have a map of their own
-  int laps;          // see schedules.py
+  int last_columns;       // those of the last tile, whose weights have a map of their own
+  int last_instructions;  // those of a tap's last chunk that hold any channels
+  int laps;               // see schedules.py
   // With planar images, `pixels` counts each sample's plane as `padded_plane`, so that no TMA load spans two samples.
   Divisor padded_plane;
   int plane_pixels;
@@ -55,6 +56,7 @@ struct Sm90Conf {
   Store store;
   int limbs, depth, rank, rows, columns, copy_bytes;
   bool is_pointwise, slides, planar, rounds_to_tf32;
+  bool reads_unpadded_weights;  // see memory.py
   i64 first_tail_cell;
   int64_t patch_steps[4];  // see patches.py; zeros if the layer runs as it is
 };

@@ -17,7 +17,7 @@ from convprim_gpu.hopper.tma import LINE_ALIGNMENT, WARPGROUP, pixel_bytes
 from convprim_gpu.rates import rates_of
 from convprim_gpu.reductions.bias_gradient import plan_bias_gradient
 from convprim_gpu.sm90 import tiles, walks
-from convprim_gpu.sm90.memory import book_scratch, has_adjacent_channels, weights_format
+from convprim_gpu.sm90.memory import book_scratch, can_pad_weights, has_adjacent_channels, weights_format
 from convprim_gpu.sm90.patches import Patches, patches_of
 from convprim_gpu.sm90.schedules import Schedule, Scheduler
 from convprim_gpu.sm90.tiles import LIMB_TILES, TILES, Operands, Store, Tile
@@ -38,6 +38,7 @@ class ConvSm90Conf(CudaConf):
     slide: int  # how far the taps along w reach into one load, or 0
     padded_plane: int  # a sample's pixels in whole loads, or 0 unless the images are read as planes
     reduces: bool
+    reads_unpadded_weights: bool
     patch_steps: tuple[int, ...] | None  # if the plan is that of the product of patches
     windows: tuple[Axis, ...] = field(repr=False)
 
@@ -99,6 +100,7 @@ def _pixel_copy_bytes(problem: Problem, operands: Operands) -> int:
 def _plan(layer: Problem, patches: Patches | None, operands: Operands, gpu: Gpu, limit: int | None) -> ConvSm90Conf:
     problem = patches.product if patches else layer
     g, rates = problem.geometry, rates_of(gpu)
+    operands = operands._replace(pads_weights=not patches and can_pad_weights(problem, operands, limit))
     plain, sliding = walks.walk(problem, operands, slides=False), walks.sliding_walk(problem, operands)
     walks.require_addressable(problem, operands, (sliding or plain).gemm)
     stages_gradient, gradient_seconds = _gradient_staging(layer, patches, gpu, limit)
@@ -130,11 +132,14 @@ def _plan(layer: Problem, patches: Patches | None, operands: Operands, gpu: Gpu,
     schedule, walk = gpu.pick(choices, lambda choice: choice[0].seconds)
     tile, reduces = schedule.tile, schedule.parts > 1 or operands.needs_reducing(schedule.tile)
     always = {"partials": reduces * schedule.parts * part_bytes(g), "y_limbs": limb_bytes, "bias_sums": bias_bytes}
-    if any(always.values()) or schedule.store == "by_runs":
+    if weights.zeros and problem.kernel_pass == "forward" and pixel_bytes(problem)["x"] % LINE_ALIGNMENT == 0:
+        padding_seconds = rates.launch_seconds + _copying_seconds(weights.copy_bytes, rates.sm90_padding_passes, gpu)
+        weights = weights._replace(reads_unpadded=scheduler.saving_by_padding(walk.gemm, schedule) < padding_seconds)
+    if any(always.values()) or schedule.store == "by_runs" or weights.reads_unpadded:
         scratch, copies = book_scratch(problem, operands, patches, schedule.store, weights, always)
 
     stages = schedule.laps * walk.gemm.steps or operands.stages(tile, schedule.store, gpu.shared_bytes)
-    idle = gpu.multiprocessors % ceil_div(walk.gemm.columns, tile.columns) if schedule.laps else 0
+    idle = gpu.multiprocessors % (ceil_div(walk.gemm.columns, tile.columns) if schedule.laps else tile.blocks)
     deriving = rates.launch_seconds * (weights.derived_bytes > 0)
     passes = rates.sm90_padding_passes if has_adjacent_channels(problem) else rates.sm90_reorder_passes
     copying = sum(
@@ -155,9 +160,11 @@ def _plan(layer: Problem, patches: Patches | None, operands: Operands, gpu: Gpu,
         slide=walks.slide(problem) * tile.slides,
         padded_plane=walks.padded_plane(problem, operands),
         reduces=reduces,
+        reads_unpadded_weights=weights.reads_unpadded,
         patch_steps=patches and patches.steps,
         windows=walk.windows,
         packed_strides=weights.strides,
+        packed_zeros=weights.zeros,
         derived_offset=weights.derived_offset,
         bias_parts=bias_parts,
     )
@@ -168,8 +175,7 @@ def least_seconds(problem: Problem, gpu: Gpu) -> float:
     g, (channels, columns) = problem.geometry, problem.gemm_channels
     if problem.src.dtype not in (FLOAT32, *HALVES) or g.groups > 1 or patches_of(problem):
         return 0.0
-    half_line = tiles.LINE_BYTES // 2 // problem.src.dtype.itemsize
-    padding = round_up(channels, half_line) / channels * round_up(columns, 32) / columns
+    padding = round_up(channels, 16) / channels * round_up(columns, 32) / columns
     return rates_of(gpu).launch_seconds + _multiplying_seconds(problem, gpu, 0) * padding
 
 

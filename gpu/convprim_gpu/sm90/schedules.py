@@ -50,7 +50,8 @@ class Scheduler(NamedTuple):
 
     def schedules(self, gemm: Gemm, tile: Tile, store: Store) -> Iterator[Schedule]:
         gpu, rates = self.gpu, rates_of(self.gpu)
-        if self.operands.stages(tile, store, gpu.shared_bytes) < LEAST_STAGES:
+        is_needless = tile.paired and not any(gemm.straddling)  # a pair pays only by sparing L2 split requests
+        if is_needless or self.operands.stages(tile, store, gpu.shared_bytes) < LEAST_STAGES:
             return
         finishing, laps = self._finishing(gemm, tile, store), self._laps(gemm, tile, store)
         step, shared_step = (self.operands.step_cycles(tile, gemm, rates, laps > 0, one) for one in (False, True))
@@ -80,10 +81,10 @@ class Scheduler(NamedTuple):
             yield Schedule(seconds, tile, store, tiles * splits, 1, splits)
 
         splits, column_tiles = ceil_div(width, tiles), ceil_div(gemm.columns, tile.columns)
-        tail_rows = ceil_div(tiles * splits % width, column_tiles)
+        tail_rows = round_up(ceil_div(tiles * splits % width, column_tiles), tile.blocks)
         tail = tail_rows * column_tiles
         # The kernel takes the tiles row by row only where the rows are the longer side.
-        if self.takes_tails and not tile.slides and 0 < tail < tiles and column_tiles**2 <= tiles:
+        if self.takes_tails and not tile.slides and 0 < tail < tiles and column_tiles**2 * tile.blocks <= tiles:
             most = min(MAX_TAIL_SPLITS, self.most_parts - splits + 1, gemm.steps // (LEAST_STEPS * splits))
             if (tail_splits := splits_to_fill(1, tail, most, gpu)) > 1:
                 full_waves = tiles * splits // width
@@ -92,10 +93,16 @@ class Scheduler(NamedTuple):
                 seconds = self._seconds(cycles, splits + extra / tiles)
                 yield Schedule(seconds, tile, store, tiles * splits + extra, 1, splits, tail_rows, tail_splits)
 
+    def saving_by_padding(self, gemm: Gemm, schedule: Schedule) -> float:
+        """The seconds that it would take longer with weights that are not padded."""
+        rates, ways = rates_of(self.gpu), (self.operands, self.operands._replace(pads_weights=False))
+        padded, bare = (one.step_cycles(schedule.tile, gemm, rates, schedule.laps > 0, False) for one in ways)
+        return (schedule.seconds - rates.sm90_start_seconds) * (bare / padded - 1)
+
     def _finishing(self, gemm: Gemm, tile: Tile, store: Store) -> float:
         rates, itemsize = rates_of(self.gpu), self.operands.itemsize
         if self.operands.sums_pixels:
-            each = rates.sm90_filter_store_cycles[store]
+            each = rates.sm90_filter_store_cycles[store] * (rates.sm90_sliding_store_slowdown if tile.slides else 1)
         else:
             each = rates.sm90_store_cycles[store]
             if store in ("by_tma", "by_lines"):
@@ -120,7 +127,7 @@ class Scheduler(NamedTuple):
         """The largest clusters that run in one wave."""
         operands, tiles, width = self.operands, gemm.tiles(tile), self.gpu.multiprocessors
         by_warpgroup = operands.sums_pixels and store == "by_lines"
-        if 2 * tiles > width or operands.itemsize == 1 or by_warpgroup or operands.needs_reducing(tile):
+        if 2 * tiles > width or tile.paired or operands.itemsize == 1 or by_warpgroup or operands.needs_reducing(tile):
             return []
         room = operands.stages(tile, store, self.gpu.shared_bytes) * operands.stage_bytes(tile)
         warps, warp_bytes = 4 * tile.consumers, 16 * tile.slabs * tile.columns * 4

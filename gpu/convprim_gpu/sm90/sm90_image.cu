@@ -37,7 +37,7 @@ class WeightLoader {
 // Gives `load` the first channel of each chunk that this block sums, and a stage of its own.
 template <class Load>
 __device__ inline void for_each_chunk(const Sm90Params& p, Ring& ring, const Load& load) {
-  const Span chunks = Tile::chunks(p);
+  const Span chunks = own_chunks(p);
 #pragma unroll 1
   for (int chunk = chunks.first; chunk < chunks.first + chunks.count; ++chunk, ring.advance())
     load(chunk * kStageDepth);

@@ -15,10 +15,7 @@ struct Tile {
   }
   __device__ const Sm90Taps& taps(const Sm90Params& p, int axis) const { return p.axes[axis].taps[phase[axis]]; }
   __device__ int steps(const Sm90Params& p) const {
-    return taps(p, 0).number * taps(p, 1).number * (taps(p, 2).number / kSlidingTaps) * chunks(p).count;
-  }
-  __device__ static Span chunks(const Sm90Params& p) {
-    return Span{0, int(p.channel_chunks.divisor)}.share(own_share(), kShares);
+    return taps(p, 0).number * taps(p, 1).number * (taps(p, 2).number / kSlidingTaps) * own_chunks(p).count;
   }
 };
 

@@ -7,7 +7,8 @@
 // channels-first images in place; kCopyBytes, if threads load the images and not TMA; kSplitsB, under which one more
 // warpgroup splits B; kADepthAcrossLines and kBDepthAcrossLines, where a line of an image's tile is one pixel's
 // channels, or under kPlanar one channel's pixels; kShares, the blocks of a cluster, which share out one tile's depth;
-// and multiply_add(), the wgmma of this type and width.
+// kPaired, under which the two blocks of a cluster take neighbouring rows, and each loads half of B for both; and
+// multiply_add(), the wgmma of this type and width.
 #pragma once
 
 #include "convprim_gpu/common/ampere.cuh"
@@ -18,7 +19,7 @@
 constexpr int kTileSlabs = kConsumers * kSlabs, kTileRows = kTileSlabs * kSlabRows;
 constexpr bool kSumsPixels = kPass == Pass::backward_weights;
 constexpr bool kCopies = kCopyBytes > 0;  // see sm90_copies.cuh
-constexpr int kOperandBytes = kLimbs ? 2 : sizeof(A), kInstructionDepth = 32 / kOperandBytes;
+constexpr int kOperandBytes = kLimbs ? 2 : sizeof(A), kInstructionDepth = kInstructionBytes / kOperandBytes;
 constexpr int kInstructions = kStageDepth / kInstructionDepth;
 constexpr int kALineBytes = kADepthAcrossLines ? kWholeLineBytes : kStageDepth * sizeof(A);
 constexpr int kBLineBytes = kBDepthAcrossLines ? kWholeLineBytes : kStageDepth * kOperandBytes;
@@ -36,6 +37,7 @@ constexpr int kStageBytes = kABytes + kBPlanes * kPlaneBytes + kUnsplitBytes;
 static_assert(kStageBytes == kPlannedStageBytes);
 constexpr int kOutboxBytes = kSlabRows * (kStore == Store::by_runs ? kTileColumns * sizeof(Out) / 2 : kWholeLineBytes);
 
+constexpr int kPairBlocks = 1 + kPaired, kClusterBlocks = kShares * kPairBlocks;
 constexpr int kWarpgroups = 1 + kSplitsB + kConsumers;
 constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kSplitterRegisters = 56;
 constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kSplitsB ? 208 : 232;
@@ -74,7 +76,13 @@ struct Ring {
     return shared.filled(stage);
   }
   __device__ void release(int which) const {
-    if (threadIdx.x % 32 == 0) shared.drained(which).arrive();
+    const int lane = threadIdx.x % 32;
+    if (lane < kPairBlocks) kPaired ? cluster::arrive_in(lane, shared.drained(which)) : shared.drained(which).arrive();
+  }
+  // A block must outlive the arrivals from the other one of its pair.
+  __device__ void wait_for_pair() {
+#pragma unroll 1
+    for (int left = kPaired * kStages; left > 0; --left, advance()) wait_until_free();
   }
 };
 
@@ -89,39 +97,74 @@ __device__ inline void pin(Sums& sums) {
 }
 
 // A descriptor counts in 16 bytes.
-constexpr int kAInstructionStep = (kADepthAcrossLines ? kInstructionDepth * kWholeLineBytes : 32) / 16;
-constexpr int kBInstructionStep = (kBDepthAcrossLines ? kInstructionDepth * kWholeLineBytes : 32) / 16;
+constexpr int kAInstructionStep = (kADepthAcrossLines ? kInstructionDepth * kWholeLineBytes : kInstructionBytes) / 16;
+constexpr int kBInstructionStep = (kBDepthAcrossLines ? kInstructionDepth * kWholeLineBytes : kInstructionBytes) / 16;
 
 // Where a sliding tap starts in its load. The swizzle follows the address, so wgmma may start at any line.
 __device__ inline u32 slide_of(const Sm90Params& p, int tap) {
   return kSlides ? (p.axes[2].taps[0].first_offset + tap * p.axes[2].offset_step) * kALineBytes : 0;
 }
 
+__device__ inline int own_share() { return blockIdx.x % kShares; }
+__device__ inline int own_half() { return blockIdx.x % kPairBlocks; }
+__device__ inline int first_tile() { return blockIdx.x / kClusterBlocks; }
+__device__ inline int tile_step() { return gridDim.x / kClusterBlocks; }
+
+// Of steps, or of chunks of channels. The longer shares come first.
+struct Span {
+  int first, count;
+
+  __device__ Span share(u32 own, u32 shares) const {
+    const u32 even = count / shares, longer = count % shares;
+    return {int(first + own * even + lesser(own, longer)), int(even + (own < longer))};
+  }
+};
+
+// Those of each tap that this block sums, in forward and backward-data.
+__device__ inline Span own_chunks(const Sm90Params& p) {
+  return Span{0, int(p.channel_chunks.divisor)}.share(own_share(), kShares);
+}
+
+// Gives `body` a count of 1 to kMost as a constant, since a branch within a group of wgmma would serialise it.
+template <int kMost, class Body>
+__device__ inline void with_count(int count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, body);
+  }
+  body(Index<kMost>{});
+}
+
 // There must be at least one step. `inspect` may read the consumer's first slab of each stage.
 template <class Sums, class Inspect>
 __device__ inline void multiply_tiles(const Sm90Params& p, Ring& ring, int consumer, int steps, Sums& sums,
                                       const Inspect& inspect) {
-  int previous = 0;
+  const int chunks = own_chunks(p).count;
+  int previous = 0, chunks_left = chunks;
   for (int step = 0; step < steps; ++step) {
     ring.shared.filled(ring.stage).wait(ring.parity);
     if constexpr (kCopies) fence_for_tma();
     const u32 slabs = ring.shared.a(ring.stage, consumer);
-    wgmma::fence();
-    UNROLL for (int i = 0; i < kBPlanes * kInstructions; ++i) {
-      const int tap = i / kInstructions, k = i % kInstructions;
-      const u32 start = slabs + slide_of(p, tap);
-      const u64 a =
-          wgmma::descriptor<kALineBytes>(start, kSlabsSlide ? slide_of(p, 1) : kBoxBytes) + k * kAInstructionStep;
-      const u64 b = wgmma::descriptor<kBLineBytes>(ring.shared.b(ring.stage, tap), kBoxBytes) + k * kBInstructionStep;
-      if constexpr (kSlabsSlide) {
-        multiply_add(reinterpret_cast<float (&)[sizeof(Sums) / sizeof(float)]>(sums), b, a, step > 0 || i > 0);
-      } else {
-        UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-          multiply_add(sums[slab], a + slab * kSlabBytes / 16, b, step > 0 || i > 0);
+    const bool ends_tap = !kSumsPixels && --chunks_left == 0;
+    if (ends_tap) chunks_left = chunks;
+    const int instructions = ends_tap && own_share() == kShares - 1 ? p.last_instructions : kInstructions;
+    with_count<kInstructions>(instructions, [&](auto count) {
+      wgmma::fence();
+      UNROLL for (int i = 0; i < kBPlanes * count.kAt; ++i) {
+        const int tap = i / count.kAt, k = i % count.kAt;
+        const u32 start = slabs + slide_of(p, tap);
+        const u64 a =
+            wgmma::descriptor<kALineBytes>(start, kSlabsSlide ? slide_of(p, 1) : kBoxBytes) + k * kAInstructionStep;
+        const u64 b = wgmma::descriptor<kBLineBytes>(ring.shared.b(ring.stage, tap), kBoxBytes) + k * kBInstructionStep;
+        if constexpr (kSlabsSlide) {
+          multiply_add(reinterpret_cast<float (&)[sizeof(Sums) / sizeof(float)]>(sums), b, a, step > 0 || i > 0);
+        } else {
+          UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+            multiply_add(sums[slab], a + slab * kSlabBytes / 16, b, step > 0 || i > 0);
+          }
         }
       }
-    }
-    wgmma::commit();
+      wgmma::commit();
+    });
     inspect(slabs);
     wgmma::wait<1>();
     if (step > 0) ring.release(previous);
@@ -170,20 +213,6 @@ __device__ inline void multiply_limbs(Ring& ring, int consumer, int steps, Sums&
     }
   }
 }
-
-__device__ inline int own_share() { return blockIdx.x % kShares; }
-__device__ inline int first_tile() { return blockIdx.x / kShares; }
-__device__ inline int tile_step() { return gridDim.x / kShares; }
-
-// Of steps, or of chunks of channels. The longer shares come first.
-struct Span {
-  int first, count;
-
-  __device__ Span share(u32 own, u32 shares) const {
-    const u32 even = count / shares, longer = count % shares;
-    return {int(first + own * even + lesser(own, longer)), int(even + (own < longer))};
-  }
-};
 
 constexpr int kConsumerWarps = 4 * kConsumers, kWarpBytes = 32 * sizeof(Sums);
 
@@ -247,18 +276,19 @@ __device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, cons
     if (kProducers) tma::prefetch(b);
     for (int stage = 0; stage < kStages; ++stage) {
       ring.shared.filled(stage).init(kProducers + kCopies * kWarpgroup);
-      ring.shared.drained(stage).init(kConsumerWarps);
+      ring.shared.drained(stage).init(kPairBlocks * kConsumerWarps);
       if (kSplitsB) ring.shared.split(stage).init(kWarpgroup / 32);
     }
     if constexpr (kShares > 1) {
       const int own_warps = (kConsumerWarps - own_share() + kShares - 1) / kShares;
       ring.shared.gathered().init(1);
       ring.shared.gathered().arrive_expecting(own_warps * (kShares - 1) * kWarpBytes);
-      cluster::publish_barriers();
     }
+    if constexpr (kClusterBlocks > 1) cluster::publish_barriers();
     fence_for_tma();
   }
   __syncthreads();
+  if constexpr (kPaired) cluster::sync();
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -266,6 +296,7 @@ __device__ inline void run_pipeline(const TensorMap& a, const TensorMap& b, cons
   if (warp < 4) {
     if constexpr (kConsumers > 1) lower_register_limit<kProducerRegisters>();
     if (kCopies || (warp < kProducers && threadIdx.x % 32 == 0)) produce(ring, warp);
+    if (threadIdx.x == 0) ring.wait_for_pair();
     if constexpr (kCopies) async::commit(), async::wait<0>();
   } else if (kSplitsB && warp < 8) {
     if constexpr (kConsumers > 1) lower_register_limit<kSplitterRegisters>();

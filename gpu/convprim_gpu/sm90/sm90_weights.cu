@@ -14,6 +14,7 @@ constexpr int kProducers = kLoadedSlabs > kColumnSlabs ? kLoadedSlabs : kColumnS
 constexpr bool kLoadsLimbs = kLimbs > 0 && !kSplitsB;  // which split_ahead has made of y
 static_assert(kProducers <= kWarpgroup / 32);
 static_assert(kCopiedBoxBytes == kBoxBytes);
+static_assert(!kPaired || !(kLimbs || kPlanar || kCopies));
 
 struct Tile {
   int first_box, first_column, group, split;
@@ -29,7 +30,7 @@ struct Tile {
     const int near = peel(index, by_column ? p.column_tiles : p.row_tiles);
     const int far = peel(index, by_column ? p.row_tiles : p.column_tiles);
     first_column = (by_column ? near : far) * kTileColumns;
-    first_box = (by_column ? far : near) * kLoadedSlabs * kSlabBoxes;
+    first_box = ((by_column ? far : near) * kPairBlocks + own_half()) * kLoadedSlabs * kSlabBoxes;
     group = peel(index, p.groups);
     split = index;
     steps = Span{0, (p.pixels + kStageDepth - 1) / kStageDepth}.share(own_share(), kShares);
@@ -45,6 +46,7 @@ __device__ inline u32 y_boxes_of(const Ring& ring) {
 __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const TensorMap& y, Ring& ring, int producer) {
   const int first_box = producer * kSlabBoxes, x_boxes = producer < kLoadedSlabs ? kSlabBoxes : 0;
   const int y_boxes = producer < kColumnSlabs ? lesser(kSlabBoxes, kColumnBoxes) : 0;
+  const bool loads_y = producer % kPairBlocks == own_half();  // or else the other block of the pair does
   for (int index = first_tile(); index < p.tiles; index += tile_step()) {
     const Tile tile(p, index);
     int x_channels[kSlabBoxes], y_channels[kSlabBoxes];
@@ -68,21 +70,22 @@ __device__ inline void produce(const Sm90Params& p, const TensorMap& x, const Te
           ring.claim(x_boxes * kXBoxBytes + (kLoadsLimbs && y_boxes ? kPlanes : y_boxes) * kBoxBytes);
       const u32 a = ring.shared.a(ring.stage), b = y_boxes_of(ring);
       const auto load = [&](u32 box, const TensorMap& image, bool is_matrix, int channel, const int (&window)[3],
-                            const unsigned short (&tap)[3]) {
+                            const unsigned short (&tap)[3], auto multicasts) {
         if constexpr (kPlanar) {
           const auto place = PlanePlace::of(p, step * kStageDepth);
           tma::load(box, image, filled, place.pixel, channel, place.sample);
         } else if (is_matrix) {
-          tma::load(box, image, filled, channel, 0, step * kStageDepth);
+          tma::load<multicasts.kAt>(box, image, filled, channel, 0, step * kStageDepth);
         } else {
-          tma::load_im2col<kSpatialAxes>(box, image, filled, channel, pixel.lead, window, tap);
+          tma::load_im2col<kSpatialAxes, multicasts.kAt>(box, image, filled, channel, pixel.lead, window, tap);
         }
       };
       UNROLL for (int box = 0; box < kSlabBoxes; ++box) {
         if (box < x_boxes)
-          load(a + (first_box + box) * kXBoxBytes, x, p.a_is_matrix, x_channels[box], corner, offsets[box]);
-        if (box < y_boxes && !kLoadsLimbs) {
-          load(b + (first_box + box) * kBoxBytes, y, p.b_is_matrix, y_channels[box], pixel.at, {0, 0, 0});
+          load(a + (first_box + box) * kXBoxBytes, x, p.a_is_matrix, x_channels[box], corner, offsets[box], Index<0>{});
+        if (box < y_boxes && loads_y && !kLoadsLimbs) {
+          load(b + (first_box + box) * kBoxBytes, y, p.b_is_matrix, y_channels[box], pixel.at, {0, 0, 0},
+               Index<kPaired>{});
         }
       }
       UNROLL for (int plane = 0; kLoadsLimbs && y_boxes && plane < kPlanes; ++plane) {

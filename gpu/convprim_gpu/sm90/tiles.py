@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from convprim_conf.problem import ceil_div
+from convprim_conf.problem import ceil_div, round_up
 from convprim_conf.runtime import sizes_in
 from convprim_gpu.common.limbs import limb_products
 from convprim_gpu.common.limits import PIECE_BYTES
@@ -10,6 +10,7 @@ from convprim_gpu.rates import Rates
 
 _HEADER = sizes_in("convprim_gpu/sm90/params.h")
 SLAB_ROWS, LINE_BYTES = _HEADER["kSlabRows"], _HEADER["kWholeLineBytes"]
+INSTRUCTION_BYTES = _HEADER["kInstructionBytes"]  # the depth of one wgmma
 SLIDING_TAPS, MOST_SLIDE = _HEADER["kTapsPerSlide"], _HEADER["kMostSlide"]
 MAX_STAGES = 12
 L1_BYTES = 64 << 10  # left free for short copies, which wait there; half serves the slower steps of limbs
@@ -22,6 +23,11 @@ class Tile(NamedTuple):
     slabs: int  # of 64 rows, for each consumer
     columns: int
     slides: bool = False  # the taps along w share one load
+    paired: bool = False  # two blocks take neighbouring rows, and each loads half of B for both
+
+    @property
+    def blocks(self) -> int:
+        return 1 + self.paired
 
     @property
     def rows(self) -> int:
@@ -30,10 +36,11 @@ class Tile(NamedTuple):
 
 TILES = (
     *(Tile(1, 1, columns) for columns in (64, 128)),
-    *(Tile(2, 1, columns) for columns in (64, 128, 160, 192, 256)),
+    *(Tile(2, 1, columns) for columns in (64, 128, 160, 192, 224, 256)),
     *(Tile(2, 2, columns) for columns in (32, 64, 96, 128)),
     *(Tile(3, 1, columns) for columns in (64, 128)),
     *(Tile(*sides, slides=True) for sides in ((2, 2, 32), (2, 2, 64), (3, 1, 64), (3, 3, 64))),
+    *(Tile(*sides, paired=True) for sides in ((2, 1, 128), (2, 1, 192), (2, 1, 256), (3, 1, 128))),
 )
 # A consumer of limbs holds two sets of sums.
 LIMB_TILES = (Tile(1, 1, 64), Tile(2, 1, 32), Tile(2, 1, 64), Tile(2, 1, 128), Tile(2, 2, 32), Tile(2, 2, 64))
@@ -50,12 +57,13 @@ class Gemm(NamedTuple):
     short_lines: tuple[float, float]  # the share of A's lines and of B's that end early
     straddling: tuple[float, float]  # the share of A's lines and of B's that lie across two cache lines
     half_sectors: tuple[float, float]  # how full A's lines and B's are, if every other starts in mid-sector, or 0
+    multiplied: float  # the share of the steps' depth that is left without the instructions past the last channel
     alignment: int  # of the result's pixels, in bytes
     plane_run: int  # the pixels that a channels-first result can store at once
     chunks: int = 1  # of the channels, if the blocks of a cluster can share them out
 
     def tiles(self, tile: Tile) -> int:
-        row_tiles = ceil_div(self.rows, tile.rows - self.wasted_rows)
+        row_tiles = round_up(ceil_div(self.rows, tile.rows - self.wasted_rows), tile.blocks)
         return self.groups * self.phases * row_tiles * ceil_div(self.columns, tile.columns)
 
 
@@ -70,6 +78,7 @@ class Operands(NamedTuple):
     planar: bool = False  # a line is one channel's pixels, where it is otherwise one pixel's channels
     splits_ahead: bool = False  # another kernel has split y into limbs
     copy_bytes: int = 0  # if threads load the images, and not TMA: the size of each copy
+    pads_weights: bool = False  # to whole lines, which then start on a cache line and need no zeros from TMA
 
     @property
     def chunk_channels(self) -> int:
@@ -84,6 +93,8 @@ class Operands(NamedTuple):
         return self.sums_pixels and (self.limbs > 0 or tile.slides)
 
     def suits(self, tile: Tile) -> bool:
+        if tile.paired and (self.planar or self.copy_bytes or not self.sums_pixels):
+            return False
         if tile.slides and self.sums_pixels != (tile.slabs == SLIDING_TAPS):
             return False
         return tile.columns % 64 == 0 or self.limbs > 0 or not (self.sums_pixels or self.itemsize == 1)
@@ -128,16 +139,18 @@ class Operands(NamedTuple):
             self.a_bytes(tile) / line_bytes,
             min(tile.columns, gemm.columns) * self.taps_per_step(tile),
         )
-        b_lines = self.b_bytes(tile) / line_bytes if self.sums_pixels else weight_lines
+        b_lines = self.b_bytes(tile) / line_bytes / tile.blocks if self.sums_pixels else weight_lines
+        b_lines *= not (keeps_weights or self.pads_weights)
         (a_short, b_short), (a_cycles, b_cycles) = gemm.short_lines, rates.sm90_short_line_cycles
-        b_cycles = a_cycles if self.sums_pixels else 0 if keeps_weights else b_cycles * max(1, self.limbs)
-        halves = a_lines * gemm.half_sectors[0] + b_lines * gemm.half_sectors[1] * (not keeps_weights)
+        b_cycles = a_cycles if self.sums_pixels else b_cycles * max(1, self.limbs)
+        halves = a_lines * gemm.half_sectors[0] + b_lines * gemm.half_sectors[1]
         padding = a_lines * a_short * a_cycles + b_lines * b_short * b_cycles
         return a_lines * rates.sm90_line_cycles + padding + halves * rates.sm90_half_sector_cycles
 
     def step_cycles(self, tile: Tile, gemm: Gemm, rates: Rates, keeps_weights: bool, in_cluster: bool) -> float:
         a_bytes, b_bytes, taps = self.a_bytes(tile), self.b_bytes(tile), self.taps_per_step(tile)
-        straddling = rates.sm90_straddling_share * (a_bytes * gemm.straddling[0] + b_bytes * gemm.straddling[1])
+        b_straddling = 0 if self.pads_weights else gemm.straddling[1] / tile.blocks
+        straddling = rates.sm90_straddling_share * (a_bytes * gemm.straddling[0] + b_bytes * b_straddling)
         loading = (a_bytes + b_bytes + straddling) / rates.sm90_l2_bytes_per_cycle
         loading *= rates.sm90_cluster_load_slowdown if in_cluster else 1
         loading *= rates.sm90_half_line_slowdown if self.chunk_channels * self.itemsize < LINE_BYTES else 1
@@ -145,6 +158,7 @@ class Operands(NamedTuple):
         loading = max(loading, copying or self._issuing_cycles(tile, gemm, rates, keeps_weights))
         passes = limb_products(self.limbs) if self.limbs else self.itemsize / 2
         multiplying = 2 * taps * tile.rows * tile.columns * self.depth * passes / rates.sm90_flops_per_cycle
+        multiplying *= gemm.multiplied * (rates.sm90_pair_slowdown if tile.paired else 1)
         multiplying *= rates.sm90_sliding_sums_slowdown if tile.slides and self.sums_pixels else 1
         multiplying += loading * rates.sm90_loading_shares[copying > 0]
         if self.limbs:
@@ -154,6 +168,6 @@ class Operands(NamedTuple):
             return max(multiplying * (rates.sm90_splitting_b_slowdown if self.splits_b else 1), loading)
         b_reads = tile.consumers * (1 if tile.slides and self.sums_pixels else tile.slabs)
         read_bytes = taps * self.depth * tile.rows * self.itemsize + a_bytes + (1 + b_reads) * b_bytes
-        reading = read_bytes / rates.shared_bytes_per_cycle
+        reading = read_bytes * (1 + gemm.multiplied) / 2 / rates.shared_bytes_per_cycle
         unshared = a_bytes / rates.sm90_image_bytes_per_cycle if gemm.columns <= tile.columns else 0
         return max(multiplying, loading, reading, unshared)

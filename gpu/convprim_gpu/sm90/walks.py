@@ -62,10 +62,12 @@ def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...], slide
     a_alignment, b_alignment = (math.gcd(pitch, line) for pitch in pitches)
     a_filled, b_filled = (min(1, pitch / line) for pitch in pitches)
     adjacent = 1 if problem.has_phases else slide(problem) if slides else math.prod(axis.pixels for axis in axes)
+    instruction = tiles.INSTRUCTION_BYTES // operands.itemsize
     lines = (
         (short[0], short[1]),
         (a_filled - a_alignment / line, b_filled - b_alignment / line),
         (a_filled * (a_alignment == LINE_ALIGNMENT), b_filled * (b_alignment == LINE_ALIGNMENT)),
+        1 if operands.sums_pixels or operands.limbs else round_up(channels, instruction) / round_up(channels, width),
         math.gcd(g.groups * columns * operands.result_itemsize, tiles.LINE_BYTES),
         math.gcd(adjacent, LINE_ALIGNMENT // operands.result_itemsize),
     )
