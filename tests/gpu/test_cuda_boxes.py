@@ -63,6 +63,16 @@ def test_float32_results_and_sums_into_out(impl, case):
         check_against_reference(own)
 
 
+@pytest.mark.parametrize("pass_", PASSES[:2])
+@pytest.mark.parametrize("width", [24, 40, 56])
+def test_narrow_pads_odd_eights_of_columns_unless_scratch_is_limited(width, pass_):
+    case = Case("eights", False, (2, 3 * width, 11, 13), (3 * width, width, 3, 3), {"groups": 3, "stride": (1, 2)})
+    for limit, columns in (None, width + 8), ("1MiB", width):
+        desc = case.describe(pass_, "float16", "NXC", bias=True, impl="cuda:narrow", scratchpad_limit=limit)
+        assert desc.conf.bundles.columns == columns
+        check_against_reference(desc)
+
+
 def test_narrow_stores_any_count_of_channels():
     for outputs in (1, 6):
         check_against_reference(

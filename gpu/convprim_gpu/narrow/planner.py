@@ -18,6 +18,7 @@ STEP_CHANNELS = 16  # of one instruction
 _HEADER = sizes_in("convprim_gpu/narrow/params.h")
 MAX_TAPS, MAX_PHASES, MAX_TEAMS = _HEADER["kMostTaps"], _HEADER["kMostPhases"], _HEADER["kMostTeams"]
 QUICK_STORE_BYTES = 8  # of which a pixel should be a multiple
+FEW_TAPS = 9  # up to which quicker stores repay the products of padded columns
 JOB = (1, 8, 8)
 MAX_WARP_SUMS = 144  # for each lane
 
@@ -64,11 +65,8 @@ def _bundles(problem: Problem) -> Bundles:
     widest = count * max(inputs, outputs)
     require(widest <= SLICE_CHANNELS, f"is for groups that fit, in whole eights of channels, into {SLICE_CHANNELS}")
     most = SLICE_CHANNELS // round_up(widest, STEP_CHANNELS) if count * inputs % STEP_CHANNELS == 0 else 1
-    outputs *= count
-    # A thread holds a quarter of the columns, so an odd number of eights would have it store only pairs.
-    stores_quads = problem.pass_ != "backward_weights" and outputs > 8 and outputs % 4 == 0
-    columns = round_up(outputs, 16 if stores_quads else 8)
-    return Bundles(count, count * inputs, outputs, columns, even_block(ceil_div(groups, count), most))
+    columns = round_up(count * outputs, 8)
+    return Bundles(count, count * inputs, count * outputs, columns, even_block(ceil_div(groups, count), most))
 
 
 class ImageBoxes(Boxes):
@@ -208,4 +206,10 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvNarrowConf:
     boxes = kind(problem, gpu, limit, _bundles(problem))
     layouts = list(boxes.layouts())
     require(bool(layouts), "the filter's patch is too large for shared memory")
-    return boxes.conf(gpu.pick(layouts, boxes.weigh))
+    layout, bundles = gpu.pick(layouts, boxes.weigh), boxes.bundles
+    # A thread holds a quarter of the columns, so with an odd number of eights it stores only pairs.
+    stores_pairs = kind is ImageBoxes and bundles.columns > 8 and bundles.columns % 16 and bundles.outputs % 4 == 0
+    if stores_pairs and limit is None and problem.geometry.tap_count <= FEW_TAPS * boxes.phases:
+        wider = kind(problem, gpu, limit, bundles._replace(columns=bundles.columns + 8))
+        boxes = wider if wider.shared_bytes(layout) <= gpu.shared_bytes else boxes
+    return boxes.conf(layout)

@@ -83,8 +83,8 @@ class Rates(NamedTuple):
     boxes_memory_slowdowns: tuple[float, float] = (1.17, 1.13)
     # What it adds where two slices share a cache line: once, and for each resident block.
     boxes_shared_line_share: tuple[float, float] = (0.045, 0.045)
-    boxes_line_cycles: tuple[float, float] = (2.4, 4.4)  # a layer of 16 channels, and one of 8, for each pixel
     boxes_load_bytes_per_cycle: float = 38  # that layer where L2 holds it
+    boxes_line_cycles: tuple[float, float] = (2.4, 4.4)  # a layer of 16 channels, and one of 8, for each pixel
     boxes_load_cycles: float = 1400  # one team alone with one stage, for each box, less its work
     depthwise_own_instruction_cycles: float = 2.25  # one block alone, for each instruction of one warp
     narrow_wgmma_cycles: tuple[float, float] = (20, 0.38)  # a large filter at two widths: each `wgmma`, and each column

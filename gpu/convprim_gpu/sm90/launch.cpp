@@ -32,7 +32,7 @@ static TensorMap weights_map(const CudaCall& call, const Sm90Params& p, const Te
   const Sm90Conf& conf = conf_of<Sm90Conf>(call.plan);
   const Box box{conf.limbs ? kLimbBytes : size_of(weights.dtype), conf.depth, lines, conf.rounds_to_tf32};
   // A view of the caller's may have the packed strides, but it has no zeros.
-  const bool is_own_copy = call.packed || weights.data == call.region<void>(call.plan.weights);
+  const bool is_own_copy = call.packed || weights.data != call.tensor(CP_WEIGHTS).data;
   const u64 zeros = is_own_copy ? call.plan.packed_zeros : 0;
   const u64 tap_values = conf.limbs ? p.channel_chunks.divisor * conf.limbs * conf.depth : p.a_channels + zeros;
   const u64 tap_bytes = (conf.limbs ? tap_values : weights.stride[kWidth]) * box.element_bytes;

@@ -56,7 +56,7 @@ struct Sm90Conf {
   Store store;
   int limbs, depth, rank, rows, columns, copy_bytes;
   bool is_pointwise, slides, planar, rounds_to_tf32;
-  bool reads_unpadded_weights;  // see memory.py
+  bool reads_unpadded_weights;  // in place, if the caller's are dense and have their inputs last
   i64 first_tail_cell;
   int64_t patch_steps[4];  // see patches.py; zeros if the layer runs as it is
 };

@@ -132,7 +132,9 @@ def _plan(layer: Problem, patches: Patches | None, operands: Operands, gpu: Gpu,
     schedule, walk = gpu.pick(choices, lambda choice: choice[0].seconds)
     tile, reduces = schedule.tile, schedule.parts > 1 or operands.needs_reducing(schedule.tile)
     always = {"partials": reduces * schedule.parts * part_bytes(g), "y_limbs": limb_bytes, "bias_sums": bias_bytes}
-    if weights.zeros and problem.kernel_pass == "forward" and pixel_bytes(problem)["x"] % LINE_ALIGNMENT == 0:
+    # Unpacked weights that TMA can reach where they are get their padding only if that repays the copy.
+    is_reachable = g.x_channels * operands.itemsize % LINE_ALIGNMENT == 0
+    if weights.zeros and problem.kernel_pass == "forward" and is_reachable:
         padding_seconds = rates.launch_seconds + _copying_seconds(weights.copy_bytes, rates.sm90_padding_passes, gpu)
         weights = weights._replace(reads_unpadded=scheduler.saving_by_padding(walk.gemm, schedule) < padding_seconds)
     if any(always.values()) or schedule.store == "by_runs" or weights.reads_unpadded:
