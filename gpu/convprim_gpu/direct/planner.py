@@ -125,8 +125,8 @@ class _Walk:
     def seconds(self, block: Block, grid: Grid, gpu: Gpu) -> float:
         rates = rates_of(gpu)
         run_count = self.g.batch * math.prod(self.runs(block)) * self.out_blocks(block)
-        busy = min(1.0, max(grid.threads, 1) / (gpu.multiprocessors * rates.direct_busy_threads))
-        cycles = max(self.issuing_cycles(block, gpu) / busy, self.storing_cycles(block, gpu))
+        stalling = math.hypot(1, rates.direct_busy_threads * gpu.multiprocessors / max(grid.threads, 1))
+        cycles = max(self.issuing_cycles(block, gpu) * stalling, self.storing_cycles(block, gpu))
         # A thread waits for the loads of one line after another.
         waiting = run_count * self.lines(block) / max(grid.threads, 1) * rates.direct_line_cycles
         computing = math.hypot(run_count * cycles / gpu.multiprocessors, waiting) / gpu.clock_hz

@@ -37,8 +37,9 @@ class Rates(NamedTuple):
     sm90_cluster_load_slowdown: float = 1.45  # its loads in a cluster, whose neighbours share none
     sm90_cluster_memory_slowdown: float = 1.6  # a cluster's layer that waits for memory, over the time to move it
     sm90_image_bytes_per_cycle: float = 32  # a layer with one tile of columns, whose blocks share no loads
-    sm90_line_cycles: float = 2.4  # a layer with few channels, for each line that TMA loads
-    sm90_short_line_cycles: tuple[float, float] = (2.5, 6.5)  # what it adds to pad one with zeros: pixels, and weights
+    sm90_line_cycles: float = 2.6  # a layer with few channels, for each line that TMA loads
+    sm90_short_line_cycles: tuple[float, float] = (2.25, 5.8)  # what it adds to pad one with zeros: pixels, and weights
+    sm90_ragged_line_cycles: float = 6  # what it adds to that where a window's channels end within 16 bytes
     sm90_half_sector_cycles: float = 3  # what it adds where the pixels' pitch is an odd multiple of 16 bytes
     # A shallow 1 x 1 layer whose images threads load, by the bytes of each copy.
     sm90_copied_bytes_per_cycle: dict[int, float] = {4: 15.5, 8: 28, 16: 38}  # noqa: RUF012
@@ -47,14 +48,14 @@ class Rates(NamedTuple):
     sm90_tile_cycles: float = 450  # a shallow layer, for each tile, less its stores
     # The same for each sum, by the way that it is stored.
     sm90_store_cycles: dict[str, float] = {  # noqa: RUF012
-        "by_tma": 0.07, "by_lines": 0.08, "by_runs": 0.105, "by_planes": 0.11, "by_element": 0.48,
+        "by_tma": 0.074, "by_lines": 0.086, "by_runs": 0.105, "by_planes": 0.11, "by_element": 0.48,
     }  # fmt: skip
     sm90_plane_run_cycles: float = 0.15  # what `by_planes` adds for each run of adjacent pixels
     sm90_filter_store_cycles: dict[str, float] = {"by_lines": 0.12, "by_element": 0.24}  # noqa: RUF012
     sm90_sliding_store_slowdown: float = 2  # those of backward-weights where the taps slide
     # A result whose pixels start at multiples of only so many bytes.
-    sm90_unaligned_store_slowdowns: dict[int, float] = {16: 1.7, 32: 1.2, 64: 1.15}  # noqa: RUF012
-    sm90_half_store_slowdown: float = 1.25  # a 16-bit one that leaves in half lines
+    sm90_unaligned_store_slowdowns: dict[int, float] = {16: 1.5, 32: 1.1, 64: 1.05}  # noqa: RUF012
+    sm90_half_store_slowdown: float = 1.3  # a 16-bit one that leaves in half lines
     sm90_gathering_cycles: tuple[float, float] = (1700, 0.21)  # a tile that a cluster shares: once, and for each sum
     sm90_quantising_cycles: float = 0.5  # what an 8-bit result adds for each sum, times the warpgroups
     sm90_splitting_cycles: float = 2.4  # a deep float32 layer less its products, for each row of each step
@@ -80,11 +81,11 @@ class Rates(NamedTuple):
 
     boxes_start_seconds: float = 4.4e-6  # a layer of one box, on `cuda:depthwise` or `cuda:narrow`
     # A large 3 x 3 depthwise layer, over the time to move its bytes: forward, and backward-weights.
-    boxes_memory_slowdowns: tuple[float, float] = (1.17, 1.13)
+    boxes_memory_slowdowns: tuple[float, float] = (1.15, 1.13)
     # What it adds where two slices share a cache line: once, and for each resident block.
-    boxes_shared_line_share: tuple[float, float] = (0.045, 0.045)
+    boxes_shared_line_share: tuple[float, float] = (0.04, 0.035)
     boxes_load_bytes_per_cycle: float = 38  # that layer where L2 holds it
-    boxes_line_cycles: tuple[float, float] = (2.4, 4.4)  # a layer of 16 channels, and one of 8, for each pixel
+    boxes_line_cycles: tuple[float, float] = (2.25, 4.4)  # a layer of 16 channels, and one of 8, for each pixel
     boxes_load_cycles: float = 1400  # one team alone with one stage, for each box, less its work
     depthwise_own_instruction_cycles: float = 2.25  # one block alone, for each instruction of one warp
     narrow_wgmma_cycles: tuple[float, float] = (20, 0.38)  # a large filter at two widths: each `wgmma`, and each column
@@ -101,10 +102,10 @@ class Rates(NamedTuple):
     direct_padding_mode_slowdown: float = 1.4  # the same under "reflect"
     direct_memory_slowdown: float = 1.22  # a large image's 3 x 3 filter, over the time to move its bytes
     direct_free_registers: tuple[float, float] = (64, 256)  # blocks of rising size: where time grows, and per doubling
-    direct_busy_threads: float = 290  # a shrinking image: a multiprocessor's threads when the time stops falling
+    direct_busy_threads: float = 280  # a shrinking image: a multiprocessor's threads when each takes 1.4 times
     direct_line_cycles: float = 1000  # a few pixels of many channels, for each line of taps that a thread loads
     direct_partial_sum_passes: float = 2.5  # as `partial_sum_passes`
-    direct_part_seconds: float = 2.5e-9  # a tiny filter's backward-weights, for each part of its sums
+    direct_part_seconds: float = 2e-9  # a tiny filter's backward-weights, for each part of its sums
     direct_start_launches: tuple[float, float] = (1.6, 2.25)  # a tiny layer, forward and backward-weights, in launches
 
     filter_instructions_per_cycle: float = 100  # a large filter's, over all threads, of 128 at best

@@ -55,6 +55,7 @@ class Gemm(NamedTuple):
     longest_steps: int
     wasted_rows: int  # of each tile
     short_lines: tuple[float, float]  # the share of A's lines and of B's that end early
+    ragged_lines: float  # the share of A's that are of windows and end within 16 bytes
     straddling: tuple[float, float]  # the share of A's lines and of B's that lie across two cache lines
     half_sectors: tuple[float, float]  # how full A's lines and B's are, if every other starts in mid-sector, or 0
     multiplied: float  # the share of the steps' depth that is left without the instructions past the last channel
@@ -145,6 +146,7 @@ class Operands(NamedTuple):
         b_cycles = a_cycles if self.sums_pixels else b_cycles * max(1, self.limbs)
         halves = a_lines * gemm.half_sectors[0] + b_lines * gemm.half_sectors[1]
         padding = a_lines * a_short * a_cycles + b_lines * b_short * b_cycles
+        padding += a_lines * gemm.ragged_lines * rates.sm90_ragged_line_cycles
         return a_lines * rates.sm90_line_cycles + padding + halves * rates.sm90_half_sector_cycles
 
     def step_cycles(self, tile: Tile, gemm: Gemm, rates: Rates, keeps_weights: bool, in_cluster: bool) -> float:

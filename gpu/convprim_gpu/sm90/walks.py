@@ -65,6 +65,7 @@ def _as_gemm(problem: Problem, operands: Operands, axes: tuple[Axis, ...], slide
     instruction = tiles.INSTRUCTION_BYTES // operands.itemsize
     lines = (
         (short[0], short[1]),
+        short[0] * (not g.is_pointwise and channels * operands.itemsize % LINE_ALIGNMENT > 0),
         (a_filled - a_alignment / line, b_filled - b_alignment / line),
         (a_filled * (a_alignment == LINE_ALIGNMENT), b_filled * (b_alignment == LINE_ALIGNMENT)),
         1 if operands.sums_pixels or operands.limbs else round_up(channels, instruction) / round_up(channels, width),
