@@ -70,7 +70,7 @@ def test_what_lies_past_the_last_channel_reaches_no_sum(
 def test_weights_that_lie_where_their_copy_would_are_not_taken_for_it(cupy):
     desc = benchdnn.parse("mb1ic200ih16oc64kh1").describe("forward", "float16", "NXC", device="cuda", impl="cuda:sm90")
     assert desc.conf.reads_unpadded_weights and desc.scratchpad_bytes == 0
-    (src, weights), _ = random_inputs(desc)
+    (src, weights, _), _ = random_inputs(desc)
     offset = next(region.offset for region in desc.conf.scratch.regions if region.name == "weights")
     arena = cupy.full(offset + 2 * weights.nbytes, 0xFF, np.uint8)
     placed = arena[offset:][: weights.nbytes].view(weights.dtype).reshape(weights.shape)
