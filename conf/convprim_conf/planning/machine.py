@@ -26,6 +26,7 @@ class Cpu:
     has_bfloat16_dots: bool = False
     tile_unit: Literal["amx", "stand_in"] | None = None  # the second is for tests
     runner_up: int = 0  # for tuning: how many plans to pass over that the cost model likes better
+    is_xeon: bool = False  # or another of Intel's with AVX-512, whatever `isa` is capped at
 
 
 @dataclass(frozen=True)

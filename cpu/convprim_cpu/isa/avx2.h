@@ -7,7 +7,7 @@ namespace convprim::CP_ISA {
 
 constexpr int kVectorBytes = 32, kTileVectors = 2, kWideVectors = 3, kExtraRows = 1;
 constexpr int kLongRun = 6, kRunRows = 2, kSquareSide = 3, kMostWordValues = 2, kMostShuffled = 4;
-constexpr bool kFusesProducts = true, kPrefetchesPanels = false, kHasBfloat16Dots = false;
+constexpr bool kFusesProducts = true, kCanFetchPanels = false, kHasBfloat16Dots = false;
 
 CP_INLINE __m256 multiply_add(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
 CP_INLINE __m256d multiply_add(__m256d a, __m256d b, __m256d c) { return _mm256_fmadd_pd(a, b, c); }

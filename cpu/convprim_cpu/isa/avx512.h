@@ -8,7 +8,7 @@ namespace convprim::CP_ISA {
 
 constexpr int kVectorBytes = 64, kTileVectors = 4, kWideVectors = 4, kExtraRows = 2;
 constexpr int kLongRun = 8, kRunRows = 4, kSquareSide = 5, kMostWordValues = 4, kMostShuffled = 8;
-constexpr bool kFusesProducts = true, kPrefetchesPanels = true, kHasBfloat16Dots = true;
+constexpr bool kFusesProducts = true, kCanFetchPanels = true, kHasBfloat16Dots = true;
 
 typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
 

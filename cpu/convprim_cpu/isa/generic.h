@@ -13,7 +13,7 @@ constexpr int kLongRun = 6, kRunRows = 2;  // see micro/runs.h
 constexpr int kSquareSide = 3;             // see rows/weights.cpp
 constexpr int kMostWordValues = 1;         // that `add_product` takes in an integer lane
 constexpr int kMostShuffled = 1;           // lanes that trade places; more than 1 needs `butterfly` and `permute`
-constexpr bool kFusesProducts = false, kPrefetchesPanels = false, kHasBfloat16Dots = false;
+constexpr bool kFusesProducts = false, kCanFetchPanels = false, kHasBfloat16Dots = false;
 
 // Keeps the compiler from loading a vector again for each use, or from fusing its product with a later sum.
 template <class V>

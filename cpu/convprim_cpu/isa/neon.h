@@ -10,7 +10,7 @@ namespace convprim::CP_ISA {
 // Of the 32 registers, 24 hold sums: enough for four multipliers that each take four cycles.
 constexpr int kVectorBytes = 16, kTileVectors = 4, kWideVectors = 4, kExtraRows = 0;
 constexpr int kLongRun = 8, kRunRows = 4, kSquareSide = 5, kMostWordValues = 4, kMostShuffled = 4;
-constexpr bool kFusesProducts = true, kPrefetchesPanels = false, kHasBfloat16Dots = false;
+constexpr bool kFusesProducts = true, kCanFetchPanels = false, kHasBfloat16Dots = false;
 
 // The types of arm_neon.h only convert to those of simd.h, so its templates would win over overloads that took them.
 typedef float Floats __attribute__((vector_size(kVectorBytes)));

@@ -175,7 +175,7 @@ class Task {
     for (int64_t i = 0; i < panels.count; ++i) {
       const Panel own = panel(panels.first + i);
       const int64_t channel = own.channels.first;
-      columns[i] = {.tiles = {conf_.form, own.vectors, conf_.word_values, conf_.tile_unit, row_pitch},
+      columns[i] = {.tiles = {conf_, conf_.form, own.vectors, conf_.word_values, row_pitch},
                     .source = source_ + source_offset(own) + section * pass_.panels.steps,
                     .weights = weights_of(own, section),
                     .width = own.vectors * kLanes<T>,

@@ -59,8 +59,8 @@ class BoxProducts {
       for (int64_t panel = 0; panel < block_.panels(); ++panel) {
         checkpoint_before(block_.taps * block_.inputs.count * box_.pixels());
         const Range outputs = Range{group * sweep_.outputs, block_.outputs.count}.block(panel, block_.width);
-        const Tiles<T> tiles(for_weights(conf_.form), shuffle_factor_ * int(ceil_div(outputs.count, kLanes<T>)),
-                             shuffle_factor_ * conf_.word_values, conf_.tile_unit, x_.pitch);
+        const Tiles<T> tiles(conf_, for_weights(conf_.form), shuffle_factor_ * int(ceil_div(outputs.count, kLanes<T>)),
+                             shuffle_factor_ * conf_.word_values, x_.pitch);
         const Column column{tiles, y_.data + y_.offset(outputs.first), target_of(group, panel, is_first)};
         if (is_thin(conf_.form)) {
           add_all_taps(column, [&](int64_t row) { return panel * x_.pitch + row * input_pitch_; });

@@ -66,7 +66,7 @@ CP_INLINE Vector<T> column_of(const T* panel, int vector) {
 // - CP_SHUFFLED: the same, for groups of kVectors channels. The panel and the sums are shuffled, as in shuffled.h.
 // - CP_REPEATED: kWordValues floats, repeated along the lanes, and shuffled too. It gives a narrow panel a full tile.
 // - CP_SHUFFLED_WEIGHTS and CP_REPEATED_WEIGHTS: the same for backward-weights, where the panel is y as it comes.
-template <cp_form kForm, int kWordValues, bool kIsPanelFar = true, class T, int kRows, int kVectors>
+template <cp_form kForm, int kWordValues, bool kFetchesPanel = false, class T, int kRows, int kVectors>
 CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&rows)[kRows], int64_t at, const T* panel) {
   constexpr int kPrefetchValues = 1024 / sizeof(T);
   if constexpr (kForm >= CP_DOT && kRows <= kVectors + kExtraRows) {
@@ -81,8 +81,7 @@ CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&row
     Vector<T> columns[kVectors];
     CP_UNROLL for (int v = 0; v < kVectors; ++v) {
       columns[v] = column_of<kForm, kWordValues>(panel, v);
-      if (kIsPanelFar && kPrefetchesPanels && kForm == CP_BROADCAST)
-        __builtin_prefetch(panel + v * kLanes<T> + kPrefetchValues);
+      if (kFetchesPanel) __builtin_prefetch(panel + v * kLanes<T> + kPrefetchValues);
     }
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       CP_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -97,33 +96,43 @@ CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&row
   }
 }
 
-template <cp_form kForm, int kWordValues, class T, int kRows, int kVectors>
+constexpr int kUnrolledSteps = 4;
+
+// Takes what it can of a walk over a dense panel. Where a row's values are adjacent, the addresses count the steps.
+template <int kWordValues, bool kFetchesPanel, bool kIsAdjacent, class T, int kRows, int kVectors>
+CP_INLINE void add_unrolled(Vector<T> (&sums)[kRows][kVectors], const T* const (&rows)[kRows], Walk<T>& walk,
+                            Ahead& ahead) {
+  constexpr int kWidth = kVectors * kLanes<T>;
+  for (; walk.left >= kUnrolledSteps; walk.left -= kUnrolledSteps, walk.panel += kUnrolledSteps * kWidth) {
+    hide(walk.at), hide(walk.panel), hide(walk.left);
+    CP_UNROLL for (int i = 0; i < kUnrolledSteps; ++i, walk.at += kIsAdjacent ? 1 : walk.loop.row_step) {
+      if (!kIsAdjacent) hide(walk.at);
+      add_step<CP_BROADCAST, kWordValues, kFetchesPanel>(sums, rows, walk.at, walk.panel + i * kWidth);
+      if (i % 2) __builtin_prefetch(ahead.next += 2 * ahead.step, 0, 2);
+    }
+  }
+}
+
+template <cp_form kForm, int kWordValues, bool kFetchesPanel, class T, int kRows, int kVectors>
 CP_INLINE void accumulate(Vector<T> (&sums)[kRows][kVectors], const T* const (&rows)[kRows], Walk<T> walk,
                           Ahead& ahead) {
-  constexpr int kUnrolled = 4, kWidth = kVectors * kLanes<T>;
-  constexpr bool kFetches = kForm != CP_LANEWISE && kVectors > 1;
   if constexpr (kForm == CP_BROADCAST && kVectors == 1) {
     // So few sums would each wait for their last product, so every other step has sums of its own.
-    if (walk.left >= 4 * kUnrolled) {
+    if (walk.left >= 4 * kUnrolledSteps) {
       Vector<T> others[kRows][1] = {};
       for (; walk.left >= 2 && walk.goes_on(); walk.step()) {
-        add_step<kForm, kWordValues, false>(sums, rows, walk.at, walk.panel), walk.step();
-        add_step<kForm, kWordValues, false>(others, rows, walk.at, walk.panel);
+        add_step<kForm, kWordValues>(sums, rows, walk.at, walk.panel), walk.step();
+        add_step<kForm, kWordValues>(others, rows, walk.at, walk.panel);
       }
       CP_UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] += others[r][0];
     }
-  } else if (kForm == CP_BROADCAST && kRows >= 4 && walk.loop.row_step == 1 && walk.loop.panel_step == kWidth) {
-    for (; walk.left >= kUnrolled; walk.left -= kUnrolled, walk.at += kUnrolled, walk.panel += kUnrolled * kWidth) {
-      hide(walk.at), hide(walk.panel), hide(walk.left);
-      CP_UNROLL for (int i = 0; i < kUnrolled; ++i) {
-        add_step<kForm, kWordValues>(sums, rows, walk.at + i, walk.panel + i * kWidth);
-        if (kFetches && i % 2) __builtin_prefetch(ahead.next += 2 * ahead.step, 0, 2);
-      }
-    }
+  } else if (kForm == CP_BROADCAST && kRows >= 4 && walk.loop.panel_step == kVectors * kLanes<T>) {
+    walk.loop.row_step == 1 ? add_unrolled<kWordValues, kFetchesPanel, true>(sums, rows, walk, ahead)
+                            : add_unrolled<kWordValues, kFetchesPanel, false>(sums, rows, walk, ahead);
   }
   for (; walk.goes_on(); walk.step()) {
-    add_step<kForm, kWordValues>(sums, rows, walk.at, walk.panel);
-    if (kFetches) __builtin_prefetch(ahead.next += ahead.step, 0, 2);
+    add_step<kForm, kWordValues, kFetchesPanel>(sums, rows, walk.at, walk.panel);
+    if (kForm != CP_LANEWISE && kVectors > 1) __builtin_prefetch(ahead.next += ahead.step, 0, 2);
   }
 }
 

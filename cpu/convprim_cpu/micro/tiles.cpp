@@ -39,9 +39,23 @@ CP_INLINE void finish(Vector<T> (&sums)[kRows][kVectors], const Row* rows, const
   }
 }
 
+template <cp_form kForm, int kWordValues, bool kFetchesPanel, class T, int kRows, int kVectors>
+CP_INLINE void run_loops(Vector<T> (&sums)[kRows][kVectors], const T* const (&rows)[kRows], const T* panel,
+                         const Loops& loops, Ahead& ahead) {
+  Ahead own_ahead = ahead;
+  const Loop innermost = loops.at[3];
+  for (Walk<T> outer{loops.at[0], 0, panel}; outer.goes_on(); outer.step()) {
+    for (Walk<T> middle = outer.inside(loops.at[1]); middle.goes_on(); middle.step()) {
+      for (Walk<T> inner = middle.inside(loops.at[2]); inner.goes_on(); inner.step())
+        accumulate<kForm, kWordValues, kFetchesPanel>(sums, rows, inner.inside(innermost), own_ahead);
+    }
+  }
+  ahead.next = own_ahead.next;
+}
+
 template <class T, cp_form kForm, int kWordValues, int kVectors, int kRows>
 void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loops, const Target<T>& target,
-              Ahead& ahead) {
+              Ahead& ahead, bool fetches_panel) {
   const T* starts[kRows];
   Vector<T> sums[kRows][kVectors];
   start(sums, starts, source, rows);
@@ -54,17 +68,9 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
     }
   }
   CP_UNROLL for (int r = 0; r < kRows; ++r) hide(starts[r]);
-  Ahead own_ahead = ahead;
-  const Loop innermost = loops.at[3];
-  for (Walk<T> outer{loops.at[0], 0, panel}; outer.goes_on(); outer.step()) {
-    for (Walk<T> middle = outer.inside(loops.at[1]); middle.goes_on(); middle.step()) {
-      for (Walk<T> inner = middle.inside(loops.at[2]); inner.goes_on(); inner.step()) {
-        accumulate<kForm, kWordValues>(sums, starts, inner.inside(innermost), own_ahead);
-      }
-    }
-  }
-  ahead.next = own_ahead.next;
-
+  constexpr bool kCanFetch = kCanFetchPanels && kForm == CP_BROADCAST;
+  kCanFetch&& fetches_panel ? run_loops<kForm, kWordValues, kCanFetch>(sums, starts, panel, loops, ahead)
+                            : run_loops<kForm, kWordValues, false>(sums, starts, panel, loops, ahead);
   hide(rows);
   finish<kForm>(sums, rows, Target<T>(target));
 }
@@ -82,7 +88,7 @@ void run_shallow(const T* source, const Row* rows, const Row* end, const T* pane
     CP_UNROLL for (int r = 0; r < kRows; ++r) hide(starts[r]);
     for (Walk<T> line{outer, 0, panel}; line.goes_on(); line.step()) {
       for (Walk<T> walk = line.inside(inner); walk.goes_on(); walk.step())
-        add_step<kForm, kWordValues, false>(sums, starts, walk.at, walk.panel);
+        add_step<kForm, kWordValues>(sums, starts, walk.at, walk.panel);
     }
     // Read anew for each tile, since the sums need the registers.
     const Target<T>* unread = &target;
@@ -180,10 +186,11 @@ Loops Loops::simplified() const {
 }
 
 template <class T>
-Tiles<T>::Tiles(cp_form form, int vectors, int word_values, cp_unit unit, int64_t row_pitch)
+Tiles<T>::Tiles(const cp_boxed_conf& conf, cp_form form, int vectors, int word_values, int64_t row_pitch)
     : functions_(functions_for<T>(form, vectors, word_values)),
-      most_rows_(unit == CP_VECTORS ? rows_for(vectors) : kMostTakenRows),
-      work_{unit, vectors, row_pitch} {}
+      most_rows_(conf.tile_unit == CP_VECTORS ? rows_for(vectors) : kMostTakenRows),
+      fetches_panel_(conf.fetches_panels),
+      work_{conf.tile_unit, vectors, row_pitch} {}
 
 template <class T>
 void Tiles<T>::run_in_pieces(const T* source, const Row* rows, int count, const T* panel, Loops loops, Target<T> target,

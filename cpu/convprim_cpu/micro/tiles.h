@@ -38,7 +38,7 @@ template <class T>
 class Tiles {
  public:
   // `word_values` is how many values a step takes from a row: bytes, bfloat16, or for CP_REPEATED_WEIGHTS floats.
-  Tiles(cp_form form, int vectors, int word_values = 1, cp_unit unit = CP_VECTORS, int64_t row_pitch = 0);
+  Tiles(const cp_boxed_conf& conf, cp_form form, int vectors, int word_values = 1, int64_t row_pitch = 0);
 
   // Of `left`, such that the last tile is not tiny.
   int next_rows(int64_t left) const {
@@ -49,7 +49,7 @@ class Tiles {
     if constexpr (sizeof(T) == 4) {
       if (work_.unit != CP_VECTORS) return run_on_unit(work_, source, rows, count, panel, loops, target);
     }
-    functions_->by_rows[count - 1](source, rows, panel, loops, target, ahead);
+    functions_->by_rows[count - 1](source, rows, panel, loops, target, ahead, fetches_panel_);
   }
   void run_all(const T* source, const Row* rows, int64_t count, const T* panel, const Loops& loops,
                const Target<T>& target, Ahead& ahead) const {
@@ -75,7 +75,7 @@ class Tiles {
   }
 
   struct Functions {
-    void (*by_rows[kTileRows])(const T*, const Row*, const T*, const Loops&, const Target<T>&, Ahead&);
+    void (*by_rows[kTileRows])(const T*, const Row*, const T*, const Loops&, const Target<T>&, Ahead&, bool);
     void (*shallow)(const T*, const Row*, const Row*, const T*, const Loops&, const Target<T>&, const RowsAhead&);
   };
 
@@ -85,6 +85,7 @@ class Tiles {
 
   const Functions* functions_;
   int most_rows_;
+  bool fetches_panel_;
   UnitWork work_;
 };
 

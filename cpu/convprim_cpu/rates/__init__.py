@@ -50,6 +50,7 @@ class Rates(NamedTuple):
     near_pixel_bytes: float = 1024  # between pixels that backward-weights reads in place
     few_rows: int = 12  # of its microkernel, that may pass over a panel of y in place
     goes_across: bool = True  # whether depthwise runs across the channels beat walks and sliding runs, as planned
+    fetches_panels: bool = False  # into L1, a few steps before the microkernel loads them
     takes_wide_panels: bool = True  # where the registers hold their tile
     # That a box's slab of x and panel of y fill, under a 1 x 1 filter: where x is read in place, and copied.
     pointwise_box_l1s: tuple[int, int] = (2, 4)
@@ -102,6 +103,7 @@ BY_ISA = {
         near_pixel_bytes=float("inf"),
         few_rows=48,
         goes_across=False,
+        fetches_panels=True,
         pointwise_box_l1s=(8, 8),
         rows_weights_product_cycles=(0.75, 1.1),
     ),
@@ -121,6 +123,18 @@ BY_ISA = {
     ),
 }
 
+# Measured on Ice Lake. Its L2 soon loses lines that another core reads too, as all threads do the weights. And a
+# virtual core shares its L1 and its instruction slots with a second one, so boxes stay small and prefetches few.
+XEON_BY_ISA = BY_ISA | {
+    "avx2": Rates(turn_taking_bytes=160 << 10),
+    "avx512": Rates(
+        turn_taking_bytes=160 << 10,
+        few_rows=48,
+        goes_across=False,
+        rows_weights_product_cycles=(0.75, 1.1),
+    ),
+}
+
 
 def rates_of(cpu: Cpu) -> Rates:
-    return BY_ISA[cpu.isa]
+    return (XEON_BY_ISA if cpu.is_xeon else BY_ISA)[cpu.isa]

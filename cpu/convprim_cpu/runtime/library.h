@@ -23,6 +23,7 @@ typedef struct {
 
 CP_EXPORT const char* cp_cpu_best_isa(void);
 CP_EXPORT int cp_cpu_has_vnni(void);
+CP_EXPORT int cp_cpu_is_xeon(void);
 CP_EXPORT int cp_cpu_has_quick_bfloat16_dots(void);
 CP_EXPORT int cp_cpu_obtain_amx(void);    // whether the processor has it, and Linux lets this process use it
 CP_EXPORT int64_t cp_cpu_l2_bytes(void);  // 0 if the C library can't tell, as on Arm

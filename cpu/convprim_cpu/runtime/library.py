@@ -20,6 +20,7 @@ BEST_ISA: str = abi.ffi.string(lib.cp_cpu_best_isa()).decode()
 USABLE_ISAS = isa_family(BEST_ISA)[: isa_family(BEST_ISA).index(BEST_ISA) + 1]
 HAS_VNNI = bool(lib.cp_cpu_has_vnni())
 HAS_BFLOAT16_DOTS = bool(lib.cp_cpu_has_quick_bfloat16_dots())
+IS_XEON = bool(lib.cp_cpu_is_xeon())
 L2_BYTES: int = lib.cp_cpu_l2_bytes() or listed_l2_bytes() or USUAL_L2_BYTES
 
 # cffi would release the GIL, and not look for an exception.
@@ -55,6 +56,7 @@ def facts(max_isa: str | None, threads: int | None = None) -> Cpu:
         L2_BYTES,
         has_vnni=HAS_VNNI and isa in ("avx512", "neon"),
         has_bfloat16_dots=HAS_BFLOAT16_DOTS and isa == "avx512",
+        is_xeon=IS_XEON,
         tile_unit="amx" if max_isa == "amx" and _obtain_amx() else None,
     )
 

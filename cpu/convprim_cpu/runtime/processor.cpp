@@ -32,6 +32,13 @@ int cp_cpu_has_vnni() {
   return 0;
 }
 
+int cp_cpu_is_xeon() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f");
+#endif
+  return 0;
+}
+
 // Intel's have them too, but take as long as two float32 products do.
 int cp_cpu_has_quick_bfloat16_dots() {
 #if defined(__x86_64__)

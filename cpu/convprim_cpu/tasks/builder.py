@@ -15,5 +15,5 @@ def build(problem: Problem, conf: ConvBoxedConf, device: object) -> CpuKernel:
     method, cut = conf.method, conf.cut
     blocks = {"group_block": cut.groups, "input_block": cut.inputs, "output_block": cut.outputs}
     sizes = {"has_strips": method.has_strips(cut.box), "panel_width": method.width}
-    own = abi.new("cp_boxed_conf", conf, cut, method, **blocks, **sizes)
+    own = abi.new("cp_boxed_conf", conf, cut, method, method.rates, **blocks, **sizes)
     return CpuKernel(problem, f"{method.kernel}_{part}", conf, own)

@@ -97,7 +97,7 @@ void winograd_image(const cp_boxed_conf& conf, const Call& call) {
         checkpoint();
         const auto panel = panels.at(group, index);
         const int64_t width = panel.vectors * kLanes<T>, size = panel.size / kProducts;
-        const Tiles<T> kernel(CP_BROADCAST, panel.vectors);
+        const Tiles<T> kernel(conf, CP_BROADCAST, panel.vectors);
         const Loops loops{
             {{}, {}, {sweep.taps[0], grid.plane() * pitch, sweep.inputs * width}, {sweep.inputs, 1, width}}};
         const int64_t channel = panel.channels.first;

@@ -46,7 +46,7 @@ void add_boxes(const WeightTask& task, const WeightBlock<T>& block, Range boxes,
       Ahead ahead = fetching(x.product(product + 1), x.product_pitch * sizeof(T), steps);
       for (int64_t panel = 0; panel < block.panels(); ++panel) {
         T* sums = products.data + product * products.pitch + panel * panel_pitch;
-        Tiles<T>(CP_BROADCAST, vectors_of(panel))
+        Tiles<T>(task.conf, CP_BROADCAST, vectors_of(panel))
             .run_all(x.product(product), rows, depth_taps * inputs, y.product(product) + panel * y.slabs.pitch, loops,
                      Target<T>::summing(sums, index > boxes.first), ahead);
       }
