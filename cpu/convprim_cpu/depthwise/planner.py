@@ -67,6 +67,9 @@ def _across_pixels(problem: Problem, cpu: Cpu) -> int:
     could_walk = _takes_walks(problem, cpu) and is_small and sets > L1_WAYS
     if problem.has_phases:
         return 0 if could_walk else ACROSS["kUsualRun"]
+    # A vector of a whole cache line walks well, unless its rows are short. Its strided runs mustn't straddle lines.
+    if not _has_narrow_tiles(cpu) and (g.x_size[2] > L1_WAYS if g.stride[2] == 1 else pixel_bytes % LINE_BYTES):
+        return 0
     if g.stride[2] == 2:
         return ACROSS["kStridedRun"] if is_small and pixel_bytes >= LEAST_ACROSS_BYTES[1] else 0
     # Where pixels reach few sets, sliding runs over a copy win, and soonest under a large filter on long rows.

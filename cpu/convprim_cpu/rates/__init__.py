@@ -130,7 +130,6 @@ XEON_BY_ISA = BY_ISA | {
     "avx512": Rates(
         turn_taking_bytes=160 << 10,
         few_rows=48,
-        goes_across=False,
         rows_weights_product_cycles=(0.75, 1.1),
     ),
 }
