@@ -97,7 +97,7 @@ class DirectImage(PanelMethod):
             takes_turns &= self.sections == 1
             staged = self.columns if takes_turns and self.staging_cycles() else STAGED_CHANNELS / 4
             pixel_bytes = (words * read + staged) * self.itemsize + 2 * ROW_BYTES
-            box_share = 1 / 3 if weight_bytes <= cache // 2 else 2 / 3 if weight_bytes <= cache else 8 / 3
+            box_share = rates.box_l2_shares[(weight_bytes > cache // 2) + (weight_bytes > cache)]
             pixels = cache * box_share / pixel_bytes
         self.pixels = max(int(pixels), 16 * TILE_ROWS * phases)
         self.pixel_cost = (TILE_ROWS if weight_bytes <= cache else rates.distant_weights_pixels) * phases

@@ -41,8 +41,8 @@ class DirectWeights(PanelMethod):
         else:
             # A box's panel of y and slab of x stay close to L1, but a filter's halo wants a larger box.
             pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
-            l1s = rates.pointwise_box_l1s[not self.x_in_place] if g.tap_count == 1 else 2 if skips else 8
-            box_bytes = max(rates.l1_bytes * l1s, (g.tap_count > 1) * cpu.l2_bytes // 8)
+            l1s = rates.pointwise_box_l1s[not self.x_in_place] if g.tap_count == 1 else rates.filter_box_l1s[not skips]
+            box_bytes = max(rates.l1_bytes * l1s, (g.tap_count > 1) * int(cpu.l2_bytes * rates.filter_box_l2_share))
             box_bytes *= 2 if g.taps[0] > 1 else 1
             self.pixels = max(box_bytes // pixel_bytes, LEAST_BOX_PIXELS) * self.word_values
             self.most_inputs = BLOCK_CHANNELS * (2 if self.x_in_place else 1)
@@ -73,7 +73,8 @@ class DirectWeights(PanelMethod):
             return False, False
         is_near = g.stride[2] * g.groups * self.inputs * self.itemsize <= rates.near_pixel_bytes
         needs_padding = self.copy == "padded" and problem.is_padded
-        is_reused = self.groups * self.outputs > self.width and g.columns > rates.few_rows
+        is_lone = self.groups * self.outputs <= self.width
+        is_reused = g.columns > rates.few_rows[is_lone] and not (is_lone and self.form == "repeated")
         return is_near and not needs_padding, self.outputs >= self.lanes and not is_reused
 
     def buffers(self, cut: Cut) -> Buffers:

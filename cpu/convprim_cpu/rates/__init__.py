@@ -3,6 +3,7 @@
 A name ends in its unit, and the comment says what to time in order to measure it, on one thread unless it says more.
 """
 
+import math
 from typing import NamedTuple
 
 from convprim_conf.planning import Cpu
@@ -44,16 +45,21 @@ class Rates(NamedTuple):
 
     # Found by timing a layer on both sides of the limit.
     section_l2_share: float = 0.6  # that a panel may take before its inputs are divided
+    # That a box's pixels take, where the weights fill up to half of L2, up to all of it, and more.
+    box_l2_shares: tuple[float, float, float] = (1 / 3, 2 / 3, 8 / 3)
     turn_taking_bytes: int = 1100 << 10  # of weights that may all pass over one tile of pixels after another
     near_image_l2s: float = 5  # smaller images arrive sooner than it takes to prefetch them
     near_plane_bytes: float = 1536  # of a plane, up to which a depthwise layer transposes at full speed
     near_pixel_bytes: float = 1024  # between pixels that backward-weights reads in place
-    few_rows: int = 12  # of its microkernel, that may pass over a panel of y in place
+    # Of its microkernel, that may pass over a panel of y in place: one of several, and y's only one.
+    few_rows: tuple[float, float] = (12, math.inf)
     goes_across: bool = True  # whether depthwise runs across the channels beat walks and sliding runs, as planned
     fetches_panels: bool = False  # into L1, a few steps before the microkernel loads them
     takes_wide_panels: bool = True  # where the registers hold their tile
     # That a box's slab of x and panel of y fill, under a 1 x 1 filter: where x is read in place, and copied.
     pointwise_box_l1s: tuple[int, int] = (2, 4)
+    filter_box_l1s: tuple[int, int] = (2, 8)  # the same under a larger one: where taps skip the padding, and don't
+    filter_box_l2_share: float = 1 / 8  # that such a box fills at least
 
     # What a task does just once, in its own pixels or in columns times taps: a layer in small and in large tasks.
     distant_weights_pixels: float = 24  # where the weights outgrow L2
@@ -100,8 +106,8 @@ BY_ISA = {
     # Wider vectors outrun the cache sooner, but do enough with each value to hide a distant pixel.
     "avx512": Rates(
         turn_taking_bytes=512 << 10,
-        near_pixel_bytes=float("inf"),
-        few_rows=48,
+        near_pixel_bytes=math.inf,
+        few_rows=(48, math.inf),
         goes_across=False,
         fetches_panels=True,
         pointwise_box_l1s=(8, 8),
@@ -128,8 +134,12 @@ BY_ISA = {
 XEON_BY_ISA = BY_ISA | {
     "avx2": Rates(turn_taking_bytes=160 << 10),
     "avx512": Rates(
+        section_l2_share=0.25,
+        box_l2_shares=(1 / 3, 1 / 2, 1 / 2),
         turn_taking_bytes=160 << 10,
-        few_rows=48,
+        few_rows=(48, 48),
+        filter_box_l1s=(2, 4),
+        filter_box_l2_share=1 / 16,
         rows_weights_product_cycles=(0.75, 1.1),
     ),
 }
