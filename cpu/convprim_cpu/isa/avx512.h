@@ -18,6 +18,23 @@ CP_INLINE __m512 clamp(__m512 x, __m512 low, __m512 high) {
   return _mm512_maskz_min_ps(0xffff, high, _mm512_maskz_max_ps(0xffff, low, x));
 }
 
+// A full row of a tile is one statement. With one for each product, GCC moves an unrolled tile's sums about.
+template <int kValues, class V>
+CP_INLINE void add_products(V (&sums)[4], V a, const V (&b)[4]) {
+#define ALONG_ROW(op)                                                        \
+  asm(op " %5, %4, %0;" op " %6, %4, %1;" op " %7, %4, %2;" op " %8, %4, %3" \
+      : "+&v"(sums[0]), "+&v"(sums[1]), "+&v"(sums[2]), "+&v"(sums[3])       \
+      : "v"(a), "v"(b[0]), "v"(b[1]), "v"(b[2]), "v"(b[3]))
+  if constexpr (kValues == 4) {
+    ALONG_ROW("vpdpbusd");
+  } else if constexpr (kValues == 1 && kSame<decltype(+a[0]), float>) {
+    ALONG_ROW("vfmadd231ps");
+  } else {
+    CP_UNROLL for (int i = 0; i < 4; ++i) add_product<kValues>(sums[i], a, b[i]);
+  }
+#undef ALONG_ROW
+}
+
 CP_INLINE Words load_first_words(const void* from, int count) {
   return Words(_mm512_maskz_loadu_epi32(__mmask16((1 << count) - 1), from));
 }

@@ -81,6 +81,12 @@ CP_INLINE V clamp(V x, V low, V high) {
   return raised > high ? high : raised;
 }
 
+// `add_product` along a row of a tile.
+template <int kValues, class V, int kCount, class Factor>
+CP_INLINE void add_products(V (&sums)[kCount], Factor a, const V (&b)[kCount]) {
+  CP_UNROLL for (int i = 0; i < kCount; ++i) add_product<kValues>(sums[i], a, b[i]);
+}
+
 // `add_product` with a vector from memory, which may then take no instruction of its own.
 template <class T, class V>
 CP_INLINE void add_product_from(V& sum, const T* a, V b) {

@@ -84,13 +84,12 @@ CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&row
       if (kFetchesPanel) __builtin_prefetch(panel + v * kLanes<T> + kPrefetchValues);
     }
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
-      CP_UNROLL for (int v = 0; v < kVectors; ++v) {
-        if constexpr (kForm == CP_LANEWISE) {
-          add_product_from(sums[r][v], rows[r] + at + v * kLanes<T>, columns[v]);
-        } else {
-          add_product<kForm == CP_BROADCAST ? kWordValues : 1>(sums[r][v], row_of<kForm, kWordValues>(rows[r] + at),
-                                                               columns[v]);
-        }
+      if constexpr (kForm == CP_LANEWISE) {
+        CP_UNROLL for (int v = 0; v < kVectors; ++v)
+            add_product_from(sums[r][v], rows[r] + at + v * kLanes<T>, columns[v]);
+      } else {
+        add_products<kForm == CP_BROADCAST ? kWordValues : 1>(sums[r], row_of<kForm, kWordValues>(rows[r] + at),
+                                                              columns);
       }
     }
   }
