@@ -100,14 +100,14 @@ constexpr int kUnrolledSteps = 4;
 // Takes what it can of a walk over a dense panel. Where a row's values are adjacent, the addresses count the steps.
 template <int kWordValues, bool kFetchesPanel, bool kIsAdjacent, class T, int kRows, int kVectors>
 CP_INLINE void add_unrolled(Vector<T> (&sums)[kRows][kVectors], const T* const (&rows)[kRows], Walk<T>& walk,
-                            Ahead& ahead) {
+                            Ahead* ahead) {
   constexpr int kWidth = kVectors * kLanes<T>;
   for (; walk.left >= kUnrolledSteps; walk.left -= kUnrolledSteps, walk.panel += kUnrolledSteps * kWidth) {
     hide(walk.at), hide(walk.panel), hide(walk.left);
     CP_UNROLL for (int i = 0; i < kUnrolledSteps; ++i, walk.at += kIsAdjacent ? 1 : walk.loop.row_step) {
       if (!kIsAdjacent) hide(walk.at);
       add_step<CP_BROADCAST, kWordValues, kFetchesPanel>(sums, rows, walk.at, walk.panel + i * kWidth);
-      if (i % 2) __builtin_prefetch(ahead.next += 2 * ahead.step, 0, 2);
+      if (ahead && i % 2) __builtin_prefetch(ahead->next += 2 * ahead->step, 0, 2);
     }
   }
 }
@@ -126,8 +126,8 @@ CP_INLINE void accumulate(Vector<T> (&sums)[kRows][kVectors], const T* const (&r
       CP_UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] += others[r][0];
     }
   } else if (kForm == CP_BROADCAST && kRows >= 4 && walk.loop.panel_step == kVectors * kLanes<T>) {
-    walk.loop.row_step == 1 ? add_unrolled<kWordValues, kFetchesPanel, true>(sums, rows, walk, ahead)
-                            : add_unrolled<kWordValues, kFetchesPanel, false>(sums, rows, walk, ahead);
+    walk.loop.row_step == 1 ? add_unrolled<kWordValues, kFetchesPanel, true>(sums, rows, walk, &ahead)
+                            : add_unrolled<kWordValues, kFetchesPanel, false>(sums, rows, walk, &ahead);
   }
   for (; walk.goes_on(); walk.step()) {
     add_step<kForm, kWordValues, kFetchesPanel>(sums, rows, walk.at, walk.panel);

@@ -62,9 +62,10 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
   if (kForm == CP_BROADCAST && (target.addend || !target.is_fetched)) {
     // An addend that is not the target itself waits longest, since a store does not hold the sums up.
     const T* slowest = target.addend ? target.addend : target.data;
-    const int line_count = target.requantises() ? 0 : int(ceil_div(kVectors * kVectorBytes, kLineBytes));
-    for (int line = 0; line < line_count; ++line) {
-      CP_UNROLL for (int r = 0; r < kRows; ++r) __builtin_prefetch(slowest + rows[r].out + line * kLineValues<T>);
+    const int64_t bytes = target.value_bytes();
+    for (int line = 0; line < kVectors * kLanes<T> * bytes; line += kLineBytes) {
+      CP_UNROLL for (int r = 0; r < kRows; ++r)
+          __builtin_prefetch(reinterpret_cast<const char*>(slowest) + rows[r].out * bytes + line);
     }
   }
   CP_UNROLL for (int r = 0; r < kRows; ++r) hide(starts[r]);
@@ -81,14 +82,16 @@ void run_shallow(const T* source, const Row* rows, const Row* end, const T* pane
                  const Target<T>& target, const RowsAhead& ahead) {
   constexpr int kOutVectors = kForm == CP_SHUFFLED || kForm == CP_REPEATED ? 1 : kVectors;
   const Loop outer = loops.at[2], inner = loops.at[3];
+  const bool is_dense = kForm == CP_BROADCAST && inner.row_step == 1 && inner.panel_step == kVectors * kLanes<T>;
   for (; rows < end; rows += kRows) {
     const T* starts[kRows];
     Vector<T> sums[kRows][kVectors];
     start(sums, starts, source, rows);
     CP_UNROLL for (int r = 0; r < kRows; ++r) hide(starts[r]);
     for (Walk<T> line{outer, 0, panel}; line.goes_on(); line.step()) {
-      for (Walk<T> walk = line.inside(inner); walk.goes_on(); walk.step())
-        add_step<kForm, kWordValues>(sums, starts, walk.at, walk.panel);
+      Walk<T> walk = line.inside(inner);
+      if (is_dense) add_unrolled<kWordValues, false, true>(sums, starts, walk, nullptr);
+      for (; walk.goes_on(); walk.step()) add_step<kForm, kWordValues>(sums, starts, walk.at, walk.panel);
     }
     // Read anew for each tile, since the sums need the registers.
     const Target<T>* unread = &target;
