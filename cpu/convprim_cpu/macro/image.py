@@ -92,7 +92,7 @@ class DirectImage(PanelMethod):
             # A box's pixels stay in L2 while the panels pass over them. Weights that don't fit there want large boxes.
             self.columns = min(self.columns, max(self.outputs, 4 * STAGED_CHANNELS))
             words = self.tap_steps * self.step_words * (self.columns // self.outputs)
-            takes_turns = weight_bytes <= rates.turn_taking_bytes and self.form != "dot"
+            takes_turns = weight_bytes <= rates.turn_taking_bytes[self.groups > 1] and self.form != "dot"
             # A panel's spare lanes lie over the next group, so its last section must end before that group begins.
             takes_turns &= self.sections == 1
             staged = self.columns if takes_turns and self.staging_cycles() else STAGED_CHANNELS / 4

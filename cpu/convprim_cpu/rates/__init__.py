@@ -47,7 +47,8 @@ class Rates(NamedTuple):
     section_l2_share: float = 0.6  # that a panel may take before its inputs are divided
     # That a box's pixels take, where the weights fill up to half of L2, up to all of it, and more.
     box_l2_shares: tuple[float, float, float] = (1 / 3, 2 / 3, 8 / 3)
-    turn_taking_bytes: int = 1100 << 10  # of weights that may all pass over one tile of pixels after another
+    # Of weights that may all pass over one tile of pixels after another: in one group, and in several.
+    turn_taking_bytes: tuple[int, int] = (1100 << 10, 1100 << 10)
     near_image_l2s: float = 5  # smaller images arrive sooner than it takes to prefetch them
     near_plane_bytes: float = 1536  # of a plane, up to which a depthwise layer transposes at full speed
     near_pixel_bytes: float = 1024  # between pixels that backward-weights reads in place
@@ -105,7 +106,7 @@ BY_ISA = {
     "avx2": Rates(),
     # Wider vectors outrun the cache sooner, but do enough with each value to hide a distant pixel.
     "avx512": Rates(
-        turn_taking_bytes=512 << 10,
+        turn_taking_bytes=(512 << 10, 512 << 10),
         near_pixel_bytes=math.inf,
         few_rows=(48, math.inf),
         goes_across=False,
@@ -132,11 +133,13 @@ BY_ISA = {
 # Measured on Ice Lake. Its L2 soon loses lines that another core reads too, as all threads do the weights. And a
 # virtual core shares its L1 and its instruction slots with a second one, so boxes stay small and prefetches few.
 XEON_BY_ISA = BY_ISA | {
-    "avx2": Rates(turn_taking_bytes=160 << 10),
+    "avx2": Rates(turn_taking_bytes=(160 << 10, 512 << 10)),
     "avx512": Rates(
+        late_thread_tasks=0.15,
         section_l2_share=0.25,
+        near_image_l2s=2.5,
         box_l2_shares=(1 / 3, 1 / 2, 1 / 2),
-        turn_taking_bytes=160 << 10,
+        turn_taking_bytes=(160 << 10, 512 << 10),
         few_rows=(48, 48),
         filter_box_l1s=(2, 4),
         filter_box_l2_share=1 / 16,
