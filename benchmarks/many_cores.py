@@ -28,7 +28,7 @@ from convprim_cpu.runtime.device import HOST
 from convprim_cpu.tasks.method import ConvBoxedConf
 from convprim_cpu.winograd.planner import Winograd
 
-MACHINES = (Cpu("avx2", 1, 512 << 10), Cpu("avx512", 1, 2 << 20))
+MACHINES = (Cpu("avx2", 1, 512 << 10), Cpu("avx512", 1, 2 << 20), Cpu("avx512", 1, 2 << 20, is_xeon=True))
 THREADS = (16, 64, 128)
 MOST_RUNS = 64  # see thread_pool.cpp
 

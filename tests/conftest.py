@@ -109,9 +109,12 @@ def cap_isa(isa, monkeypatch):
     monkeypatch.setenv("CONVPRIM_MAX_CPU_ISA", isa)
 
 
-@pytest.fixture(params=ISAS)
+@pytest.fixture(params=[*ISAS, *["xeon"] * ("avx512" in ISAS)])
 def isa(request, monkeypatch):
-    cap_isa(request.param, monkeypatch)
+    """Each instruction set with its usual rates, and AVX-512 with a Xeon's, whoever made this processor."""
+    monkeypatch.setattr("convprim_cpu.runtime.library.IS_XEON", request.param == "xeon")
+    cap_isa("avx512" if request.param == "xeon" else request.param, monkeypatch)
+    return request.param
 
 
 @pytest.fixture(params=VARIANTS)

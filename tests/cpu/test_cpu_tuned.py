@@ -55,19 +55,22 @@ DEPTHWISE = [
     Case("multiplier", False, (2, 12, 5, 11, 9), (36, 1, 2, 3, 3), {"groups": 12, "dilation": (1, 2, 3), **SAME}),
     Case("groups-of-3", False, (2, 33, 70), (55, 3, 5), {"groups": 11, "padding": "causal"}),
 ]
-# With the results in each of their runs, forward and in backward-data.
+# With the results in each of their runs, forward and in backward-data: with narrow tiles, and on a Xeon.
 ACROSS = {
-    (4, 4): [Case("crowded", False, (2, 256, 5, 11), (256, 1, 3, 3), {"groups": 256, "padding": ((1, 2), (4, -1))})],
-    (2, 8): [
-        Case("halving", False, (2, 128, 7, 21), (128, 1, 3, 3), {"groups": 128, "stride": 2, "padding": (0, 2)}),
-        Case("halving-1d", False, (2, 67, 900), (67, 1, 3), {"groups": 67, "stride": 2, **SAME}),
+    (4, 4, 0, 0): [
+        Case("crowded", False, (2, 256, 5, 11), (256, 1, 3, 3), {"groups": 256, "padding": ((1, 2), (4, -1))})
     ],
-    (0, 8): [
+    (0, 0, 4, 4): [Case("one-set", False, (1, 1024, 4, 10), (1024, 1, 3, 3), {"groups": 1024, **SAME})],
+    (2, 8, 2, 8): [
+        Case("halving", False, (2, 128, 7, 21), (128, 1, 3, 3), {"groups": 128, "stride": 2, "padding": (0, 2)}),
+    ],
+    (2, 8, 0, 8): [Case("halving-1d", False, (2, 67, 900), (67, 1, 3), {"groups": 67, "stride": 2, **SAME})],
+    (0, 8, 4, 8): [
         Case(f"{n}-taps", False, (2, 21, 9, 40), (21, 1, 4, n), {"groups": 21, "stride": 2, "padding": (2, n - 4)})
         for n in (5, 7)
     ],
-    (8, 8): [
-        Case("wide-3x3", False, (1, 613, 4, 9), (613, 1, 3, 3), {"groups": 613, "padding": (1, 40)}),
+    (8, 8, 0, 0): [Case("wide-3x3", False, (1, 613, 4, 9), (613, 1, 3, 3), {"groups": 613, "padding": (1, 40)})],
+    (8, 8, 8, 8): [
         Case("volume", False, (1, 19, 6, 7, 9), (19, 1, 2, 3, 5), {"groups": 19, "stride": (2, 2, 1), **SAME}),
         Case("dilated-lines", True, (1, 16, 6, 9), (16, 1, 3, 7), {"groups": 16, "dilation": (3, 1), **SAME}),
     ],
@@ -111,27 +114,28 @@ def test_inf_and_nan_stay_in_their_windows(impl_name, case):
 
 
 @pytest.mark.parametrize("pass_", PASSES[:2])
-def test_5x5_and_7x7_filters_walk_or_go_across(pass_):
+def test_5x5_and_7x7_filters_walk_or_go_across(pass_, isa):
     for case in (case for case in DEPTHWISE if case.name in ("5x5", "7x7")):
         conf = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise").conf
         assert conf.method.kernel == "walk"
-        assert (conf.method.run_pixels == 0) == (conf.isa in ("avx512", "neon"))
+        assert (conf.method.run_pixels == 0) == (isa in ("avx512", "neon") or (isa, case.name) == ("xeon", "5x5"))
 
 
 @pytest.mark.parametrize(("runs", "case"), [(runs, one) for runs in ACROSS for one in ACROSS[runs]], ids=named)
-def test_runs_across_the_channels(runs, case):
-    for pass_, run_pixels in zip(PASSES, runs, strict=False):
+def test_runs_across_the_channels(runs, case, isa):
+    expected = {"generic": runs[:2], "avx2": runs[:2], "xeon": runs[2:]}.get(isa, (0, 0))
+    for pass_, run_pixels in zip(PASSES, expected, strict=False):
         desc = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise")
-        assert desc.conf.method.run_pixels == run_pixels * (desc.conf.isa in ("generic", "avx2"))
+        assert desc.conf.method.run_pixels == run_pixels
     staged = [post.tanh(), post.add("skip")]
     check_against_reference(case.describe("forward", "float32", "NXC", impl="cpu:depthwise", post_ops=staged))
 
 
-def test_packed_weights_serve_a_layer_whose_panels_have_another_width():
+def test_packed_weights_serve_a_layer_whose_panels_have_another_width(isa):
     weights = random(64, 1, 5, 5)
     first = convprim.ConvDesc(Spec((1, 9, 9, 64), "float32"), weights, groups=64, layout="NXC", impl="cpu:depthwise")
     second = first.replace(stride=2)
-    assert (first.conf.method.width != second.conf.method.width) == (first.conf.isa in ("generic", "avx2"))
+    assert (first.conf.method.width != second.conf.method.width) == (isa in ("generic", "avx2", "xeon"))
     src, packed = random(*second.src.shape), convprim.Primitive(first).pack_weights(weights)
     testing.assert_close(convprim.Primitive(second).execute(src, packed), testing.reference(second, src, weights))
 
@@ -179,12 +183,13 @@ def test_no_kernel_writes_past_a_region_of_its_scratch(impl_name, case, layout, 
 
 
 @pytest.mark.parametrize("inputs", [3, 16])
-def test_backward_weights_reads_views_in_place(inputs):
+def test_backward_weights_reads_views_in_place(inputs, isa):
     padding = ((2, -1), (-2, 3)) if inputs > 3 else (-1, 0)
     case = Case("views", False, (3, inputs, 11, 12), (8, inputs, 3, 2), {"padding": padding, "stride": (1, 2)})
     desc = case.describe("backward_weights", "float64", "NXC", impl="cpu:direct")
     assert desc.conf.method.x_in_place
-    assert desc.conf.method.y_in_place == (desc.conf.isa != "generic")  # where y is two panels wide
+    is_copied = isa == "generic" or (isa, inputs) == ("xeon", 16)  # y is two panels wide, or many rows read it
+    assert desc.conf.method.y_in_place != is_copied
 
     def among_nans(array):
         padded = np.pad(array[::-1, :, ::-1], 2, constant_values=np.nan)

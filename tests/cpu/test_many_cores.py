@@ -15,7 +15,7 @@ from convprim.cli.cases import workloads
 from convprim.cli.targets import model_sets
 from convprim_conf.problem import PASSES
 
-AVX2, AVX512 = (dataclasses.replace(cpu, threads=128) for cpu in many_cores.MACHINES)
+AVX2, AVX512, _ = (dataclasses.replace(cpu, threads=128) for cpu in many_cores.MACHINES)
 
 
 def test_the_simulated_workers_start_with_their_own_runs_and_then_help():

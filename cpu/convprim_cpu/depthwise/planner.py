@@ -67,14 +67,17 @@ def _across_pixels(problem: Problem, cpu: Cpu) -> int:
     could_walk = _takes_walks(problem, cpu) and is_small and sets > L1_WAYS
     if problem.has_phases:
         return 0 if could_walk else ACROSS["kUsualRun"]
-    # A vector of a whole cache line walks well, unless its rows are short. Its strided runs mustn't straddle lines.
-    if not _has_narrow_tiles(cpu) and (g.x_size[2] > L1_WAYS if g.stride[2] == 1 else pixel_bytes % LINE_BYTES):
-        return 0
+    is_narrow = _has_narrow_tiles(cpu)
     if g.stride[2] == 2:
-        return ACROSS["kStridedRun"] if is_small and pixel_bytes >= LEAST_ACROSS_BYTES[1] else 0
+        if not is_small:
+            return 0 if is_narrow else ACROSS["kCrowdedRun"]
+        straddles_lines = not is_narrow and pixel_bytes % LINE_BYTES
+        return ACROSS["kStridedRun"] if pixel_bytes >= LEAST_ACROSS_BYTES[1] and not straddles_lines else 0
     # Where pixels reach few sets, sliding runs over a copy win, and soonest under a large filter on long rows.
     least_sets = 2 if is_small else 4 if g.x_size[2] <= 2 * L1_WAYS else 16
-    if sets < least_sets or (could_walk and pixel_bytes < LEAST_ACROSS_BYTES[0]):
+    # A vector of a whole cache line does better than that, and walks well unless its rows are short.
+    is_beaten = sets < least_sets if is_narrow else _takes_walks(problem, cpu) and g.x_size[2] > L1_WAYS
+    if is_beaten or (could_walk and pixel_bytes < LEAST_ACROSS_BYTES[0]):
         return 0
     return ACROSS["kCrowdedRun" if is_small and sets < L1_WAYS else "kUsualRun"]
 
