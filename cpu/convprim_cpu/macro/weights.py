@@ -42,6 +42,7 @@ class DirectWeights(PanelMethod):
             # A box's panel of y and slab of x stay close to L1, but a filter's halo wants a larger box.
             pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
             l1s = rates.pointwise_box_l1s[not self.x_in_place] if g.tap_count == 1 else rates.filter_box_l1s[not skips]
+            l1s = max(l1s, rates.transposed_box_l1s * (not problem.channels_last and self.copy == "padded"))
             box_bytes = max(rates.l1_bytes * l1s, (g.tap_count > 1) * int(cpu.l2_bytes * rates.filter_box_l2_share))
             box_bytes *= 2 if g.taps[0] > 1 else 1
             self.pixels = max(box_bytes // pixel_bytes, LEAST_BOX_PIXELS) * self.word_values

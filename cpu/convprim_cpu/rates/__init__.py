@@ -61,6 +61,7 @@ class Rates(NamedTuple):
     pointwise_box_l1s: tuple[int, int] = (2, 4)
     filter_box_l1s: tuple[int, int] = (2, 8)  # the same under a larger one: where taps skip the padding, and don't
     filter_box_l2_share: float = 1 / 8  # that such a box fills at least
+    transposed_box_l1s: int = 0  # the least with the channels first, unless taps skip the padding
 
     # What a task does just once, in its own pixels or in columns times taps: a layer in small and in large tasks.
     distant_weights_pixels: float = 24  # where the weights outgrow L2
@@ -131,18 +132,22 @@ BY_ISA = {
 }
 
 # Measured on Ice Lake. Its L2 soon loses lines that another core reads too, as all threads do the weights. And a
-# virtual core shares its L1 and its instruction slots with a second one, so boxes stay small and prefetches few.
+# virtual core shares its caches and its instruction slots with a second one, so cores run at unequal speeds, boxes
+# stay small, and a prefetch has its price.
+_XEON = Rates(
+    late_thread_tasks=0.15,
+    section_l2_share=0.25,
+    box_l2_shares=(1 / 3, 1 / 2, 1 / 2),
+    turn_taking_bytes=(160 << 10, 512 << 10),
+    near_image_l2s=2.5,
+)
 XEON_BY_ISA = BY_ISA | {
-    "avx2": Rates(turn_taking_bytes=(160 << 10, 512 << 10)),
-    "avx512": Rates(
-        late_thread_tasks=0.15,
-        section_l2_share=0.25,
-        near_image_l2s=2.5,
-        box_l2_shares=(1 / 3, 1 / 2, 1 / 2),
-        turn_taking_bytes=(160 << 10, 512 << 10),
+    "avx2": _XEON,
+    "avx512": _XEON._replace(
         few_rows=(48, 48),
         filter_box_l1s=(2, 4),
         filter_box_l2_share=1 / 16,
+        transposed_box_l1s=8,
         rows_weights_product_cycles=(0.75, 1.1),
     ),
 }

@@ -117,7 +117,8 @@ class Search(NamedTuple):
         blocks = self._blocks(groups, inputs, outputs)
         parts = round_up(parts * blocks, threads) // blocks
         box = self._box(min(box_pixels, ceil_div(method.all_pixels, parts)))
-        if (boxes := method.boxes(box)) % parts and boxes < 5 * parts:
+        # Smaller boxes even the parts out, unless each thread has enough parts to do that.
+        if (boxes := method.boxes(box)) % parts and boxes < 5 * parts and parts < 4 * threads:
             box = self._box(min(box_pixels, ceil_div(method.all_pixels, 5 * parts)))
         return Cut(box, groups, inputs, outputs, min(parts, method.boxes(box)))
 
