@@ -144,10 +144,10 @@ def test_packed_weights_serve_a_layer_whose_panels_have_another_width(isa):
     ("channels", "taps", "narrow_kernel"), [(1024, (3, 3), "sliding"), (20, (1, 13), "direct"), (64, (13, 1), "direct")]
 )
 @pytest.mark.parametrize("pass_", PASSES[:2])
-def test_narrow_tiles_copy_a_depthwise_image_only_where_that_pays(channels, taps, narrow_kernel, pass_):
+def test_narrow_tiles_copy_a_depthwise_image_only_where_that_pays(channels, taps, narrow_kernel, pass_, isa):
     case = Case("layer", False, (2, channels, 10, 11), (channels, 1, *taps), {"groups": channels, "padding": "same"})
     desc = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise")
-    assert (desc.conf.method.kernel == narrow_kernel) == (desc.conf.isa != "avx512")
+    assert (desc.conf.method.kernel == narrow_kernel) == {"avx512": False, "xeon": 1 in taps}.get(isa, True)
     check_against_reference(desc)
 
 

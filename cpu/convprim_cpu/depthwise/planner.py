@@ -85,7 +85,10 @@ def _across_pixels(problem: Problem, cpu: Cpu) -> int:
 def _repays_a_copy(problem: Problem, cpu: Cpu) -> bool:
     """Whether sliding runs over a padded patch beat the microkernel."""
     g, inputs = problem.geometry, problem.gemm_channels[0]
-    if not (_has_narrow_tiles(cpu) and _is_in_place(problem) and g.x_channels == g.y_channels == 1):
+    is_plain = _is_in_place(problem) and g.x_channels == g.y_channels == 1
+    if is_plain and problem.rank == 2 and max(g.taps) == g.tap_count <= rates_of(cpu).thin_filter_taps:
+        return False
+    if not (_has_narrow_tiles(cpu) and is_plain):
         return g.tap_count * inputs > FEW_TAPS
     pixel_bytes = g.groups * problem.wide.itemsize
     if g.taps[2] == 1 and g.reach[1] >= g.x_size[1]:  # mostly padding, which the microkernel skips

@@ -55,6 +55,7 @@ class Rates(NamedTuple):
     # Of its microkernel, that may pass over a panel of y in place: one of several, and y's only one.
     few_rows: tuple[float, float] = (12, math.inf)
     goes_across: bool = True  # whether depthwise runs across the channels beat walks and sliding runs, as planned
+    thin_filter_taps: int = 0  # of a depthwise filter of one row or column, that the microkernel takes in any case
     fetches_panels: bool = False  # into L1, a few steps before the microkernel loads them
     takes_wide_panels: bool = True  # where the registers hold their tile
     # That a box's slab of x and panel of y fill, under a 1 x 1 filter: where x is read in place, and copied.
@@ -148,6 +149,7 @@ XEON_BY_ISA = BY_ISA | {
         filter_box_l1s=(2, 4),
         filter_box_l2_share=1 / 16,
         transposed_box_l1s=8,
+        thin_filter_taps=24,
         rows_weights_product_cycles=(0.75, 1.1),
     ),
 }
