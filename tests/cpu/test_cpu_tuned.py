@@ -61,10 +61,10 @@ ACROSS = {
         Case("crowded", False, (2, 256, 5, 11), (256, 1, 3, 3), {"groups": 256, "padding": ((1, 2), (4, -1))})
     ],
     (0, 0, 4, 4): [Case("one-set", False, (1, 1024, 4, 10), (1024, 1, 3, 3), {"groups": 1024, **SAME})],
-    (2, 8, 2, 8): [
+    (2, 8, 2, 0): [
         Case("halving", False, (2, 128, 7, 21), (128, 1, 3, 3), {"groups": 128, "stride": 2, "padding": (0, 2)}),
     ],
-    (2, 8, 0, 8): [Case("halving-1d", False, (2, 67, 900), (67, 1, 3), {"groups": 67, "stride": 2, **SAME})],
+    (2, 8, 0, 0): [Case("halving-1d", False, (2, 67, 900), (67, 1, 3), {"groups": 67, "stride": 2, **SAME})],
     (0, 8, 4, 8): [
         Case(f"{n}-taps", False, (2, 21, 9, 40), (21, 1, 4, n), {"groups": 21, "stride": 2, "padding": (2, n - 4)})
         for n in (5, 7)

@@ -65,9 +65,9 @@ def _across_pixels(problem: Problem, cpu: Cpu) -> int:
         return 0
     sets, is_small = _lines_reached(pixel_bytes) // L1_WAYS, g.taps[2] == 3 and g.tap_count <= FEW_TAPS
     could_walk = _takes_walks(problem, cpu) and is_small and sets > L1_WAYS
-    if problem.has_phases:
-        return 0 if could_walk else ACROSS["kUsualRun"]
     is_narrow = _has_narrow_tiles(cpu)
+    if problem.has_phases:
+        return 0 if (could_walk if is_narrow else is_small) else ACROSS["kUsualRun"]
     if g.stride[2] == 2:
         if not is_small:
             return 0 if is_narrow else ACROSS["kCrowdedRun"]
