@@ -277,3 +277,10 @@ def test_quant_tables_get_a_leaner_plan_and_cost_other_calls_nothing():
     tight = cuda_quant.plan_with_quant_tables(plan, one, free.unpacked_bytes).scratch
     assert tight.unpacked_bytes < tight.nbytes <= free.unpacked_bytes
     assert cuda_quant.plan_with_quant_tables(plan, one, 0).scratch.nbytes == 0
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+def test_im2col_pays_for_its_weights_in_each_sample_with_the_channels_first(pass_):
+    cpu, layer = Cpu("avx512", 2, 1 << 20), "mb8ic28ih1oc672kh1"
+    first, last = (cpu_gemm.plan(problem(layer, pass_, layout=layout), cpu, None) for layout in ("NCX", "NXC"))
+    assert first.seconds > 3 * last.seconds

@@ -18,7 +18,8 @@ class Rates(NamedTuple):
     # The least work for each thread: at which two beat one that has just had work, and one that has slept.
     waking_seconds: tuple[float, float] = (5e-6, 15e-6)
     fitted_threads: int = 2  # plans for up to so many were tuned by measurement, and those for more by simulation
-    late_thread_tasks: float = 0.04  # even tasks on several threads: how long the last one ends after the others
+    # Even tasks on several threads: how long the last one ends after the others. The second is for backward-weights.
+    late_thread_tasks: tuple[float, float] = (0.04, 0.04)
     memory_byte_cycles: float = 0.12  # a pass over a buffer that no cache holds
     copy_byte_cycles: float = 0.06  # a patch's copy from channels last
     transpose_value_cycles: float = 0.6  # the same from channels first, with eight channels or more
@@ -136,7 +137,7 @@ BY_ISA = {
 # virtual core shares its caches and its instruction slots with a second one, so cores run at unequal speeds, boxes
 # stay small, and a prefetch has its price.
 _XEON = Rates(
-    late_thread_tasks=0.15,
+    late_thread_tasks=(0.15, 0.08),
     section_l2_share=0.25,
     box_l2_shares=(1 / 3, 1 / 2, 1 / 2),
     turn_taking_bytes=(160 << 10, 512 << 10),

@@ -97,7 +97,7 @@ class Search(NamedTuple):
         costs = method.once_costs(pixels, cut.groups * cut.outputs, cut.inputs)
         unavoidable = sum(method.once_costs(max(method.all_pixels, 1), method.groups * method.outputs, method.inputs))
         # More tasks let the other threads make up for a late one.
-        lateness = (threads > 1) * method.rates.late_thread_tasks * threads / max(tasks, 1)
+        lateness = (threads > 1) * method.rates.late_thread_tasks[method.for_weights] * threads / max(tasks, 1)
         return Rated((imbalance + lateness) * (1 + sum(costs) - unavoidable), cut, tasks, imbalance, lateness, costs)
 
     def _cut(self, pixels: int, box_pixels: int, columns: int, inputs: int) -> Cut:
@@ -117,8 +117,7 @@ class Search(NamedTuple):
         blocks = self._blocks(groups, inputs, outputs)
         parts = round_up(parts * blocks, threads) // blocks
         box = self._box(min(box_pixels, ceil_div(method.all_pixels, parts)))
-        # Smaller boxes even the parts out, unless each thread has enough parts to do that.
-        if (boxes := method.boxes(box)) % parts and boxes < 5 * parts and parts < 4 * threads:
+        if (boxes := method.boxes(box)) % parts and boxes < 5 * parts:
             box = self._box(min(box_pixels, ceil_div(method.all_pixels, 5 * parts)))
         return Cut(box, groups, inputs, outputs, min(parts, method.boxes(box)))
 
