@@ -114,7 +114,9 @@ def isa(request, monkeypatch):
     """Each instruction set with its usual rates, and AVX-512 with a Xeon's, whoever made this processor."""
     monkeypatch.setattr("convprim_cpu.runtime.library.IS_XEON", request.param == "xeon")
     cap_isa("avx512" if request.param == "xeon" else request.param, monkeypatch)
-    return request.param
+    convprim.clear_cache()  # whose key can't tell the rates apart
+    yield request.param
+    convprim.clear_cache()
 
 
 @pytest.fixture(params=VARIANTS)

@@ -67,7 +67,7 @@ ACROSS = {
     (2, 8, 0, 0): [Case("halving-1d", False, (2, 67, 900), (67, 1, 3), {"groups": 67, "stride": 2, **SAME})],
     (0, 8, 4, 8): [
         Case(f"{n}-taps", False, (2, 21, 9, 40), (21, 1, 4, n), {"groups": 21, "stride": 2, "padding": (2, n - 4)})
-        for n in (5, 7)
+        for n in (3, 5, 7)
     ],
     (8, 8, 0, 0): [Case("wide-3x3", False, (1, 613, 4, 9), (613, 1, 3, 3), {"groups": 613, "padding": (1, 40)})],
     (8, 8, 8, 8): [

@@ -74,8 +74,8 @@ auto run_for(const WindowAxis& axis, int pixels) {
     if (axis.taps < kTaps) return run_for<T, kIsWhole, kTaps - 2>(axis, pixels);
   }
   if (pixels == kStridedRun) return convolve_run<T, kSide, 2, 1, kStridedRun, kIsWhole>;
-  if (axis.step == 2) return convolve_run<T, kTaps, 2, 1, kCrowdedRun, kIsWhole>;
-  if (pixels == kCrowdedRun) return convolve_run<T, kSide, 1, 1, kCrowdedRun, kIsWhole>;
+  if (axis.step == 2) return convolve_run<T, kTaps, 2, 1, kHalfRun, kIsWhole>;
+  if (pixels == kHalfRun) return convolve_run<T, kSide, 1, 1, kHalfRun, kIsWhole>;
   return axis.phases == 2 ? convolve_run<T, kTaps, 1, 2, kUsualRun, kIsWhole>
                           : convolve_run<T, kTaps, 1, 1, kUsualRun, kIsWhole>;
 }

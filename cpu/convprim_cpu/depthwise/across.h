@@ -10,7 +10,7 @@ namespace convprim::CP_ISA {
 constexpr int kMostLines = 64;  // of a filter: its taps along d times those along h
 // A run's results, for 3, 5 or 7 taps along w.
 constexpr int kStridedRun = 2;  // three taps at a step of 2
-constexpr int kCrowdedRun = 4;  // any at a step of 2, or three at a step of 1 without phases
+constexpr int kHalfRun = 4;     // any at a step of 2, or three at a step of 1 without phases
 constexpr int kUsualRun = 8;    // any at a step of 1
 
 // Some channels of a box. `pixels` is at offset 0 of the source, and the filter is [vector][tap].

@@ -70,16 +70,17 @@ def _across_pixels(problem: Problem, cpu: Cpu) -> int:
         return 0 if (could_walk if is_narrow else is_small) else ACROSS["kUsualRun"]
     if g.stride[2] == 2:
         if not is_small:
-            return 0 if is_narrow else ACROSS["kCrowdedRun"]
+            return 0 if is_narrow else ACROSS["kHalfRun"]
         straddles_lines = not is_narrow and pixel_bytes % LINE_BYTES
         return ACROSS["kStridedRun"] if pixel_bytes >= LEAST_ACROSS_BYTES[1] and not straddles_lines else 0
-    # Where pixels reach few sets, sliding runs over a copy win, and soonest under a large filter on long rows.
-    least_sets = 2 if is_small else 4 if g.x_size[2] <= 2 * L1_WAYS else 16
-    # A vector of a whole cache line does better than that, and walks well unless its rows are short.
-    is_beaten = sets < least_sets if is_narrow else _takes_walks(problem, cpu) and g.x_size[2] > L1_WAYS
+    if is_narrow:
+        # Where pixels reach few sets, sliding runs over a copy win, and soonest under a large filter on long rows.
+        is_beaten = sets < (2 if is_small else 4 if g.x_size[2] <= 2 * L1_WAYS else 16)
+    else:
+        is_beaten = _takes_walks(problem, cpu) and g.x_size[2] > L1_WAYS  # a whole cache line walks well on long rows
     if is_beaten or (could_walk and pixel_bytes < LEAST_ACROSS_BYTES[0]):
         return 0
-    return ACROSS["kCrowdedRun" if is_small and sets < L1_WAYS else "kUsualRun"]
+    return ACROSS["kHalfRun" if is_small and sets < L1_WAYS else "kUsualRun"]
 
 
 def _repays_a_copy(problem: Problem, cpu: Cpu) -> bool:

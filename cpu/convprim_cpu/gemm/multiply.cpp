@@ -36,7 +36,7 @@ void multiply_panel(const Matrix<T>& a, const Matrix<T>& panel, const Matrix<T>&
   constexpr int kParts = sizeof(T) / sizeof(Part), kWidth = kPanelWidth<Part> / kParts;
   const auto parts = [](T* values) { return reinterpret_cast<Part*>(values); };
   const int vectors = int(ceil_div(c.columns * kParts, kLanes<Part>));
-  const Tiles<Part> tiles({}, CP_BROADCAST, vectors);
+  const Tiles<Part> tiles(kPlainConf, CP_BROADCAST, vectors);
   const Loops loops{{{}, {}, {}, {a.columns, a.column_stride * kParts, panel.row_stride * kParts}}};
   const bool is_whole = c.columns * kParts % kLanes<Part> == 0 && c.column_stride == 1;
   const bool is_staged = kIsComplex<T> || !is_whole;

@@ -5,7 +5,7 @@ import math
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import BFLOAT16, BYTES, UINT8, Problem, ceil_div, round_up
 from convprim_conf.runtime import sizes_in
-from convprim_cpu.macro.panels import SLICE_BYTES, UNIT_ROWS, PanelMethod
+from convprim_cpu.macro.panels import SLICE_BYTES, UNIT_DEPTH, UNIT_ROWS, PanelMethod
 from convprim_cpu.micro.tiles import ROW_BYTES, STAGED_CHANNELS, TILE_ROWS
 from convprim_cpu.tasks.cuts import Cut
 from convprim_cpu.tasks.method import Buffers, Form
@@ -51,7 +51,8 @@ class DirectImage(PanelMethod):
             return 1
         panel_bytes = self.g.tap_count * self.tap_steps * min(self.width, self.outputs) * self.itemsize
         wanted = ceil_div(panel_bytes, int(self.cpu.l2_bytes * self.rates.section_l2_share))
-        return next((count for count in range(wanted, 2 * wanted) if self.tap_steps % count == 0), 1)
+        runs = self.tap_steps // math.gcd(self.tap_steps, UNIT_DEPTH if self.tile_unit else 1)  # which stay as deep
+        return next((count for count in range(wanted, 2 * wanted) if runs % count == 0), 1)
 
     def _choose_copy(self) -> None:
         g, problem = self.g, self.problem
@@ -89,7 +90,7 @@ class DirectImage(PanelMethod):
             pixels = cache / (self.columns * self.itemsize * ((self.inputs if self.replicates else 1) * read + 1))
             takes_turns = not self.replicates
         else:
-            # A box's pixels stay in L2 while the panels pass over them. Weights that don't fit there want large boxes.
+            # A box's pixels stay in L2 while the panels pass over them. Each box fetches the weights again.
             self.columns = min(self.columns, max(self.outputs, 4 * STAGED_CHANNELS))
             words = self.tap_steps * self.step_words * (self.columns // self.outputs)
             takes_turns = weight_bytes <= rates.turn_taking_bytes[self.groups > 1] and self.form != "dot"

@@ -125,9 +125,11 @@ CP_INLINE void accumulate(Vector<T> (&sums)[kRows][kVectors], const T* const (&r
       }
       CP_UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] += others[r][0];
     }
-  } else if (kForm == CP_BROADCAST && kRows >= 4 && walk.loop.panel_step == kVectors * kLanes<T>) {
-    walk.loop.row_step == 1 ? add_unrolled<kWordValues, kFetchesPanel, true>(sums, rows, walk, &ahead)
-                            : add_unrolled<kWordValues, kFetchesPanel, false>(sums, rows, walk, &ahead);
+  } else if constexpr (kForm == CP_BROADCAST && kRows >= 4) {
+    if (walk.loop.panel_step == kVectors * kLanes<T>) {
+      walk.loop.row_step == 1 ? add_unrolled<kWordValues, kFetchesPanel, true>(sums, rows, walk, &ahead)
+                              : add_unrolled<kWordValues, kFetchesPanel, false>(sums, rows, walk, &ahead);
+    }
   }
   for (; walk.goes_on(); walk.step()) {
     add_step<kForm, kWordValues, kFetchesPanel>(sums, rows, walk.at, walk.panel);

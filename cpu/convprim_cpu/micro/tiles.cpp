@@ -70,8 +70,11 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
   }
   CP_UNROLL for (int r = 0; r < kRows; ++r) hide(starts[r]);
   constexpr bool kCanFetch = kCanFetchPanels && kForm == CP_BROADCAST;
-  kCanFetch&& fetches_panel ? run_loops<kForm, kWordValues, kCanFetch>(sums, starts, panel, loops, ahead)
-                            : run_loops<kForm, kWordValues, false>(sums, starts, panel, loops, ahead);
+  if (kCanFetch && fetches_panel) {
+    run_loops<kForm, kWordValues, kCanFetch>(sums, starts, panel, loops, ahead);
+  } else {
+    run_loops<kForm, kWordValues, false>(sums, starts, panel, loops, ahead);
+  }
   hide(rows);
   finish<kForm>(sums, rows, Target<T>(target));
 }
@@ -82,7 +85,7 @@ void run_shallow(const T* source, const Row* rows, const Row* end, const T* pane
                  const Target<T>& target, const RowsAhead& ahead) {
   constexpr int kOutVectors = kForm == CP_SHUFFLED || kForm == CP_REPEATED ? 1 : kVectors;
   const Loop outer = loops.at[2], inner = loops.at[3];
-  const bool is_dense = kForm == CP_BROADCAST && inner.row_step == 1 && inner.panel_step == kVectors * kLanes<T>;
+  [[maybe_unused]] const bool is_dense = inner.row_step == 1 && inner.panel_step == kVectors * kLanes<T>;
   for (; rows < end; rows += kRows) {
     const T* starts[kRows];
     Vector<T> sums[kRows][kVectors];
@@ -90,7 +93,9 @@ void run_shallow(const T* source, const Row* rows, const Row* end, const T* pane
     CP_UNROLL for (int r = 0; r < kRows; ++r) hide(starts[r]);
     for (Walk<T> line{outer, 0, panel}; line.goes_on(); line.step()) {
       Walk<T> walk = line.inside(inner);
-      if (is_dense) add_unrolled<kWordValues, false, true>(sums, starts, walk, nullptr);
+      if constexpr (kForm == CP_BROADCAST) {
+        if (is_dense) add_unrolled<kWordValues, false, true>(sums, starts, walk, nullptr);
+      }
       for (; walk.goes_on(); walk.step()) add_step<kForm, kWordValues>(sums, starts, walk.at, walk.panel);
     }
     // Read anew for each tile, since the sums need the registers.

@@ -24,6 +24,8 @@ struct RowsAhead {
   int64_t out_bytes = 0, in_bytes = 0, in_lines = 0;
 };
 
+constexpr cp_boxed_conf kPlainConf{};  // for callers that have none: no tile unit, and no prefetch of the panel
+
 struct UnitWork {
   cp_unit unit;
   int vectors;

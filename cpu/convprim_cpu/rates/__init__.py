@@ -1,4 +1,4 @@
-"""The fitted numbers of the CPU's cost models: one record for each instruction set.
+"""The fitted numbers of the CPU's cost models: one record for each instruction set, and others for Xeons.
 
 A name ends in its unit, and the comment says what to time in order to measure it, on one thread unless it says more.
 """
@@ -151,7 +151,7 @@ XEON_BY_ISA = BY_ISA | {
         filter_box_l2_share=1 / 16,
         transposed_box_l1s=8,
         thin_filter_taps=24,
-        rows_weights_product_cycles=(0.75, 1.1),
+        rows_weights_product_cycles=BY_ISA["avx512"].rows_weights_product_cycles,
     ),
 }
 

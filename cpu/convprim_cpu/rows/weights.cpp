@@ -22,7 +22,7 @@ struct RowProducts {
 template <class T>
 void add_tap_by_tap(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
   constexpr int64_t kRun = kShortRun * kLanes<T>;
-  const Tiles<T> tiles({}, CP_LANEWISE, kShortRun);
+  const Tiles<T> tiles(kPlainConf, CP_LANEWISE, kShortRun);
   const Range* at = p.box.at;
   const int64_t whole = at[2].count / kRun, rest = at[2].count % kRun;
   Loops loops{{{},
