@@ -65,7 +65,7 @@ class Race:
             return
 
         def turn() -> float:
-            return bench.turn(work) + candidate.seconds - candidate.conf.seconds
+            return bench.turn(work) + (candidate.seconds - candidate.conf.seconds)
 
         self._entrants.append(_Entrant(candidate, turn, [turn()]))
 
