@@ -64,8 +64,8 @@ def _across_pixels(problem: Problem, cpu: Cpu) -> int:
     if not (is_plain and fits and is_wanted) or problem.pass_ == "backward_weights":
         return 0
     sets, is_small = _lines_reached(pixel_bytes) // L1_WAYS, g.taps[2] == 3 and g.tap_count <= FEW_TAPS
-    could_walk = _takes_walks(problem, cpu) and is_small and sets > L1_WAYS
-    is_narrow = _has_narrow_tiles(cpu)
+    takes_walks, is_narrow = _takes_walks(problem, cpu), _has_narrow_tiles(cpu)
+    could_walk = takes_walks and is_small and sets > L1_WAYS
     if problem.has_phases:
         return 0 if (could_walk if is_narrow else is_small) else ACROSS["kUsualRun"]
     if g.stride[2] == 2:
@@ -77,7 +77,7 @@ def _across_pixels(problem: Problem, cpu: Cpu) -> int:
         # Where pixels reach few sets, sliding runs over a copy win, and soonest under a large filter on long rows.
         is_beaten = sets < (2 if is_small else 4 if g.x_size[2] <= 2 * L1_WAYS else 16)
     else:
-        is_beaten = _takes_walks(problem, cpu) and g.x_size[2] > L1_WAYS  # a whole cache line walks well on long rows
+        is_beaten = takes_walks and g.x_size[2] > L1_WAYS  # a whole cache line walks well on long rows
     if is_beaten or (could_walk and pixel_bytes < LEAST_ACROSS_BYTES[0]):
         return 0
     return ACROSS["kHalfRun" if is_small and sets < L1_WAYS else "kUsualRun"]

@@ -56,10 +56,10 @@ def serial_seconds(problem: Problem, cpu: Cpu) -> float:
     # BLAS packs both operands, and makes one more pass over the result.
     seconds = geometry.flops / (rates.gemm_peak_share * peak) + geometry.groups * rates.gemm_call_seconds
     seconds += (cells + outputs + geometry.weight_count) * rates.gemm_value_seconds
-    if geometry.is_pointwise and not problem.channels_last:  # each further sample is a product of its own
-        seconds += max(0, geometry.batch - 1) * geometry.weight_count * rates.gemm_value_seconds
     if not geometry.is_pointwise:
         by_channel = problem.channels_last and geometry.x_channels >= 8
         runs = cells / (geometry.x_channels if by_channel else geometry.y_size[2])
         seconds += cells * rates.gemm_value_seconds + runs * rates.gemm_run_seconds
+    elif not problem.channels_last:  # each further sample is a product of its own
+        seconds += max(0, geometry.batch - 1) * geometry.weight_count * rates.gemm_value_seconds
     return seconds

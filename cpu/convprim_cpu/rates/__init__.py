@@ -133,9 +133,8 @@ BY_ISA = {
     ),
 }
 
-# Measured on Ice Lake. Its L2 soon loses lines that another core reads too, as all threads do the weights. And a
-# virtual core shares its caches and its instruction slots with a second one, so cores run at unequal speeds, boxes
-# stay small, and a prefetch has its price.
+# Measured on two virtual Ice Lake cores. Large weights are slower to read again where both threads share them. Small
+# boxes, more tasks and no prefetch also win there, probably since each core has a busy sibling thread.
 _XEON = Rates(
     late_thread_tasks=(0.15, 0.08),
     section_l2_share=0.25,
