@@ -19,8 +19,6 @@ from convprim_gpu.runtime.nvrtc import INSTALL_ADVICE
 DenseReader = Callable[[list[Any]], list[Any] | None]
 
 _POINTER = ffi.typeof("void*")
-_BYTES = ffi.typeof("char[]")
-COPIED_VIEW_BYTES = 64 << 10  # a smaller view is copied sooner than it is checked
 
 
 class Library(ABC):
@@ -44,9 +42,9 @@ class Library(ABC):
     def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:
         """A new array on the device of `like`, whose memory is ready for work on `stream`."""
 
-    @abstractmethod
     def dense_reader(self, slots: Mapping[int, Slot], device: str) -> DenseReader | None:
-        """None if this library has no arrays on that device."""
+        """None if this library's arrays have no such way to that device."""
+        return None
 
     def current_stream(self, ordinal: int) -> int:
         return 0
@@ -64,36 +62,6 @@ class NumPy(Library):
             return np.empty(spec.shape, spec.dtype)
         except MemoryError as error:
             raise OutOfMemoryError(f"no host memory for the result: {error}") from None
-
-    def dense_reader(self, slots: Mapping[int, Slot], device: str) -> DenseReader | None:
-        wanted = [(index, slot.spec.shape, slot.spec.dtype, slot.written) for index, slot in slots.items()]
-        results = [index for index, slot in slots.items() if slot.written]
-        from_buffer, ndarray = ffi._backend.from_buffer, np.ndarray
-
-        def read(arrays: list[Any]) -> list[Any] | None:
-            pointers = arrays.copy()
-            for index, shape, dtype, written in wanted:
-                array = arrays[index]
-                if type(array) is not ndarray or array.shape != shape or array.dtype != dtype:
-                    return None
-                try:
-                    pointers[index] = from_buffer(_BYTES, array, written)
-                except ValueError:  # not contiguous, or read-only
-                    if written or array.nbytes > COPIED_VIEW_BYTES or any(_may_meet(array, arrays[i]) for i in results):
-                        return None
-                    pointers[index] = from_buffer(_BYTES, array.copy())
-            return pointers
-
-        return read if device == "cpu" else None
-
-
-def has_strided_view(arrays: list[Any]) -> bool:
-    """NumPy's reader may have copied it, which would hide that it overlaps a scratchpad."""
-    return any(type(one) is np.ndarray and not one.flags.c_contiguous for one in arrays)
-
-
-def _may_meet(view: Any, result: Any) -> bool:
-    return type(result) is not np.ndarray or np.may_share_memory(view, result)
 
 
 class CuPy(Library):
@@ -270,9 +238,6 @@ class DLPack(Library):
 
     def empty(self, spec: Spec, like: Any, stream: int | None) -> Any:
         return (NUMPY if self.device(like) == "cpu" else CuPy()).empty(spec, like, stream)
-
-    def dense_reader(self, slots: Mapping[int, Slot], device: str) -> DenseReader | None:
-        return None
 
     def current_stream(self, ordinal: int) -> int:
         return CuPy().current_stream(ordinal) if "cupy" in sys.modules else 0

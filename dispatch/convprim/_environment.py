@@ -61,7 +61,9 @@ def _cache_folder(chosen: str | None, caches: str | None, _home: str | None) -> 
 def fingerprint() -> tuple[object, ...]:
     """Changes with the variables. os.environ.get raises inside for each one that is unset, which takes microseconds."""
     encoded = getattr(os.environ, "_data", None)
-    return tuple(map(os.environ.get, _NAMES) if encoded is None else map(encoded.get, _ENCODED_NAMES))
+    if encoded is None:
+        return tuple(map(os.environ.get, _NAMES))
+    return () if encoded.keys().isdisjoint(_ENCODED_NAMES) else tuple(map(encoded.get, _ENCODED_NAMES))
 
 
 def read() -> Settings:

@@ -4,8 +4,10 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from numpy import ndarray
+
 from convprim import _binding
-from convprim._arrays import DenseReader, Library, device_ordinal, has_strided_view, library_of, scratchpad_array
+from convprim._arrays import DenseReader, Library, device_ordinal, library_of, scratchpad_array, view_of
 from convprim._checked_call import CheckedCalls
 from convprim._descriptor import Descriptor
 from convprim._packed import PackedWeights
@@ -31,6 +33,7 @@ class Executor:
         self.checked = CheckedCalls(desc, self._kernel)
         needs_checks = desc._verbose >= 2 or (self._problem.scatters and self._ordinal < 0)
         self._run_dense: Any = None if needs_checks else self._kernel.run_dense
+        self._numpy_kernel: Any = None if needs_checks else self._kernel.run_numpy
         self._pool = winner.device.pool
         self._call_bytes = sum(nbytes(slot.spec) for slot in self._problem.slots)
         self._has_no_extras = len(self._problem.slots) == BIAS
@@ -41,9 +44,11 @@ class Executor:
     def _run(self, arrays: list[Any], stream: Any, scratchpad: Any, quant: Any = None) -> None:
         """Replaces the results that are None with new arrays."""
         lead = arrays[self.lead]
-        library, read, read_packed = self._routes.get(type(lead)) or self._add_route(lead)
         if stream is not None:
             stream = stream_handle(stream)
+        if type(lead) is ndarray and self._numpy_kernel and quant is None and self._run_numpy(arrays, scratchpad):
+            return
+        library, read, read_packed = self._routes.get(type(lead)) or self._add_route(lead)
         for index in self._written:
             if arrays[index] is None:
                 if self._problem.accumulate:
@@ -62,7 +67,7 @@ class Executor:
             pointers = None
         if scratchpad is not None:
             scratchpad = scratchpad_array(scratchpad)
-            if type(library_of("scratchpad", scratchpad)) is not type(library) or has_strided_view(arrays):
+            if type(library_of("scratchpad", scratchpad)) is not type(library):
                 pointers = None
         if not pointers or quant is not None:
             return self.checked.run(arrays, stream, scratchpad, quant)
@@ -91,6 +96,28 @@ class Executor:
         if library.mark_written:
             for index in self._written:
                 library.mark_written(arrays[index])
+
+    def _run_numpy(self, arrays: list[Any], scratchpad: Any) -> bool:
+        """Whether it ran."""
+        weights, packed, needed = arrays[WEIGHTS], 0, self._scratch.unpacked_bytes
+        if type(weights) is PackedWeights and weights.block and weights.key == self.checked.packed_key:
+            packed, needed = weights.block.address, self._scratch.packed_bytes
+        if scratchpad is not None:
+            scratchpad = scratchpad_array(scratchpad)
+            if not isinstance(scratchpad, ndarray):
+                return False
+            buffer = self.checked.as_scratchpad(view_of("scratchpad", scratchpad))
+            status = self._numpy_kernel(arrays, packed, buffer.address, needed)
+        elif needed:
+            pool = self._pool(0)
+            block = pool.take(needed)
+            status = self._numpy_kernel(arrays, packed, block.address, needed)
+            pool.give_back(block)
+        else:
+            status = self._numpy_kernel(arrays, packed, 0, 0)
+        if status and status != NEEDS_CHECKS:
+            self._kernel.check(status)
+        return not status
 
     def _reject(self, unknown: dict[str, Any]) -> None:
         known = inspect.signature(self.execute).parameters.keys() - {"unknown"}  # type: ignore[attr-defined]

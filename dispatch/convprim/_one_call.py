@@ -1,8 +1,9 @@
 """The one-call forms, and the bounded cache of primitives behind them."""
 
-import os
-import threading
+import heapq
+import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,36 +24,16 @@ from convprim_gpu.runtime import device as gpus
 _ARRAY_NAMES = ("src", "weights", "bias")
 
 
-class _Cache:
-    """Keeps the primitives that were used last."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.primitives: dict[object, Primitive] = {}
-        self._lock = threading.RLock()  # a signal handler may convolve while its thread holds it
-
-    def get(self, key: object) -> Primitive | None:
-        with self._lock:
-            primitive = self.primitives.pop(key, None)
-            if primitive is not None:
-                self.primitives[key] = primitive
-            return primitive
-
-    def add(self, key: object, primitive: Primitive, capacity: int) -> None:
-        with self._lock:
-            self.primitives[key] = primitive
-            for oldest in list(self.primitives)[: max(0, len(self.primitives) - capacity)]:
-                self.primitives.pop(oldest, None)
-
-    def clear(self) -> None:
-        with self._lock:
-            self.primitives.clear()
+@dataclass(slots=True)
+class _Kept:
+    key: object
+    primitive: Primitive
+    last_used: int
 
 
-_cache = _Cache()
-os.register_at_fork(after_in_child=_cache.reset)
+# It has no lock: each step is one operation of the dict, and a race at worst makes a primitive twice.
+_cache: dict[object, _Kept] = {}
+_clock = itertools.count()
 # A CUDA graph reads its primitive's per-channel values and cuFFT plans, and nothing says when a graph dies.
 _captured: set[Primitive] = set()
 
@@ -194,22 +175,20 @@ def _primitive(
     kind: type[Descriptor], pass_: Pass, arrays: tuple[Any, Any, Any], options: dict[str, Any], lead: Any, stream: Any
 ) -> Primitive:
     src, weights, bias = arrays
-    signatures = signature_of("src", src), signature_of("weights", weights), signature_of("bias", bias)
-    machine = library.lib.cp_cpu_get_threads(), gpus.current_name() if gpus.open_devices() else None
-    key: object = (
-        kind,
-        pass_,
-        signatures,
-        machine,
-        _environment.fingerprint(),
-        *options,
-        *map(_frozen, options.values()),
-    )
+    if type(src) is type(weights) is np.ndarray and bias is None:  # the commonest, without three more calls
+        key: Any = src.shape, src.dtype, weights.shape, weights.dtype
+    else:
+        key = signature_of("src", src), signature_of("weights", weights), signature_of("bias", bias)
+    gpu = gpus.current_name() if gpus.open_devices() else None
+    key += kind, pass_, library.lib.cp_cpu_get_threads(), gpu, _environment.fingerprint()
+    for name, value in options.items():
+        key += name, value if type(value) is int else _frozen(value)
     try:
-        primitive = _cache.get(key)
+        kept = _cache.get(key)
     except TypeError:  # an option that can't be hashed goes uncached
-        key = primitive = None
-    if primitive:
+        key = kept = None
+    if kept:
+        primitive, kept.last_used = kept.primitive, next(_clock)
         if ("quant" in options or "algorithm" in options) and _is_capturing(primitive.desc, lead, stream):
             _captured.add(primitive)
         return primitive
@@ -223,7 +202,10 @@ def _primitive(
         raise BackendError("a new primitive can't be compiled while a CUDA graph is captured; create it beforehand")
     primitive = Primitive(desc)
     if key is not None:
-        _cache.add(key, primitive, _environment.read().cache_capacity)
+        _cache[key] = _Kept(key, primitive, next(_clock))
+        excess = len(_cache) - _environment.read().cache_capacity
+        for oldest in heapq.nsmallest(excess, list(_cache.values()), key=lambda one: one.last_used):
+            _cache.pop(oldest.key, None)
     return primitive
 
 

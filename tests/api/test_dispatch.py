@@ -163,9 +163,9 @@ def test_the_cache_is_bounded_and_keeps_the_most_recent(monkeypatch):
     convprim.clear_cache()
     for width in (5, 6, 5, 7):
         convprim.conv(random(1, 1, width), random(1, 1, 3), padding=[1])
-    assert [primitive.desc.src.shape[2] for primitive in _one_call._cache.primitives.values()] == [5, 7]
+    assert [kept.primitive.desc.src.shape[2] for kept in _one_call._cache.values()] == [5, 7]
     convprim.clear_cache()
-    assert not _one_call._cache.primitives
+    assert not _one_call._cache
 
 
 def test_the_cache_follows_variables_types_and_changed_weights(monkeypatch):

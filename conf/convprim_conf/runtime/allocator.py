@@ -8,18 +8,26 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from convprim_conf.problem import round_up
+from convprim_conf.problem.lazy import lazy
+from convprim_conf.runtime import abi
 
 MAX_POOLS = MAX_IDLE_BLOCKS = 16
 
 
-class Block(NamedTuple):
+@dataclass(frozen=True)
+class Block:
     """Raw memory that lives as long as `pointer` does."""
 
     pointer: Any
     nbytes: int
+
+    @lazy
+    def address(self) -> int:
+        return abi.address(self.pointer)
 
 
 class Pool:

@@ -66,13 +66,16 @@ class Kernel(ABC):
 
     # The quick form for C-contiguous arrays: (pointers, packed, scratch, scratch bytes, stream) -> cp_status.
     run_dense: Callable[[list[Any], bool, Any, int, int], int] | None = None
+    # The same on the host for NumPy arrays, which it checks itself; it makes the results that are None.
+    # (arrays, packed weights' address or 0, scratch's address, scratch bytes) -> cp_status, while this kernel lives.
+    run_numpy: Callable[[list[Any], int, int, int], int] | None = None
 
     @abstractmethod
     def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
         """Takes one checked, addressable argument per slot, on the kernel's device. `quant` replaces the problem's."""
 
     def check(self, status: int) -> None:  # noqa: B027
-        """Raises if a status from `run_dense` is a failure."""
+        """Raises if a status from a quick form is a failure."""
 
     def pack(self, weights: View, target: Block, stream: int) -> None:
         """Writes the weights in the conf's `packed_format`; called only if there is one."""

@@ -140,7 +140,6 @@ struct Call {
     return true;
   }
 
- private:
   static CP_INLINE bool overlap(const void* a, int64_t a_bytes, const void* b, int64_t b_bytes) {
     const int64_t distance = reinterpret_cast<intptr_t>(b) - reinterpret_cast<intptr_t>(a);
     return a_bytes > 0 && b_bytes > 0 && distance < a_bytes && -distance < b_bytes;

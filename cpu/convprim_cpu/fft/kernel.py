@@ -26,7 +26,7 @@ class FftKernel(CpuKernel):
 
     def __init__(self, problem: Problem, conf: ConvFftConf, device: object) -> None:
         super().__init__(problem, "fft_blocks", conf, None)
-        self._conf, self.run_dense = conf, None
+        self._conf, self.run_dense, self.run_numpy = conf, None, None
 
     def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
         access, data = self._arrays(arguments)

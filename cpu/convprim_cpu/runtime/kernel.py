@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 from convprim_conf.problem import Problem
-from convprim_conf.runtime import Block, NativeKernel, View
+from convprim_conf.runtime import Block, NativeKernel, View, address
 from convprim_cpu.runtime.device import HOST
-from convprim_cpu.runtime.library import check, find, lib
+from convprim_cpu.runtime.library import bind_numpy, check, find, lib
 
 
 class CpuKernel(NativeKernel):
@@ -15,6 +17,8 @@ class CpuKernel(NativeKernel):
         bias_kernel = find(f"cp_bias_gradient_{variant}") if conf.bias_parts else None
         kernels = {"kernel": find(f"cp_{name}_{variant}"), "bias_kernel": bias_kernel}
         super().__init__(problem, HOST, lib, "cpu", conf, kernel_conf=own, **kernels)
+        specs = tuple((slot.spec.shape, slot.spec.dtype) for slot in problem.slots)
+        self.run_numpy = bind_numpy((address(self._plan), specs, np.ndarray, "dtype"))
 
     def check(self, status: int) -> None:
         check(status)

@@ -35,6 +35,8 @@ CP_EXPORT void cp_cpu_pack(const cp_cpu_plan* plan, void* weights, const cp_acce
 CP_EXPORT cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void* const* data, int packed,
                                    void* scratch, int64_t scratch_bytes, uintptr_t unused_stream);
 CP_EXPORT const char* cp_cpu_enter(const cp_entry_point* entry, void* const* arrays, void* scratch, uintptr_t threads);
+// With the GIL: a new reference to a Kernel.run_numpy. See numpy_call.cpp for the tuple that it takes.
+CP_EXPORT void* cp_cpu_bind_numpy(void* bound);
 // Calls a `void kernel(void* job, int threads)` that needs no plan.
 CP_EXPORT cp_status cp_cpu_run(const void* kernel, void* job);
 // After CP_INTERRUPTED, and with the GIL: sets the exception that the signal handler raised.

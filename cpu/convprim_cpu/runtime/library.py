@@ -25,6 +25,7 @@ L2_BYTES: int = lib.cp_cpu_l2_bytes() or listed_l2_bytes() or USUAL_L2_BYTES
 
 # cffi would release the GIL, and not look for an exception.
 _raise_interrupt = ctypes.PYFUNCTYPE(None)(abi.address(lib.cp_cpu_raise_interrupt))
+bind_numpy = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(abi.address(lib.cp_cpu_bind_numpy))
 
 
 def check(status: int) -> None:

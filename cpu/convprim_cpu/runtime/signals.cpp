@@ -7,17 +7,7 @@
 #include <utility>
 
 #include "convprim_cpu/runtime/library.h"
-
-// From Python's stable ABI. The interpreter that loads the library defines them.
-#pragma GCC visibility push(default)
-extern "C" {
-int PyGILState_Ensure();
-void PyGILState_Release(int state);
-int PyErr_CheckSignals();
-void PyErr_Fetch(void** type, void** value, void** traceback);
-void PyErr_Restore(void* type, void* value, void* traceback);
-}
-#pragma GCC visibility pop
+#include "convprim_cpu/runtime/python_abi.h"
 
 namespace convprim {
 namespace {
@@ -26,7 +16,7 @@ const pthread_key_t watch_key = new_thread_key();
 
 std::atomic<pthread_t> handling_thread{};
 struct {
-  void *type, *value, *traceback;
+  PyObject *type, *value, *traceback;
 } raised;
 
 int64_t milliseconds() {
