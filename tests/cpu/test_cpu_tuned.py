@@ -31,6 +31,10 @@ DIRECT = [
     Case("far-taps", False, (1, 8, 150, 160), (16, 8, 3, 3), {"dilation": 70, "padding": (70, 30)}),
     Case("transposed", True, (2, 32, 7, 9), (32, 4, 4, 4), {"stride": 2, "groups": 8, **SAME}),
 ]
+FEW_CHANNELS = [
+    Case(f"3x3-of-{n}", False, (2, n, 9, 41), (n, 1, 3, 3), {"groups": n, "stride": stride, **SAME})
+    for n, stride in ((3, 2), (6, 1))
+]
 DEPTHWISE = [
     Case("3x3", False, (2, 144, 12, 29), (144, 1, 3, 3), {"groups": 144, **SAME}),
     Case(
@@ -49,6 +53,7 @@ DEPTHWISE = [
     ),
     Case("5x5", False, (2, 37, 9, 71), (37, 1, 5, 5), {"groups": 37, "padding": ((6, 0), (-1, 7)), "flip": True}),
     Case("7x7", False, (9, 48, 7, 8), (48, 1, 7, 7), {"groups": 48, "padding": 3}),
+    *FEW_CHANNELS,
     Case("3x3-one-column", False, (1, 16, 5, 3), (16, 1, 3, 3), {"groups": 16}),
     Case("strided", False, (3, 38, 23, 20), (38, 1, 5, 4), {"groups": 38, "padding": (3, -1), "stride": (2, 3)}),
     Case("31x31", False, (1, 20, 35, 33), (20, 1, 31, 31), {"groups": 20, "padding": 15, "flip": True}),
@@ -69,7 +74,14 @@ ACROSS = {
         Case(f"{n}-taps", False, (2, 21, 9, 40), (21, 1, 4, n), {"groups": 21, "stride": 2, "padding": (2, n - 4)})
         for n in (3, 5, 7)
     ],
-    (8, 8, 0, 0): [Case("wide-3x3", False, (1, 613, 4, 9), (613, 1, 3, 3), {"groups": 613, "padding": (1, 40)})],
+    (8, 8, 0, 0): [
+        Case("wide-3x3", False, (1, 613, 4, 9), (613, 1, 3, 3), {"groups": 613, "padding": (1, 40)}),
+        Case("9-taps", False, (2, 21, 70), (21, 1, 9), {"groups": 21, "padding": "causal", "flip": True}),
+        Case("11x11", False, (2, 19, 12, 13), (19, 1, 11, 11), {"groups": 19, "padding": 5}),
+        Case("1x13", True, (1, 24, 3, 29), (24, 1, 1, 13), {"groups": 24, "padding": (0, 6)}),
+        Case("13x1", False, (2, 21, 27, 5), (21, 1, 13, 1), {"groups": 21, "padding": ((15, -1), (2, -1))}),
+        Case("2x3x1", False, (1, 45, 4, 19, 3), (45, 1, 2, 3, 1), {"groups": 45, "dilation": (2, 1, 3), **SAME}),
+    ],
     (8, 8, 8, 8): [
         Case("volume", False, (1, 19, 6, 7, 9), (19, 1, 2, 3, 5), {"groups": 19, "stride": (2, 2, 1), **SAME}),
         Case("dilated-lines", True, (1, 16, 6, 9), (16, 1, 3, 7), {"groups": 16, "dilation": (3, 1), **SAME}),
@@ -84,6 +96,10 @@ ROWS = [
     Case("1d", False, (3, 1, 5000), (1, 1, 9), {"dilation": 500}),
     Case("squares", False, (1, 1, 130, 421), (11, 1, 7, 6), {"padding": (3, 1)}),
     Case("squares-of-a-volume", False, (1, 9, 14, 39, 70), (1, 9, 2, 3, 4), {"dilation": (2, 1, 3), **SAME}),
+    *(
+        Case(f"halving-{width}", False, (2, 1, 9, width), (2, 1, 5, 4), {"stride": 2, "padding": (2, width % 3)})
+        for width in (5, 64, 771)
+    ),
     Case("flatter-than-a-square", False, (1, 1, 6, 9000), (1, 1, 5, 3)),
 ]
 EXACT = [
@@ -131,6 +147,13 @@ def test_runs_across_the_channels(runs, case, isa):
     check_against_reference(case.describe("forward", "float32", "NXC", impl="cpu:depthwise", post_ops=staged))
 
 
+@pytest.mark.parametrize("case", FEW_CHANNELS, ids=named)
+def test_walks_read_less_than_a_vector_of_channels_in_place(case):
+    for pass_ in PASSES[:2]:
+        method = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise").conf.method
+        assert (method.kernel, method.copy) == ("walk", "in_place")
+
+
 def test_packed_weights_serve_a_layer_whose_panels_have_another_width(isa):
     weights = random(64, 1, 5, 5)
     first = convprim.ConvDesc(Spec((1, 9, 9, 64), "float32"), weights, groups=64, layout="NXC", impl="cpu:depthwise")
@@ -141,7 +164,7 @@ def test_packed_weights_serve_a_layer_whose_panels_have_another_width(isa):
 
 
 @pytest.mark.parametrize(
-    ("channels", "taps", "narrow_kernel"), [(1024, (3, 3), "sliding"), (20, (1, 13), "direct"), (64, (13, 1), "direct")]
+    ("channels", "taps", "narrow_kernel"), [(1024, (3, 3), "sliding"), (20, (1, 15), "direct"), (64, (15, 1), "direct")]
 )
 @pytest.mark.parametrize("pass_", PASSES[:2])
 def test_narrow_tiles_copy_a_depthwise_image_only_where_that_pays(channels, taps, narrow_kernel, pass_, isa):

@@ -11,7 +11,7 @@ struct Line {
   int64_t in, filter;
 };
 
-// Adjacent results of one row. The masks have a bit for each result that is wanted, and each column that exists.
+// Adjacent results. The masks have a bit for each result that is wanted, and each column that exists.
 struct Run {
   const Line *lines, *lines_end;
   int64_t in, in_pitch, out, out_pitch, filter_pitch;
@@ -22,17 +22,19 @@ struct Run {
 template <int kTaps, int kStep, int kPhases, bool kIsWhole, class T, int kPixels>
 CP_INLINE void add_line(Vector<T> (&sums)[kPixels], const Run& run, uintptr_t at, const T* filter, int spare) {
   constexpr int kColumns = ((kPixels - 1) * kStep + kTaps - 1) / kPhases + 1;
-  Vector<T> factors[kTaps];
-  CP_UNROLL for (int t = 0; t < kTaps; ++t) factors[t] = load(filter + t * kLanes<T>);
+  constexpr int kHeld = lesser(kTaps, kMostSums + kTileVectors + 1 - kPixels);  // taps, in the registers that are left
+  Vector<T> factors[kHeld];
+  CP_UNROLL for (int t = 0; t < kHeld; ++t) factors[t] = load(filter + t * kLanes<T>);
   unsigned columns = run.columns;
-  hide(columns);  // or each test would be hoisted into a register of its own
-  CP_UNROLL for (int column = 0; column < kColumns; ++column, at += run.in_pitch * sizeof(T)) {
+  hide(columns);       // or each test would be hoisted into a register of its own
+#pragma GCC unroll 32  // more than CP_UNROLL allows
+  for (int column = 0; column < kColumns; ++column, at += run.in_pitch * sizeof(T)) {
     if (hide(at); __builtin_expect(!(columns >> column & 1), 0)) continue;
     const Vector<T> values = in_register(load_lanes<T, kIsWhole>(values_at<T>(at), spare));
     CP_UNROLL for (int t = 0; t < kTaps; ++t) {
       const int start = column * kPhases - t;
       if (start >= 0 && start % kStep == 0 && start / kStep < kPixels)
-        add_product(sums[start / kStep], values, factors[t]);
+        add_product(sums[start / kStep], values, t < kHeld ? factors[t] : load(filter + t * kLanes<T>));
     }
   }
 }
@@ -40,7 +42,7 @@ CP_INLINE void add_line(Vector<T> (&sums)[kPixels], const Run& run, uintptr_t at
 template <class T, int kTaps, int kStep, int kPhases, int kPixels, bool kIsWhole>
 void convolve_run(const Run& given, const AcrossChannels<T>& channels, Range vectors) {
   // The processor learns a stride for each instruction, so a small filter's lines have loads of their own.
-  constexpr int kUnrolled = kIsWhole ? kSide : 1;
+  constexpr int kUnrolled = kIsWhole && kTaps <= kMostStridedTaps ? kSide : 1;
   const Run run = given;
   Target<T> target = channels.target;
   if (kIsWhole) target.spare = 0;
@@ -68,16 +70,18 @@ void convolve_run(const Run& given, const AcrossChannels<T>& channels, Range vec
   }
 }
 
-template <class T, bool kIsWhole, int kTaps = 7>
+template <class T, bool kIsWhole, int kTaps = kMostTaps>
 auto run_for(const WindowAxis& axis, int pixels) {
   if constexpr (kTaps > kSide) {
     if (axis.taps < kTaps) return run_for<T, kIsWhole, kTaps - 2>(axis, pixels);
   }
-  if (pixels == kStridedRun) return convolve_run<T, kSide, 2, 1, kStridedRun, kIsWhole>;
-  if (axis.step == 2) return convolve_run<T, kTaps, 2, 1, kHalfRun, kIsWhole>;
-  if (pixels == kHalfRun) return convolve_run<T, kSide, 1, 1, kHalfRun, kIsWhole>;
-  return axis.phases == 2 ? convolve_run<T, kTaps, 1, 2, kUsualRun, kIsWhole>
-                          : convolve_run<T, kTaps, 1, 1, kUsualRun, kIsWhole>;
+  if constexpr (kTaps <= kMostStridedTaps) {
+    if (pixels == kStridedRun) return convolve_run<T, kSide, 2, 1, kStridedRun, kIsWhole>;
+    if (axis.step == 2) return convolve_run<T, kTaps, 2, 1, kHalfRun, kIsWhole>;
+    if (pixels == kHalfRun) return convolve_run<T, kSide, 1, 1, kHalfRun, kIsWhole>;
+    if (axis.phases == 2) return convolve_run<T, kTaps, 1, 2, kUsualRun, kIsWhole>;
+  }
+  return convolve_run<T, kTaps, 1, 1, kUsualRun, kIsWhole>;
 }
 
 // Calls body(tap, its offset in the source) for the taps of one result that meet the source along an axis.
@@ -102,37 +106,44 @@ unsigned mask_of(Range range, int64_t first) {
 template <class T>
 void convolve_across(const Sweep& sweep, int run_pixels, const Source& source, const Box& box, const Pitches& out,
                      const AcrossChannels<T>& channels) {
-  const WindowAxis& across = sweep.axes[2];
-  const auto whole = run_for<T, true>(across, run_pixels), partial = run_for<T, false>(across, run_pixels);
+  const int along = sweep.taps[2] > 1 ? 2 : 1, aside = 3 - along;
+  const WindowAxis& axis = sweep.axes[along];
+  const auto whole = run_for<T, true>(axis, run_pixels), partial = run_for<T, false>(axis, run_pixels);
   const int64_t vectors = channels.count / kLanes<T>;
+  const Range results = box.at[along];
   // Under phases, a run starts at a result whose first tap meets a pixel.
-  const int64_t start = box.at[2].first - ((box.at[2].first - across.pad) & (across.phases - 1));
+  const int64_t start = results.first - ((results.first - axis.pad) & (axis.phases - 1));
   Line lines[kMostLines];
   Run run{};
-  run.lines = lines, run.in_pitch = source.pitches.at[2], run.out_pitch = out.at[2];
+  run.lines = lines, run.in_pitch = source.pitches.at[along], run.out_pitch = out.at[along];
   run.filter_pitch = sweep.tap_count * kLanes<T>;
+  const auto convolve_runs = [&](int64_t n, int64_t d, int64_t i, Range firsts) {
+    checkpoint_before(firsts.count * sweep.tap_count * channels.count);
+    Line* end = lines;
+    for_each_tap_inside(sweep, source, 0, box.at[0].first + d, [&](int64_t plane, int64_t in_depth) {
+      for_each_tap_inside(sweep, source, aside, box.at[aside].first + i, [&](int64_t line, int64_t in_aside) {
+        *end++ = {in_depth + in_aside, (plane * sweep.taps[aside] + line) * axis.taps * kLanes<T>};
+      });
+    });
+    run.lines_end = end;
+    const int64_t in_row = (box.samples.first + n - source.first_sample) * source.pitches.sample;
+    const int64_t out_row = n * out.sample + d * out.at[0] + i * out.at[aside];
+    for (int64_t first = firsts.first; first < firsts.end(); first += run_pixels) {
+      const int64_t column = (first * axis.step - axis.pad) >> (axis.phases - 1);
+      run.in = in_row + (column - source.first[along]) * run.in_pitch;
+      run.out = out_row + (first - results.first) * run.out_pitch;
+      run.results = mask_of(results, first), run.columns = mask_of(source.available[along], column);
+      whole(run, channels, {0, vectors});
+      if (channels.count % kLanes<T>) partial(run, channels, {vectors, 1});
+    }
+  };
+  const Range all{start, results.end() - start};
   for (int64_t n = 0; n < box.samples.count; ++n) {
     for (int64_t d = 0; d < box.at[0].count; ++d) {
-      for (int64_t h = 0; h < box.at[1].count; ++h) {
-        checkpoint_before(box.at[2].count * sweep.tap_count * channels.count);
-        Line* end = lines;
-        for_each_tap_inside(sweep, source, 0, box.at[0].first + d, [&](int64_t plane, int64_t in_depth) {
-          for_each_tap_inside(sweep, source, 1, box.at[1].first + h, [&](int64_t line, int64_t in_height) {
-            *end++ = {in_depth + in_height, (plane * sweep.taps[1] + line) * across.taps * kLanes<T>};
-          });
-        });
-        run.lines_end = end;
-        const int64_t in_row = (box.samples.first + n - source.first_sample) * source.pitches.sample;
-        const int64_t out_row = n * out.sample + d * out.at[0] + h * out.at[1];
-        for (int64_t first = start; first < box.at[2].end(); first += run_pixels) {
-          const int64_t column = (first * across.step - across.pad) >> (across.phases - 1);
-          run.in = in_row + (column - source.first[2]) * run.in_pitch;
-          run.out = out_row + (first - box.at[2].first) * run.out_pitch;
-          run.results = mask_of(box.at[2], first), run.columns = mask_of(source.available[2], column);
-          whole(run, channels, {0, vectors});
-          if (channels.count % kLanes<T>) partial(run, channels, {vectors, 1});
-        }
-      }
+      // Runs down the image stand side by side, so that they too read memory in order.
+      for_each_block(all, along == 2 ? all.count : run_pixels, [&](Range firsts) {
+        for (int64_t i = 0; i < box.at[aside].count; ++i) convolve_runs(n, d, i, firsts);
+      });
     }
   }
 }

@@ -7,8 +7,10 @@
 
 namespace convprim::CP_ISA {
 
-constexpr int kMostLines = 64;  // of a filter: its taps along d times those along h
-// A run's results, for 3, 5 or 7 taps along w.
+constexpr int kMostLines = 64;       // of a filter: its taps along the other two axes
+constexpr int kMostTaps = 13;        // along a run, where they are odd and at least three
+constexpr int kMostStridedTaps = 7;  // the same under a stride
+// A run's results.
 constexpr int kStridedRun = 2;  // three taps at a step of 2
 constexpr int kHalfRun = 4;     // any at a step of 2, or three at a step of 1 without phases
 constexpr int kUsualRun = 8;    // any at a step of 1
@@ -21,7 +23,7 @@ struct AcrossChannels {
   Target<T> target;
 };
 
-// The taps along w are adjacent, and no axis has over two phases.
+// Runs go along w, or along h if w has one tap. Those taps are adjacent, and no axis has over two phases.
 template <class T>
 void convolve_across(const Sweep& sweep, int run_pixels, const Source& source, const Box& box, const Pitches& out,
                      const AcrossChannels<T>& channels);

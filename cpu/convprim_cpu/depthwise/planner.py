@@ -22,6 +22,7 @@ MAX_SLIDING_DILATION = 4
 WALK_PIXELS = 56
 ACROSS = sizes_in("convprim_cpu/depthwise/across.h")
 LEAST_ACROSS_BYTES = (768, 256)  # of a pixel, from which its runs beat 3 x 3 walks: at a step of 1, and of 2
+LEAST_DOWNWARD_BYTES = 512  # of a pixel times its taps, from which runs down the image beat the microkernel
 ROOMY_TILE_VECTORS = 4  # of an instruction set with 32 registers
 L1_WAYS, L1_WAY_BYTES = 8, 4096  # x86's, which a larger way only makes cautious
 
@@ -58,13 +59,23 @@ def _across_pixels(problem: Problem, cpu: Cpu) -> int:
     """The results in a run of across.h, or 0 where it doesn't take this layer, or another kernel is quicker."""
     g = problem.geometry
     pixel_bytes = g.groups * problem.wide.itemsize
-    is_plain = g.x_channels == g.y_channels == g.dilation[2] == 1 and problem.src.dtype in FLOATS
-    fits = g.taps[2] in (3, 5, 7) and g.taps[0] * g.taps[1] <= ACROSS["kMostLines"] and max(g.stride) <= 2
+    along = 2 if g.taps[2] > 1 else 1
+    taps, lines = g.taps[along], g.tap_count // g.taps[along]
+    is_plain = g.x_channels == g.y_channels == g.dilation[along] == 1 and problem.src.dtype in FLOATS
+    fits = taps in range(3, ACROSS["kMostTaps"] + 1, 2) and lines <= ACROSS["kMostLines"] and max(g.stride) <= 2
     is_wanted = rates_of(cpu).goes_across and _is_in_place(problem) and pixel_bytes >= LINE_BYTES
     if not (is_plain and fits and is_wanted) or problem.pass_ == "backward_weights":
         return 0
     sets, is_small = _lines_reached(pixel_bytes) // L1_WAYS, g.taps[2] == 3 and g.tap_count <= FEW_TAPS
     takes_walks, is_narrow = _takes_walks(problem, cpu), _has_narrow_tiles(cpu)
+    if along == 1 or taps > ACROSS["kMostStridedTaps"]:
+        if along == 1:  # rows that meet in one set of L1 evict one another
+            repays = pixel_bytes * g.x_size[2] % L1_WAY_BYTES > 0 and pixel_bytes * taps >= LEAST_DOWNWARD_BYTES
+        elif lines == 1:
+            repays = sets > 1
+        else:  # on longer rows there is little padding to skip, and sliding runs win
+            repays = sets > 1 and g.x_size[2] <= L1_WAYS * (2 if sets >= 16 else 1)
+        return ACROSS["kUsualRun"] if repays and is_narrow and max(g.stride) == 1 else 0
     could_walk = takes_walks and is_small and sets > L1_WAYS
     if problem.has_phases:
         return 0 if (could_walk if is_narrow else is_small) else ACROSS["kUsualRun"]

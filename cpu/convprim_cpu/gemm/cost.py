@@ -13,8 +13,6 @@ from convprim_cpu.rates import rates_of
 def seconds_of(problem: Problem, cpu: Cpu, threads: int, blocks: Blocks, grid: Balance | None, inner: bool) -> float:
     """The busiest thread's."""
     geometry, outputs = problem.geometry, problem.gemm_channels[1]
-    if threads <= rates_of(cpu).fitted_threads:  # whose repeated work and idling the rates allow for
-        return serial_seconds(problem, cpu) / threads
     if grid is not None:
         pixels = grid.largest_share(1, geometry.batch, math.prod(geometry.y_size))
         share = blocks.columns / geometry.columns
@@ -22,6 +20,8 @@ def seconds_of(problem: Problem, cpu: Cpu, threads: int, blocks: Blocks, grid: B
         adding_up = task_seconds(problem, cpu, 0, share) * (grid.reducers > 1)
         rounds = ceil_div(geometry.columns, threads // grid.threads * blocks.columns)
         return rounds * ceil_div(geometry.groups, grid.group_threads) * (own + adding_up)
+    if threads <= rates_of(cpu).fitted_threads:  # whose repeated work and idling the rates allow for
+        return serial_seconds(problem, cpu) / threads
     if blocks.x_channels:
         sizes, sides = (geometry.batch, *geometry.x_size, outputs), (*blocks.x_box, blocks.x_channels)
     else:

@@ -58,7 +58,7 @@ class DirectImage(PanelMethod):
         g, problem = self.g, self.problem
         has_rows = problem.channels_last or g.groups * self.inputs == 1
         is_readable = self.image.dtype == {1: problem.wide, 2: BFLOAT16, 4: UINT8}[self.word_values]
-        fills_lanes = not self.is_thin or (not self.replicates and self.outputs >= self.lanes)
+        fills_lanes = not self.is_thin or (not self.replicates and (self.outputs >= self.lanes or not self.lists_rows))
         self.copies_last_box = self.is_thin and self.lists_rows and self.outputs % self.lanes > 0
         needs_padding = g.padding_mode != "zeros" or (self.word_values == 4 and problem.is_padded) or self.tile_unit
         if needs_padding or self._lone_edge_cycles() > self.image_copy_cycles():

@@ -45,7 +45,10 @@ class RowBlock {
 
   void convolve(const T* filter, T* target, int64_t row_pitch) const {
     filter += first_tap_;
-    if (sweep_.axes[2].phases > 1) return convolve_phases(filter, target, row_pitch);
+    const WindowAxis axis = sweep_.axes[2];
+    // The commonest case has a copy of its own, which needs no division.
+    if (axis.phases == 2 && axis.gap == 1 && axis.step == 1) return convolve_phases(axis, filter, target, row_pitch);
+    if (axis.phases > 1) return convolve_phases(axis, filter, target, row_pitch);
     const WindowPitches& pitches = planes_.pitches;
     for (int64_t strip = 0; strip < lesser(pitches.period, sweep_.taps[2]); ++strip) {
       const Loop taps{ceil_div(sweep_.taps[2] - strip, pitches.period), pitches.taps[2], pitches.period};
@@ -64,21 +67,21 @@ class RowBlock {
   }
 
   // Each phase of the stride is a row of its own, until they are interleaved.
-  void convolve_phases(const T* filter, T* target, int64_t row_pitch) const {
+  CP_INLINE void convolve_phases(const WindowAxis& axis, const T* filter, T* target, int64_t row_pitch) const {
     T apart[2][kMostRunRows][kStagedPixels];
-    const int64_t phases = sweep_.axes[2].phases;
-    const bool has_pairs = phases == 2 && columns_.count % 2 == 0;
+    const bool has_pairs = axis.phases == 2;
     const Range results{box_.at[2].first + columns_.first, columns_.count};
-    for_each_segment(sweep_.axes[2], results, Source(planes_.patch, 1, {}), 2, [&](const Segment& own) {
+    for_each_segment(axis, results, Source(planes_.patch, 1, {}), 2, [&](const Segment& own) {
       auto& rows = apart[has_pairs * own.first_out];
       run(own.count, own.first_in, filter + own.first_tap, {own.taps, own.in_gap, own.tap_step}, {rows[0]},
           kStagedPixels);
       for (int64_t i = 0; !has_pairs && i < rows_; ++i)
-        copy_run(rows[i], 1, target + i * row_pitch + own.first_out, phases, own.count);
+        copy_run(rows[i], 1, target + i * row_pitch + own.first_out, axis.phases, own.count);
     });
-    for (int64_t i = 0, count = columns_.count / 2; has_pairs && i < rows_; ++i)
-      copy_matrix(Matrix{apart[0][i], count, 2, 1, kMostRunRows * kStagedPixels},
-                  Matrix{target + i * row_pitch, count, 2, 2, 1});
+    for (int64_t i = 0, pairs = columns_.count / 2; has_pairs && i < rows_; ++i, target += row_pitch) {
+      interleave(apart[0][i], apart[1][i], target, pairs);
+      if (columns_.count % 2) target[2 * pairs] = apart[0][i][pairs];
+    }
   }
 
   const Sweep& sweep_;
@@ -98,6 +101,7 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
   const Epilogue epilogue(call, sweep.out(call));
   const Tensor& out = epilogue.out();
   const bool only_stores = epilogue.only_stores() && out.dtype == kDtype<T>;
+  const bool stores_rows = only_stores && out.stride[kWidth] == 1, has_phases = sweep.axes[2].phases > 1;
   const int64_t* size = sweep.out_size;
   const BoxGrid boxes{sweep.batch, size, conf.box};
   parallel_for(conf.threads, boxes.count() * sweep.groups, [&](int64_t task, int worker) {
@@ -105,13 +109,12 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
     const int64_t group = task / boxes.count(), pitch = conf.staged_pitch;
     const Planes<T> planes(sweep, conf, sweep.image(call), box, {group * sweep.inputs, sweep.inputs},
                            call.region<T>(conf.patch, worker, conf.threads));
-    const bool is_direct =
-        only_stores && out.stride[kWidth] == 1 && sweep.axes[2].phases == 1 && box.at[2].count > pitch;
+    const bool is_direct = stores_rows && !has_phases && box.at[2].count > pitch;
     T* staged = call.region<T>(conf.staged, worker, conf.threads);
     const auto convolve = [&](const RowBlock<T>& block, Site first, int64_t rows, int64_t row_step, Range columns,
                               Range channels) {
       checkpoint_before(rows * columns.count * sweep.outputs * sweep.inputs * sweep.tap_count);
-      const bool is_staged = !only_stores || out.stride[kWidth] != 1 || columns.count % kLanes<T>;
+      const bool is_staged = !stores_rows || (!has_phases && columns.count % kLanes<T>);
       first.at[kChannel] = channels.first, first.at[kWidth] += columns.first;
       for (int64_t i = 0; i < channels.count; ++i) {
         T* target = is_staged ? staged + i * pitch
