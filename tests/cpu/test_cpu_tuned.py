@@ -1,5 +1,7 @@
 """`cpu:direct`, `cpu:depthwise` and `cpu:rows` by name, on the layers that each of their kernels is for."""
 
+import itertools
+
 import numpy as np
 import pytest
 from helpers import assert_results_close, check_after_poisoning, check_against_reference, named, random
@@ -54,6 +56,7 @@ DEPTHWISE = [
     Case("5x5", False, (2, 37, 9, 71), (37, 1, 5, 5), {"groups": 37, "padding": ((6, 0), (-1, 7)), "flip": True}),
     Case("7x7", False, (9, 48, 7, 8), (48, 1, 7, 7), {"groups": 48, "padding": 3}),
     *FEW_CHANNELS,
+    Case("3x3-of-1", False, (1, 1, 40, 200), (1, 1, 3, 3), SAME),
     Case("3x3-one-column", False, (1, 16, 5, 3), (16, 1, 3, 3), {"groups": 16}),
     Case("strided", False, (3, 38, 23, 20), (38, 1, 5, 4), {"groups": 38, "padding": (3, -1), "stride": (2, 3)}),
     Case("31x31", False, (1, 20, 35, 33), (20, 1, 31, 31), {"groups": 20, "padding": 15, "flip": True}),
@@ -119,6 +122,17 @@ def test_every_pass(impl_name, case):
             ops = FUSED * (pass_ == "forward" and index != 1)
             desc = case.describe(pass_, dtype, layout, bias=index != 1, post_ops=ops, impl=impl_name)
             check_against_reference(desc, packed=index % 2 == 0)
+
+
+@pytest.mark.parametrize(("impl_name", "case"), EXACT, ids=named)
+def test_dense_arrays_need_none_of_the_scratch_that_is_booked_for_views(impl_name, case):
+    for pass_, layout in itertools.product(PASSES, ("NXC", "NCX")):
+        desc = case.describe(pass_, "float32", layout, impl=impl_name)
+        arrays, keywords = random_inputs(desc)
+        size = desc.scratchpad_bytes
+        memory = np.full(size + desc.conf.scratch.strided_bytes, 0xFF, np.uint8)
+        convprim.Primitive(desc).execute(*arrays, **keywords, scratchpad=memory[:size])
+        assert (memory[size:] == 0xFF).all()
 
 
 @pytest.mark.parametrize(("impl_name", "case"), EXACT, ids=named)

@@ -22,7 +22,8 @@ struct Run {
 template <int kTaps, int kStep, int kPhases, bool kIsWhole, class T, int kPixels>
 CP_INLINE void add_line(Vector<T> (&sums)[kPixels], const Run& run, uintptr_t at, const T* filter, int spare) {
   constexpr int kColumns = ((kPixels - 1) * kStep + kTaps - 1) / kPhases + 1;
-  constexpr int kHeld = lesser(kTaps, kMostSums + kTileVectors + 1 - kPixels);  // taps, in the registers that are left
+  constexpr int kRegisters = kMostSums + kTileVectors + 1;  // as many as the microkernel fills
+  constexpr int kHeld = lesser(kTaps, kRegisters - kPixels);
   Vector<T> factors[kHeld];
   CP_UNROLL for (int t = 0; t < kHeld; ++t) factors[t] = load(filter + t * kLanes<T>);
   unsigned columns = run.columns;
@@ -42,7 +43,7 @@ CP_INLINE void add_line(Vector<T> (&sums)[kPixels], const Run& run, uintptr_t at
 template <class T, int kTaps, int kStep, int kPhases, int kPixels, bool kIsWhole>
 void convolve_run(const Run& given, const AcrossChannels<T>& channels, Range vectors) {
   // The processor learns a stride for each instruction, so a small filter's lines have loads of their own.
-  constexpr int kUnrolled = kIsWhole && kTaps <= kMostStridedTaps ? kSide : 1;
+  constexpr int kUnrolled = kIsWhole && kTaps <= kMostShortTaps ? kSide : 1;
   const Run run = given;
   Target<T> target = channels.target;
   if (kIsWhole) target.spare = 0;
@@ -75,7 +76,7 @@ auto run_for(const WindowAxis& axis, int pixels) {
   if constexpr (kTaps > kSide) {
     if (axis.taps < kTaps) return run_for<T, kIsWhole, kTaps - 2>(axis, pixels);
   }
-  if constexpr (kTaps <= kMostStridedTaps) {
+  if constexpr (kTaps <= kMostShortTaps) {
     if (pixels == kStridedRun) return convolve_run<T, kSide, 2, 1, kStridedRun, kIsWhole>;
     if (axis.step == 2) return convolve_run<T, kTaps, 2, 1, kHalfRun, kIsWhole>;
     if (pixels == kHalfRun) return convolve_run<T, kSide, 1, 1, kHalfRun, kIsWhole>;
@@ -117,8 +118,9 @@ void convolve_across(const Sweep& sweep, int run_pixels, const Source& source, c
   Run run{};
   run.lines = lines, run.in_pitch = source.pitches.at[along], run.out_pitch = out.at[along];
   run.filter_pitch = sweep.tap_count * kLanes<T>;
-  const auto convolve_runs = [&](int64_t n, int64_t d, int64_t i, Range firsts) {
-    checkpoint_before(firsts.count * sweep.tap_count * channels.count);
+  // `i` counts along the axis aside.
+  const auto convolve_runs = [&](int64_t n, int64_t d, int64_t i, Range some) {
+    checkpoint_before(some.count * sweep.tap_count * channels.count);
     Line* end = lines;
     for_each_tap_inside(sweep, source, 0, box.at[0].first + d, [&](int64_t plane, int64_t in_depth) {
       for_each_tap_inside(sweep, source, aside, box.at[aside].first + i, [&](int64_t line, int64_t in_aside) {
@@ -128,7 +130,7 @@ void convolve_across(const Sweep& sweep, int run_pixels, const Source& source, c
     run.lines_end = end;
     const int64_t in_row = (box.samples.first + n - source.first_sample) * source.pitches.sample;
     const int64_t out_row = n * out.sample + d * out.at[0] + i * out.at[aside];
-    for (int64_t first = firsts.first; first < firsts.end(); first += run_pixels) {
+    for (int64_t first = some.first; first < some.end(); first += run_pixels) {
       const int64_t column = (first * axis.step - axis.pad) >> (axis.phases - 1);
       run.in = in_row + (column - source.first[along]) * run.in_pitch;
       run.out = out_row + (first - results.first) * run.out_pitch;
@@ -141,8 +143,8 @@ void convolve_across(const Sweep& sweep, int run_pixels, const Source& source, c
   for (int64_t n = 0; n < box.samples.count; ++n) {
     for (int64_t d = 0; d < box.at[0].count; ++d) {
       // Runs down the image stand side by side, so that they too read memory in order.
-      for_each_block(all, along == 2 ? all.count : run_pixels, [&](Range firsts) {
-        for (int64_t i = 0; i < box.at[aside].count; ++i) convolve_runs(n, d, i, firsts);
+      for_each_block(all, along == 2 ? all.count : run_pixels, [&](Range some) {
+        for (int64_t i = 0; i < box.at[aside].count; ++i) convolve_runs(n, d, i, some);
       });
     }
   }

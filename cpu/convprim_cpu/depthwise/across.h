@@ -7,9 +7,9 @@
 
 namespace convprim::CP_ISA {
 
-constexpr int kMostLines = 64;       // of a filter: its taps along the other two axes
-constexpr int kMostTaps = 13;        // along a run, where they are odd and at least three
-constexpr int kMostStridedTaps = 7;  // the same under a stride
+constexpr int kMostLines = 64;     // of a filter: its taps along the other two axes
+constexpr int kMostTaps = 13;      // along a run, where they are odd and at least three
+constexpr int kMostShortTaps = 7;  // a line of more is built only for a stride of 1
 // A run's results.
 constexpr int kStridedRun = 2;  // three taps at a step of 2
 constexpr int kHalfRun = 4;     // any at a step of 2, or three at a step of 1 without phases

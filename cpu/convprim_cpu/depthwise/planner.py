@@ -66,16 +66,11 @@ def _across_pixels(problem: Problem, cpu: Cpu) -> int:
     is_wanted = rates_of(cpu).goes_across and _is_in_place(problem) and pixel_bytes >= LINE_BYTES
     if not (is_plain and fits and is_wanted) or problem.pass_ == "backward_weights":
         return 0
+    if along == 1 or taps > ACROSS["kMostShortTaps"]:
+        is_built = max(g.stride) == 1
+        return ACROSS["kUsualRun"] if is_built and _has_narrow_tiles(cpu) and _suits_long_runs(problem) else 0
     sets, is_small = _lines_reached(pixel_bytes) // L1_WAYS, g.taps[2] == 3 and g.tap_count <= FEW_TAPS
     takes_walks, is_narrow = _takes_walks(problem, cpu), _has_narrow_tiles(cpu)
-    if along == 1 or taps > ACROSS["kMostStridedTaps"]:
-        if along == 1:  # rows that meet in one set of L1 evict one another
-            repays = pixel_bytes * g.x_size[2] % L1_WAY_BYTES > 0 and pixel_bytes * taps >= LEAST_DOWNWARD_BYTES
-        elif lines == 1:
-            repays = sets > 1
-        else:  # on longer rows there is little padding to skip, and sliding runs win
-            repays = sets > 1 and g.x_size[2] <= L1_WAYS * (2 if sets >= 16 else 1)
-        return ACROSS["kUsualRun"] if repays and is_narrow and max(g.stride) == 1 else 0
     could_walk = takes_walks and is_small and sets > L1_WAYS
     if problem.has_phases:
         return 0 if (could_walk if is_narrow else is_small) else ACROSS["kUsualRun"]
@@ -92,6 +87,17 @@ def _across_pixels(problem: Problem, cpu: Cpu) -> int:
     if is_beaten or (could_walk and pixel_bytes < LEAST_ACROSS_BYTES[0]):
         return 0
     return ACROSS["kHalfRun" if is_small and sets < L1_WAYS else "kUsualRun"]
+
+
+def _suits_long_runs(problem: Problem) -> bool:
+    """Whether runs down the image, or under a long line of taps, beat the microkernel and sliding runs."""
+    g = problem.geometry
+    pixel_bytes = g.groups * problem.wide.itemsize
+    if g.taps[2] == 1:  # rows that meet in one set of L1 evict one another
+        return pixel_bytes * g.x_size[2] % L1_WAY_BYTES > 0 and pixel_bytes * g.taps[1] >= LEAST_DOWNWARD_BYTES
+    sets = _lines_reached(pixel_bytes) // L1_WAYS
+    # Under several lines, runs across gain only by the padding that they skip.
+    return sets > 1 and (g.tap_count == g.taps[2] or g.x_size[2] <= L1_WAYS * (2 if sets >= 16 else 1))
 
 
 def _repays_a_copy(problem: Problem, cpu: Cpu) -> bool:

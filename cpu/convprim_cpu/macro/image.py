@@ -58,12 +58,14 @@ class DirectImage(PanelMethod):
         g, problem = self.g, self.problem
         has_rows = problem.channels_last or g.groups * self.inputs == 1
         is_readable = self.image.dtype == {1: problem.wide, 2: BFLOAT16, 4: UINT8}[self.word_values]
-        fills_lanes = not self.is_thin or (not self.replicates and (self.outputs >= self.lanes or not self.lists_rows))
+        # Walks load part of a vector, but copy a lone channel, whose stride is 0.
+        least_channels = self.lanes if self.lists_rows else 2
+        suits_lanes = not self.is_thin or (not self.replicates and self.outputs >= least_channels)
         self.copies_last_box = self.is_thin and self.lists_rows and self.outputs % self.lanes > 0
         needs_padding = g.padding_mode != "zeros" or (self.word_values == 4 and problem.is_padded) or self.tile_unit
         if needs_padding or self._lone_edge_cycles() > self.image_copy_cycles():
             self.copy = "padded"
-        elif has_rows and is_readable and self.joins_groups and fills_lanes:
+        elif has_rows and is_readable and self.joins_groups and suits_lanes:
             self.copy = "in_place"
         else:
             skips_pixels = any(step > taps for step, taps in zip(self.steps, g.taps, strict=True))

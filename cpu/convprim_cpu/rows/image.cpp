@@ -46,7 +46,7 @@ class RowBlock {
   void convolve(const T* filter, T* target, int64_t row_pitch) const {
     filter += first_tap_;
     const WindowAxis axis = sweep_.axes[2];
-    // The commonest case has a copy of its own, which needs no division.
+    // Inlined with these constants, the commonest case needs no division.
     if (axis.phases == 2 && axis.gap == 1 && axis.step == 1) return convolve_phases(axis, filter, target, row_pitch);
     if (axis.phases > 1) return convolve_phases(axis, filter, target, row_pitch);
     const WindowPitches& pitches = planes_.pitches;
@@ -109,7 +109,7 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
     const int64_t group = task / boxes.count(), pitch = conf.staged_pitch;
     const Planes<T> planes(sweep, conf, sweep.image(call), box, {group * sweep.inputs, sweep.inputs},
                            call.region<T>(conf.patch, worker, conf.threads));
-    const bool is_direct = stores_rows && !has_phases && box.at[2].count > pitch;
+    const bool runs_to_row_ends = stores_rows && !has_phases && box.at[2].count > pitch;
     T* staged = call.region<T>(conf.staged, worker, conf.threads);
     const auto convolve = [&](const RowBlock<T>& block, Site first, int64_t rows, int64_t row_step, Range columns,
                               Range channels) {
@@ -139,7 +139,7 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
                          [&](Range channels) { convolve(block, first, rows.count, down.out_step, columns, channels); });
         };
         // Whole vectors that go straight to the output need no buffer, and follow its rows to their ends.
-        const int64_t width = box.at[2].count, whole = is_direct ? width / kLanes<T> * kLanes<T> : 0;
+        const int64_t width = box.at[2].count, whole = runs_to_row_ends ? width / kLanes<T> * kLanes<T> : 0;
         if (whole) convolve_columns({0, whole});
         for_each_block({whole, width - whole}, pitch, convolve_columns);
       });
