@@ -281,6 +281,12 @@ def test_quant_tables_get_a_leaner_plan_and_cost_other_calls_nothing():
 
 @pytest.mark.parametrize("pass_", PASSES)
 def test_im2col_pays_for_its_weights_in_each_sample_with_the_channels_first(pass_):
-    cpu, layer = Cpu("avx512", 2, 1 << 20), "mb8ic28ih1oc672kh1"
+    cpu, layer = Cpu("avx512", 1, 1 << 20), "mb8ic28ih1oc672kh1"
     first, last = (cpu_gemm.plan(problem(layer, pass_, layout=layout), cpu, None) for layout in ("NCX", "NXC"))
     assert first.seconds > 3 * last.seconds
+
+
+def test_a_second_thread_does_not_halve_im2cols_backward_weights_of_few_pixels():
+    layer = problem("mb8ic20ih1oc480kh1", "backward_weights")
+    one, two = (cpu_gemm.plan(layer, Cpu("avx2", threads, 1 << 20), None) for threads in (1, 2))
+    assert two.threads == 2 and two.seconds > one.seconds  # each has its own sums, which are then added up
