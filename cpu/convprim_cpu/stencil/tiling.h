@@ -5,6 +5,7 @@
 // lets a pass write over its own input.
 #pragma once
 
+#include "convprim_conf/runtime/axes.h"
 #include "convprim_cpu/stencil/job.h"
 #include "convprim_cpu/stencil/values.h"
 #include "convprim_cpu/tasks/index.h"
@@ -45,7 +46,6 @@ class Tiling {
         is_running(pass.stencil->summation == CP_RUNNING_MEAN),
         sum_bytes_(sum_bytes) {
     list_axes(pass);
-    merge_axes();
     choose_line(pass);
     while (march < line && !axes[march].reach()) ++march;
     // Tiles shrink until scratch is small beside the result.
@@ -81,12 +81,10 @@ class Tiling {
   static constexpr int64_t kShortLine = 12, kWidestPixel = 128, kLineUnit = 64, kLongestLine = 2048;
   static constexpr double kWakingCycles = 4e4, kTermCycles = 0.2, kValueCycles = 1.5;
 
-  // From the outermost of dst's memory inwards.
+  // From the outermost of dst's memory inwards. Unfiltered ones that nest are joined.
   void list_axes(const StencilPass& pass) {
     const cp_stencil& stencil = *pass.stencil;
-    const auto distance = [](const TiledAxis& one) {
-      return one.size == 1 ? INT64_MAX : greater(one.dst_stride, -one.dst_stride);
-    };
+    int count = 0;
     for (int64_t i = pass.rank - 1, inside = 1; i >= 0; inside *= pass.shape[i--]) {
       const auto stride = [&](const cp_array& array) {
         return array.strides ? array.strides[i] : inside * array.value_bytes;
@@ -98,26 +96,21 @@ class Tiling {
         // A running sum also reads the value that has just left its window.
         axis.column = column, axis.before = stencil.before[column] + is_running, axis.after = stencil.after[column];
       }
-      if (axis.size == 1 && !axis.reach()) continue;
-      int place = ++line;
-      for (; place > 0 && distance(axes[place - 1]) < distance(axis); --place) axes[place] = axes[place - 1];
-      axes[place] = axis;
+      if (axis.size != 1 || axis.reach()) axes[count++] = axis;
     }
+    const auto closeness = [](const TiledAxis& one) {
+      return one.size == 1 ? INT64_MIN : lesser(one.dst_stride, -one.dst_stride);
+    };
+    const auto join = [](TiledAxis& outer, TiledAxis inner) {
+      const bool nests = !outer.reach() && !inner.reach() && runs_on(outer, inner);
+      if (nests) inner.size *= outer.size, outer = inner;
+      return nests;
+    };
+    line = sort_and_join(axes, count, closeness, join) - 1;
   }
 
   static bool runs_on(const TiledAxis& outer, const TiledAxis& inner) {
     return outer.src_stride == inner.size * inner.src_stride && outer.dst_stride == inner.size * inner.dst_stride;
-  }
-
-  void merge_axes() {
-    int last = -1;
-    for (int i = 0; i <= line; ++i) {
-      TiledAxis axis = axes[i];
-      if (last >= 0 && !axes[last].reach() && !axis.reach() && runs_on(axes[last], axis))
-        axis.size *= axes[last--].size;
-      axes[++last] = axis;
-    }
-    line = last;
   }
 
   void choose_line(const StencilPass& pass) {

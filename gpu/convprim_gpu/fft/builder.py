@@ -43,8 +43,5 @@ def build(problem: Problem, conf: ConvFftConf, device: CudaDevice) -> Kernel:
         spectrum_parts=ceil_div(conf.spectrum, THREADS),
         scale=1 / math.prod(lengths),
     )
-    offsets = {f"{name}_offset": region.offset for name, region in regions.items()}
-    own = abi.new(
-        "FftPlan", None, params=params, filter_bytes=filters * conf.spectrum_bytes, **steps, **transforms, **offsets
-    )
+    own = abi.new("FftPlan", conf, params=params, filter_bytes=filters * conf.spectrum_bytes, **steps, **transforms)
     return CudaKernel(problem, conf, device, "fft", own, kernels, transforms)

@@ -11,13 +11,13 @@ static void run(const CudaCall& call) {
   FftParams p = plan.params;
   if (!p.units) return;
   p.plain = plain_params(g, call.x(), call.y(), call.weights());
-  p.filters = call.scratch + plan.spectra_offset, p.values = p.filters + plan.filter_bytes;
+  p.filters = call.region<char>(plan.spectra), p.values = p.filters + plan.filter_bytes;
   Epilogue epilogue(call, g.groups * g.y_channels, 1);
   const auto step = [&](void* kernel, int64_t count, const Divisor& parts, auto&... more) {
     launch(kernel, {count * parts.divisor, kFftThreads}, call.stream, p, more...);
   };
   const auto transform = [&](void* transforms, Transforms::Direction direction, void* values) {
-    static_cast<Transforms*>(transforms)->run(direction, values, call.scratch + plan.work_offset, call.stream);
+    static_cast<Transforms*>(transforms)->run(direction, values, call.region<char>(plan.work), call.stream);
   };
 
   step(plan.fill_filters, g.groups * g.y_channels * g.x_channels, p.room_parts);

@@ -21,11 +21,14 @@ struct FftParams {
   double scale;                                    // which undoes the growth in two transforms
 };
 
+#ifndef __CUDACC_RTC__
 struct FftPlan {
   FftParams params;
   void *fill_filters, *fill_blocks, *multiply;  // kernels
   void *first, *forward, *inverse;              // see transforms.h; the first takes the filters with the first chunk
-  i64 spectra_offset, work_offset, filter_bytes;
+  cp_region spectra, work;
+  i64 filter_bytes;
 };
+#endif
 
 }  // namespace convprim

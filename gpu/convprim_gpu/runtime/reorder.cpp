@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "convprim_conf/runtime/axes.h"
 #include "convprim_gpu/runtime/launch.h"
 
 namespace convprim {
@@ -18,22 +19,13 @@ struct CopyAxis {
 // Puts the target's fastest axis first and joins those that nest on both sides. Returns how many are left.
 int simplify(CopyAxis* axes, int count) {
   count = std::remove_if(axes, axes + count, [](const CopyAxis& axis) { return axis.size == 1; }) - axes;
-  for (int i = 0; i < count; ++i) {
-    const auto faster = [](const CopyAxis& a, const CopyAxis& b) { return std::abs(a.to) < std::abs(b.to); };
-    std::iter_swap(axes + i, std::min_element(axes + i, axes + count, faster));
-  }
-  int kept = 0;
-  for (int i = 0; i < count; ++i) {
-    CopyAxis* inner = kept ? &axes[kept - 1] : nullptr;
-    const bool is_whole = inner && inner->source_size == inner->size;
-    if (is_whole && axes[i].from == inner->from * inner->size && axes[i].to == inner->to * inner->size) {
-      inner->source_size *= axes[i].source_size;
-      inner->size *= axes[i].size;
-    } else {
-      axes[kept++] = axes[i];
-    }
-  }
-  return kept;
+  const auto join = [](CopyAxis& inner, const CopyAxis& outer) {
+    const bool is_whole = inner.source_size == inner.size;
+    const bool nests = is_whole && outer.from == inner.from * inner.size && outer.to == inner.to * inner.size;
+    if (nests) inner.source_size *= outer.source_size, inner.size *= outer.size;
+    return nests;
+  };
+  return sort_and_join(axes, count, [](const CopyAxis& axis) { return std::abs(axis.to); }, join);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "convprim_conf/runtime/axes.h"
 #include "convprim_gpu/runtime/guards.h"
 #include "convprim_gpu/runtime/launch.h"
 #include "convprim_gpu/stencil/params.h"
@@ -21,7 +22,7 @@ struct Strided {
 // The fastest in src comes first, and unfiltered ones that nest on both sides are joined. The counts are not set.
 int list_axes(const StencilPass& pass, int rank, const int64_t* shape, const Strided& src, const Strided& dst,
               ThreadAxis* axes) {
-  int count = 0, kept = 0;
+  int count = 0;
   for (int i = 0; i < rank; ++i) {
     const int* const end = pass.column_axes + pass.column_count;
     const int* const found = std::find(pass.column_axes, end, i);
@@ -32,16 +33,13 @@ int list_axes(const StencilPass& pass, int rank, const int64_t* shape, const Str
   const auto pace = [](const ThreadAxis& axis) {
     return std::abs(axis.src_stride ? axis.src_stride : axis.dst_stride);
   };
-  std::sort(axes, axes + count, [&](const ThreadAxis& a, const ThreadAxis& b) { return pace(a) < pace(b); });
-  for (int i = 0; i < count; ++i) {
-    ThreadAxis* const inner = kept && axes[kept - 1].column < 0 && axes[i].column < 0 ? &axes[kept - 1] : nullptr;
-    if (inner && axes[i].src_stride == inner->src_stride * inner->count.divisor &&
-        axes[i].dst_stride == inner->dst_stride * inner->count.divisor) {
-      inner->count.divisor *= axes[i].count.divisor;
-    } else {
-      axes[kept++] = axes[i];
-    }
-  }
+  int kept = sort_and_join(axes, count, pace, [](ThreadAxis& inner, const ThreadAxis& outer) {
+    i64& size = inner.count.divisor;
+    const bool nests = inner.column < 0 && outer.column < 0 && outer.src_stride == inner.src_stride * size &&
+                       outer.dst_stride == inner.dst_stride * size;
+    if (nests) size *= outer.count.divisor;
+    return nests;
+  });
   while (kept < 2) axes[kept++] = {{0, 1, 0}, 0, 0, -1};
   return kept;
 }
