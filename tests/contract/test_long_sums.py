@@ -17,6 +17,7 @@ POINTWISE, FILTER = "mb2ic2oc2id128ih128iw64kd1kh1kw1", "mb2ic1oc1ih1024kh3ph1"
         *((name, POINTWISE, "float32") for name in ("cpu:direct", "cpu:depthwise", "cpu:rows", "cpu:im2col")),
         *((name, FILTER, "float32") for name in ("cpu:direct", "cpu:depthwise", "cpu:rows", "cpu:gemm")),
         ("cpu:depthwise", "mb8g16ic16oc16ih128kh3ph1", "float32"),
+        ("cpu:depthwise", "mb8g16ic16oc16ih256kh3sh2ph1", "float32"),
         ("cpu:direct", "mb2ic16oc16ih256kh3ph1", "float32"),
         ("cpu:im2col", "mb2ic2oc2iw500000kw3", "complex64"),
     ],

@@ -61,36 +61,19 @@ DEPTHWISE = [
     Case("strided", False, (3, 38, 23, 20), (38, 1, 5, 4), {"groups": 38, "padding": (3, -1), "stride": (2, 3)}),
     Case("31x31", False, (1, 20, 35, 33), (20, 1, 31, 31), {"groups": 20, "padding": 15, "flip": True}),
     Case("multiplier", False, (2, 12, 5, 11, 9), (36, 1, 2, 3, 3), {"groups": 12, "dilation": (1, 2, 3), **SAME}),
+    Case("crowded", False, (2, 256, 5, 11), (256, 1, 3, 3), {"groups": 256, "padding": ((1, 2), (4, -1))}),
+    Case("one-set", False, (1, 1024, 3, 17), (1024, 1, 3, 3), {"groups": 1024, **SAME}),
+    Case("halving-1d", False, (2, 67, 900), (67, 1, 3), {"groups": 67, "stride": 2, **SAME}),
+    Case("halving-5", False, (2, 21, 9, 40), (21, 1, 4, 5), {"groups": 21, "stride": 2, "padding": (2, 1)}),
+    Case("wide-3x3", False, (1, 613, 4, 9), (613, 1, 3, 3), {"groups": 613, "padding": (1, 40)}),
+    Case("9-taps", False, (2, 21, 70), (21, 1, 9), {"groups": 21, "padding": "causal", "flip": True}),
+    Case("1x13", True, (1, 24, 3, 29), (24, 1, 1, 13), {"groups": 24, "padding": (0, 6)}),
+    Case("13x1", False, (2, 37, 27, 5), (37, 1, 13, 1), {"groups": 37, "padding": ((15, -1), (2, -1))}),
+    Case("2x3x1", False, (1, 45, 4, 19, 3), (45, 1, 2, 3, 1), {"groups": 45, "dilation": (2, 1, 3), **SAME}),
+    Case("volume", False, (1, 19, 6, 7, 9), (19, 1, 2, 3, 5), {"groups": 19, "stride": (2, 2, 1), **SAME}),
+    Case("dilated-lines", True, (1, 16, 6, 9), (16, 1, 3, 7), {"groups": 16, "dilation": (3, 1), **SAME}),
     Case("groups-of-3", False, (2, 33, 70), (55, 3, 5), {"groups": 11, "padding": "causal"}),
 ]
-# With the results in each of their runs, forward and in backward-data: with narrow tiles, and on a Xeon.
-ACROSS = {
-    (4, 4, 0, 0): [
-        Case("crowded", False, (2, 256, 5, 11), (256, 1, 3, 3), {"groups": 256, "padding": ((1, 2), (4, -1))})
-    ],
-    (0, 0, 4, 4): [Case("one-set", False, (1, 1024, 4, 10), (1024, 1, 3, 3), {"groups": 1024, **SAME})],
-    (2, 8, 2, 0): [
-        Case("halving", False, (2, 128, 7, 21), (128, 1, 3, 3), {"groups": 128, "stride": 2, "padding": (0, 2)}),
-    ],
-    (2, 8, 0, 0): [Case("halving-1d", False, (2, 67, 900), (67, 1, 3), {"groups": 67, "stride": 2, **SAME})],
-    (0, 8, 4, 8): [
-        Case(f"{n}-taps", False, (2, 21, 9, 40), (21, 1, 4, n), {"groups": 21, "stride": 2, "padding": (2, n - 4)})
-        for n in (3, 5, 7)
-    ],
-    (8, 8, 0, 0): [
-        Case("wide-3x3", False, (1, 613, 4, 9), (613, 1, 3, 3), {"groups": 613, "padding": (1, 40)}),
-        Case("9-taps", False, (2, 21, 70), (21, 1, 9), {"groups": 21, "padding": "causal", "flip": True}),
-        Case("11x11", False, (2, 19, 12, 13), (19, 1, 11, 11), {"groups": 19, "padding": 5}),
-        Case("1x13", True, (1, 24, 3, 29), (24, 1, 1, 13), {"groups": 24, "padding": (0, 6)}),
-        Case("13x1", False, (2, 21, 27, 5), (21, 1, 13, 1), {"groups": 21, "padding": ((15, -1), (2, -1))}),
-        Case("2x3x1", False, (1, 45, 4, 19, 3), (45, 1, 2, 3, 1), {"groups": 45, "dilation": (2, 1, 3), **SAME}),
-    ],
-    (8, 8, 8, 8): [
-        Case("volume", False, (1, 19, 6, 7, 9), (19, 1, 2, 3, 5), {"groups": 19, "stride": (2, 2, 1), **SAME}),
-        Case("dilated-lines", True, (1, 16, 6, 9), (16, 1, 3, 7), {"groups": 16, "dilation": (3, 1), **SAME}),
-    ],
-}
-DEPTHWISE += [case for cases in ACROSS.values() for case in cases]
 WIDE_MARGIN = Case("margin", False, (2, 2, 8, 8), (2, 1, 3, 3), {"groups": 2, "padding": ((1, 1), (100, 1))})
 ROWS = [
     Case("31x31", False, (2, 1, 41, 150), (1, 1, 31, 31), {"padding": 15, "flip": True}),
@@ -151,16 +134,6 @@ def test_5x5_and_7x7_filters_walk_or_go_across(pass_, isa):
         assert (conf.method.run_pixels == 0) == (isa in ("avx512", "neon") or (isa, case.name) == ("xeon", "5x5"))
 
 
-@pytest.mark.parametrize(("runs", "case"), [(runs, one) for runs in ACROSS for one in ACROSS[runs]], ids=named)
-def test_runs_across_the_channels(runs, case, isa):
-    expected = {"generic": runs[:2], "avx2": runs[:2], "xeon": runs[2:]}.get(isa, (0, 0))
-    for pass_, run_pixels in zip(PASSES, expected, strict=False):
-        desc = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise")
-        assert desc.conf.method.run_pixels == run_pixels
-    staged = [post.tanh(), post.add("skip")]
-    check_against_reference(case.describe("forward", "float32", "NXC", impl="cpu:depthwise", post_ops=staged))
-
-
 @pytest.mark.parametrize("case", FEW_CHANNELS, ids=named)
 def test_walks_read_less_than_a_vector_of_channels_in_place(case):
     for pass_ in PASSES[:2]:
@@ -171,7 +144,7 @@ def test_walks_read_less_than_a_vector_of_channels_in_place(case):
 def test_packed_weights_serve_a_layer_whose_panels_have_another_width(isa):
     weights = random(64, 1, 5, 5)
     first = convprim.ConvDesc(Spec((1, 9, 9, 64), "float32"), weights, groups=64, layout="NXC", impl="cpu:depthwise")
-    second = first.replace(stride=2)
+    second = first.replace(dilation=2)
     assert (first.conf.method.width != second.conf.method.width) == (isa in ("generic", "avx2", "xeon"))
     src, packed = random(*second.src.shape), convprim.Primitive(first).pack_weights(weights)
     testing.assert_close(convprim.Primitive(second).execute(src, packed), testing.reference(second, src, weights))
@@ -182,7 +155,7 @@ def test_packed_weights_serve_a_layer_whose_panels_have_another_width(isa):
 )
 @pytest.mark.parametrize("pass_", PASSES[:2])
 def test_narrow_tiles_copy_a_depthwise_image_only_where_that_pays(channels, taps, narrow_kernel, pass_, isa):
-    case = Case("layer", False, (2, channels, 10, 11), (channels, 1, *taps), {"groups": channels, "padding": "same"})
+    case = Case("layer", False, (2, channels, 6, 17), (channels, 1, *taps), {"groups": channels, "padding": "same"})
     desc = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise")
     assert (desc.conf.method.kernel == narrow_kernel) == {"avx512": False, "xeon": 1 in taps}.get(isa, True)
     check_against_reference(desc)

@@ -1,31 +1,156 @@
-// Depthwise filters across the channels: a few results of one row take all their vectors in turn, so memory is read in
+// Depthwise filters across the channels: a few results of one row take all their panels in turn, so memory is read in
 // order. Where pixels are far apart, a walk would meet only a few of L1's sets.
 #pragma once
 
+#include "convprim_cpu/depthwise/walk.h"
 #include "convprim_cpu/epilogue/target.h"
-#include "convprim_cpu/tasks/patch.h"
 
 namespace convprim::CP_ISA {
 
 constexpr int kMostLines = 64;     // of a filter: its taps along the other two axes
-constexpr int kMostTaps = 13;      // along a run, where they are odd and at least three
+constexpr int kMostTaps = 13;      // along a run, where they are odd
 constexpr int kMostShortTaps = 7;  // a line of more is built only for a stride of 1
 // A run's results.
 constexpr int kStridedRun = 2;  // three taps at a step of 2
-constexpr int kHalfRun = 4;     // any at a step of 2, or three at a step of 1 without phases
-constexpr int kUsualRun = 8;    // any at a step of 1
+constexpr int kHalfRun = 4;     // any at a step of 2, or up to three at a step of 1; and any in backward-weights
+constexpr int kUsualRun = 8;    // three or more at a step of 1
 
-// Some channels of a box. `pixels` is at offset 0 of the source, and the filter is [vector][tap].
+// Few taps leave a short run the registers for two vectors of each pixel, where those share a cache line.
+constexpr int panel_vectors(int taps, int pixels) {
+  return taps <= kSide && pixels <= kHalfRun && kVectorBytes < kLineBytes ? 2 : 1;
+}
+
+// A line of the filter that meets the source: its offset there, and its first tap.
+struct Line {
+  int64_t in, tap;
+};
+
+// Adjacent runs. The taps along them are adjacent, and no axis has over two phases.
+struct RunRow {
+  const Line *lines, *lines_end;
+  int64_t in, in_pitch, out, out_pitch;  // the offsets are of column 0 and result 0
+  int64_t pad, filter_taps;
+  bool looks_ahead;
+  Range covered, results, columns;  // the results that the runs span, those that are wanted, and what the source has
+};
+
+// The bits of `range` among the `count` from `first` on. Those beyond `count` may be set too.
+CP_INLINE unsigned mask_of(Range range, int64_t first, int count) {
+  if (__builtin_expect(range.first <= first && first + count <= range.end(), 1)) return ~0u;
+  const auto below = [](int64_t bit) { return (1u << lesser<int64_t>(greater<int64_t>(bit, 0), 31)) - 1; };
+  return below(range.end() - first) & ~below(range.first - first);
+}
+
+// Vector `v` of a panel, whose last may lack `spare` lanes.
+template <class T, int kVectors, bool kIsWhole>
+CP_INLINE Vector<T> load_vector(const T* panel, int v, int spare) {
+  return load_lanes<T, kIsWhole>(panel + v * kLanes<T>, v == kVectors - 1 ? spare : 0);
+}
+
+// A run reads too many short streams for the processor to follow. So each of its panels asks for a share of what a
+// later run will be the first to touch: its pixels in the last kStep lines, and its results.
+template <int kStep, int kPhases, int kPixels, int kPanelBytes>
+class RunsAhead {
+ public:
+  CP_INLINE RunsAhead(const RunRow& row, uintptr_t in, uintptr_t out, int64_t value_bytes)
+      : in_(in +
+            (kRuns * kColumns * row.in_pitch + (row.lines < row.lines_end ? row.lines_end[-1].in : 0)) * value_bytes),
+        out_(out + kRuns * kPixels * row.out_pitch * value_bytes),
+        back_(row.lines + 1 < row.lines_end ? (row.lines_end[-1].in - row.lines_end[-2].in) * value_bytes : 0) {}
+
+  CP_INLINE void take_turn() {
+    CP_UNROLL for (int at = 0; at < kColumns * kPanelBytes; at += kLineBytes) {
+      CP_UNROLL for (int i = 0; i < kStep; ++i) __builtin_prefetch(values_at<char>(in_ + at - i * back_), 0, 2);
+    }
+    CP_UNROLL for (int at = 0; at < kPixels * kPanelBytes; at += kLineBytes)
+        __builtin_prefetch(values_at<char>(out_ + at), 0, 2);
+    in_ += kColumns * kPanelBytes, out_ += kPixels * kPanelBytes;
+  }
+
+ private:
+  static constexpr int kRuns = 2, kColumns = kPixels * kStep / kPhases;
+  uintptr_t in_, out_, back_;
+};
+
+// Calls body(tap, its offset in the source) for the taps of one result that meet the source along an axis.
+template <class Body>
+CP_INLINE void for_each_tap_inside(const Sweep& sweep, const Source& source, int i, int64_t result, const Body& body) {
+  const WindowAxis& axis = sweep.axes[i];
+  for (int64_t tap = 0, place = result * axis.step - axis.pad; tap < axis.taps; ++tap, place += axis.gap) {
+    const int64_t pixel = place >> (axis.phases - 1);
+    if (pixel * axis.phases == place && pixel >= source.available[i].first && pixel < source.available[i].end())
+      body(tap, (pixel - source.first[i]) * source.pitches.at[i]);
+  }
+}
+
+// What takes a row of runs.
+template <class T, class Channels>
+struct AcrossKernels {
+  int vectors;  // of a panel
+  void (*by_panel[2][2])(const RunRow&, const Channels&,
+                         Range);  // by its vectors less one, and whether it has spare lanes
+
+  void run(const Sweep& sweep, const cp_boxed_conf& conf, const Source& source, const Box& box, const Pitches& out,
+           const Channels& channels) const {
+    const int along = conf.run_axis, aside = 3 - along;
+    const WindowAxis& axis = sweep.axes[along];
+    const int64_t width = vectors * kLanes<T>, panels = channels.count / width, rest = channels.count % width;
+    Line lines[kMostLines];
+    RunRow row{};
+    row.lines = lines, row.in_pitch = source.pitches.at[along], row.out_pitch = out.at[along];
+    row.pad = axis.pad, row.filter_taps = sweep.tap_count, row.looks_ahead = conf.looks_ahead;
+    row.results = box.at[along], row.columns = source.available[along];
+    // `i` counts along the axis aside.
+    const auto run_row = [&](int64_t n, int64_t d, int64_t i) {
+      checkpoint_before(row.covered.count * sweep.tap_count * channels.count);
+      Line* end = lines;
+      for_each_tap_inside(sweep, source, 0, box.at[0].first + d, [&](int64_t plane, int64_t in_depth) {
+        for_each_tap_inside(sweep, source, aside, box.at[aside].first + i, [&](int64_t line, int64_t in_aside) {
+          *end++ = {in_depth + in_aside, (plane * sweep.taps[aside] + line) * axis.taps};
+        });
+      });
+      row.lines_end = end;
+      row.in =
+          (box.samples.first + n - source.first_sample) * source.pitches.sample - source.first[along] * row.in_pitch;
+      row.out = n * out.sample + d * out.at[0] + i * out.at[aside] - row.results.first * row.out_pitch;
+      if (panels) by_panel[vectors - 1][false](row, channels, {0, panels});
+      if (rest) by_panel[rest > kLanes<T>][rest % kLanes<T> > 0](row, channels, {panels, 1});
+    };
+    // Under phases, a run starts at a result whose first tap meets a pixel.
+    const int64_t start = row.results.first - ((row.results.first - axis.pad) & (axis.phases - 1));
+    const Range all{start, row.results.end() - start};
+    for (int64_t n = 0; n < box.samples.count; ++n) {
+      for (int64_t d = 0; d < box.at[0].count; ++d) {
+        // Runs down the image stand side by side, so that they too read memory in order.
+        for_each_block(all, along == 2 ? all.count : conf.run_pixels, [&](Range some) {
+          row.covered = some;
+          for (int64_t i = 0; i < box.at[aside].count; ++i) run_row(n, d, i);
+        });
+      }
+    }
+  }
+};
+
+// Some channels of a box. `pixels` is at offset 0 of the source, and the filter is [panel][tap].
 template <class T>
-struct AcrossChannels {
+struct AcrossImage {
   const T *pixels, *filter;
   int64_t count;
   Target<T> target;
 };
 
-// Runs go along w, or along h if w has one tap. Those taps are adjacent, and no axis has over two phases.
 template <class T>
-void convolve_across(const Sweep& sweep, int run_pixels, const Source& source, const Box& box, const Pitches& out,
-                     const AcrossChannels<T>& channels);
+AcrossKernels<T, AcrossImage<T>> across_image(const WindowAxis& axis, int run_pixels);
+
+// The same for backward-weights, where x and y have a slab for each panel.
+template <class T>
+struct AcrossWeights {
+  Slabs<T> x, y;
+  int64_t count;
+  T* sums;
+};
+
+template <class T>
+AcrossKernels<T, AcrossWeights<T>> across_weights(const WindowAxis& axis, int run_pixels);
 
 }  // namespace convprim::CP_ISA

@@ -4,7 +4,8 @@ import math
 
 from convprim_conf.planning import Cpu, require
 from convprim_conf.problem import BYTES, FLOATS, Problem, ceil_div, round_up
-from convprim_conf.runtime import sizes_in
+from convprim_cpu.depthwise import across
+from convprim_cpu.depthwise.access import L1_WAY_BYTES, L1_WAYS, has_narrow_tiles, is_in_place, lines_reached
 from convprim_cpu.depthwise.flat import FlatPlanes, has_flat_planes, may_meet_zeros
 from convprim_cpu.isa import LINE_BYTES, isa_constant
 from convprim_cpu.macro.image import DirectImage
@@ -20,11 +21,7 @@ FEW_TAPS = 9  # that wait on memory, and don't repay a copy
 FEW_CHANNELS_TAPS = 24  # the same where a pixel has under two cache lines
 MAX_SLIDING_DILATION = 4
 WALK_PIXELS = 56
-ACROSS = sizes_in("convprim_cpu/depthwise/across.h")
-LEAST_ACROSS_BYTES = (768, 256)  # of a pixel, from which its runs beat 3 x 3 walks: at a step of 1, and of 2
-LEAST_DOWNWARD_BYTES = 512  # of a pixel times its taps, from which runs down the image beat the microkernel
 ROOMY_TILE_VECTORS = 4  # of an instruction set with 32 registers
-L1_WAYS, L1_WAY_BYTES = 8, 4096  # x86's, which a larger way only makes cautious
 
 
 def method(problem: Problem, cpu: Cpu) -> Method:
@@ -43,9 +40,10 @@ def method(problem: Problem, cpu: Cpu) -> Method:
 
 def _with_channels_in_lanes(problem: Problem, cpu: Cpu) -> Method:
     g = problem.geometry
-    if run_pixels := _across_pixels(problem, cpu):
-        return AcrossImage(problem, cpu, run_pixels)
-    if _takes_walks(problem, cpu):
+    takes_walks = _takes_walks(problem, cpu)
+    if runs := across.method(problem, cpu, takes_walks):
+        return runs
+    if takes_walks:
         return (WalkWeights if problem.pass_ == "backward_weights" else WalkImage)(problem, cpu)
     if problem.pass_ == "backward_weights":
         return DirectWeights(problem, cpu, "lanewise")
@@ -55,58 +53,13 @@ def _with_channels_in_lanes(problem: Problem, cpu: Cpu) -> Method:
     return DirectImage(problem, cpu, "lanewise")
 
 
-def _across_pixels(problem: Problem, cpu: Cpu) -> int:
-    """The results in a run of across.h, or 0 where it doesn't take this layer, or another kernel is quicker."""
-    g = problem.geometry
-    pixel_bytes = g.groups * problem.wide.itemsize
-    along = 2 if g.taps[2] > 1 else 1
-    taps, lines = g.taps[along], g.tap_count // g.taps[along]
-    is_plain = g.x_channels == g.y_channels == g.dilation[along] == 1 and problem.src.dtype in FLOATS
-    fits = taps in range(3, ACROSS["kMostTaps"] + 1, 2) and lines <= ACROSS["kMostLines"] and max(g.stride) <= 2
-    is_wanted = rates_of(cpu).goes_across and _is_in_place(problem) and pixel_bytes >= LINE_BYTES
-    if not (is_plain and fits and is_wanted) or problem.pass_ == "backward_weights":
-        return 0
-    if along == 1 or taps > ACROSS["kMostShortTaps"]:
-        is_built = max(g.stride) == 1
-        return ACROSS["kUsualRun"] if is_built and _has_narrow_tiles(cpu) and _suits_long_runs(problem) else 0
-    sets, is_small = _lines_reached(pixel_bytes) // L1_WAYS, g.taps[2] == 3 and g.tap_count <= FEW_TAPS
-    takes_walks, is_narrow = _takes_walks(problem, cpu), _has_narrow_tiles(cpu)
-    could_walk = takes_walks and is_small and sets > L1_WAYS
-    if problem.has_phases:
-        return 0 if (could_walk if is_narrow else is_small) else ACROSS["kUsualRun"]
-    if g.stride[2] == 2:
-        if not is_small:
-            return 0 if is_narrow else ACROSS["kHalfRun"]
-        straddles_lines = not is_narrow and pixel_bytes % LINE_BYTES
-        return ACROSS["kStridedRun"] if pixel_bytes >= LEAST_ACROSS_BYTES[1] and not straddles_lines else 0
-    if is_narrow:
-        # Where pixels reach few sets, sliding runs over a copy win, and soonest under a large filter on long rows.
-        is_beaten = sets < (2 if is_small else 4 if g.x_size[2] <= 2 * L1_WAYS else 16)
-    else:
-        is_beaten = takes_walks and g.x_size[2] > L1_WAYS  # a whole cache line walks well on long rows
-    if is_beaten or (could_walk and pixel_bytes < LEAST_ACROSS_BYTES[0]):
-        return 0
-    return ACROSS["kHalfRun" if is_small and sets < L1_WAYS else "kUsualRun"]
-
-
-def _suits_long_runs(problem: Problem) -> bool:
-    """Whether runs down the image, or under a long line of taps, beat the microkernel and sliding runs."""
-    g = problem.geometry
-    pixel_bytes = g.groups * problem.wide.itemsize
-    if g.taps[2] == 1:  # rows that meet in one set of L1 evict one another
-        return pixel_bytes * g.x_size[2] % L1_WAY_BYTES > 0 and pixel_bytes * g.taps[1] >= LEAST_DOWNWARD_BYTES
-    sets = _lines_reached(pixel_bytes) // L1_WAYS
-    # Under several lines, runs across gain only by the padding that they skip.
-    return sets > 1 and (g.tap_count == g.taps[2] or g.x_size[2] <= L1_WAYS * (2 if sets >= 16 else 1))
-
-
 def _repays_a_copy(problem: Problem, cpu: Cpu) -> bool:
     """Whether sliding runs over a padded patch beat the microkernel."""
     g, inputs = problem.geometry, problem.gemm_channels[0]
-    is_plain = _is_in_place(problem) and g.x_channels == g.y_channels == 1
+    is_plain = is_in_place(problem) and g.x_channels == g.y_channels == 1
     if is_plain and problem.rank == 2 and max(g.taps) == g.tap_count <= rates_of(cpu).thin_filter_taps:
         return False
-    if not (_has_narrow_tiles(cpu) and is_plain):
+    if not (has_narrow_tiles(cpu) and is_plain):
         return g.tap_count * inputs > FEW_TAPS
     pixel_bytes = g.groups * problem.wide.itemsize
     if g.taps[2] == 1 and g.reach[1] >= g.x_size[1]:  # mostly padding, which the microkernel skips
@@ -114,15 +67,6 @@ def _repays_a_copy(problem: Problem, cpu: Cpu) -> bool:
     if pixel_bytes % (L1_WAY_BYTES // 2) == 0 and g.x_size[2] > L1_WAYS // 2:  # a tile's pixels evict one another
         return g.tap_count >= FEW_TAPS
     return g.tap_count > (FEW_CHANNELS_TAPS if pixel_bytes < 2 * LINE_BYTES and problem.rank == 2 else FEW_TAPS)
-
-
-def _has_narrow_tiles(cpu: Cpu) -> bool:
-    """Whether a tile takes no more than one cache line of each pixel."""
-    return isa_constant(cpu, "kTileVectors") * isa_constant(cpu, "kVectorBytes") <= LINE_BYTES
-
-
-def _is_in_place(problem: Problem) -> bool:
-    return problem.channels_last and problem.src.dtype == problem.wide and problem.geometry.padding_mode == "zeros"
 
 
 def _takes_walks(problem: Problem, cpu: Cpu) -> bool:
@@ -140,20 +84,15 @@ def _takes_walks(problem: Problem, cpu: Cpu) -> bool:
 
 def _crowds_l1(problem: Problem, cpu: Cpu) -> bool:
     """Whether one vector's walk along a row, read in place, would meet only a few of L1's sets."""
-    g, is_narrow = problem.geometry, _has_narrow_tiles(cpu)
+    g, is_narrow = problem.geometry, has_narrow_tiles(cpu)
     pixel_bytes = g.groups * problem.wide.itemsize
     step_bytes = pixel_bytes * (1 if problem.has_phases else g.stride[2])
-    crowds = g.x_size[2] > L1_WAYS and _lines_reached(step_bytes) <= 2 * min(g.x_size[2], 2 * L1_WAYS)
+    crowds = g.x_size[2] > L1_WAYS and lines_reached(step_bytes) <= 2 * min(g.x_size[2], 2 * L1_WAYS)
     if problem.pass_ == "backward_weights":  # whose other kernel must copy
         crowds &= (is_narrow or g.stride[2] == 1) and pixel_bytes % (L1_WAY_BYTES // (1 + is_narrow)) == 0
     else:
         crowds |= is_narrow and step_bytes % L1_WAY_BYTES == 0 and g.x_size[2] > L1_WAYS // 2
-    return crowds and _is_in_place(problem)
-
-
-def _lines_reached(step_bytes: int) -> int:
-    """Of L1, by pixels that are so far apart."""
-    return L1_WAYS * L1_WAY_BYTES // math.gcd(step_bytes, L1_WAY_BYTES)
+    return crowds and is_in_place(problem)
 
 
 class Walking(PanelMethod):
@@ -163,26 +102,12 @@ class Walking(PanelMethod):
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         super().__init__(problem, cpu, "lanewise")
         # Short rows make one walk, up to half of the lines that they reach.
-        pixels = min(WALK_PIXELS, _lines_reached(self.outputs * self.itemsize) // 2)
+        pixels = min(WALK_PIXELS, lines_reached(self.outputs * self.itemsize) // 2)
         self.walk_rows = max(1, pixels // max(self.g.x_size[2] * self.phases[1], 1))
 
 
 class WalkImage(Walking, DirectImage):
     lists_rows = False
-
-
-class AcrossImage(DirectImage):
-    """See across.h."""
-
-    kernel = "walk"
-    takes_strips = lists_rows = False
-
-    def __init__(self, problem: Problem, cpu: Cpu, run_pixels: int) -> None:
-        super().__init__(problem, cpu, "lanewise")
-        self.run_pixels = run_pixels
-
-    def _panel_vectors(self) -> int:
-        return 1
 
 
 class WalkWeights(Walking, DirectWeights):

@@ -1,7 +1,6 @@
 // The walks of forward and backward-data.
 // Built with -O2, which leaves the loops as they are written.
 #include "convprim_cpu/depthwise/across.h"
-#include "convprim_cpu/depthwise/walk.h"
 #include "convprim_cpu/epilogue/results.h"
 
 namespace convprim::CP_ISA {
@@ -150,9 +149,10 @@ void walk_image(const cp_boxed_conf& conf, const Call& call) {
     T* buffer = call.region<T>(conf.staged, worker, conf.threads);
     for_each_block(channels, conf.staged_panels * panels.width, [&](Range staged) {
       if (conf.run_pixels) {
-        convolve_across<T>(sweep, conf.run_pixels, source, box, results.pitches(box),
-                           {pixels + staged.first - channels.first, weights + staged.first * sweep.tap_count,
-                            staged.count, results.target(box, staged, buffer)});
+        const AcrossImage<T> own{pixels + staged.first - channels.first, weights + staged.first * sweep.tap_count,
+                                 staged.count, results.target(box, staged, buffer)};
+        across_image<T>(sweep.axes[conf.run_axis], conf.run_pixels)
+            .run(sweep, conf, source, box, results.pitches(box), own);
         return results.flush(box, staged, buffer);
       }
       walk_box<T>(conf, walks, source, staged, kernel, [&](Range own) {

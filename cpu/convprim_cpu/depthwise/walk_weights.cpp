@@ -1,6 +1,6 @@
 // The walks of backward-weights, under 3 x 3 filters.
 // Built with -O2, which leaves the loops as they are written.
-#include "convprim_cpu/depthwise/walk.h"
+#include "convprim_cpu/depthwise/across.h"
 #include "convprim_cpu/tasks/weight_sums.h"
 
 namespace convprim::CP_ISA {
@@ -72,6 +72,9 @@ void add_box(const WeightTask& task, const WeightBlock<T>& block, const Box& box
   if (!y.data)
     y = copied(task.call.y(), {box, sweep.out_size}, task.conf.y_patch), y_pitches = Pitches::dense(box, block.width);
 
+  if (task.conf.run_pixels)
+    return across_weights<T>(sweep.axes[task.conf.run_axis], task.conf.run_pixels)
+        .run(sweep, task.conf, source, box, y_pitches, {x, y, channels.count, block.sums});
   const auto kernel = sweep.axes[2].step == 1 ? sum_parts<T, 1> : sum_parts<T, 2>;
   walk_box<T>(task.conf, {sweep, box, y_pitches}, source, {0, channels.count}, kernel, [&](Range own) {
     const int64_t first = own.first;

@@ -51,6 +51,7 @@ class Rates(NamedTuple):
     # Of weights that may all pass over one tile of pixels after another: in one group, and in several.
     turn_taking_bytes: tuple[int, int] = (1100 << 10, 1100 << 10)
     near_image_l2s: float = 5  # smaller images arrive sooner than it takes to prefetch them
+    across_near_bytes: float = 12 << 20  # the same under depthwise runs across the channels
     near_plane_bytes: float = 1536  # of a plane, up to which a depthwise layer transposes at full speed
     near_pixel_bytes: float = 1024  # between pixels that backward-weights reads in place
     # Of its microkernel, that may pass over a panel of y in place: one of several, and y's only one.
@@ -71,6 +72,8 @@ class Rates(NamedTuple):
     weights_task_columns: tuple[float, float] = (16, 12)  # and what groups add, which is not by tap
     image_task_columns: tuple[float, float] = (16, 48)  # reading the image in place, and copying it
     thin_task_columns: float = 300  # where a task takes a slice of each pixel
+    across_task_pixels: tuple[float, float] = (1, 16)  # of runs across the channels: forward, and backward-weights
+    across_task_columns: float = 200
     flat_task_columns: float = 2  # of flat planes
     sliding_task_pixels: tuple[float, float] = (2, 112)  # and for each row of the halo, times taps
     rows_task_pixels: tuple[float, float] = (500, 2000)  # of `cpu:rows`: forward, and backward-weights
@@ -146,6 +149,7 @@ XEON_BY_ISA = BY_ISA | {
     "avx2": _XEON,
     "avx512": _XEON._replace(
         few_rows=(48, 48),
+        across_near_bytes=math.inf,
         filter_box_l1s=(2, 4),
         filter_box_l2_share=1 / 16,
         transposed_box_l1s=8,

@@ -11,9 +11,9 @@ BIAS_SUM_BYTES = sizes_in("convprim_cpu/tasks/long_sums.h")["kBiasSumBytes"]
 LEAST_BIAS_CHANNELS = 16  # of one task: a cache line
 
 
-def totals_bytes(problem: Problem, pixels: int, sum_bytes: int) -> int:
+def totals_bytes(problem: Problem, pixels: int, sum_bytes: int, carried_pixels: int = CARRIED_PIXELS) -> int:
     """For a buffer of `sum_bytes` that sums so many pixels."""
-    return 2 * sum_bytes if pixels > 2 * CARRIED_PIXELS and SIGNIFICANT_BITS[problem.wide] <= 24 else 0
+    return 2 * sum_bytes if pixels > 2 * carried_pixels and SIGNIFICANT_BITS[problem.wide] <= 24 else 0
 
 
 def plan_bias_gradient(problem: Problem, threads: int) -> tuple[int | None, int]:

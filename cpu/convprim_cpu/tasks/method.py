@@ -11,7 +11,7 @@ from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book
 from convprim_cpu.isa import LINE_BYTES, TRANSPOSED_SIDE, isa_constant
 from convprim_cpu.rates import rates_of
 from convprim_cpu.tasks.cuts import LEAN_LEVELS_WITH_PARTS, Cut, Search
-from convprim_cpu.tasks.long_sums import plan_bias_gradient, totals_bytes
+from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, plan_bias_gradient, totals_bytes
 
 Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "shuffled", "repeated"]  # see micro/microkernel.h
 # Whether a task reads the image where it is, or copies what it needs without or with the padding.
@@ -57,10 +57,12 @@ class Method(ABC):
     sample_unit = 1  # a box's samples are a multiple of this
     walk_rows = 1  # that one vector of a depthwise walk takes before the next
     run_pixels = 0  # that go across the channels together, in place of a walk
+    run_axis = 2  # on which those are adjacent
     sections = 1  # of the inputs, that pass over a box one after the other
     input_unit = 1  # a task's inputs are a multiple of this
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these
     joins_samples = joins_groups = takes_strips = splits_inputs = carries_sums = True
+    carried_pixels = CARRIED_PIXELS  # that backward-weights sums before it carries into float64
     table_bytes = 0  # that all threads share
     packed_format: PackedFormat | None = None
     # The largest task that is wanted. `columns` counts outputs through the groups.
@@ -197,7 +199,8 @@ class Method(ABC):
         always["tables"] = self.table_bytes
         if self.for_weights:
             sums = cut.groups * round_up(cut.outputs, self.width) * self.g.tap_count * cut.inputs * self.itemsize
-            totals = self.carries_sums * totals_bytes(self.problem, self.all_pixels // max(cut.parts, 1), sums)
+            pixels = self.all_pixels // max(cut.parts, 1)
+            totals = self.carries_sums * totals_bytes(self.problem, pixels, sums, self.carried_pixels)
             always |= {
                 "sums": (tasks if cut.parts > 1 else threads) * round_up(sums, ALIGNMENT),
                 "totals": threads * round_up(totals, ALIGNMENT),

@@ -1,0 +1,114 @@
+// The runs across of forward and backward-data.
+// Built with -O2, which leaves the loops as they are written.
+#include "convprim_cpu/depthwise/across.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+// Tap t of result r reads column (r * kStep + t) / kPhases, if that is a whole number.
+template <class T, int kTaps, int kStep, int kPhases, int kPixels, int kVectors, bool kIsWhole>
+struct ImageRuns {
+  static constexpr int kColumns = ((kPixels - 1) * kStep + kTaps - 1) / kPhases + 1, kWidth = kVectors * kLanes<T>;
+  using Sums = Vector<T>[kPixels][kVectors];
+
+  static CP_INLINE void add_line(Sums& sums, uintptr_t at, uintptr_t pitch, unsigned columns, const T* filter,
+                                 int spare) {
+    constexpr int kRegisters = kMostSums + kTileVectors + 1;  // as many as the microkernel fills
+    constexpr int kHeld = lesser(kTaps, kRegisters / kVectors - kPixels);
+    Vector<T> factors[kHeld * kVectors];
+    CP_UNROLL for (int i = 0; i < kHeld * kVectors; ++i) factors[i] = load(filter + i * kLanes<T>);
+#pragma GCC unroll 32  // more than CP_UNROLL allows
+    for (int column = 0; column < kColumns; ++column, at += pitch) {
+      // Unless hidden, each test would be hoisted into a register of its own.
+      if (hide(at), hide(columns); __builtin_expect(!(columns >> column & 1), 0)) continue;
+      CP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Vector<T> values = in_register(load_vector<T, kVectors, kIsWhole>(values_at<T>(at), v, spare));
+        CP_UNROLL for (int t = 0; t < kTaps; ++t) {
+          const int start = column * kPhases - t, i = t * kVectors + v;
+          if (start >= 0 && start % kStep == 0 && start / kStep < kPixels)
+            add_product(sums[start / kStep][v], values, t < kHeld ? factors[i] : load(filter + i * kLanes<T>));
+        }
+      }
+    }
+  }
+
+  template <bool kOnlyStores>
+  static CP_INLINE void put(Sums& sums, const Target<T>& target, int64_t out, int64_t pitch, int64_t channel,
+                            unsigned results) {
+    T* at = target.data + out + channel;
+    CP_UNROLL for (int r = 0; r < kPixels; ++r, out += pitch, at += pitch) {
+      kOnlyStores ? hide(at) : hide(out);
+      if (hide(results); __builtin_expect(!(results >> r & 1), 0)) continue;
+      if (!kOnlyStores) target.put(out, channel, sums[r]);
+      CP_UNROLL for (int v = 0; v < kVectors * kOnlyStores; ++v) store(at + v * kLanes<T>, sums[r][v]);
+    }
+  }
+
+  static void convolve(const RunRow& given, const AcrossImage<T>& channels, Range panels) {
+    // The processor learns a stride for each instruction, so a small filter's lines have loads of their own.
+    constexpr int kUnrolled = kIsWhole && kTaps <= kMostShortTaps ? kSide : 1;
+    const RunRow row = given;
+    Target<T> target = channels.target;
+    if (kIsWhole) target.spare = 0;
+    const int spare = int(-channels.count & (kLanes<T> - 1));  // which a staged target doesn't mind
+    const bool only_stores = target.only_stores();
+    const int64_t first_channel = panels.first * panel_vectors(kTaps, kPixels) * kLanes<T>;
+    const int64_t end_channel = first_channel + panels.count * kWidth;
+    const uintptr_t pitch = row.in_pitch * sizeof(T), pixels = uintptr_t(channels.pixels) + row.in * sizeof(T);
+    for (int64_t first = row.covered.first; first < row.covered.end(); first += kPixels) {
+      const int64_t column = (first * kStep - row.pad) >> (kPhases - 1), out = row.out + first * row.out_pitch;
+      const unsigned columns = mask_of(row.columns, column, kColumns), results = mask_of(row.results, first, kPixels);
+      const T* filter = channels.filter + first_channel * row.filter_taps;
+      uintptr_t corner = pixels + column * pitch + first_channel * sizeof(T);  // which may lie in the padding
+      RunsAhead<kStep, kPhases, kPixels, kWidth * sizeof(T)> ahead(
+          row, corner, uintptr_t(target.data + out + first_channel), sizeof(T));
+      for (int64_t channel = first_channel; channel < end_channel;
+           channel += kWidth, filter += kWidth * row.filter_taps, corner += kWidth * sizeof(T)) {
+        if (kIsWhole && row.looks_ahead) ahead.take_turn();
+        Sums sums = {};
+        for (const Line* line = row.lines; line < row.lines_end;) {
+          CP_UNROLL for (int i = 0; i < kUnrolled; ++i, ++line) {
+            if (i && line == row.lines_end) break;
+            add_line(sums, corner + line->in * sizeof(T), pitch, columns, filter + line->tap * kWidth, spare);
+          }
+        }
+        only_stores ? put<true>(sums, target, out, row.out_pitch, channel, results)
+                    : put<false>(sums, target, out, row.out_pitch, channel, results);
+      }
+    }
+  }
+};
+
+template <class T, int kTaps, int kStep, int kPhases, int kPixels, int kVectors = panel_vectors(kTaps, kPixels)>
+constexpr AcrossKernels<T, AcrossImage<T>> kKernels{
+    kVectors,
+    {{ImageRuns<T, kTaps, kStep, kPhases, kPixels, 1, true>::convolve,
+      ImageRuns<T, kTaps, kStep, kPhases, kPixels, 1, false>::convolve},
+     {ImageRuns<T, kTaps, kStep, kPhases, kPixels, kVectors, true>::convolve,
+      ImageRuns<T, kTaps, kStep, kPhases, kPixels, kVectors, false>::convolve}}};
+
+template <class T, int kTaps = kMostTaps>
+auto kernels_for(const WindowAxis& axis, int pixels) {
+  if constexpr (kTaps > kSide) {
+    if (axis.taps < kTaps) return kernels_for<T, kTaps - 2>(axis, pixels);
+  }
+  if constexpr (kTaps <= kMostShortTaps) {
+    if (pixels == kStridedRun) return kKernels<T, kSide, 2, 1, kStridedRun>;
+    if (axis.step == 2) return kKernels<T, kTaps, 2, 1, kHalfRun>;
+    if (pixels == kHalfRun)
+      return axis.phases == 2 ? kKernels<T, kSide, 1, 2, kHalfRun> : kKernels<T, kSide, 1, 1, kHalfRun>;
+    if (axis.phases == 2) return kKernels<T, kTaps, 1, 2, kUsualRun>;
+  }
+  return kKernels<T, kTaps, 1, 1, kUsualRun>;
+}
+
+}  // namespace
+
+template <class T>
+AcrossKernels<T, AcrossImage<T>> across_image(const WindowAxis& axis, int run_pixels) {
+  return axis.taps == 1 ? kKernels<T, 1, 1, 1, kHalfRun> : kernels_for<T>(axis, run_pixels);
+}
+
+CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, across_image)
+
+}  // namespace convprim::CP_ISA

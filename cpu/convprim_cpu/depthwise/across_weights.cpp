@@ -1,0 +1,104 @@
+// The runs across of backward-weights. A run holds its values of y, and adds to the sums of one line after another.
+// Built with -O2, which leaves the loops as they are written.
+#include "convprim_cpu/depthwise/across.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+template <class T, int kTaps, int kStep, int kVectors, bool kIsWhole>
+struct WeightRuns {
+  static constexpr int kWidth = panel_vectors(kTaps, kHalfRun) * kLanes<T>;
+
+  // A tap's sum stays in a register from its first column to its last.
+  template <int kPixels>
+  static CP_INLINE void add_line(const Vector<T> (&y)[kPixels][kVectors], uintptr_t at, uintptr_t pitch,
+                                 unsigned columns, T* totals, int spare) {
+    constexpr int kLast = (kPixels - 1) * kStep;
+    Vector<T> sums[kTaps][kVectors];
+#pragma GCC unroll 32  // more than CP_UNROLL allows
+    for (int column = 0; column < kLast + kTaps; ++column, at += pitch) {
+      if (const int t = column; t < kTaps) {
+        CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[t][v] = load(totals + t * kWidth + v * kLanes<T>);
+      }
+      if (hide(at), hide(columns); __builtin_expect(columns >> column & 1, 1)) {
+        CP_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Vector<T> x = in_register(load_vector<T, kVectors, kIsWhole>(values_at<T>(at), v, spare));
+          CP_UNROLL for (int r = 0; r < kPixels; ++r) {
+            if (const int t = column - r * kStep; t >= 0 && t < kTaps) add_product(sums[t][v], x, y[r][v]);
+          }
+        }
+      }
+      if (const int t = column - kLast; t >= 0) {
+        CP_UNROLL for (int v = 0; v < kVectors; ++v) store(totals + t * kWidth + v * kLanes<T>, sums[t][v]);
+      }
+    }
+  }
+
+  // A last run is shorter, since a zero in place of y would turn an Inf in x into NaN.
+  template <int kPixels>
+  static void sum(const RunRow& given, const AcrossWeights<T>& channels, Range panels) {
+    constexpr int kUnrolled = kIsWhole && kTaps <= kSide ? kSide : 1;  // as in across_image.cpp
+    RunRow row = given;
+    const Slabs<T> x = channels.x, y = channels.y;
+    const int spare = int(-channels.count & (kLanes<T> - 1));
+    const uintptr_t pitch = row.in_pitch * sizeof(T);
+    for (; row.covered.count >= kPixels; row.covered.first += kPixels, row.covered.count -= kPixels) {
+      const int64_t column = row.covered.first * kStep - row.pad;
+      const unsigned columns = mask_of(row.columns, column, (kPixels - 1) * kStep + kTaps);
+      uintptr_t corner = uintptr_t(x.data) + (row.in + panels.first * x.pitch) * sizeof(T) + column * pitch;
+      const T* first_y = y.data + (row.out + row.covered.first * row.out_pitch + panels.first * y.pitch);
+      T* totals = channels.sums + panels.first * kWidth * row.filter_taps;
+      RunsAhead<kStep, 1, kPixels, kWidth * sizeof(T)> ahead(row, corner, uintptr_t(first_y), sizeof(T));
+      for (int64_t left = panels.count; left > 0;
+           --left, corner += x.pitch * sizeof(T), first_y += y.pitch, totals += kWidth * row.filter_taps) {
+        if (kIsWhole && row.looks_ahead) ahead.take_turn();
+        Vector<T> held[kPixels][kVectors];
+        const T* next = first_y;
+        CP_UNROLL for (int r = 0; r < kPixels; ++r, next += row.out_pitch) {
+          hide(next);
+          CP_UNROLL for (int v = 0; v < kVectors; ++v) held[r][v] = load_vector<T, kVectors, kIsWhole>(next, v, spare);
+        }
+        for (const Line* line = row.lines; line < row.lines_end;) {
+          CP_UNROLL for (int i = 0; i < kUnrolled; ++i, ++line) {
+            if (i && line == row.lines_end) break;
+            add_line(held, corner + line->in * sizeof(T), pitch, columns, totals + line->tap * kWidth, spare);
+          }
+        }
+      }
+    }
+    if constexpr (kPixels > 1) {
+      if (row.covered.count) sum<kPixels - 1>(row, channels, panels);
+    }
+  }
+};
+
+template <class T, int kTaps, int kStep, int kPixels = kHalfRun, int kVectors = panel_vectors(kTaps, kPixels)>
+constexpr AcrossKernels<T, AcrossWeights<T>> kKernels{
+    kVectors,
+    {{WeightRuns<T, kTaps, kStep, 1, true>::template sum<kPixels>,
+      WeightRuns<T, kTaps, kStep, 1, false>::template sum<kPixels>},
+     {WeightRuns<T, kTaps, kStep, kVectors, true>::template sum<kPixels>,
+      WeightRuns<T, kTaps, kStep, kVectors, false>::template sum<kPixels>}}};
+
+template <class T, int kTaps = kMostTaps>
+auto kernels_for(const WindowAxis& axis, int pixels) {
+  if constexpr (kTaps > kSide) {
+    if (axis.taps < kTaps) return kernels_for<T, kTaps - 2>(axis, pixels);
+  }
+  if constexpr (kTaps <= kMostShortTaps) {
+    if (pixels == kStridedRun) return kKernels<T, kSide, 2, kStridedRun>;
+    if (axis.step == 2) return kKernels<T, kTaps, 2>;
+  }
+  return kKernels<T, kTaps, 1>;
+}
+
+}  // namespace
+
+template <class T>
+AcrossKernels<T, AcrossWeights<T>> across_weights(const WindowAxis& axis, int run_pixels) {
+  return axis.taps == 1 ? kKernels<T, 1, 1> : kernels_for<T>(axis, run_pixels);
+}
+
+CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, across_weights)
+
+}  // namespace convprim::CP_ISA
