@@ -139,7 +139,7 @@ void walk_image(const cp_boxed_conf& conf, const Call& call) {
     const Range channels = panels.channels(0, own_panels);
     const T* pixels = reinterpret_cast<const T*>(image.data) + channels.first;
     Source source(sweep, image);
-    if (conf.copy != CP_IN_PLACE || image.stride[kChannel] != 1) {
+    if (conf.copy != CP_IN_PLACE || !sweep.has_adjacent_inputs(image)) {
       const Patch patch(sweep, box, conf.copy, conf.has_strips);
       const Slabs<T> copy{call.region<T>(conf.patch, worker, conf.threads), conf.patch_pitch, 0};
       gather(image, patch, channels, copy);

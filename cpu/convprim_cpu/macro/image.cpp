@@ -49,7 +49,7 @@ struct Pass {
 
   // The microkernel reads adjacent channels, or words of them. A dense image must pass, as it has no patch booked.
   bool reads_in_place() const {
-    if (conf.copy != CP_IN_PLACE || (image.stride[kChannel] != 1 && sweep.groups * sweep.inputs > 1)) return false;
+    if (conf.copy != CP_IN_PLACE || !sweep.has_adjacent_inputs(image)) return false;
     bool has_whole_words = sweep.batch == 1 || image.stride[kSample] % conf.word_values == 0;
     for (int i = 0; i < 3; ++i)
       has_whole_words &= sweep.image_size[i] == 1 || image.stride[kDepth + i] % conf.word_values == 0;

@@ -58,9 +58,8 @@ class DirectImage(PanelMethod):
         g, problem = self.g, self.problem
         has_rows = problem.channels_last or g.groups * self.inputs == 1
         is_readable = self.image.dtype == {1: problem.wide, 2: BFLOAT16, 4: UINT8}[self.word_values]
-        # Walks load part of a vector, but copy a lone channel, whose stride is 0.
-        least_channels = self.lanes if self.lists_rows else 2
-        suits_lanes = not self.is_thin or (not self.replicates and self.outputs >= least_channels)
+        fills_lanes = self.outputs >= self.lanes or not self.lists_rows  # since walks can load part of a vector
+        suits_lanes = not self.is_thin or (not self.replicates and fills_lanes)
         self.copies_last_box = self.is_thin and self.lists_rows and self.outputs % self.lanes > 0
         needs_padding = g.padding_mode != "zeros" or (self.word_values == 4 and problem.is_padded) or self.tile_unit
         if needs_padding or self._lone_edge_cycles() > self.image_copy_cycles():

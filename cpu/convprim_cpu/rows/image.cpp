@@ -100,8 +100,8 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
   const T* weights = packed_weights<T>(conf, call, pack_rows<T>);
   const Epilogue epilogue(call, sweep.out(call));
   const Tensor& out = epilogue.out();
-  const bool only_stores = epilogue.only_stores() && out.dtype == kDtype<T>;
-  const bool stores_rows = only_stores && out.stride[kWidth] == 1, has_phases = sweep.axes[2].phases > 1;
+  const bool stores_rows = epilogue.only_stores() && out.dtype == kDtype<T> && out.stride[kWidth] == 1;
+  const bool has_phases = sweep.axes[2].phases > 1;
   const int64_t* size = sweep.out_size;
   const BoxGrid boxes{sweep.batch, size, conf.box};
   parallel_for(conf.threads, boxes.count() * sweep.groups, [&](int64_t task, int worker) {

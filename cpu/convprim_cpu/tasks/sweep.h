@@ -41,6 +41,9 @@ struct Sweep {
   Tensor image(const Call& call) const { return backward ? call.y() : call.x(); }
   Tensor out(const Call& call) const { return backward ? call.x() : call.y(); }
 
+  // A lone channel's stride is 0.
+  bool has_adjacent_inputs(const Tensor& image) const { return image.stride[kChannel] == 1 || groups * inputs == 1; }
+
   // The channels that these outputs read. Both are counted through all groups.
   Range inputs_for(Range channels) const {
     const int64_t first_group = channels.first / outputs;
