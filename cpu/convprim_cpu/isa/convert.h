@@ -85,6 +85,21 @@ CP_INLINE void copy_run(const From* __restrict from, int64_t from_stride, To* __
   }
 }
 
+constexpr int kBlockValues = 8;
+
+// Calls body(first) for blocks that cover `count` values, which are at least a block. The last overlaps the one before.
+template <class Body>
+CP_INLINE void for_each_whole_block(int64_t count, const Body& body) {
+  for (int64_t first = 0; first < count - kBlockValues; first += kBlockValues) body(first);
+  body(count - kBlockValues);
+}
+
+// It reads nothing past the last value that it copies.
+template <class T>
+CP_INLINE void copy_evens(const T* __restrict from, T* __restrict to) {
+  CP_UNROLL for (int i = 0; i < kBlockValues; ++i) to[i] = from[2 * i];
+}
+
 // Runs are often a vector or two long, too short for the memcpy that the loop above would become.
 template <class T>
 CP_INLINE void copy_run(const T* __restrict from, int64_t from_stride, T* __restrict to, int64_t to_stride,
@@ -94,6 +109,8 @@ CP_INLINE void copy_run(const T* __restrict from, int64_t from_stride, T* __rest
       for (int64_t i = 0; i < count - kLanes<T>; i += kLanes<T>) store(to + i, load(from + i));
       return store(to + count - kLanes<T>, load(from + count - kLanes<T>));
     }
+    if (kSame<T, float> && from_stride == 2 && to_stride == 1 && count >= kBlockValues)
+      return for_each_whole_block(count, [=](int64_t i) { copy_evens(from + 2 * i, to + i); });
     if (sizeof(T) >= 4 && from_stride == 1 && to_stride == 1)
       return store_part(to, load_part(from, int(kLanes<T> - count)), int(kLanes<T> - count));
   }

@@ -79,8 +79,15 @@ CP_INLINE void transpose_to_floats(const Matrix<From>& from, const Matrix<float>
 }
 
 template <class From, class To>
-CP_INLINE void interleave(const From* __restrict evens, const From* __restrict odds, To* __restrict to, int64_t count) {
+CP_INLINE void interleave_block(const From* __restrict evens, const From* __restrict odds, To* __restrict to,
+                                int64_t count = kBlockValues) {
   for (int64_t i = 0; i < count; ++i) to[2 * i] = To(evens[i]), to[2 * i + 1] = To(odds[i]);
+}
+
+template <class From, class To>
+CP_INLINE void interleave(const From* evens, const From* odds, To* to, int64_t count) {
+  if (!kSame<To, float> || count < kBlockValues) return interleave_block(evens, odds, to, count);
+  for_each_whole_block(count, [=](int64_t i) { interleave_block(evens + i, odds + i, to + 2 * i); });
 }
 
 template <class From, class To>

@@ -56,6 +56,19 @@ CP_INLINE void copy_run(const float* from, int64_t from_stride, float16* to, int
   for (; i < count; ++i) bits[i * to_stride] = _cvtss_sh(from[i * from_stride], _MM_FROUND_TO_NEAREST_INT);
 }
 
+// The rest overload templates of convert.h and matrix.h. Each takes eight floats.
+CP_INLINE void copy_evens(const float* from, float* to) {
+  const __m256 quarters = _mm256_shuffle_ps(_mm256_loadu_ps(from), _mm256_loadu_ps(from + 7), 0xd8);
+  _mm256_storeu_ps(to, _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(quarters), 0xd8)));
+}
+
+CP_INLINE void interleave_block(const float* evens, const float* odds, float* to) {
+  const __m256 first = _mm256_loadu_ps(evens), second = _mm256_loadu_ps(odds);
+  const __m256 low = _mm256_unpacklo_ps(first, second), high = _mm256_unpackhi_ps(first, second);
+  _mm256_storeu_ps(to, _mm256_permute2f128_ps(low, high, 0x20));
+  _mm256_storeu_ps(to + 8, _mm256_permute2f128_ps(low, high, 0x31));
+}
+
 CP_INLINE void transpose_block(const float* from, int64_t from_pitch, float* to, int64_t to_pitch) {
   // The loads swap the halves, which leaves two 4 x 4 blocks side by side.
   CP_UNROLL for (int half = 0; half < 2; ++half, from += 4, to += 4 * to_pitch) {

@@ -26,6 +26,16 @@ void pack_rows(const cp_boxed_conf&, const cp_problem& problem, const Tensor& we
   }
 }
 
+// The two phases of a box's rows under a stride of 2. Finding them takes longer than convolving a short row.
+struct PhasePair {
+  Segment at[2] = {};
+
+  PhasePair(const WindowAxis& axis, Range results, const Patch& patch) {
+    if (axis.phases != 2) return;
+    for_each_segment(axis, results, Source(patch, 1, {}), 2, [&](const Segment& own) { at[own.first_out] = own; });
+  }
+};
+
 // Convolves some rows of a box with one filter at a time.
 template <class T>
 class RowBlock {
@@ -43,12 +53,10 @@ class RowBlock {
     loops_.depth = along(0, depth, plane), loops_.lines = along(1, down, rows.first);
   }
 
-  void convolve(const T* filter, T* target, int64_t row_pitch) const {
+  void convolve(const T* filter, const PhasePair& pair, T* target, int64_t row_pitch) const {
     filter += first_tap_;
-    const WindowAxis axis = sweep_.axes[2];
-    // Inlined with these constants, the commonest case needs no division.
-    if (axis.phases == 2 && axis.gap == 1 && axis.step == 1) return convolve_phases(axis, filter, target, row_pitch);
-    if (axis.phases > 1) return convolve_phases(axis, filter, target, row_pitch);
+    if (sweep_.axes[2].phases == 2) return convolve_pair(pair, filter, target, row_pitch);
+    if (sweep_.axes[2].phases > 2) return convolve_phases(filter, target, row_pitch);
     const WindowPitches& pitches = planes_.pitches;
     for (int64_t strip = 0; strip < lesser(pitches.period, sweep_.taps[2]); ++strip) {
       const Loop taps{ceil_div(sweep_.taps[2] - strip, pitches.period), pitches.taps[2], pitches.period};
@@ -67,21 +75,33 @@ class RowBlock {
   }
 
   // Each phase of the stride is a row of its own, until they are interleaved.
-  CP_INLINE void convolve_phases(const WindowAxis& axis, const T* filter, T* target, int64_t row_pitch) const {
-    T apart[2][kMostRunRows][kStagedPixels];
-    const bool has_pairs = axis.phases == 2;
-    const Range results{box_.at[2].first + columns_.first, columns_.count};
-    for_each_segment(axis, results, Source(planes_.patch, 1, {}), 2, [&](const Segment& own) {
-      auto& rows = apart[has_pairs * own.first_out];
-      run(own.count, own.first_in, filter + own.first_tap, {own.taps, own.in_gap, own.tap_step}, {rows[0]},
-          kStagedPixels);
-      for (int64_t i = 0; !has_pairs && i < rows_; ++i)
-        copy_run(rows[i], 1, target + i * row_pitch + own.first_out, axis.phases, own.count);
-    });
-    for (int64_t i = 0, pairs = columns_.count / 2; has_pairs && i < rows_; ++i, target += row_pitch) {
+  using PhaseRows = T[kMostRunRows][kStagedPixels];
+
+  void run_phase(const Segment& own, int64_t count, int64_t first, const T* filter, PhaseRows& rows) const {
+    run(count, own.first_in + first, filter + own.first_tap, {own.taps, own.in_gap, own.tap_step}, {rows[0]},
+        kStagedPixels);
+  }
+
+  void convolve_pair(const PhasePair& pair, const T* filter, T* target, int64_t row_pitch) const {
+    PhaseRows apart[2];
+    const int64_t pairs = columns_.count / 2;
+    for (int i = 0; i < 2; ++i)
+      run_phase(pair.at[i], (columns_.count + 1 - i) / 2, columns_.first / 2, filter, apart[i]);
+    for (int64_t i = 0; i < rows_; ++i, target += row_pitch) {
       interleave(apart[0][i], apart[1][i], target, pairs);
       if (columns_.count % 2) target[2 * pairs] = apart[0][i][pairs];
     }
+  }
+
+  void convolve_phases(const T* filter, T* target, int64_t row_pitch) const {
+    PhaseRows rows;
+    const WindowAxis& axis = sweep_.axes[2];
+    const Range results{box_.at[2].first + columns_.first, columns_.count};
+    for_each_segment(axis, results, Source(planes_.patch, 1, {}), 2, [&](const Segment& own) {
+      run_phase(own, own.count, 0, filter, rows);
+      for (int64_t i = 0; i < rows_; ++i)
+        copy_run(rows[i], 1, target + i * row_pitch + own.first_out, axis.phases, own.count);
+    });
   }
 
   const Sweep& sweep_;
@@ -109,6 +129,7 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
     const int64_t group = task / boxes.count(), pitch = conf.staged_pitch;
     const Planes<T> planes(sweep, conf, sweep.image(call), box, {group * sweep.inputs, sweep.inputs},
                            call.region<T>(conf.patch, worker, conf.threads));
+    const PhasePair pair(sweep.axes[2], box.at[2], planes.patch);
     const bool runs_to_row_ends = stores_rows && !has_phases && box.at[2].count > pitch;
     T* staged = call.region<T>(conf.staged, worker, conf.threads);
     const auto convolve = [&](const RowBlock<T>& block, Site first, int64_t rows, int64_t row_step, Range columns,
@@ -119,7 +140,7 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
       for (int64_t i = 0; i < channels.count; ++i) {
         T* target = is_staged ? staged + i * pitch
                               : reinterpret_cast<T*>(out.data) + first.offset_in(out) + i * out.stride[kChannel];
-        block.convolve(weights + (channels.first + i) * sweep.inputs * sweep.tap_count, target,
+        block.convolve(weights + (channels.first + i) * sweep.inputs * sweep.tap_count, pair, target,
                        is_staged ? channels.count * pitch : row_step * out.stride[kHeight]);
       }
       for (int64_t i = 0; is_staged && i < rows; ++i, first.at[kHeight] += row_step) {

@@ -29,7 +29,8 @@ class Rows(Method):
             self.width, self.columns, self.column_cost, self.input_cost = 1, self.outputs, 1, 1
             # See weights.cpp. Squares of taps load little, so their boxes may fill much of L2.
             has_squares = min(g.taps[1:]) >= 3 and self.steps[1] == g.dilation[1] and self.steps[2] == 1
-            self.pixels = (cpu.l2_bytes // 5 if has_squares else 2 * rates.l1_bytes) // self.itemsize
+            box_bytes = cpu.l2_bytes // 5 if has_squares else 2 * rates.l1_bytes // self.steps[1]
+            self.pixels = box_bytes // self.itemsize
             is_by_squares = has_squares and math.prod(self.size) >= LEAST_SQUARE_VECTORS * self.lanes
             vector_cycles = rates.rows_weights_product_cycles[not is_by_squares]
         else:

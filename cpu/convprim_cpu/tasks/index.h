@@ -28,7 +28,7 @@ union Unset {
 
 template <class Body>
 CP_INLINE void for_each_block(Range range, int64_t size, const Body& body) {
-  for (int64_t index = 0, count = range.blocks(size); index < count; ++index) body(range.block(index, size));
+  for (int64_t index = 0; index * size < range.count; ++index) body(range.block(index, size));
 }
 
 CP_INLINE int64_t floor_div(int64_t value, int64_t step) { return value / step - (value % step < 0); }

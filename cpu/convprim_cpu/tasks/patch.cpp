@@ -37,15 +37,10 @@ class Gatherer {
           entry += down.length * across.length;
           return;
         }
-        for_each_pixel(1, [&](int64_t height) {
-          for (int64_t strip = 0; strip < across.strips; ++strip, entry += across.length) {
-            if (depth < 0 || height < 0) {
-              pad(entry, across.length);
-            } else {
-              copy_row(plane + height * image_.stride[kHeight], across.first + strip * across.strip_gap, entry);
-            }
-          }
-        });
+        for (int64_t strip = 0; strip < across.strips; ++strip)
+          copy_strip(depth < 0 ? nullptr : plane, across.first + strip * across.strip_gap,
+                     entry + strip * across.length);
+        entry += down.entries() * across.entries();
       });
     }
   }
@@ -68,10 +63,44 @@ class Gatherer {
     }
   }
 
-  void copy_row(const From* row, int64_t first, int64_t entry) const {
+  // Of each row in a plane, which is null in the padding.
+  void copy_strip(const From* plane, int64_t first, int64_t entry) const {
     const PatchAxis& across = patch_.axes[2];
-    const Range kept = patch_.kept[2],
-                inside = reaching({0, across.length}, across.step, first - kept.first, kept.count);
+    const Range kept = patch_.kept[2];
+    const Range inside = reaching({0, across.length}, across.step, first - kept.first, kept.count);
+    const bool has_planes = buffer_.width == 1 && (channels_ == 1 || image_.stride[kWidth] == 1);
+    if (plane && has_planes && patch_.padding_mode == CP_ZEROS && across.length >= kLanes<T>) {
+      for (int64_t i = 0; i < channels_; ++i)
+        copy_lone_strip(plane + i * image_.stride[kChannel], first, inside, buffer_.data + i * buffer_.pitch + entry);
+      return;
+    }
+    for_each_pixel(1, [&](int64_t height) {
+      plane&& height >= 0 ? copy_row(plane + height * image_.stride[kHeight], first, inside, entry)
+                          : pad(entry, across.length);
+      entry += across.entries();
+    });
+  }
+
+  // One channel's rows are short, so the padding goes first, in whole vectors that the pixels then overwrite.
+  void copy_lone_strip(const From* plane, int64_t first, Range inside, T* to) const {
+    const PatchAxis across = patch_.axes[2];
+    const int64_t step = across.step * image_.stride[kWidth], row_pitch = image_.stride[kHeight];
+    const int64_t start = (first + inside.first * across.step) * image_.stride[kWidth];
+    const Vector<T> fill = broadcast(fill_);
+    for_each_pixel(1, [&](int64_t height) {
+      const Range own = height < 0 ? Range{0, 0} : inside;
+      for (int64_t end = across.length; end > own.end(); end -= kLanes<T>)
+        store(to + greater<int64_t>(end - kLanes<T>, 0), in_register(fill));
+      for (int64_t at = 0; at < own.first; at += kLanes<T>)
+        store(to + lesser(at, across.length - kLanes<T>), in_register(fill));
+      if (own.count) copy_run(plane + height * row_pitch + start, step, to + own.first, 1, own.count);
+      to += across.entries();
+    });
+  }
+
+  void copy_row(const From* row, int64_t first, Range inside, int64_t entry) const {
+    const PatchAxis& across = patch_.axes[2];
+    const Range kept = patch_.kept[2];
     const auto beyond = [&](int64_t begin, int64_t end) {
       if (patch_.padding_mode == CP_ZEROS) return pad(entry + begin, end - begin);
       for (int64_t i = begin, count; i < end; i += count) {
