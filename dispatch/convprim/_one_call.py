@@ -11,6 +11,7 @@ import numpy as np
 from convprim import _environment
 from convprim._arrays import device_ordinal, library_of, signature_of, spec_of
 from convprim._descriptor import ConvDesc, ConvTransposeDesc, Descriptor
+from convprim._environment import fingerprint
 from convprim._primitive import Primitive
 from convprim._streams import stream_handle
 from convprim_conf.problem import ArgumentError, BackendError, Pass, Spec, arguments
@@ -22,6 +23,7 @@ from convprim_cpu.runtime.device import HOST
 from convprim_gpu.runtime import device as gpus
 
 _ARRAY_NAMES = ("src", "weights", "bias")
+_get_threads = library.lib.cp_cpu_get_threads
 
 
 @dataclass(slots=True)
@@ -165,9 +167,9 @@ def clear_cache() -> None:
     >>> convprim.clear_cache()
     """
     _cache.clear()
-    for device in (HOST, *gpus.open_devices()):
-        device.allocator.clear()
-    for gpu in gpus.open_devices():
+    HOST.allocator.clear()
+    for gpu in list(gpus.OPEN_DEVICES.values()):
+        gpu.allocator.clear()
         gpu.in_flight.release_finished()
 
 
@@ -175,12 +177,11 @@ def _primitive(
     kind: type[Descriptor], pass_: Pass, arrays: tuple[Any, Any, Any], options: dict[str, Any], lead: Any, stream: Any
 ) -> Primitive:
     src, weights, bias = arrays
+    gpu, threads = gpus.current_name() if gpus.OPEN_DEVICES else None, _get_threads()
     if type(src) is type(weights) is np.ndarray and bias is None:  # the commonest, without three more calls
-        key: Any = src.shape, src.dtype, weights.shape, weights.dtype
+        key: Any = kind, pass_, threads, gpu, fingerprint(), src.shape, src.dtype, weights.shape, weights.dtype
     else:
-        key = signature_of("src", src), signature_of("weights", weights), signature_of("bias", bias)
-    gpu = gpus.current_name() if gpus.open_devices() else None
-    key += kind, pass_, library.lib.cp_cpu_get_threads(), gpu, _environment.fingerprint()
+        key = kind, pass_, threads, gpu, fingerprint(), *map(signature_of, _ARRAY_NAMES, arrays)
     for name, value in options.items():
         key += name, value if type(value) is int else _frozen(value)
     try:
@@ -189,7 +190,7 @@ def _primitive(
         key = kept = None
     if kept:
         primitive, kept.last_used = kept.primitive, next(_clock)
-        if ("quant" in options or "algorithm" in options) and _is_capturing(primitive.desc, lead, stream):
+        if gpu and ("quant" in options or "algorithm" in options) and _is_capturing(primitive.desc, lead, stream):
             _captured.add(primitive)
         return primitive
 

@@ -68,7 +68,8 @@ class DirectImage(PanelMethod):
             self.copy = "in_place"
         else:
             skips_pixels = any(step > taps for step, taps in zip(self.steps, g.taps, strict=True))
-            self.copy = "padded" if skips_pixels else "clipped"
+            is_tiny = not self.backward and self.product_cycles(self.tap_steps) < self.rates.clipping_cycles
+            self.copy = "padded" if skips_pixels or is_tiny else "clipped"
 
     def _lone_edge_cycles(self) -> float:
         """What skipping the padding adds along a signal, where each pixel near an end has a tile to itself."""

@@ -45,6 +45,7 @@ class Rates(NamedTuple):
     halo_slowdown: float = 1.5  # the patches of `cpu:winograd` or of sliding runs, over one copy of the image
 
     # Found by timing a layer on both sides of the limit.
+    clipping_cycles: float = 2000  # of products, from which skipping a copy's padding repays sorting the pixels
     section_l2_share: float = 0.6  # that a panel may take before its inputs are divided
     # That a box's pixels take, where the weights fill up to half of L2, up to all of it, and more.
     box_l2_shares: tuple[float, float, float] = (1 / 3, 2 / 3, 8 / 3)

@@ -24,7 +24,7 @@ CLOCK_KHZ, MULTIPROCESSORS, MEMORY_CLOCK_KHZ, MEMORY_BUS_BITS = 13, 16, 36, 37
 MAJOR, MINOR, MOST_SHARED_BYTES = 75, 76, 97
 MOST_DYNAMIC_SHARED_BYTES, NON_BLOCKING = 8, 1
 EVICTION_BYTES = 256 << 20
-_open_devices: dict[int, "CudaDevice"] = {}
+OPEN_DEVICES: dict[int, "CudaDevice"] = {}
 
 
 def start() -> tuple[int, int]:
@@ -38,21 +38,17 @@ def current_name() -> str:
 
 def open_device(name: str) -> "CudaDevice":
     ordinal = int(name.removeprefix("cuda:"))
-    if ordinal not in _open_devices:
+    if ordinal not in OPEN_DEVICES:
         count, _ = start()
         if ordinal >= count:
             raise BackendError(f"there is no {name}: this machine has {count} CUDA device(s)")
         nvrtc.version()
-        _open_devices.setdefault(ordinal, CudaDevice(ordinal))
-    return _open_devices[ordinal]
-
-
-def open_devices() -> list["CudaDevice"]:
-    return list(_open_devices.values())
+        OPEN_DEVICES.setdefault(ordinal, CudaDevice(ordinal))
+    return OPEN_DEVICES[ordinal]
 
 
 # A forked child then meets the library's refusal in `start`.
-os.register_at_fork(after_in_child=_open_devices.clear)
+os.register_at_fork(after_in_child=OPEN_DEVICES.clear)
 
 
 def _facts(handle: int) -> Gpu:
