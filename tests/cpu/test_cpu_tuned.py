@@ -141,11 +141,15 @@ def test_walks_read_less_than_a_vector_of_channels_in_place(case):
         assert (method.kernel, method.copy) == ("walk", "in_place")
 
 
-def test_packed_weights_serve_a_layer_whose_panels_have_another_width(isa):
+@pytest.mark.parametrize(
+    ("change", "differing"),
+    [({"stride": 2}, ["xeon"]), ({"padding": 2, "padding_mode": "reflect"}, ["generic", "avx2"])],
+)
+def test_packed_weights_serve_a_layer_whose_panels_have_another_width(change, differing, isa):
     weights = random(64, 1, 5, 5)
     first = convprim.ConvDesc(Spec((1, 9, 9, 64), "float32"), weights, groups=64, layout="NXC", impl="cpu:depthwise")
-    second = first.replace(dilation=2)
-    assert (first.conf.method.width != second.conf.method.width) == (isa in ("generic", "avx2", "xeon"))
+    second = first.replace(**change)
+    assert (first.conf.method.width != second.conf.method.width) == (isa in differing)
     src, packed = random(*second.src.shape), convprim.Primitive(first).pack_weights(weights)
     testing.assert_close(convprim.Primitive(second).execute(src, packed), testing.reference(second, src, weights))
 

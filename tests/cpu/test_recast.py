@@ -46,7 +46,7 @@ def test_a_gradient_of_few_pixels_is_swapped_under_any_filter(
     size, taps, padding, dilation, transposed, flip, monkeypatch
 ):
     ways = planner._ways
-    monkeypatch.setattr(planner, "_ways", lambda problem: ways(problem)[-1:])  # whatever it costs
+    monkeypatch.setattr(planner, "_ways", lambda *facts: ways(*facts)[-1:])  # whatever it costs
     channels = (61, 64) if transposed else (64, 61)
     options = {"padding": padding, "dilation": dilation, "flip": flip}
     size = tuple(side + 2 * transposed for side in size)
@@ -82,3 +82,11 @@ def test_a_pointwise_gradient_of_few_pixels_is_swapped(dtype):
     for desc in forward.backward_weights(), forward.backward_weights(accumulate=True):
         assert desc.conf.kernel == "swapped"
         check_against_reference(desc)
+
+
+@pytest.mark.parametrize("text", ["mb2ic328ih37oc24kh1", "mb2ic24ih37oc328kh1"])
+def test_a_pointwise_gradient_reads_its_wider_side_in_place(text, isa):
+    desc = benchdnn.parse(text).describe("backward_weights", "float32", "NXC", bias=True, impl="cpu:direct")
+    method = getattr(desc.conf, "inner", desc.conf).method
+    assert (method.inputs, method.x_in_place) == (328, True) or isa in ("avx512", "xeon")
+    check_against_reference(desc)

@@ -36,9 +36,11 @@ def random_layer(rng, taps, stride, axis, is_padded):
     """Its channels end in every kind of panel, and its rows in every length of run."""
     channels, others = int(rng.integers(16, 70)), int(rng.integers(1, 5))
     filter_size = (int(rng.integers(1, 3)), *((others, taps) if axis == across.ALONG_W else (taps, 1)))
-    size = [count + int(rng.integers(2, most)) for count, most in zip(filter_size, (4, 14, 22), strict=True)]
+    gap = pick(rng, (1, 1, 2, 3)) if stride == 1 else 1
+    size = [gap * count + int(rng.integers(2, most)) for count, most in zip(filter_size, (3, 14, 22), strict=True)]
     padding = tuple(tuple(rng.integers(-1, count + 2, 2).tolist()) for count in filter_size) if is_padded else 0
-    options = {"groups": channels, "stride": (1, stride, stride), "padding": padding, "flip": bool(rng.integers(2))}
+    options = {"groups": channels, "stride": (1, stride, stride), "dilation": gap, "padding": padding}
+    options["flip"] = bool(rng.integers(2))
     return Case("runs", False, (int(rng.integers(1, 4)), channels, *size), (channels, 1, *filter_size), options)
 
 
@@ -99,6 +101,8 @@ def test_views_and_fetching_ahead(pass_, step, isa, monkeypatch):
         (21, "ih40kh5sh2ph2", "w4 w8 w4", "w4 w8 -"),
         (19, "id9kd3pd1", "w4 w4 w4", "w8 w8 -"),
         (19, "ih12kh11ph5", "w8 w8 w4", "- - -"),
+        (96, "ih33kh3dh1ph2", "w4 w4 w4", "- - -"),
+        (96, "ih33kh5dh2ph6", "w8 w8 -", "- - -"),
         (45, "ih19iw19kh3kw1", "w4 w4 w4", "- - -"),
         (512, "ih19iw19kh3kw1", "h4 h4 h4", "- - -"),
         (48, "ih64iw64kh7kw1", "w4 w4 w4", "- - -"),

@@ -4,9 +4,7 @@ import math
 
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import Problem
-from convprim_cpu.isa import LINE_BYTES, isa_constant
-
-L1_WAYS, L1_WAY_BYTES = 8, 4096  # x86's, which a larger way only makes cautious
+from convprim_cpu.isa import L1_WAY_BYTES, L1_WAYS, LINE_BYTES, isa_constant
 
 
 def is_in_place(problem: Problem) -> bool:

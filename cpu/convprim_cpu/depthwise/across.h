@@ -25,11 +25,11 @@ struct Line {
   int64_t in, tap;
 };
 
-// Adjacent runs. The taps along them are adjacent, and no axis has over two phases.
+// Adjacent runs. No axis has over two phases, and theirs has no stride if it has a dilation.
 struct RunRow {
   const Line *lines, *lines_end;
   int64_t in, in_pitch, out, out_pitch;  // the offsets are of column 0 and result 0
-  int64_t pad, filter_taps;
+  int64_t filter_taps;
   bool looks_ahead;
   Range covered, results, columns;  // the results that the runs span, those that are wanted, and what the source has
 };
@@ -97,12 +97,10 @@ struct AcrossKernels {
     const int64_t width = vectors * kLanes<T>, panels = channels.count / width, rest = channels.count % width;
     Line lines[kMostLines];
     RunRow row{};
-    row.lines = lines, row.in_pitch = source.pitches.at[along], row.out_pitch = out.at[along];
-    row.pad = axis.pad, row.filter_taps = sweep.tap_count, row.looks_ahead = conf.looks_ahead;
-    row.results = box.at[along], row.columns = source.available[along];
+    row.lines = lines, row.filter_taps = sweep.tap_count, row.looks_ahead = conf.looks_ahead;
+    row.in_pitch = axis.gap * source.pitches.at[along], row.out_pitch = axis.gap * out.at[along];
     // `i` counts along the axis aside.
-    const auto run_row = [&](int64_t n, int64_t d, int64_t i) {
-      checkpoint_before(row.covered.count * sweep.tap_count * channels.count);
+    const auto list_lines = [&](int64_t d, int64_t i) {
       Line* end = lines;
       for_each_tap_inside(sweep, source, 0, box.at[0].first + d, [&](int64_t plane, int64_t in_depth) {
         for_each_tap_inside(sweep, source, aside, box.at[aside].first + i, [&](int64_t line, int64_t in_aside) {
@@ -110,22 +108,33 @@ struct AcrossKernels {
         });
       });
       row.lines_end = end;
-      row.in =
-          (box.samples.first + n - source.first_sample) * source.pitches.sample - source.first[along] * row.in_pitch;
-      row.out = n * out.sample + d * out.at[0] + i * out.at[aside] - row.results.first * row.out_pitch;
+    };
+    const auto run_row = [&](int64_t in, int64_t first_out) {
+      checkpoint_before(row.covered.count * sweep.tap_count * channels.count);
+      row.in = in, row.out = first_out;
       if (panels) by_panel[vectors - 1][false](row, channels, {0, panels});
       if (rest) by_panel[rest > kLanes<T>][rest % kLanes<T> > 0](row, channels, {panels, 1});
     };
-    // Under phases, a run starts at a result whose first tap meets a pixel.
-    const int64_t start = row.results.first - ((row.results.first - axis.pad) & (axis.phases - 1));
-    const Range all{start, row.results.end() - start};
-    for (int64_t n = 0; n < box.samples.count; ++n) {
-      for (int64_t d = 0; d < box.at[0].count; ++d) {
-        // Runs down the image stand side by side, so that they too read memory in order.
-        for_each_block(all, along == 2 ? all.count : conf.run_pixels, [&](Range some) {
-          row.covered = some;
-          for (int64_t i = 0; i < box.at[aside].count; ++i) run_row(n, d, i);
-        });
+    // Under a dilation, results that are so far apart share their columns, and make a row of their own.
+    const Range results = box.at[along], available = source.available[along];
+    for (int64_t skip = 0; skip < lesser(axis.gap, results.count); ++skip) {
+      const int64_t place = (results.first + skip) * axis.step - axis.pad, column = place >> (axis.phases - 1);
+      // Under phases, a run starts at a result whose first tap meets a pixel.
+      const int64_t early = place & (axis.phases - 1);
+      row.results = {early, ceil_div(results.count - skip, axis.gap)};
+      row.columns = reaching({0, INT64_MAX}, axis.gap, column - available.first, available.count);
+      for (int64_t n = 0; n < box.samples.count; ++n) {
+        const int64_t in = (box.samples.first + n - source.first_sample) * source.pitches.sample +
+                           (column - source.first[along]) * source.pitches.at[along];
+        for (int64_t d = 0; d < box.at[0].count; ++d) {
+          const int64_t first_out = n * out.sample + d * out.at[0] + (skip - early) * out.at[along];
+          // Runs down the image stand side by side, so that they too read memory in order.
+          for_each_block({0, row.results.end()}, along == 2 ? row.results.end() : conf.run_pixels, [&](Range some) {
+            row.covered = some;
+            for (int64_t i = 0; i < box.at[aside].count; ++i)
+              list_lines(d, i), run_row(in, first_out + i * out.at[aside]);
+          });
+        }
       }
     }
   }

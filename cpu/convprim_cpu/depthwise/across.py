@@ -6,8 +6,8 @@ from typing import NamedTuple
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import FLOATS, Problem
 from convprim_conf.runtime import sizes_in
-from convprim_cpu.depthwise.access import L1_WAY_BYTES, L1_WAYS, has_narrow_tiles, is_in_place, lines_reached
-from convprim_cpu.isa import LINE_BYTES
+from convprim_cpu.depthwise.access import has_narrow_tiles, is_in_place, lines_reached
+from convprim_cpu.isa import L1_WAY_BYTES, L1_WAYS, LINE_BYTES
 from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import PanelMethod
 from convprim_cpu.macro.weights import DirectWeights
@@ -34,16 +34,19 @@ def method(problem: Problem, cpu: Cpu, could_walk: bool) -> Method | None:
     """None where the runs don't take this layer, or another kernel is quicker."""
     g, for_weights = problem.geometry, problem.pass_ == "backward_weights"
     axis = ALONG_W if g.taps[2] > 1 else ALONG_H
-    taps, pixel_bytes = g.taps[axis], g.groups * problem.wide.itemsize
-    is_plain = g.x_channels == g.y_channels == g.dilation[axis] == 1 and problem.src.dtype in FLOATS
+    taps, gap, pixel_bytes = g.taps[axis], g.dilation[axis], g.groups * problem.wide.itemsize
+    is_plain = g.x_channels == g.y_channels == 1 and problem.src.dtype in FLOATS
     fits = taps in range(3, SIZES["kMostTaps"] + 1, 2) and g.tap_count // g.taps[2] <= SIZES["kMostLines"]
-    is_built = max(g.stride) <= (2 if axis == ALONG_W and taps <= SIZES["kMostShortTaps"] else 1)
+    is_built = max(g.stride) <= (2 if axis == ALONG_W and taps <= SIZES["kMostShortTaps"] and gap == 1 else 1)
     is_wanted = rates_of(cpu).goes_across and is_in_place(problem) and pixel_bytes >= LINE_BYTES
     if not (is_plain and fits and is_built and is_wanted):
         return None
-    layer = Layer(problem, taps, pixel_bytes, _sets(pixel_bytes * (g.x_size[2] if axis == ALONG_H else 1)), could_walk)
-    if not has_narrow_tiles(cpu):
-        pixels = NO_RUNS if for_weights or axis == ALONG_H else _run_of_wide_vectors(layer)
+    tap_bytes = gap * pixel_bytes * (g.x_size[2] if axis == ALONG_H else 1)
+    layer = Layer(problem, taps, pixel_bytes, _sets(tap_bytes), could_walk)
+    if gap > 1 and (axis == ALONG_H or (for_weights and taps > 3) or (gap > 3 and pixel_bytes < 2 * LINE_BYTES)):
+        pixels = NO_RUNS  # a dilation shortens the rows of runs, which then don't repay their start
+    elif not has_narrow_tiles(cpu):
+        pixels = NO_RUNS if for_weights or axis == ALONG_H or gap > 1 else _run_of_wide_vectors(layer)
     elif axis == ALONG_H:
         axis, pixels = _column_weights_run(layer) if for_weights else _column_image_run(layer)
     else:

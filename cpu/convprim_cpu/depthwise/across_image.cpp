@@ -56,7 +56,7 @@ struct ImageRuns {
     const int64_t end_channel = first_channel + panels.count * kWidth;
     const uintptr_t pitch = row.in_pitch * sizeof(T), pixels = uintptr_t(channels.pixels) + row.in * sizeof(T);
     for (int64_t first = row.covered.first; first < row.covered.end(); first += kPixels) {
-      const int64_t column = (first * kStep - row.pad) >> (kPhases - 1), out = row.out + first * row.out_pitch;
+      const int64_t column = first * kStep >> (kPhases - 1), out = row.out + first * row.out_pitch;
       const unsigned columns = mask_of(row.columns, column, kColumns), results = mask_of(row.results, first, kPixels);
       const T* filter = channels.filter + first_channel * row.filter_taps;
       uintptr_t corner = pixels + column * pitch + first_channel * sizeof(T);  // which may lie in the padding

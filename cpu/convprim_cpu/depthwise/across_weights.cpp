@@ -43,7 +43,7 @@ struct WeightRuns {
     const int spare = int(-channels.count & (kLanes<T> - 1));
     const uintptr_t pitch = row.in_pitch * sizeof(T);
     for (; row.covered.count >= kPixels; row.covered.first += kPixels, row.covered.count -= kPixels) {
-      const int64_t column = row.covered.first * kStep - row.pad;
+      const int64_t column = row.covered.first * kStep;
       const unsigned columns = mask_of(row.columns, column, (kPixels - 1) * kStep + kTaps);
       uintptr_t corner = uintptr_t(x.data) + (row.in + panels.first * x.pitch) * sizeof(T) + column * pitch;
       const T* first_y = y.data + (row.out + row.covered.first * row.out_pitch + panels.first * y.pitch);

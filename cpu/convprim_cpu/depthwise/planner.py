@@ -5,9 +5,9 @@ import math
 from convprim_conf.planning import Cpu, require
 from convprim_conf.problem import BYTES, FLOATS, Problem, ceil_div, round_up
 from convprim_cpu.depthwise import across
-from convprim_cpu.depthwise.access import L1_WAY_BYTES, L1_WAYS, has_narrow_tiles, is_in_place, lines_reached
+from convprim_cpu.depthwise.access import has_narrow_tiles, is_in_place, lines_reached
 from convprim_cpu.depthwise.flat import FlatPlanes, has_flat_planes, may_meet_zeros
-from convprim_cpu.isa import LINE_BYTES, isa_constant
+from convprim_cpu.isa import L1_WAY_BYTES, L1_WAYS, LINE_BYTES, isa_constant
 from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import SLICE_BYTES, PanelMethod
 from convprim_cpu.macro.weights import DirectWeights

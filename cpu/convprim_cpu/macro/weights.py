@@ -4,7 +4,7 @@ import math
 
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import Box, Problem, ceil_div, round_up
-from convprim_cpu.isa import LINE_BYTES
+from convprim_cpu.isa import L1_WAY_BYTES, LINE_BYTES
 from convprim_cpu.macro.panels import UNIT_ROWS, PanelMethod
 from convprim_cpu.tasks.cuts import Cut
 from convprim_cpu.tasks.long_sums import CARRIED_PIXELS
@@ -72,7 +72,9 @@ class DirectWeights(PanelMethod):
         problem, g, rates = self.problem, self.g, self.rates
         if self.is_thin or not problem.channels_last or problem.src.dtype != problem.wide or self.word_values > 1:
             return False, False
-        is_near = g.stride[2] * g.groups * self.inputs * self.itemsize <= rates.near_pixel_bytes
+        step_bytes = g.stride[2] * g.groups * self.inputs * self.itemsize
+        has_few_uses = g.is_pointwise and g.groups == 1 and self.outputs <= rates.narrow_side_channels
+        is_near = step_bytes <= rates.near_pixel_bytes or (has_few_uses and step_bytes % L1_WAY_BYTES > 0)
         needs_padding = self.copy == "padded" and problem.is_padded
         is_lone = self.groups * self.outputs <= self.width
         is_reused = g.columns > rates.few_rows[is_lone] and not (is_lone and self.form == "repeated")

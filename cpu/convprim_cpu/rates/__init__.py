@@ -55,6 +55,7 @@ class Rates(NamedTuple):
     across_near_bytes: float = 12 << 20  # the same under depthwise runs across the channels
     near_plane_bytes: float = 1536  # of a plane, up to which a depthwise layer transposes at full speed
     near_pixel_bytes: float = 1024  # between pixels that backward-weights reads in place
+    narrow_side_channels: int = 120  # of a 1 x 1 filter, up to which it reads the other side in place when farther
     # Of its microkernel, that may pass over a panel of y in place: one of several, and y's only one.
     few_rows: tuple[float, float] = (12, math.inf)
     goes_across: bool = True  # whether depthwise runs across the channels beat walks and sliding runs, as planned
@@ -115,6 +116,7 @@ BY_ISA = {
     "avx512": Rates(
         turn_taking_bytes=(512 << 10, 512 << 10),
         near_pixel_bytes=math.inf,
+        narrow_side_channels=0,
         few_rows=(48, math.inf),
         goes_across=False,
         fetches_panels=True,
@@ -149,6 +151,7 @@ _XEON = Rates(
 XEON_BY_ISA = BY_ISA | {
     "avx2": _XEON,
     "avx512": _XEON._replace(
+        narrow_side_channels=0,
         few_rows=(48, 48),
         across_near_bytes=math.inf,
         filter_box_l1s=(2, 4),

@@ -18,7 +18,7 @@ abi.declare(Path(__file__).with_name("conf.h"))
 def over_boxes(name: str, method: Callable[[Problem, Cpu], Method], takes: Repertoire) -> Implementation:
     def least_seconds(problem: Problem, cpu: Cpu) -> float:
         try:
-            return min(method(own, cpu).least_seconds() for own in recasts.innermost(problem))
+            return min(method(own, cpu).least_seconds() for own in recasts.innermost(problem, cpu))
         except Declined:
             return 0.0  # planning then gives the reason
 

@@ -95,7 +95,7 @@ def _swapped(problem: Problem, samples: int) -> Recast:
 BY_KERNEL = {"as_real": _as_real, "folded": _folded, "swapped": _swapped}
 
 
-def _ways(problem: Problem) -> list[Callable[[Problem, int], Recast] | None]:
+def _ways(problem: Problem, cpu: Cpu) -> list[Callable[[Problem, int], Recast] | None]:
     """None is the problem as it is."""
     g = problem.geometry
     if problem.wide in COMPLEX:
@@ -106,16 +106,17 @@ def _ways(problem: Problem) -> list[Callable[[Problem, int], Recast] | None]:
         return [None]
     has_few_pixels = 0 < min(g.x_pixels, g.y_pixels) <= MOST_SWAPPED_PIXELS
     is_plain = max(g.stride) == 1 and g.padding_mode == "zeros" and not problem.weights_layout.endswith("X")
-    may_swap = (
-        (has_few_pixels or g.y_channels <= MOST_SWAPPED_OUTPUTS) if g.is_pointwise else has_few_pixels and is_plain
-    )
+    # Only x can be read in place, so the wider side should be x.
+    is_widening = problem.channels_last and g.x_channels <= min(g.y_channels - 1, rates_of(cpu).narrow_side_channels)
+    suits_pointwise = has_few_pixels or is_widening or g.y_channels <= MOST_SWAPPED_OUTPUTS
+    may_swap = suits_pointwise if g.is_pointwise else has_few_pixels and is_plain
     return [None, _swapped] if may_swap else [None]
 
 
-def innermost(problem: Problem) -> Iterator[Problem]:
+def innermost(problem: Problem, cpu: Cpu) -> Iterator[Problem]:
     """Those that a method may be given in the end."""
-    for way in _ways(problem):
-        yield from innermost(way(problem, problem.geometry.batch).inner) if way else [problem]
+    for way in _ways(problem, cpu):
+        yield from innermost(way(problem, problem.geometry.batch).inner, cpu) if way else [problem]
 
 
 def _samples_in_turn(problem: Problem, cpu: Cpu, limit: int | None, whole: Recast) -> int:
@@ -130,7 +131,7 @@ def _samples_in_turn(problem: Problem, cpu: Cpu, limit: int | None, whole: Recas
 
 def plan(problem: Problem, cpu: Cpu, limit: int | None, plan_as_it_is: Planner) -> Conf:
     confs, reasons = [], []
-    for way in _ways(problem):
+    for way in _ways(problem, cpu):
         try:
             confs.append(_plan(problem, way, cpu, limit, plan_as_it_is) if way else plan_as_it_is(problem, limit))
         except Declined as reason:
