@@ -11,7 +11,6 @@ import numpy as np
 from convprim import _environment
 from convprim._arrays import device_ordinal, library_of, signature_of, spec_of
 from convprim._descriptor import ConvDesc, ConvTransposeDesc, Descriptor
-from convprim._environment import fingerprint
 from convprim._primitive import Primitive
 from convprim._streams import stream_handle
 from convprim_conf.problem import ArgumentError, BackendError, Pass, Spec, arguments
@@ -23,7 +22,8 @@ from convprim_cpu.runtime.device import HOST
 from convprim_gpu.runtime import device as gpus
 
 _ARRAY_NAMES = ("src", "weights", "bias")
-_get_threads = library.lib.cp_cpu_get_threads
+# Looked up once, since a tiny call would notice.
+_get_threads, _fingerprint = library.lib.cp_cpu_get_threads, _environment.fingerprint
 
 
 @dataclass(slots=True)
@@ -179,9 +179,9 @@ def _primitive(
     src, weights, bias = arrays
     gpu, threads = gpus.current_name() if gpus.OPEN_DEVICES else None, _get_threads()
     if type(src) is type(weights) is np.ndarray and bias is None:  # the commonest, without three more calls
-        key: Any = kind, pass_, threads, gpu, fingerprint(), src.shape, src.dtype, weights.shape, weights.dtype
+        key: Any = kind, pass_, threads, gpu, _fingerprint(), src.shape, src.dtype, weights.shape, weights.dtype
     else:
-        key = kind, pass_, threads, gpu, fingerprint(), *map(signature_of, _ARRAY_NAMES, arrays)
+        key = kind, pass_, threads, gpu, _fingerprint(), *map(signature_of, _ARRAY_NAMES, arrays)
     for name, value in options.items():
         key += name, value if type(value) is int else _frozen(value)
     try:

@@ -86,6 +86,24 @@ def test_views_and_fetching_ahead(pass_, step, isa, monkeypatch):
     testing.assert_close(*((found[0], expected[0]) if pass_ == "backward_weights" else (found, expected)))
 
 
+@pytest.mark.parametrize("dilation", [12, 36, 10**7])
+def test_a_wide_dilation_needs_no_room_for_its_padding(dilation, isa):
+    case = Case(
+        "atrous", False, (1, 256, 33, 33), (256, 1, 3, 3), {"groups": 256, "dilation": dilation, "padding": dilation}
+    )
+    desc = case.describe("backward_weights", "float32", "NXC", scratchpad_limit=32768)
+    assert desc.impl == "cpu:depthwise"
+    (grad_dst,), keywords = random_inputs(desc)
+    expected, _ = testing.reference(desc, grad_dst, **keywords)
+    testing.assert_close(convprim.Primitive(desc).execute(grad_dst, **keywords)[0], expected)
+
+    desc = case.describe("backward_weights", "float32", "NXC", impl="cpu:depthwise")
+    assert desc.conf.scratch.strided_bytes < 4 << 20
+    testing.assert_close(
+        convprim.Primitive(desc).execute(grad_dst, src=np.asfortranarray(keywords["src"]))[0], expected
+    )
+
+
 # The axis and the results of a run in each pass: with narrow tiles, and on a Xeon.
 @pytest.mark.parametrize(
     ("channels", "rest", "narrow", "xeon"),

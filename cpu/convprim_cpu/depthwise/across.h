@@ -25,7 +25,7 @@ struct Line {
   int64_t in, tap;
 };
 
-// Adjacent runs. No axis has over two phases, and theirs has no stride if it has a dilation.
+// Adjacent runs. No axis has over two phases, and the runs' axis has no stride if it has a dilation.
 struct RunRow {
   const Line *lines, *lines_end;
   int64_t in, in_pitch, out, out_pitch;  // the offsets are of column 0 and result 0
@@ -87,8 +87,8 @@ CP_INLINE void for_each_tap_inside(const Sweep& sweep, const Source& source, int
 template <class T, class Channels>
 struct AcrossKernels {
   int vectors;  // of a panel
-  void (*by_panel[2][2])(const RunRow&, const Channels&,
-                         Range);  // by its vectors less one, and whether it has spare lanes
+  // By a panel's vectors less one, and whether it has spare lanes.
+  void (*by_panel[2][2])(const RunRow&, const Channels&, Range panels);
 
   void run(const Sweep& sweep, const cp_boxed_conf& conf, const Source& source, const Box& box, const Pitches& out,
            const Channels& channels) const {

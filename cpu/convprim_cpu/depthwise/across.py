@@ -20,7 +20,7 @@ ALONG_H, ALONG_W = 1, 2
 NO_RUNS = 0
 
 
-class Layer(NamedTuple):
+class Candidate(NamedTuple):
     """What the choice of a run depends on."""
 
     problem: Problem
@@ -42,7 +42,7 @@ def method(problem: Problem, cpu: Cpu, could_walk: bool) -> Method | None:
     if not (is_plain and fits and is_built and is_wanted):
         return None
     tap_bytes = gap * pixel_bytes * (g.x_size[2] if axis == ALONG_H else 1)
-    layer = Layer(problem, taps, pixel_bytes, _sets(tap_bytes), could_walk)
+    layer = Candidate(problem, taps, pixel_bytes, _sets(tap_bytes), could_walk)
     if gap > 1 and (axis == ALONG_H or (for_weights and taps > 3) or (gap > 3 and pixel_bytes < 2 * LINE_BYTES)):
         pixels = NO_RUNS  # a dilation shortens the rows of runs, which then don't repay their start
     elif not has_narrow_tiles(cpu):
@@ -58,7 +58,7 @@ def _sets(step_bytes: int) -> int:
     return lines_reached(step_bytes) // L1_WAYS
 
 
-def _image_run(layer: Layer) -> int:
+def _image_run(layer: Candidate) -> int:
     """The results in a run of forward or backward-data."""
     problem, taps, pixel_bytes, sets, could_walk = layer
     g = problem.geometry
@@ -82,7 +82,7 @@ def _image_run(layer: Layer) -> int:
     return USUAL_RUN if wins or problem.has_phases else NO_RUNS
 
 
-def _weights_run(layer: Layer) -> int:
+def _weights_run(layer: Candidate) -> int:
     problem, taps, pixel_bytes, sets, could_walk = layer
     is_halving = problem.geometry.stride[2] == 2
     # At a stride of 1, a walk keeps its sums in the registers for longer, and loses only where its lines crowd L1.
@@ -92,7 +92,7 @@ def _weights_run(layer: Layer) -> int:
     return STRIDED_RUN if taps == 3 and is_halving and sets <= 2 else HALF_RUN
 
 
-def _column_image_run(layer: Layer) -> tuple[int, int]:
+def _column_image_run(layer: Candidate) -> tuple[int, int]:
     """The axis and the results, under a filter of one column. Runs along h share their loads, and those along w don't.
 
     But the former have little to do in a pixel of few channels, and their rows may evict one another.
@@ -105,15 +105,15 @@ def _column_image_run(layer: Layer) -> tuple[int, int]:
     return ALONG_H, USUAL_RUN if sets > 1 and pixel_bytes * taps >= 8 * LINE_BYTES else NO_RUNS
 
 
-def _column_weights_run(layer: Layer) -> tuple[int, int]:
+def _column_weights_run(layer: Candidate) -> tuple[int, int]:
     _, taps, pixel_bytes, sets, _ = layer
     if taps <= 7 and pixel_bytes <= 4 * LINE_BYTES:
         return ALONG_W, HALF_RUN
     return ALONG_H, HALF_RUN if pixel_bytes >= 2 * LINE_BYTES and (sets > 1 or taps <= 9) else NO_RUNS
 
 
-def _run_of_wide_vectors(layer: Layer) -> int:
-    """The others are for narrow tiles. Where a vector is a cache line, walks are harder to beat."""
+def _run_of_wide_vectors(layer: Candidate) -> int:
+    """The results in a run where a vector is a cache line. Walks are harder to beat there."""
     problem, taps, pixel_bytes, sets, could_walk = layer
     g = problem.geometry
     is_small = taps == 3 and g.tap_count <= 9
@@ -158,11 +158,13 @@ class AcrossImage(Across, DirectImage):
 
 
 class AcrossWeights(Across, DirectWeights):
+    clips_weights_patch = True
     carried_pixels = 512  # since each pixel goes straight into the buffer's sums
 
     def __init__(self, problem: Problem, cpu: Cpu, run_axis: int, run_pixels: int) -> None:
         super().__init__(problem, cpu, run_axis, run_pixels)
         self.pixels = min(self.pixels, self.carried_pixels)
+        self.copy = "in_place" if self.x_in_place else "clipped"
 
     def _reads_in_place(self) -> tuple[bool, bool]:
-        return True, True
+        return self.problem.x.dtype == self.problem.wide, self.problem.y.dtype == self.problem.wide

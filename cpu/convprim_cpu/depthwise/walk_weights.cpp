@@ -66,7 +66,7 @@ void add_box(const WeightTask& task, const WeightBlock<T>& block, const Box& box
   Source source(sweep, task.call.x());
   Pitches y_pitches = Pitches::of(task.call.y());
   if (!x.data || sweep.padding_mode != CP_ZEROS) {
-    const Patch patch(sweep, box, CP_PADDED, task.conf.has_strips);
+    const Patch patch(sweep, box, task.conf.copy, task.conf.has_strips);
     x = copied(task.call.x(), patch, task.conf.patch), source = {patch, block.width, task.conf.has_strips};
   }
   if (!y.data)

@@ -106,7 +106,7 @@ def _ways(problem: Problem, cpu: Cpu) -> list[Callable[[Problem, int], Recast] |
         return [None]
     has_few_pixels = 0 < min(g.x_pixels, g.y_pixels) <= MOST_SWAPPED_PIXELS
     is_plain = max(g.stride) == 1 and g.padding_mode == "zeros" and not problem.weights_layout.endswith("X")
-    # Only x can be read in place, so the wider side should be x.
+    # x is read in place far more often than y, so the wider side should be x.
     is_widening = problem.channels_last and g.x_channels <= min(g.y_channels - 1, rates_of(cpu).narrow_side_channels)
     suits_pointwise = has_few_pixels or is_widening or g.y_channels <= MOST_SWAPPED_OUTPUTS
     may_swap = suits_pointwise if g.is_pointwise else has_few_pixels and is_plain

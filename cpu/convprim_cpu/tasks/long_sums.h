@@ -1,5 +1,5 @@
 // Backward-weights sums over every pixel, and a float32 sum loses accuracy as it grows. So registers sum short runs,
-// a buffer sums the runs of some thousand pixels, and those buffers are added up in float64.
+// a buffer sums the runs of a block of pixels, and those buffers are added up in float64.
 #pragma once
 
 #include "convprim_cpu/isa/numbers.h"

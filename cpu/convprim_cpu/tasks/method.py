@@ -51,6 +51,7 @@ class Method(ABC):
     copy: Copy = "padded"
     # Backward-weights spares the copy of an image that suits it. There, `copy` says only how the padding is treated.
     x_in_place = y_in_place = False
+    clips_weights_patch = False  # or else that pass's patch holds the padding, whatever `copy` says
     copies_last_box = False  # of an image that is otherwise read in place; see has_whole_vectors in patch.h
     word_values = 1
     tile_unit: str | None = None
@@ -105,7 +106,7 @@ class Method(ABC):
 
     @property
     def _clips(self) -> bool:
-        return self.copy != "padded" and not self.for_weights
+        return self.copy != "padded" and (self.clips_weights_patch or not self.for_weights)
 
     def _patch_pixels(self, box: Box, strips: tuple[bool, ...]) -> int:
         pixels, clips = box[0], self._clips and not any(strips)

@@ -75,8 +75,11 @@ class Gatherer {
       return;
     }
     for_each_pixel(1, [&](int64_t height) {
-      plane&& height >= 0 ? copy_row(plane + height * image_.stride[kHeight], first, inside, entry)
-                          : pad(entry, across.length);
+      if (!plane || height < 0) {
+        pad(entry, across.length);
+      } else {
+        copy_row(plane + height * image_.stride[kHeight], first, inside, entry);
+      }
       entry += across.entries();
     });
   }
