@@ -90,6 +90,24 @@ struct AcrossKernels {
   // By a panel's vectors less one, and whether it has spare lanes.
   void (*by_panel[2][2])(const RunRow&, const Channels&, Range panels);
 
+  // Runs<T, taps, step, phases, pixels, vectors, whether those are whole>::run is a kernel.
+  template <template <class, int, int, int, int, int, bool> class Runs, int kTaps = kMostTaps>
+  static AcrossKernels of(const WindowAxis& axis, int pixels) {
+    if constexpr (kTaps > kSide) {
+      if (axis.taps < kTaps) return of<Runs, kTaps - 2>(axis, pixels);
+    } else {
+      if (axis.taps == 1) return built<Runs, 1, 1, 1, kHalfRun>();
+      if (pixels == kStridedRun) return built<Runs, kSide, 2, 1, kStridedRun>();
+      if (pixels == kHalfRun && axis.step == 1)
+        return axis.phases == 2 ? built<Runs, kSide, 1, 2, kHalfRun>() : built<Runs, kSide, 1, 1, kHalfRun>();
+    }
+    if constexpr (kTaps <= kMostShortTaps) {
+      if (axis.step == 2) return built<Runs, kTaps, 2, 1, kHalfRun>();
+      if (axis.phases == 2) return built<Runs, kTaps, 1, 2, kUsualRun>();
+    }
+    return built<Runs, kTaps, 1, 1, kUsualRun>();
+  }
+
   void run(const Sweep& sweep, const cp_boxed_conf& conf, const Source& source, const Box& box, const Pitches& out,
            const Channels& channels) const {
     const int along = conf.run_axis, aside = 3 - along;
@@ -137,6 +155,17 @@ struct AcrossKernels {
         }
       }
     }
+  }
+
+ private:
+  template <template <class, int, int, int, int, int, bool> class Runs, int kTaps, int kStep, int kPhases, int kPixels>
+  static AcrossKernels built() {
+    constexpr int kVectors = panel_vectors(kTaps, kPixels);
+    return {kVectors,
+            {{Runs<T, kTaps, kStep, kPhases, kPixels, 1, true>::run,
+              Runs<T, kTaps, kStep, kPhases, kPixels, 1, false>::run},
+             {Runs<T, kTaps, kStep, kPhases, kPixels, kVectors, true>::run,
+              Runs<T, kTaps, kStep, kPhases, kPixels, kVectors, false>::run}}};
   }
 };
 

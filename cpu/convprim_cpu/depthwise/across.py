@@ -158,7 +158,6 @@ class AcrossImage(Across, DirectImage):
 
 
 class AcrossWeights(Across, DirectWeights):
-    clips_weights_patch = True
     carried_pixels = 512  # since each pixel goes straight into the buffer's sums
 
     def __init__(self, problem: Problem, cpu: Cpu, run_axis: int, run_pixels: int) -> None:

@@ -44,7 +44,7 @@ struct ImageRuns {
     }
   }
 
-  static void convolve(const RunRow& given, const AcrossImage<T>& channels, Range panels) {
+  static void run(const RunRow& given, const AcrossImage<T>& channels, Range panels) {
     // The processor learns a stride for each instruction, so a small filter's lines have loads of their own.
     constexpr int kUnrolled = kIsWhole && kTaps <= kMostShortTaps ? kSide : 1;
     const RunRow row = given;
@@ -79,34 +79,11 @@ struct ImageRuns {
   }
 };
 
-template <class T, int kTaps, int kStep, int kPhases, int kPixels, int kVectors = panel_vectors(kTaps, kPixels)>
-constexpr AcrossKernels<T, AcrossImage<T>> kKernels{
-    kVectors,
-    {{ImageRuns<T, kTaps, kStep, kPhases, kPixels, 1, true>::convolve,
-      ImageRuns<T, kTaps, kStep, kPhases, kPixels, 1, false>::convolve},
-     {ImageRuns<T, kTaps, kStep, kPhases, kPixels, kVectors, true>::convolve,
-      ImageRuns<T, kTaps, kStep, kPhases, kPixels, kVectors, false>::convolve}}};
-
-template <class T, int kTaps = kMostTaps>
-auto kernels_for(const WindowAxis& axis, int pixels) {
-  if constexpr (kTaps > kSide) {
-    if (axis.taps < kTaps) return kernels_for<T, kTaps - 2>(axis, pixels);
-  }
-  if constexpr (kTaps <= kMostShortTaps) {
-    if (pixels == kStridedRun) return kKernels<T, kSide, 2, 1, kStridedRun>;
-    if (axis.step == 2) return kKernels<T, kTaps, 2, 1, kHalfRun>;
-    if (pixels == kHalfRun)
-      return axis.phases == 2 ? kKernels<T, kSide, 1, 2, kHalfRun> : kKernels<T, kSide, 1, 1, kHalfRun>;
-    if (axis.phases == 2) return kKernels<T, kTaps, 1, 2, kUsualRun>;
-  }
-  return kKernels<T, kTaps, 1, 1, kUsualRun>;
-}
-
 }  // namespace
 
 template <class T>
 AcrossKernels<T, AcrossImage<T>> across_image(const WindowAxis& axis, int run_pixels) {
-  return axis.taps == 1 ? kKernels<T, 1, 1, 1, kHalfRun> : kernels_for<T>(axis, run_pixels);
+  return AcrossKernels<T, AcrossImage<T>>::template of<ImageRuns>(axis, run_pixels);
 }
 
 CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, across_image)

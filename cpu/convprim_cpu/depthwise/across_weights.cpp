@@ -72,31 +72,17 @@ struct WeightRuns {
   }
 };
 
-template <class T, int kTaps, int kStep, int kPixels = kHalfRun, int kVectors = panel_vectors(kTaps, kPixels)>
-constexpr AcrossKernels<T, AcrossWeights<T>> kKernels{
-    kVectors,
-    {{WeightRuns<T, kTaps, kStep, 1, true>::template sum<kPixels>,
-      WeightRuns<T, kTaps, kStep, 1, false>::template sum<kPixels>},
-     {WeightRuns<T, kTaps, kStep, kVectors, true>::template sum<kPixels>,
-      WeightRuns<T, kTaps, kStep, kVectors, false>::template sum<kPixels>}}};
-
-template <class T, int kTaps = kMostTaps>
-auto kernels_for(const WindowAxis& axis, int pixels) {
-  if constexpr (kTaps > kSide) {
-    if (axis.taps < kTaps) return kernels_for<T, kTaps - 2>(axis, pixels);
-  }
-  if constexpr (kTaps <= kMostShortTaps) {
-    if (pixels == kStridedRun) return kKernels<T, kSide, 2, kStridedRun>;
-    if (axis.step == 2) return kKernels<T, kTaps, 2>;
-  }
-  return kKernels<T, kTaps, 1>;
-}
+// It has no phases, and no registers for a longer run.
+template <class T, int kTaps, int kStep, int, int kPixels, int kVectors, bool kIsWhole>
+struct BuiltRuns {
+  static constexpr auto run = WeightRuns<T, kTaps, kStep, kVectors, kIsWhole>::template sum<lesser(kPixels, kHalfRun)>;
+};
 
 }  // namespace
 
 template <class T>
 AcrossKernels<T, AcrossWeights<T>> across_weights(const WindowAxis& axis, int run_pixels) {
-  return axis.taps == 1 ? kKernels<T, 1, 1> : kernels_for<T>(axis, run_pixels);
+  return AcrossKernels<T, AcrossWeights<T>>::template of<BuiltRuns>(axis, run_pixels);
 }
 
 CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, across_weights)

@@ -88,10 +88,10 @@ CP_INLINE void copy_run(const From* __restrict from, int64_t from_stride, To* __
 constexpr int kBlockValues = 8;
 
 // Calls body(first) for blocks that cover `count` values, which are at least a block. The last overlaps the one before.
-template <class Body>
+template <int kSize = kBlockValues, class Body>
 CP_INLINE void for_each_whole_block(int64_t count, const Body& body) {
-  for (int64_t first = 0; first < count - kBlockValues; first += kBlockValues) body(first);
-  body(count - kBlockValues);
+  for (int64_t first = 0; first < count - kSize; first += kSize) body(first);
+  body(count - kSize);
 }
 
 // It reads nothing past the last value that it copies.
@@ -105,10 +105,8 @@ template <class T>
 CP_INLINE void copy_run(const T* __restrict from, int64_t from_stride, T* __restrict to, int64_t to_stride,
                         int64_t count) {
   if constexpr (!__is_class(T)) {
-    if (from_stride == 1 && to_stride == 1 && count >= kLanes<T>) {
-      for (int64_t i = 0; i < count - kLanes<T>; i += kLanes<T>) store(to + i, load(from + i));
-      return store(to + count - kLanes<T>, load(from + count - kLanes<T>));
-    }
+    if (from_stride == 1 && to_stride == 1 && count >= kLanes<T>)
+      return for_each_whole_block<kLanes<T>>(count, [=](int64_t i) { store(to + i, load(from + i)); });
     if (kSame<T, float> && from_stride == 2 && to_stride == 1 && count >= kBlockValues)
       return for_each_whole_block(count, [=](int64_t i) { copy_evens(from + 2 * i, to + i); });
     if (sizeof(T) >= 4 && from_stride == 1 && to_stride == 1)

@@ -66,7 +66,7 @@ class BoxProducts {
           add_all_taps(column, [&](int64_t row) { return panel * x_.pitch + row * input_pitch_; });
         } else {
           const auto offset_of = [&](int64_t row) { return x_.offset(group * sweep_.inputs + row * shuffle_factor_); };
-          conf_.copy == CP_CLIPPED ? add_by_tap(column, offset_of) : add_all_taps(column, offset_of);
+          conf_.skips_padding ? add_by_tap(column, offset_of) : add_all_taps(column, offset_of);
         }
       }
     }

@@ -26,9 +26,8 @@ class DirectWeights(PanelMethod):
         # A tile unit reads each channel's pixels side by side.
         self.slab_width = self.width if self.is_thin else 1 if on_unit else LINE_BYTES // self.itemsize
         self.joins_groups = self.outputs % self.width == 0
-        # With "clipped" the patch is padded all the same, but each tap skips the padding.
         skips = not self.is_thin and g.padding_mode == "zeros" and self.inputs >= LEAST_SKIPPING_INPUTS and not on_unit
-        self.copy = "clipped" if skips and g.tap_count > 1 else "padded"
+        self.skips_padding = skips and g.tap_count > 1
         self.x_in_place, self.y_in_place = self._reads_in_place()
         read = min(g.tap_count, math.prod(self.steps))
         if self.is_thin:
@@ -42,7 +41,7 @@ class DirectWeights(PanelMethod):
             # A box's panel of y and slab of x stay close to L1, but a filter's halo wants a larger box.
             pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
             l1s = rates.pointwise_box_l1s[not self.x_in_place] if g.tap_count == 1 else rates.filter_box_l1s[not skips]
-            l1s = max(l1s, rates.transposed_box_l1s * (not problem.channels_last and self.copy == "padded"))
+            l1s = max(l1s, rates.transposed_box_l1s * (not problem.channels_last and not self.skips_padding))
             box_bytes = max(rates.l1_bytes * l1s, (g.tap_count > 1) * int(cpu.l2_bytes * rates.filter_box_l2_share))
             box_bytes *= 2 if g.taps[0] > 1 else 1
             self.pixels = max(box_bytes // pixel_bytes, LEAST_BOX_PIXELS) * self.word_values
@@ -75,7 +74,7 @@ class DirectWeights(PanelMethod):
         step_bytes = g.stride[2] * g.groups * self.inputs * self.itemsize
         has_few_uses = g.is_pointwise and g.groups == 1 and self.outputs <= rates.narrow_side_channels
         is_near = step_bytes <= rates.near_pixel_bytes or (has_few_uses and step_bytes % L1_WAY_BYTES > 0)
-        needs_padding = self.copy == "padded" and problem.is_padded
+        needs_padding = problem.is_padded and not self.skips_padding
         is_lone = self.groups * self.outputs <= self.width
         is_reused = g.columns > rates.few_rows[is_lone] and not (is_lone and self.form == "repeated")
         return is_near and not needs_padding, self.outputs >= self.lanes and not is_reused

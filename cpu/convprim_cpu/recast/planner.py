@@ -158,7 +158,7 @@ def _plan(
     except OverLimit as least:
         raise OverLimit(least.nbytes + most_bytes) from None
     if recast.kernel == "swapped" and not problem.geometry.is_pointwise:
-        require(inner.copy == "clipped", "would multiply x by the padding of y, which turns an Inf into NaN")
+        require(inner.method.skips_padding, "would multiply x by the padding of y, which turns an Inf into NaN")
     growth = inner.scratch.nbytes + nbytes(recast.inner.weights) - problem.wide_weight_bytes
     require(limit is not None or growth <= WORKING_BYTES // 2, "would pass the default bound on scratch")
 

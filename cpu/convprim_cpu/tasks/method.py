@@ -49,9 +49,8 @@ class Method(ABC):
     kernel = "direct"  # the CP_KERNEL that runs it, less "_image" or "_weights"
     form: Form = "broadcast"
     copy: Copy = "padded"
-    # Backward-weights spares the copy of an image that suits it. There, `copy` says only how the padding is treated.
-    x_in_place = y_in_place = False
-    clips_weights_patch = False  # or else that pass's patch holds the padding, whatever `copy` says
+    x_in_place = y_in_place = False  # backward-weights spares the copy of an image that suits it
+    skips_padding = False  # each tap of that pass does, even in a patch that holds it
     copies_last_box = False  # of an image that is otherwise read in place; see has_whole_vectors in patch.h
     word_values = 1
     tile_unit: str | None = None
@@ -97,19 +96,16 @@ class Method(ABC):
             return NO_STRIPS
         axes = zip(box[1:], self.g.taps, self.steps, self.phases, self.g.reach, strict=True)
         strips = tuple(phases == 1 and n * taps <= (n - 1) * step + reach for n, taps, step, phases, reach in axes)
-        if self._clips and any(strips) and 2 * self._patch_pixels(box, strips) > self._patch_pixels(box, NO_STRIPS):
+        clips = self.copy != "padded"
+        if clips and any(strips) and 2 * self._patch_pixels(box, strips) > self._patch_pixels(box, NO_STRIPS):
             return NO_STRIPS
         return strips
 
     def patch_pixels(self, box: Box) -> int:
         return self._patch_pixels(box, self.has_strips(box))
 
-    @property
-    def _clips(self) -> bool:
-        return self.copy != "padded" and (self.clips_weights_patch or not self.for_weights)
-
     def _patch_pixels(self, box: Box, strips: tuple[bool, ...]) -> int:
-        pixels, clips = box[0], self._clips and not any(strips)
+        pixels, clips = box[0], self.copy != "padded" and not any(strips)
         for axis, side in enumerate(box[1:]):
             extent = ((side - 1) * self.steps[axis] + self.g.reach[axis]) // self.phases[axis] + 1
             extent = min(extent, self.image_size[axis]) if clips else extent
