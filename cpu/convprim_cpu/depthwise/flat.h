@@ -114,8 +114,8 @@ class FlatPlanes {
         }
       }
     });
-    for (int strip = 0; across_.step == 2 && strip < 2; ++strip)
-      copy_run(copied_ + strip, 2, dealt_ + strip * most_planes * plane_pitch, 1, channels.count * plane_pitch);
+    if (across_.step == 2)
+      deinterleave(copied_, dealt_, dealt_ + most_planes * plane_pitch, 2 * channels.count * plane_pitch);
   }
 
  private:

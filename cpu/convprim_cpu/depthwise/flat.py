@@ -75,7 +75,7 @@ class FlatPlanes(PanelMethod):
         pitch = round_up(rows * self.row_pitch + self.spare, self.lanes)
         planes = max(1, min(cut.outputs, PLANES_BYTES // (self.itemsize * self.steps[2] * pitch)))
         size, step, phases = planes * pitch, self.steps[2], self.phases[2]
-        values = {"patch": step * size + 1, "replicas": (step > 1) * step * size}
+        values = {"patch": step * size, "replicas": (step > 1) * step * size}
         if self.for_weights:
             values["y_patch"] = size
         else:

@@ -91,6 +91,20 @@ CP_INLINE void interleave(const From* evens, const From* odds, To* to, int64_t c
 }
 
 template <class From, class To>
+CP_INLINE void deinterleave_block(const From* __restrict from, To* __restrict evens, To* __restrict odds,
+                                  int64_t count = kBlockValues) {
+  for (int64_t i = 0; i < count; ++i) evens[i] = To(from[2 * i]), odds[i] = To(from[2 * i + 1]);
+}
+
+// `count` values in all.
+template <class From, class To>
+CP_INLINE void deinterleave(const From* from, To* evens, To* odds, int64_t count) {
+  if (count % 2) evens[count / 2] = To(from[count - 1]);
+  if (!kSame<From, float> || count < 2 * kBlockValues) return deinterleave_block(from, evens, odds, count / 2);
+  for_each_whole_block(count / 2, [=](int64_t i) { deinterleave_block(from + 2 * i, evens + i, odds + i); });
+}
+
+template <class From, class To>
 __attribute__((noinline)) void copy_matrix(Matrix<From> from, Matrix<To> to) {
   if (to.columns == 1 || (to.column_stride != 1 && to.row_stride == 1 && to.rows > 1)) {
     from = from.transposed(), to = to.transposed();

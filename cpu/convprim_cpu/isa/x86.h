@@ -69,6 +69,12 @@ CP_INLINE void interleave_block(const float* evens, const float* odds, float* to
   _mm256_storeu_ps(to + 8, _mm256_permute2f128_ps(low, high, 0x31));
 }
 
+CP_INLINE void deinterleave_block(const float* from, float* evens, float* odds) {
+  const __m256 first = _mm256_loadu2_m128(from + 8, from), second = _mm256_loadu2_m128(from + 12, from + 4);
+  _mm256_storeu_ps(evens, _mm256_shuffle_ps(first, second, 0x88));
+  _mm256_storeu_ps(odds, _mm256_shuffle_ps(first, second, 0xdd));
+}
+
 CP_INLINE void transpose_block(const float* from, int64_t from_pitch, float* to, int64_t to_pitch) {
   // The loads swap the halves, which leaves two 4 x 4 blocks side by side.
   CP_UNROLL for (int half = 0; half < 2; ++half, from += 4, to += 4 * to_pitch) {

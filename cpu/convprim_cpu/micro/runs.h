@@ -1,5 +1,4 @@
-// The kernel for filters that share no inputs: runs of vectors along one row of the results, or along a few. These
-// share their loads, which needs the rows to be as far apart as the filter's lines.
+// The kernel for filters that share no inputs: runs of vectors along one row of the results, or along a few.
 #pragma once
 
 #include "convprim_cpu/micro/tiles.h"
@@ -13,11 +12,14 @@ constexpr int longest_run(int64_t rows) { return lesser(kLongRun, kMostSums / in
 // A step of a loop moves the pixels and the weights.
 struct FilterLoops {
   Loop inputs, depth, lines, taps;
+  // For rows that don't share their loads: how far apart they are. A stride deals their pixels out among strips, so a
+  // tap that has moved on by all `strips` goes back by `rewind`, to the next entry of the first.
+  int64_t row_step = 0, strips = INT32_MAX, rewind = 0;
 };
 
 // With CP_BROADCAST the lanes are adjacent pixels and share a weight. With CP_LANEWISE they are channels, and a run's
-// vectors are kSpacing values apart.
-template <class T, cp_form kForm, int kSpacing>
+// vectors are kSpacing values apart. Rows that share their loads must be as far apart as the filter's lines.
+template <class T, cp_form kForm, int kSpacing, bool kSharesLoads = true>
 struct Runs {
   // AVX multiplies two 16-bit values sooner than one word. An integer weight's upper half is then zero.
   static constexpr int kWordValues = kIsInteger<T> && kVectorBytes >= 32 ? 2 : 1;
@@ -67,6 +69,25 @@ struct Runs {
   }
 
   template <int kRows, int kVectors>
+  static CP_INLINE void add_lines_apart(Vector<T> (&sums)[kRows][kVectors], const T* pixels, Walk<T> line,
+                                        const FilterLoops& loops) {
+    const Loop taps = loops.taps;
+    const int64_t row_step = loops.row_step, strips = loops.strips, rewind = loops.rewind;
+    for (; line.goes_on(); line.step()) {
+      for (Walk<T> tap = line.inside(taps); tap.goes_on(); tap.step()) {
+        if (tap.at >= line.at + strips) tap.at -= rewind;
+        const auto factor = row_of<kForm, 1>(tap.panel);
+        const T* first = pixels + tap.at;
+        CP_UNROLL for (int r = 0; r < kRows; ++r, first += row_step) {
+          hide(first);
+          CP_UNROLL for (int v = 0; v < kVectors; ++v)
+              add_product<kWordValues>(sums[r][v], factor, load(first + v * kSpacing));
+        }
+      }
+    }
+  }
+
+  template <int kRows, int kVectors>
   static void run(int64_t wanted, const T* pixels, const T* weights, const FilterLoops& loops, const Target<T>& target,
                   int64_t out, int64_t row_pitch, int64_t pitch) {
     Vector<T> sums[kRows][kVectors];
@@ -82,6 +103,10 @@ struct Runs {
     for (Walk<T> input{loops.inputs, 0, weights}; input.goes_on(); input.step()) {
       for (Walk<T> depth = input.inside(loops.depth); depth.goes_on(); depth.step()) {
         Walk<T> line = depth.inside(loops.lines);
+        if constexpr (!kSharesLoads) {
+          add_lines_apart(sums, pixels, line, loops);
+          continue;
+        }
         add_line<0, 0>(sums, pixels, line.inside(taps), line_pitch);
         if constexpr (kRows > 2) line.step(), add_line<0, 1>(sums, pixels, line.inside(taps), line_pitch);
         if constexpr (kRows > 3) line.step(), add_line<0, 2>(sums, pixels, line.inside(taps), line_pitch);

@@ -8,8 +8,8 @@
 namespace convprim::CP_ISA {
 namespace {
 
-template <class T>
-using RowRuns = Runs<T, CP_BROADCAST, kLanes<T>>;
+template <class T, bool kSharesLoads = true>
+using RowRuns = Runs<T, CP_BROADCAST, kLanes<T>, kSharesLoads>;
 
 // Writes [output][input][tap].
 template <class T>
@@ -51,6 +51,10 @@ class RowBlock {
     };
     loops_.inputs = {.count = down.taps ? sweep.inputs : 0, .row_step = planes.slabs.pitch, .panel_step = taps.sample};
     loops_.depth = along(0, depth, plane), loops_.lines = along(1, down, rows.first);
+    loops_.row_step = down.in_step * in.at[1];
+    if (const WindowPitches& own = planes.pitches; own.period > 1)
+      loops_.strips = own.period * own.strip, loops_.rewind = loops_.strips - own.taps[2];
+    shares_loads_ = planes.pitches.period == 1 && (rows.count == 1 || down.in_step == down.in_gap);
   }
 
   void convolve(const T* filter, const PhasePair& pair, T* target, int64_t row_pitch) const {
@@ -58,11 +62,8 @@ class RowBlock {
     if (sweep_.axes[2].phases == 2) return convolve_pair(pair, filter, target, row_pitch);
     if (sweep_.axes[2].phases > 2) return convolve_phases(filter, target, row_pitch);
     const WindowPitches& pitches = planes_.pitches;
-    for (int64_t strip = 0; strip < lesser(pitches.period, sweep_.taps[2]); ++strip) {
-      const Loop taps{ceil_div(sweep_.taps[2] - strip, pitches.period), pitches.taps[2], pitches.period};
-      run(columns_.count, columns_.first + strip * pitches.strip, filter + strip, taps,
-          Target<T>::summing(target, strip > 0), row_pitch);
-    }
+    const Loop taps{sweep_.taps[2], pitches.period > 1 ? pitches.strip : pitches.taps[2], 1};
+    run(columns_.count, columns_.first, filter, taps, {target}, row_pitch);
   }
 
  private:
@@ -70,8 +71,8 @@ class RowBlock {
            int64_t row_pitch) const {
     FilterLoops loops = loops_;
     loops.taps = taps;
-    RowRuns<T>::convolve(rows_, ceil_div(count, kLanes<T>), window_ + first, filter, loops, target, 0, row_pitch,
-                         kLanes<T>);
+    const auto convolve = shares_loads_ ? RowRuns<T>::convolve : RowRuns<T, false>::convolve;
+    convolve(rows_, ceil_div(count, kLanes<T>), window_ + first, filter, loops, target, 0, row_pitch, kLanes<T>);
   }
 
   // Each phase of the stride is a row of its own, until they are interleaved.
@@ -112,6 +113,7 @@ class RowBlock {
   const T* window_ = planes_.slabs.data;
   int64_t first_tap_ = 0;
   FilterLoops loops_;
+  bool shares_loads_;
 };
 
 template <class T>
@@ -149,7 +151,7 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
       }
     };
     const auto convolve_plane = [&](const Segment& depth, int64_t plane, const Segment& down) {
-      const int64_t at_once = down.in_step == down.in_gap ? lesser<int64_t>(kRunRows, down.taps + 1) : 1;
+      const int64_t at_once = down.in_step == down.in_gap ? lesser<int64_t>(kRunRows, down.taps + 1) : kRunRows;
       for_each_block({0, down.count}, at_once, [&](Range rows) {
         Site first = box.corner(0);
         first.at[kDepth] += depth.first_out + plane * depth.out_step;

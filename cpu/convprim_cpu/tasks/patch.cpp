@@ -37,9 +37,7 @@ class Gatherer {
           entry += down.length * across.length;
           return;
         }
-        for (int64_t strip = 0; strip < across.strips; ++strip)
-          copy_strip(depth < 0 ? nullptr : plane, across.first + strip * across.strip_gap,
-                     entry + strip * across.length);
+        copy_plane(depth < 0 ? nullptr : plane, entry);
         entry += down.entries() * across.entries();
       });
     }
@@ -63,17 +61,32 @@ class Gatherer {
     }
   }
 
-  // Of each row in a plane, which is null in the padding.
+  // `plane` is null in the padding.
+  void copy_plane(const From* plane, int64_t entry) const {
+    const PatchAxis& across = patch_.axes[2];
+    const bool has_planes = buffer_.width == 1 && (channels_ == 1 || image_.stride[kWidth] == 1);
+    const bool is_lone = plane && has_planes && patch_.padding_mode == CP_ZEROS && across.length >= kLanes<T>;
+    const bool has_pair = across.strips == 2 && across.step == 2 && across.strip_gap * image_.stride[kWidth] == 1;
+    for (int64_t strip = 0; strip < (is_lone && has_pair ? 1 : across.strips); ++strip, entry += across.length) {
+      const int64_t first = across.first + strip * across.strip_gap;
+      if (!is_lone) copy_strip(plane, first, entry);
+      for (int64_t i = 0; is_lone && i < channels_; ++i) {
+        const From* own = plane + i * image_.stride[kChannel];
+        T* to = buffer_.data + i * buffer_.pitch + entry;
+        has_pair ? copy_lone_pair(own, to) : copy_lone_strip(own, first, to);
+      }
+    }
+  }
+
+  // The entries of a strip that the image has.
+  Range inside_from(int64_t first) const {
+    const PatchAxis& across = patch_.axes[2];
+    return reaching({0, across.length}, across.step, first - patch_.kept[2].first, patch_.kept[2].count);
+  }
+
   void copy_strip(const From* plane, int64_t first, int64_t entry) const {
     const PatchAxis& across = patch_.axes[2];
-    const Range kept = patch_.kept[2];
-    const Range inside = reaching({0, across.length}, across.step, first - kept.first, kept.count);
-    const bool has_planes = buffer_.width == 1 && (channels_ == 1 || image_.stride[kWidth] == 1);
-    if (plane && has_planes && patch_.padding_mode == CP_ZEROS && across.length >= kLanes<T>) {
-      for (int64_t i = 0; i < channels_; ++i)
-        copy_lone_strip(plane + i * image_.stride[kChannel], first, inside, buffer_.data + i * buffer_.pitch + entry);
-      return;
-    }
+    const Range inside = inside_from(first);
     for_each_pixel(1, [&](int64_t height) {
       if (!plane || height < 0) {
         pad(entry, across.length);
@@ -85,19 +98,43 @@ class Gatherer {
   }
 
   // One channel's rows are short, so the padding goes first, in whole vectors that the pixels then overwrite.
-  void copy_lone_strip(const From* plane, int64_t first, Range inside, T* to) const {
+  static CP_INLINE void pad_around(Range inside, T* to, int64_t length, Vector<T> fill) {
+    for (int64_t end = length; end > inside.end(); end -= kLanes<T>)
+      store(to + greater<int64_t>(end - kLanes<T>, 0), in_register(fill));
+    for (int64_t at = 0; at < inside.first; at += kLanes<T>)
+      store(to + lesser(at, length - kLanes<T>), in_register(fill));
+  }
+
+  void copy_lone_strip(const From* plane, int64_t first, T* to) const {
     const PatchAxis across = patch_.axes[2];
+    const Range inside = inside_from(first);
     const int64_t step = across.step * image_.stride[kWidth], row_pitch = image_.stride[kHeight];
     const int64_t start = (first + inside.first * across.step) * image_.stride[kWidth];
     const Vector<T> fill = broadcast(fill_);
     for_each_pixel(1, [&](int64_t height) {
       const Range own = height < 0 ? Range{0, 0} : inside;
-      for (int64_t end = across.length; end > own.end(); end -= kLanes<T>)
-        store(to + greater<int64_t>(end - kLanes<T>, 0), in_register(fill));
-      for (int64_t at = 0; at < own.first; at += kLanes<T>)
-        store(to + lesser(at, across.length - kLanes<T>), in_register(fill));
+      pad_around(own, to, across.length, fill);
       if (own.count) copy_run(plane + height * row_pitch + start, step, to + own.first, 1, own.count);
       to += across.entries();
+    });
+  }
+
+  // Both strips of a stride of 2, in one pass.
+  __attribute__((noinline)) void copy_lone_pair(const From* plane, T* to) const {
+    const int64_t first = patch_.axes[2].first, length = patch_.axes[2].length, row_pitch = image_.stride[kHeight];
+    const Range inside = reaching({0, 2 * length}, 1, first - patch_.kept[2].first, patch_.kept[2].count);
+    const Range evens = inside_from(first), odds = inside_from(first + 1);
+    const auto entry_of = [=](int64_t pixel) { return pixel % 2 * length + pixel / 2; };
+    const int64_t start = first + inside.first, leading = entry_of(inside.first), next = entry_of(inside.first + 1);
+    const Vector<T> fill = broadcast(fill_);
+    for_each_pixel(1, [&](int64_t height) {
+      if (height < 0) {
+        pad_around({0, 0}, to, 2 * length, fill);
+      } else {
+        pad_around(evens, to, length, fill), pad_around(odds, to + length, length, fill);
+        deinterleave(plane + height * row_pitch + start, to + leading, to + next, inside.count);
+      }
+      to += 2 * length;
     });
   }
 
