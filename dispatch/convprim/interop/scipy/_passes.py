@@ -1,6 +1,5 @@
 """What every linear filter comes down to: chains of passes, whose results are joined."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 from convprim import Stencil, StencilFilter
 from convprim.interop.scipy._arrays import library_of
 from convprim.interop.scipy._borders import Border, Padding
+from convprim_conf.problem.lazy import lazy
 
 MOST_REMEMBERED_FILTERS, MOST_REMEMBERED_TAPS = 256, 4096
 MOST_HELD_BYTES = 1 << 16  # of a GPU's memory, by a remembered filter
@@ -41,15 +41,15 @@ class Filter:
     def of(cls, *chains: Chain, **flags: bool) -> "Filter":
         return cls(chains, **flags)
 
-    @functools.cached_property
+    @lazy
     def passes(self) -> list[Pass]:
         return [step for chain in self.chains for step in chain]
 
-    @functools.cached_property
+    @lazy
     def terms(self) -> list["Filter"]:
         return [Filter.of(chain) for chain in self.chains]
 
-    @functools.cached_property
+    @lazy
     def parts(self) -> dict[tuple[str, str], "Filter"]:
         """Of a single chain: for the "real" or "imag" part of the image, and of the weights."""
 
@@ -60,13 +60,13 @@ class Filter:
         pairs = itertools.product(("real", "imag"), ("real", "imag")[: 1 + self.is_complex])
         return {pair: Filter.of([part(step, *pair) for step in self.passes]) for pair in pairs}
 
-    @functools.cached_property
+    @lazy
     def treats_parts_alike(self) -> bool:
         """So that a complex image's parts may be filtered as two colours."""
         is_special = any(step.permits_fft or step.border.value for step in self.passes)
         return not (is_special or self.is_complex or self.is_magnitude)
 
-    @functools.cached_property
+    @lazy
     def stencils(self) -> dict[str, StencilFilter]:
         """By precision. There are none if the weights are complex, or a chain has no passes."""
         if self.is_complex or not self.chains or not all(self.chains):
