@@ -65,7 +65,7 @@ def conv(
         and (wide := _spec("weights", weights).dtype).kind == "f"
         and np.can_cast(src.dtype, wide)
     ):
-        src = src.astype(wide)  # exactly, and a chunk at a time
+        src = src.astype(wide)  # a chunk at a time; float64 rounds integers beyond 2**53
     specs = _spec("src", src), _spec("weights", weights), None if bias is None else _spec("bias", bias)
     whole = ConvDesc(*specs, **options | _UNPLANNED)
     options = copy.deepcopy(options)  # the caller may change a list before the graph runs
