@@ -33,7 +33,7 @@ class Scenarios:
         contenders = [trial.ours(), *self.peer.contenders(trial)]
         ours, *rivals = race(self.stopwatch, [contender.run for contender in contenders])
         torch.backends.cudnn.allow_tf32 = False
-        require_right(case.name, trial.error(contenders[0].result()), most_error or max_error(dtype))
+        require_right(case.name, trial.own_error(contenders[0]), most_error or max_error(dtype))
         return ours, min(rivals)
 
     def batch_one(self, case: Case, pass_: Pass) -> Times:

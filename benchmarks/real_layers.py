@@ -27,9 +27,8 @@ CONTENDING = 2  # times the estimate of the one picked, beyond which an implemen
 def checked(trial: Trial, desc: Any, args: argparse.Namespace) -> Contender:
     contender = trial.ours(desc)
     contender.run()
-    error = float("inf") if trial.left_unwritten() else trial.error(contender.result())
     most_error = MOST_TF32_ERROR if args.fpmath == "tf32" else max_error(args.dtype)
-    require_right(f"{trial.case.name}, {trial.pass_}, on {desc.impl},", error, most_error)
+    require_right(f"{trial.case.name}, {trial.pass_}, on {desc.impl},", trial.own_error(contender), most_error)
     return contender
 
 

@@ -78,7 +78,7 @@ def _measure(case: Case, pass_: Pass, args: argparse.Namespace, stopwatch: Stopw
     rivals = peer.contenders(trial) if peer else []
     ours = trial.ours()
     seconds, *rival_seconds = race(stopwatch, [contender.run for contender in (ours, *rivals)])
-    error = math.inf if trial.left_unwritten() else trial.error(ours.result())
+    error = trial.own_error(ours)
     row = {
         "set": case.set_name,
         "problem": case.name,

@@ -1,6 +1,7 @@
 """One pass of one benchmark problem: its data, our primitive, and a check that is cheap at any size."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -67,6 +68,10 @@ class Trial:
     def left_unwritten(self) -> bool:
         out = self._arrays[self._written]
         return bool((out.view(f"i{out.dtype.itemsize}") == -1).any())
+
+    def own_error(self, ours: Contender) -> float:
+        """`error` sees only a part, so a gap anywhere in our result makes this infinite."""
+        return math.inf if self.left_unwritten() else self.error(ours.result())
 
     def error(self, result: Any) -> float:
         """The relative error on a part that is a convolution by itself: a few channels of the last group.
