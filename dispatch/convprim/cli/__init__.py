@@ -19,7 +19,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 on success, 1 if a check failed, and 2 on bad usage."""
+    """Returns 0 on success, 1 if a check failed, and 2 on bad usage, a missing GPU or too little memory."""
     parser = argparse.ArgumentParser(prog="convprim", description="Fast convolution on the CPU and the GPU.")
     parser.add_argument("--version", action="version", version=f"convprim {convprim.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
