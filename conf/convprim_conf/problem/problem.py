@@ -125,15 +125,26 @@ class Problem:
         return max(map(max, self.padding)) > 0
 
     @property
+    def phases(self) -> tuple[int, ...]:
+        """Along each axis of `geometry`: how many results pass before the same taps serve again."""
+        return self.geometry.stride if self.kernel_pass == "backward_data" else (1, 1, 1)
+
+    @property
     def has_phases(self) -> bool:
         """Whether neighbouring results come from different taps."""
-        return self.kernel_pass == "backward_data" and max(self.stride) > 1
+        return max(self.phases) > 1
 
     @property
     def gemm_channels(self) -> tuple[int, int]:
         """In one group: those of the image that the windows slide over, and the GEMM's columns."""
         g = self.geometry
         return (g.y_channels, g.x_channels) if self.kernel_pass == "backward_data" else (g.x_channels, g.y_channels)
+
+    @property
+    def image_sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of the image that the windows slide over, and of the other."""
+        g = self.geometry
+        return (g.y_size, g.x_size) if self.kernel_pass == "backward_data" else (g.x_size, g.y_size)
 
     @property
     def dst_channels(self) -> int:

@@ -15,12 +15,6 @@ from convprim_gpu.runtime.library import check, find, lib
 EARLY_GRAPHS = (12, 3)  # the first driver whose graphs hold programmatic dependent launches
 
 
-def image_sizes(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Of the image that windows slide over, and of the other."""
-    g = problem.geometry
-    return (g.y_size, g.x_size) if problem.kernel_pass == "backward_data" else (g.x_size, g.y_size)
-
-
 def load_kernels(
     device: CudaDevice, source: str, conf: CudaConf, sums: str, reduce: str | None, most_shared_bytes: int = 0
 ) -> dict[str, Any]:

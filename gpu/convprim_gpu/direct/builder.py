@@ -4,7 +4,7 @@ import math
 
 from convprim_conf.problem import Problem
 from convprim_conf.runtime import Kernel, abi, by_name
-from convprim_gpu.common.kernel import CudaKernel, image_sizes, load_kernels
+from convprim_gpu.common.kernel import CudaKernel, load_kernels
 from convprim_gpu.common.source import convolution_source, filter_constants
 from convprim_gpu.direct.planner import ConvCudaDirectConf
 from convprim_gpu.runtime import headers
@@ -28,7 +28,7 @@ def source(problem: Problem, conf: ConvCudaDirectConf) -> str:
 
 def build(problem: Problem, conf: ConvCudaDirectConf, device: CudaDevice) -> Kernel:
     headers.declare("direct/params.h")
-    g, (inputs, outputs), (a_size, out_size) = problem.geometry, problem.gemm_channels, image_sizes(problem)
+    g, (inputs, outputs), (a_size, out_size) = problem.geometry, problem.gemm_channels, problem.image_sizes
     out_blocks = g.groups * outputs // conf.block.out_vector
     sizes = {"a_size": a_size, "out_size": out_size, "a_channels": inputs, "out_blocks": out_blocks}
     blocks = {"group_blocks": outputs // conf.block.out_vector, "far_blocks": out_blocks // conf.near_blocks}

@@ -58,7 +58,7 @@ class _Walk:
         g = self.g
         self.backward, self.for_weights = problem.kernel_pass == "backward_data", problem.pass_ == "backward_weights"
         self.inputs, self.outputs = problem.gemm_channels
-        self.size = g.x_size if self.backward else g.y_size
+        self.size = problem.image_sizes[1]
         # Runs go down the columns, which leaves the rows to a warp's lanes.
         self.axis = 1 if self.size[1] > 1 else 2
         self.taps, self.stride = g.taps[self.axis], g.stride[self.axis]

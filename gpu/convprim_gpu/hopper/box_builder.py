@@ -5,7 +5,7 @@ from typing import Any
 
 from convprim_conf.problem import Problem, ceil_div
 from convprim_conf.runtime import by_name
-from convprim_gpu.common.kernel import image_sizes, load_kernels
+from convprim_gpu.common.kernel import load_kernels
 from convprim_gpu.common.source import convolution_source
 from convprim_gpu.common.weights import part_pitch
 from convprim_gpu.hopper.boxes import ConvBoxesConf, Load
@@ -54,6 +54,6 @@ def boxes_struct(problem: Problem, conf: ConvBoxesConf, *, swizzles: bool, bundl
     fields |= {"box": cut.box, "box_count": cut.boxes, "boxes": map(ceil_div, rows, cut.box[1:])}
     fields |= {"job_count": cut.jobs, "jobs": map(ceil_div, cut.box[1:], layout.job)}
     fields |= {"out_channels": g.groups * outputs, "group_outputs": outputs, "bundle_outputs": bundle_outputs}
-    fields |= {"out_size": image_sizes(problem)[1], "part_pitch": part_pitch(g)}
+    fields |= {"out_size": problem.image_sizes[1], "part_pitch": part_pitch(g)}
     params = by_name("BoxParams", conf, layout, load, g, **fields)
     return by_name("BoxConf", conf, layout, params=params, swizzles=swizzles)

@@ -94,7 +94,7 @@ class Boxes:
         counts = (g.x_pixels, g.y_pixels, g.weight_count, nbytes(problem.x) >> 11, nbytes(problem.y) >> 11)
         require(limits.has_narrow_coordinates(g, *counts), "indexes with 32 bits")
         self.windows = tuple(map(self._window, range(3)))
-        self.phases = math.prod(g.stride) if problem.kernel_pass == "backward_data" else 1
+        self.phases = math.prod(problem.phases)
         self._pixel_bytes = g.groups * inputs * self.itemsize
         self.depth_taps = g.taps[0] if self.for_weights else 1
         room = working_room(limit)

@@ -39,7 +39,7 @@ def source(problem: Problem, conf: ConvNarrowConf) -> str:
 
 def _tap_table(problem: Problem, conf: ConvNarrowConf) -> dict[str, Any]:
     g, load, backward = problem.geometry, conf.layout.image_load, problem.kernel_pass == "backward_data"
-    phases = g.stride if backward else (1, 1, 1)
+    phases = problem.phases
     taps: list[tuple[int, tuple[int, ...], int]] = [(0, (), 0)]  # phase, place in the filter, and in the patch
     for axis, pitch in enumerate(pitches(load, problem.src.dtype.itemsize)[1:]):
         count, strips, along = phases[axis], load.strips if axis == 2 else 1, []

@@ -6,7 +6,7 @@ from typing import Any
 
 from convprim_conf.problem import BFLOAT16, FLOAT16, Problem, ceil_div
 from convprim_conf.runtime import Kernel, abi, by_name
-from convprim_gpu.common.kernel import CudaKernel, image_sizes, load_kernels
+from convprim_gpu.common.kernel import CudaKernel, load_kernels
 from convprim_gpu.common.limits import PIECE_BYTES
 from convprim_gpu.common.source import convolution_source, sum_type
 from convprim_gpu.common.weights import part_pitch
@@ -82,7 +82,7 @@ def _boxes(conf: ConvSm80Conf) -> dict[str, Any]:
 
 
 def _params(problem: Problem, conf: ConvSm80Conf) -> Any:
-    g, product, layout, (in_size, out_size) = problem.geometry, conf.product, conf.layout, image_sizes(problem)
+    g, product, layout, (in_size, out_size) = problem.geometry, conf.product, conf.layout, problem.image_sizes
     outputs, fields = product.outputs, _boxes(conf)
     fields["a"] = _patch(conf, layout.patch, product.gather, product.bands, product.inputs, in_size)
     fields["bands"] = [_band(band, layout.patch, i, out_size[i]) for i, band in enumerate(product.bands)]

@@ -40,8 +40,7 @@ def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvSm80Conf:
     reach = max(taps * dilation + stride for taps, dilation, stride in zip(g.taps, g.dilation, g.stride, strict=True))
     counts = (g.batch, max(g.x_pixels, g.y_pixels) >> 8, g.columns, g.y_channels)
     require(limits.has_narrow_coordinates(g, *counts) and reach <= MAX_REACH, "indexes with 32 bits")
-    phases = math.prod(g.stride) if problem.kernel_pass == "backward_data" else 1
-    require(phases <= MAX_FOLD, f"takes up to {MAX_FOLD} phases of a stride")
+    require(math.prod(problem.phases) <= MAX_FOLD, f"takes up to {MAX_FOLD} phases of a stride")
     conf = (_plan_weights if problem.pass_ == "backward_weights" else _plan_image)(problem, gpu, limit)
     require(conf.blocks <= limits.MAX_BLOCKS, "needs more thread blocks than CUDA can launch")
     return conf

@@ -5,7 +5,7 @@ from typing import Any
 
 from convprim_conf.problem import FLOAT32, Problem, ceil_div
 from convprim_conf.runtime import Kernel, abi, by_name
-from convprim_gpu.common.kernel import CudaKernel, image_sizes, load_kernels
+from convprim_gpu.common.kernel import CudaKernel, load_kernels
 from convprim_gpu.common.source import convolution_source, gemm_operands, sum_type
 from convprim_gpu.common.weights import part_pitch
 from convprim_gpu.hopper import wgmma
@@ -51,10 +51,9 @@ def source(problem: Problem, conf: ConvSm90Conf) -> str:
 
 def _axes(problem: Problem, conf: ConvSm90Conf) -> list[dict[str, Any]]:
     g = problem.geometry
-    out_steps = g.stride if problem.kernel_pass == "backward_data" else (1, 1, 1)
     return [
         by_name("Sm90Axis", axis, filter_taps=taps, out_step=step, out_size=size)
-        for axis, taps, step, size in zip(conf.windows, g.taps, out_steps, image_sizes(problem)[1], strict=True)
+        for axis, taps, step, size in zip(conf.windows, g.taps, problem.phases, problem.image_sizes[1], strict=True)
     ]
 
 
