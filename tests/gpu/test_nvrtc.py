@@ -103,9 +103,9 @@ def test_ptx_keeps_its_nul_through_the_cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_driver_reports_one_version():
+def test_the_driver_reports_one_version(cupy):
     major, minor = nvrtc.driver_version()
-    assert 1000 * major + 10 * minor == gpus.start()[1]
+    assert 1000 * major + 10 * minor == cupy.cuda.runtime.driverGetVersion()
 
 
 @pytest.mark.gpu

@@ -54,15 +54,15 @@ def describe_cuda() -> Report:
     }
     count = 0
     try:
-        count, version = gpus.start()
-        report["driver"] = f"{version // 1000}.{version % 1000 // 10}"
+        count, driver = gpus.start(), nvrtc.driver_version()
+        report["driver"] = driver and nvrtc.dotted(driver)
     except convprim.BackendError as error:
         report["missing"].append(f"{error}. CUDA needs an NVIDIA GPU and its driver, for CUDA 12 or later")
     try:
-        report["nvrtc"] = "{}.{}".format(*nvrtc.version())
+        report["nvrtc"] = nvrtc.dotted(nvrtc.version())
         for ordinal in range(count):
             facts = gpus.open_device(f"cuda:{ordinal}").facts
-            capability = "{}.{}".format(*facts.capability)
+            capability = nvrtc.dotted(facts.capability)
             report["devices"].append(
                 {"name": facts.name, "capability": capability, "multiprocessors": facts.multiprocessors}
             )

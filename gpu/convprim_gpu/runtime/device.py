@@ -27,9 +27,10 @@ EVICTION_BYTES = 256 << 20
 OPEN_DEVICES: dict[int, "CudaDevice"] = {}
 
 
-def start() -> tuple[int, int]:
-    """The number of GPUs and the CUDA version of the driver. Raises if CUDA can't be used."""
-    return query("int", ffi.NULL, "cuDeviceGetCount"), query("int", ffi.NULL, "cuDriverGetVersion")
+def start() -> int:
+    """The number of GPUs. Raises if CUDA can't be used."""
+    count: int = query("int", ffi.NULL, "cuDeviceGetCount")
+    return count
 
 
 def current_name() -> str:
@@ -39,7 +40,7 @@ def current_name() -> str:
 def open_device(name: str) -> "CudaDevice":
     ordinal = int(name.removeprefix("cuda:"))
     if ordinal not in OPEN_DEVICES:
-        count, _ = start()
+        count = start()
         if ordinal >= count:
             raise BackendError(f"there is no {name}: this machine has {count} CUDA device(s)")
         nvrtc.version()
