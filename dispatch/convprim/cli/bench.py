@@ -9,7 +9,7 @@ from convprim.cli import info, options, plot, targets
 from convprim.cli.bench_report import render as render
 from convprim.cli.bench_report import summarise
 from convprim.cli.cases import Case
-from convprim.cli.report import Report, with_progress
+from convprim.cli.report import Report
 from convprim.cli.stopwatch import CudaStopwatch, HostStopwatch, Stopwatch, race
 from convprim.cli.torch_peer import TorchPeer
 from convprim.cli.trial import Peer, Trial, max_error
@@ -41,14 +41,7 @@ def run(args: argparse.Namespace, peer: Peer | None = None) -> Report:
     if args.vs or (args.plot and not peer):
         peer = TorchPeer(backend)
 
-    rows, declined = [], []
-    for case, pass_ in with_progress(jobs, lambda job: f"{job[0].name} {job[1]}"):
-        try:
-            rows.append(_measure(case, pass_, args, stopwatch, peer))
-        except convprim.UnsupportedError as error:
-            declined.append({"set": case.set_name, "problem": case.name, "pass": pass_, "reason": str(error)})
-    if not rows:
-        raise convprim.UnsupportedError(declined[0]["reason"])
+    rows, declined = targets.run_each(jobs, lambda case, pass_: _measure(case, pass_, args, stopwatch, peer))
     report: Report = {
         "ok": all(row["ok"] for row in rows),
         "convprim": convprim.__version__,
@@ -79,10 +72,7 @@ def _measure(case: Case, pass_: Pass, args: argparse.Namespace, stopwatch: Stopw
     ours = trial.ours()
     seconds, *rival_seconds = race(stopwatch, [contender.run for contender in (ours, *rivals)])
     error = trial.own_error(ours)
-    row = {
-        "set": case.set_name,
-        "problem": case.name,
-        "pass": pass_,
+    row: Report = {
         "count": case.count,
         "impl": trial.desc.impl,
         "seconds": seconds,

@@ -3,13 +3,14 @@
 import argparse
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from convprim import ArgumentError, _environment, _request
+from convprim import ArgumentError, UnsupportedError, _environment, _request
 from convprim.cli import benchdnn, options
 from convprim.cli.cases import Case, workloads
+from convprim.cli.report import Report, with_progress
 from convprim_conf.problem import PASSES, Pass
 
 MODEL_SETS = ("models", "models/tuning", "models/held-out")
@@ -52,6 +53,22 @@ def jobs(args: argparse.Namespace, backend: str) -> list[tuple[Case, Pass]]:
     if args.most is not None and args.most < 1:
         raise ArgumentError(f"--most must be at least 1, not {args.most}")
     return every if args.most is None else random.Random(0).sample(every, min(args.most, len(every)))
+
+
+def run_each(
+    jobs: Sequence[tuple[Case, Pass]], measure: Callable[[Case, Pass], Report]
+) -> tuple[list[Report], list[Report]]:
+    """The rows of the jobs that ran, and of those that were declined. Raises if none ran."""
+    rows, declined = [], []
+    for case, pass_ in with_progress(jobs, lambda job: f"{job[0].name} {job[1]}"):
+        row: Report = {"set": case.set_name, "problem": case.name, "pass": pass_}
+        try:
+            rows.append(row | measure(case, pass_))
+        except UnsupportedError as error:
+            declined.append(row | {"reason": str(error)})
+    if not rows:
+        raise UnsupportedError(declined[0]["reason"])
+    return rows, declined
 
 
 def _cases(target: str, backend: str, transposed: bool) -> list[Case]:

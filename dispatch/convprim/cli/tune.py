@@ -8,7 +8,9 @@ from rich.table import Column, Table
 
 import convprim
 from convprim.cli import options, targets
-from convprim.cli.report import Report, print_declined, with_progress
+from convprim.cli.cases import Case
+from convprim.cli.report import Report, print_declined
+from convprim_conf.problem import Pass
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,19 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    backend, rows, declined = targets.backend(args), [], []
+    backend = targets.backend(args)
     choices = {"device": backend, "backend": backend, "impl": args.impl, "algorithm": args.algorithm, "bias": args.bias}
-    for case, pass_ in with_progress(targets.jobs(args, backend), lambda job: f"{job[0].name} {job[1]}"):
-        row = {"set": case.set_name, "problem": case.name, "pass": pass_}
-        try:
-            desc = convprim.tune(case.describe(pass_, args.dtype, args.layout, **choices))
-        except convprim.UnsupportedError as error:
-            declined.append(row | {"reason": str(error)})
-        else:
-            outcome = {"impl": desc.impl, "seconds": desc._choice.winner.seconds, "gain": desc._choice.gain}
-            rows.append(row | outcome | {"explanation": desc.explain()})
-    if not rows:
-        raise convprim.UnsupportedError(declined[0]["reason"])
+
+    def measure(case: Case, pass_: Pass) -> Report:
+        desc = convprim.tune(case.describe(pass_, args.dtype, args.layout, **choices))
+        seconds, gain = desc._choice.winner.seconds, desc._choice.gain
+        return {"impl": desc.impl, "seconds": seconds, "gain": gain, "explanation": desc.explain()}
+
+    rows, declined = targets.run_each(targets.jobs(args, backend), measure)
     folder = convprim.cache_folder()
     return {"backend": backend, "rows": rows, "declined": declined, "cache_folder": folder and str(folder)}
 
