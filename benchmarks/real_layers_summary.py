@@ -12,9 +12,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from svg import dot, picture, text
+from svg import dot, text
 
-LOSING, LOSING_AFTER_TUNING, CLEARLY_QUICKER = 0.85, 0.95, 1.15
+from convprim.cli.bench_report import CLEAR_LOSS
+from convprim.cli.plot import picture
+
+LOSING_AFTER_TUNING, CLEARLY_QUICKER = 0.95, 1.15
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
 LEFT, TOP, WIDTH, HEIGHT, LINE = 44, 30, 640, 300, 16  # pixels
 TICKS = (0.5, 0.7, 1, 1.4, 2, 4, 8, 16)
@@ -26,13 +29,13 @@ def share(flags: Iterable[bool]) -> str:
 
 
 def print_table(series: Series) -> None:
-    print(f"| | Passes | Median | Mean | Below {LOSING} | Worst | Tuned, below {LOSING_AFTER_TUNING} | Mispicked |")
+    print(f"| | Passes | Median | Mean | Below {CLEAR_LOSS} | Worst | Tuned, below {LOSING_AFTER_TUNING} | Mispicked |")
     print("|---" * 8 + "|")
     for name, rows in series.items():
         values = [row["speedup"] for row in rows]
         cells = (
             f"{len(rows)} | {statistics.median(values):.2f} | {statistics.geometric_mean(values):.2f}",
-            f"{share(value < LOSING for value in values)} | {min(values):.2f}",
+            f"{share(value < CLEAR_LOSS for value in values)} | {min(values):.2f}",
             share(row["tuned_speedup"] < LOSING_AFTER_TUNING for row in rows if "tuned_speedup" in row),
             share(any(own * CLEARLY_QUICKER < row["seconds"] for own in row["others"].values()) for row in rows),
         )

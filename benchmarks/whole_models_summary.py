@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from models import MODELS
-from svg import dot, picture, text
+from svg import dot, text
+
+from convprim.cli.plot import picture
 
 # The route, its peer, and how they are called.
 CONTESTS = (

@@ -51,9 +51,13 @@ def draw(report: Report) -> str:
             shapes.append(text(end + 4, y + BAR - 2, f"{value:.2f}", size=10))
             y += BAR
         y += GAP
-    size = f'width="{width}" height="{floor + BOTTOM}" viewBox="0 0 {width} {floor + BOTTOM}"'
+    return picture(width, floor + BOTTOM, shapes)
+
+
+def picture(width: int, height: int, shapes: list[str]) -> str:
+    size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif">'
-    return "\n".join([opening, _box(0, 0, width, floor + BOTTOM, "#fff"), *shapes, "</svg>\n"])
+    return "\n".join([opening, _box(0, 0, width, height, "#fff"), *shapes, "</svg>\n"])
 
 
 def _speedups(report: Report) -> dict[str, dict[str, float]]:
