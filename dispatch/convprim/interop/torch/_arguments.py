@@ -10,7 +10,7 @@ from convprim.interop.torch._autograd import convolve_directly
 from convprim.interop.torch._errors import ArgumentError, run
 from convprim.interop.torch._formats import wants_channels_last
 from convprim.interop.torch._ops import CONVOLUTION
-from convprim.interop.torch._problem import Settings, packed
+from convprim.interop.torch._settings import Settings, packed
 from convprim.interop.torch._shortcut import may_skip_dispatcher
 
 MOST_REMEMBERED = 4096

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from convprim.interop.torch import _errors, _ops, _vmap
 from convprim.interop.torch._ops import MOST_AXES, autocast, cast, five_sizes, register
-from convprim.interop.torch._problem import packed
+from convprim.interop.torch._settings import packed
 from convprim.interop.torch._shortcut import may_skip_dispatcher, untraced
 
 CONVOLUTION, BACKWARD_WEIGHTS = _ops.CONVOLUTION.default, _ops.BACKWARD_WEIGHTS.default

@@ -6,7 +6,7 @@ import torch
 
 from convprim.interop.torch._formats import has_format
 from convprim.interop.torch._post_ops import PostOps
-from convprim.interop.torch._problem import Settings
+from convprim.interop.torch._settings import Settings
 from convprim.interop.torch.native import lib
 
 PASSES = ("forward", "backward_data", "backward_weights")

@@ -15,7 +15,8 @@ from torch.utils.flop_counter import register_flop_formula
 
 from convprim.interop.torch import _layers
 from convprim.interop.torch._formats import image_strides, weight_gradient_strides
-from convprim.interop.torch._problem import FLAT_SCHEMA, PACKED_SCHEMA, Settings, check_operands, output_shape
+from convprim.interop.torch._problem import check_operands, output_shape
+from convprim.interop.torch._settings import FLAT_SCHEMA, PACKED_SCHEMA, Settings
 from convprim.interop.torch._shortcut import untraced
 
 MOST_AXES = 5

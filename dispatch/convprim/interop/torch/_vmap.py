@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from convprim.interop.torch._ops import BACKWARD_DATA, BACKWARD_WEIGHTS, CONVOLUTION, MOST_AXES, library
-from convprim.interop.torch._problem import Settings
+from convprim.interop.torch._settings import Settings
 
 BATCH, CHANNELS = 0, 1
 

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from convprim.interop.torch._compiler._nodes import CAST, are_equal, aten, channels_last, evaluate, fake, reordered
 from convprim.interop.torch._ops import BACKWARD_DATA, BACKWARD_WEIGHTS, CONVOLUTION
-from convprim.interop.torch._problem import Settings, packed
+from convprim.interop.torch._settings import Settings, packed
 
 # How many images each of our operators starts with.
 _IMAGES = {CONVOLUTION.default: 1, BACKWARD_DATA.default: 1, BACKWARD_WEIGHTS.default: 2}

@@ -25,7 +25,7 @@ from convprim.interop.torch._compiler._nodes import (
 )
 from convprim.interop.torch._ops import CONVOLUTION
 from convprim.interop.torch._post_ops import PostOps
-from convprim.interop.torch._problem import PACKED, Settings
+from convprim.interop.torch._settings import PACKED, Settings
 
 _ROUNDED_TO = "convprim_rounded_to"
 _AFFINE = {

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from convprim.interop.torch._compiler._nodes import aten, fake, insert
 from convprim.interop.torch._ops import BACKWARD_DATA, BACKWARD_WEIGHTS, CONVOLUTION, five_sizes
-from convprim.interop.torch._problem import Settings
+from convprim.interop.torch._settings import Settings
 from convprim.interop.torch.native import HAS_CUDA
 
 # On the CPU, oneDNN runs 16-bit types on AMX, which is no part of our default dispatch.

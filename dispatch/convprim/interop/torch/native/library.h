@@ -22,7 +22,7 @@ typedef struct {
   cpt_layout layout;
 } cpt_tensor;
 
-enum { CPT_FIELD_BITS = 12 };  // of a value for one axis, where the settings come packed; see _problem.py
+enum { CPT_FIELD_BITS = 12 };  // of a value for one axis, where the settings come packed; see _settings.py
 
 // The arguments that end each of our operators, in order.
 typedef struct {
