@@ -14,8 +14,8 @@ from convprim.interop.scipy import _filter as filtering
 from convprim.interop.scipy import _gaussian as gaussian
 from convprim.interop.scipy import _lazy as lazy
 from convprim.interop.scipy import _plans as plans
+from convprim.interop.scipy._pass_through import passing_through
 from convprim.interop.scipy._passes import Filter, remembered
-from convprim.interop.scipy._patching import passing_through
 
 OWN = (
     "convolve",

@@ -18,7 +18,7 @@ from convprim.interop.scipy import _polyphase as polyphase
 from convprim.interop.scipy import _products as products
 from convprim.interop.scipy._arrays import device_of, library_of, on_device_of, on_host
 from convprim.interop.scipy._errors import warn
-from convprim.interop.scipy._patching import passing_through
+from convprim.interop.scipy._pass_through import passing_through
 
 OWN = ("convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve", "resample_poly", "upfirdn")
 __getattr__ = passing_through("signal", OWN)

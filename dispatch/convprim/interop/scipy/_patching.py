@@ -1,4 +1,4 @@
-"""Puts our functions in the place of SciPy's, and SciPy's in the places that ours leave empty."""
+"""Puts our functions in the place of SciPy's."""
 
 import contextlib
 import functools
@@ -72,21 +72,3 @@ def _rebind(pairs: Iterable[tuple[object, object]]) -> None:
             names.update(
                 {name: by_identity[id(value)] for name, value in list(names.items()) if id(value) in by_identity}
             )
-
-
-def passing_through(module: str, own: Iterable[str]) -> Callable[[str], Any]:
-    """A module's `__getattr__`, which finds every other name in its namesake of SciPy."""
-
-    def find(name: str) -> Any:
-        missing = f"module 'convprim.interop.{module}' has no attribute {name!r}"
-        if name.startswith("_") and name != "__all__":
-            raise AttributeError(missing)
-        try:
-            theirs = importlib.import_module(f"scipy.{module}")
-        except ImportError as error:
-            if name == "__all__":
-                return list(own)
-            raise AttributeError(f"{missing} of its own, and SciPy can't be imported: {error}") from None
-        return getattr(theirs, name)
-
-    return find
