@@ -15,7 +15,8 @@ from scenarios import chosen, new_parser, require_right
 
 import convprim
 from convprim import Spec, post, testing
-from convprim.cli.cases import Case, workloads
+from convprim.cli.cases import Case
+from convprim.cli.sets import workloads
 from convprim.cli.stopwatch import HostStopwatch, race
 from convprim.cli.trial import Trial, max_error
 from convprim_conf.problem import PASSES

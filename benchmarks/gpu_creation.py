@@ -7,7 +7,8 @@ import tempfile
 import time
 
 import convprim
-from convprim.cli.cases import Case, workloads
+from convprim.cli.cases import Case
+from convprim.cli.sets import workloads
 from convprim_conf.problem import PASSES, Pass
 from convprim_gpu.runtime import device as gpus
 

@@ -12,7 +12,8 @@ from torch.nn import functional
 
 import convprim
 from convprim import post
-from convprim.cli.cases import Case, workloads
+from convprim.cli.cases import Case
+from convprim.cli.sets import workloads
 from convprim.cli.stopwatch import CudaStopwatch, Work, race
 from convprim.cli.torch_peer import TorchPeer
 from convprim.cli.trial import Trial, max_error

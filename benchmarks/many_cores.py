@@ -15,8 +15,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from convprim import _environment, _request, _selection
-from convprim.cli.cases import Case, workloads
-from convprim.cli.targets import model_sets
+from convprim.cli.cases import Case
+from convprim.cli.sets import model_sets, workloads
 from convprim_conf.planning import Conf, Cpu
 from convprim_conf.problem import PASSES, Problem, ceil_div, nbytes
 from convprim_cpu.gemm.conf import ConvGemmConf

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from convprim.cli.bench_report import over_ours
-from convprim.cli.cases import workloads
+from convprim.cli.sets import workloads
 from convprim_conf.problem import PASSES, nbytes
 
 BYTES_PER_SECOND = 4.3e12  # a large copy

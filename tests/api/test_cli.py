@@ -14,10 +14,10 @@ from helpers import CPU_AND_CUDA
 import convprim
 from convprim import cli
 from convprim.cli import benchdnn, check, plot
-from convprim.cli.cases import Case, workloads
+from convprim.cli.cases import Case
 from convprim.cli.repertoires import REPERTOIRES
+from convprim.cli.sets import model_sets, workloads
 from convprim.cli.stopwatch import capture
-from convprim.cli.targets import model_sets
 from convprim_conf.planning import Repertoire
 from convprim_cpu.runtime import library
 from convprim_cpu.runtime.kernel import CpuKernel

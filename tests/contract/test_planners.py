@@ -13,8 +13,8 @@ from helpers import CARDS, H100, hard_cases, problem
 from convprim import _selection
 from convprim._registry import IMPLEMENTATIONS
 from convprim.cli import benchdnn
-from convprim.cli.cases import workloads
 from convprim.cli.random_problems import random_cases
+from convprim.cli.sets import workloads
 from convprim_conf.planning import Cpu, Declined
 from convprim_conf.problem import PASSES
 from convprim_conf.runtime import WORKING_BYTES

@@ -11,8 +11,7 @@ from helpers import check_against_reference, problem
 
 import convprim
 from convprim.cli import benchdnn
-from convprim.cli.cases import workloads
-from convprim.cli.targets import model_sets
+from convprim.cli.sets import model_sets, workloads
 from convprim_conf.problem import PASSES
 
 AVX2, AVX512, _ = (dataclasses.replace(cpu, threads=128) for cpu in many_cores.MACHINES)

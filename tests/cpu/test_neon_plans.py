@@ -7,7 +7,7 @@ import pytest
 from helpers import problem
 
 from convprim._registry import IMPLEMENTATIONS
-from convprim.cli.cases import workloads
+from convprim.cli.sets import workloads
 from convprim_conf.planning import ISAS, Cpu
 from convprim_conf.problem import PASSES, nbytes
 from convprim_conf.runtime import WORKING_BYTES

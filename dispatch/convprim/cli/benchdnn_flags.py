@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from convprim.cli import options
-from convprim.cli.cases import workloads
+from convprim.cli.sets import workloads
 from convprim_conf.problem import FLOATS, PASSES, ArgumentError
 
 # The first kind says how benchdnn itself runs and reports, and the second what it computes.

@@ -1,8 +1,6 @@
 """Problems as the command line knows them: shapes channels first, weights in PyTorch's order."""
 
-import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from convprim import ConvDesc, ConvTransposeDesc, Spec
@@ -64,12 +62,3 @@ def from_row(row: dict[str, Any], src: tuple[int, ...]) -> Case:
     options = {key: row[key] for key in row if key in ("stride", "padding", "dilation", "groups", "output_padding")}
     transposed = row["op"] == "conv_transpose"
     return Case(row["id"], transposed, src, tuple(row["weights"]), options, row.get("set"), row.get("count", 1))
-
-
-def workloads(backend: str) -> dict[str, list[Case]]:
-    """The benchmark sets, at the batch sizes for this backend."""
-    sets: dict[str, list[Case]] = {}
-    for line in (Path(__file__).parent / "workloads.jsonl").read_text().splitlines():
-        row = json.loads(line)
-        sets.setdefault(row["set"], []).append(from_row(row, (row["batch"][backend], row["channels"], *row["spatial"])))
-    return sets

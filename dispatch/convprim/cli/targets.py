@@ -1,19 +1,15 @@
 """The sets, problems and passes that `bench`, `tune` and `refit` are asked for."""
 
 import argparse
-import json
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from pathlib import Path
 
 from convprim import ArgumentError, UnsupportedError, _environment, _request
 from convprim.cli import benchdnn, options
-from convprim.cli.cases import Case, workloads
+from convprim.cli.cases import Case
 from convprim.cli.report import Report, with_progress
+from convprim.cli.sets import MODEL_SETS, model_sets, workloads
 from convprim_conf.problem import PASSES, Pass
-
-MODEL_SETS = ("models", "models/tuning", "models/held-out")
 
 
 def add_arguments(
@@ -83,25 +79,3 @@ def _cases(target: str, backend: str, transposed: bool) -> list[Case]:
         return [benchdnn.parse(target, transposed)]
     except ArgumentError as error:
         raise ArgumentError(f"{error}. The sets are {', '.join(sets)}, all and models") from None
-
-
-def model_sets(backend: str) -> dict[str, list[Case]]:
-    """Each model's distinct layers, and those of each part. None of the held-out part is in any other set."""
-    models = [json.loads(line) for line in Path(__file__).with_name("models.jsonl").read_text().splitlines()]
-    sets: dict[str, list[Case]] = {name: [] for name in MODEL_SETS}
-    fitted = {_shape(case) for cases in workloads(backend).values() for case in cases}
-    seen = set()
-    for model in sorted(models, key=lambda model: model["is_held_out"]):
-        own, part = f"models/{model['name']}", MODEL_SETS[1 + model["is_held_out"]]
-        for layer, transposed, rows, count in model["layers"]:
-            case = benchdnn.parse(f"mb{rows * model['batch'][backend]}{layer}", transposed)
-            case = replace(case, name=case.name + "ntransposed" * transposed, count=count)
-            sets.setdefault(own, []).append(replace(case, set_name=own))
-            if (layer, transposed) not in seen and not (model["is_held_out"] and _shape(case) in fitted):
-                seen.add((layer, transposed))
-                sets[part].append(replace(case, set_name=part))
-    return sets | {"models": sets[MODEL_SETS[1]] + sets[MODEL_SETS[2]]}
-
-
-def _shape(case: Case) -> tuple[object, ...]:
-    return case.transposed, case.src[1:], case.weights, *(tuple(case.options[name]) for name in ("stride", "dilation"))
