@@ -6,13 +6,25 @@
 namespace convprim::CP_ISA {
 
 constexpr int kVectorBytes = 32, kTileVectors = 2, kWideVectors = 3, kExtraRows = 1;
-constexpr int kLongRun = 6, kRunRows = 2, kSquareSide = 3, kMostWordValues = 2, kMostShuffled = 4;
+constexpr int kLongRun = 8, kRunRows = 2, kSquareSide = 3, kMostWordValues = 2, kMostShuffled = 4;
 constexpr bool kFusesProducts = true, kCanFetchPanels = false, kHasBfloat16Dots = false;
 
 CP_INLINE __m256 multiply_add(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
 CP_INLINE __m256d multiply_add(__m256d a, __m256d b, __m256d c) { return _mm256_fmadd_pd(a, b, c); }
 // These instructions return their second operand for NaN.
 CP_INLINE __m256 clamp(__m256 x, __m256 low, __m256 high) { return _mm256_min_ps(high, _mm256_max_ps(low, x)); }
+
+// Both products go ahead of their additions, which would otherwise take the multipliers' ports more often.
+template <int kValues, class V>
+CP_INLINE void add_products(V (&sums)[2], V a, const V (&b)[2]) {
+  if constexpr (V product; kValues == 2) {
+    asm("vpmaddwd %4, %2, %3; vpmaddwd %5, %2, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
+        : "+v"(sums[0]), "+v"(sums[1]), "+&v"(a), "=&v"(product)
+        : "v"(b[0]), "v"(b[1]));
+  } else {
+    add_product(sums[0], a, b[0]), add_product(sums[1], a, b[1]);
+  }
+}
 
 // A masked store is slow on AMD's processors, so only the load is masked.
 CP_INLINE __m256i load_first_words(const void* from, int count) {
