@@ -25,10 +25,11 @@ struct Runs {
   static constexpr int kWordValues = kIsInteger<T> && kVectorBytes >= 32 ? 2 : 1;
 
   // The filter has at least `rows` - 1 lines. `vectors` is rounded up to a short run for reading, but not for writing.
-  // The target's pitches are of a row and of a vector.
+  // The target's pitches are of a row and of a vector. With CP_BROADCAST it only stores.
   static void convolve(int64_t rows, int64_t vectors, const T* pixels, const T* weights, const FilterLoops& loops,
                        const Target<T>& target, int64_t out, int64_t row_pitch, int64_t pitch) {
-    const int64_t longest = longest_run(rows);
+    static constexpr int kLongest[kMostRunRows] = {longest_run(1), longest_run(2), longest_run(3), longest_run(4)};
+    const int64_t longest = kLongest[rows - 1];
     const int64_t steps = loops.inputs.count * loops.depth.count * loops.lines.count * loops.taps.count;
     for (int64_t taken; vectors > 0; vectors -= taken, pixels += taken * kSpacing, out += taken * pitch) {
       // The last two runs are evened out, since a short one can't keep the multipliers busy.
@@ -118,7 +119,7 @@ struct Runs {
         if constexpr (kRows > 3) line.step(), add_line<3, kRows - 1>(sums, pixels, {taps, line.at, last}, line_pitch);
       }
     }
-    const Target<T> to = target;
+    const Target<T> to = kForm == CP_BROADCAST ? Target<T>{target.data} : target;
     const bool only_stores = to.only_stores() && wanted >= kVectors;
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       int64_t at = out + r * row_pitch;

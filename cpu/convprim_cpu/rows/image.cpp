@@ -57,33 +57,31 @@ class RowBlock {
     shares_loads_ = planes.pitches.period == 1 && (rows.count == 1 || down.in_step == down.in_gap);
   }
 
-  void convolve(const T* filter, const PhasePair& pair, T* target, int64_t row_pitch) const {
+  void convolve(const T* filter, const PhasePair& pair, T* target, int64_t row_pitch) {
     filter += first_tap_;
     if (sweep_.axes[2].phases == 2) return convolve_pair(pair, filter, target, row_pitch);
     if (sweep_.axes[2].phases > 2) return convolve_phases(filter, target, row_pitch);
     const WindowPitches& pitches = planes_.pitches;
     const Loop taps{sweep_.taps[2], pitches.period > 1 ? pitches.strip : pitches.taps[2], 1};
-    run(columns_.count, columns_.first, filter, taps, {target}, row_pitch);
+    run(columns_.count, columns_.first, filter, taps, target, row_pitch);
   }
 
  private:
-  void run(int64_t count, int64_t first, const T* filter, const Loop& taps, const Target<T>& target,
-           int64_t row_pitch) const {
-    FilterLoops loops = loops_;
-    loops.taps = taps;
+  void run(int64_t count, int64_t first, const T* filter, Loop taps, T* target, int64_t row_pitch) {
+    loops_.taps = taps;
     const auto convolve = shares_loads_ ? RowRuns<T>::convolve : RowRuns<T, false>::convolve;
-    convolve(rows_, ceil_div(count, kLanes<T>), window_ + first, filter, loops, target, 0, row_pitch, kLanes<T>);
+    convolve(rows_, ceil_div(count, kLanes<T>), window_ + first, filter, loops_, {target}, 0, row_pitch, kLanes<T>);
   }
 
   // Each phase of the stride is a row of its own, until they are interleaved.
   using PhaseRows = T[kMostRunRows][kStagedPixels];
 
-  void run_phase(const Segment& own, int64_t count, int64_t first, const T* filter, PhaseRows& rows) const {
-    run(count, own.first_in + first, filter + own.first_tap, {own.taps, own.in_gap, own.tap_step}, {rows[0]},
+  void run_phase(const Segment& own, int64_t count, int64_t first, const T* filter, PhaseRows& rows) {
+    run(count, own.first_in + first, filter + own.first_tap, {own.taps, own.in_gap, own.tap_step}, rows[0],
         kStagedPixels);
   }
 
-  void convolve_pair(const PhasePair& pair, const T* filter, T* target, int64_t row_pitch) const {
+  void convolve_pair(const PhasePair& pair, const T* filter, T* target, int64_t row_pitch) {
     PhaseRows apart[2];
     const int64_t pairs = columns_.count / 2;
     for (int i = 0; i < 2; ++i)
@@ -94,7 +92,7 @@ class RowBlock {
     }
   }
 
-  void convolve_phases(const T* filter, T* target, int64_t row_pitch) const {
+  void convolve_phases(const T* filter, T* target, int64_t row_pitch) {
     PhaseRows rows;
     const WindowAxis& axis = sweep_.axes[2];
     const Range results{box_.at[2].first + columns_.first, columns_.count};
@@ -134,7 +132,7 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
     const PhasePair pair(sweep.axes[2], box.at[2], planes.patch);
     const bool runs_to_row_ends = stores_rows && !has_phases && box.at[2].count > pitch;
     T* staged = call.region<T>(conf.staged, worker, conf.threads);
-    const auto convolve = [&](const RowBlock<T>& block, Site first, int64_t rows, int64_t row_step, Range columns,
+    const auto convolve = [&](RowBlock<T>& block, Site first, int64_t rows, int64_t row_step, Range columns,
                               Range channels) {
       checkpoint_before(rows * columns.count * sweep.outputs * sweep.inputs * sweep.tap_count);
       const bool is_staged = !stores_rows || (!has_phases && columns.count % kLanes<T>);
@@ -157,7 +155,7 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
         first.at[kDepth] += depth.first_out + plane * depth.out_step;
         first.at[kHeight] += down.first_out + rows.first * down.out_step;
         const auto convolve_columns = [&](Range columns) {
-          const RowBlock<T> block(sweep, planes, box, depth, plane, down, rows, columns);
+          RowBlock<T> block(sweep, planes, box, depth, plane, down, rows, columns);
           for_each_block({group * sweep.outputs, sweep.outputs}, conf.staged_panels,
                          [&](Range channels) { convolve(block, first, rows.count, down.out_step, columns, channels); });
         };
