@@ -7,7 +7,7 @@ import pytest
 import convprim
 from convprim.cli.repertoires import REPERTOIRES
 from convprim_conf.planning import isa_family
-from convprim_cpu.runtime.library import BEST_ISA, USABLE_ISAS
+from convprim_cpu.runtime.processor import BEST_ISA, USABLE_ISAS
 from convprim_gpu.fft import cufft
 from convprim_gpu.runtime import nvrtc
 
@@ -112,7 +112,7 @@ def cap_isa(isa, monkeypatch):
 @pytest.fixture(params=[*ISAS, *["xeon"] * ("avx512" in ISAS)])
 def isa(request, monkeypatch):
     """Each instruction set with its usual rates, and AVX-512 with a Xeon's, whoever made this processor."""
-    monkeypatch.setattr("convprim_cpu.runtime.library.IS_XEON", request.param == "xeon")
+    monkeypatch.setattr("convprim_cpu.runtime.processor.IS_XEON", request.param == "xeon")
     cap_isa("avx512" if request.param == "xeon" else request.param, monkeypatch)
     convprim.clear_cache()  # whose key can't tell the rates apart
     yield request.param

@@ -11,7 +11,7 @@ from convprim._request import Preferences, Request, backends_for
 from convprim_conf.planning import Conf, Cpu, Declined, Gpu, Implementation, OverLimit, require, require_within
 from convprim_conf.problem import BYTES, BackendError, Problem, UnsupportedError, nbytes
 from convprim_conf.runtime import Device, Kernel, Scratch, blocked
-from convprim_cpu.runtime import library
+from convprim_cpu.runtime import processor
 from convprim_cpu.runtime.device import HOST
 from convprim_gpu import rates
 from convprim_gpu.rates import stored
@@ -75,7 +75,7 @@ def choose(
 
 def _open(backend: str, problem: Problem, threads: int | None, settings: Settings) -> tuple[Device, Cpu | Gpu]:
     if backend == "cpu":
-        return HOST, library.facts(settings.max_cpu_isa, threads)
+        return HOST, processor.facts(settings.max_cpu_isa, threads)
     holding = [slot.spec.device for slot in problem.slots if slot.spec.device != "cpu"]
     device = gpus.open_device(holding[0] if holding else gpus.current_name())
     device.cache_folder = folder = settings.cache_folder

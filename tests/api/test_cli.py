@@ -19,7 +19,7 @@ from convprim.cli.repertoires import REPERTOIRES
 from convprim.cli.sets import model_sets, workloads
 from convprim.cli.stopwatch import capture
 from convprim_conf.planning import Repertoire
-from convprim_cpu.runtime import library
+from convprim_cpu.runtime import processor
 from convprim_cpu.runtime.kernel import CpuKernel
 
 TINY = "mb3ic8ih9oc12kh3ph1"
@@ -125,7 +125,7 @@ def test_check(capsys):
 
 
 def test_check_takes_amx_where_it_is_asked_for_and_granted(monkeypatch):
-    monkeypatch.setattr(library, "_obtain_amx", lambda: True)
+    monkeypatch.setattr(processor, "_obtain_amx", lambda: True)
     assert ("cpu:direct", "amx") not in check.variants("cpu")
     monkeypatch.setenv("CONVPRIM_MAX_CPU_ISA", "amx")
     assert ("cpu:direct", "amx") in check.variants("cpu")

@@ -7,7 +7,7 @@ from helpers import assert_results_close, random, run_python
 import convprim
 from convprim import ConvDesc, Primitive, Spec, _environment, _one_call, testing
 from convprim_conf.planning import ISAS
-from convprim_cpu.runtime.library import BEST_ISA
+from convprim_cpu.runtime.processor import BEST_ISA
 
 SRC, WEIGHTS = Spec((2, 12, 12, 32), "float32"), Spec((32, 32, 3, 3), "float32")
 

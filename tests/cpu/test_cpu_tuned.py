@@ -86,6 +86,12 @@ ROWS = [
         Case(f"halving-{width}", False, (2, 1, 9, width), (2, 1, 5, 4), {"stride": 2, "padding": (2, width % 3)})
         for width in (5, 64, 771)
     ),
+    *(
+        Case(f"strips-{i}", False, (1, 1, 23, 283), (2, 1, 3, 7), {"stride": stride, "dilation": gap, "padding": pad})
+        for i, (stride, gap, pad) in enumerate(
+            [(3, 1, 3), ((1, 2), 1, (1, -3)), (2, 3, 40), (4, (1, 2), 5), ((2, 1), 1, 1), (2, 2, 0)]
+        )
+    ),
     Case("flatter-than-a-square", False, (1, 1, 6, 9000), (1, 1, 5, 3)),
 ]
 EXACT = [
@@ -245,7 +251,7 @@ def test_weights_in_sections_get_each_post_op_once():
 
 @pytest.mark.parametrize("l2_kib", [256, 512])
 def test_sections_keep_inf_inside_its_group(monkeypatch, l2_kib):
-    monkeypatch.setattr("convprim_cpu.runtime.library.L2_BYTES", l2_kib << 10)
+    monkeypatch.setattr("convprim_cpu.runtime.processor.L2_BYTES", l2_kib << 10)
     convprim.set_num_threads(1)
     for inputs, outputs in ((576, 20), (160, 70)):
         case = Case("ragged", False, (1, 2 * inputs, 3, 3), (2 * outputs, inputs, 3, 3), {"groups": 2, **SAME})

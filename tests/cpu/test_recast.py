@@ -18,7 +18,7 @@ CASE = benchdnn.parse("mb7ic24ih40oc20kh3ph1")
     [("complex64", "NCX", "zeros"), ("float32", "NXC", "wrap"), ("complex64", "NCX", "edge")],
 )
 def test_overlapping_turns_add_each_sample_once(dtype, layout, mode, monkeypatch):
-    monkeypatch.setattr("convprim_cpu.runtime.library.L2_BYTES", 1 << 20)  # a smaller one takes a sample at a time
+    monkeypatch.setattr("convprim_cpu.runtime.processor.L2_BYTES", 1 << 20)  # a smaller one takes a sample at a time
     forward = CASE.describe("forward", dtype, layout, padding_mode=mode, impl="cpu:direct")
     descs = (forward.replace(scratchpad_limit=limit << 19).backward_data(accumulate=True) for limit in range(3, 20))
     desc = next(one for one in descs if CASE.src[0] % one.conf.samples)

@@ -13,7 +13,7 @@ from convprim.cli.random_problems import random_cases, random_inputs
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import BFLOAT16, PASSES
 from convprim_cpu.direct import planner
-from convprim_cpu.runtime import library
+from convprim_cpu.runtime import processor
 
 LAYERS = [
     "mb3ic64ih9iw21oc80kh3kw3ph1pw1",
@@ -29,11 +29,11 @@ LAYERS = [
 def unit(request, monkeypatch):
     """Plans use it whatever it costs. Returns the `tile_unit` that they must then have."""
     name, *isa = request.param.split()
-    real = library.facts("amx" if name == "amx" else isa[0] if isa else None)
+    real = processor.facts("amx" if name == "amx" else isa[0] if isa else None)
     if name != "stand_in" and not (real.tile_unit if name == "amx" else real.has_bfloat16_dots):
         pytest.skip(f"this CPU lacks {name}")
     facts, methods = dataclasses.replace(real, tile_unit=None if name == "dots" else name), planner._methods
-    monkeypatch.setattr(library, "facts", lambda _, threads=None: dataclasses.replace(facts, threads=threads or 2))
+    monkeypatch.setattr(processor, "facts", lambda _, threads=None: dataclasses.replace(facts, threads=threads or 2))
     monkeypatch.setattr(planner, "_methods", lambda *given: [*methods(*given)][-1:])
     return facts.tile_unit
 
@@ -106,7 +106,7 @@ def test_bytes(unit, layer, dtype, result):
 
 
 def test_amx_is_planned_for_wide_layers_only_when_asked_for():
-    assert library.facts(None).tile_unit is None
+    assert processor.facts(None).tile_unit is None
     cpu = Cpu("avx512", 2, 2 << 20, has_vnni=True, tile_unit="amx")
     for pass_ in PASSES:
         assert planner.method(problem("mb8ic256ih14oc256kh3ph1", pass_, "bfloat16"), cpu).tile_unit == "amx"

@@ -61,6 +61,10 @@ class Geometry:
         return 2 * self.y_pixels * self.weight_count
 
     @lazy
+    def is_depthwise(self) -> bool:
+        return self.x_channels == self.y_channels == 1
+
+    @lazy
     def is_pointwise(self) -> bool:
         """Whether x is its own im2col matrix."""
         return self.taps == self.stride == (1, 1, 1) and self.pad == (0, 0, 0) and self.x_size == self.y_size

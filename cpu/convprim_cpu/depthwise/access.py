@@ -11,6 +11,10 @@ def is_in_place(problem: Problem) -> bool:
     return problem.channels_last and problem.src.dtype == problem.wide and problem.geometry.padding_mode == "zeros"
 
 
+def depthwise_pixel_bytes(problem: Problem) -> int:
+    return problem.geometry.groups * problem.wide.itemsize
+
+
 def has_narrow_tiles(cpu: Cpu) -> bool:
     """Whether a tile takes no more than one cache line of each pixel."""
     return isa_constant(cpu, "kTileVectors") * isa_constant(cpu, "kVectorBytes") <= LINE_BYTES

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import FLOATS, Problem
 from convprim_conf.runtime import sizes_in
-from convprim_cpu.depthwise.access import has_narrow_tiles, is_in_place, lines_reached
+from convprim_cpu.depthwise.access import depthwise_pixel_bytes, has_narrow_tiles, is_in_place, lines_reached
 from convprim_cpu.isa import L1_WAY_BYTES, L1_WAYS, LINE_BYTES
 from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import PanelMethod
@@ -34,8 +34,8 @@ def method(problem: Problem, cpu: Cpu, could_walk: bool) -> Method | None:
     """None where the runs don't take this layer, or another kernel is quicker."""
     g, for_weights = problem.geometry, problem.pass_ == "backward_weights"
     axis = ALONG_W if g.taps[2] > 1 else ALONG_H
-    taps, gap, pixel_bytes = g.taps[axis], g.dilation[axis], g.groups * problem.wide.itemsize
-    is_plain = g.x_channels == g.y_channels == 1 and problem.src.dtype in FLOATS
+    taps, gap, pixel_bytes = g.taps[axis], g.dilation[axis], depthwise_pixel_bytes(problem)
+    is_plain = g.is_depthwise and problem.src.dtype in FLOATS
     fits = taps in range(3, SIZES["kMostTaps"] + 1, 2) and g.tap_count // g.taps[2] <= SIZES["kMostLines"]
     is_built = max(g.stride) <= (2 if axis == ALONG_W and taps <= SIZES["kMostShortTaps"] and gap == 1 else 1)
     is_wanted = rates_of(cpu).goes_across and is_in_place(problem) and pixel_bytes >= LINE_BYTES
@@ -163,7 +163,7 @@ class AcrossWeights(Across, DirectWeights):
     def __init__(self, problem: Problem, cpu: Cpu, run_axis: int, run_pixels: int) -> None:
         super().__init__(problem, cpu, run_axis, run_pixels)
         self.pixels = min(self.pixels, self.carried_pixels)
-        self.copy = "in_place" if self.x_in_place else "clipped"
+        self.copy = "in_place"
 
     def _reads_in_place(self) -> tuple[bool, bool]:
-        return self.problem.x.dtype == self.problem.wide, self.problem.y.dtype == self.problem.wide
+        return True, True

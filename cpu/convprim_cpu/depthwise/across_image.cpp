@@ -50,7 +50,7 @@ struct ImageRuns {
     const RunRow row = given;
     Target<T> target = channels.target;
     if (kIsWhole) target.spare = 0;
-    const int spare = int(-channels.count & (kLanes<T> - 1));  // which a staged target doesn't mind
+    const int spare = spare_lanes<T>(channels.count);  // which a staged target doesn't mind
     const bool only_stores = target.only_stores();
     const int64_t first_channel = panels.first * panel_vectors(kTaps, kPixels) * kLanes<T>;
     const int64_t end_channel = first_channel + panels.count * kWidth;

@@ -40,7 +40,7 @@ struct WeightRuns {
     constexpr int kUnrolled = kIsWhole && kTaps <= kSide ? kSide : 1;  // as in across_image.cpp
     RunRow row = given;
     const Slabs<T> x = channels.x, y = channels.y;
-    const int spare = int(-channels.count & (kLanes<T> - 1));
+    const int spare = spare_lanes<T>(channels.count);
     const uintptr_t pitch = row.in_pitch * sizeof(T);
     for (; row.covered.count >= kPixels; row.covered.first += kPixels, row.covered.count -= kPixels) {
       const int64_t column = row.covered.first * kStep;

@@ -20,7 +20,7 @@ def may_meet_zeros(problem: Problem) -> bool:
 
 def has_flat_planes(problem: Problem) -> bool:
     g = problem.geometry
-    is_depthwise = g.x_channels == g.y_channels == 1 and problem.src.dtype in FLOATS
+    is_depthwise = g.is_depthwise and problem.src.dtype in FLOATS
     is_plain = problem.rank < 3 and g.padding_mode == "zeros" and may_meet_zeros(problem)
     # `cpu:rows` is quicker on one channel's long rows, unless it must interleave phases.
     is_wanted = not problem.channels_last if g.groups > 1 else problem.has_phases or g.x_size[2] <= MAX_LONE_WIDTH

@@ -50,8 +50,7 @@ template <class T>
 __attribute__((noinline)) void convolve_plane(const T* pixels, const FlatFilter<T> filter, T* results, int64_t vectors,
                                               Stream in, Stream out) {
   for (int64_t taken; vectors > 0; vectors -= taken, pixels += taken * kLanes<T>, results += taken * kLanes<T>) {
-    // The last two runs are evened out, since a short one can't keep the multipliers busy.
-    taken = vectors >= 2 * kMostRunVectors ? kMostRunVectors : vectors > kMostRunVectors ? vectors / 2 : vectors;
+    taken = next_share(vectors, kMostRunVectors);
     in.fetch(taken), out.fetch(taken);
     convolve_run<kMostRunVectors>(taken, pixels, filter, results);
   }

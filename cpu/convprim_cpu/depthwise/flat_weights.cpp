@@ -41,7 +41,7 @@ T sum_by_rows(const T* x, const T* y, const Box& box, int64_t pitch) {
 
 template <class T>
 void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes) {
-  __builtin_memset(block.sums, 0, block.panels() * block.taps * block.width * sizeof(T));
+  block.clear();
   FlatPlanes<T> planes(task.conf, task.call, task.sweep, task.worker);
   const Tensor y = task.call.y();
   const int64_t pitch = planes.row_pitch, plane_pitch = planes.plane_pitch;

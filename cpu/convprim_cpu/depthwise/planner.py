@@ -5,7 +5,7 @@ import math
 from convprim_conf.planning import Cpu, require
 from convprim_conf.problem import BYTES, FLOATS, Problem, ceil_div, round_up
 from convprim_cpu.depthwise import across
-from convprim_cpu.depthwise.access import has_narrow_tiles, is_in_place, lines_reached
+from convprim_cpu.depthwise.access import depthwise_pixel_bytes, has_narrow_tiles, is_in_place, lines_reached
 from convprim_cpu.depthwise.flat import FlatPlanes, has_flat_planes, may_meet_zeros
 from convprim_cpu.isa import L1_WAY_BYTES, L1_WAYS, LINE_BYTES, isa_constant
 from convprim_cpu.macro.image import DirectImage
@@ -56,12 +56,12 @@ def _with_channels_in_lanes(problem: Problem, cpu: Cpu) -> Method:
 def _repays_a_copy(problem: Problem, cpu: Cpu) -> bool:
     """Whether sliding runs over a padded patch beat the microkernel."""
     g, inputs = problem.geometry, problem.gemm_channels[0]
-    is_plain = is_in_place(problem) and g.x_channels == g.y_channels == 1
+    is_plain = is_in_place(problem) and g.is_depthwise
     if is_plain and problem.rank == 2 and max(g.taps) == g.tap_count <= rates_of(cpu).thin_filter_taps:
         return False
     if not (has_narrow_tiles(cpu) and is_plain):
         return g.tap_count * inputs > FEW_TAPS
-    pixel_bytes = g.groups * problem.wide.itemsize
+    pixel_bytes = depthwise_pixel_bytes(problem)
     if g.taps[2] == 1 and g.reach[1] >= g.x_size[1]:  # mostly padding, which the microkernel skips
         return False
     if pixel_bytes % (L1_WAY_BYTES // 2) == 0 and g.x_size[2] > L1_WAYS // 2:  # a tile's pixels evict one another
@@ -73,11 +73,11 @@ def _takes_walks(problem: Problem, cpu: Cpu) -> bool:
     """Whether the kernels of walk.h take this layer, and are the quickest with channels in the lanes."""
     g = problem.geometry
     is_plain = problem.rank == 2 and g.taps[1] == g.taps[2] and g.dilation == (1, 1, 1) and problem.src.dtype in FLOATS
-    if not (is_plain and g.x_channels == g.y_channels == 1 and may_meet_zeros(problem)):
+    if not (is_plain and g.is_depthwise and may_meet_zeros(problem)):
         return False
     if g.taps[2] == 3:
         return (g.stride[1:] == (2, 2) if problem.has_phases else g.stride[2] <= 2) and not _crowds_l1(problem, cpu)
-    fills_lanes = problem.channels_last and g.groups * problem.wide.itemsize >= isa_constant(cpu, "kVectorBytes")
+    fills_lanes = problem.channels_last and depthwise_pixel_bytes(problem) >= isa_constant(cpu, "kVectorBytes")
     sides = (5, 7) if isa_constant(cpu, "kTileVectors") >= ROOMY_TILE_VECTORS else (5,)
     return g.taps[2] in sides and fills_lanes and max(g.stride) == 1 and problem.pass_ != "backward_weights"
 
@@ -85,7 +85,7 @@ def _takes_walks(problem: Problem, cpu: Cpu) -> bool:
 def _crowds_l1(problem: Problem, cpu: Cpu) -> bool:
     """Whether one vector's walk along a row, read in place, would meet only a few of L1's sets."""
     g, is_narrow = problem.geometry, has_narrow_tiles(cpu)
-    pixel_bytes = g.groups * problem.wide.itemsize
+    pixel_bytes = depthwise_pixel_bytes(problem)
     step_bytes = pixel_bytes * (1 if problem.has_phases else g.stride[2])
     crowds = g.x_size[2] > L1_WAYS and lines_reached(step_bytes) <= 2 * min(g.x_size[2], 2 * L1_WAYS)
     if problem.pass_ == "backward_weights":  # whose other kernel must copy

@@ -1,4 +1,4 @@
-// The walks of forward and backward-data.
+// The walks of forward and backward-data, and the tasks that they share with the runs across.
 // Built with -O2, which leaves the loops as they are written.
 #include "convprim_cpu/depthwise/across.h"
 #include "convprim_cpu/epilogue/results.h"

@@ -1,4 +1,4 @@
-// The walks of backward-weights, under 3 x 3 filters.
+// The walks of backward-weights, under 3 x 3 filters, and the tasks that they share with the runs across.
 // Built with -O2, which leaves the loops as they are written.
 #include "convprim_cpu/depthwise/across.h"
 #include "convprim_cpu/tasks/weight_sums.h"
@@ -89,7 +89,7 @@ void add_box(const WeightTask& task, const WeightBlock<T>& block, const Box& box
 
 template <class T>
 void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes) {
-  __builtin_memset(block.sums, 0, block.panels() * block.taps * block.width * sizeof(T));
+  block.clear();
   for (int64_t i = boxes.first; i < boxes.end(); ++i) add_box(task, block, task.boxes[i]);
 }
 

@@ -83,7 +83,7 @@ Target<T> Results<T>::target(const Box& box, Range channels, T* staged) const {
   Target<T> own = fused_;
   own.data = are_staged_ ? staged : reinterpret_cast<T*>(epilogue_.out().data + offset * own.value_bytes());
   own.channel = channel;
-  if (!are_staged_ || own.bias) own.spare = int(-channels.count & (kLanes<T> - 1));
+  if (!are_staged_ || own.bias) own.spare = spare_lanes<T>(channels.count);
   if (own.bias) own.bias += channel;
   if (own.addend) own.addend += offset;
   return own;

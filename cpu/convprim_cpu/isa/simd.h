@@ -19,6 +19,12 @@ constexpr int kLanes = kVectorBytes / sizeof(T);
 template <class T>
 constexpr int kPanelWidth = kTileVectors * kLanes<T>;
 
+// Of the last vector that holds `count` values.
+template <class T>
+constexpr int spare_lanes(int64_t count) {
+  return int(-count & (kLanes<T> - 1));
+}
+
 template <class T>
 CP_INLINE Vector<T> load(const T* from) {
   return *reinterpret_cast<const typename VectorOf<T>::unaligned*>(from);

@@ -69,8 +69,12 @@ CP_INLINE void interleave_block(const float* evens, const float* odds, float* to
   _mm256_storeu_ps(to + 8, _mm256_permute2f128_ps(low, high, 0x31));
 }
 
+CP_INLINE __m256 load_halves(const float* low, const float* high) {
+  return _mm256_set_m128(_mm_loadu_ps(high), _mm_loadu_ps(low));
+}
+
 CP_INLINE void deinterleave_block(const float* from, float* evens, float* odds) {
-  const __m256 first = _mm256_loadu2_m128(from + 8, from), second = _mm256_loadu2_m128(from + 12, from + 4);
+  const __m256 first = load_halves(from, from + 8), second = load_halves(from + 4, from + 12);
   _mm256_storeu_ps(evens, _mm256_shuffle_ps(first, second, 0x88));
   _mm256_storeu_ps(odds, _mm256_shuffle_ps(first, second, 0xdd));
 }
@@ -79,8 +83,7 @@ CP_INLINE void transpose_block(const float* from, int64_t from_pitch, float* to,
   // The loads swap the halves, which leaves two 4 x 4 blocks side by side.
   CP_UNROLL for (int half = 0; half < 2; ++half, from += 4, to += 4 * to_pitch) {
     __m256 lines[4];
-    CP_UNROLL for (int i = 0; i < 4; ++i) lines[i] =
-        _mm256_set_m128(_mm_loadu_ps(from + (4 + i) * from_pitch), _mm_loadu_ps(from + i * from_pitch));
+    CP_UNROLL for (int i = 0; i < 4; ++i) lines[i] = load_halves(from + i * from_pitch, from + (4 + i) * from_pitch);
     const __m256 low[] = {_mm256_unpacklo_ps(lines[0], lines[1]), _mm256_unpacklo_ps(lines[2], lines[3])};
     const __m256 high[] = {_mm256_unpackhi_ps(lines[0], lines[1]), _mm256_unpackhi_ps(lines[2], lines[3])};
     _mm256_storeu_ps(to, _mm256_shuffle_ps(low[0], low[1], 0x44));

@@ -84,7 +84,7 @@ class BoxProducts {
     const Range outputs = block_.outputs.block(panel, block_.width);
     const Site first{{(block_.groups.first + group) * sweep_.outputs + outputs.first, block_.inputs.first}};
     return {.data = reinterpret_cast<T*>(weights_.data) + first.offset_in(weights_),
-            .spare = int(-outputs.count & (kLanes<T> - 1))};
+            .spare = spare_lanes<T>(outputs.count)};
   }
   int64_t target_offset(const Site& tap) const {
     return tap.at[kDepth] * tap_pitches_.at[0] + tap.at[kHeight] * tap_pitches_.at[1] +
@@ -228,7 +228,7 @@ void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes)
     products.add(i == boxes.first);
   }
   if (const int shuffle_factor = shuffle_factor_of(task.conf.form, block); shuffle_factor > 1)
-    rearrange(Order::kUsual, block.sums, block.panel(block.groups.count, 0) - block.sums, block.width, shuffle_factor);
+    rearrange(Order::kUsual, block.sums, block.values(), block.width, shuffle_factor);
 }
 
 }  // namespace

@@ -26,8 +26,8 @@ class DirectWeights(PanelMethod):
         # A tile unit reads each channel's pixels side by side.
         self.slab_width = self.width if self.is_thin else 1 if on_unit else LINE_BYTES // self.itemsize
         self.joins_groups = self.outputs % self.width == 0
-        skips = not self.is_thin and g.padding_mode == "zeros" and self.inputs >= LEAST_SKIPPING_INPUTS and not on_unit
-        self.skips_padding = skips and g.tap_count > 1
+        may_skip = g.tap_count > 1 and g.padding_mode == "zeros" and not self.is_thin and not on_unit
+        self.skips_padding = may_skip and self.inputs >= LEAST_SKIPPING_INPUTS
         self.x_in_place, self.y_in_place = self._reads_in_place()
         read = min(g.tap_count, math.prod(self.steps))
         if self.is_thin:
@@ -40,7 +40,9 @@ class DirectWeights(PanelMethod):
         else:
             # A box's panel of y and slab of x stay close to L1, but a filter's halo wants a larger box.
             pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
-            l1s = rates.pointwise_box_l1s[not self.x_in_place] if g.tap_count == 1 else rates.filter_box_l1s[not skips]
+            l1s = rates.filter_box_l1s[not self.skips_padding]
+            if g.tap_count == 1:
+                l1s = rates.pointwise_box_l1s[not self.x_in_place]
             l1s = max(l1s, rates.transposed_box_l1s * (not problem.channels_last and not self.skips_padding))
             box_bytes = max(rates.l1_bytes * l1s, (g.tap_count > 1) * int(cpu.l2_bytes * rates.filter_box_l2_share))
             box_bytes *= 2 if g.taps[0] > 1 else 1

@@ -9,6 +9,8 @@ namespace convprim::CP_ISA {
 constexpr int kTileRows = 6, kMostSums = kTileRows * kTileVectors;
 
 constexpr bool repeats(cp_form form) { return form == CP_REPEATED || form == CP_REPEATED_WEIGHTS; }
+constexpr bool has_shuffled_panel(cp_form form) { return form == CP_SHUFFLED || form == CP_REPEATED; }
+constexpr bool shuffles_y(cp_form form) { return form == CP_SHUFFLED_WEIGHTS || form == CP_REPEATED_WEIGHTS; }
 
 // Every row moves on by the same step, and so does the panel.
 struct Loop {
@@ -50,7 +52,7 @@ CP_INLINE auto row_of(const T* row) {
 
 template <cp_form kForm, int kWordValues, class T>
 CP_INLINE Vector<T> column_of(const T* panel, int vector) {
-  if constexpr (kForm == CP_SHUFFLED_WEIGHTS || kForm == CP_REPEATED_WEIGHTS) {
+  if constexpr (shuffles_y(kForm)) {
     constexpr int kStored = repeats(kForm) ? kTileVectors / kWordValues : 1;
     return butterfly(load(panel + vector % kStored * kLanes<T>), vector / kStored);
   } else {

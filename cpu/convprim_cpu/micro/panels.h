@@ -24,7 +24,7 @@ struct Panels {
         sections(conf.sections),
         word_values(conf.word_values) {
     if (conf.form == CP_DOT) vector_outputs = 1, steps = ceil_div(sweep.inputs, kLanes<T>);
-    if (conf.form == CP_SHUFFLED || conf.form == CP_REPEATED)
+    if (has_shuffled_panel(conf.form))
       shuffle_factor = conf.form == CP_SHUFFLED ? sweep.inputs : kTileVectors, steps /= shuffle_factor;
   }
 

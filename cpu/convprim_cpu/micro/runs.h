@@ -24,8 +24,8 @@ struct Runs {
   // AVX multiplies two 16-bit values sooner than one word. An integer weight's upper half is then zero.
   static constexpr int kWordValues = kIsInteger<T> && kVectorBytes >= 32 ? 2 : 1;
 
-  // The filter has at least `rows` - 1 lines. `vectors` is rounded up to a short run for reading, but not for writing.
-  // The target's pitches are of a row and of a vector. With CP_BROADCAST it only stores.
+  // With shared loads, the filter has at least `rows` - 1 lines. `vectors` is rounded up to a short run for reading,
+  // but not for writing. The target's pitches are of a row and of a vector. With CP_BROADCAST it only stores.
   static void convolve(int64_t rows, int64_t vectors, const T* pixels, const T* weights, const FilterLoops& loops,
                        const Target<T>& target, int64_t out, int64_t row_pitch, int64_t pitch) {
     static constexpr int kLongest[kMostRunRows] = {longest_run(1), longest_run(2), longest_run(3), longest_run(4)};

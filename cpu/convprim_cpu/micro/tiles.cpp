@@ -17,7 +17,7 @@ CP_INLINE void finish(Vector<T> (&sums)[kRows][kVectors], const Row* rows, const
   if constexpr (kIsInteger<T>) {
     if (to.requantises()) return to.requantise(rows, sums);
   }
-  if constexpr (kForm == CP_SHUFFLED || kForm == CP_REPEATED) {
+  if constexpr (has_shuffled_panel(kForm)) {
     CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, add_shuffled<kVectors>(sums[r]));
   } else if constexpr (kForm == CP_DOT) {
     Vector<T> all[kRows * kVectors];
@@ -83,7 +83,7 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
 template <class T, cp_form kForm, int kWordValues, int kVectors, int kRows>
 void run_shallow(const T* source, const Row* rows, const Row* end, const T* panel, const Loops& loops,
                  const Target<T>& target, const RowsAhead& ahead) {
-  constexpr int kOutVectors = kForm == CP_SHUFFLED || kForm == CP_REPEATED ? 1 : kVectors;
+  constexpr int kOutVectors = has_shuffled_panel(kForm) ? 1 : kVectors;
   const Loop outer = loops.at[2], inner = loops.at[3];
   [[maybe_unused]] const bool is_dense = inner.row_step == 1 && inner.panel_step == kVectors * kLanes<T>;
   for (; rows < end; rows += kRows) {
@@ -127,7 +127,7 @@ static_assert(2 * kTileRows % rows_for(kWideVectors) == 0, "see multiply_shallow
 
 template <class T, cp_form kForm, int kWordValues, int kVectors>
 constexpr decltype(Tiles<T>::Functions::shallow) shallow_function() {
-  if constexpr (kForm == CP_SHUFFLED_WEIGHTS || kForm == CP_REPEATED_WEIGHTS) {
+  if constexpr (shuffles_y(kForm)) {
     return nullptr;
   } else {
     return run_shallow<T, kForm, kWordValues, kVectors, rows_for(kVectors)>;

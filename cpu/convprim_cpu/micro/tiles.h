@@ -42,10 +42,7 @@ class Tiles {
   // `word_values` is how many values a step takes from a row: bytes, bfloat16, or for CP_REPEATED_WEIGHTS floats.
   Tiles(const cp_boxed_conf& conf, cp_form form, int vectors, int word_values = 1, int64_t row_pitch = 0);
 
-  // Of `left`, such that the last tile is not tiny.
-  int next_rows(int64_t left) const {
-    return int(left >= 2 * most_rows_ ? most_rows_ : left > most_rows_ ? (left + 1) / 2 : left);
-  }
+  int next_rows(int64_t left) const { return int(next_share(left, most_rows_)); }
   void run(const T* source, const Row* rows, int count, const T* panel, const Loops& loops, const Target<T>& target,
            Ahead& ahead) const {
     if constexpr (sizeof(T) == 4) {

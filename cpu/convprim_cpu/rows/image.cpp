@@ -36,6 +36,11 @@ struct PhasePair {
   }
 };
 
+template <class T>
+bool shares_loads(const Planes<T>& planes, const Segment& down) {
+  return planes.pitches.period == 1 && down.in_step == down.in_gap;
+}
+
 // Convolves some rows of a box with one filter at a time.
 template <class T>
 class RowBlock {
@@ -54,7 +59,7 @@ class RowBlock {
     loops_.row_step = down.in_step * in.at[1];
     if (const WindowPitches& own = planes.pitches; own.period > 1)
       loops_.strips = own.period * own.strip, loops_.rewind = loops_.strips - own.taps[2];
-    shares_loads_ = planes.pitches.period == 1 && (rows.count == 1 || down.in_step == down.in_gap);
+    shares_loads_ = shares_loads(planes, down);
   }
 
   void convolve(const T* filter, const PhasePair& pair, T* target, int64_t row_pitch) {
@@ -149,7 +154,7 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
       }
     };
     const auto convolve_plane = [&](const Segment& depth, int64_t plane, const Segment& down) {
-      const int64_t at_once = down.in_step == down.in_gap ? lesser<int64_t>(kRunRows, down.taps + 1) : kRunRows;
+      const int64_t at_once = shares_loads(planes, down) ? lesser<int64_t>(kRunRows, down.taps + 1) : kRunRows;
       for_each_block({0, down.count}, at_once, [&](Range rows) {
         Site first = box.corner(0);
         first.at[kDepth] += depth.first_out + plane * depth.out_step;

@@ -38,7 +38,8 @@ class Rows(Method):
             self.pixels = cpu.l2_bytes // (4 * self.itemsize * self.inputs * math.prod(self.steps))
             name = f"cpu:{problem.kernel_pass} {cpu.isa} rows{problem.weights_adjustment}"
             self.packed_format = PackedFormat(name, problem.wide_weight_bytes, holds_zero_point=True)
-            vector_cycles = rates.rows_product_cycles[self.size[1] == 1 or g.stride[1] != g.dilation[1]]
+            shares_loads = self.size[1] > 1 and g.stride[1] == g.dilation[1] and g.dilation[2] % self.steps[2] == 0
+            vector_cycles = rates.rows_product_cycles[not shares_loads]
         rows, vectors = self.all_pixels // self.size[2], round_up(self.size[2], self.unit[2]) // self.lanes
         # A short row leaves too few sums to keep the multipliers busy.
         tap_cycles = max(vectors * vector_cycles / self.phases[2], rates.rows_least_tap_cycles)

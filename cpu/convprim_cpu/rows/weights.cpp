@@ -137,7 +137,7 @@ template <class T>
 void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes) {
   const Sweep& sweep = task.sweep;
   const int64_t group = block.groups.first, inputs = block.inputs.count;
-  __builtin_memset(block.sums, 0, block.outputs.count * block.taps * inputs * sizeof(T));
+  block.clear();
   for (int64_t index = boxes.first; index < boxes.end(); ++index) {
     const Box box = task.boxes[index];
     const Planes<T> x(sweep, task.conf, task.call.x(), box, {group * sweep.inputs + block.inputs.first, inputs},

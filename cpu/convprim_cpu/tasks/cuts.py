@@ -125,7 +125,7 @@ class Search(NamedTuple):
         """Takes whole rows and planes, unless a copy's halo would then be most of it."""
         method = self.method
         wanted, pixels = [1, 1], max(1, pixels // method.sample_unit)
-        if method.copy != "in_place" and not method.x_in_place:
+        if method.copies_patches:
             wanted = [
                 min(
                     method.size[i],

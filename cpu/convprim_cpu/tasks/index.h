@@ -31,6 +31,11 @@ CP_INLINE void for_each_block(Range range, int64_t size, const Body& body) {
   for (int64_t index = 0; index * size < range.count; ++index) body(range.block(index, size));
 }
 
+// Of `left`. The last two shares are evened out, since a tiny one can't keep the multipliers busy.
+CP_INLINE int64_t next_share(int64_t left, int64_t most) {
+  return left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
+}
+
 CP_INLINE int64_t floor_div(int64_t value, int64_t step) { return value / step - (value % step < 0); }
 
 inline int64_t common_divisor(int64_t a, int64_t b) { return b ? common_divisor(b, a % b) : a; }

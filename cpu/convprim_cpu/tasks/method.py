@@ -81,14 +81,18 @@ class Method(ABC):
         self.width = isa_constant(cpu, "kTileVectors") * self.lanes  # of a panel
         self.groups, (self.inputs, self.outputs) = g.groups, problem.gemm_channels
         self.image, self.out = (problem.y, problem.x) if self.backward else (problem.x, problem.y)
-        self.size, self.image_size = (g.x_size, g.y_size) if self.backward else (g.y_size, g.x_size)
+        self.image_size, self.size = problem.image_sizes
         self.steps: tuple[int, ...] = (1, 1, 1) if self.backward else g.stride
-        self.phases: tuple[int, ...] = g.stride if self.backward else (1, 1, 1)
+        self.phases = problem.phases
         self.all_pixels = g.batch * math.prod(self.size)
         self.most_inputs = self.inputs
 
     @abstractmethod
     def buffers(self, cut: Cut) -> Buffers: ...
+
+    @property
+    def copies_patches(self) -> bool:
+        return self.copy != "in_place" and not self.x_in_place
 
     def has_strips(self, box: Box) -> tuple[bool, ...]:
         """Whether a strip for each tap makes a shorter patch. One with strips always holds its padding."""
@@ -114,7 +118,7 @@ class Method(ABC):
 
     def _halo_cycles(self, box: Box) -> float:
         """For copies beyond the overlap of plain filters, which `cycles` allows for."""
-        if self.copy == "in_place" or max(self.g.dilation) == 1:
+        if not self.copies_patches or max(self.g.dilation) == 1:
             return 0
         copies = self.boxes(box) * self.patch_pixels(box) / max(1, self.g.batch * math.prod(self.image_size))
         return max(0, copies - 1) * self.image_copy_cycles()

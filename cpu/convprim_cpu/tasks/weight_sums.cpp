@@ -51,7 +51,7 @@ void WeightSums<T>::operator()(const cp_boxed_conf& conf, const Call& call) cons
     const Range own = boxes.part(task / blocks, conf.parts);
     if (own.count) {
       double* totals = call.region<double>(conf.totals, worker, conf.threads);
-      LongSums<T> long_sums(block.sums, block.panel(block.groups.count, 0) - block.sums, totals);
+      LongSums<T> long_sums(block.sums, block.values(), totals);
       const int64_t carried_boxes = greater<int64_t>(1, conf.carried_pixels / (conf.box[0] * volume(conf.box + 1)));
       for_each_block(own, totals ? carried_boxes : own.count, [&](Range some) {
         if (some.first > own.first) long_sums.carry();

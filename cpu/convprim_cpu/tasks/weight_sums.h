@@ -18,6 +18,8 @@ struct WeightBlock {
   T* panel(int64_t group, int64_t index) const {
     return sums + (group * panels() + index) * taps * inputs.count * width;
   }
+  int64_t values() const { return panel(groups.count, 0) - sums; }
+  void clear() const { __builtin_memset(sums, 0, values() * sizeof(T)); }
 };
 
 // What a task works with, apart from its block.

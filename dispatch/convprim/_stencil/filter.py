@@ -15,7 +15,7 @@ from convprim_conf.problem import ArgumentError, UnsupportedError, arguments
 from convprim_conf.problem.lazy import lazy
 from convprim_conf.runtime import overlap
 from convprim_cpu import stencil as host
-from convprim_cpu.runtime.library import facts
+from convprim_cpu.runtime.processor import facts
 from convprim_gpu.runtime.device import open_device
 from convprim_gpu.stencil import CudaFilter, Launcher
 

@@ -16,7 +16,7 @@ from convprim.cli.repertoires import REPERTOIRES, describe_on
 from convprim.cli.report import Report, with_progress
 from convprim_conf.planning import FLOAT_TYPES, Repertoire
 from convprim_conf.problem import Pass, Problem, arguments
-from convprim_cpu.runtime import library
+from convprim_cpu.runtime import processor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def variants(backend: str | None) -> list[tuple[str, str | None]]:
     """Each implementation to check, with its instruction set."""
-    cpu = library.facts(_environment.read().max_cpu_isa)
-    isas = library.USABLE_ISAS[: library.USABLE_ISAS.index(cpu.isa) + 1]
+    cpu = processor.facts(_environment.read().max_cpu_isa)
+    isas = processor.USABLE_ISAS[: processor.USABLE_ISAS.index(cpu.isa) + 1]
     names = [name for name in convprim.implementations(backend) if name != "cpu:reference"]
     found = [(name, isa) for name in names for isa in (isas if name.startswith("cpu") else [None])]
     return found + [("cpu:direct", cpu.tile_unit)] * bool(cpu.tile_unit and "cpu:direct" in names)

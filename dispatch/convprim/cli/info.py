@@ -9,7 +9,7 @@ import numpy as np
 import convprim
 from convprim import _environment
 from convprim.cli.report import Report
-from convprim_cpu.runtime import blas, library
+from convprim_cpu.runtime import blas, processor
 from convprim_cpu.runtime.device import processor_name
 from convprim_gpu.runtime import device as gpus
 from convprim_gpu.runtime import nvrtc
@@ -31,12 +31,12 @@ def run(args: argparse.Namespace) -> Report:
 
 
 def describe_cpu() -> Report:
-    facts = library.facts(_environment.read().max_cpu_isa)
+    facts = processor.facts(_environment.read().max_cpu_isa)
     found = blas.connect()
     return {
         "name": processor_name(),
         "isa": facts.isa,
-        "best_isa": library.BEST_ISA,
+        "best_isa": processor.BEST_ISA,
         "threads": facts.threads,
         "blas": found and found.name,
     }

@@ -90,8 +90,7 @@ class DepthwiseBoxes(Boxes):
 
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvDepthwiseConf:
     g = problem.geometry
-    is_depthwise = g.x_channels == g.y_channels == 1
-    require(is_depthwise and problem.rank < 3, "is for 1D and 2D layers with one channel in each group")
+    require(g.is_depthwise and problem.rank < 3, "is for 1D and 2D layers with one channel in each group")
     require(problem.src.dtype in (FLOAT32, *HALVES), f"takes float32 and 16-bit floats, not {problem.src.dtype}")
     require(g.tap_count <= MAX_TAPS, f"takes filters of up to {MAX_TAPS} taps")
     boxes = DepthwiseBoxes(problem, gpu, limit)

@@ -50,7 +50,7 @@ class ConvFilterConf(CudaConf):
 def plan(problem: Problem, gpu: Gpu, limit: int | None) -> ConvFilterConf:
     g = problem.geometry
     AMPERE_AND_LATER.require(gpu)
-    require(g.x_channels == g.y_channels == 1, "needs one channel in each group, on both sides")
+    require(g.is_depthwise, "needs one channel in each group, on both sides")
     require(g.groups == 1 or not problem.channels_last, "needs the channels first, unless there is only one")
     require(problem.kernel_pass == "forward" and max(g.stride) == 1, "runs only forward, and without a stride")
     require(problem.src.dtype in (FLOAT32, FLOAT64), f"takes float32 and float64, not {problem.src.dtype}")
