@@ -149,7 +149,7 @@ def test_walks_read_less_than_a_vector_of_channels_in_place(case):
 
 @pytest.mark.parametrize(
     ("change", "differing"),
-    [({"stride": 2}, ["xeon"]), ({"padding": 2, "padding_mode": "reflect"}, ["generic", "avx2"])],
+    [({"stride": 2}, ["xeon"]), ({"stride": 3}, ["generic", "avx2"])],
 )
 def test_packed_weights_serve_a_layer_whose_panels_have_another_width(change, differing, isa):
     weights = random(64, 1, 5, 5)

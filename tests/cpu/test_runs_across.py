@@ -63,6 +63,19 @@ def test_each_kernel_on_random_layers(pass_, taps, stride, pixels, isa, eager_th
                 data[-1, -1, -1, -1, ::2], data.flat[data.size // 3] = np.inf, np.nan
 
 
+@pytest.mark.parametrize(("pass_", "taps", "stride", "pixels"), [one for one in KERNELS if one[0] in PASSES[:2]])
+def test_each_kernel_on_a_copy(pass_, taps, stride, pixels, isa, eager_threads, monkeypatch):
+    rng = np.random.default_rng([PASSES.index(pass_), taps, stride, pixels, 1])
+    for dtype, layout, mode in (("bfloat16", "NXC", "zeros"), ("float16", "NCX", "zeros"), ("float32", "NXC", "wrap")):
+        axis = pick(rng, (across.ALONG_H, across.ALONG_W)) if taps > 1 and stride == 1 else across.ALONG_W
+        force(monkeypatch, axis, pixels)
+        case = random_layer(rng, taps, stride, axis, is_padded=True)
+        ops = [post.add("skip"), post.relu()] * (pass_ == "forward")
+        desc = case.describe(pass_, dtype, layout, bias=True, post_ops=ops, padding_mode=mode, impl="cpu:depthwise")
+        assert getattr(desc.conf, "inner", desc.conf).method.run_pixels == pixels
+        check_against_reference(desc)
+
+
 @pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize("step", [1, 2], ids=["in-place", "copied"])
 def test_views_and_fetching_ahead(pass_, step, isa, monkeypatch):

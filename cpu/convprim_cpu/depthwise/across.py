@@ -7,7 +7,7 @@ from convprim_conf.planning import Cpu
 from convprim_conf.problem import FLOATS, Problem
 from convprim_conf.runtime import sizes_in
 from convprim_cpu.depthwise.access import depthwise_pixel_bytes, has_narrow_tiles, is_in_place, lines_reached
-from convprim_cpu.isa import L1_WAY_BYTES, L1_WAYS, LINE_BYTES
+from convprim_cpu.isa import L1_WAY_BYTES, L1_WAYS, LINE_BYTES, spread
 from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import PanelMethod
 from convprim_cpu.macro.weights import DirectWeights
@@ -38,9 +38,11 @@ def method(problem: Problem, cpu: Cpu, could_walk: bool) -> Method | None:
     is_plain = g.is_depthwise and problem.src.dtype in FLOATS
     fits = taps in range(3, SIZES["kMostTaps"] + 1, 2) and g.tap_count // g.taps[2] <= SIZES["kMostLines"]
     is_built = max(g.stride) <= (2 if axis == ALONG_W and taps <= SIZES["kMostShortTaps"] and gap == 1 else 1)
-    is_wanted = rates_of(cpu).goes_across and is_in_place(problem) and pixel_bytes >= LINE_BYTES
+    takes_copy = has_narrow_tiles(cpu) and not for_weights
+    is_wanted = rates_of(cpu).goes_across and (is_in_place(problem) or takes_copy) and pixel_bytes >= LINE_BYTES
     if not (is_plain and fits and is_built and is_wanted):
         return None
+    pixel_bytes = pixel_bytes if is_in_place(problem) else spread(pixel_bytes)
     tap_bytes = gap * pixel_bytes * (g.x_size[2] if axis == ALONG_H else 1)
     layer = Candidate(problem, taps, pixel_bytes, _sets(tap_bytes), could_walk)
     if gap > 1 and (axis == ALONG_H or (for_weights and taps > 3) or (gap > 3 and pixel_bytes < 2 * LINE_BYTES)):
@@ -155,6 +157,7 @@ class Across(PanelMethod):
 
 class AcrossImage(Across, DirectImage):
     lists_rows = False
+    takes_whole_pixels = True
 
 
 class AcrossWeights(Across, DirectWeights):

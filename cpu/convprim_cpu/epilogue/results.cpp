@@ -4,6 +4,11 @@ namespace convprim::CP_ISA {
 namespace {
 
 // It reads nothing beyond the end of a row of `others`.
+template <class T, class From>
+void add_to_rows(Matrix<T> sums, const From* others, int64_t pitch) {
+  add_matrix(Matrix{others, sums.rows, sums.columns, pitch, 1}, sums);
+}
+
 template <class T>
 void add_to_rows(Matrix<T> sums, const T* others, int64_t pitch) {
   const int64_t last = sums.columns - kLanes<T>;
@@ -22,25 +27,31 @@ void add_to_rows(Matrix<T> sums, const T* others, int64_t pitch) {
 }  // namespace
 
 template <class T>
-UsualChain<T> UsualChain<T>::of(const cp_problem& problem, const Epilogue& epilogue, const Sweep& sweep,
-                                bool takes_addend) {
+UsualChain<T> UsualChain<T>::of(const Call& call, const cp_boxed_conf& conf, const Epilogue& epilogue,
+                                const Sweep& sweep, bool takes_addend) {
+  const cp_problem& problem = call.problem;
   UsualChain chain;
   if (epilogue.scatters()) return chain;
   const int64_t* size = sweep.out_size;
   const int64_t shape[] = {sweep.batch, sweep.groups * sweep.outputs, size[0], size[1], size[2]};
   int next = 0;
-  const auto take_operand_like = [&](const Tensor& like) -> const T* {
+  const auto take_operand_like = [&](const Tensor& like) -> const char* {
     if (next == problem.step_count) return nullptr;
     const cp_step& step = problem.epilogue[next];
     if (step.kind != CP_SUM && !(step.kind == CP_ADD && step.alpha == 1 && step.beta == 0)) return nullptr;
     const Tensor& operand = epilogue.operand(next);
-    if (operand.dtype != kDtype<T> || !operand.data || !same_strides(operand, like, shape)) return nullptr;
+    if (operand.dtype != like.dtype || !operand.data || !same_strides(operand, like, shape)) return nullptr;
     ++next;
-    return reinterpret_cast<const T*>(operand.data);
+    return operand.data;
   };
   Tensor by_channel{};
-  by_channel.stride[kChannel] = 1;
-  chain.bias = take_operand_like(by_channel);
+  T* const table = call.region<T>(conf.tables);  // booked where the bias has 16 bits
+  by_channel.dtype = table ? call.tensor(CP_BIAS).dtype : kDtype<T>, by_channel.stride[kChannel] = 1;
+  chain.bias = reinterpret_cast<const T*>(take_operand_like(by_channel));
+  if (chain.bias && table) {
+    with_typed_data<T>(epilogue.operand(0), [&](const auto* data) { copy_run(data, 1, table, 1, shape[kChannel]); });
+    chain.bias = table;
+  }
   if (takes_addend) chain.addend = take_operand_like(epilogue.out());
   if (next < problem.step_count && problem.epilogue[next].slot < 0) chain.activation = &problem.epilogue[next++];
   chain.is_whole = next == problem.step_count;
@@ -60,16 +71,19 @@ Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& c
     is_fused_ |= may_fuse && epilogue_.only_stores() && out.dtype == CP_INT32 && out.stride[kChannel] == 1;
     are_staged_ = !is_fused_;
   } else {
-    const bool is_plain_output = out.dtype == kDtype<T> && out.stride[kChannel] == 1;
-    chain_ = UsualChain<T>::of(call.problem, epilogue_, sweep, is_plain_output);
+    const bool has_channels_last = out.stride[kChannel] == 1;
+    chain_ = UsualChain<T>::of(call, conf, epilogue_, sweep, has_channels_last);
     const bool clamps = chain_.activation && Clamp::does(*chain_.activation);
+    const bool fits_registers = chain_.is_whole && (!chain_.activation || clamps);
     may_fuse &= fills_vectors || !chain_.activation || clamps;  // any other works on whole vectors
+    fused_.narrows = conf.may_narrow && has_channels_last && fits_registers;
+    const bool is_plain_output = fused_.narrows || (has_channels_last && out.dtype == kDtype<T>);
     is_fused_ =
-        epilogue_.only_stores() || (may_fuse && chain_.is_whole && (is_plain_output || !chain_.activation || clamps));
+        epilogue_.only_stores() || (may_fuse && (is_plain_output ? chain_.is_whole : fits_registers && !chain_.addend));
     are_staged_ = !is_fused_ || !may_fuse || !is_plain_output;
-    chain_.is_whole &= is_plain_output;
+    chain_.is_whole &= has_channels_last;
     if (!is_fused_) return;
-    fused_.bias = chain_.bias, fused_.addend = chain_.addend, fused_.clamps = clamps;
+    fused_.bias = chain_.bias, fused_.addend = reinterpret_cast<const T*>(chain_.addend), fused_.clamps = clamps;
     if (!clamps) return;
     fused_.lowest = T(Clamp::of(*chain_.activation).lowest), fused_.highest = T(Clamp::of(*chain_.activation).highest);
     chain_.activation = nullptr;
@@ -85,7 +99,7 @@ Target<T> Results<T>::target(const Box& box, Range channels, T* staged) const {
   own.channel = channel;
   if (!are_staged_ || own.bias) own.spare = spare_lanes<T>(channels.count);
   if (own.bias) own.bias += channel;
-  if (own.addend) own.addend += offset;
+  if (own.addend) own.addend = reinterpret_cast<const T*>(chain_.addend + offset * own.value_bytes());
   return own;
 }
 
@@ -111,13 +125,13 @@ void Results<T>::flush(const Box& box, Range channels, const T* staged) const {
           }
           const bool finishes_here =
               !is_fused_ && chain_.is_whole && round_up(channels.count, kLanes<T>) <= staged_pitch_;
-          if (finishes_here) {
-            if (chain_.bias) add_to_rows(sums, chain_.bias + channels.first, 0);
-            if (chain_.addend) add_to_rows(sums, chain_.addend + offset, out.stride[kWidth]);
-            if (chain_.activation) apply_unary(sums, *chain_.activation);
-          }
           if (is_fused_ || finishes_here) {
             with_typed_data<T>(out, [&](auto* data) {
+              if (finishes_here) {
+                if (chain_.bias) add_to_rows(sums, chain_.bias + channels.first, 0);
+                if (chain_.addend) add_to_rows(sums, decltype(data)(chain_.addend) + offset, out.stride[kWidth]);
+                if (chain_.activation) apply_unary(sums, *chain_.activation);
+              }
               copy_matrix(sums,
                           Matrix{data + offset, pixels, channels.count, out.stride[kWidth], out.stride[kChannel]});
             });

@@ -9,11 +9,13 @@ namespace convprim::CP_ISA {
 // A bias, an addend and an activation, or some of them, in that order.
 template <class T>
 struct UsualChain {
-  const T *bias = nullptr, *addend = nullptr;
+  const T* bias = nullptr;
+  const char* addend = nullptr;  // of the output's type and strides
   const cp_step* activation = nullptr;
   bool is_whole = false;  // the epilogue does nothing else
 
-  static UsualChain of(const cp_problem& problem, const Epilogue& epilogue, const Sweep& sweep, bool takes_addend);
+  static UsualChain of(const Call& call, const cp_boxed_conf& conf, const Epilogue& epilogue, const Sweep& sweep,
+                       bool takes_addend);
 };
 
 template <class T>

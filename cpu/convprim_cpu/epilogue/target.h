@@ -19,6 +19,7 @@ struct Target {
   const T* addend = nullptr;  // laid out like `data`, which it may be
   bool clamps = false;
   T lowest = 0, highest = 0;
+  bool narrows = false;  // `data` and `addend` hold bfloat16, in whole vectors
   // With a requantiser, `data` holds bytes, and column 0 is this channel.
   const Requantiser* requantiser = nullptr;
   int64_t channel = 0;
@@ -28,22 +29,12 @@ struct Target {
   static Target summing(T* sums, bool adds) { return {.data = sums, .addend = adds ? sums : nullptr}; }
   bool requantises() const { return kIsInteger<T> && requantiser; }
   bool only_stores() const { return !bias && !addend && !clamps && !spare && !requantises(); }
-  int64_t value_bytes() const { return requantises() ? 1 : sizeof(T); }
+  int64_t value_bytes() const { return requantises() ? 1 : narrows ? 2 : sizeof(T); }
 
   // For one of several shares of the sum, which add up in `data`.
-  void narrow_to(int64_t share, int64_t shares) {
+  void limit_to(int64_t share, int64_t shares) {
     if (share > 0) bias = nullptr, addend = data;
     if (share + 1 < shares) clamps = false;
-  }
-
-  // For one of the `count` vectors alone.
-  Target of_vector(int index, int count) const {
-    const int64_t column = index * kLanes<T>;
-    Target own = *this;
-    own.data = reinterpret_cast<T*>(reinterpret_cast<char*>(data) + column * value_bytes()), own.channel += column;
-    own.bias = bias ? bias + column : nullptr, own.addend = addend ? addend + column : nullptr;
-    own.spare = index == count - 1 ? spare : 0;
-    return own;
   }
 
   template <int kVectors>
@@ -51,9 +42,7 @@ struct Target {
     constexpr int kLast = kVectors - 1;
     if (bias) add(sums, bias + column);
     if (addend) add(sums, addend + row + column);
-    if constexpr (!kIsInteger<T>) {
-      if (clamps) CP_UNROLL for (auto& sum : sums) sum = clamp(sum, broadcast(lowest), broadcast(highest));
-    }
+    if constexpr (!kIsInteger<T>) apply_clamp(sums);
     T* const last = data + row + column + kLast * kLanes<T>;
     CP_UNROLL for (int v = 0; v < kLast; ++v) store(data + row + column + v * kLanes<T>, sums[v]);
     has_spare() ? store_part(last, sums[kLast], spare) : store(last, sums[kLast]);
@@ -61,6 +50,16 @@ struct Target {
   CP_INLINE void put(int64_t row, int64_t column, Vector<T> vector) const {
     Vector<T> sums[] = {vector};
     put(row, column, sums);
+  }
+
+  // In place of `put`, if it narrows.
+  template <int kVectors>
+  CP_INLINE void put_narrow(int64_t row, Vector<T> (&sums)[kVectors]) const {
+    if (bias) CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load(bias + v * kLanes<T>);
+    if (const auto* others = reinterpret_cast<const Bfloat16Bits*>(addend))
+      CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load_bfloat16(others + row + v * kLanes<T>);
+    apply_clamp(sums);
+    store_bfloat16(reinterpret_cast<Bfloat16Bits*>(data) + row, sums);
   }
 
   // In place of `put`, with a requantiser. The stores come last, as one of bytes makes the compiler load all again.
@@ -79,6 +78,11 @@ struct Target {
 
  private:
   CP_INLINE bool has_spare() const { return !kIsInteger<T> && spare; }
+
+  template <int kVectors>
+  CP_INLINE void apply_clamp(Vector<T> (&sums)[kVectors]) const {
+    if (clamps) CP_UNROLL for (auto& sum : sums) sum = clamp(sum, broadcast(lowest), broadcast(highest));
+  }
 
   template <int kVectors>
   CP_INLINE void add(Vector<T> (&sums)[kVectors], const T* values) const {

@@ -11,3 +11,8 @@ L1_WAYS, L1_WAY_BYTES = 8, 4096  # x86's, which a larger way only makes cautious
 def isa_constant(cpu: Cpu, name: str) -> int:
     """See generic.h."""
     return sizes_in(f"convprim_cpu/isa/{cpu.isa}.h")[name]
+
+
+def spread(pitch_bytes: int) -> int:
+    """A pitch for a buffer's pixels at which they reach half of L1's sets, or more."""
+    return pitch_bytes + LINE_BYTES * (pitch_bytes % (4 * LINE_BYTES) == 0)

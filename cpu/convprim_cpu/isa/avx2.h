@@ -39,6 +39,12 @@ CP_INLINE void store_low_bytes(uint8_t* to, V words) {
                    _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
 }
 
+template <class V>
+CP_INLINE void store_low_halves(uint16_t* to, const V (&words)[2]) {
+  const __m256i quarters = _mm256_packus_epi32(__m256i(words[0]), __m256i(words[1]));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(quarters, 0xd8));
+}
+
 // Lane l takes lane l ^ bits. It is quick where `bits` is a constant.
 template <class V>
 CP_INLINE V butterfly(V lanes, int bits) {

@@ -12,14 +12,18 @@ CP_INLINE To bits_as(From from) {
   return to;
 }
 
-struct bfloat16 {
-  uint16_t bits;
+using Bfloat16Bits = uint16_t;  // which are moved, and never summed
 
-  CP_INLINE explicit bfloat16(float value) {
-    const uint32_t wide = bits_as<uint32_t>(value);
-    const uint32_t nearest_even = wide + 0x7fff + (wide >> 16 & 1);
-    bits = (value != value ? wide | 0x400000 : nearest_even) >> 16;
+struct bfloat16 {
+  Bfloat16Bits bits;
+
+  // For one float or a vector of them. A NaN stays one.
+  template <class Words, class Floats>
+  static CP_INLINE Words rounded(Floats value) {
+    const Words wide = bits_as<Words>(value), nearest_even = wide + 0x7fff + (wide >> 16 & 1);
+    return (value != value ? wide | 0x400000 : nearest_even) >> 16;
   }
+  CP_INLINE explicit bfloat16(float value) : bits(rounded<uint32_t>(value)) {}
   CP_INLINE operator float() const { return bits_as<float>(uint32_t(bits) << 16); }
 };
 
@@ -109,7 +113,7 @@ CP_INLINE void copy_run(const T* __restrict from, int64_t from_stride, T* __rest
       return for_each_whole_block<kLanes<T>>(count, [=](int64_t i) { store(to + i, load(from + i)); });
     if (kSame<T, float> && from_stride == 2 && to_stride == 1 && count >= kBlockValues)
       return for_each_whole_block(count, [=](int64_t i) { copy_evens(from + 2 * i, to + i); });
-    if (sizeof(T) >= 4 && from_stride == 1 && to_stride == 1)
+    if (count * sizeof(T) % 4 == 0 && from_stride == 1 && to_stride == 1)
       return store_part(to, load_part(from, int(kLanes<T> - count)), int(kLanes<T> - count));
   }
   copy_run<T, T>(from, from_stride, to, to_stride, count);
@@ -135,14 +139,33 @@ CP_INLINE void write_run(bool accumulates, T* sums, Out* out, int64_t step, int6
   copy_run(sums, 1, out, step, count);
 }
 
-// Words of two bfloat16 values. `words` may be `lows`, or lie before them.
+CP_INLINE uint32_t bfloat16_bits(Bfloat16Bits bits) { return bits; }
 template <class T>
-CP_INLINE void pair_up(const T* lows, const T* highs, int64_t step, T* words, int64_t count) {
+CP_INLINE uint32_t bfloat16_bits(T value) {
+  return bfloat16(float(value)).bits;
+}
+
+// Words of two bfloat16 values. `words` may be `lows`, or lie before them.
+template <class From, class T>
+CP_INLINE void pair_up(const From* lows, const From* highs, int64_t step, T* words, int64_t count) {
 #pragma GCC ivdep
   for (int64_t i = 0; i < count; ++i) {
-    const uint32_t word = bfloat16(float(lows[i * step])).bits | uint32_t(bfloat16(float(highs[i * step])).bits) << 16;
+    const uint32_t word = bfloat16_bits(lows[i * step]) | bfloat16_bits(highs[i * step]) << 16;
     __builtin_memcpy(words + i, &word, sizeof word);
   }
+}
+
+CP_INLINE Vector<float> load_bfloat16(const Bfloat16Bits* from) {
+  Halves halves;
+  __builtin_memcpy(&halves, from, sizeof halves);
+  return Vector<float>(__builtin_convertvector(halves, Vector<uint32_t>) << 16);
+}
+
+template <int kVectors>
+CP_INLINE void store_bfloat16(Bfloat16Bits* to, const Vector<float> (&values)[kVectors]) {
+  Vector<uint32_t> words[kVectors];
+  CP_UNROLL for (int v = 0; v < kVectors; ++v) words[v] = bfloat16::rounded<Vector<uint32_t>>(values[v]);
+  store_low_halves(to, words);
 }
 
 CP_INLINE Integer weights_zero_point(const cp_quant& quant, int64_t out_channel) {

@@ -30,21 +30,30 @@ constexpr int kTransposedSide = 8;
 
 template <class From, class To>
 CP_INLINE void transpose_block(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
-  for (int i = 0; i < kTransposedSide; ++i) {
-    for (int j = 0; j < kTransposedSide; ++j) to[i * to_pitch + j] = To(from[j * from_pitch + i]);
+  constexpr int kSide = kTransposedSide;
+  if constexpr (kSame<From, float> && sizeof(To) == 2) {
+    // Only floats transpose quickly, and only adjacent ones are rounded quickly.
+    float block[kSide * kSide];
+    transpose_block(from, from_pitch, block, kSide);
+    for (int i = 0; i < kSide; ++i)
+      copy_run(static_cast<const float*>(block) + i * kSide, 1, to + i * to_pitch, 1, kSide);
+  } else {
+    for (int i = 0; i < kSide; ++i) {
+      for (int j = 0; j < kSide; ++j) to[i * to_pitch + j] = To(from[j * from_pitch + i]);
+    }
   }
 }
 
 // Both sides must be at least a block. The last blocks overlap the ones before.
 template <class From, class To>
 CP_INLINE void transpose(const Matrix<From>& from, const Matrix<To>& to) {
-  constexpr int64_t kSide = kTransposedSide;
+  constexpr int64_t kSide = kTransposedSide, kBand = (sizeof(To) == 2 ? 4 : 2) * kSide;  // a cache line or more
   // The side whose lines are farther apart is likely in memory, so those lines are followed to their ends.
   const bool along_rows = from.column_stride > to.row_stride;
   const int64_t outer = along_rows ? to.columns : to.rows, inner = along_rows ? to.rows : to.columns;
-  for (int64_t pair = 0; pair < outer; pair += 2 * kSide) {
+  for (int64_t band = 0; band < outer; band += kBand) {
     for (int64_t next = 0; next < inner; next += kSide) {
-      for (int64_t line = pair; line < lesser(pair + 2 * kSide, outer); line += kSide) {
+      for (int64_t line = band; line < lesser(band + kBand, outer); line += kSide) {
         const int64_t across = lesser(line, outer - kSide), along = lesser(next, inner - kSide);
         const int64_t row = along_rows ? along : across, column = along_rows ? across : along;
         transpose_block(static_cast<const From*>(from.at(row, column)), from.column_stride, to.at(row, column),

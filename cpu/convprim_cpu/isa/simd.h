@@ -122,6 +122,17 @@ CP_INLINE void store_low_bytes_of_each(uint8_t* to, const Vector<uint32_t> (&wor
   CP_UNROLL for (int v = 0; v < kVectors; ++v) store_low_bytes(to + v * kLanes<uint32_t>, words[v]);
 }
 
+typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));  // one for each word of a vector
+
+// Each word is below 2^16.
+template <class V, int kVectors>
+CP_INLINE void store_low_halves(uint16_t* to, const V (&words)[kVectors]) {
+  CP_UNROLL for (int v = 0; v < kVectors; ++v) {
+    const Halves halves = __builtin_convertvector(words[v], Halves);
+    __builtin_memcpy(to + v * kLanes<uint32_t>, &halves, sizeof halves);
+  }
+}
+
 // Fills a vector with kCount adjacent values, over and over. Only a set with four kTileVectors is asked for four.
 template <int kCount, class T>
 CP_INLINE Vector<T> repeat(const T* from) {

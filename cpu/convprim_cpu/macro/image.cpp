@@ -123,6 +123,8 @@ class Task {
                                 : conf_.word_values == 2 ? &Task::gather_integers<int16_t>
                                                          : &Task::gather_integers<T>;
       (this->*gather_words)(patch, inputs);
+    } else if (conf_.word_values == 2 && pass_.image.dtype == CP_BFLOAT16) {
+      gather(pass_.image, patch, inputs, Slabs<Bfloat16Bits>{buffer<Bfloat16Bits>(conf_.patch), 2 * plain.width, 0});
     } else {
       gather(pass_.image, patch, inputs, Slabs<T>{plain.data, plain.width * conf_.word_values, 0});
       if (conf_.word_values == 2) pair_up(plain.data, plain.data + 1, 2, plain.data, patch.pixels() * plain.width);
@@ -181,7 +183,7 @@ class Task {
                     .width = own.vectors * kLanes<T>,
                     .target = pass_.results.target(box_, own.channels, staged_ + channel - first_staged)};
       columns[i].target.is_fetched = paces_output();
-      columns[i].target.narrow_to(section, conf_.sections);
+      columns[i].target.limit_to(section, conf_.sections);
       if (pass_.corrections) columns[i].target.bias = pass_.corrections + channel;
     }
     const Ahead next_weights = panels.count == 1 ? weights_after(panel(panels.first), section, columns->weights)
@@ -270,7 +272,7 @@ class Task {
     const int64_t rows = first.tiles.next_rows(2 * kTileRows), out_values = tile_outputs(first);
     if (!pass_.results.are_staged() && !paces_output())
       next.add(first.target.data, &Row::out, first.target.value_bytes(), out_values, turns);
-    if (first.target.addend) next.add(first.target.addend, &Row::out, sizeof(T), out_values, turns);
+    if (first.target.addend) next.add(first.target.addend, &Row::out, first.target.value_bytes(), out_values, turns);
     const T* last_tap = first.source;
     for (int i = 0; i < 3; ++i) last_tap += (axes[i].taps - 1) * axes[i].gap / axes[i].phases * pixels_.pitches.at[i];
     for (int64_t i = 0; reads_in_place_ && i < lesser<int64_t>(lesser(axes[1].step, axes[1].taps), 2); ++i) {

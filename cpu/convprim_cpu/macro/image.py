@@ -5,6 +5,7 @@ import math
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import BFLOAT16, BYTES, UINT8, Problem, ceil_div, round_up
 from convprim_conf.runtime import sizes_in
+from convprim_cpu.isa import spread
 from convprim_cpu.macro.panels import SLICE_BYTES, UNIT_DEPTH, UNIT_ROWS, PanelMethod
 from convprim_cpu.micro.tiles import ROW_BYTES, STAGED_CHANNELS, TILE_ROWS
 from convprim_cpu.tasks.cuts import Cut
@@ -20,6 +21,7 @@ class DirectImage(PanelMethod):
     """See image.cpp."""
 
     lists_rows = True
+    takes_whole_pixels = False  # or else a copy for thin groups takes a slice of each
 
     def __init__(self, problem: Problem, cpu: Cpu, form: Form, on_unit: bool = False) -> None:
         super().__init__(problem, cpu, form, on_unit)
@@ -29,6 +31,8 @@ class DirectImage(PanelMethod):
         self.unit = self.phases
         self.sections = self._count_sections()
         self.packed_format = self.panels_format(self.tap_steps, self.sections)
+        has_whole_sums = form == "broadcast" and self.sections == 1 and self.outputs % self.lanes == 0
+        self.may_narrow = has_whole_sums and self.out.dtype == BFLOAT16
         if problem.src.dtype in BYTES:
             self.table_bytes = 4 * (TABLE_WORDS * self.groups * self.outputs + self.width)
         self._choose_copy()
@@ -86,7 +90,8 @@ class DirectImage(PanelMethod):
         read = min(g.tap_count, 2 * math.prod(self.steps)) / phases
         self.columns = self.groups * self.outputs
         if self.is_thin:
-            if self.copy != "in_place":
+            # A transposing copy wants long rows, so its boxes stay as large as a slice allows.
+            if self.copy != "in_place" and not (self.takes_whole_pixels and self.problem.channels_last):
                 self.columns = max(self.width, SLICE_BYTES // self.itemsize // (self.inputs if self.replicates else 1))
             self.columns = min(self.columns, self.outputs, MAX_INNER_PANELS * self.width)
             pixels = cache / (self.columns * self.itemsize * ((self.inputs if self.replicates else 1) * read + 1))
@@ -108,6 +113,10 @@ class DirectImage(PanelMethod):
         self.column_cost = column_cost / g.tap_count
         self.inner_panels = MAX_INNER_PANELS if takes_turns else 1
 
+    def _spread(self, pitch: int) -> int:
+        """Thin groups read a little of many pixels in turn, which must not crowd into a few of L1's sets."""
+        return spread(pitch * self.itemsize) // self.itemsize if self.is_thin else pitch
+
     def buffers(self, cut: Cut) -> Buffers:
         pixels, columns, patch_pixels = math.prod(cut.box), cut.groups * cut.outputs, self.patch_pixels(cut.box)
         panels = cut.groups * ceil_div(cut.outputs, self.width)
@@ -115,7 +124,7 @@ class DirectImage(PanelMethod):
         staged_panels = min(panels, round_up(ceil_div(STAGED_CHANNELS, self.width), inner_panels))
         # The last vector's spare lanes are stored too.
         spare = (self.groups > 1) * (-self.outputs % self.vector_outputs)
-        staged_pitch = round_up(min(staged_panels * self.width, columns + spare), self.vector_outputs)
+        staged_pitch = self._spread(round_up(min(staged_panels * self.width, columns + spare), self.vector_outputs))
         values = {}
         if self.lists_rows:
             sides = zip(cut.box[1:], self.phases, self.g.taps, strict=True)
@@ -127,8 +136,8 @@ class DirectImage(PanelMethod):
             values["replicas"] = patch_pixels * self.inputs * round_up(columns, self.lanes)
         else:
             pitch = round_up(columns, self.lanes) if self.is_thin else cut.groups * self.tap_steps * self.step_words
-        # Pairs of bfloat16 are gathered as floats.
-        widening = 1 if self.problem.src.dtype in BYTES else self.word_values
+            pitch = self._spread(pitch)
+        widening = self.word_values if self.image.dtype.kind == "f" else 1  # floats are paired after they are gathered
         beyond = bool(self.tile_unit) * UNIT_ROWS * (1 if self.has_strips(cut.box)[2] else self.steps[2])
         values["patch"] = (patch_pixels * widening + beyond) * pitch + self.replicates * self.lanes
         is_distant = self.problem.image_bytes > self.rates.near_image_l2s * self.cpu.l2_bytes

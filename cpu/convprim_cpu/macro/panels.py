@@ -89,7 +89,11 @@ class PanelMethod(Method):
         return UNIT_DEPTH / depth * round_up(rows, UNIT_ROWS) / rows
 
     def staging_cycles(self) -> float:
-        if self.problem.channels_last and self.out.dtype == self.problem.wide and self.form != "dot":
+        if (
+            self.problem.channels_last
+            and (self.out.dtype == self.problem.wide or self.may_narrow)
+            and self.form != "dot"
+        ):
             return 0
         return self.out_copy_cycles() + self.all_pixels * self.rates.copy_pixel_cycles
 

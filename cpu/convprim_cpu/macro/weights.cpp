@@ -41,8 +41,7 @@ class BoxProducts {
     } else {
       y_ = Slabs<T>::of(task.buffer<T>(conf_.y_patch), box.pixels(), block.width),
       y_pitches_ = Pitches::dense(box, y_.width);
-      gather(y, pixels, outputs_, y_);
-      pair_samples(y_, outputs_.count, y_pitches_.sample);
+      gather_words(y, pixels, outputs_, y_);
     }
   }
 
@@ -105,8 +104,7 @@ class BoxProducts {
 
   void copy_x(const Tensor& x, T* patch, T* lanes) {
     x_ = Slabs<T>::of(patch, patch_.pixels(), conf_.patch_pitch);
-    gather(x, patch_, inputs_, x_);
-    pair_samples(x_, inputs_.count, patch_.pitches(x_.width).sample);
+    gather_words(x, patch_, inputs_, x_);
     if (lanes) {
       const Slabs<T> plain = x_;
       x_ = Slabs<T>::of(lanes, patch_.pixels(), block_.width);
@@ -116,18 +114,30 @@ class BoxProducts {
     x_pitches_ = WindowPitches::of(sweep_, box_, patch_.pitches(x_.width), conf_.has_strips);
   }
 
+  void gather_words(const Tensor& image, const Patch& patch, Range channels, const Slabs<T>& slabs) const {
+    if (conf_.word_values == 1) return gather(image, patch, channels, slabs);
+    if (image.dtype != CP_BFLOAT16) return gather_pairs(image, patch, channels, slabs, slabs);
+    // They wait in the second half of each slab.
+    const Slabs<Bfloat16Bits> bits{reinterpret_cast<Bfloat16Bits*>(slabs.data) + slabs.pitch, slabs.width,
+                                   2 * slabs.pitch};
+    gather_pairs(image, patch, channels, bits, slabs);
+  }
+
   // A word of bfloat16 holds two samples of one pixel, so it meets no edge of the image. A last one is paired with
   // zero.
-  void pair_samples(const Slabs<T>& slabs, int64_t channels, int64_t pitch) const {
-    const int64_t samples = box_.samples.count;
-    for (int64_t slab = 0; conf_.word_values == 2 && slab * slabs.width < channels; ++slab) {
-      T* const data = slabs.data + slab * slabs.pitch;
-      for (int64_t n = 0; n + 1 < samples; n += 2)
-        pair_up(data + n * pitch, data + (n + 1) * pitch, 1, data + n / 2 * pitch, pitch);
-      static constexpr T kZeros[256] = {};
-      for_each_block({0, samples % 2 * pitch}, 256, [&](Range own) {
-        pair_up(data + (samples - 1) * pitch + own.first, kZeros, 1, data + samples / 2 * pitch + own.first, own.count);
-      });
+  template <class Value>
+  static void gather_pairs(const Tensor& image, const Patch& patch, Range channels, const Slabs<Value>& values,
+                           const Slabs<T>& words) {
+    gather(image, patch, channels, values);
+    const int64_t samples = patch.samples.count, pitch = patch.pitches(words.width).sample;
+    for (int64_t slab = 0; slab * words.width < channels.count; ++slab) {
+      const Value* from = values.data + slab * values.pitch;
+      T* to = words.data + slab * words.pitch;
+      for (int64_t n = 1; n < samples; n += 2, from += 2 * pitch, to += pitch)
+        pair_up(from, from + pitch, 1, to, pitch);
+      static constexpr Value kZeros[256] = {};
+      for_each_block({0, samples % 2 * pitch}, 256,
+                     [&](Range own) { pair_up(from + own.first, kZeros, 1, to + own.first, own.count); });
     }
   }
 

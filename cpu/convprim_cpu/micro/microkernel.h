@@ -1,6 +1,7 @@
 // The register tile of the tuned kernels.
 #pragma once
 
+#include "convprim_cpu/epilogue/target.h"
 #include "convprim_cpu/micro/shuffled.h"
 #include "convprim_cpu/tasks/conf.h"
 
@@ -136,6 +137,39 @@ CP_INLINE void accumulate(Vector<T> (&sums)[kRows][kVectors], const T* const (&r
   for (; walk.goes_on(); walk.step()) {
     add_step<kForm, kWordValues, kFetchesPanel>(sums, rows, walk.at, walk.panel);
     if (kForm != CP_LANEWISE && kVectors > 1) __builtin_prefetch(ahead.next += ahead.step, 0, 2);
+  }
+}
+
+template <cp_form kForm, class T, int kRows, int kVectors>
+CP_INLINE void finish(Vector<T> (&sums)[kRows][kVectors], const Row* rows, const Target<T>& to) {
+  if constexpr (kIsInteger<T>) {
+    if (to.requantises()) return to.requantise(rows, sums);
+  }
+  if constexpr (kSame<T, float> && kForm == CP_BROADCAST) {
+    if (to.narrows) {
+      CP_UNROLL for (int r = 0; r < kRows; ++r) to.put_narrow(rows[r].out, sums[r]);
+      return;
+    }
+  }
+  if constexpr (has_shuffled_panel(kForm)) {
+    CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, add_shuffled<kVectors>(sums[r]));
+  } else if constexpr (kForm == CP_DOT) {
+    Vector<T> all[kRows * kVectors];
+    CP_UNROLL for (int r = 0; r < kRows; ++r) {
+      CP_UNROLL for (int v = 0; v < kVectors; ++v) all[r * kVectors + v] = sums[r][v];
+    }
+    T totals[round_up(kRows * kVectors, kLanes<T>)];
+    add_lanes_of_each<kRows * kVectors>(all, totals);
+    CP_UNROLL for (int r = 0; r < kRows; ++r) {
+      __builtin_memcpy(to.data + rows[r].out, totals + r * kVectors, kVectors * sizeof(T));
+    }
+  } else if (to.only_stores()) {
+    CP_UNROLL for (int r = 0; r < kRows; ++r) {
+      T* out = to.data + rows[r].out;
+      CP_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, sums[r][v]);
+    }
+  } else {
+    CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, sums[r]);
   }
 }
 

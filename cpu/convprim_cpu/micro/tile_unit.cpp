@@ -53,20 +53,16 @@ void multiply(Unit& unit, const T* const (&starts)[2], int64_t pitch, const T* p
   if (kHasTwoTiles && kHasTwoVectors) unit.template store<3>(sums + kSecondTile + kLanes<T>, kPitchBytes);
 }
 
-template <class T>
-void finish(const EvenRows& own_rows, const TileSums<T>& sums, int vectors, const Target<T>& target) {
-  for (int v = 0; v < vectors; ++v) {
-    const Target<T> own = target.of_vector(v, vectors);
-    for (int i = 0; i < own_rows.count; ++i) {
-      Vector<T> one[1][1] = {{load(sums[own_rows.lines[i]] + v * kLanes<T>)}};
-      if constexpr (kIsInteger<T>) {
-        if (own.requantises()) {
-          own.requantise(own_rows.rows + i, one);
-          continue;
-        }
-      }
-      own.put(own_rows.rows[i].out, 0, one[0]);
-    }
+template <class T, int kVectors = kTileVectors>
+void finish_rows(const EvenRows& own, const TileSums<T>& sums, int vectors, const Target<T>& target) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return finish_rows<T, kVectors - 1>(own, sums, vectors, target);
+  }
+  const Target<T> to = target;
+  for (int i = 0, count = own.count; i < count; ++i) {
+    Vector<T> row[1][kVectors];
+    CP_UNROLL for (int v = 0; v < kVectors; ++v) row[0][v] = load(sums[own.lines[i]] + v * kLanes<T>);
+    finish<CP_BROADCAST>(row, own.rows + i, to);
   }
 }
 
@@ -87,7 +83,7 @@ void run_on(const UnitWork& work, const T* source, const Row* rows, const Row* e
                                          : multiply<false, false, Unit, T>;
       function(unit, starts, work.row_pitch, panel + v * kLanes<T>, loops, depth, sums[0][0] + v * kLanes<T>);
     }
-    finish(first, sums[0], work.vectors, target), finish(second, sums[1], work.vectors, target);
+    finish_rows(first, sums[0], work.vectors, target), finish_rows(second, sums[1], work.vectors, target);
     rows += first.count + second.count;
   }
 }

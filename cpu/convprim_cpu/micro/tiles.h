@@ -1,7 +1,6 @@
 // The microkernel in every size, under up to four loops.
 #pragma once
 
-#include "convprim_cpu/epilogue/target.h"
 #include "convprim_cpu/micro/microkernel.h"
 #include "convprim_cpu/runtime/signals.h"
 #include "convprim_cpu/tasks/long_sums.h"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from convprim_conf.planning import Conf, Cpu, OverLimit, PackedFormat, require
-from convprim_conf.problem import Box, Problem, Spec, ceil_div, nbytes, round_up
+from convprim_conf.problem import HALVES, Box, Problem, Spec, ceil_div, nbytes, round_up
 from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book
 from convprim_cpu.isa import LINE_BYTES, TRANSPOSED_SIDE, isa_constant
 from convprim_cpu.rates import rates_of
@@ -51,6 +51,7 @@ class Method(ABC):
     copy: Copy = "padded"
     x_in_place = y_in_place = False  # backward-weights spares the copy of an image that suits it
     skips_padding = False  # each tap of that pass does, even in a patch that holds it
+    may_narrow = False  # whether the microkernel can round its sums to bfloat16, and store them in the output
     copies_last_box = False  # of an image that is otherwise read in place; see has_whole_vectors in patch.h
     word_values = 1
     tile_unit: str | None = None
@@ -63,7 +64,6 @@ class Method(ABC):
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these
     joins_samples = joins_groups = takes_strips = splits_inputs = carries_sums = True
     carried_pixels = CARRIED_PIXELS  # that backward-weights sums before it carries into float64
-    table_bytes = 0  # that all threads share
     packed_format: PackedFormat | None = None
     # The largest task that is wanted. `columns` counts outputs through the groups.
     pixels = columns = 1
@@ -86,6 +86,8 @@ class Method(ABC):
         self.phases = problem.phases
         self.all_pixels = g.batch * math.prod(self.size)
         self.most_inputs = self.inputs
+        widens_bias = problem.pass_ == "forward" and problem.bias is not None and problem.bias.dtype in HALVES
+        self.table_bytes = widens_bias * self.groups * self.outputs * self.itemsize  # that all threads share
 
     @abstractmethod
     def buffers(self, cut: Cut) -> Buffers: ...

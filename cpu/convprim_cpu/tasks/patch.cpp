@@ -175,20 +175,17 @@ class Gatherer {
     }
   }
 
-  // A word for each pixel of a colour image. It reads one byte of the pixel after.
+  // Four values for each pixel of a colour image. It reads one value of the pixel after.
   void widen_triples(const From* from, T* to, int64_t count) const {
-    const uint32_t fourth = uint32_t(fill_) << 24;
-    for (int64_t i = 0; i < count; ++i) {
-      const uint32_t word = (load_word(reinterpret_cast<const uint32_t*>(from + 3 * i)) & 0xffffff) | fourth;
-      __builtin_memcpy(to + 4 * i, &word, 4);
-    }
+    const T fill = fill_;
+    for (int64_t i = 0; i < count; ++i) __builtin_memcpy(to + 4 * i, from + 3 * i, 4 * sizeof(T)), to[4 * i + 3] = fill;
   }
 
   void copy(const From* row, int64_t pixel, int64_t entry, int64_t count, int64_t slope = 1) const {
     const int64_t step = slope * patch_.axes[2].step * image_.stride[kWidth], channel_step = image_.stride[kChannel];
     const From* from = row + pixel * image_.stride[kWidth];
     T* to = buffer_.data + entry * buffer_.width;
-    if constexpr (sizeof(T) == 1) {
+    if constexpr (sizeof(T) == sizeof(From) && sizeof(T) < 4) {
       if (buffer_.width == 4 && channels_ == 3 && step == 3 && channel_step == 1 && count > 1) {
         widen_triples(from, to, count - 1);
         from += (count - 1) * 3, to += (count - 1) * 4, count = 1;
@@ -202,7 +199,7 @@ class Gatherer {
       return copy_matrix(Matrix{from, count, channels_, step, 1}, Matrix{to, count, channels_, 1, pitch});
     }
     int64_t first = 0;
-    if constexpr (kSame<T, From> && sizeof(T) >= 4) {
+    if constexpr (kSame<T, From> && sizeof(T) > 1) {
       // Pixel by pixel, so that memory is read in order.
       if (channel_step == 1 && channels_ > width && width % kLanes<T> == 0) {
         first = channels_ / width * width;
@@ -250,7 +247,9 @@ void gather(const Tensor& image, const Patch& patch, Range channels, const Slabs
   const auto run = [&](const auto* data) {
     Gatherer(image, data + channels.first * image.stride[kChannel], patch, channels.count, buffer, fill).run();
   };
-  if constexpr (T(0.5) != 0) {
+  if constexpr (kSame<T, Bfloat16Bits>) {
+    run(reinterpret_cast<T*>(image.data));
+  } else if constexpr (T(0.5) != 0) {
     with_typed_data<T>(image, run);
   } else {
     image.dtype == CP_INT8 ? run(reinterpret_cast<int8_t*>(image.data)) : run(reinterpret_cast<uint8_t*>(image.data));
@@ -258,6 +257,7 @@ void gather(const Tensor& image, const Patch& patch, Range channels, const Slabs
 }
 
 CP_FOR_REAL_TYPES(CP_INSTANTIATE, gather)
+CP_INSTANTIATE(Bfloat16Bits, gather)
 CP_INSTANTIATE(int16_t, gather)
 CP_INSTANTIATE(uint8_t, gather)
 
