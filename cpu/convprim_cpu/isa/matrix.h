@@ -109,8 +109,13 @@ CP_INLINE void deinterleave_block(const From* __restrict from, To* __restrict ev
 template <class From, class To>
 CP_INLINE void deinterleave(const From* from, To* evens, To* odds, int64_t count) {
   if (count % 2) evens[count / 2] = To(from[count - 1]);
-  if (!kSame<From, float> || count < 2 * kBlockValues) return deinterleave_block(from, evens, odds, count / 2);
-  for_each_whole_block(count / 2, [=](int64_t i) { deinterleave_block(from + 2 * i, evens + i, odds + i); });
+  if (!kSame<To, float> || count < 2 * kBlockValues) return deinterleave_block(from, evens, odds, count / 2);
+  for_each_whole_block(count / 2, [=](int64_t i) {
+    if constexpr (kSame<From, To>) return deinterleave_block(from + 2 * i, evens + i, odds + i);
+    To widened[2 * kBlockValues];  // since only adjacent values are widened quickly
+    copy_run(from + 2 * i, 1, widened, 1, 2 * kBlockValues);
+    deinterleave_block(static_cast<const To*>(widened), evens + i, odds + i);
+  });
 }
 
 template <class From, class To>
