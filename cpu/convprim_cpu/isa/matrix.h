@@ -46,18 +46,24 @@ CP_INLINE void transpose_block(const From* from, int64_t from_pitch, To* to, int
 
 // Both sides must be at least a block. The last blocks overlap the ones before.
 template <class From, class To>
-CP_INLINE void transpose(const Matrix<From>& from, const Matrix<To>& to) {
+__attribute__((noinline)) void transpose(const Matrix<From>& from, const Matrix<To>& to) {
   constexpr int64_t kSide = kTransposedSide, kBand = (sizeof(To) == 2 ? 4 : 2) * kSide;  // a cache line or more
+  struct Side {
+    int64_t count, from_step, to_step;
+  };
+  const int64_t from_pitch = from.column_stride, to_pitch = to.row_stride;
+  const Side rows{to.rows, 1, to_pitch}, columns{to.columns, from_pitch, 1};
   // The side whose lines are farther apart is likely in memory, so those lines are followed to their ends.
-  const bool along_rows = from.column_stride > to.row_stride;
-  const int64_t outer = along_rows ? to.columns : to.rows, inner = along_rows ? to.rows : to.columns;
-  for (int64_t band = 0; band < outer; band += kBand) {
-    for (int64_t next = 0; next < inner; next += kSide) {
-      for (int64_t line = band; line < lesser(band + kBand, outer); line += kSide) {
-        const int64_t across = lesser(line, outer - kSide), along = lesser(next, inner - kSide);
-        const int64_t row = along_rows ? along : across, column = along_rows ? across : along;
-        transpose_block(static_cast<const From*>(from.at(row, column)), from.column_stride, to.at(row, column),
-                        to.row_stride);
+  const Side outer = from_pitch > to_pitch ? columns : rows, inner = from_pitch > to_pitch ? rows : columns;
+  for (int64_t band = 0; band < outer.count; band += kBand) {
+    const int64_t end = lesser(band + kBand, outer.count);
+    for (int64_t next = 0; next < inner.count; next += kSide) {
+      const int64_t along = lesser(next, inner.count - kSide);
+      const From* source = from.data + along * inner.from_step;
+      To* target = to.data + along * inner.to_step;
+      for (int64_t line = band; line < end; line += kSide) {
+        const int64_t across = lesser(line, outer.count - kSide);
+        transpose_block(source + across * outer.from_step, from_pitch, target + across * outer.to_step, to_pitch);
       }
     }
   }
