@@ -17,7 +17,8 @@ CP_INLINE __m256 clamp(__m256 x, __m256 low, __m256 high) { return _mm256_min_ps
 // Both products go ahead of their additions, which would otherwise take the multipliers' ports more often.
 template <int kValues, class V>
 CP_INLINE void add_products(V (&sums)[2], V a, const V (&b)[2]) {
-  if constexpr (V product; kValues == 2) {
+  if constexpr (kValues == 2) {
+    V product;
     asm("vpmaddwd %4, %2, %3; vpmaddwd %5, %2, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
         : "+v"(sums[0]), "+v"(sums[1]), "+&v"(a), "=&v"(product)
         : "v"(b[0]), "v"(b[1]));
