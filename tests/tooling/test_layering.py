@@ -81,7 +81,6 @@ def test_each_implementation_has_its_folder():
 def test_adapters_use_only_the_public_interface():
     used = {name for path in code_in(PACKAGES["convprim"] / "interop") for name in used_by(path)}
     used.remove(("convprim_conf", "runtime", "entry_point.h"))  # the public struct of Primitive.entry_point
-    used.remove(("convprim_conf", "problem", "lazy", "lazy"))  # stands in for functools.cached_property
     assert {name[0] for name in used} == {"convprim"}
     assert {name[1] for name in used if name[1:]} <= {"interop", *convprim.__all__}
 

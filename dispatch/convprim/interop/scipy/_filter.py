@@ -20,7 +20,7 @@ def apply(image: Any, plan: Filter, output: Any, precision: str) -> None:
         precision = "single" if all(convolution.fits_single(image, step, output) for step in plan.passes) else "double"
     if stencils := stencils_for(image, plan, output.dtype, precision):
         stencils(image, output)
-    elif len(plan.chains) > 1 or (plan.chains and plan.is_magnitude):
+    elif plan.terms:
         _join_chains(image, plan, output, precision)
     elif not plan.passes:
         output[...] = image
@@ -34,7 +34,7 @@ def stencils_for(image: Any, plan: Filter, dtype: np.dtype[Any], precision: str)
     # NumPy is to warn of the root of a square that has wrapped.
     if not plan.passes or dtype.kind == "c" or (plan.is_magnitude and dtype.kind == "i" and library_of(image) is np):
         return None
-    return None if _suits_convolution(image, plan.passes[0], precision) else plan.stencils.get(precision)
+    return None if _suits_convolution(image, plan.passes[0], precision) else plan.stencils(precision)
 
 
 def _join_chains(image: Any, plan: Filter, output: Any, precision: str) -> None:
@@ -79,7 +79,7 @@ def _apply_complex(image: Any, plan: Filter, output: Any, precision: str) -> Non
     result = xp.empty(image.shape, output.dtype) if is_shared else output
 
     def multiply(of_image: str, of_weights: str, product: Any) -> Any:
-        apply(getattr(image, of_image), plan.parts[of_image, of_weights], product, precision)
+        apply(getattr(image, of_image), plan.part(of_image, of_weights), product, precision)
         return product
 
     multiply("real", "real", result.real)

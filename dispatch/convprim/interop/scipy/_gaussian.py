@@ -19,7 +19,7 @@ def smoothing(
     image: Any, axes: Any, sigma: Any, order: Any, mode: Any, cval: Any, truncate: Any, radius: Any
 ) -> Filter:
     filtered, cval = arguments.axes(axes, image.ndim), arguments.cval(cval, image.dtype)
-    return Filter.of(_passes(filtered, sigma, order, mode, cval, truncate, radius))
+    return Filter(_passes(filtered, sigma, order, mode, cval, truncate, radius))
 
 
 def _passes(
@@ -37,7 +37,7 @@ def _passes(
 def smoothing_along(image: Any, axis: Any, sigma: Any, order: Any, mode: Any, cval: Any, *extent: Any) -> Filter:
     axis, cval = arguments.axis(axis, image.ndim), arguments.cval(cval, image.dtype)
     is_negligible = abs(arguments.finite("sigma", sigma)) <= NEGLIGIBLE_SIGMA
-    return Filter.of([] if is_negligible else [_pass(axis, sigma, order, mode, cval, *extent)])
+    return Filter([] if is_negligible else [_pass(axis, sigma, order, mode, cval, *extent)])
 
 
 def _pass(axis: int, sigma: Any, order: Any, mode: Any, cval: complex, truncate: Any, radius: Any) -> Pass:
@@ -63,7 +63,7 @@ def derivatives(
         _passes(every, sigma, [order * (axis == own) for axis in every], own_mode, cval, truncate, radius)
         for own, own_mode in zip(filtered, modes, strict=True)
     ]
-    return Filter.of(*chains, is_magnitude=order == 1)
+    return Filter(*chains, is_magnitude=order == 1)
 
 
 def reach(*, truncate: Any = 4.0, radius: Any = None) -> tuple[Any, Any]:

@@ -1,8 +1,6 @@
 """What every linear filter comes down to: chains of passes, whose results are joined."""
 
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +8,6 @@ import numpy as np
 from convprim import Stencil, StencilFilter
 from convprim.interop.scipy._arrays import library_of
 from convprim.interop.scipy._borders import Border, Padding
-from convprim_conf.problem.lazy import lazy
 
 MOST_REMEMBERED_FILTERS, MOST_REMEMBERED_TAPS = 256, 4096
 MOST_HELD_BYTES = 1 << 16  # of a GPU's memory, by a remembered filter
@@ -31,48 +28,38 @@ class Pass(NamedTuple):
 Chain = Sequence[Pass]  # each reads the one before, rounded to the output's type
 
 
-@dataclass(frozen=True)
 class Filter:
-    chains: Sequence[Chain]  # each starts from the image
-    is_magnitude: bool = False  # the result is the root of the sum of their squares, and not their sum
-    is_complex: bool = False  # the weights are
+    """What is derived from it is kept, since that would take longer than filtering a small image."""
 
-    @classmethod
-    def of(cls, *chains: Chain, **flags: bool) -> "Filter":
-        return cls(chains, **flags)
-
-    @lazy
-    def passes(self) -> list[Pass]:
-        return [step for chain in self.chains for step in chain]
-
-    @lazy
-    def terms(self) -> list["Filter"]:
-        return [Filter.of(chain) for chain in self.chains]
-
-    @lazy
-    def parts(self) -> dict[tuple[str, str], "Filter"]:
-        """Of a single chain: for the "real" or "imag" part of the image, and of the weights."""
-
-        def part(step: Pass, of_image: str, of_weights: str) -> Pass:
-            border = step.border._replace(value=getattr(step.border.value, of_image))
-            return step._replace(weights=getattr(step.weights, of_weights, None), border=border)
-
-        pairs = itertools.product(("real", "imag"), ("real", "imag")[: 1 + self.is_complex])
-        return {pair: Filter.of([part(step, *pair) for step in self.passes]) for pair in pairs}
-
-    @lazy
-    def treats_parts_alike(self) -> bool:
-        """So that a complex image's parts may be filtered as two colours."""
+    def __init__(self, *chains: Chain, is_magnitude: bool = False, is_complex: bool = False) -> None:
+        self.chains = chains  # each starts from the image
+        self.is_magnitude = is_magnitude  # the result is the root of the sum of their squares, and not their sum
+        self.is_complex = is_complex  # the weights are
+        self.passes = [step for chain in chains for step in chain]
+        self.terms = [Filter(chain) for chain in chains] if len(chains) > 1 or is_magnitude else []  # to be joined
         is_special = any(step.permits_fft or step.border.value for step in self.passes)
-        return not (is_special or self.is_complex or self.is_magnitude)
+        # So that a complex image's parts may be filtered as two colours.
+        self.treats_parts_alike = not (is_special or is_complex or is_magnitude)
+        self._parts: dict[tuple[str, str], Filter] = {}
+        self._stencils: dict[str, StencilFilter] = {}
 
-    @lazy
-    def stencils(self) -> dict[str, StencilFilter]:
-        """By precision. There are none if the weights are complex, or a chain has no passes."""
-        if self.is_complex or not self.chains or not all(self.chains):
-            return {}
-        chains = [[_stencil(step) for step in chain] for chain in self.chains]
-        return {one: StencilFilter(*chains, magnitude=self.is_magnitude, precision=one) for one in ("double", "single")}
+    def part(self, of_image: str, of_weights: str) -> "Filter":
+        """Of a single chain: for the "real" or "imag" part of the image, and of the weights."""
+        if (of_image, of_weights) not in self._parts:
+            self._parts[of_image, of_weights] = Filter([_part(step, of_image, of_weights) for step in self.passes])
+        return self._parts[of_image, of_weights]
+
+    def stencils(self, precision: str) -> StencilFilter | None:
+        """There are none if the weights are complex, or a chain has no passes."""
+        if precision not in self._stencils and self.chains and all(self.chains) and not self.is_complex:
+            chains = ([_stencil(step) for step in chain] for chain in self.chains)
+            self._stencils[precision] = StencilFilter(*chains, magnitude=self.is_magnitude, precision=precision)
+        return self._stencils.get(precision)
+
+
+def _part(step: Pass, of_image: str, of_weights: str) -> Pass:
+    border = step.border._replace(value=getattr(step.border.value, of_image))
+    return step._replace(weights=getattr(step.weights, of_weights, None), border=border)
 
 
 _filters: dict[Any, Filter] = {}

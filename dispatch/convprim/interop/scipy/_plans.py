@@ -32,13 +32,13 @@ def correlation(
         weights = weights.conj()
     permits_fft = arguments.choice("method", method, ("direct", "fft", "auto")) != "direct"
     step = Pass(kind, weights, tuple(sorted(filtered)), padding, border, bool(flip), permits_fft)
-    return Filter.of([step], is_complex=is_complex)
+    return Filter([step], is_complex=is_complex)
 
 
 def mean_along(image: Any, axis: Any, size: Any, mode: Any, cval: Any, origin: Any) -> Filter:
     if (count := arguments.integer("size", size)) < 1:
         raise RuntimeArgumentError(f"size must be at least 1, not {count}")
-    return Filter.of([_mean(arguments.axis(axis, image.ndim), count, origin, _border(mode, cval, image))])
+    return Filter([_mean(arguments.axis(axis, image.ndim), count, origin, _border(mode, cval, image))])
 
 
 def means(image: Any, axes: Any, size: Any, mode: Any, cval: Any, origin: Any) -> Filter:
@@ -46,20 +46,20 @@ def means(image: Any, axes: Any, size: Any, mode: Any, cval: Any, origin: Any) -
     sizes, origins = arguments.per_axis("size", size, filtered), arguments.per_axis("origin", origin, filtered)
     settings = zip(filtered, sizes, origins, _borders(mode, cval, image, filtered), strict=True)
     # SciPy takes a float for a size, and truncates it.
-    return Filter.of([_mean(axis, int(n), *others) for axis, n, *others in settings if arguments.finite("size", n) > 1])
+    return Filter([_mean(axis, int(n), *others) for axis, n, *others in settings if arguments.finite("size", n) > 1])
 
 
 def edges(image: Any, centre: int, axis: Any, mode: Any, cval: Any) -> Filter:
     """The slope along `axis`, smoothed along the others by (1, `centre`, 1)."""
     axis, borders = arguments.axis(axis, image.ndim), _borders(mode, cval, image, tuple(range(image.ndim)))
     smoothing = [_three_taps((1, centre, 1), other, border) for other, border in enumerate(borders) if other != axis]
-    return Filter.of([_three_taps((-1, 0, 1), axis, borders[axis]), *smoothing])
+    return Filter([_three_taps((-1, 0, 1), axis, borders[axis]), *smoothing])
 
 
 def laplacian(image: Any, axes: Any, mode: Any, cval: Any) -> Filter:
     filtered = arguments.axes(axes, image.ndim)
     borders = zip(filtered, _borders(mode, cval, image, filtered), strict=True)
-    return Filter.of(*([_three_taps((1, -2, 1), axis, border)] for axis, border in borders))
+    return Filter(*([_three_taps((1, -2, 1), axis, border)] for axis, border in borders))
 
 
 def _border(mode: Any, cval: Any, image: Any) -> Border:
