@@ -48,6 +48,7 @@ class FlatPlanes(PanelMethod):
         rows = max(PLANES_BYTES // (self.itemsize * spread * self.row_pitch), 2 * self.halo_rows, 1) * self.phases[1]
         self.pixels, self.columns = rows * self.size[2], self.outputs
         self.pixel_cost, self.column_cost = self.halo_rows * self.size[2] / 4, rates.flat_task_columns
+        self.box_cost = self.for_weights * (2 * self.pixel_cost + rates.flat_box_pixels)
         bands = ceil_div(self.size[1], rows)
         height = ceil_div(self.size[1], self.phases[1])
         vectors = ceil_div(height * self.row_pitch, self.lanes)

@@ -8,6 +8,7 @@ namespace convprim::CP_ISA {
 namespace {
 
 constexpr int kMostRunTaps = 9;
+constexpr int64_t kFetchedVectors = 8;  // between two requests to the streams
 
 // The sums of some taps over one plane. `y` has zeros between its rows.
 template <int kTaps, class T>
@@ -19,10 +20,13 @@ __attribute__((noinline)) void sum_taps(int64_t count, const T* x, const FlatTap
   Vector<T> sums[kTaps];
   const T* starts[kTaps];
   CP_UNROLL for (int t = 0; t < kTaps; ++t) sums[t] = Vector<T>{}, starts[t] = x + taps[t].offset;
-  for (int64_t at = 0; at < vectors * kLanes<T>; at += kLanes<T>) {
-    const Vector<T> gradient = load(y + at);
-    next_x.fetch(1), next_y.fetch(1);
-    CP_UNROLL for (int t = 0; t < kTaps; ++t) add_product_from(sums[t], starts[t] + at, gradient);
+  for (int64_t at = 0, taken; vectors > 0; vectors -= taken) {
+    taken = lesser(vectors, kFetchedVectors);
+    next_x.fetch(taken), next_y.fetch(taken);
+    for (const int64_t end = at + taken * kLanes<T>; at < end; at += kLanes<T>) {
+      const Vector<T> gradient = load(y + at);
+      CP_UNROLL for (int t = 0; t < kTaps; ++t) add_product_from(sums[t], starts[t] + at, gradient);
+    }
   }
   add_lanes_of_each<kTaps>(sums, totals);
 }

@@ -7,6 +7,40 @@
 #include "convprim_cpu/runtime/kernel.h"
 
 namespace convprim::CP_ISA {
+namespace {
+
+// One vector of channels, for some rows of a box.
+template <class T>
+struct LanesOut {
+  const Target<T>& target;
+  int64_t first, row_pitch, pitch, columns;
+
+  // Fetches the rows below.
+  template <int kRows, int kVectors>
+  CP_INLINE void expect(Vector<T> (&)[kRows][kVectors], int64_t row, int64_t column) const {
+    CP_UNROLL for (int r = 0; r < kRows; ++r) {
+      const T* below = target.data + first + (row + kRows + r) * row_pitch + column * pitch;
+      CP_UNROLL for (int v = 0; v < kVectors; ++v, below += pitch) hide(below), __builtin_prefetch(below, 0, 2);
+    }
+  }
+
+  template <int kRows, int kVectors>
+  CP_INLINE void put(Vector<T> (&sums)[kRows][kVectors], int64_t row, int64_t column) const {
+    const Target<T> to = target;
+    const int64_t wanted = columns - column, step = pitch, corner = first + row * row_pitch + column * step;
+    const bool only_stores = to.only_stores() && wanted >= kVectors;
+    CP_UNROLL for (int r = 0; r < kRows; ++r) {
+      int64_t at = corner + r * row_pitch;
+      if (only_stores) {
+        CP_UNROLL for (int v = 0; v < kVectors; ++v, at += step) hide(at), store(to.data + at, sums[r][v]);
+      } else {
+        CP_UNROLL for (int v = 0; v < kVectors; ++v, at += step) {
+          if (hide(at); v < wanted) to.put(at, 0, sums[r][v]);
+        }
+      }
+    }
+  }
+};
 
 template <class T>
 void sliding_image(const cp_boxed_conf& conf, const Call& call) {
@@ -15,7 +49,6 @@ void sliding_image(const cp_boxed_conf& conf, const Call& call) {
   const Panels<T> panels(sweep, conf, sweep.tap_count);
   const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
   const Results<T> results(call, sweep, conf);
-  const int64_t rows = sweep.axes[1].step == sweep.axes[1].gap ? 2 : 1;
   const bool replicates = conf.replicas.offset >= 0;
 
   panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
@@ -41,7 +74,11 @@ void sliding_image(const cp_boxed_conf& conf, const Call& call) {
       const Pitches taps = Pitches::dense(sweep.taps[0], sweep.taps[1], sweep.taps[2], sweep.inputs * input_pitch);
       const auto along = [&](int i) { return Loop{sweep.taps[i], sweep.axes[i].gap * in.at[i], taps.at[i]}; };
       const Loop over_inputs{.count = sweep.inputs, .row_step = lanes.pitch, .panel_step = input_pitch};
-      const FilterLoops loops{.inputs = over_inputs, .depth = along(0), .lines = along(1), .taps = along(2)};
+      const FilterLoops loops{.inputs = over_inputs,
+                              .depth = along(0),
+                              .lines = along(1),
+                              .taps = along(2),
+                              .row_step = sweep.axes[1].step * in.at[1]};
       Target<T> targets[kWidth / kLanes<T>];
       for (int64_t lane = 0; lane < slab.count; lane += kLanes<T>) {
         const Range own = slab.block(lane / kLanes<T>, kLanes<T>);
@@ -49,14 +86,14 @@ void sliding_image(const cp_boxed_conf& conf, const Call& call) {
       }
       for (int64_t n = 0; n < box.samples.count; ++n) {
         for (int64_t d = 0; d < box.at[0].count; ++d) {
-          for (int64_t h = 0; h < box.at[1].count; h += rows) {
-            const T* row =
-                pixels + n * in.sample + d * sweep.axes[0].step * in.at[0] + h * sweep.axes[1].step * in.at[1];
+          for (int64_t h = 0; h < box.at[1].count; h += kLanewiseRows) {
+            const T* row = pixels + n * in.sample + d * sweep.axes[0].step * in.at[0] + h * loops.row_step;
             for (int64_t lane = 0; lane < slab.count; lane += kLanes<T>) {
-              Runs<T, CP_LANEWISE, kWidth>::convolve(
-                  lesser(rows, box.at[1].count - h), box.at[2].count, row + lane,
-                  weights + panel.offset + slab.first - panel.channels.first + lane, loops, targets[lane / kLanes<T>],
-                  n * out.sample + d * out.at[0] + h * out.at[1], out.at[1], out.at[2]);
+              const LanesOut<T> own{targets[lane / kLanes<T>], n * out.sample + d * out.at[0] + h * out.at[1],
+                                    out.at[1], out.at[2], box.at[2].count};
+              Runs<T, CP_LANEWISE, kWidth, LanesOut<T>>::convolve(
+                  lesser(kLanewiseRows, box.at[1].count - h), own.columns, row + lane,
+                  weights + panel.offset + slab.first - panel.channels.first + lane, loops, own);
             }
           }
         }
@@ -65,6 +102,8 @@ void sliding_image(const cp_boxed_conf& conf, const Call& call) {
     results.flush(box, outputs, staged);
   });
 }
+
+}  // namespace
 
 CP_FOR_FLOAT_TYPES(CP_KERNEL, sliding_image, cp_boxed_conf, sliding_image<T>, pack_panels<T>)
 

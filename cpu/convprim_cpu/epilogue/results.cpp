@@ -3,12 +3,12 @@
 namespace convprim::CP_ISA {
 namespace {
 
-// It reads nothing beyond the end of a row of `others`.
 template <class T, class From>
 void add_to_rows(Matrix<T> sums, const From* others, int64_t pitch) {
   add_matrix(Matrix{others, sums.rows, sums.columns, pitch, 1}, sums);
 }
 
+// The last vector overlaps the one before, so as to read nothing beyond the end of a row of `others`.
 template <class T>
 void add_to_rows(Matrix<T> sums, const T* others, int64_t pitch) {
   const int64_t last = sums.columns - kLanes<T>;

@@ -28,7 +28,7 @@ struct Target {
 
   static Target summing(T* sums, bool adds) { return {.data = sums, .addend = adds ? sums : nullptr}; }
   bool requantises() const { return kIsInteger<T> && requantiser; }
-  bool only_stores() const { return !bias && !addend && !clamps && !spare && !requantises(); }
+  bool only_stores() const { return !bias && !addend && !clamps && !spare && !narrows && !requantises(); }
   int64_t value_bytes() const { return requantises() ? 1 : narrows ? 2 : sizeof(T); }
 
   // For one of several shares of the sum, which add up in `data`.
@@ -37,29 +37,26 @@ struct Target {
     if (share + 1 < shares) clamps = false;
   }
 
-  template <int kVectors>
+  // `Stored` is Bfloat16Bits if it narrows.
+  template <class Stored = T, int kVectors>
   CP_INLINE void put(int64_t row, int64_t column, Vector<T> (&sums)[kVectors]) const {
-    constexpr int kLast = kVectors - 1;
+    Stored* const out = reinterpret_cast<Stored*>(data) + row + column;
     if (bias) add(sums, bias + column);
-    if (addend) add(sums, addend + row + column);
-    if constexpr (!kIsInteger<T>) apply_clamp(sums);
-    T* const last = data + row + column + kLast * kLanes<T>;
-    CP_UNROLL for (int v = 0; v < kLast; ++v) store(data + row + column + v * kLanes<T>, sums[v]);
-    has_spare() ? store_part(last, sums[kLast], spare) : store(last, sums[kLast]);
+    if (addend) add(sums, reinterpret_cast<const Stored*>(addend) + row + column);
+    if (!kIsInteger<T> && clamps)
+      CP_UNROLL for (auto& sum : sums) sum = clamp(sum, broadcast(lowest), broadcast(highest));
+    if constexpr (kSame<Stored, T>) {
+      constexpr int kLast = kVectors - 1;
+      CP_UNROLL for (int v = 0; v < kLast; ++v) store(out + v * kLanes<T>, sums[v]);
+      has_spare() ? store_part(out + kLast * kLanes<T>, sums[kLast], spare)
+                  : store(out + kLast * kLanes<T>, sums[kLast]);
+    } else {
+      store_bfloat16(out, sums);
+    }
   }
   CP_INLINE void put(int64_t row, int64_t column, Vector<T> vector) const {
     Vector<T> sums[] = {vector};
     put(row, column, sums);
-  }
-
-  // In place of `put`, if it narrows.
-  template <int kVectors>
-  CP_INLINE void put_narrow(int64_t row, Vector<T> (&sums)[kVectors]) const {
-    if (bias) CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load(bias + v * kLanes<T>);
-    if (const auto* others = reinterpret_cast<const Bfloat16Bits*>(addend))
-      CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load_bfloat16(others + row + v * kLanes<T>);
-    apply_clamp(sums);
-    store_bfloat16(reinterpret_cast<Bfloat16Bits*>(data) + row, sums);
   }
 
   // In place of `put`, with a requantiser. The stores come last, as one of bytes makes the compiler load all again.
@@ -80,14 +77,13 @@ struct Target {
   CP_INLINE bool has_spare() const { return !kIsInteger<T> && spare; }
 
   template <int kVectors>
-  CP_INLINE void apply_clamp(Vector<T> (&sums)[kVectors]) const {
-    if (clamps) CP_UNROLL for (auto& sum : sums) sum = clamp(sum, broadcast(lowest), broadcast(highest));
-  }
-
-  template <int kVectors>
   CP_INLINE void add(Vector<T> (&sums)[kVectors], const T* values) const {
     CP_UNROLL for (int v = 0; v < kVectors - 1; ++v, values += kLanes<T>) sums[v] += load(values);
     sums[kVectors - 1] += has_spare() ? load_part(values, spare) : load(values);
+  }
+  template <int kVectors>
+  static CP_INLINE void add(Vector<T> (&sums)[kVectors], const Bfloat16Bits* values) {
+    CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load_bfloat16(values + v * kLanes<T>);
   }
 };
 

@@ -147,7 +147,7 @@ CP_INLINE void finish(Vector<T> (&sums)[kRows][kVectors], const Row* rows, const
   }
   if constexpr (kSame<T, float> && kForm == CP_BROADCAST) {
     if (to.narrows) {
-      CP_UNROLL for (int r = 0; r < kRows; ++r) to.put_narrow(rows[r].out, sums[r]);
+      CP_UNROLL for (int r = 0; r < kRows; ++r) to.template put<Bfloat16Bits>(rows[r].out, 0, sums[r]);
       return;
     }
   }

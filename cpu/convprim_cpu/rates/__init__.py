@@ -77,6 +77,7 @@ class Rates(NamedTuple):
     across_task_pixels: tuple[float, float] = (1, 16)  # of runs across the channels: forward, and backward-weights
     across_task_columns: float = 200
     flat_task_columns: float = 2  # of flat planes
+    flat_box_pixels: float = 150  # for each box of their backward-weights, beyond its halo
     sliding_task_pixels: tuple[float, float] = (2, 112)  # and for each row of the halo, times taps
     rows_task_pixels: tuple[float, float] = (500, 2000)  # of `cpu:rows`: forward, and backward-weights
     winograd_task_tiles: float = 16  # of `cpu:winograd`, where the weights are distant or are the result
@@ -86,7 +87,9 @@ class Rates(NamedTuple):
     rows_product_cycles: tuple[float, float] = (0.62, 0.9)
     rows_weights_product_cycles: tuple[float, float] = (0.75, 0.85)
     rows_least_tap_cycles: float = 2.5  # the same over rows of one vector, for each tap
-    row_cycles: float = 40  # a 1 x 1 filter over such rows, for each row
+    rows_filter_cycles: float = 26  # a 1 x 1 filter over such rows, for each row, input and output
+    rows_weight_cycles: float = 100  # backward-weights of tiny planes, for each weight and sample
+    row_cycles: float = 40  # a chain of post-ops on short rows, for each
     winograd_transform_cycles: float = 170  # a layer with few channels, for each vector of each tile
 
     gemm_peak_share: float = 0.6  # a large 1 x 1 layer on `cpu:gemm`

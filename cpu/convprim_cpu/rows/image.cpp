@@ -8,8 +8,30 @@
 namespace convprim::CP_ISA {
 namespace {
 
-template <class T, bool kSharesLoads = true>
-using RowRuns = Runs<T, CP_BROADCAST, kLanes<T>, kSharesLoads>;
+// Rows of adjacent results.
+template <class T>
+struct RowsOut {
+  T* data;
+  int64_t row_pitch, columns;
+
+  template <class Sums>
+  CP_INLINE void expect(const Sums&, int64_t, int64_t) const {}
+
+  template <int kRows, int kVectors>
+  CP_INLINE void put(Vector<T> (&sums)[kRows][kVectors], int64_t row, int64_t vector) const {
+    const int64_t wanted = columns - vector * kLanes<T>, pitch = row_pitch;
+    T* to = data + row * pitch + vector * kLanes<T>;
+    CP_UNROLL for (int r = 0; r < kRows; ++r, to += pitch) {
+      CP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        if (const int64_t spare = (v + 1) * kLanes<T> - wanted; v < kVectors - kShortRun || spare <= 0) {
+          store(to + v * kLanes<T>, sums[r][v]);
+        } else if (spare < kLanes<T>) {
+          store_part(to + v * kLanes<T>, sums[r][v], int(spare));
+        }
+      }
+    }
+  }
+};
 
 // Writes [output][input][tap].
 template <class T>
@@ -20,7 +42,7 @@ void pack_rows(const cp_boxed_conf&, const cp_problem& problem, const Tensor& we
     copy_filters(sweep, sweep.filters(weights, channel / sweep.outputs), {channel % sweep.outputs, 1},
                  {0, sweep.inputs}, packed, 1, sweep.tap_count);
     if constexpr (kIsInteger<T>) {
-      const T zero_point = weights_zero_point(problem.quant, channel), kept = RowRuns<T>::kWordValues > 1 ? 0xffff : ~0;
+      const T zero_point = weights_zero_point(problem.quant, channel), kept = kRunWordValues<T> > 1 ? 0xffff : ~0;
       for (int64_t i = 0; i < size; ++i) packed[i] = (packed[i] - zero_point) & kept;
     }
   }
@@ -35,11 +57,6 @@ struct PhasePair {
     for_each_segment(axis, results, Source(patch, 1, {}), 2, [&](const Segment& own) { at[own.first_out] = own; });
   }
 };
-
-template <class T>
-bool shares_loads(const Planes<T>& planes, const Segment& down) {
-  return planes.pitches.period == 1 && down.in_step == down.in_gap;
-}
 
 // Convolves some rows of a box with one filter at a time.
 template <class T>
@@ -59,52 +76,49 @@ class RowBlock {
     loops_.row_step = down.in_step * in.at[1];
     if (const WindowPitches& own = planes.pitches; own.period > 1)
       loops_.strips = own.period * own.strip, loops_.rewind = loops_.strips - own.taps[2];
-    shares_loads_ = shares_loads(planes, down);
   }
 
   void convolve(const T* filter, const PhasePair& pair, T* target, int64_t row_pitch) {
     filter += first_tap_;
-    if (sweep_.axes[2].phases == 2) return convolve_pair(pair, filter, target, row_pitch);
-    if (sweep_.axes[2].phases > 2) return convolve_phases(filter, target, row_pitch);
+    const RowsOut<T> out{target, row_pitch, columns_.count};
+    if (sweep_.axes[2].phases == 2) return convolve_pairs(pair.at[0], pair.at[1], filter, out);
+    if (sweep_.axes[2].phases > 2) return convolve_phases(filter, out);
     const WindowPitches& pitches = planes_.pitches;
-    const Loop taps{sweep_.taps[2], pitches.period > 1 ? pitches.strip : pitches.taps[2], 1};
-    run(columns_.count, columns_.first, filter, taps, target, row_pitch);
+    loops_.taps = {sweep_.taps[2], pitches.period > 1 ? pitches.strip : pitches.taps[2], 1};
+    run_one_phase(columns_.first, filter, out);
   }
 
  private:
-  void run(int64_t count, int64_t first, const T* filter, Loop taps, T* target, int64_t row_pitch) {
-    loops_.taps = taps;
-    const auto convolve = shares_loads_ ? RowRuns<T>::convolve : RowRuns<T, false>::convolve;
-    convolve(rows_, ceil_div(count, kLanes<T>), window_ + first, filter, loops_, {target}, 0, row_pitch, kLanes<T>);
+  static Loop taps_of(const Segment& phase) { return {phase.taps, phase.in_gap, phase.tap_step}; }
+
+  template <RunKind kKind>
+  void run(int64_t first, const T* filter, const RowsOut<T>& out) const {
+    Runs<T, CP_BROADCAST, kLanes<T>, RowsOut<T>, kKind>::convolve(rows_, ceil_div(out.columns, kLanes<T>),
+                                                                  window_ + first, filter, loops_, out);
+  }
+
+  void run_one_phase(int64_t first, const T* filter, const RowsOut<T>& out) const {
+    const bool shares_loads = planes_.pitches.period == 1 && loops_.row_step == loops_.lines.row_step;
+    shares_loads ? run<RunKind::kSharing>(first, filter, out) : run<RunKind::kApart>(first, filter, out);
+  }
+
+  void convolve_pairs(const Segment& even, const Segment& odd, const T* filter, const RowsOut<T>& out) {
+    loops_.taps = taps_of(even), loops_.odd_taps = taps_of(odd);
+    loops_.odd_pixel = odd.first_in - even.first_in, loops_.odd_weight = odd.first_tap - even.first_tap;
+    run<RunKind::kPairs>(even.first_in + columns_.first / 2, filter + even.first_tap, out);
   }
 
   // Each phase of the stride is a row of its own, until they are interleaved.
-  using PhaseRows = T[kMostRunRows][kStagedPixels];
-
-  void run_phase(const Segment& own, int64_t count, int64_t first, const T* filter, PhaseRows& rows) {
-    run(count, own.first_in + first, filter + own.first_tap, {own.taps, own.in_gap, own.tap_step}, rows[0],
-        kStagedPixels);
-  }
-
-  void convolve_pair(const PhasePair& pair, const T* filter, T* target, int64_t row_pitch) {
-    PhaseRows apart[2];
-    const int64_t pairs = columns_.count / 2;
-    for (int i = 0; i < 2; ++i)
-      run_phase(pair.at[i], (columns_.count + 1 - i) / 2, columns_.first / 2, filter, apart[i]);
-    for (int64_t i = 0; i < rows_; ++i, target += row_pitch) {
-      interleave(apart[0][i], apart[1][i], target, pairs);
-      if (columns_.count % 2) target[2 * pairs] = apart[0][i][pairs];
-    }
-  }
-
-  void convolve_phases(const T* filter, T* target, int64_t row_pitch) {
-    PhaseRows rows;
+  void convolve_phases(const T* filter, const RowsOut<T>& out) {
+    T rows[kRunRows * kStagedPixels];
     const WindowAxis& axis = sweep_.axes[2];
     const Range results{box_.at[2].first + columns_.first, columns_.count};
     for_each_segment(axis, results, Source(planes_.patch, 1, {}), 2, [&](const Segment& own) {
-      run_phase(own, own.count, 0, filter, rows);
+      const int64_t pitch = round_up(own.count, kLanes<T>);
+      loops_.taps = taps_of(own);
+      run_one_phase(own.first_in, filter + own.first_tap, {rows, pitch, pitch});
       for (int64_t i = 0; i < rows_; ++i)
-        copy_run(rows[i], 1, target + i * row_pitch + own.first_out, axis.phases, own.count);
+        copy_run(rows + i * pitch, 1, out.data + i * out.row_pitch + own.first_out, axis.phases, own.count);
     });
   }
 
@@ -116,7 +130,6 @@ class RowBlock {
   const T* window_ = planes_.slabs.data;
   int64_t first_tap_ = 0;
   FilterLoops loops_;
-  bool shares_loads_;
 };
 
 template <class T>
@@ -125,22 +138,23 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
   const T* weights = packed_weights<T>(conf, call, pack_rows<T>);
   const Epilogue epilogue(call, sweep.out(call));
   const Tensor& out = epilogue.out();
-  const bool stores_rows = epilogue.only_stores() && out.dtype == kDtype<T> && out.stride[kWidth] == 1;
-  const bool has_phases = sweep.axes[2].phases > 1;
+  const bool is_staged = !epilogue.only_stores() || out.dtype != kDtype<T> || out.stride[kWidth] != 1;
   const int64_t* size = sweep.out_size;
+  // Rows that go straight to the output need no buffer, and are followed to their ends.
+  const bool takes_whole_rows = !is_staged && sweep.axes[2].phases <= 2;
+  const int64_t pitch = conf.staged_pitch,
+                block_rows = takes_whole_rows && sweep.outputs == 1 ? size[1] : kRunRows * (kStagedPixels / pitch);
   const BoxGrid boxes{sweep.batch, size, conf.box};
   parallel_for(conf.threads, boxes.count() * sweep.groups, [&](int64_t task, int worker) {
     const Box box = boxes[task % boxes.count()];
-    const int64_t group = task / boxes.count(), pitch = conf.staged_pitch;
+    const int64_t group = task / boxes.count();
     const Planes<T> planes(sweep, conf, sweep.image(call), box, {group * sweep.inputs, sweep.inputs},
                            call.region<T>(conf.patch, worker, conf.threads));
     const PhasePair pair(sweep.axes[2], box.at[2], planes.patch);
-    const bool runs_to_row_ends = stores_rows && !has_phases && box.at[2].count > pitch;
     T* staged = call.region<T>(conf.staged, worker, conf.threads);
     const auto convolve = [&](RowBlock<T>& block, Site first, int64_t rows, int64_t row_step, Range columns,
                               Range channels) {
       checkpoint_before(rows * columns.count * sweep.outputs * sweep.inputs * sweep.tap_count);
-      const bool is_staged = !stores_rows || (!has_phases && columns.count % kLanes<T>);
       first.at[kChannel] = channels.first, first.at[kWidth] += columns.first;
       for (int64_t i = 0; i < channels.count; ++i) {
         T* target = is_staged ? staged + i * pitch
@@ -154,20 +168,15 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
       }
     };
     const auto convolve_plane = [&](const Segment& depth, int64_t plane, const Segment& down) {
-      const int64_t at_once = shares_loads(planes, down) ? lesser<int64_t>(kRunRows, down.taps + 1) : kRunRows;
-      for_each_block({0, down.count}, at_once, [&](Range rows) {
+      for_each_block({0, down.count}, block_rows, [&](Range rows) {
         Site first = box.corner(0);
         first.at[kDepth] += depth.first_out + plane * depth.out_step;
         first.at[kHeight] += down.first_out + rows.first * down.out_step;
-        const auto convolve_columns = [&](Range columns) {
+        for_each_block({0, box.at[2].count}, takes_whole_rows ? box.at[2].count : pitch, [&](Range columns) {
           RowBlock<T> block(sweep, planes, box, depth, plane, down, rows, columns);
           for_each_block({group * sweep.outputs, sweep.outputs}, conf.staged_panels,
                          [&](Range channels) { convolve(block, first, rows.count, down.out_step, columns, channels); });
-        };
-        // Whole vectors that go straight to the output need no buffer, and follow its rows to their ends.
-        const int64_t width = box.at[2].count, whole = runs_to_row_ends ? width / kLanes<T> * kLanes<T> : 0;
-        if (whole) convolve_columns({0, whole});
-        for_each_block({whole, width - whole}, pitch, convolve_columns);
+        });
       });
     };
     const Source source(planes.patch, 1, conf.has_strips);

@@ -28,6 +28,7 @@ struct Planes {
       const int64_t length = wide.at[2].count + (axis.taps - 1) / period * gap;
       patch.axes[2] = {patch.axes[2].first, length, axis.step, lesser(period, axis.taps), axis.gap};
     }
+    if (!conf.has_strips[2]) patch.axes[2].length = round_up(patch.axes[2].length, kLanes<T>);
     slabs = Slabs<T>::of(buffer, patch.pixels(), 1);
     gather(image, patch, channels, slabs, T(image.zero_point));
     for (int64_t i = 0, count = image.zero_point ? channels.count * slabs.pitch : 0; i < count; i += kLanes<T>)

@@ -5,13 +5,12 @@ import math
 from convprim_conf.planning import Cpu, PackedFormat, require
 from convprim_conf.problem import Box, Problem, nbytes, round_up
 from convprim_conf.runtime import sizes_in
-from convprim_cpu.isa import TRANSPOSED_SIDE
+from convprim_cpu.isa import TRANSPOSED_SIDE, isa_constant
 from convprim_cpu.micro.tiles import SHORT_RUN
 from convprim_cpu.tasks.cuts import Cut
 from convprim_cpu.tasks.method import Buffers, Method
 
 MAX_CHANNELS = 8  # in a group, on the side that has fewer
-MOST_RUN_ROWS = sizes_in("convprim_cpu/micro/runs.h")["kMostRunRows"]
 STAGED_PIXELS = sizes_in("convprim_cpu/rows/planes.h")["kStagedPixels"]
 LEAST_SQUARE_VECTORS = sizes_in("convprim_cpu/rows/planes.h")["kLeastSquareVectors"]
 
@@ -47,8 +46,9 @@ class Rows(Method):
         is_strided = g.stride[2] * (g.groups * max(self.inputs, self.outputs) if problem.channels_last else 1) > 2
         byte_cycles = rates.strided_value_cycles / self.image.dtype.itemsize if is_strided else rates.copy_byte_cycles
         self.cycles = products + problem.image_bytes * byte_cycles + self.memory_cycles()
-        self.cycles += (self.phases[2] > 1) * nbytes(self.out) * rates.copy_byte_cycles
-        self.cycles += rows * g.groups * (self.inputs + self.outputs) * rates.row_cycles * g.stride[2]
+        self.cycles += (self.phases[2] > 2) * nbytes(self.out) * rates.copy_byte_cycles
+        self.cycles += rows * g.groups * self.inputs * self.outputs * rates.rows_filter_cycles
+        self.cycles += self.for_weights * g.batch * g.weight_count * rates.rows_weight_cycles
 
     def has_strips(self, box: Box) -> tuple[bool, ...]:
         return super().has_strips(self._widened(box))
@@ -60,13 +60,14 @@ class Rows(Method):
         box = self._widened(cut.box)
         # Strips of a stride may each be as long as the longest, and a phase's last run reads on beyond its patch.
         wider = (*box[:3], box[3] + (self.g.stride[2] > 1) * (self.unit[2] if self.backward else 1))
+        wider = (*wider[:3], wider[3] + self.lanes * self.phases[2])
         values = {"patch": self.slab_values(self._patch_pixels(wider, self.has_strips(box)), cut.inputs, 1)}
         channels = min(cut.outputs, TRANSPOSED_SIDE) if self.problem.channels_last else 1
         pitch = min(box[3], STAGED_PIXELS)
         if self.for_weights:
             values["y_patch"] = self.slab_values(math.prod(box), channels, 1)
         else:
-            values["staged"] = MOST_RUN_ROWS * channels * pitch
+            values["staged"] = isa_constant(self.cpu, "kRunRows") * channels * STAGED_PIXELS
         return Buffers(values, {"staged_panels": channels, "staged_pitch": pitch})
 
 

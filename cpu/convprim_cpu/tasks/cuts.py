@@ -98,7 +98,12 @@ class Search(NamedTuple):
         unavoidable = sum(method.once_costs(max(method.all_pixels, 1), method.groups * method.outputs, method.inputs))
         # More tasks let the other threads make up for a late one.
         lateness = (threads > 1) * method.rates.late_thread_tasks[method.for_weights] * threads / max(tasks, 1)
-        return Rated((imbalance + lateness) * (1 + sum(costs) - unavoidable), cut, tasks, imbalance, lateness, costs)
+        by_box = method.box_cost * max(
+            0, 1 / max(1, math.prod(cut.box)) - 1 / min(method.pixels, max(method.all_pixels, 1))
+        )
+        return Rated(
+            (imbalance + lateness) * (1 + sum(costs) + by_box - unavoidable), cut, tasks, imbalance, lateness, costs
+        )
 
     def _cut(self, pixels: int, box_pixels: int, columns: int, inputs: int) -> Cut:
         method, threads = self

@@ -69,6 +69,7 @@ class Method(ABC):
     pixels = columns = 1
     # What a task does just once costs as much as this many of its pixels, columns or inputs.
     pixel_cost = column_cost = input_cost = 0.0
+    box_cost = 0.0  # the same in pixels for each box, of which a task of backward-weights has several
     cycles = 0.0  # for one thread
 
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
