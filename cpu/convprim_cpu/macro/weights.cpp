@@ -22,7 +22,12 @@ template <class T>
 class BoxProducts {
  public:
   BoxProducts(const WeightTask& task, const WeightBlock<T>& block, const Box& box)
-      : conf_(task.conf), call_(task.call), sweep_(task.sweep), block_(block), box_(box) {
+      : conf_(task.conf),
+        call_(task.call),
+        sweep_(task.sweep),
+        block_(block),
+        box_(box),
+        rows_(task.buffer<Row>(conf_.rows)) {
     const auto through_groups = [&](Range own, int64_t size) {
       return Range{block.groups.first * size + own.first, (block.groups.count - 1) * size + own.count};
     };
@@ -55,18 +60,15 @@ class BoxProducts {
     next_.pace_over(block_.groups.count * block_.panels() * ceil_div(block_.taps * block_.inputs.count, tile_inputs) *
                     box_.pixels());
     for (int64_t group = 0; group < block_.groups.count; ++group) {
+      list_rows(group);
       for (int64_t panel = 0; panel < block_.panels(); ++panel) {
         checkpoint_before(block_.taps * block_.inputs.count * box_.pixels());
         const Range outputs = Range{group * sweep_.outputs, block_.outputs.count}.block(panel, block_.width);
         const Tiles<T> tiles(conf_, for_weights(conf_.form), shuffle_factor_ * int(ceil_div(outputs.count, kLanes<T>)),
                              shuffle_factor_ * conf_.word_values, x_.pitch);
-        const Column column{tiles, y_.data + y_.offset(outputs.first), target_of(group, panel, is_first)};
-        if (is_thin(conf_.form)) {
-          add_all_taps(column, [&](int64_t row) { return panel * x_.pitch + row * input_pitch_; });
-        } else {
-          const auto offset_of = [&](int64_t row) { return x_.offset(group * sweep_.inputs + row * shuffle_factor_); };
-          conf_.skips_padding ? add_by_tap(column, offset_of) : add_all_taps(column, offset_of);
-        }
+        const Column column{tiles, x_.data + is_thin(conf_.form) * panel * x_.pitch, y_.data + y_.offset(outputs.first),
+                            target_of(group, panel, is_first)};
+        conf_.skips_padding ? add_by_tap(column) : add_all_taps(column);
       }
     }
   }
@@ -74,7 +76,7 @@ class BoxProducts {
  private:
   struct Column {
     const Tiles<T>& tiles;
-    const T* y;
+    const T *x, *y;
     Target<T> target;
   };
 
@@ -147,30 +149,37 @@ class BoxProducts {
     return loops.simplified();
   }
 
-  // A tile mixes taps, so all of them sum over the padding too.
-  template <class OffsetOf>
-  void add_all_taps(const Column& column, const OffsetOf& offset_of) {
-    const Loops loops = loops_over(box_.at);
-    const int64_t count = block_.taps * tap_rows_;
+  // One for each input, and unless the taps skip the padding, for each tap. All panels take the same.
+  void list_rows(int64_t group) const {
+    for (int64_t i = 0; i < tap_rows_; ++i) {
+      const int64_t in =
+          is_thin(conf_.form) ? i * input_pitch_ : x_.offset(group * sweep_.inputs + i * shuffle_factor_);
+      rows_[i] = {in, i * row_pitch_};
+    }
     Site tap{};
-    for (int64_t first = 0, in_tap = 0, taken; first < count; first += taken) {
-      Row rows[kMostTakenRows];
+    for (int64_t t = 1; !conf_.skips_padding && t < block_.taps; ++t) {
+      tap.advance(1, sweep_.taps);
+      const int64_t in = x_pitches_.offset_of(tap), out = target_offset(tap);
+      for (int64_t i = 0; i < tap_rows_; ++i) rows_[t * tap_rows_ + i] = {rows_[i].in + in, rows_[i].out + out};
+    }
+  }
+
+  // A tile mixes taps, so all of them sum over the padding too.
+  void add_all_taps(const Column& column) {
+    const Loops loops = loops_over(box_.at);
+    for (int64_t first = 0, count = block_.taps * tap_rows_, taken; first < count; first += taken) {
       const int64_t shallow = column.tiles.shallow_rows(loops, lesser<int64_t>(count - first, kMostTakenRows));
       taken = shallow ? shallow : column.tiles.next_rows(count - first);
-      for (int r = 0; r < taken; ++r) {
-        rows[r] = {offset_of(in_tap) + x_pitches_.offset_of(tap), in_tap * row_pitch_ + target_offset(tap)};
-        if (++in_tap == tap_rows_) in_tap = 0, tap.advance(1, sweep_.taps);
-      }
       if (first % 1024 >= 1024 - taken) checkpoint();
-      if (shallow) column.tiles.run_shallow(x_.data, rows, taken, column.y, loops, column.target, {});
-      if (!shallow) column.tiles.run_long(x_.data, rows, int(taken), column.y, loops, column.target, next_.ahead);
+      if (shallow) column.tiles.run_shallow(column.x, rows_ + first, taken, column.y, loops, column.target, {});
+      if (!shallow)
+        column.tiles.run_long(column.x, rows_ + first, int(taken), column.y, loops, column.target, next_.ahead);
       next_.move_on();
     }
   }
 
   // Each tap skips the pixels at which it lies in the padding.
-  template <class OffsetOf>
-  void add_by_tap(const Column& column, const OffsetOf& offset_of) {
+  void add_by_tap(const Column& column) {
     struct Tap {
       Loops loops;
       int64_t in_x, in_y, in_target;
@@ -193,14 +202,12 @@ class BoxProducts {
         taps[t].loops = loops_over(pixels);
       }
       for (int64_t first = 0, taken; first < tap_rows_; first += taken) {
-        Row rows[kMostTakenRows];
         taken = column.tiles.next_rows(tap_rows_ - first);
-        for (int r = 0; r < taken; ++r) rows[r] = {offset_of(first + r), (first + r) * row_pitch_};
         for (int64_t t = 0; t < numbers.count; ++t) {
           Target<T> target = column.target;
           target.data += taps[t].in_target, target.addend = target.addend ? target.data : nullptr;
-          column.tiles.run_long(x_.data + taps[t].in_x, rows, int(taken), column.y + taps[t].in_y, taps[t].loops,
-                                target, next_.ahead);
+          column.tiles.run_long(column.x + taps[t].in_x, rows_ + first, int(taken), column.y + taps[t].in_y,
+                                taps[t].loops, target, next_.ahead);
           next_.move_on();
         }
       }
@@ -212,6 +219,7 @@ class BoxProducts {
   const Sweep& sweep_;
   const WeightBlock<T>& block_;
   const Box box_;
+  Row* const rows_;
   const Patch patch_{sweep_, box_, CP_PADDED, conf_.has_strips};
   const int shuffle_factor_ = shuffle_factor_of(conf_.form, block_);
   const Tensor weights_ = call_.tensor(CP_WEIGHTS);

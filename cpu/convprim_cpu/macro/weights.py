@@ -6,6 +6,7 @@ from convprim_conf.planning import Cpu
 from convprim_conf.problem import Box, Problem, ceil_div, round_up
 from convprim_cpu.isa import L1_WAY_BYTES, LINE_BYTES
 from convprim_cpu.macro.panels import UNIT_ROWS, PanelMethod
+from convprim_cpu.micro.tiles import ROW_BYTES
 from convprim_cpu.tasks.cuts import Cut
 from convprim_cpu.tasks.long_sums import CARRIED_PIXELS
 from convprim_cpu.tasks.method import Buffers, Form
@@ -47,8 +48,9 @@ class DirectWeights(PanelMethod):
             box_bytes = max(rates.l1_bytes * l1s, (g.tap_count > 1) * int(cpu.l2_bytes * rates.filter_box_l2_share))
             box_bytes *= 2 if g.taps[0] > 1 else 1
             self.pixels = max(box_bytes // pixel_bytes, LEAST_BOX_PIXELS) * self.word_values
-            self.most_inputs = BLOCK_CHANNELS * (2 if self.x_in_place else 1)
-            self.columns = BLOCK_CHANNELS * (1 if self.inputs > 32 else 4)
+            least = rates.pointwise_block_channels * (g.tap_count == 1)
+            self.most_inputs = max(least, BLOCK_CHANNELS * (2 if self.x_in_place else 1))
+            self.columns = max(least, BLOCK_CHANNELS * (1 if self.inputs > 32 else 4))
             self.columns = min(
                 self.columns, max(self.width, cpu.l2_bytes // self.itemsize // (g.tap_count * min(self.inputs, 8)))
             )
@@ -75,7 +77,9 @@ class DirectWeights(PanelMethod):
             return False, False
         step_bytes = g.stride[2] * g.groups * self.inputs * self.itemsize
         has_few_uses = g.is_pointwise and g.groups == 1 and self.outputs <= rates.narrow_side_channels
-        is_near = step_bytes <= rates.near_pixel_bytes or (has_few_uses and step_bytes % L1_WAY_BYTES > 0)
+        is_near = step_bytes <= rates.near_pixel_bytes[g.tap_count == 1] or (
+            has_few_uses and step_bytes % L1_WAY_BYTES > 0
+        )
         needs_padding = problem.is_padded and not self.skips_padding
         is_lone = self.groups * self.outputs <= self.width
         is_reused = g.columns > rates.few_rows[is_lone] and not (is_lone and self.form == "repeated")
@@ -86,6 +90,8 @@ class DirectWeights(PanelMethod):
         inputs = columns if self.is_thin else cut.groups * cut.inputs
         pitch = self.slab_width if self.is_thin else min(self.slab_width, inputs)
         values = {"y_patch": self.slab_values(math.prod(cut.box), columns, self.width)}
+        if self.kernel == "direct":
+            values["rows"] = (1 if self.skips_padding else self.g.tap_count) * cut.inputs * ROW_BYTES // self.itemsize
         if self.replicates:
             inputs = pitch = self.replicated_inputs(columns)
             values["replicas"] = self.inputs * self.slab_values(patch_pixels, columns, self.width)

@@ -54,7 +54,8 @@ class Rates(NamedTuple):
     near_image_l2s: float = 5  # smaller images arrive sooner than it takes to prefetch them
     across_near_bytes: float = 12 << 20  # the same under depthwise runs across the channels
     near_plane_bytes: float = 1536  # of a plane, up to which a depthwise layer transposes at full speed
-    near_pixel_bytes: float = 1024  # between pixels that backward-weights reads in place
+    # Between pixels that backward-weights reads in place: under a filter, and under a 1 x 1 one.
+    near_pixel_bytes: tuple[float, float] = (1020, 256)
     narrow_side_channels: int = 120  # of a 1 x 1 filter, up to which it reads the other side in place when farther
     # Of its microkernel, that may pass over a panel of y in place: one of several, and y's only one.
     few_rows: tuple[float, float] = (12, math.inf)
@@ -63,7 +64,8 @@ class Rates(NamedTuple):
     fetches_panels: bool = False  # into L1, a few steps before the microkernel loads them
     takes_wide_panels: bool = True  # where the registers hold their tile
     # That a box's slab of x and panel of y fill, under a 1 x 1 filter: where x is read in place, and copied.
-    pointwise_box_l1s: tuple[int, int] = (2, 4)
+    pointwise_box_l1s: tuple[int, int] = (1, 2)
+    pointwise_block_channels: int = 1024  # the least of x and of y in its tasks, each of which copies both
     filter_box_l1s: tuple[int, int] = (2, 8)  # the same under a larger one: where taps skip the padding, and don't
     filter_box_l2_share: float = 1 / 8  # that such a box fills at least
     transposed_box_l1s: int = 0  # the least with the channels first, unless taps skip the padding
@@ -118,12 +120,13 @@ BY_ISA = {
     # Wider vectors outrun the cache sooner, but do enough with each value to hide a distant pixel.
     "avx512": Rates(
         turn_taking_bytes=(512 << 10, 512 << 10),
-        near_pixel_bytes=math.inf,
+        near_pixel_bytes=(math.inf, math.inf),
         narrow_side_channels=0,
         few_rows=(48, math.inf),
         goes_across=False,
         fetches_panels=True,
         pointwise_box_l1s=(8, 8),
+        pointwise_block_channels=0,
         rows_weights_product_cycles=(0.75, 1.1),
     ),
     # Not measured. These are the published figures of Neoverse V2, the core of Graviton4 and Grace: 64 KiB of L1, and
@@ -150,6 +153,9 @@ _XEON = Rates(
     box_l2_shares=(1 / 3, 1 / 2, 1 / 2),
     turn_taking_bytes=(160 << 10, 512 << 10),
     near_image_l2s=2.5,
+    near_pixel_bytes=(1024, 1024),
+    pointwise_box_l1s=(2, 4),
+    pointwise_block_channels=0,
 )
 XEON_BY_ISA = BY_ISA | {
     "avx2": _XEON,
