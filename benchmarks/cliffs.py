@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import convprim
-from convprim import testing
+from convprim import post
 from convprim.cli import benchdnn
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
@@ -39,6 +39,7 @@ class Variant(NamedTuple):
     case: Case
     dtype: str = "float32"
     layout: str = "NXC"
+    bias: bool = False
 
 
 def neighbours(case: Case, pass_: Pass) -> Iterator[tuple[str, Variant]]:
@@ -53,6 +54,11 @@ def neighbours(case: Case, pass_: Pass) -> Iterator[tuple[str, Variant]]:
     for dtype in ("float16", "bfloat16", "complex64", *(("int8", "uint8") if pass_ == "forward" else ())):
         yield dtype, Variant(case, dtype)
     yield "channels first", Variant(case, layout="NCX")
+    if pass_ != "backward_data":
+        yield from ((f"bias, {layout}", Variant(case, layout=layout, bias=True)) for layout in ("NXC", "NCX"))
+    if pass_ == "forward":
+        for op in (post.relu, post.hardswish):
+            yield f"bias, {op.__name__}", changed(post_ops=[op()])._replace(bias=True)
     yield "flip", changed(flip=True)
     yield "one more pixel", changed((batch, channels, *(size + 1 for size in sizes)))
     if max(taps) > 1:
@@ -73,14 +79,13 @@ def neighbours(case: Case, pass_: Pass) -> Iterator[tuple[str, Variant]]:
 
 def prepared(variant: Variant, pass_: Pass) -> tuple[Work, float, str]:
     """The call, its real flops and its implementation."""
-    desc = variant.case.describe(pass_, variant.dtype, variant.layout, backend="cpu")
+    desc = variant.case.describe(pass_, variant.dtype, variant.layout, bias=variant.bias, backend="cpu")
     primitive, (arrays, keywords) = convprim.Primitive(desc), random_inputs(desc)
     if pass_ == "forward":
         arrays[1] = primitive.pack_weights(arrays[1])
     elif pass_ == "backward_data":
         keywords["weights"] = primitive.pack_weights(keywords["weights"])
-    out = testing.fill(desc._problem.result)
-    keywords["out"] = (out, None) if pass_ == "backward_weights" else out
+    keywords["out"] = primitive.execute(*arrays, **keywords)
     flops = desc._problem.geometry.flops * (4 if variant.dtype == "complex64" else 1)
     return lambda: primitive.execute(*arrays, **keywords), flops, desc.impl
 

@@ -3,35 +3,11 @@
 #include "convprim_cpu/macro/segments.h"
 #include "convprim_cpu/micro/panels.h"
 #include "convprim_cpu/rows/planes.h"
+#include "convprim_cpu/rows/results.h"
 #include "convprim_cpu/runtime/kernel.h"
 
 namespace convprim::CP_ISA {
 namespace {
-
-// Rows of adjacent results.
-template <class T>
-struct RowsOut {
-  T* data;
-  int64_t row_pitch, columns;
-
-  template <class Sums>
-  CP_INLINE void expect(const Sums&, int64_t, int64_t) const {}
-
-  template <int kRows, int kVectors>
-  CP_INLINE void put(Vector<T> (&sums)[kRows][kVectors], int64_t row, int64_t vector) const {
-    const int64_t wanted = columns - vector * kLanes<T>, pitch = row_pitch;
-    T* to = data + row * pitch + vector * kLanes<T>;
-    CP_UNROLL for (int r = 0; r < kRows; ++r, to += pitch) {
-      CP_UNROLL for (int v = 0; v < kVectors; ++v) {
-        if (const int64_t spare = (v + 1) * kLanes<T> - wanted; v < kVectors - kShortRun || spare <= 0) {
-          store(to + v * kLanes<T>, sums[r][v]);
-        } else if (spare < kLanes<T>) {
-          store_part(to + v * kLanes<T>, sums[r][v], int(spare));
-        }
-      }
-    }
-  }
-};
 
 // Writes [output][input][tap].
 template <class T>
@@ -78,9 +54,8 @@ class RowBlock {
       loops_.strips = own.period * own.strip, loops_.rewind = loops_.strips - own.taps[2];
   }
 
-  void convolve(const T* filter, const PhasePair& pair, T* target, int64_t row_pitch) {
+  void convolve(const T* filter, const PhasePair& pair, const RowsOut<T>& out) {
     filter += first_tap_;
-    const RowsOut<T> out{target, row_pitch, columns_.count};
     if (sweep_.axes[2].phases == 2) return convolve_pairs(pair.at[0], pair.at[1], filter, out);
     if (sweep_.axes[2].phases > 2) return convolve_phases(filter, out);
     const WindowPitches& pitches = planes_.pitches;
@@ -116,7 +91,7 @@ class RowBlock {
     for_each_segment(axis, results, Source(planes_.patch, 1, {}), 2, [&](const Segment& own) {
       const int64_t pitch = round_up(own.count, kLanes<T>);
       loops_.taps = taps_of(own);
-      run_one_phase(own.first_in, filter + own.first_tap, {rows, pitch, pitch});
+      run_one_phase(own.first_in, filter + own.first_tap, {rows, pitch, pitch, out.bias, out.bounds});
       for (int64_t i = 0; i < rows_; ++i)
         copy_run(rows + i * pitch, 1, out.data + i * out.row_pitch + own.first_out, axis.phases, own.count);
     });
@@ -136,12 +111,10 @@ template <class T>
 void rows_image(const cp_boxed_conf& conf, const Call& call) {
   const Sweep sweep(call.problem);
   const T* weights = packed_weights<T>(conf, call, pack_rows<T>);
-  const Epilogue epilogue(call, sweep.out(call));
-  const Tensor& out = epilogue.out();
-  const bool is_staged = !epilogue.only_stores() || out.dtype != kDtype<T> || out.stride[kWidth] != 1;
+  const RowResults<T> results(call, sweep, conf);
   const int64_t* size = sweep.out_size;
   // Rows that go straight to the output need no buffer, and are followed to their ends.
-  const bool takes_whole_rows = !is_staged && sweep.axes[2].phases <= 2;
+  const bool takes_whole_rows = !results.are_staged() && sweep.axes[2].phases <= 2;
   const int64_t pitch = conf.staged_pitch,
                 block_rows = takes_whole_rows && sweep.outputs == 1 ? size[1] : kRunRows * (kStagedPixels / pitch);
   const BoxGrid boxes{sweep.batch, size, conf.box};
@@ -156,16 +129,11 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
                               Range channels) {
       checkpoint_before(rows * columns.count * sweep.outputs * sweep.inputs * sweep.tap_count);
       first.at[kChannel] = channels.first, first.at[kWidth] += columns.first;
-      for (int64_t i = 0; i < channels.count; ++i) {
-        T* target = is_staged ? staged + i * pitch
-                              : reinterpret_cast<T*>(out.data) + first.offset_in(out) + i * out.stride[kChannel];
-        block.convolve(weights + (channels.first + i) * sweep.inputs * sweep.tap_count, pair, target,
-                       is_staged ? channels.count * pitch : row_step * out.stride[kHeight]);
-      }
-      for (int64_t i = 0; is_staged && i < rows; ++i, first.at[kHeight] += row_step) {
-        epilogue.finish_row(Matrix<T>{staged + i * channels.count * pitch, columns.count, channels.count, 1, pitch},
-                            first);
-      }
+      const RowSpan span{first, channels.count, rows, row_step, columns.count};
+      for (int64_t i = 0; i < channels.count; ++i)
+        block.convolve(weights + (channels.first + i) * sweep.inputs * sweep.tap_count, pair,
+                       results.out_for(span, i, staged));
+      if (results.are_staged()) results.flush(span, staged);
     };
     const auto convolve_plane = [&](const Segment& depth, int64_t plane, const Segment& down) {
       for_each_block({0, down.count}, block_rows, [&](Range rows) {

@@ -98,9 +98,8 @@ class Search(NamedTuple):
         unavoidable = sum(method.once_costs(max(method.all_pixels, 1), method.groups * method.outputs, method.inputs))
         # More tasks let the other threads make up for a late one.
         lateness = (threads > 1) * method.rates.late_thread_tasks[method.for_weights] * threads / max(tasks, 1)
-        by_box = method.box_cost * max(
-            0, 1 / max(1, math.prod(cut.box)) - 1 / min(method.pixels, max(method.all_pixels, 1))
-        )
+        own, wanted = (max(1, count) for count in (math.prod(cut.box), min(method.pixels, method.all_pixels)))
+        by_box = method.box_cost * max(0, 1 / own - 1 / wanted)
         return Rated(
             (imbalance + lateness) * (1 + sum(costs) + by_box - unavoidable), cut, tasks, imbalance, lateness, costs
         )

@@ -63,7 +63,8 @@ struct Sweep {
   }
 
   // Pairs some of such filters with a buffer of [tap][input][output]: calls body(matrix of filters, matrix of cells).
-  template <class T, class Body>
+  // That either reads the cells or writes them.
+  template <bool kReadsCells = false, class T, class Body>
   void for_each_matrix(const Tensor& filters, Range outputs, Range inputs, Range own_taps, T* cells, int64_t tap_pitch,
                        int64_t input_pitch, const Body& body) const {
     with_typed_data<T>(filters, [&](auto* data) {
@@ -76,6 +77,15 @@ struct Sweep {
       const int64_t direction = backward ? -1 : 1, lowest = backward ? own_taps.end() - 1 : own_taps.first;
       const Tensor one_run = channels_last(nullptr, filters.dtype, direction, taps);
       if (tap_count > 1 && same_strides(filters, one_run, {1, 1, taps[0], taps[1], taps[2]})) {
+        // A filter's next input continues the run, or in backward-data its next output.
+        const int along = backward ? kSample : kChannel;
+        const bool is_few =
+            tap_count < (backward ? kTransposedSide : kMostJoinedTaps + 1) && own_taps.count == tap_count;
+        if (is_few && filters.stride[along] == tap_count && lesser(inputs.count, outputs.count) >= kTransposedSide) {
+          const Matrix first{cells + lowest * tap_pitch, inputs.count, outputs.count, input_pitch, 1};
+          return pair_runs<kReadsCells>(data - lowest, filters.stride[1 - along], backward ? first.transposed() : first,
+                                        direction * tap_pitch, body);
+        }
         // Forward, each filter is a stream through memory, and the processor follows only so many.
         const int64_t at_once = backward ? outputs.count : 2 * kTransposedSide;
         for_each_block({0, outputs.count}, at_once, [&](Range columns) {
@@ -98,6 +108,31 @@ struct Sweep {
         pair({0, outputs.count}, tap.offset_in(filters), inputs.count, filters.stride[kChannel], cells + t * tap_pitch,
              input_pitch);
       }
+    });
+  }
+
+ private:
+  static constexpr int64_t kMostJoinedTaps = 15;
+
+  // A few taps fill a transposition's blocks badly, so those of many filters pass through a buffer together. Each
+  // column of `cells`, which are those of one tap, has a run of [row][tap] in `runs`.
+  template <bool kReadsCells, class Weight, class T, class Body>
+  void pair_runs(Weight* runs, int64_t run_pitch, const Matrix<T>& cells, int64_t tap_pitch, const Body& body) const {
+    constexpr int64_t kSide = 2 * kTransposedSide;
+    alignas(kLineBytes) T buffer[kMostJoinedTaps * kSide * kSide];
+    for_each_block({0, cells.columns}, kSide, [&](Range columns) {
+      for_each_block({0, cells.rows}, kMostJoinedTaps / tap_count * kSide, [&](Range rows) {
+        const Matrix own{runs + columns.first * run_pitch + rows.first * tap_count, rows.count * tap_count,
+                         columns.count, 1, run_pitch};
+        const Matrix joined{buffer, own.rows, own.columns, kSide, 1};
+        Matrix of_tap = cells.take_rows(rows.first, rows.count).take_columns(columns.first, columns.count);
+        if (!kReadsCells) body(own, joined);
+        for (int64_t tap = 0; tap < tap_count; ++tap, of_tap.data += tap_pitch) {
+          const Matrix in_buffer{joined.at(tap, 0), rows.count, columns.count, tap_count * kSide, 1};
+          kReadsCells ? copy_matrix(of_tap, in_buffer) : copy_matrix(in_buffer, of_tap);
+        }
+        if (kReadsCells) body(own, joined);
+      });
     });
   }
 };

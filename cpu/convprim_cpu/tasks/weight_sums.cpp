@@ -14,10 +14,10 @@ void write_panel(const Call& call, const Sweep& sweep, const WeightBlock<T>& blo
     if (call.problem.accumulate) add_matrix(to, sums);
     copy_matrix(sums, to);
   };
-  sweep.for_each_matrix(sweep.filters(call.tensor(CP_WEIGHTS), block.groups.first + group),
-                        block.outputs.block(panel, block.width), {block.inputs.first + inputs.first, inputs.count},
-                        taps, block.panel(group, panel) + inputs.first * block.width, block.inputs.count * block.width,
-                        block.width, write);
+  sweep.for_each_matrix<true>(
+      sweep.filters(call.tensor(CP_WEIGHTS), block.groups.first + group), block.outputs.block(panel, block.width),
+      {block.inputs.first + inputs.first, inputs.count}, taps, block.panel(group, panel) + inputs.first * block.width,
+      block.inputs.count * block.width, block.width, write);
 }
 
 }  // namespace

@@ -1,0 +1,115 @@
+// Where cpu:rows puts its sums: straight from the registers into the output, or through a buffer.
+#pragma once
+
+#include "convprim_cpu/epilogue/results.h"
+
+namespace convprim::CP_ISA {
+
+// Rows of adjacent results.
+template <class T>
+struct RowsOut {
+  T* data;
+  int64_t row_pitch, columns;
+  const T* bias = nullptr;    // one for all
+  const T* bounds = nullptr;  // of a clamp
+
+  template <class Sums>
+  CP_INLINE void expect(const Sums&, int64_t, int64_t) const {}
+
+  template <int kRows, int kVectors>
+  CP_INLINE void put(Vector<T> (&sums)[kRows][kVectors], int64_t row, int64_t vector) const {
+    if constexpr (!kIsInteger<T>) {
+      if (bias) CP_UNROLL for (auto& own : sums) {
+          CP_UNROLL for (auto& sum : own) sum += *bias;
+        }
+      if (bounds) CP_UNROLL for (auto& own : sums) {
+          CP_UNROLL for (auto& sum : own) sum = clamp(sum, broadcast(bounds[0]), broadcast(bounds[1]));
+        }
+    }
+    const int64_t wanted = columns - vector * kLanes<T>, pitch = row_pitch;
+    T* to = data + row * pitch + vector * kLanes<T>;
+    CP_UNROLL for (int r = 0; r < kRows; ++r, to += pitch) {
+      CP_UNROLL for (int v = 0; v < kVectors; ++v) {
+        if (const int64_t spare = (v + 1) * kLanes<T> - wanted; v < kVectors - kShortRun || spare <= 0) {
+          store(to + v * kLanes<T>, sums[r][v]);
+        } else if (spare < kLanes<T>) {
+          store_part(to + v * kLanes<T>, sums[r][v], int(spare));
+        }
+      }
+    }
+  }
+};
+
+// The same columns of some rows, which are `row_step` apart, in adjacent channels.
+struct RowSpan {
+  Site first;
+  int64_t channels, rows, row_step, columns;
+};
+
+// The buffer is [row][channel][column].
+template <class T>
+class RowResults {
+ public:
+  RowResults(const Call& call, const Sweep& sweep, const cp_boxed_conf& conf)
+      : epilogue_(call, sweep.out(call)), pitch_(conf.staged_pitch) {
+    if constexpr (!kIsInteger<T>) {
+      if (const auto chain = UsualChain<T>::of(call, conf, epilogue_, sweep, true); chain.is_whole) chain_ = chain;
+      clamps_ = chain_.activation && !chain_.addend && Clamp::does(*chain_.activation);
+      if (clamps_) {
+        const Clamp own = Clamp::of(*chain_.activation);
+        bounds_[0] = T(own.lowest), bounds_[1] = T(own.highest), chain_.activation = nullptr;
+      }
+    }
+    const bool are_final = epilogue_.only_stores() || (chain_.is_whole && !chain_.addend && !chain_.activation);
+    are_staged_ = !are_final || out_.dtype != kDtype<T> || out_.stride[kWidth] != 1;
+  }
+
+  bool are_staged() const { return are_staged_; }
+
+  // For one of the span's channels. An activation wants numbers in whole vectors.
+  RowsOut<T> out_for(const RowSpan& span, int64_t index, T* staged) const {
+    const T* bias = chain_.bias ? chain_.bias + span.first.at[kChannel] + index : nullptr;
+    const T* bounds = clamps_ ? bounds_ : nullptr;
+    if (are_staged_)
+      return {staged + index * pitch_, span.channels * pitch_, round_up(span.columns, kLanes<T>), bias, bounds};
+    T* data = reinterpret_cast<T*>(out_.data) + span.first.offset_in(out_) + index * out_.stride[kChannel];
+    return {data, span.row_step * out_.stride[kHeight], span.columns, bias, bounds};
+  }
+
+  void flush(RowSpan span, T* staged) const {
+    if constexpr (!kIsInteger<T>) {
+      if (chain_.is_whole) return with_typed_data<T>(out_, [&](auto* data) { finish_chain(span, staged, data); });
+    }
+    for (int64_t row = 0; row < span.rows; ++row, span.first.at[kHeight] += span.row_step)
+      epilogue_.finish_row(Matrix<T>{staged + row * span.channels * pitch_, span.columns, span.channels, 1, pitch_},
+                           span.first);
+  }
+
+ private:
+  template <class Out>
+  void finish_chain(const RowSpan& span, T* staged, Out* data) const {
+    const int64_t corner = span.first.offset_in(out_), row_pitch = span.row_step * out_.stride[kHeight];
+    // One channel's rows, or one row's channels.
+    const bool is_lone = span.channels == 1;
+    for (int64_t i = 0; i < (is_lone ? 1 : span.rows); ++i) {
+      const Matrix<T> sums{staged + i * span.channels * pitch_, is_lone ? span.rows : span.channels, span.columns,
+                           pitch_, 1};
+      const auto like_out = [&](auto* origin) {
+        return Matrix{origin + corner + i * row_pitch, sums.rows, sums.columns,
+                      is_lone ? row_pitch : out_.stride[kChannel], out_.stride[kWidth]};
+      };
+      if (chain_.addend) add_matrix(like_out(reinterpret_cast<const Out*>(chain_.addend)), sums);
+      if (chain_.activation) apply_unary(sums, *chain_.activation);
+      copy_matrix(sums, like_out(data));
+    }
+  }
+
+  const Epilogue epilogue_;
+  const Tensor& out_ = epilogue_.out();
+  const int64_t pitch_;
+  UsualChain<T> chain_;  // empty unless it is whole, and less what the registers do
+  T bounds_[2] = {};
+  bool clamps_ = false, are_staged_;
+};
+
+}  // namespace convprim::CP_ISA
