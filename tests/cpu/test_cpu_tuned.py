@@ -207,7 +207,7 @@ def test_backward_weights_reads_views_in_place(inputs, isa):
     padding = ((2, -1), (-2, 3)) if inputs > 3 else (-1, 0)
     case = Case("views", False, (3, inputs, 11, 12), (8, inputs, 3, 2), {"padding": padding, "stride": (1, 2)})
     desc = case.describe("backward_weights", "float64", "NXC", impl="cpu:direct")
-    assert desc.conf.method.x_in_place
+    assert desc.conf.copy == "in_place"
     is_copied = isa == "generic" or (isa, inputs) == ("xeon", 16)  # y is two panels wide, or many rows read it
     assert desc.conf.method.y_in_place != is_copied
 

@@ -88,5 +88,5 @@ def test_a_pointwise_gradient_of_few_pixels_is_swapped(dtype):
 def test_a_pointwise_gradient_reads_its_wider_side_in_place(text, isa):
     desc = benchdnn.parse(text).describe("backward_weights", "float32", "NXC", bias=True, impl="cpu:direct")
     method = getattr(desc.conf, "inner", desc.conf).method
-    assert (method.inputs, method.x_in_place) == (328, True) or isa in ("avx512", "xeon")
+    assert (method.inputs, method.copy) == (328, "in_place") or isa in ("avx512", "xeon")
     check_against_reference(desc)

@@ -82,7 +82,7 @@ def test_views_and_fetching_ahead(pass_, step, isa, monkeypatch):
     force(monkeypatch, across.ALONG_W, 4)
     for table in (rates.BY_ISA, rates.XEON_BY_ISA):
         for name in table:
-            monkeypatch.setitem(table, name, table[name]._replace(across_near_bytes=0))
+            monkeypatch.setitem(table, name, table[name]._replace(depthwise_near_bytes=0))
     desc = benchdnn.parse("g43mb3ic43ih21oc43kh3sh2ph1").describe(pass_, "float32", "NXC", impl="cpu:depthwise")
     assert desc.conf.looks_ahead
 

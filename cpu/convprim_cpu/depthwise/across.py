@@ -138,7 +138,7 @@ class Across(PanelMethod):
     def __init__(self, problem: Problem, cpu: Cpu, run_axis: int, run_pixels: int) -> None:
         self.run_axis, self.run_pixels = run_axis, run_pixels
         super().__init__(problem, cpu, "lanewise")
-        if run_axis == ALONG_W or run_pixels == HALF_RUN:
+        if problem.channels_last and (run_axis == ALONG_W or run_pixels == HALF_RUN):
             # Threads that share a pixel also share the cache lines at its seams, so tasks divide the pixels first.
             self.columns = min(self.outputs, cpu.l2_bytes // 4 // (self.g.tap_count * self.itemsize))
             self.pixel_cost = self.rates.across_task_pixels[self.for_weights]
@@ -152,12 +152,11 @@ class Across(PanelMethod):
     def plan(self, limit: int | None) -> ConvBoxedConf:
         conf = super().plan(limit)
         reads_in_order = self.run_axis == ALONG_W and conf.cut.outputs == self.outputs
-        return replace(conf, looks_ahead=reads_in_order and self.problem.image_bytes > self.rates.across_near_bytes)
+        return replace(conf, looks_ahead=reads_in_order and self.problem.image_bytes > self.rates.depthwise_near_bytes)
 
 
 class AcrossImage(Across, DirectImage):
     lists_rows = False
-    takes_whole_pixels = True
 
 
 class AcrossWeights(Across, DirectWeights):
@@ -166,7 +165,6 @@ class AcrossWeights(Across, DirectWeights):
     def __init__(self, problem: Problem, cpu: Cpu, run_axis: int, run_pixels: int) -> None:
         super().__init__(problem, cpu, run_axis, run_pixels)
         self.pixels = min(self.pixels, self.carried_pixels)
-        self.copy = "in_place"
 
     def _reads_in_place(self) -> tuple[bool, bool]:
         return True, True

@@ -2,7 +2,7 @@
 // one offset along the whole plane, and vectors run on from row to row. The sums that fall between rows are dropped.
 #pragma once
 
-#include "convprim_cpu/tasks/sweep.h"
+#include "convprim_cpu/macro/lookahead.h"
 
 namespace convprim::CP_ISA {
 
@@ -30,23 +30,6 @@ __attribute__((noinline)) void read_rows(const Matrix<From> from, T* to, int64_t
   }
   copy_matrix(from, Matrix{to, from.rows, from.columns, pitch, 1});
 }
-
-// What the next planes will be read from, or these will be written to. Each vector of work asks for some of it.
-struct Stream {
-  const char* next;
-  int64_t step, channel_pitch;  // bytes
-
-  static Stream of(const Tensor& tensor, const Site& first, int64_t values) {
-    const int64_t size = size_of(tensor.dtype);
-    return {tensor.data + first.offset_in(tensor) * size, values * size, tensor.stride[kChannel] * size};
-  }
-  CP_INLINE void fetch(int64_t vectors) {
-    const char* const end = next + vectors * step;
-    for (const char* line = next; line < end; line += kLineBytes) __builtin_prefetch(line, 0, 2);
-    next = end;
-  }
-  Stream of_channel(int64_t index, bool fetches) const { return {next + index * channel_pitch, step * fetches, 0}; }
-};
 
 // The planes of a few channels under a box. A stride deals a plane's rows and its columns out among strips.
 template <class T>

@@ -114,8 +114,7 @@ class Task {
   }
 
   Source copied() {
-    const int* strips = conf_.has_strips;
-    const Patch patch(sweep_, box_, strips[0] || strips[1] || strips[2] ? CP_PADDED : conf_.copy, conf_.has_strips);
+    const Patch patch(sweep_, box_, conf_.copy, conf_.has_strips);
     const Range inputs = sweep_.inputs_for(channels_);
     const Slabs<T> plain{buffer<T>(conf_.patch), conf_.patch_pitch, 0};
     if constexpr (kIsInteger<T>) {

@@ -21,7 +21,6 @@ class DirectImage(PanelMethod):
     """See image.cpp."""
 
     lists_rows = True
-    takes_whole_pixels = False  # or else a copy for thin groups takes a slice of each
 
     def __init__(self, problem: Problem, cpu: Cpu, form: Form, on_unit: bool = False) -> None:
         super().__init__(problem, cpu, form, on_unit)
@@ -91,7 +90,8 @@ class DirectImage(PanelMethod):
         self.columns = self.groups * self.outputs
         if self.is_thin:
             # A transposing copy wants long rows, so its boxes stay as large as a slice allows.
-            if self.copy != "in_place" and not (self.takes_whole_pixels and self.problem.channels_last):
+            # Runs across want whole pixels, where those are adjacent.
+            if self.copy != "in_place" and not (self.run_pixels and self.problem.channels_last):
                 self.columns = max(self.width, SLICE_BYTES // self.itemsize // (self.inputs if self.replicates else 1))
             self.columns = min(self.columns, self.outputs, MAX_INNER_PANELS * self.width)
             pixels = cache / (self.columns * self.itemsize * ((self.inputs if self.replicates else 1) * read + 1))

@@ -33,7 +33,7 @@ class BoxProducts {
     };
     outputs_ = through_groups(block.outputs, sweep_.outputs);
     inputs_ = is_thin(conf_.form) ? sweep_.inputs_for(outputs_) : through_groups(block.inputs, sweep_.inputs);
-    if (conf_.x_in_place && has_adjacent_channels<T>(call_.x())) {
+    if (conf_.copy == CP_IN_PLACE && sweep_.has_adjacent_inputs(call_.x())) {
       point_at_x(call_.x());
     } else {
       copy_x(call_.x(), task.buffer<T>(conf_.patch), task.buffer<T>(conf_.replicas));
@@ -96,24 +96,29 @@ class BoxProducts {
     return {reinterpret_cast<T*>(image.data) + first.offset_in(image), INT32_MAX, 0};
   }
 
-  // The patch's corner may lie in the padding, which the taps must then skip.
+  // Of the box's first window. If it lies in padding that x or its patch lacks, the taps skip that.
+  int64_t corner_at(int axis) const { return box_.at[axis].first * sweep_.axes[axis].step - sweep_.axes[axis].pad; }
+
   void point_at_x(const Tensor& x) {
     Site corner{{box_.samples.first, inputs_.first}};
-    for (int i = 0; i < 3; ++i) corner.at[kDepth + i] = patch_.axes[i].first;
+    for (int i = 0; i < 3; ++i) corner.at[kDepth + i] = corner_at(i);
     x_ = as_one_slab(x, corner);
     x_pitches_ = WindowPitches::of(sweep_, box_, Pitches::of(x), {});
   }
 
-  void copy_x(const Tensor& x, T* patch, T* lanes) {
-    x_ = Slabs<T>::of(patch, patch_.pixels(), conf_.patch_pitch);
-    gather_words(x, patch_, inputs_, x_);
+  void copy_x(const Tensor& x, T* buffer, T* lanes) {
+    const Patch patch(sweep_, box_, conf_.copy, conf_.has_strips);
+    x_ = Slabs<T>::of(buffer, patch.pixels(), conf_.patch_pitch);
+    gather_words(x, patch, inputs_, x_);
     if (lanes) {
       const Slabs<T> plain = x_;
-      x_ = Slabs<T>::of(lanes, patch_.pixels(), block_.width);
+      x_ = Slabs<T>::of(lanes, patch.pixels(), block_.width);
       input_pitch_ = block_.panels() * x_.pitch;
-      replicate(sweep_, outputs_, patch_.pixels(), plain, x_, input_pitch_);
+      replicate(sweep_, outputs_, patch.pixels(), plain, x_, input_pitch_);
     }
-    x_pitches_ = WindowPitches::of(sweep_, box_, patch_.pitches(x_.width), conf_.has_strips);
+    const Pitches entries = patch.pitches(x_.width);
+    for (int i = 0; i < 3; ++i) x_.data += (corner_at(i) - patch.axes[i].first) * entries.at[i];
+    x_pitches_ = WindowPitches::of(sweep_, box_, entries, conf_.has_strips);
   }
 
   void gather_words(const Tensor& image, const Patch& patch, Range channels, const Slabs<T>& slabs) const {
@@ -220,7 +225,6 @@ class BoxProducts {
   const WeightBlock<T>& block_;
   const Box box_;
   Row* const rows_;
-  const Patch patch_{sweep_, box_, CP_PADDED, conf_.has_strips};
   const int shuffle_factor_ = shuffle_factor_of(conf_.form, block_);
   const Tensor weights_ = call_.tensor(CP_WEIGHTS);
   const int64_t tap_rows_ = block_.inputs.count / shuffle_factor_;

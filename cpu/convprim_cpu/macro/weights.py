@@ -29,7 +29,9 @@ class DirectWeights(PanelMethod):
         self.joins_groups = self.outputs % self.width == 0
         may_skip = g.tap_count > 1 and g.padding_mode == "zeros" and not self.is_thin and not on_unit
         self.skips_padding = may_skip and self.inputs >= LEAST_SKIPPING_INPUTS
-        self.x_in_place, self.y_in_place = self._reads_in_place()
+        x_in_place, self.y_in_place = self._reads_in_place()
+        may_clip = self.skips_padding or (self.kernel == "walk" and g.padding_mode == "zeros")
+        self.copy = "in_place" if x_in_place else "clipped" if may_clip else "padded"
         read = min(g.tap_count, math.prod(self.steps))
         if self.is_thin:
             copies = self.inputs if self.replicates else 1
@@ -43,13 +45,13 @@ class DirectWeights(PanelMethod):
             pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
             l1s = rates.filter_box_l1s[not self.skips_padding]
             if g.tap_count == 1:
-                l1s = rates.pointwise_box_l1s[not self.x_in_place]
+                l1s = rates.pointwise_box_l1s[not x_in_place]
             l1s = max(l1s, rates.transposed_box_l1s * (not problem.channels_last and not self.skips_padding))
             box_bytes = max(rates.l1_bytes * l1s, (g.tap_count > 1) * int(cpu.l2_bytes * rates.filter_box_l2_share))
             box_bytes *= 2 if g.taps[0] > 1 else 1
             self.pixels = max(box_bytes // pixel_bytes, LEAST_BOX_PIXELS) * self.word_values
             least = rates.pointwise_block_channels * (g.tap_count == 1)
-            self.most_inputs = max(least, BLOCK_CHANNELS * (2 if self.x_in_place else 1))
+            self.most_inputs = max(least, BLOCK_CHANNELS * (2 if x_in_place else 1))
             self.columns = max(least, BLOCK_CHANNELS * (1 if self.inputs > 32 else 4))
             self.columns = min(
                 self.columns, max(self.width, cpu.l2_bytes // self.itemsize // (g.tap_count * min(self.inputs, 8)))
@@ -61,7 +63,7 @@ class DirectWeights(PanelMethod):
         self.cycles = self.product_cycles(self.inputs) * words * self.unit_slowdown(self.size[2], self.inputs)
         self.cycles += self.replication_cycles() + self.memory_cycles()
         self.cycles += rates.weight_cycles[problem.weights_layout.startswith("X")] * g.weight_count
-        if not self.x_in_place:
+        if not x_in_place:
             self.cycles += self.image_copy_cycles() + rates.copy_pixel_cycles * g.x_pixels
         if not self.y_in_place:
             self.cycles += self.out_copy_cycles() + rates.copy_pixel_cycles * g.y_pixels

@@ -42,6 +42,7 @@ class Rates(NamedTuple):
     sliding_cycles: tuple[float, float] = (0.62, 3)  # two large depthwise filters: each product, and each result
     flat_product_cycles: tuple[float, float] = (1.3, 1)  # large filters on flat planes: forward, and backward-weights
     flat_cycles: tuple[float, float, float] = (1.5, 8, 200)  # planes of several sizes: each vector, row and plane
+    flat_slowdown: tuple[float, float] = (1.1, 1.4)  # real layers that others take too: forward, and backward-weights
     halo_slowdown: float = 1.5  # the patches of `cpu:winograd` or of sliding runs, over one copy of the image
 
     # Found by timing a layer on both sides of the limit.
@@ -52,7 +53,7 @@ class Rates(NamedTuple):
     # Of weights that may all pass over one tile of pixels after another: in one group, and in several.
     turn_taking_bytes: tuple[int, int] = (1100 << 10, 1100 << 10)
     near_image_l2s: float = 5  # smaller images arrive sooner than it takes to prefetch them
-    across_near_bytes: float = 12 << 20  # the same under depthwise runs across the channels
+    depthwise_near_bytes: float = 12 << 20  # the same under depthwise runs, across the channels or along rows
     near_plane_bytes: float = 1536  # of a plane, up to which a depthwise layer transposes at full speed
     # Between pixels that backward-weights reads in place: under a filter, and under a 1 x 1 one.
     near_pixel_bytes: tuple[float, float] = (1020, 256)
@@ -89,8 +90,8 @@ class Rates(NamedTuple):
     rows_product_cycles: tuple[float, float] = (0.62, 0.9)
     rows_weights_product_cycles: tuple[float, float] = (0.75, 0.85)
     rows_least_tap_cycles: float = 2.5  # the same over rows of one vector, for each tap
-    rows_filter_cycles: float = 26  # a 1 x 1 filter over such rows, for each row, input and output
-    rows_weight_cycles: float = 100  # backward-weights of tiny planes, for each weight and sample
+    rows_filter_cycles: float = 50  # a 1 x 1 filter over such rows, for each row, input and output
+    rows_weight_cycles: float = 200  # backward-weights of tiny planes, for each weight and sample
     row_cycles: float = 40  # a chain of post-ops on short rows, for each
     winograd_transform_cycles: float = 170  # a layer with few channels, for each vector of each tile
 
@@ -162,7 +163,7 @@ XEON_BY_ISA = BY_ISA | {
     "avx512": _XEON._replace(
         narrow_side_channels=0,
         few_rows=(48, 48),
-        across_near_bytes=math.inf,
+        depthwise_near_bytes=math.inf,
         filter_box_l1s=(2, 4),
         filter_box_l2_share=1 / 16,
         transposed_box_l1s=8,

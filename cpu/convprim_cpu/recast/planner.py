@@ -169,6 +169,8 @@ def _plan(
         packed_format = packed_format._replace(name=name, nbytes=offset + plain_bytes)
     bias_parts, bias_bytes = plan_bias_gradient(problem, inner.threads)
     own |= {"bias_sums": bias_bytes, "inner": inner.scratch.packed_bytes if packed_format else inner.scratch.nbytes}
+    if recast.kernel == "swapped":  # which alone hands views on
+        own["inner"] = inner.scratch.strided_bytes
     cycles = sum(recast.copies.values()) * (rates.copy_byte_cycles + rates.memory_byte_cycles)
     return RecastConf(
         seconds=ceil_div(batch, max(samples, 1)) * (inner.seconds + cycles / rates.clock_hz / inner.threads),

@@ -107,6 +107,17 @@ class RowBlock {
   FilterLoops loops_;
 };
 
+// For a depthwise layer's box of whole rows.
+template <class T>
+NextBox box_from(const Call& call, const Sweep& sweep, Site corner) {
+  const WindowAxis& down = sweep.axes[1];
+  const int64_t row_vectors = round_up(ceil_div(sweep.out_size[2], kLanes<T>), kShortRun);
+  const Stream out = Stream::of(sweep.out(call), corner, ceil_div(sweep.out_size[2], row_vectors));
+  corner.at[kHeight] = corner.at[kHeight] * down.step / down.phases;
+  return {Stream::of(sweep.image(call), corner, ceil_div(down.step * sweep.image_size[2], down.phases * row_vectors)),
+          out};
+}
+
 template <class T>
 void rows_image(const cp_boxed_conf& conf, const Call& call) {
   const Sweep sweep(call.problem);
@@ -124,15 +135,20 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
     const Planes<T> planes(sweep, conf, sweep.image(call), box, {group * sweep.inputs, sweep.inputs},
                            call.region<T>(conf.patch, worker, conf.threads));
     const PhasePair pair(sweep.axes[2], box.at[2], planes.patch);
+    NextBox next;
+    if (conf.looks_ahead)
+      next = box_from<T>(call, sweep, boxes[(task + 1) % boxes.count()].corner((task + 1) / boxes.count()));
     T* staged = call.region<T>(conf.staged, worker, conf.threads);
     const auto convolve = [&](RowBlock<T>& block, Site first, int64_t rows, int64_t row_step, Range columns,
                               Range channels) {
       checkpoint_before(rows * columns.count * sweep.outputs * sweep.inputs * sweep.tap_count);
       first.at[kChannel] = channels.first, first.at[kWidth] += columns.first;
       const RowSpan span{first, channels.count, rows, row_step, columns.count};
-      for (int64_t i = 0; i < channels.count; ++i)
-        block.convolve(weights + (channels.first + i) * sweep.inputs * sweep.tap_count, pair,
-                       results.out_for(span, i, staged));
+      for (int64_t i = 0; i < channels.count; ++i) {
+        RowsOut<T> out = results.out_for(span, i, staged);
+        out.next = conf.looks_ahead ? &next : nullptr;
+        block.convolve(weights + (channels.first + i) * sweep.inputs * sweep.tap_count, pair, out);
+      }
       if (results.are_staged()) results.flush(span, staged);
     };
     const auto convolve_plane = [&](const Segment& depth, int64_t plane, const Segment& down) {

@@ -68,7 +68,11 @@ class Rows(Method):
             values["y_patch"] = self.slab_values(math.prod(box), channels, 1)
         else:
             values["staged"] = isa_constant(self.cpu, "kRunRows") * channels * STAGED_PIXELS
-        return Buffers(values, {"staged_panels": channels, "staged_pitch": pitch})
+        has_planes = self.g.is_depthwise and not self.problem.channels_last and self.problem.rank < 3
+        looks_ahead = (
+            has_planes and cut.box[3] == self.size[2] and self.problem.image_bytes > self.rates.depthwise_near_bytes
+        )
+        return Buffers(values, {"staged_panels": channels, "staged_pitch": pitch, "looks_ahead": looks_ahead})
 
 
 def method(problem: Problem, cpu: Cpu) -> Method:

@@ -2,8 +2,14 @@
 #pragma once
 
 #include "convprim_cpu/epilogue/results.h"
+#include "convprim_cpu/macro/lookahead.h"
 
 namespace convprim::CP_ISA {
+
+// What the next task will read and write.
+struct NextBox {
+  Stream image, out;
+};
 
 // Rows of adjacent results.
 template <class T>
@@ -12,9 +18,12 @@ struct RowsOut {
   int64_t row_pitch, columns;
   const T* bias = nullptr;    // one for all
   const T* bounds = nullptr;  // of a clamp
+  NextBox* next = nullptr;
 
-  template <class Sums>
-  CP_INLINE void expect(const Sums&, int64_t, int64_t) const {}
+  template <int kRows, int kVectors>
+  CP_INLINE void expect(Vector<T> (&)[kRows][kVectors], int64_t, int64_t) const {
+    if (next) next->image.fetch(kRows * kVectors), next->out.fetch(kRows * kVectors);
+  }
 
   template <int kRows, int kVectors>
   CP_INLINE void put(Vector<T> (&sums)[kRows][kVectors], int64_t row, int64_t vector) const {

@@ -49,7 +49,7 @@ class Method(ABC):
     kernel = "direct"  # the CP_KERNEL that runs it, less "_image" or "_weights"
     form: Form = "broadcast"
     copy: Copy = "padded"
-    x_in_place = y_in_place = False  # backward-weights spares the copy of an image that suits it
+    y_in_place = False  # backward-weights spares the copy of a y that suits it
     skips_padding = False  # each tap of that pass does, even in a patch that holds it
     may_narrow = False  # whether the microkernel can round its sums to bfloat16, and store them in the output
     copies_last_box = False  # of an image that is otherwise read in place; see has_whole_vectors in patch.h
@@ -95,7 +95,7 @@ class Method(ABC):
 
     @property
     def copies_patches(self) -> bool:
-        return self.copy != "in_place" and not self.x_in_place
+        return self.copy != "in_place"
 
     def has_strips(self, box: Box) -> tuple[bool, ...]:
         """Whether a strip for each tap makes a shorter patch. One with strips always holds its padding."""

@@ -66,14 +66,17 @@ class Gatherer {
     const PatchAxis& across = patch_.axes[2];
     const bool has_planes = buffer_.width == 1 && (channels_ == 1 || image_.stride[kWidth] == 1);
     const bool is_lone = plane && has_planes && patch_.padding_mode == CP_ZEROS && across.length >= kLanes<T>;
+    const auto for_each_strip = [&](const auto& body) {
+      for (int64_t i = 0; i < across.strips; ++i) body(across.first + i * across.strip_gap, i * across.length);
+    };
+    if (!is_lone) return for_each_strip([&](int64_t first, int64_t at) { copy_strip(plane, first, entry + at); });
     const bool has_pair = across.strips == 2 && across.step == 2 && across.strip_gap * image_.stride[kWidth] == 1;
-    for (int64_t strip = 0; strip < (is_lone && has_pair ? 1 : across.strips); ++strip, entry += across.length) {
-      const int64_t first = across.first + strip * across.strip_gap;
-      if (!is_lone) copy_strip(plane, first, entry);
-      for (int64_t i = 0; is_lone && i < channels_; ++i) {
-        const From* own = plane + i * image_.stride[kChannel];
-        T* to = buffer_.data + i * buffer_.pitch + entry;
-        has_pair ? copy_lone_pair(own, to) : copy_lone_strip(own, first, to);
+    T* to = buffer_.data + entry;
+    for (int64_t i = 0; i < channels_; ++i, plane += image_.stride[kChannel], to += buffer_.pitch) {
+      if (has_pair) {
+        copy_lone_pair(plane, to);
+      } else {
+        for_each_strip([&](int64_t first, int64_t at) { copy_lone_strip(plane, first, to + at); });
       }
     }
   }
@@ -228,13 +231,14 @@ class Gatherer {
 
 Patch::Patch(const Sweep& sweep, const Box& box, cp_copy copy, const int (&has_strips)[3])
     : samples(box.samples), padding_mode(sweep.padding_mode) {
+  const bool clips = copy != CP_PADDED && !has_strips[0] && !has_strips[1] && !has_strips[2];
   for (int i = 0; i < 3; ++i) {
     const WindowAxis& axis = sweep.axes[i];
     const int64_t start = box.at[i].first * axis.step - axis.pad, taps = axis.taps;
     int64_t first = -floor_div(-start, axis.phases);
     int64_t end = floor_div(start + (box.at[i].count - 1) * axis.step + (taps - 1) * axis.gap, axis.phases) + 1;
     kept[i] = axis.kept;
-    if (copy != CP_PADDED) first = greater(first, kept[i].first), end = lesser(end, kept[i].end());
+    if (clips) first = greater(first, kept[i].first), end = lesser(end, kept[i].end());
     axes[i] = {.first = first, .length = greater<int64_t>(end - first, 0)};
     if (!has_strips[i]) continue;
     axes[i] = {.first = start, .length = box.at[i].count, .step = axis.step, .strips = taps, .strip_gap = axis.gap};

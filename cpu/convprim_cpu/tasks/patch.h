@@ -22,7 +22,7 @@ struct Patch {
   Patch(const Box& box, const int64_t* size) : samples(box.samples) {
     for (int i = 0; i < 3; ++i) axes[i] = {box.at[i].first, box.at[i].count}, kept[i] = {0, size[i]};
   }
-  // With CP_PADDED it holds the padding too, and may have strips.
+  // With CP_PADDED or strips it holds the padding too.
   Patch(const Sweep& sweep, const Box& box, cp_copy copy, const int (&has_strips)[3]);
 
   int64_t pixels() const { return samples.count * axes[0].entries() * axes[1].entries() * axes[2].entries(); }
