@@ -98,6 +98,10 @@ void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Ten
     } else if (has_one_group) {
       for (int64_t section = 0; section < panels.sections; ++section)
         pack_section(sweep, weights, panels, panel, section, inputs, cells + section * panels.taps * tap_pitch);
+    } else if (conf.form == CP_LANEWISE && sweep.inputs * sweep.outputs == 1) {
+      Tensor filters = sweep.filters(weights, 0);
+      filters.stride[0] = weights.stride[0];  // as if all were one group's
+      copy_filters(sweep, filters, panel.channels, inputs, cells, tap_pitch, input_pitch);
     } else {
       for_each_weight<T>(sweep, weights, panel.channels, [&](int64_t tap, int64_t input, int64_t output, T weight) {
         const int64_t in_tap = conf.form == CP_DOT ? input / kLanes<T> * width + output * kLanes<T> + input % kLanes<T>
