@@ -59,6 +59,17 @@ struct Target {
     put(row, column, sums);
   }
 
+  // What `put` does before its stores where there is no addend and no spare lane, with one test for all rows.
+  template <int kRows, int kVectors>
+  CP_INLINE void add_bias_and_clamp(int64_t column, Vector<T> (&sums)[kRows][kVectors]) const {
+    if (bias) CP_UNROLL for (auto& own : sums) {
+        CP_UNROLL for (int v = 0; v < kVectors; ++v) own[v] += load(bias + column + v * kLanes<T>);
+      }
+    if (clamps) CP_UNROLL for (auto& own : sums) {
+        CP_UNROLL for (auto& sum : own) sum = clamp(sum, broadcast(lowest), broadcast(highest));
+      }
+  }
+
   // In place of `put`, with a requantiser. The stores come last, as one of bytes makes the compiler load all again.
   template <int kRows, int kVectors>
   CP_INLINE void requantise(const Row* rows, Vector<T> (&sums)[kRows][kVectors]) const {
