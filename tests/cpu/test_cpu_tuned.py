@@ -353,3 +353,20 @@ def test_a_residual_in_the_output_and_an_activation_apply_once(isa, channels, ac
         *arrays, out = (testing.fill(spec, seed=seed) for seed, spec in enumerate((*specs, desc.dst)))
         expected = testing.reference(desc, *arrays, operands={"skip": out})
         testing.assert_close(convprim.Primitive(desc).execute(*arrays, operands={"skip": out}, out=out), expected)
+
+
+@pytest.mark.parametrize("padding", [1, ((9, 0), (-1, 2)), ((-2, -1), (3, 8))], ids=str)
+@pytest.mark.parametrize(("impl_name", "groups"), [("cpu:direct", 1), ("cpu:depthwise", 40)])
+def test_backward_weights_copies_no_padding_that_its_taps_skip(impl_name, groups, padding):
+    case = Case("clipped", False, (3, 40, 7, 7), (40, 40 // groups, 3, 3), {"groups": groups, "padding": padding})
+    desc = case.describe("backward_weights", "float32", "NCX", impl=impl_name)
+    assert desc.conf.copy == "clipped"
+    check_against_reference(desc)
+
+
+@pytest.mark.parametrize("ops", [[], [post.clip(-1, 2)]], ids=str)
+def test_depthwise_kernels_with_a_bias_and_no_addend(ops):
+    for case in DEPTHWISE:
+        check_against_reference(
+            case.describe("forward", "float32", "NXC", bias=True, post_ops=ops, impl="cpu:depthwise")
+        )

@@ -5,12 +5,13 @@ import random
 
 import numpy as np
 import pytest
-from helpers import assert_results_close, check_after_poisoning, check_against_reference
+from helpers import assert_results_close, check_after_poisoning, check_against_reference, problem
 
 import convprim
 from convprim import post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
+from convprim_conf.planning import Cpu
 from convprim_conf.problem import PASSES
 from convprim_cpu.depthwise import flat, planner
 
@@ -89,3 +90,10 @@ def test_views_of_any_strides(pass_):
     keywords = {name: spread(keywords[name]) for name in keywords.keys() & {"src", "weights"}}
     keywords["out"] = (out, None) if pass_ == "backward_weights" else out
     assert_results_close(convprim.Primitive(desc).execute(*map(spread, arrays[:2]), **keywords), expected)
+
+
+@pytest.mark.parametrize("layer", ["g32mb1ic32ih81oc32kh3ph1", "g3mb69ic3ih31oc3kh7ph3sh2"])
+def test_threads_are_not_evened_out_by_boxes_that_are_mostly_halo(layer):
+    cpu = Cpu(isa="avx2", threads=2, l2_bytes=512 << 10)
+    method = flat.FlatPlanes(problem(layer, "backward_weights", layout="NCX"), cpu)
+    assert method.plan(None).cut.box[2] >= 2 * method.halo_rows

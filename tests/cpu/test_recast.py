@@ -90,3 +90,15 @@ def test_a_pointwise_gradient_reads_its_wider_side_in_place(text, isa):
     method = getattr(desc.conf, "inner", desc.conf).method
     assert (method.inputs, method.copy) == (328, "in_place") or isa in ("avx512", "xeon")
     check_against_reference(desc)
+
+
+@pytest.mark.usefixtures("isa")
+def test_a_swapped_gradient_has_room_to_copy_a_view():
+    desc = benchdnn.parse("mb8ic40ih3oc21kh1").describe("backward_weights", "float32", "NXC", impl="cpu:direct")
+    assert (desc.conf.kernel, desc.conf.inner.copy) == ("swapped", "in_place")
+    (grad_dst,), keywords = random_inputs(desc)
+    memory = np.full(2 * desc.scratchpad_bytes, 0xFF, np.uint8)
+    scratchpad, beyond = np.split(memory, 2)
+    found, _ = convprim.Primitive(desc).execute(np.asfortranarray(grad_dst), **keywords, scratchpad=scratchpad)
+    testing.assert_close(found, testing.reference(desc, grad_dst, **keywords)[0])
+    assert (beyond == 0xFF).all()

@@ -52,7 +52,7 @@ def test_each_kernel_on_random_layers(pass_, taps, stride, pixels, isa, eager_th
         force(monkeypatch, axis, pixels)
         convprim.set_num_threads(pick(rng, (1, 2, 5)))
         case, dtype = random_layer(rng, taps, stride, axis, trial < 4), pick(rng, ("float32", "float32", "float64"))
-        chains = ([], [post.add("skip"), post.relu()], [post.tanh(), post.add("skip")])
+        chains = ([], [post.clip(0, 6)], [post.add("skip"), post.relu()], [post.tanh(), post.add("skip")])
         ops = pick(rng, chains) if pass_ == "forward" and trial < 4 else []
         desc = case.describe(pass_, dtype, "NXC", bias=bool(ops), post_ops=ops, impl="cpu:depthwise")
         assert (desc.conf.method.run_axis, desc.conf.method.run_pixels) == (axis, pixels)

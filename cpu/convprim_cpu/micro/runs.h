@@ -38,10 +38,8 @@ struct Runs {
   // `vectors` is rounded up to a short run.
   static void convolve(int64_t rows, int64_t vectors, const T* pixels, const T* weights, const FilterLoops& loops,
                        const Out& out) {
-    const int64_t at_once = kKind == RunKind::kApart ? kMostRows
-                            : loops.row_step != loops.lines.row_step
-                                ? 1
-                                : lesser<int64_t>(kMostRows, loops.lines.count + 1);
+    const int64_t sharing = loops.row_step == loops.lines.row_step ? loops.lines.count + 1 : 1;
+    const int64_t at_once = kKind == RunKind::kApart ? kMostRows : lesser<int64_t>(kMostRows, sharing);
     const int64_t steps =
         loops.inputs.count * loops.depth.count * loops.lines.count * (loops.taps.count + loops.odd_taps.count);
     for_each_block({0, rows}, at_once, [&](Range some) {
@@ -50,8 +48,8 @@ struct Runs {
   }
 
  private:
-  static constexpr int kMostRows = kForm == CP_BROADCAST ? kRunRows : kLanewiseRows,
-                       kPhases = kKind == RunKind::kPairs ? 2 : 1;
+  static constexpr int kMostRows = kForm == CP_BROADCAST ? kRunRows : kLanewiseRows;
+  static constexpr int kPhases = kKind == RunKind::kPairs ? 2 : 1;
 
   template <int kRows = kMostRows>
   static CP_INLINE void run_rows(Range rows, int64_t short_runs, const T* pixels, const T* weights,

@@ -59,19 +59,19 @@ class Rows(Method):
     def buffers(self, cut: Cut) -> Buffers:
         box = self._widened(cut.box)
         # Strips of a stride may each be as long as the longest, and a phase's last run reads on beyond its patch.
-        wider = (*box[:3], box[3] + (self.g.stride[2] > 1) * (self.unit[2] if self.backward else 1))
-        wider = (*wider[:3], wider[3] + self.lanes * self.phases[2])
+        beyond = (self.g.stride[2] > 1) * (self.unit[2] if self.backward else 1)
+        wider = (*box[:3], box[3] + beyond + self.lanes * self.phases[2])  # each row or strip is whole vectors
         values = {"patch": self.slab_values(self._patch_pixels(wider, self.has_strips(box)), cut.inputs, 1)}
         channels = min(cut.outputs, TRANSPOSED_SIDE) if self.problem.channels_last else 1
         pitch = min(box[3], STAGED_PIXELS)
         if self.for_weights:
             values["y_patch"] = self.slab_values(math.prod(box), channels, 1)
         else:
-            values["staged"] = isa_constant(self.cpu, "kRunRows") * channels * STAGED_PIXELS
+            rows = min(box[2], isa_constant(self.cpu, "kRunRows") * (STAGED_PIXELS // pitch))
+            values["staged"] = rows * channels * pitch
         has_planes = self.g.is_depthwise and not self.problem.channels_last and self.problem.rank < 3
-        looks_ahead = (
-            has_planes and cut.box[3] == self.size[2] and self.problem.image_bytes > self.rates.depthwise_near_bytes
-        )
+        is_distant = self.problem.image_bytes > self.rates.depthwise_near_bytes
+        looks_ahead = has_planes and is_distant and cut.box[3] == self.size[2]
         return Buffers(values, {"staged_panels": channels, "staged_pitch": pitch, "looks_ahead": looks_ahead})
 
 

@@ -1,0 +1,68 @@
+"""`cpu:rows` on random layers: the ends of its rows, the phases of a stride, and each way that results take."""
+
+import numpy as np
+import pytest
+from helpers import check_against_reference, pick, problem
+
+import convprim
+from convprim import post, testing
+from convprim.cli import benchdnn
+from convprim.cli.cases import Case
+from convprim.cli.random_problems import random_inputs
+from convprim_conf.planning import Cpu
+from convprim_conf.problem import PASSES
+from convprim_cpu import rates
+from convprim_cpu.rows import planner
+
+CHAINS = {
+    "in-registers": ([], [post.relu()], [post.clip(-0.5, 2)]),
+    "in-a-buffer": ([post.hardswish()], [post.add("skip")], [post.add("skip"), post.relu()]),
+    "general": ([post.relu(), post.add("skip")], [post.tanh(), post.relu()]),
+}
+
+
+def random_layer(rng, transposed):
+    groups, inputs, outputs = (pick(rng, (1, 1, 3)) for _ in range(3))
+    taps, size = rng.integers(1, 6, 2).tolist(), (int(rng.integers(13, 30)), pick(rng, (13, 70, 400)))
+    options = {"stride": pick(rng, (1, 2, 2, (1, 2), 3)), "dilation": pick(rng, (1, 1, 2, 3)), "groups": groups}
+    options["padding"] = int(rng.integers(3))
+    weights = (groups * inputs, outputs, *taps) if transposed else (groups * outputs, inputs, *taps)
+    return Case("rows", transposed, (2, groups * inputs, size[0], size[1] + int(rng.integers(32))), weights, options)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("way", CHAINS)
+def test_a_bias_and_post_ops(way, transposed, isa, eager_threads):
+    rng = np.random.default_rng([len(way), transposed])
+    for trial in range(24):
+        dtype, layout = pick(rng, ("float32", "float32", "float64", "bfloat16")), pick(rng, ("NCX", "NCX", "NXC"))
+        options = {"bias": trial % 3 > 0, "post_ops": pick(rng, CHAINS[way]), "impl": "cpu:rows"}
+        check_against_reference(random_layer(rng, transposed).describe("forward", dtype, layout, **options))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_row_of_any_width_writes_nothing_beyond_its_end(stride, isa):
+    for width in range(1, 70):
+        case = Case("ends", False, (1, 1, 7, width), (1, 1, 3, 3), {"stride": stride, "padding": 1})
+        desc = case.describe("backward_data", "float32", "NCX", impl="cpu:rows")
+        (grad_dst,), keywords = random_inputs(desc)
+        wider = np.full((1, 1, 7, width + 32), np.nan, np.float32)
+        convprim.Primitive(desc).execute(grad_dst, **keywords, out=wider[..., :width])
+        testing.assert_close(wider[..., :width], testing.reference(desc, grad_dst, **keywords))
+        assert np.isnan(wider[..., width:]).all()
+
+
+@pytest.mark.parametrize("pass_", PASSES[:2])
+def test_fetching_the_next_plane(pass_, isa, monkeypatch):
+    for table in (rates.BY_ISA, rates.XEON_BY_ISA):
+        for name in table:
+            monkeypatch.setitem(table, name, table[name]._replace(depthwise_near_bytes=0))
+    desc = benchdnn.parse("g3mb2ic3ih45oc3kh3sh2ph1").describe(pass_, "float32", "NCX", impl="cpu:rows")
+    assert desc.conf.looks_ahead
+    check_against_reference(desc)
+
+
+def test_only_planes_that_outgrow_the_caches_are_fetched():
+    cpu = Cpu(isa="avx2", threads=2, l2_bytes=1 << 20)
+    layers = (problem(f"g{count}mb8ic{count}ih112oc{count}kh3ph1", "forward", layout="NCX") for count in (4, 64))
+    assert [planner.method(layer, cpu).plan(None).looks_ahead for layer in layers] == [False, True]
