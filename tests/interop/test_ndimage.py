@@ -475,6 +475,13 @@ def test_a_dask_array_stays_lazy(name):
         np.testing.assert_array_equal(lazy.compute(scheduler="sync"), expected, str(seed), strict=True)
 
 
+def test_dask_names_a_filter_alike_before_and_after_its_first_use():
+    lazy = pytest.importorskip("dask.array").ones((40, 50), chunks=20)
+    before = ndimage.gaussian_filter(lazy, 1.375).name
+    ndimage.gaussian_filter(np.ones((4, 4)), 1.375)
+    assert ndimage.gaussian_filter(lazy, 1.375).name == before != ndimage.gaussian_filter(lazy, 1.376).name
+
+
 def test_scipys_other_names_pass_through():
     assert ndimage.median_filter is scipy_ndimage.median_filter and ndimage.__all__ == scipy_ndimage.__all__
     assert not hasattr(ndimage, "blur")

@@ -51,7 +51,7 @@ struct ImageRuns {
     Target<T> target = channels.target;
     if (kIsWhole) target.spare = 0;
     const int spare = spare_lanes<T>(channels.count);  // which a staged target doesn't mind
-    const bool stores_whole = !target.addend && !target.spare;
+    const bool is_usual = target.only_adds_bias_and_clamps();
     const int64_t first_channel = panels.first * panel_vectors(kTaps, kPixels) * kLanes<T>;
     const int64_t end_channel = first_channel + panels.count * kWidth;
     const uintptr_t pitch = row.in_pitch * sizeof(T), pixels = uintptr_t(channels.pixels) + row.in * sizeof(T);
@@ -72,9 +72,9 @@ struct ImageRuns {
             add_line(sums, corner + line->in * sizeof(T), pitch, columns, filter + line->tap * kWidth, spare);
           }
         }
-        if (stores_whole) target.add_bias_and_clamp(channel, sums);
-        stores_whole ? put<true>(sums, target, out, row.out_pitch, channel, results)
-                     : put<false>(sums, target, out, row.out_pitch, channel, results);
+        if (is_usual) target.add_bias_and_clamp(channel, sums);
+        is_usual ? put<true>(sums, target, out, row.out_pitch, channel, results)
+                 : put<false>(sums, target, out, row.out_pitch, channel, results);
       }
     }
   }

@@ -17,7 +17,7 @@ struct LanesOut {
 
   // Fetches the rows below.
   template <int kRows, int kVectors>
-  CP_INLINE void expect(Vector<T> (&)[kRows][kVectors], int64_t row, int64_t column) const {
+  CP_INLINE void expect(int64_t row, int64_t column) const {
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       const T* below = target.data + first + (row + kRows + r) * row_pitch + column * pitch;
       CP_UNROLL for (int v = 0; v < kVectors; ++v, below += pitch) hide(below), __builtin_prefetch(below, 0, 2);

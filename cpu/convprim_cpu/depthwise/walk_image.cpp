@@ -19,17 +19,17 @@ struct FilterLanes {
 };
 
 // What a walk is built for, since tests for the rest would slow each pixel.
-enum class Case { kOnlyStores, kBiasAndClamp, kAny };  // only the last has an addend or spare lanes
+enum class Finish { kOnlyStores, kBiasAndClamp, kAny };  // only the last has an addend or spare lanes
 
-template <Case kCase, class T>
+template <Finish kFinish, class T>
 CP_INLINE void put(const Target<T>& target, int64_t out, Vector<T> sum) {
-  if (kCase == Case::kAny) return target.put(out, 0, sum);
+  if (kFinish == Finish::kAny) return target.put(out, 0, sum);
   Vector<T> sums[1][1] = {{sum}};
-  if (kCase == Case::kBiasAndClamp) target.add_bias_and_clamp(0, sums);
+  if (kFinish == Finish::kBiasAndClamp) target.add_bias_and_clamp(0, sums);
   store(target.data + out, sums[0][0]);
 }
 
-template <class T, int kStep, Case kCase>
+template <class T, int kStep, Finish kFinish>
 __attribute__((noinline)) void walk_parts(const RowParts& parts, const FilterLanes<T>& lanes) {
   Vector<T> filter[kSide][kSide];  // by column
   CP_UNROLL for (int tap = 0; tap < kSide * kSide; ++tap) filter[tap % kSide][tap / kSide] =
@@ -37,7 +37,7 @@ __attribute__((noinline)) void walk_parts(const RowParts& parts, const FilterLan
   const Target<T> target = lanes.target;
   for (const RowPart& row_part : parts) {
     const int64_t pitch = row_part.out_pitch, ahead = row_part.out_ahead;
-    Columns<T, kStep, kCase != Case::kAny> columns(row_part, lanes.pixels, lanes.spare);
+    Columns<T, kStep, kFinish != Finish::kAny> columns(row_part, lanes.pixels, lanes.spare);
     columns.move_on();
     Vector<T> sum = columns.plus_products(Vector<T>{}, filter[0]), next_sum{};
     if (kStep == 1) {
@@ -49,7 +49,7 @@ __attribute__((noinline)) void walk_parts(const RowParts& parts, const FilterLan
       columns.move_on();
       sum = columns.plus_products(sum, filter[2]);
       __builtin_prefetch(target.data + out + ahead);
-      put<kCase>(target, out, sum);
+      put<kFinish>(target, out, sum);
       if (kStep == 1) sum = columns.plus_products(next_sum, filter[1]);
       (kStep == 1 ? next_sum : sum) = columns.plus_products(Vector<T>{}, filter[0]);
     }
@@ -57,7 +57,7 @@ __attribute__((noinline)) void walk_parts(const RowParts& parts, const FilterLan
 }
 
 // Larger filters leave no registers for a whole column, so each pixel goes at once into all the sums that it meets.
-template <class T, int kTaps, Case kCase>
+template <class T, int kTaps, Finish kFinish>
 __attribute__((noinline)) void walk_wide(const RowParts& parts, const FilterLanes<T>& lanes) {
   Vector<T> filter[kTaps * kTaps];
   CP_UNROLL for (int tap = 0; tap < kTaps * kTaps; ++tap) filter[tap] = load(lanes.filter + tap * lanes.tap_pitch);
@@ -77,13 +77,13 @@ __attribute__((noinline)) void walk_wide(const RowParts& parts, const FilterLane
         uintptr_t at = top;
         CP_UNROLL for (int i = 0; i < kTaps; ++i, at += line_pitch) {
           if (hide(at); __builtin_expect(!(line_mask >> i & 1), 0)) continue;
-          const Vector<T> values = load_lanes<T, kCase != Case::kAny>(values_at<T>(at), spare);
+          const Vector<T> values = load_lanes<T, kFinish != Finish::kAny>(values_at<T>(at), spare);
           CP_UNROLL for (int j = 0; j < kTaps; ++j) add_product(sums[j], values, filter[i * kTaps + j]);
         }
       }
       if (result >= 0) {
         __builtin_prefetch(target.data + out + part.out_ahead);
-        put<kCase>(target, out, sums[kTaps - 1]);
+        put<kFinish>(target, out, sums[kTaps - 1]);
         out += part.out_pitch;
       }
       CP_UNROLL for (int j = kTaps - 1; j >= 0; --j) sums[j] = j ? sums[j - 1] : Vector<T>{};
@@ -92,7 +92,7 @@ __attribute__((noinline)) void walk_wide(const RowParts& parts, const FilterLane
 }
 
 // Backward-data with strides of two. Each result of the walk is a quad of 2 x 2 pixels, from 2 x 2 of the source.
-template <class T, Case kCase>
+template <class T, Finish kFinish>
 __attribute__((noinline)) void walk_quads(const RowParts& parts, const FilterLanes<T>& lanes) {
   Vector<T> filter[kSide * kSide];
   CP_UNROLL for (int tap = 0; tap < kSide * kSide; ++tap) filter[tap] = load(lanes.filter + tap * lanes.tap_pitch);
@@ -101,7 +101,7 @@ __attribute__((noinline)) void walk_quads(const RowParts& parts, const FilterLan
   for (const RowPart& part : parts) {
     const int64_t pitch = part.out_pitch / 2, ahead = part.out_ahead, row_pitch = lanes.row_pitch;
     const bool has_row[] = {2 * part.row >= rows.first, 2 * part.row + 1 < rows.end()};
-    Columns<T, 1, kCase != Case::kAny> columns(part, lanes.pixels, lanes.spare);
+    Columns<T, 1, kFinish != Finish::kAny> columns(part, lanes.pixels, lanes.spare);
     columns.move_on();
     for (int64_t column = 2 * part.first, end = column + 2 * part.pixels, out = part.out; column < end;
          column += 2, out += 2 * pitch) {
@@ -120,19 +120,19 @@ __attribute__((noinline)) void walk_quads(const RowParts& parts, const FilterLan
           const int64_t at = out + i * row_pitch + j * pitch;
           if (!has_row[i] || !has_column[j]) continue;
           __builtin_prefetch(target.data + at + ahead);
-          put<kCase>(target, at, sums[i][j]);
+          put<kFinish>(target, at, sums[i][j]);
         }
       }
     }
   }
 }
 
-template <class T, Case kCase>
+template <class T, Finish kFinish>
 auto walk_for(const Sweep& sweep) {
-  if (sweep.taps[2] == 7) return walk_wide<T, 7, kCase>;
-  if (sweep.taps[2] == 5) return walk_wide<T, 5, kCase>;
-  if (sweep.axes[2].phases == 2) return walk_quads<T, kCase>;
-  return sweep.axes[2].step == 1 ? &walk_parts<T, 1, kCase> : &walk_parts<T, 2, kCase>;
+  if (sweep.taps[2] == 7) return walk_wide<T, 7, kFinish>;
+  if (sweep.taps[2] == 5) return walk_wide<T, 5, kFinish>;
+  if (sweep.axes[2].phases == 2) return walk_quads<T, kFinish>;
+  return sweep.axes[2].step == 1 ? &walk_parts<T, 1, kFinish> : &walk_parts<T, 2, kFinish>;
 }
 
 template <class T>
@@ -142,10 +142,12 @@ void walk_image(const cp_boxed_conf& conf, const Call& call) {
   const Panels<T> panels(sweep, conf, sweep.tap_count);
   const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
   const Results<T> results(call, sweep, conf);
-  const auto plain = walk_for<T, Case::kOnlyStores>(sweep), usual = walk_for<T, Case::kBiasAndClamp>(sweep),
-             general = walk_for<T, Case::kAny>(sweep);
+  const auto plain = walk_for<T, Finish::kOnlyStores>(sweep), usual = walk_for<T, Finish::kBiasAndClamp>(sweep),
+             general = walk_for<T, Finish::kAny>(sweep);
   const auto kernel = [=](const RowParts& parts, const FilterLanes<T>& lanes) {
-    (lanes.spare || lanes.target.addend ? general : lanes.target.only_stores() ? plain : usual)(parts, lanes);
+    (lanes.spare || !lanes.target.only_adds_bias_and_clamps() ? general
+     : lanes.target.only_stores()                             ? plain
+                                                              : usual)(parts, lanes);
   };
   panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
     const Range channels = panels.channels(0, own_panels);

@@ -73,9 +73,9 @@ Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& c
   } else {
     const bool has_channels_last = out.stride[kChannel] == 1;
     chain_ = UsualChain<T>::of(call, conf, epilogue_, sweep, has_channels_last);
-    const bool clamps = chain_.activation && Clamp::does(*chain_.activation);
-    const bool fits_registers = chain_.is_whole && (!chain_.activation || clamps);
-    may_fuse &= fills_vectors || !chain_.activation || clamps;  // any other works on whole vectors
+    const auto bounds = Bounds<T>::of(chain_.activation);
+    const bool fits_registers = chain_.is_whole && (!chain_.activation || bounds.clamps);
+    may_fuse &= fills_vectors || !chain_.activation || bounds.clamps;  // any other works on whole vectors
     fused_.narrows = conf.may_narrow && has_channels_last && fits_registers;
     const bool is_plain_output = fused_.narrows || (has_channels_last && out.dtype == kDtype<T>);
     is_fused_ =
@@ -83,10 +83,8 @@ Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& c
     are_staged_ = !is_fused_ || !may_fuse || !is_plain_output;
     chain_.is_whole &= has_channels_last;
     if (!is_fused_) return;
-    fused_.bias = chain_.bias, fused_.addend = reinterpret_cast<const T*>(chain_.addend), fused_.clamps = clamps;
-    if (!clamps) return;
-    fused_.lowest = T(Clamp::of(*chain_.activation).lowest), fused_.highest = T(Clamp::of(*chain_.activation).highest);
-    chain_.activation = nullptr;
+    fused_.bias = chain_.bias, fused_.addend = reinterpret_cast<const T*>(chain_.addend), fused_.bounds = bounds;
+    if (bounds.clamps) chain_.activation = nullptr;
   }
 }
 

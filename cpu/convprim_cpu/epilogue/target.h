@@ -12,13 +12,35 @@ struct Row {
 constexpr int kRowBytes = 16;
 static_assert(sizeof(Row) == kRowBytes);
 
+// A ReLU or a clip in the registers, or neither.
+template <class T>
+struct Bounds {
+  bool clamps = false;
+  T lowest = 0, highest = 0;
+
+  // `activation` may be null, or another.
+  static Bounds of(const cp_step* activation) {
+    if (!activation || !Clamp::does(*activation)) return {};
+    return {true, T(Clamp::of(*activation).lowest), T(Clamp::of(*activation).highest)};
+  }
+
+  template <int kVectors>
+  CP_INLINE void apply(Vector<T> (&sums)[kVectors]) const {
+    if (!kIsInteger<T> && clamps)
+      CP_UNROLL for (auto& sum : sums) sum = clamp(sum, broadcast(lowest), broadcast(highest));
+  }
+  template <int kRows, int kVectors>
+  CP_INLINE void apply(Vector<T> (&sums)[kRows][kVectors]) const {
+    if (!kIsInteger<T> && clamps) CP_UNROLL for (auto& row : sums) apply(row);
+  }
+};
+
 template <class T>
 struct Target {
   T* data;
   const T* bias = nullptr;    // by column
   const T* addend = nullptr;  // laid out like `data`, which it may be
-  bool clamps = false;
-  T lowest = 0, highest = 0;
+  Bounds<T> bounds{};
   bool narrows = false;  // `data` and `addend` hold bfloat16, in whole vectors
   // With a requantiser, `data` holds bytes, and column 0 is this channel.
   const Requantiser* requantiser = nullptr;
@@ -28,13 +50,14 @@ struct Target {
 
   static Target summing(T* sums, bool adds) { return {.data = sums, .addend = adds ? sums : nullptr}; }
   bool requantises() const { return kIsInteger<T> && requantiser; }
-  bool only_stores() const { return !bias && !addend && !clamps && !spare && !narrows && !requantises(); }
+  bool only_stores() const { return !bias && !bounds.clamps && only_adds_bias_and_clamps(); }
+  bool only_adds_bias_and_clamps() const { return !addend && !spare && !narrows && !requantises(); }
   int64_t value_bytes() const { return requantises() ? 1 : narrows ? 2 : sizeof(T); }
 
   // For one of several shares of the sum, which add up in `data`.
   void limit_to(int64_t share, int64_t shares) {
     if (share > 0) bias = nullptr, addend = data;
-    if (share + 1 < shares) clamps = false;
+    if (share + 1 < shares) bounds.clamps = false;
   }
 
   // `Stored` is Bfloat16Bits if it narrows.
@@ -43,8 +66,7 @@ struct Target {
     Stored* const out = reinterpret_cast<Stored*>(data) + row + column;
     if (bias) add(sums, bias + column);
     if (addend) add(sums, reinterpret_cast<const Stored*>(addend) + row + column);
-    if (!kIsInteger<T> && clamps)
-      CP_UNROLL for (auto& sum : sums) sum = clamp(sum, broadcast(lowest), broadcast(highest));
+    bounds.apply(sums);
     if constexpr (kSame<Stored, T>) {
       constexpr int kLast = kVectors - 1;
       CP_UNROLL for (int v = 0; v < kLast; ++v) store(out + v * kLanes<T>, sums[v]);
@@ -59,15 +81,13 @@ struct Target {
     put(row, column, sums);
   }
 
-  // What `put` does before its stores where there is no addend and no spare lane, with one test for all rows.
+  // What `put` does before its stores if it does only this, with one test for all rows.
   template <int kRows, int kVectors>
   CP_INLINE void add_bias_and_clamp(int64_t column, Vector<T> (&sums)[kRows][kVectors]) const {
     if (bias) CP_UNROLL for (auto& own : sums) {
         CP_UNROLL for (int v = 0; v < kVectors; ++v) own[v] += load(bias + column + v * kLanes<T>);
       }
-    if (clamps) CP_UNROLL for (auto& own : sums) {
-        CP_UNROLL for (auto& sum : own) sum = clamp(sum, broadcast(lowest), broadcast(highest));
-      }
+    bounds.apply(sums);
   }
 
   // In place of `put`, with a requantiser. The stores come last, as one of bytes makes the compiler load all again.

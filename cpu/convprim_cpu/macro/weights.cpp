@@ -96,7 +96,7 @@ class BoxProducts {
     return {reinterpret_cast<T*>(image.data) + first.offset_in(image), INT32_MAX, 0};
   }
 
-  // Of the box's first window. If it lies in padding that x or its patch lacks, the taps skip that.
+  // Where the box's first window starts. That may be in padding which is not in memory, and which the taps then skip.
   int64_t corner_at(int axis) const { return box_.at[axis].first * sweep_.axes[axis].step - sweep_.axes[axis].pad; }
 
   void point_at_x(const Tensor& x) {

@@ -75,7 +75,7 @@ class DirectWeights(PanelMethod):
     def _reads_in_place(self) -> tuple[bool, bool]:
         """For x and y. Pixels that are far apart crowd into a few sets of L1, so each use fetches them from L2."""
         problem, g, rates = self.problem, self.g, self.rates
-        if self.is_thin or not problem.channels_last or problem.src.dtype != problem.wide or self.word_values > 1:
+        if self.is_thin or not problem.channels_last or self.image.dtype != problem.wide or self.word_values > 1:
             return False, False
         step_bytes = g.stride[2] * g.groups * self.inputs * self.itemsize
         has_few_uses = g.is_pointwise and g.groups == 1 and self.outputs <= rates.narrow_side_channels

@@ -32,7 +32,7 @@ enum class RunKind {
 
 // With CP_BROADCAST the lanes are adjacent pixels and share a weight. With CP_LANEWISE they are channels, and a run's
 // vectors are kSpacing values apart.
-// `Out` is told of each run by expect(sums, row, vector), and takes what it wants of it by put(sums, row, vector).
+// `Out` is told of each run by expect<rows, vectors>(row, vector), and gets its sums by put(sums, row, vector).
 template <class T, cp_form kForm, int kSpacing, class Out, RunKind kKind = RunKind::kSharing>
 struct Runs {
   // `vectors` is rounded up to a short run.
@@ -124,7 +124,7 @@ struct Runs {
                   int64_t vector) {
     Vector<T> sums[kRows][kVectors];
     CP_UNROLL for (int r = 0; r < kRows; ++r) { CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Vector<T>{}; }
-    out.expect(sums, row, vector);
+    out.template expect<kRows, kVectors>(row, vector);
     const Loop taps = loops.taps;
     const int64_t line_pitch = loops.lines.panel_step;
     for (Walk<T> input{loops.inputs, 0, weights}; input.goes_on(); input.step()) {

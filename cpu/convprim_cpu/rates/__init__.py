@@ -42,7 +42,7 @@ class Rates(NamedTuple):
     sliding_cycles: tuple[float, float] = (0.62, 3)  # two large depthwise filters: each product, and each result
     flat_product_cycles: tuple[float, float] = (1.3, 1)  # large filters on flat planes: forward, and backward-weights
     flat_cycles: tuple[float, float, float] = (1.5, 8, 200)  # planes of several sizes: each vector, row and plane
-    flat_slowdown: tuple[float, float] = (1.1, 1.4)  # real layers that others take too: forward, and backward-weights
+    flat_slowdown: tuple[float, float] = (1.1, 1.4)  # real layers, against walks: forward, and backward-weights
     halo_slowdown: float = 1.5  # the patches of `cpu:winograd` or of sliding runs, over one copy of the image
 
     # Found by timing a layer on both sides of the limit.
@@ -66,7 +66,7 @@ class Rates(NamedTuple):
     takes_wide_panels: bool = True  # where the registers hold their tile
     # That a box's slab of x and panel of y fill, under a 1 x 1 filter: where x is read in place, and copied.
     pointwise_box_l1s: tuple[int, int] = (1, 2)
-    pointwise_block_channels: int = 1024  # the least of x and of y in its tasks, each of which copies both
+    pointwise_block_channels: int = 1024  # on each side of its tasks at least, since each task copies both
     filter_box_l1s: tuple[int, int] = (2, 8)  # the same under a larger one: where taps skip the padding, and don't
     filter_box_l2_share: float = 1 / 8  # that such a box fills at least
     transposed_box_l1s: int = 0  # the least with the channels first, unless taps skip the padding

@@ -109,7 +109,7 @@ class RowBlock {
 
 // For a depthwise layer's box of whole rows.
 template <class T>
-NextBox box_from(const Call& call, const Sweep& sweep, Site corner) {
+NextBox streams_from(const Call& call, const Sweep& sweep, Site corner) {
   const WindowAxis& down = sweep.axes[1];
   const int64_t row_vectors = round_up(ceil_div(sweep.out_size[2], kLanes<T>), kShortRun);
   const Stream out = Stream::of(sweep.out(call), corner, ceil_div(sweep.out_size[2], row_vectors));
@@ -126,8 +126,9 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
   const int64_t* size = sweep.out_size;
   // Rows that go straight to the output need no buffer, and are followed to their ends.
   const bool takes_whole_rows = !results.are_staged() && sweep.axes[2].phases <= 2;
-  const int64_t pitch = conf.staged_pitch,
-                block_rows = takes_whole_rows && sweep.outputs == 1 ? size[1] : kRunRows * (kStagedPixels / pitch);
+  // A block fills a buffer. Without one, it keeps the pixels in L1 for the next output, if there is any.
+  const bool takes_all_rows = takes_whole_rows && sweep.outputs == 1;
+  const int64_t pitch = conf.staged_pitch, block_rows = takes_all_rows ? size[1] : kRunRows * (kStagedPixels / pitch);
   const BoxGrid boxes{sweep.batch, size, conf.box};
   parallel_for(conf.threads, boxes.count() * sweep.groups, [&](int64_t task, int worker) {
     const Box box = boxes[task % boxes.count()];
@@ -137,7 +138,7 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
     const PhasePair pair(sweep.axes[2], box.at[2], planes.patch);
     NextBox next;
     if (conf.looks_ahead)
-      next = box_from<T>(call, sweep, boxes[(task + 1) % boxes.count()].corner((task + 1) / boxes.count()));
+      next = streams_from<T>(call, sweep, boxes[(task + 1) % boxes.count()].corner((task + 1) / boxes.count()));
     T* staged = call.region<T>(conf.staged, worker, conf.threads);
     const auto convolve = [&](RowBlock<T>& block, Site first, int64_t rows, int64_t row_step, Range columns,
                               Range channels) {

@@ -69,10 +69,16 @@ class Rows(Method):
         else:
             rows = min(box[2], isa_constant(self.cpu, "kRunRows") * (STAGED_PIXELS // pitch))
             values["staged"] = rows * channels * pitch
-        has_planes = self.g.is_depthwise and not self.problem.channels_last and self.problem.rank < 3
-        is_distant = self.problem.image_bytes > self.rates.depthwise_near_bytes
-        looks_ahead = has_planes and is_distant and cut.box[3] == self.size[2]
-        return Buffers(values, {"staged_panels": channels, "staged_pitch": pitch, "looks_ahead": looks_ahead})
+        return Buffers(
+            values, {"staged_panels": channels, "staged_pitch": pitch, "looks_ahead": self._looks_ahead(cut.box)}
+        )
+
+    def _looks_ahead(self, box: Box) -> bool:
+        """Whether the next box is a distant run of memory, and reads most of that."""
+        problem, width = self.problem, self.size[2]
+        has_planes = self.g.is_depthwise and not problem.channels_last and problem.rank < 3 and not self.for_weights
+        is_dense = box[3] == width and self.steps[1] <= 2 and self.image_size[2] <= 4 * width
+        return has_planes and is_dense and problem.image_bytes > self.rates.depthwise_near_bytes
 
 
 def method(problem: Problem, cpu: Cpu) -> Method:

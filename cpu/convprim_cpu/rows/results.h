@@ -16,25 +16,21 @@ template <class T>
 struct RowsOut {
   T* data;
   int64_t row_pitch, columns;
-  const T* bias = nullptr;    // one for all
-  const T* bounds = nullptr;  // of a clamp
+  const T* bias = nullptr;  // one for all
+  Bounds<T> bounds{};
   NextBox* next = nullptr;
 
   template <int kRows, int kVectors>
-  CP_INLINE void expect(Vector<T> (&)[kRows][kVectors], int64_t, int64_t) const {
+  CP_INLINE void expect(int64_t, int64_t) const {
     if (next) next->image.fetch(kRows * kVectors), next->out.fetch(kRows * kVectors);
   }
 
   template <int kRows, int kVectors>
   CP_INLINE void put(Vector<T> (&sums)[kRows][kVectors], int64_t row, int64_t vector) const {
-    if constexpr (!kIsInteger<T>) {
-      if (bias) CP_UNROLL for (auto& own : sums) {
-          CP_UNROLL for (auto& sum : own) sum += *bias;
-        }
-      if (bounds) CP_UNROLL for (auto& own : sums) {
-          CP_UNROLL for (auto& sum : own) sum = clamp(sum, broadcast(bounds[0]), broadcast(bounds[1]));
-        }
-    }
+    if (bias) CP_UNROLL for (auto& own : sums) {
+        CP_UNROLL for (auto& sum : own) sum += *bias;
+      }
+    bounds.apply(sums);
     const int64_t wanted = columns - vector * kLanes<T>, pitch = row_pitch;
     T* to = data + row * pitch + vector * kLanes<T>;
     CP_UNROLL for (int r = 0; r < kRows; ++r, to += pitch) {
@@ -63,11 +59,8 @@ class RowResults {
       : epilogue_(call, sweep.out(call)), pitch_(conf.staged_pitch) {
     if constexpr (!kIsInteger<T>) {
       if (const auto chain = UsualChain<T>::of(call, conf, epilogue_, sweep, true); chain.is_whole) chain_ = chain;
-      clamps_ = chain_.activation && !chain_.addend && Clamp::does(*chain_.activation);
-      if (clamps_) {
-        const Clamp own = Clamp::of(*chain_.activation);
-        bounds_[0] = T(own.lowest), bounds_[1] = T(own.highest), chain_.activation = nullptr;
-      }
+      if (!chain_.addend) bounds_ = Bounds<T>::of(chain_.activation);
+      if (bounds_.clamps) chain_.activation = nullptr;
     }
     const bool are_final = epilogue_.only_stores() || (chain_.is_whole && !chain_.addend && !chain_.activation);
     are_staged_ = !are_final || out_.dtype != kDtype<T> || out_.stride[kWidth] != 1;
@@ -75,14 +68,13 @@ class RowResults {
 
   bool are_staged() const { return are_staged_; }
 
-  // For one of the span's channels. An activation wants numbers in whole vectors.
+  // For one of the span's channels. The buffer takes whole vectors.
   RowsOut<T> out_for(const RowSpan& span, int64_t index, T* staged) const {
     const T* bias = chain_.bias ? chain_.bias + span.first.at[kChannel] + index : nullptr;
-    const T* bounds = clamps_ ? bounds_ : nullptr;
     if (are_staged_)
-      return {staged + index * pitch_, span.channels * pitch_, round_up(span.columns, kLanes<T>), bias, bounds};
+      return {staged + index * pitch_, span.channels * pitch_, round_up(span.columns, kLanes<T>), bias, bounds_};
     T* data = reinterpret_cast<T*>(out_.data) + span.first.offset_in(out_) + index * out_.stride[kChannel];
-    return {data, span.row_step * out_.stride[kHeight], span.columns, bias, bounds};
+    return {data, span.row_step * out_.stride[kHeight], span.columns, bias, bounds_};
   }
 
   void flush(RowSpan span, T* staged) const {
@@ -117,8 +109,8 @@ class RowResults {
   const Tensor& out_ = epilogue_.out();
   const int64_t pitch_;
   UsualChain<T> chain_;  // empty unless it is whole, and less what the registers do
-  T bounds_[2] = {};
-  bool clamps_ = false, are_staged_;
+  Bounds<T> bounds_;
+  bool are_staged_;
 };
 
 }  // namespace convprim::CP_ISA

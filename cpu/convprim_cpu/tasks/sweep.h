@@ -63,7 +63,7 @@ struct Sweep {
   }
 
   // Pairs some of such filters with a buffer of [tap][input][output]: calls body(matrix of filters, matrix of cells).
-  // That either reads the cells or writes them.
+  // The body copies from the cells if kReadsCells, and else to them.
   template <bool kReadsCells = false, class T, class Body>
   void for_each_matrix(const Tensor& filters, Range outputs, Range inputs, Range own_taps, T* cells, int64_t tap_pitch,
                        int64_t input_pitch, const Body& body) const {
@@ -78,12 +78,12 @@ struct Sweep {
       const Tensor one_run = channels_last(nullptr, filters.dtype, direction, taps);
       if (tap_count > 1 && same_strides(filters, one_run, {1, 1, taps[0], taps[1], taps[2]})) {
         // A filter's next input continues the run, or in backward-data its next output.
-        const int along = backward ? kSample : kChannel;
+        const int along = backward ? kSample : kChannel, across = backward ? kChannel : kSample;
         const bool is_few =
             tap_count < (backward ? kTransposedSide : kMostJoinedTaps + 1) && own_taps.count == tap_count;
         if (is_few && filters.stride[along] == tap_count && lesser(inputs.count, outputs.count) >= kTransposedSide) {
           const Matrix first{cells + lowest * tap_pitch, inputs.count, outputs.count, input_pitch, 1};
-          return pair_runs<kReadsCells>(data - lowest, filters.stride[1 - along], backward ? first.transposed() : first,
+          return pair_runs<kReadsCells>(data - lowest, filters.stride[across], backward ? first.transposed() : first,
                                         direction * tap_pitch, body);
         }
         // Forward, each filter is a stream through memory, and the processor follows only so many.

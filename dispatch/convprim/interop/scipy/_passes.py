@@ -1,6 +1,7 @@
 """What every linear filter comes down to: chains of passes, whose results are joined."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -28,13 +29,17 @@ class Pass(NamedTuple):
 Chain = Sequence[Pass]  # each reads the one before, rounded to the output's type
 
 
+@dataclass(init=False)
 class Filter:
     """What is derived from it is kept, since that would take longer than filtering a small image."""
 
+    # Dask names its tasks by these fields alone.
+    chains: Sequence[Chain]  # each starts from the image
+    is_magnitude: bool  # the result is the root of the sum of their squares, and not their sum
+    is_complex: bool  # the weights are
+
     def __init__(self, *chains: Chain, is_magnitude: bool = False, is_complex: bool = False) -> None:
-        self.chains = chains  # each starts from the image
-        self.is_magnitude = is_magnitude  # the result is the root of the sum of their squares, and not their sum
-        self.is_complex = is_complex  # the weights are
+        self.chains, self.is_magnitude, self.is_complex = chains, is_magnitude, is_complex
         self.passes = [step for chain in chains for step in chain]
         self.terms = [Filter(chain) for chain in chains] if len(chains) > 1 or is_magnitude else []  # to be joined
         is_special = any(step.permits_fft or step.border.value for step in self.passes)
