@@ -64,6 +64,6 @@ def test_fetching_the_next_plane(pass_, isa, monkeypatch):
 
 def test_only_planes_that_outgrow_the_caches_and_are_mostly_read_are_fetched():
     cpu = Cpu(isa="avx2", threads=2, l2_bytes=1 << 20)
-    texts = ["g4mb8ic4ih112oc4kh3", *(f"g256mb8ic256ih112oc256kh3{stride}" for stride in ("", "sh99sw1", "sh1sw99"))]
+    texts = ["g4mb8ic4ih112oc4kh3", *(f"g256mb8ic256ih112iw112oc256kh3kw3{s}" for s in ("", "sh99sw1", "sh1sw99"))]
     layers = (problem(text, layout="NCX") for text in texts)
     assert [planner.method(layer, cpu).plan(None).looks_ahead for layer in layers] == [False, True, False, False]
