@@ -27,9 +27,9 @@ struct RowsOut {
 
   template <int kRows, int kVectors>
   CP_INLINE void put(Vector<T> (&sums)[kRows][kVectors], int64_t row, int64_t vector) const {
-    if (bias) CP_UNROLL for (auto& own : sums) {
-        CP_UNROLL for (auto& sum : own) sum += *bias;
-      }
+    if (bias) {
+      CP_UNROLL for (auto& own : sums) { CP_UNROLL for (auto& sum : own) sum += *bias; }
+    }
     bounds.apply(sums);
     const int64_t wanted = columns - vector * kLanes<T>, pitch = row_pitch;
     T* to = data + row * pitch + vector * kLanes<T>;

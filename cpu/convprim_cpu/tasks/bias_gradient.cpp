@@ -68,9 +68,9 @@ void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
   // A block follows memory: along the channels, or along the planes of one sample.
   const int64_t all = geometry.batch * volume(window.y_size), plane = volume(window.y_size);
   const bool takes_planes = !runs_along_channels(grad_dst, channels) && plane >= kLeastPlane;
-  const int64_t block_pixels = takes_planes ? lesser<int64_t>(plane, kMostValues / 4) : kMostValues / kMostColumns;
-  const int64_t block_channels = lesser<int64_t>(kMostColumns, kMostValues / block_pixels),
-                segment = takes_planes ? plane : all;
+  const int64_t segment = takes_planes ? plane : all, widest_block = lesser<int64_t>(channels, kMostColumns);
+  const int64_t block_pixels = takes_planes ? lesser<int64_t>(plane, kMostValues / 4) : kMostValues / widest_block;
+  const int64_t block_channels = lesser(widest_block, kMostValues / block_pixels);
 
   parallel_for(plan.threads, parts * slices, [&](int64_t task, int) {
     const int64_t part = task / slices;

@@ -99,10 +99,8 @@ class Search(NamedTuple):
         # More tasks let the other threads make up for a late one.
         lateness = (threads > 1) * method.rates.late_thread_tasks[method.for_weights] * threads / max(tasks, 1)
         own, wanted = (max(1, count) for count in (math.prod(cut.box), min(method.pixels, method.all_pixels)))
-        by_box = method.box_cost * max(0, 1 / own - 1 / wanted)
-        return Rated(
-            (imbalance + lateness) * (1 + sum(costs) + by_box - unavoidable), cut, tasks, imbalance, lateness, costs
-        )
+        overhead = sum(costs) - unavoidable + method.box_cost * max(0, 1 / own - 1 / wanted)
+        return Rated((imbalance + lateness) * (1 + overhead), cut, tasks, imbalance, lateness, costs)
 
     def _cut(self, pixels: int, box_pixels: int, columns: int, inputs: int) -> Cut:
         method, threads = self
