@@ -103,10 +103,9 @@ def boxed_loops(problem: Problem, cpu: Cpu, conf: ConvBoxedConf) -> Iterator[Loo
     boxes = grid(*map(blocks, (g.batch, *method.size), cut.box))
     shares = summed(boxes, parts(len(boxes), cut.parts)) if method.for_weights else boxes
     channels = list(itertools.product(*map(blocks, (method.groups, method.inputs, method.outputs), cut[1:4])))
-    whole = method.all_pixels, method.groups * method.outputs, method.inputs
-    each, unavoidable = method.cycles / math.prod(whole), sum(method.once_costs(*whole))
+    each = method.cycles / (method.all_pixels * method.groups * method.outputs * method.inputs)
     sizes = [(pixels, groups * outputs, inputs) for pixels in shares for groups, inputs, outputs in channels]
-    yield [each * math.prod(size) * (1 + sum(method.once_costs(*size)) - unavoidable) for size in sizes]
+    yield [each * math.prod(size) * (1 + method.overhead(cut.box, *size)) for size in sizes]
 
     if cut.parts > 1:
         cycles = g.weight_count * cut.parts * method.itemsize * method.rates.memory_byte_cycles

@@ -133,7 +133,7 @@ def _run_of_wide_vectors(layer: Candidate) -> int:
 
 class Across(PanelMethod):
     kernel = "walk"  # whose tasks they share
-    takes_strips = False
+    takes_strips = lists_rows = False
 
     def __init__(self, problem: Problem, cpu: Cpu, run_axis: int, run_pixels: int) -> None:
         self.run_axis, self.run_pixels = run_axis, run_pixels
@@ -156,7 +156,7 @@ class Across(PanelMethod):
 
 
 class AcrossImage(Across, DirectImage):
-    lists_rows = False
+    pass
 
 
 class AcrossWeights(Across, DirectWeights):

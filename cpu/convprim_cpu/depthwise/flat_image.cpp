@@ -48,10 +48,10 @@ CP_INLINE void convolve_run(int64_t vectors, const T* pixels, const FlatFilter<T
 
 template <class T>
 __attribute__((noinline)) void convolve_plane(const T* pixels, const FlatFilter<T> filter, T* results, int64_t vectors,
-                                              Stream in, Stream out) {
+                                              Streams next) {
   for (int64_t taken; vectors > 0; vectors -= taken, pixels += taken * kLanes<T>, results += taken * kLanes<T>) {
     taken = next_share(vectors, kMostRunVectors);
-    in.fetch(taken), out.fetch(taken);
+    next.fetch(taken);
     convolve_run<kMostRunVectors>(taken, pixels, filter, results);
   }
 }
@@ -72,9 +72,9 @@ void flat_image(const cp_boxed_conf& conf, const Call& call) {
     T* const apart = call.region<T>(conf.products, worker, conf.threads);
 
     const auto convolve = [&](int64_t sample, Range channels, int64_t row_phase) {
-      const Stream next_in = planes.stream_after(box, sample, channels);
-      const Stream next_out =
-          Stream::of(out, {{sample, channels.first, 0, box.at[1].first, 0}}, row_phases * phases * kLanes<T>);
+      const Streams next{
+          planes.stream_after(box, sample, channels),
+          Stream::of(out, {{sample, channels.first, 0, box.at[1].first, 0}}, row_phases * phases * kLanes<T>)};
       for (int64_t i = 0; i < channels.count; ++i) {
         const int64_t channel = channels.first + i;
         const auto panel = panels.at(0, channel / kPanelWidth<T>);
@@ -85,7 +85,7 @@ void flat_image(const cp_boxed_conf& conf, const Call& call) {
                                      chain.is_whole && chain.bias ? chain.bias[channel] : T(0)};
           convolve_plane(planes.plane(i), filter,
                          (phases == 1 ? results : apart) + (phase * channels.count + i) * length, vectors,
-                         next_in.of_channel(i, row_phase + phase == 0), next_out.of_channel(i, row_phase + phase == 0));
+                         next.of_channel(i, row_phase + phase == 0));
         }
       }
       if (phases == 2) interleave(apart, apart + channels.count * length, results, channels.count * length);

@@ -13,16 +13,16 @@ constexpr int64_t kFetchedVectors = 8;  // between two requests to the streams
 // The sums of some taps over one plane. `y` has zeros between its rows.
 template <int kTaps, class T>
 __attribute__((noinline)) void sum_taps(int64_t count, const T* x, const FlatTap* taps, const T* y, int64_t vectors,
-                                        T* totals, Stream next_x, Stream next_y) {
+                                        T* totals, Streams next) {
   if constexpr (kTaps > 1) {
-    if (count < kTaps) return sum_taps<kTaps - 1>(count, x, taps, y, vectors, totals, next_x, next_y);
+    if (count < kTaps) return sum_taps<kTaps - 1>(count, x, taps, y, vectors, totals, next);
   }
   Vector<T> sums[kTaps];
   const T* starts[kTaps];
   CP_UNROLL for (int t = 0; t < kTaps; ++t) sums[t] = Vector<T>{}, starts[t] = x + taps[t].offset;
   for (int64_t at = 0, taken; vectors > 0; vectors -= taken) {
     taken = lesser(vectors, kFetchedVectors);
-    next_x.fetch(taken), next_y.fetch(taken);
+    next.fetch(taken);
     for (const int64_t end = at + taken * kLanes<T>; at < end; at += kLanes<T>) {
       const Vector<T> gradient = load(y + at);
       CP_UNROLL for (int t = 0; t < kTaps; ++t) add_product_from(sums[t], starts[t] + at, gradient);
@@ -64,8 +64,8 @@ void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes)
         store(to + rows * pitch, Vector<T>{});  // a taller box has been here
       }
     });
-    const Stream next_x = planes.stream_after(box, sample, channels);
-    const Stream next_y = Stream::of(y, {{sample, channels.end(), 0, box.at[1].first, 0}}, kLanes<T>);
+    const Streams next{planes.stream_after(box, sample, channels),
+                       Stream::of(y, {{sample, channels.end(), 0, box.at[1].first, 0}}, kLanes<T>)};
     for (int64_t i = 0; i < channels.count; ++i) {
       const int64_t lane = channels.first + i - block.outputs.first;
       T* sums = block.panel(0, lane / kPanelWidth<T>) + lane % kPanelWidth<T>;
@@ -73,8 +73,7 @@ void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes)
       for (int64_t first = 0, runs = ceil_div(block.taps, kMostRunTaps), taken; runs > 0; --runs, first += taken) {
         taken = runs == 1 ? block.taps - first : (block.taps - first) / runs;
         T totals[round_up(kMostRunTaps, kLanes<T>)];
-        sum_taps<kMostRunTaps>(taken, own_x, planes.taps + first, own_y, vectors, totals, next_x.of_channel(i, !first),
-                               next_y.of_channel(i, !first));
+        sum_taps<kMostRunTaps>(taken, own_x, planes.taps + first, own_y, vectors, totals, next.of_channel(i, !first));
         for (int64_t t = 0; t < taken; ++t, sums += block.width) {
           const bool is_sound = totals[t] == totals[t];
           *sums += is_sound ? totals[t] : sum_by_rows(own_x + planes.taps[first + t].offset, own_y, box, pitch);

@@ -28,10 +28,11 @@ struct LanesOut {
   CP_INLINE void put(Vector<T> (&sums)[kRows][kVectors], int64_t row, int64_t column) const {
     const Target<T> to = target;
     const int64_t wanted = columns - column, step = pitch, corner = first + row * row_pitch + column * step;
-    const bool only_stores = to.only_stores() && wanted >= kVectors;
+    const bool is_usual = to.only_adds_bias_and_clamps() && wanted >= kVectors;
+    if (is_usual) to.template add_bias_and_clamp<0>(0, sums);
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       int64_t at = corner + r * row_pitch;
-      if (only_stores) {
+      if (is_usual) {
         CP_UNROLL for (int v = 0; v < kVectors; ++v, at += step) hide(at), store(to.data + at, sums[r][v]);
       } else {
         CP_UNROLL for (int v = 0; v < kVectors; ++v, at += step) {

@@ -4,22 +4,20 @@ namespace convprim::CP_ISA {
 namespace {
 
 template <class T, class From>
-void add_to_rows(Matrix<T> sums, const From* others, int64_t pitch) {
-  add_matrix(Matrix{others, sums.rows, sums.columns, pitch, 1}, sums);
+void add_to_rows(Matrix<T> sums, Matrix<From> others) {
+  add_matrix(others, sums);
 }
 
 // The last vector overlaps the one before, so as to read nothing beyond the end of a row of `others`.
 template <class T>
-void add_to_rows(Matrix<T> sums, const T* others, int64_t pitch) {
+void add_to_rows(Matrix<T> sums, Matrix<T> others) {
   const int64_t last = sums.columns - kLanes<T>;
-  for (int64_t row = 0; row < sums.rows; ++row, others += pitch) {
+  if (last < 0 || others.column_stride != 1) return add_matrix(others, sums);
+  for (int64_t row = 0; row < sums.rows; ++row) {
     T* values = sums.at(row, 0);
-    if (last < 0) {
-      for (int64_t column = 0; column < sums.columns; ++column) values[column] += others[column];
-      continue;
-    }
-    const Vector<T> overlapping = load(values + last) + load(others + last);
-    for (int64_t at = 0; at < last; at += kLanes<T>) store(values + at, load(values + at) + load(others + at));
+    const T* added = others.at(row, 0);
+    const Vector<T> overlapping = load(values + last) + load(added + last);
+    for (int64_t at = 0; at < last; at += kLanes<T>) store(values + at, load(values + at) + load(added + at));
     store(values + last, overlapping);
   }
 }
@@ -56,6 +54,19 @@ UsualChain<T> UsualChain<T>::of(const Call& call, const cp_boxed_conf& conf, con
   if (next < problem.step_count && problem.epilogue[next].slot < 0) chain.activation = &problem.epilogue[next++];
   chain.is_whole = next == problem.step_count;
   return chain;
+}
+
+template <class T>
+void UsualChain<T>::finish(const Matrix<T>& sums, const Tensor& out, int64_t offset, int64_t row_step,
+                           int64_t column_step) const {
+  with_typed_data<T>(out, [&](auto* data) {
+    const auto like_out = [&](auto* origin) {
+      return Matrix{origin + offset, sums.rows, sums.columns, row_step, column_step};
+    };
+    if (addend) add_to_rows(sums, like_out(decltype(data)(addend)));
+    if (activation) apply_unary(sums, *activation);
+    copy_matrix(sums, like_out(data));
+  });
 }
 
 template <class T>
@@ -123,16 +134,10 @@ void Results<T>::flush(const Box& box, Range channels, const T* staged) const {
           }
           const bool finishes_here =
               !is_fused_ && chain_.is_whole && round_up(channels.count, kLanes<T>) <= staged_pitch_;
+          if (finishes_here && chain_.bias)
+            add_to_rows(sums, Matrix{const_cast<T*>(chain_.bias) + channels.first, pixels, channels.count, 0, 1});
           if (is_fused_ || finishes_here) {
-            with_typed_data<T>(out, [&](auto* data) {
-              if (finishes_here) {
-                if (chain_.bias) add_to_rows(sums, chain_.bias + channels.first, 0);
-                if (chain_.addend) add_to_rows(sums, decltype(data)(chain_.addend) + offset, out.stride[kWidth]);
-                if (chain_.activation) apply_unary(sums, *chain_.activation);
-              }
-              copy_matrix(sums,
-                          Matrix{data + offset, pixels, channels.count, out.stride[kWidth], out.stride[kChannel]});
-            });
+            chain_.finish(sums, out, offset, out.stride[kWidth], out.stride[kChannel]);
             continue;
           }
         }

@@ -16,6 +16,9 @@ struct UsualChain {
 
   static UsualChain of(const Call& call, const cp_boxed_conf& conf, const Epilogue& epilogue, const Sweep& sweep,
                        bool takes_addend);
+
+  // What follows the bias. `offset` and the steps say where the rows and columns of `sums` lie in `out`.
+  void finish(const Matrix<T>& sums, const Tensor& out, int64_t offset, int64_t row_step, int64_t column_step) const;
 };
 
 template <class T>

@@ -81,12 +81,13 @@ struct Target {
     put(row, column, sums);
   }
 
-  // What `put` does before its stores if it does only this, with one test for all rows.
-  template <int kRows, int kVectors>
+  // What `put` does before its stores if it does only this, with one test for all rows. A row's vectors are kSpacing
+  // columns apart.
+  template <int kSpacing = kLanes<T>, int kRows, int kVectors>
   CP_INLINE void add_bias_and_clamp(int64_t column, Vector<T> (&sums)[kRows][kVectors]) const {
     if (bias) {
       CP_UNROLL for (auto& own : sums) {
-        CP_UNROLL for (int v = 0; v < kVectors; ++v) own[v] += load(bias + column + v * kLanes<T>);
+        CP_UNROLL for (int v = 0; v < kVectors; ++v) own[v] += load(bias + column + v * kSpacing);
       }
     }
     bounds.apply(sums);

@@ -1,4 +1,4 @@
-// The types that sums run in.
+// The types that sums run in, and what the header of any instruction set may use.
 #pragma once
 
 #include "convprim_conf/runtime/call.h"
@@ -18,6 +18,16 @@ template <class T>
 constexpr int64_t kLineValues = kLineBytes / sizeof(T);
 
 CP_INLINE int lowest_byte(cp_dtype dtype) { return dtype == CP_INT8 ? -128 : 0; }
+
+// The lanes of both in turn, from lane kFirst of each on. Compilers make a permutation of a list, but not of a loop.
+template <int kFirst, int... kListed, class V>
+CP_INLINE V zip(V evens, V odds) {
+  if constexpr (sizeof...(kListed) == sizeof(V) / sizeof(evens[0])) {
+    return V{(kListed % 2 ? odds[kFirst + kListed / 2] : evens[kFirst + kListed / 2])...};
+  } else {
+    return zip<kFirst, kListed..., sizeof...(kListed)>(evens, odds);
+  }
+}
 
 // For explicit instantiations, and for CP_KERNEL, whose symbols have these names in them.
 #define CP_FOR_FLOAT_TYPES(MACRO, ...) MACRO(float32, ##__VA_ARGS__) MACRO(float64, ##__VA_ARGS__)

@@ -142,16 +142,6 @@ CP_INLINE Vector<T> repeat(const T* from) {
   if constexpr (kCount == 1) return broadcast(load_word(from));
 }
 
-// The lanes of both in turn, from lane kFirst of each on. Compilers make a permutation of a list, but not of a loop.
-template <int kFirst, int... kListed, class V>
-CP_INLINE V zip(V evens, V odds) {
-  if constexpr (sizeof...(kListed) == sizeof(V) / sizeof(evens[0])) {
-    return V{(kListed % 2 ? odds[kFirst + kListed / 2] : evens[kFirst + kListed / 2])...};
-  } else {
-    return zip<kFirst, kListed..., sizeof...(kListed)>(evens, odds);
-  }
-}
-
 // One value for all lanes, in the form that `add_product` likes best.
 template <class T>
 CP_INLINE Vector<T> factor(const T* from) {

@@ -64,9 +64,7 @@ CP_INLINE void copy_evens(const float* from, float* to) {
 
 CP_INLINE void interleave_block(const float* evens, const float* odds, float* to) {
   const __m256 first = _mm256_loadu_ps(evens), second = _mm256_loadu_ps(odds);
-  const __m256 low = _mm256_unpacklo_ps(first, second), high = _mm256_unpackhi_ps(first, second);
-  _mm256_storeu_ps(to, _mm256_permute2f128_ps(low, high, 0x20));
-  _mm256_storeu_ps(to + 8, _mm256_permute2f128_ps(low, high, 0x31));
+  _mm256_storeu_ps(to, zip<0>(first, second)), _mm256_storeu_ps(to + 8, zip<4>(first, second));
 }
 
 CP_INLINE __m256 load_halves(const float* low, const float* high) {

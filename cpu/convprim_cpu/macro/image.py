@@ -20,8 +20,6 @@ TABLE_WORDS = sizes_in("convprim_cpu/epilogue/requantise.h")["kRequantiserWords"
 class DirectImage(PanelMethod):
     """See image.cpp."""
 
-    lists_rows = True
-
     def __init__(self, problem: Problem, cpu: Cpu, form: Form, on_unit: bool = False) -> None:
         super().__init__(problem, cpu, form, on_unit)
         self.step_words = self.lanes if form == "dot" else 1

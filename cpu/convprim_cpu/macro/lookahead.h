@@ -23,6 +23,16 @@ struct Stream {
   Stream of_channel(int64_t index, bool fetches) const { return {next + index * channel_pitch, step * fetches, 0}; }
 };
 
+// Of the image that the windows pass over, and of the other one.
+struct Streams {
+  Stream image, out;
+
+  CP_INLINE void fetch(int64_t vectors) { image.fetch(vectors), out.fetch(vectors); }
+  Streams of_channel(int64_t i, bool fetches) const {
+    return {image.of_channel(i, fetches), out.of_channel(i, fetches)};
+  }
+};
+
 // The patches that the next box will copy, one after the other.
 class NextPatches {
  public:

@@ -30,7 +30,7 @@ class DirectWeights(PanelMethod):
         may_skip = g.tap_count > 1 and g.padding_mode == "zeros" and not self.is_thin and not on_unit
         self.skips_padding = may_skip and self.inputs >= LEAST_SKIPPING_INPUTS
         x_in_place, self.y_in_place = self._reads_in_place()
-        may_clip = self.skips_padding or (self.kernel == "walk" and g.padding_mode == "zeros")
+        may_clip = self.skips_padding or (not self.lists_rows and g.padding_mode == "zeros")
         self.copy = "in_place" if x_in_place else "clipped" if may_clip else "padded"
         read = min(g.tap_count, math.prod(self.steps))
         if self.is_thin:
@@ -92,7 +92,7 @@ class DirectWeights(PanelMethod):
         inputs = columns if self.is_thin else cut.groups * cut.inputs
         pitch = self.slab_width if self.is_thin else min(self.slab_width, inputs)
         values = {"y_patch": self.slab_values(math.prod(cut.box), columns, self.width)}
-        if self.kernel == "direct":
+        if self.lists_rows:
             values["rows"] = (1 if self.skips_padding else self.g.tap_count) * cut.inputs * ROW_BYTES // self.itemsize
         if self.replicates:
             inputs = pitch = self.replicated_inputs(columns)

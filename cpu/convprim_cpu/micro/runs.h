@@ -14,18 +14,22 @@ constexpr int kRunWordValues = kIsInteger<T> && kVectorBytes >= 32 ? 2 : 1;
 
 // A step of a loop moves the pixels and the weights.
 struct FilterLoops {
+  static constexpr int64_t kNoStrips = INT32_MAX;
+
   Loop inputs, depth, lines, taps;
   int64_t row_step = 0;  // from the pixels of one row of results to those of the next
   // For rows that don't share their loads. A stride deals their pixels out among strips, so a tap that has moved on by
   // all `strips` goes back by `rewind`, to the next entry of the first.
-  int64_t strips = INT32_MAX, rewind = 0;
+  int64_t strips = kNoStrips, rewind = 0;
   // For pairs: the taps of the odd results, and how far their first pixel and weight are from those of the even ones.
   Loop odd_taps{};
   int64_t odd_pixel = 0, odd_weight = 0;
+
+  bool can_share_loads() const { return row_step == lines.row_step && strips == kNoStrips; }
 };
 
 enum class RunKind {
-  kSharing,  // its rows share their loads, so it takes one at a time unless they are as far apart as the filter's lines
+  kSharing,  // its rows share their loads, so it takes one at a time unless they can
   kApart,
   kPairs,  // as kSharing, for two phases of a stride, whose vectors take turns until they are interleaved
 };
@@ -38,7 +42,7 @@ struct Runs {
   // `vectors` is rounded up to a short run.
   static void convolve(int64_t rows, int64_t vectors, const T* pixels, const T* weights, const FilterLoops& loops,
                        const Out& out) {
-    const int64_t sharing = loops.row_step == loops.lines.row_step ? loops.lines.count + 1 : 1;
+    const int64_t sharing = loops.can_share_loads() ? loops.lines.count + 1 : 1;
     const int64_t at_once = kKind == RunKind::kApart ? kMostRows : lesser<int64_t>(kMostRows, sharing);
     const int64_t steps =
         loops.inputs.count * loops.depth.count * loops.lines.count * (loops.taps.count + loops.odd_taps.count);

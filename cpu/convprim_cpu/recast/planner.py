@@ -23,6 +23,8 @@ class Recast(NamedTuple):
     inner: Problem
     copies: dict[str, int]  # the bytes that every call copies
     views: dict[str, int]  # those that only a view needs
+    hands_views_on: bool = False
+    pads_y: bool = False  # with zeros, that would turn an Inf of x into NaN unless the kernel skips them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +91,7 @@ def _swapped(problem: Problem, samples: int) -> Recast:
         padding=padding[-problem.rank :],
         bias=None,
     )
-    return Recast("swapped", inner, {}, {})
+    return Recast("swapped", inner, {}, {}, hands_views_on=True, pads_y=not g.is_pointwise)
 
 
 BY_KERNEL = {"as_real": _as_real, "folded": _folded, "swapped": _swapped}
@@ -157,7 +159,7 @@ def _plan(
         inner: Any = plan(recast.inner, cpu, None if limit is None else limit - most_bytes, plan_as_it_is)
     except OverLimit as least:
         raise OverLimit(least.nbytes + most_bytes) from None
-    if recast.kernel == "swapped" and not problem.geometry.is_pointwise:
+    if recast.pads_y:
         require(inner.method.skips_padding, "would multiply x by the padding of y, which turns an Inf into NaN")
     growth = inner.scratch.nbytes + nbytes(recast.inner.weights) - problem.wide_weight_bytes
     require(limit is not None or growth <= WORKING_BYTES // 2, "would pass the default bound on scratch")
@@ -169,7 +171,7 @@ def _plan(
         packed_format = packed_format._replace(name=name, nbytes=offset + plain_bytes)
     bias_parts, bias_bytes = plan_bias_gradient(problem, inner.threads)
     own |= {"bias_sums": bias_bytes, "inner": inner.scratch.packed_bytes if packed_format else inner.scratch.nbytes}
-    if recast.kernel == "swapped":  # which alone hands views on
+    if recast.hands_views_on:
         own["inner"] = inner.scratch.strided_bytes
     cycles = sum(recast.copies.values()) * (rates.copy_byte_cycles + rates.memory_byte_cycles)
     return RecastConf(

@@ -73,8 +73,7 @@ class RowBlock {
   }
 
   void run_one_phase(int64_t first, const T* filter, const RowsOut<T>& out) const {
-    const bool shares_loads = planes_.pitches.period == 1 && loops_.row_step == loops_.lines.row_step;
-    shares_loads ? run<RunKind::kSharing>(first, filter, out) : run<RunKind::kApart>(first, filter, out);
+    loops_.can_share_loads() ? run<RunKind::kSharing>(first, filter, out) : run<RunKind::kApart>(first, filter, out);
   }
 
   void convolve_pairs(const Segment& even, const Segment& odd, const T* filter, const RowsOut<T>& out) {
@@ -109,7 +108,7 @@ class RowBlock {
 
 // For a depthwise layer's box of whole rows.
 template <class T>
-NextBox streams_from(const Call& call, const Sweep& sweep, Site corner) {
+Streams streams_from(const Call& call, const Sweep& sweep, Site corner) {
   const WindowAxis& down = sweep.axes[1];
   const int64_t row_vectors = round_up(ceil_div(sweep.out_size[2], kLanes<T>), kShortRun);
   const Stream out = Stream::of(sweep.out(call), corner, ceil_div(sweep.out_size[2], row_vectors));
@@ -136,7 +135,7 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
     const Planes<T> planes(sweep, conf, sweep.image(call), box, {group * sweep.inputs, sweep.inputs},
                            call.region<T>(conf.patch, worker, conf.threads));
     const PhasePair pair(sweep.axes[2], box.at[2], planes.patch);
-    NextBox next;
+    Streams next;
     if (conf.looks_ahead)
       next = streams_from<T>(call, sweep, boxes[(task + 1) % boxes.count()].corner((task + 1) / boxes.count()));
     T* staged = call.region<T>(conf.staged, worker, conf.threads);

@@ -6,11 +6,6 @@
 
 namespace convprim::CP_ISA {
 
-// What the next task will read and write.
-struct NextBox {
-  Stream image, out;
-};
-
 // Rows of adjacent results.
 template <class T>
 struct RowsOut {
@@ -18,11 +13,11 @@ struct RowsOut {
   int64_t row_pitch, columns;
   const T* bias = nullptr;  // one for all
   Bounds<T> bounds{};
-  NextBox* next = nullptr;
+  Streams* next = nullptr;  // of the next task
 
   template <int kRows, int kVectors>
   CP_INLINE void expect(int64_t, int64_t) const {
-    if (next) next->image.fetch(kRows * kVectors), next->out.fetch(kRows * kVectors);
+    if (next) next->fetch(kRows * kVectors);
   }
 
   template <int kRows, int kVectors>
@@ -79,7 +74,7 @@ class RowResults {
 
   void flush(RowSpan span, T* staged) const {
     if constexpr (!kIsInteger<T>) {
-      if (chain_.is_whole) return with_typed_data<T>(out_, [&](auto* data) { finish_chain(span, staged, data); });
+      if (chain_.is_whole) return finish_chain(span, staged);
     }
     for (int64_t row = 0; row < span.rows; ++row, span.first.at[kHeight] += span.row_step)
       epilogue_.finish_row(Matrix<T>{staged + row * span.channels * pitch_, span.columns, span.channels, 1, pitch_},
@@ -87,21 +82,13 @@ class RowResults {
   }
 
  private:
-  template <class Out>
-  void finish_chain(const RowSpan& span, T* staged, Out* data) const {
+  // One channel's rows at a time, or one row's channels.
+  void finish_chain(const RowSpan& span, T* staged) const {
     const int64_t corner = span.first.offset_in(out_), row_pitch = span.row_step * out_.stride[kHeight];
-    // One channel's rows, or one row's channels.
     const bool is_lone = span.channels == 1;
     for (int64_t i = 0; i < (is_lone ? 1 : span.rows); ++i) {
-      const Matrix<T> sums{staged + i * span.channels * pitch_, is_lone ? span.rows : span.channels, span.columns,
-                           pitch_, 1};
-      const auto like_out = [&](auto* origin) {
-        return Matrix{origin + corner + i * row_pitch, sums.rows, sums.columns,
-                      is_lone ? row_pitch : out_.stride[kChannel], out_.stride[kWidth]};
-      };
-      if (chain_.addend) add_matrix(like_out(reinterpret_cast<const Out*>(chain_.addend)), sums);
-      if (chain_.activation) apply_unary(sums, *chain_.activation);
-      copy_matrix(sums, like_out(data));
+      chain_.finish({staged + i * span.channels * pitch_, is_lone ? span.rows : span.channels, span.columns, pitch_, 1},
+                    out_, corner + i * row_pitch, is_lone ? row_pitch : out_.stride[kChannel], out_.stride[kWidth]);
     }
   }
 

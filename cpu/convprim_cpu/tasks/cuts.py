@@ -94,13 +94,11 @@ class Search(NamedTuple):
     def _rated(self, cut: Cut) -> Rated:
         method, threads = self
         tasks, imbalance, pixels = self._balance(cut)
-        costs = method.once_costs(pixels, cut.groups * cut.outputs, cut.inputs)
-        unavoidable = sum(method.once_costs(max(method.all_pixels, 1), method.groups * method.outputs, method.inputs))
+        size = pixels, cut.groups * cut.outputs, cut.inputs
         # More tasks let the other threads make up for a late one.
         lateness = (threads > 1) * method.rates.late_thread_tasks[method.for_weights] * threads / max(tasks, 1)
-        own, wanted = (max(1, count) for count in (math.prod(cut.box), min(method.pixels, method.all_pixels)))
-        overhead = sum(costs) - unavoidable + method.box_cost * max(0, 1 / own - 1 / wanted)
-        return Rated((imbalance + lateness) * (1 + overhead), cut, tasks, imbalance, lateness, costs)
+        slowdown = (imbalance + lateness) * (1 + method.overhead(cut.box, *size))
+        return Rated(slowdown, cut, tasks, imbalance, lateness, method.once_costs(*size))
 
     def _cut(self, pixels: int, box_pixels: int, columns: int, inputs: int) -> Cut:
         method, threads = self

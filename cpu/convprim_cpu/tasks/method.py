@@ -216,5 +216,12 @@ class Method(ABC):
     def once_costs(self, pixels: int, columns: int, inputs: int) -> tuple[float, float, float]:
         return self.pixel_cost / pixels, self.column_cost / columns, self.input_cost / inputs
 
+    def overhead(self, box: Box, pixels: int, columns: int, inputs: int) -> float:
+        """The share that such a task adds to its work, beyond what the largest one would."""
+        unavoidable = sum(self.once_costs(max(self.all_pixels, 1), self.groups * self.outputs, self.inputs))
+        own, wanted = (max(1, count) for count in (math.prod(box), min(self.pixels, self.all_pixels)))
+        for_boxes = self.box_cost * max(0, 1 / own - 1 / wanted)
+        return sum(self.once_costs(pixels, columns, inputs)) - unavoidable + for_boxes
+
     def boxes(self, box: Box) -> int:
         return math.prod(map(ceil_div, (self.g.batch, *self.size), box))
