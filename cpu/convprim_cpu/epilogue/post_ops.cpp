@@ -71,15 +71,15 @@ void apply_unary(const Matrix<T>& sums, const cp_step& step) {
     case CP_GELU:        return map<kSideBySide>(sums, [&](V x) { return x / 2 * M::erfc(x * T(-0.70710678118654752)); });
     // (1 + tanh(z)) / 2 is sigmoid(2z), and the constant is 2 sqrt(2 / pi).
     case CP_GELU_TANH:   return map<kSideBySide>(sums, [&](V x) {
-                           return x * M::sigmoid(T(1.5957691216057308) * (x + T(0.044715) * x * x * x)); });
-    case CP_SILU:        return map<kSideBySide>(sums, [&](V x) { return x / (1 + M::exp(-x)); });
+                           return x / M::sigmoid_divisor(T(1.5957691216057308) * (x + T(0.044715) * x * x * x)); });
+    case CP_SILU:        return map<kSideBySide>(sums, [&](V x) { return x / M::sigmoid_divisor(x); });
     case CP_ELU:         return map<kSideBySide>(sums, [&](V x) { return x > 0 ? x : alpha * M::expm1(x); });
-    case CP_SOFTPLUS:    return map(sums, [&](V x) { return M::softplus(x); });
-    case CP_MISH:        return map(sums, [&](V x) { return x * M::tanh(M::softplus(x)); });
+    case CP_SOFTPLUS:    return map<kSideBySide>(sums, [&](V x) { return M::softplus(x); });
+    case CP_MISH:        return map<kSideBySide>(sums, [&](V x) { return M::mish(x); });
     case CP_HARDSWISH:   return map(sums, [&](V x) { return x * hardsigmoid(x); });
     case CP_HARDSIGMOID: return map(sums, hardsigmoid);
     case CP_ABS:         return map(sums, [&](V x) { return M::abs(x); });
-    case CP_EXP:         return map(sums, [&](V x) { return M::exp(x); });
+    case CP_EXP:         return map<kSideBySide>(sums, [&](V x) { return M::exp(x); });
     case CP_LOG:         return map(sums, [&](V x) { return M::log(x); });
     case CP_SQRT:        return map(sums, [&](V x) { return M::sqrt(x); });
     case CP_SQUARE:      return map(sums, [&](V x) { return x * x; });

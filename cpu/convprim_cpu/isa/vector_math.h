@@ -5,6 +5,9 @@
 
 namespace convprim::CP_ISA {
 
+uint32_t unsigned_like(float);
+uint64_t unsigned_like(double);
+
 template <class T>
 struct Math {
   using V = Vector<T>;
@@ -38,17 +41,22 @@ struct Math {
 
   static CP_INLINE V exp(V x) {
     constexpr T kBeyondRange = kIsDouble ? 760 : 110;
-    Bits power;
-    const V rest = reduced_expm1(clamp(x, -kBeyondRange, kBeyondRange), power) + 1;
     // In two steps, to reach the subnormals and Inf.
-    return rest * two_to_the(power >> 1) * two_to_the(power - (power >> 1));
+    const auto [exponents, rest, slope] = reduce(clamp(x, -kBeyondRange, kBeyondRange), 2 * kExponentBias);
+    return (slope * rest + 1) * power_of_two(exponents >> 1) * power_of_two(exponents - (exponents >> 1));
   }
 
   // Saturates above 40, which is past anything that tanh and elu need.
   static CP_INLINE V expm1(V x) {
-    Bits power;
-    const V rest = reduced_expm1(clamp(x, -40, 40), power), scale = two_to_the(power);
-    return scale * rest + (scale - 1);
+    const auto [exponent, rest, slope] = reduce(clamp(x, -40, 40), kExponentBias);
+    const V scale = power_of_two(exponent);
+    return scale * rest * slope + (scale - 1);
+  }
+
+  // 1 + exp(-x). It is Inf from where its reciprocal is subnormal.
+  static CP_INLINE V sigmoid_divisor(V x) {
+    const auto [exponent, rest, slope] = reduce(-clamp(x, kIsDouble ? -710 : -89, 40), kExponentBias);
+    return power_of_two(exponent) * (slope * rest + 1) + 1;
   }
 
   static CP_INLINE V log(V x) {
@@ -77,8 +85,14 @@ struct Math {
     return with_sign(grown / (grown + 2), x);
   }
 
-  static CP_INLINE V sigmoid(V x) { return 1 / (1 + exp(-x)); }
+  static CP_INLINE V sigmoid(V x) { return 1 / sigmoid_divisor(x); }
   static CP_INLINE V softplus(V x) { return x > 20 ? x : log1p(exp(x)); }
+
+  // tanh(log(s)) is (s^2 - 1) / (s^2 + 1), here with s = 1 + exp(x).
+  static CP_INLINE V mish(V x) {
+    const V grown = exp(clamp(x, -kInfinity, 20)), above_one = grown * (grown + 2);
+    return x * (above_one / (above_one + 2));
+  }
 
   static CP_INLINE V erfc(V x) {
     // Chebyshev fits of exp(z^2) erfc(z) / t in u = 2t - 1, where t = 3 / (3 + z), for z up to 30.
@@ -123,32 +137,37 @@ struct Math {
   }
 
  private:
+  using Unsigned = Vector<decltype(unsigned_like(T()))>;
+
   // Adding this leaves a small integer in the low bits of a float.
   static constexpr T kIntegerShift = T(1.5) * kFirstWithoutFraction;
 
   static CP_INLINE V to_float(Bits small) { return (V)(small + (Bits)all(kIntegerShift)) - kIntegerShift; }
-  static CP_INLINE V two_to_the(Bits power) { return (V)((power + kExponentBias) << kFractionBits); }
+  // Only the low bits of `biased` count.
+  static CP_INLINE V power_of_two(Unsigned biased) { return (V)(biased << kFractionBits); }
 
   template <int kCount>
   static CP_INLINE V polynomial(V x, const T (&coefficients)[kCount]) {
-    V sum{};
-    _Pragma("GCC unroll 32") for (const T coefficient : coefficients) sum = sum * x + coefficient;
+    V sum = all(coefficients[0]);
+    _Pragma("GCC unroll 32") for (int i = 1; i < kCount; ++i) sum = sum * x + coefficients[i];
     return sum;
   }
 
-  // Splits x into power * log(2) + rest, and returns exp(rest) - 1 by its Taylor series.
-  static CP_INLINE V reduced_expm1(V x, Bits& power) {
-    const V shifted = (x == x ? x : V{}) * T(1.4426950408889634) + kIntegerShift, multiple = shifted - kIntegerShift;
-    power = (Bits)shifted - (Bits)all(kIntegerShift);
-    const V rest = x - multiple * kLog2High - multiple * kLog2Low;
-    constexpr int kTerms = kIsDouble ? 13 : 8;
-    double factorial = kIsDouble ? 6227020800.0 : 40320.0;
-    V series{};
-    CP_UNROLL for (int term = kTerms; term > 1; --term) {
-      series = (series + T(1 / factorial)) * rest;
-      factorial /= term;
-    }
-    return rest + rest * series;
+  // exp(x) = 2^power * (1 + slope * rest)
+  struct Reduced {
+    Unsigned biased_power;
+    V rest, slope;
+  };
+  static CP_INLINE Reduced reduce(V x, int bias) {
+    // A minimax fit, to 1.3e-8 of exp(rest) - 1, and that function's Taylor series.
+    constexpr T kFloatFit[] = {0.00138825174, 0.00836654713, 0.0416672007, 0.166665434, 0.499999981, 1};
+    // clang-format off
+    constexpr T kDoubleFit[] = {1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800, 1. / 362880, 1. / 40320,
+        1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2, 1};
+    // clang-format on
+    const V shifted = x * T(1.4426950408889634) + (kIntegerShift + bias), power = shifted - (kIntegerShift + bias);
+    const V rest = x - power * kLog2High - power * kLog2Low;
+    return {(Unsigned)shifted, rest, kIsDouble ? polynomial(rest, kDoubleFit) : polynomial(rest, kFloatFit)};
   }
 };
 

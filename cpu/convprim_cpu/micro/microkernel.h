@@ -163,7 +163,8 @@ CP_INLINE void finish(Vector<T> (&sums)[kRows][kVectors], const Row* rows, const
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       __builtin_memcpy(to.data + rows[r].out, totals + r * kVectors, kVectors * sizeof(T));
     }
-  } else if (to.only_stores()) {
+  } else if (to.only_adds_bias_and_clamps()) {
+    to.add_bias_and_clamp(0, sums);
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       T* out = to.data + rows[r].out;
       CP_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, sums[r][v]);
