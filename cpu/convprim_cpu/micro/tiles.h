@@ -63,8 +63,8 @@ class Tiles {
   }
 
   // How many of `left` rows `run_shallow` can take.
-  int64_t shallow_rows(const Loops& loops, int64_t left) const {
-    const bool is_shallow = loops.at[0].count == 1 && loops.at[1].count == 1 && loops.steps() <= kShallowSteps;
+  int64_t shallow_rows(const Loops& loops, int64_t left, int64_t most_steps = kShallowSteps) const {
+    const bool is_shallow = loops.at[0].count == 1 && loops.at[1].count == 1 && loops.steps() <= most_steps;
     return is_shallow && functions_->shallow && work_.unit == CP_VECTORS ? left / most_rows_ * most_rows_ : 0;
   }
   void run_shallow(const T* source, const Row* rows, int64_t count, const T* panel, const Loops& loops,
