@@ -55,12 +55,20 @@ __attribute__((noinline)) void transpose(const Matrix<From>& from, const Matrix<
   const Side rows{to.rows, 1, to_pitch}, columns{to.columns, from_pitch, 1};
   // The side whose lines are farther apart is likely in memory, so those lines are followed to their ends.
   const Side outer = from_pitch > to_pitch ? columns : rows, inner = from_pitch > to_pitch ? rows : columns;
+  // Short ones end before the processor has learnt to follow them, so each band fetches the next.
+  constexpr int64_t kLeastFarBytes = 2048, kMostShortValues = 256;
+  const int64_t far_bytes = from_pitch > to_pitch ? from_pitch * sizeof(From) : to_pitch * sizeof(To);
+  const bool fetches = far_bytes >= kLeastFarBytes && inner.count <= kMostShortValues;
   for (int64_t band = 0; band < outer.count; band += kBand) {
     const int64_t end = lesser(band + kBand, outer.count);
     for (int64_t next = 0; next < inner.count; next += kSide) {
       const int64_t along = lesser(next, inner.count - kSide);
       const From* source = from.data + along * inner.from_step;
       To* target = to.data + along * inner.to_step;
+      if (fetches && end < outer.count && next % (2 * kSide) == 0) {
+        uintptr_t at = (from_pitch > to_pitch ? uintptr_t(source) : uintptr_t(target)) + end * far_bytes;
+        CP_UNROLL for (int i = 0; i < kBand; ++i, at += far_bytes) __builtin_prefetch(reinterpret_cast<void*>(at));
+      }
       for (int64_t line = band; line < end; line += kSide) {
         const int64_t across = lesser(line, outer.count - kSide);
         transpose_block(source + across * outer.from_step, from_pitch, target + across * outer.to_step, to_pitch);
