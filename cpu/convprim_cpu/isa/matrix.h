@@ -26,7 +26,15 @@ struct Matrix {
 template <class T>
 Matrix(T*, int64_t, int64_t, int64_t, int64_t) -> Matrix<T>;
 
-constexpr int kTransposedSide = 8;
+constexpr int kTransposedSide = 8, kHalfSide = kTransposedSide / 2;
+
+// Writes half of a block's rows.
+template <class From, class To>
+CP_INLINE void transpose_half_block(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
+  for (int i = 0; i < kHalfSide; ++i) {
+    for (int j = 0; j < kTransposedSide; ++j) to[i * to_pitch + j] = To(from[j * from_pitch + i]);
+  }
+}
 
 template <class From, class To>
 CP_INLINE void transpose_block(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
@@ -38,9 +46,8 @@ CP_INLINE void transpose_block(const From* from, int64_t from_pitch, To* to, int
     for (int i = 0; i < kSide; ++i)
       copy_run(static_cast<const float*>(block) + i * kSide, 1, to + i * to_pitch, 1, kSide);
   } else {
-    for (int i = 0; i < kSide; ++i) {
-      for (int j = 0; j < kSide; ++j) to[i * to_pitch + j] = To(from[j * from_pitch + i]);
-    }
+    transpose_half_block(from, from_pitch, to, to_pitch);
+    transpose_half_block(from + kHalfSide, from_pitch, to + kHalfSide * to_pitch, to_pitch);
   }
 }
 
@@ -146,6 +153,14 @@ __attribute__((noinline)) void copy_matrix(Matrix<From> from, Matrix<To> to) {
       if (sizeof(From) != sizeof(float) || from.row_stride != 1) return transpose_to_floats(from, to);
     }
     transpose(from, to);
+  } else if (kSame<const From, const float> && kSame<To, float> && from.row_stride == 1 && to.column_stride == 1 &&
+             to.rows >= kHalfSide && to.columns >= kTransposedSide) {
+    for_each_whole_block<kTransposedSide>(to.columns, [=](int64_t column) {
+      for_each_whole_block<kHalfSide>(to.rows, [=](int64_t row) {
+        transpose_half_block(static_cast<const From*>(from.at(row, column)), from.column_stride, to.at(row, column),
+                             to.row_stride);
+      });
+    });
   } else if (to.columns == 2 && to.row_stride == 2 && to.column_stride == 1 && from.row_stride == 1) {
     interleave(from.at(0, 0), from.at(0, 1), to.data, to.rows);
   } else {

@@ -110,14 +110,13 @@ CP_INLINE V permute(V lanes, Order order) {
   return V(vqtbl1q_u8(uint8x16_t(lanes), uint8x16_t(order * 0x04040404 + 0x03020100)));
 }
 
-CP_INLINE void transpose_block(const float* from, int64_t from_pitch, float* to, int64_t to_pitch) {
-  CP_UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
-    const int line = quarter / 2 * 4, column = quarter % 2 * 4;
+CP_INLINE void transpose_half_block(const float* from, int64_t from_pitch, float* to, int64_t to_pitch) {
+  CP_UNROLL for (int line = 0; line < 8; line += 4) {
     Floats lines[4];
-    CP_UNROLL for (int i = 0; i < 4; ++i) lines[i] = vld1q_f32(from + (line + i) * from_pitch + column);
+    CP_UNROLL for (int i = 0; i < 4; ++i) lines[i] = vld1q_f32(from + (line + i) * from_pitch);
     const float32x4x2_t even = vzipq_f32(lines[0], lines[2]), odd = vzipq_f32(lines[1], lines[3]);
     CP_UNROLL for (int half = 0; half < 2; ++half) {
-      float* pair = to + (column + 2 * half) * to_pitch + line;
+      float* pair = to + 2 * half * to_pitch + line;
       vst1q_f32(pair, vzip1q_f32(even.val[half], odd.val[half]));
       vst1q_f32(pair + to_pitch, vzip2q_f32(even.val[half], odd.val[half]));
     }

@@ -77,18 +77,16 @@ CP_INLINE void deinterleave_block(const float* from, float* evens, float* odds) 
   _mm256_storeu_ps(odds, _mm256_shuffle_ps(first, second, 0xdd));
 }
 
-CP_INLINE void transpose_block(const float* from, int64_t from_pitch, float* to, int64_t to_pitch) {
-  // The loads swap the halves, which leaves two 4 x 4 blocks side by side.
-  CP_UNROLL for (int half = 0; half < 2; ++half, from += 4, to += 4 * to_pitch) {
-    __m256 lines[4];
-    CP_UNROLL for (int i = 0; i < 4; ++i) lines[i] = load_halves(from + i * from_pitch, from + (4 + i) * from_pitch);
-    const __m256 low[] = {_mm256_unpacklo_ps(lines[0], lines[1]), _mm256_unpacklo_ps(lines[2], lines[3])};
-    const __m256 high[] = {_mm256_unpackhi_ps(lines[0], lines[1]), _mm256_unpackhi_ps(lines[2], lines[3])};
-    _mm256_storeu_ps(to, _mm256_shuffle_ps(low[0], low[1], 0x44));
-    _mm256_storeu_ps(to + to_pitch, _mm256_shuffle_ps(low[0], low[1], 0xee));
-    _mm256_storeu_ps(to + 2 * to_pitch, _mm256_shuffle_ps(high[0], high[1], 0x44));
-    _mm256_storeu_ps(to + 3 * to_pitch, _mm256_shuffle_ps(high[0], high[1], 0xee));
-  }
+CP_INLINE void transpose_half_block(const float* from, int64_t from_pitch, float* to, int64_t to_pitch) {
+  // The loads leave two 4 x 4 blocks side by side.
+  __m256 lines[4];
+  CP_UNROLL for (int i = 0; i < 4; ++i) lines[i] = load_halves(from + i * from_pitch, from + (4 + i) * from_pitch);
+  const __m256 low[] = {_mm256_unpacklo_ps(lines[0], lines[1]), _mm256_unpacklo_ps(lines[2], lines[3])};
+  const __m256 high[] = {_mm256_unpackhi_ps(lines[0], lines[1]), _mm256_unpackhi_ps(lines[2], lines[3])};
+  _mm256_storeu_ps(to, _mm256_shuffle_ps(low[0], low[1], 0x44));
+  _mm256_storeu_ps(to + to_pitch, _mm256_shuffle_ps(low[0], low[1], 0xee));
+  _mm256_storeu_ps(to + 2 * to_pitch, _mm256_shuffle_ps(high[0], high[1], 0x44));
+  _mm256_storeu_ps(to + 3 * to_pitch, _mm256_shuffle_ps(high[0], high[1], 0xee));
 }
 
 CP_INLINE void transpose_block(const uint16_t* from, int64_t from_pitch, uint16_t* to, int64_t to_pitch) {
