@@ -3,6 +3,7 @@
 
 #include "convprim_conf/runtime/abi.h"
 #include "convprim_conf/runtime/entry_point.h"
+#include "convprim_conf/runtime/scatter.h"
 
 #define CP_EXPORT __attribute__((visibility("default")))
 
@@ -79,12 +80,7 @@ struct Scatter {
   // Negative for a pixel that is dropped.
   CP_INLINE int64_t row_of(int64_t n, int64_t d, int64_t h, int64_t w) const {
     const int64_t at = n * stride[0] + d * stride[1] + h * stride[2] + w * stride[3];
-    const uint64_t index = index_bytes == 8   ? static_cast<const uint64_t*>(indices)[at]
-                           : index_bytes == 4 ? static_cast<const uint32_t*>(indices)[at]
-                           : index_bytes == 2 ? static_cast<const uint16_t*>(indices)[at]
-                                              : static_cast<const uint8_t*>(indices)[at];
-    const bool is_negative = is_signed && index >> (8 * index_bytes - 1);
-    return is_negative || index >= uint64_t(rows) ? -1 : int64_t(index);
+    return scattered_row(indices, at, index_bytes, is_signed, rows);
   }
 };
 

@@ -8,7 +8,7 @@ from convprim_conf.planning import AMPERE_AND_LATER, Gpu, require
 from convprim_conf.problem import FLOAT32, FLOAT64, Problem, ceil_div, round_up
 from convprim_conf.runtime import book, sizes_in
 from convprim_gpu.common.conf import CudaConf
-from convprim_gpu.common.limits import MAX_BLOCKS, MAX_UNROLLED_PRODUCTS, has_narrow_coordinates
+from convprim_gpu.common.limits import MAX_BLOCKS, MAX_UNROLLED_PRODUCTS, has_narrow_coordinates, resident_by_memory
 from convprim_gpu.common.waves import waves_of
 from convprim_gpu.common.weights import plain_format, plain_strides
 from convprim_gpu.rates import rates_of
@@ -97,7 +97,7 @@ def _resident_blocks(problem: Problem, tile: Tile, gpu: Gpu) -> int:
     """As many as fit, since they hide each other's copies. A volume's threads also keep their columns' addresses."""
     addresses = 3 * ceil_div(_patch(problem, tile)[1], 32) * (problem.geometry.taps[0] > 1)
     by_registers = THREAD_REGISTERS // (_registers(problem, tile) + addresses + SPARE_REGISTERS)
-    return min(MAX_RESIDENT_BLOCKS, by_registers, gpu.shared_bytes // _shared_bytes(problem, tile))
+    return min(MAX_RESIDENT_BLOCKS, by_registers, resident_by_memory(gpu, _shared_bytes(problem, tile)))
 
 
 def _fits(problem: Problem, tile: Tile) -> bool:

@@ -5,6 +5,7 @@
 // or the other way round for backward-weights.
 #pragma once
 
+#include "convprim_conf/runtime/scatter.h"
 #include "convprim_gpu/common/common.cuh"
 #include "convprim_gpu/simt/params.h"
 
@@ -93,14 +94,8 @@ __device__ inline Step tap_step(const SimtParams& p, const Phase& phase, i64 ind
 
 // Negative for a pixel that is dropped.
 __device__ inline i64 scattered_row(const ScatterParams& scatter, const Place& pixel) {
-  const int bytes = scatter.index_bytes;
-  const char* at = scatter.indices.data + pixel.offset_in(scatter.indices) * bytes;
-  const u64 index = bytes == 8   ? *reinterpret_cast<const u64*>(at)
-                    : bytes == 4 ? *reinterpret_cast<const u32*>(at)
-                    : bytes == 2 ? *reinterpret_cast<const unsigned short*>(at)
-                                 : *reinterpret_cast<const uint8*>(at);
-  const bool is_negative = scatter.is_signed && index >> (8 * bytes - 1);
-  return is_negative || index >= u64(scatter.rows) ? -1 : i64(index);
+  return convprim::scattered_row(scatter.indices.data, pixel.offset_in(scatter.indices), scatter.index_bytes,
+                                 scatter.is_signed, scatter.rows);
 }
 
 __device__ inline OutRow out_row(const SimtParams& p, i64 phase, i64 row) {
