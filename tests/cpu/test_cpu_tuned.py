@@ -370,3 +370,22 @@ def test_depthwise_kernels_with_a_bias_and_no_addend(ops):
         check_against_reference(
             case.describe("forward", "float32", "NXC", bias=True, post_ops=ops, impl="cpu:depthwise")
         )
+
+
+@pytest.mark.parametrize("outputs", [48, 56, 135])
+def test_deep_panels_take_turns_on_any_number_of_pixels(outputs):
+    convprim.set_num_threads(1)
+    for pixels, inputs in itertools.product((2, 12, 13, 14, 15, 25, 49), (65, 256, 257)):
+        case = Case("turns", False, (1, inputs, pixels), (outputs, inputs, 1))
+        ops = [post.add("skip")] * (pixels == 25) + [post.clip(-3, 6)]
+        desc = case.describe("forward", "float32", "NXC", bias=True, post_ops=ops, impl="cpu:direct")
+        assert not desc.conf.looks_ahead
+        check_against_reference(desc)
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize("width", range(3, 9))
+def test_short_rows_are_transposed_into_their_padding(pass_, width):
+    for channels in (8, 21):
+        case = Case("short", False, (2, channels, 5, width), (24, channels, 3, 3), SAME | {"padding_mode": "wrap"})
+        check_against_reference(case.describe(pass_, "float32", "NCX", impl="cpu:direct"))
