@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 from helpers import (
     BINARY_POST_OPS,
     UNARY_POST_OPS,
@@ -135,7 +134,9 @@ def test_bad_post_ops_are_named(make, message):
         make()
 
 
-def in_pytorch(op, x):
+def in_pytorch(op, src):
+    torch = pytest.importorskip("torch")  # which the emulated Arm machine lacks
+    x = torch.tensor(src)
     function, keywords = op.recipe
     if function in ("clip", "pow"):
         return getattr(torch, function)(x, *keywords.values())
@@ -167,7 +168,7 @@ def test_the_references_formulas_are_pytorchs(op):
     src = awkward_values("float32").astype(np.float64)
     src = src[..., (np.abs(src[0, 0]) < 1e30) | np.isnan(src[0, 0])]
     result = convprim.conv(src, np.ones((1, 1, 1)), post_ops=[op], impl="cpu:reference")
-    testing.assert_close(result, in_pytorch(op, torch.tensor(src)), rtol=1e-13, atol=1e-14)
+    testing.assert_close(result, in_pytorch(op, src), rtol=1e-13, atol=1e-14)
 
 
 @pytest.mark.without("cpu:winograd", "cpu:fft", "cuda:fft")  # which mix neighbouring values
