@@ -135,7 +135,8 @@ def test_bad_post_ops_are_named(make, message):
 
 
 def in_pytorch(op, src):
-    torch = pytest.importorskip("torch")  # which the emulated Arm machine lacks
+    import torch  # here, since the emulated Arm machine runs other tests of this file without it
+
     x = torch.tensor(src)
     function, keywords = op.recipe
     if function in ("clip", "pow"):
