@@ -133,7 +133,7 @@ def _run_of_wide_vectors(layer: Candidate) -> int:
 
 class Across(PanelMethod):
     kernel = "walk"  # whose tasks they share
-    takes_strips = lists_rows = False
+    takes_strips = False
 
     def __init__(self, problem: Problem, cpu: Cpu, run_axis: int, run_pixels: int) -> None:
         self.run_axis, self.run_pixels = run_axis, run_pixels

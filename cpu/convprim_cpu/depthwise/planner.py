@@ -97,7 +97,7 @@ def _crowds_l1(problem: Problem, cpu: Cpu) -> bool:
 
 class Walking(PanelMethod):
     kernel = "walk"
-    takes_strips = lists_rows = False
+    takes_strips = False
 
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         super().__init__(problem, cpu, "lanewise")

@@ -51,7 +51,7 @@ CP_INLINE void transpose_block(const From* from, int64_t from_pitch, To* to, int
   }
 }
 
-// Both sides must be at least a block. The last blocks overlap the ones before.
+// There must be a block of columns, and half a block of rows. The last blocks overlap the ones before.
 template <class From, class To>
 __attribute__((noinline)) void transpose(const Matrix<From>& from, const Matrix<To>& to) {
   constexpr int64_t kSide = kTransposedSide, kBand = (sizeof(To) == 2 ? 4 : 2) * kSide;  // a cache line or more
@@ -59,12 +59,20 @@ __attribute__((noinline)) void transpose(const Matrix<From>& from, const Matrix<
     int64_t count, from_step, to_step;
   };
   const int64_t from_pitch = from.column_stride, to_pitch = to.row_stride;
+  if (to.rows < kSide) {
+    return for_each_whole_block<kSide>(to.columns, [=](int64_t column) {
+      for_each_whole_block<kHalfSide>(to.rows, [=](int64_t row) {
+        transpose_half_block(static_cast<const From*>(from.at(row, column)), from_pitch, to.at(row, column), to_pitch);
+      });
+    });
+  }
   const Side rows{to.rows, 1, to_pitch}, columns{to.columns, from_pitch, 1};
   // The side whose lines are farther apart is likely in memory, so those lines are followed to their ends.
-  const Side outer = from_pitch > to_pitch ? columns : rows, inner = from_pitch > to_pitch ? rows : columns;
+  const bool reads_far = from_pitch > to_pitch;
+  const Side outer = reads_far ? columns : rows, inner = reads_far ? rows : columns;
   // Short ones end before the processor has learnt to follow them, so each band fetches the next.
   constexpr int64_t kLeastFarBytes = 2048, kMostShortValues = 256;
-  const int64_t far_bytes = from_pitch > to_pitch ? from_pitch * sizeof(From) : to_pitch * sizeof(To);
+  const int64_t far_bytes = reads_far ? from_pitch * sizeof(From) : to_pitch * sizeof(To);
   const bool fetches = far_bytes >= kLeastFarBytes && inner.count <= kMostShortValues;
   for (int64_t band = 0; band < outer.count; band += kBand) {
     const int64_t end = lesser(band + kBand, outer.count);
@@ -73,7 +81,7 @@ __attribute__((noinline)) void transpose(const Matrix<From>& from, const Matrix<
       const From* source = from.data + along * inner.from_step;
       To* target = to.data + along * inner.to_step;
       if (fetches && end < outer.count && next % (2 * kSide) == 0) {
-        uintptr_t at = (from_pitch > to_pitch ? uintptr_t(source) : uintptr_t(target)) + end * far_bytes;
+        uintptr_t at = (reads_far ? uintptr_t(source) : uintptr_t(target)) + end * far_bytes;
         CP_UNROLL for (int i = 0; i < kBand; ++i, at += far_bytes) __builtin_prefetch(reinterpret_cast<void*>(at));
       }
       for (int64_t line = band; line < end; line += kSide) {
@@ -144,23 +152,17 @@ __attribute__((noinline)) void copy_matrix(Matrix<From> from, Matrix<To> to) {
   if (to.columns == 1 || (to.column_stride != 1 && to.row_stride == 1 && to.rows > 1)) {
     from = from.transposed(), to = to.transposed();
   }
+  const int least_rows =
+      kSame<const From, const float> && kSame<To, float> && from.row_stride == 1 ? kHalfSide : kTransposedSide;
   if (from.column_stride == 1 && to.column_stride == 1) {
     if (from.row_stride == to.columns && to.row_stride == to.columns) to.columns *= to.rows, to.rows = 1;
     for (int64_t row = 0; row < to.rows; ++row) copy_run(from.at(row, 0), 1, to.at(row, 0), 1, to.columns);
-  } else if (from.row_stride <= 2 && from.row_stride > 0 && to.column_stride == 1 &&
-             lesser(to.rows, to.columns) >= kTransposedSide && (kSame<To, float> || from.row_stride == 1)) {
+  } else if (from.row_stride <= 2 && from.row_stride > 0 && to.column_stride == 1 && to.rows >= least_rows &&
+             to.columns >= kTransposedSide && (kSame<To, float> || from.row_stride == 1)) {
     if constexpr (kSame<To, float>) {
       if (sizeof(From) != sizeof(float) || from.row_stride != 1) return transpose_to_floats(from, to);
     }
     transpose(from, to);
-  } else if (kSame<const From, const float> && kSame<To, float> && from.row_stride == 1 && to.column_stride == 1 &&
-             to.rows >= kHalfSide && to.columns >= kTransposedSide) {
-    for_each_whole_block<kTransposedSide>(to.columns, [=](int64_t column) {
-      for_each_whole_block<kHalfSide>(to.rows, [=](int64_t row) {
-        transpose_half_block(static_cast<const From*>(from.at(row, column)), from.column_stride, to.at(row, column),
-                             to.row_stride);
-      });
-    });
   } else if (to.columns == 2 && to.row_stride == 2 && to.column_stride == 1 && from.row_stride == 1) {
     interleave(from.at(0, 0), from.at(0, 1), to.data, to.rows);
   } else {

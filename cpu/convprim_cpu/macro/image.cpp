@@ -236,9 +236,9 @@ class Task {
     int64_t spare = kWideVectors > kTileVectors && count > 1 ? own.rows % (2 * kTileRows) : 0;
     // Deep tiles need a call each only to fetch ahead. One of very few rows would wait for its sums.
     const bool may_be_deep = count > 1 && !conf_.looks_ahead && !conf_.fetches_panels && conf_.form == CP_BROADCAST;
-    if (may_be_deep && spare && spare < kTileRows / 2) spare = lesser(spare + 2 * kTileRows, own.rows);
-    const int64_t all =
-        columns->tiles.shallow_rows(own.loops, own.rows - spare, may_be_deep ? kDeepSteps : kShallowSteps);
+    const bool is_deep = may_be_deep && own.loops.steps() > kShallowSteps;
+    if (is_deep && spare && spare < kTileRows / 2) spare = lesser(spare + 2 * kTileRows, own.rows);
+    const int64_t all = columns->tiles.shallow_rows(own.loops, own.rows - spare, is_deep ? kDeepSteps : kShallowSteps);
     const int64_t pitch = sweep_.axes[2].phases * pass_.results.pitches(box_).at[2] * columns->target.value_bytes();
     const Loop &lines = own.loops.at[2], &steps = own.loops.at[3];
     const int64_t in_pitch = sweep_.axes[2].step * pixels_.pitches.at[2];

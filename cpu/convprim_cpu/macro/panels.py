@@ -27,10 +27,9 @@ def word_values(problem: Problem, cpu: Cpu, on_unit: bool) -> int:
 
 
 class PanelMethod(Method):
-    lists_rows = True  # for the microkernel; other kernels find their own, and the padding around them
-
     def __init__(self, problem: Problem, cpu: Cpu, form: Form, on_unit: bool = False) -> None:
         super().__init__(problem, cpu)
+        self.lists_rows = self.kernel == "direct"  # other kernels find their own, and the padding around them
         self.form, self.tile_unit = form, cpu.tile_unit if on_unit else None
         self.word_values = word_values(problem, cpu, on_unit) if form == "broadcast" else 1
         # Whether each input of a group is copied out to the lanes of its outputs.

@@ -34,7 +34,7 @@ class Rated(NamedTuple):
     tasks: int
     imbalance: float
     lateness: float
-    costs: tuple[float, float, float]  # of what a task does just once, by the side that would spread it
+    size: tuple[int, int, int]  # the largest task's pixels, columns and inputs
 
 
 class Search(NamedTuple):
@@ -65,7 +65,8 @@ class Search(NamedTuple):
             )
             if rated.imbalance + rated.lateness <= GOOD_BALANCE or not any(can_shrink):
                 break
-            side = min((cost, index) for index, cost in enumerate(rated.costs) if can_shrink[index])[1]
+            costs = method.once_costs(*rated.size)
+            side = min((cost, index) for index, cost in enumerate(costs) if can_shrink[index])[1]
             if side == 0:
                 pixels = ceil_div(pixels, 2) if rated.tasks < threads or method.for_weights else pixels * 2 // 3 or 1
             elif side == 1:
@@ -98,7 +99,7 @@ class Search(NamedTuple):
         # More tasks let the other threads make up for a late one.
         lateness = (threads > 1) * method.rates.late_thread_tasks[method.for_weights] * threads / max(tasks, 1)
         slowdown = (imbalance + lateness) * (1 + method.overhead(cut.box, *size))
-        return Rated(slowdown, cut, tasks, imbalance, lateness, method.once_costs(*size))
+        return Rated(slowdown, cut, tasks, imbalance, lateness, size)
 
     def _cut(self, pixels: int, box_pixels: int, columns: int, inputs: int) -> Cut:
         method, threads = self
