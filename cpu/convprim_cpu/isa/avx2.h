@@ -5,7 +5,7 @@
 
 namespace convprim::CP_ISA {
 
-constexpr int kVectorBytes = 32, kTileVectors = 2, kWideVectors = 3, kExtraRows = 1;
+constexpr int kVectorBytes = 32, kTileVectors = 2, kWideVectors = 3, kExtraRows = 0;
 constexpr int kLongRun = 8, kRunRows = 2, kSquareSide = 3, kMostWordValues = 2, kMostShuffled = 4;
 constexpr bool kFusesProducts = true, kCanFetchPanels = false, kHasBfloat16Dots = false;
 

@@ -1,7 +1,7 @@
 """How the microkernel's panels cover a problem's outputs, as in micro/panels.h."""
 
 from convprim_conf.planning import Cpu, PackedFormat, require
-from convprim_conf.problem import BFLOAT16, BYTES, FLOAT32, INT8, Problem, ceil_div, nbytes, round_up
+from convprim_conf.problem import BFLOAT16, BYTES, FLOAT32, INT8, Problem, ceil_div, even_block, nbytes, round_up
 from convprim_conf.runtime import WORKING_BYTES, sizes_in
 from convprim_cpu.isa import isa_constant
 from convprim_cpu.micro.tiles import step_cycles
@@ -45,8 +45,10 @@ class PanelMethod(Method):
 
     def _panel_vectors(self) -> int:
         usual, wide = (isa_constant(self.cpu, name) for name in ("kTileVectors", "kWideVectors"))
+        if self.form == "dot":
+            return even_block(self.outputs, wide)
         if self.form != "broadcast" or self.word_values > 1 or self.problem.src.dtype in BYTES:
-            return {"dot": wide, "shuffled": 1}.get(self.form, usual)
+            return 1 if self.form == "shuffled" else usual
         # A wider tile is shorter, but spares a last panel of one vector, which waits for its loads.
         vectors = ceil_div(self.outputs, self.lanes)
         suits = vectors >= wide and (vectors % wide == 0 or vectors % usual == 1)

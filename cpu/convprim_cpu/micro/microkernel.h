@@ -77,6 +77,7 @@ CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&row
     Vector<T> vectors[kRows];
     CP_UNROLL for (int r = 0; r < kRows; ++r) vectors[r] = row_of<kForm, kWordValues>(rows[r] + at);
     CP_UNROLL for (int v = 0; v < kVectors; ++v) {
+      if (shuffles_y(kForm) && !kExtraRows) hide(panel);  // loads y again, since no register is left to keep it
       const Vector<T> column = column_of<kForm, kWordValues>(panel, v);
       CP_UNROLL for (int r = 0; r < kRows; ++r) add_product(sums[r][v], vectors[r], column);
     }
