@@ -75,7 +75,6 @@ typedef struct {
   int transposed, accumulate;
   int64_t scatter_rows;  // -1 unless CP_DST is (rows, channels), and the last slot has each pixel's row
   cp_quant quant;
-  cp_dtype wide;
   int slot_count, step_count;
   cp_slot slots[CP_MAX_SLOTS];
   cp_step epilogue[CP_MAX_STEPS];

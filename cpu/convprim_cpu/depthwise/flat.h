@@ -2,7 +2,7 @@
 // one offset along the whole plane, and vectors run on from row to row. The sums that fall between rows are dropped.
 #pragma once
 
-#include "convprim_cpu/macro/lookahead.h"
+#include "convprim_cpu/tasks/streams.h"
 
 namespace convprim::CP_ISA {
 

@@ -9,7 +9,7 @@
 namespace convprim::CP_ISA {
 
 constexpr int kSide = 3;             // of the filter, but in `walk_wide`
-constexpr int64_t kMostPixels = 32;  // of one walk, whose cache lines must stay in L1 for the next vector
+constexpr int64_t kMostPixels = 32;  // of a row's part, whose cache lines must stay in L1 for the next vector
 constexpr int kMostParts = 8;        // of short rows, that make one walk
 constexpr int kMostWalks = 64;       // vectors that take turns on a row
 

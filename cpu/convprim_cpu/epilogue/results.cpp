@@ -3,19 +3,14 @@
 namespace convprim::CP_ISA {
 namespace {
 
+// The last vector overlaps the one before, so as to read nothing beyond the end of a row of `others`.
 template <class T, class From>
 void add_to_rows(Matrix<T> sums, Matrix<From> others) {
-  add_matrix(others, sums);
-}
-
-// The last vector overlaps the one before, so as to read nothing beyond the end of a row of `others`.
-template <class T>
-void add_to_rows(Matrix<T> sums, Matrix<T> others) {
   const int64_t last = sums.columns - kLanes<T>;
-  if (last < 0 || others.column_stride != 1) return add_matrix(others, sums);
+  if (!kSame<const From, const T> || last < 0 || others.column_stride != 1) return add_matrix(others, sums);
   for (int64_t row = 0; row < sums.rows; ++row) {
     T* values = sums.at(row, 0);
-    const T* added = others.at(row, 0);
+    const T* added = reinterpret_cast<const T*>(others.at(row, 0));
     const Vector<T> overlapping = load(values + last) + load(added + last);
     for (int64_t at = 0; at < last; at += kLanes<T>) store(values + at, load(values + at) + load(added + at));
     store(values + last, overlapping);
@@ -135,7 +130,7 @@ void Results<T>::flush(const Box& box, Range channels, const T* staged) const {
           const bool finishes_here =
               !is_fused_ && chain_.is_whole && round_up(channels.count, kLanes<T>) <= staged_pitch_;
           if (finishes_here && chain_.bias)
-            add_to_rows(sums, Matrix{const_cast<T*>(chain_.bias) + channels.first, pixels, channels.count, 0, 1});
+            add_to_rows(sums, Matrix{chain_.bias + channels.first, pixels, channels.count, 0, 1});
           if (is_fused_ || finishes_here) {
             chain_.finish(sums, out, offset, out.stride[kWidth], out.stride[kChannel]);
             continue;

@@ -50,9 +50,14 @@ def task_seconds(problem: Problem, cpu: Cpu, pixel_share: float, channel_share: 
 
 def serial_seconds(problem: Problem, cpu: Cpu) -> float:
     geometry, rates = problem.geometry, rates_of(cpu)
-    peak = rates.clock_hz * isa_constant(cpu, "kVectorBytes") / problem.wide.itemsize * rates.vector_flops_per_cycle
+    lanes = isa_constant(cpu, "kVectorBytes") / problem.wide.itemsize
+    peak = rates.clock_hz * lanes * rates.vector_flops_per_cycle
     cells = geometry.y_pixels * geometry.groups * geometry.columns
-    outputs = geometry.y_pixels * geometry.groups * geometry.y_channels
+    outputs: float = geometry.y_pixels * geometry.groups * geometry.y_channels
+    if problem.channels_last:  # where a pixel takes a whole vector, however few its channels
+        outputs += geometry.y_pixels * geometry.groups * max(0, lanes - problem.gemm_channels[1])
+    if problem.kernel_pass == "backward_data" and not geometry.is_pointwise:  # which clears x's sums, and copies them
+        outputs += geometry.x_pixels * geometry.groups * geometry.x_channels
     # BLAS packs both operands, and makes one more pass over the result.
     seconds = geometry.flops / (rates.gemm_peak_share * peak) + geometry.groups * rates.gemm_call_seconds
     seconds += (cells + outputs + geometry.weight_count) * rates.gemm_value_seconds

@@ -85,6 +85,7 @@ CP_INLINE void copy_run(const From* __restrict from, int64_t from_stride, To* __
   } else if (from_stride == 2 && to_stride == 1) {
     for (int64_t i = 0; i < count; ++i) to[i] = To(from[2 * i]);
   } else {
+#pragma GCC unroll 4
     for (int64_t i = 0; i < count; ++i) to[i * to_stride] = To(from[i * from_stride]);
   }
 }
@@ -98,10 +99,14 @@ CP_INLINE void for_each_whole_block(int64_t count, const Body& body) {
   body(count - kSize);
 }
 
-// It reads nothing past the last value that it copies.
+// They read nothing past the last value that they copy.
 template <class T>
 CP_INLINE void copy_evens(const T* __restrict from, T* __restrict to) {
   CP_UNROLL for (int i = 0; i < kBlockValues; ++i) to[i] = from[2 * i];
+}
+template <class T>
+CP_INLINE void copy_thirds(const T* __restrict from, T* __restrict to) {
+  CP_UNROLL for (int i = 0; i < kBlockValues; ++i) to[i] = from[3 * i];
 }
 
 // Runs are often a vector or two long, too short for the memcpy that the loop above would become.
@@ -113,6 +118,8 @@ CP_INLINE void copy_run(const T* __restrict from, int64_t from_stride, T* __rest
       return for_each_whole_block<kLanes<T>>(count, [=](int64_t i) { store(to + i, load(from + i)); });
     if (kSame<T, float> && from_stride == 2 && to_stride == 1 && count >= kBlockValues)
       return for_each_whole_block(count, [=](int64_t i) { copy_evens(from + 2 * i, to + i); });
+    if (kSame<T, float> && from_stride == 3 && to_stride == 1 && count >= kBlockValues)  // one colour of an image
+      return for_each_whole_block(count, [=](int64_t i) { copy_thirds(from + 3 * i, to + i); });
     if (count * sizeof(T) % 4 == 0 && from_stride == 1 && to_stride == 1)
       return store_part(to, load_part(from, int(kLanes<T> - count)), int(kLanes<T> - count));
   }

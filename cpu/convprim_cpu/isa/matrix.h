@@ -154,8 +154,9 @@ __attribute__((noinline)) void copy_matrix(Matrix<From> from, Matrix<To> to) {
   }
   const int least_rows =
       kSame<const From, const float> && kSame<To, float> && from.row_stride == 1 ? kHalfSide : kTransposedSide;
-  if (from.column_stride == 1 && to.column_stride == 1) {
-    if (from.row_stride == to.columns && to.row_stride == to.columns) to.columns *= to.rows, to.rows = 1;
+  const bool has_runs = from.column_stride == 1 && to.column_stride == 1;
+  if (has_runs && from.row_stride == to.columns && to.row_stride == to.columns) to.columns *= to.rows, to.rows = 1;
+  if (has_runs && to.columns >= kHalfSide) {
     for (int64_t row = 0; row < to.rows; ++row) copy_run(from.at(row, 0), 1, to.at(row, 0), 1, to.columns);
   } else if (from.row_stride <= 2 && from.row_stride > 0 && to.column_stride == 1 && to.rows >= least_rows &&
              to.columns >= kTransposedSide && (kSame<To, float> || from.row_stride == 1)) {

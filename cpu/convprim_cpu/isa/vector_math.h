@@ -53,7 +53,7 @@ struct Math {
     return scale * rest * slope + (scale - 1);
   }
 
-  // 1 + exp(-x). It is Inf from where its reciprocal is subnormal.
+  // 1 + exp(-x). It is Inf below -88.4, or -709.4 in float64, where its reciprocal would be subnormal.
   static CP_INLINE V sigmoid_divisor(V x) {
     const auto [exponent, rest, slope] = reduce(-clamp(x, kIsDouble ? -710 : -89, 40), kExponentBias);
     return power_of_two(exponent) * (slope * rest + 1) + 1;

@@ -62,6 +62,13 @@ CP_INLINE void copy_evens(const float* from, float* to) {
   _mm256_storeu_ps(to, _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(quarters), 0xd8)));
 }
 
+CP_INLINE void copy_thirds(const float* from, float* to) {
+  const __m256i lanes = _mm256_setr_epi32(0, 3, 6, 1, 4, 7, 4, 7);
+  const __m256 first_six = _mm256_blend_ps(_mm256_loadu_ps(from), _mm256_loadu_ps(from + 8), 0x92);
+  _mm256_storeu_ps(to, _mm256_blend_ps(_mm256_permutevar8x32_ps(first_six, lanes),
+                                       _mm256_permutevar8x32_ps(_mm256_loadu_ps(from + 14), lanes), 0xc0));
+}
+
 CP_INLINE void interleave_block(const float* evens, const float* odds, float* to) {
   const __m256 first = _mm256_loadu_ps(evens), second = _mm256_loadu_ps(odds);
   _mm256_storeu_ps(to, zip<0>(first, second)), _mm256_storeu_ps(to + 8, zip<4>(first, second));

@@ -231,7 +231,7 @@ class Task {
 
   // Takes what it can of the class, and returns how many rows that was.
   int64_t multiply_shallow(const Column* columns, int64_t count, const PixelClass& own) const {
-    constexpr int64_t kTurnRows = 4 * kTileRows, kDeepSteps = 256;
+    constexpr int64_t kTurnRows = 4 * kTileRows;
     // Panels of several widths share only whole tiles of each.
     int64_t spare = kWideVectors > kTileVectors && count > 1 ? own.rows % (2 * kTileRows) : 0;
     // Deep tiles need a call each only to fetch ahead. One of very few rows would wait for its sums.

@@ -67,7 +67,7 @@ void pack_section(const Sweep& sweep, const Tensor& weights, const Panels<T>& pa
   const int64_t tap_pitch = panels.steps * width;
   cells += inputs.first * input_pitch;
   inputs.first += section * panels.steps * panels.shuffle_factor;
-  const Range outputs{panel.channels.first - panel.group * sweep.outputs, panel.channels.count};
+  const Range outputs = panel.in_group(sweep);
   const Tensor filters = sweep.filters(weights, panel.group);
   if constexpr (kSame<T, float>) {
     if (panels.word_values == 2) return pack_pairs(sweep, filters, outputs, inputs, cells, tap_pitch, width);

@@ -35,6 +35,8 @@ struct Panels {
     int64_t group, offset, size;
     Range channels;  // counted through all groups
     int vectors;
+
+    Range in_group(const Sweep& sweep) const { return {channels.first - group * sweep.outputs, channels.count}; }
   };
   Panel at(int64_t group, int64_t index) const {
     const Range channels = Range{group * outputs, outputs}.block(index, width);

@@ -52,7 +52,7 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
   finish<kForm>(sums, rows, Target<T>(target));
 }
 
-// Many tiles in one call, since a tile of few steps takes as long to set up as to run.
+// Many tiles in one call, which spares each its setting up.
 template <class T, cp_form kForm, int kWordValues, int kVectors, int kRows>
 void run_shallow(const T* source, const Row* rows, const Row* end, const T* panel, const Loops& loops,
                  const Target<T>& target, const RowsAhead& ahead) {

@@ -15,7 +15,8 @@ struct Loops {
   int64_t steps() const { return at[0].count * at[1].count * at[2].count * at[3].count; }
 };
 
-constexpr int kShallowSteps = 64;
+// Tiles share a call up to so many steps: in any case, and where none of them fetches ahead.
+constexpr int kShallowSteps = 64, kDeepSteps = 256;
 constexpr int kMostTakenRows = 64;  // by a tile unit, which must be set up for each run
 
 // What `run_shallow` fetches for each row, at these distances from its start in the target and in the source.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "convprim_cpu/epilogue/results.h"
-#include "convprim_cpu/macro/lookahead.h"
+#include "convprim_cpu/tasks/streams.h"
 
 namespace convprim::CP_ISA {
 

@@ -106,10 +106,7 @@ class Search(NamedTuple):
         inputs = even_block(method.inputs, inputs, LINE_BYTES // method.itemsize if inputs > 8 else method.input_unit)
         joins = method.joins_groups and inputs == method.inputs
         groups = even_block(method.groups, columns // method.outputs) if joins else 1
-        outputs = (
-            round_up(even_block(method.outputs, columns), method.width) if columns < method.outputs else method.outputs
-        )
-        outputs = min(outputs, method.outputs)
+        outputs = min(method.outputs, round_up(even_block(method.outputs, columns), method.width))
         if not method.for_weights:
             return Cut(self._box(pixels), groups, inputs, outputs, 1)
         parts = ceil_div(method.all_pixels, pixels)

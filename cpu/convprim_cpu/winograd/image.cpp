@@ -46,7 +46,7 @@ void pack_winograd(const cp_boxed_conf& conf, const cp_problem& problem, const T
   const Sweep sweep(problem);
   const Panels<T> panels(sweep, conf, kProducts * sweep.taps[0]);
   panels.for_each_slice(conf.threads, sweep.inputs, kInputs, [&](const auto& panel, Range slice) {
-    const Range outputs{panel.channels.first - panel.group * sweep.outputs, panel.channels.count};
+    const Range outputs = panel.in_group(sweep);
     const int64_t width = panel.vectors * kLanes<T>, product_pitch = panel.size / kProducts;
     T filters[kMostTaps * kTapPitch<T>] = {};
     for_each_block(slice, kInputs, [&](Range inputs) {
