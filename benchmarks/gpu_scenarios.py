@@ -17,6 +17,7 @@ from convprim.cli.sets import workloads
 from convprim.cli.stopwatch import CudaStopwatch, Work, race
 from convprim.cli.torch_peer import TorchPeer
 from convprim.cli.trial import Trial, max_error
+from convprim.testing import relative_error
 from convprim_conf.problem import PASSES, Pass
 
 Times = tuple[float, float]  # ours and the peer's
@@ -92,12 +93,12 @@ class Scenarios:
         halves = Trial(case, pass_, "bfloat16", "NXC", self.stopwatch).ours()
         ours, peer = race(self.stopwatch, [replay, halves.run])
         require_right(
-            case.name, _error(out, convprim.Primitive(desc.replace(impl="cuda:simt")).execute(src, weights)), 0
+            case.name, relative_error(out, convprim.Primitive(desc.replace(impl="cuda:simt")).execute(src, weights)), 0
         )
         return ours, peer
 
     def _eager(self, case: Case, ours: Work, peer: Work) -> Times:
-        require_right(case.name, _error(ours(), peer()), 2e-2)
+        require_right(case.name, relative_error(ours(), peer()), 2e-2)
         own_seconds, peer_seconds = race(self.stopwatch, [ours, peer])
         return own_seconds, peer_seconds
 
@@ -135,10 +136,6 @@ def _tensors(case: Case, dtype: str, memory_format: Any) -> list[Any]:
 
 def _stride_and_padding(case: Case) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(case.options["stride"]), tuple(before for before, _ in case.options["padding"])
-
-
-def _error(actual: Any, expected: Any) -> float:
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())
 
 
 def main() -> None:

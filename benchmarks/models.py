@@ -16,7 +16,7 @@ class Model(NamedTuple):
     sample: tuple[int, ...]  # the shape of one
     gpu_batch: int
     cpu_batch: int
-    is_held_out: bool = False  # nothing was tuned on it
+    is_held_out: bool = False  # as `models/held-out` is
 
 
 class FirstOutput(nn.Module):  # type: ignore[misc]
@@ -110,7 +110,7 @@ def step_of(model: nn.Module, batch: torch.Tensor, mode: str, precision: str) ->
         optimizer.zero_grad()
         with autocast:
             output = model(batch)
-        output.float().square().mean().backward()
+        output.to(batch.dtype).square().mean().backward()
         optimizer.step()
         return output.detach()
 

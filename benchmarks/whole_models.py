@@ -39,6 +39,7 @@ Cell = dict[str, Any]
 class Side(NamedTuple):
     step: Callable[[], Any]
     context: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+    parameters: tuple[torch.Tensor, ...] = ()
 
 
 def make_side(name: str, model: Any, batch: torch.Tensor, cell: Cell, algorithm: str) -> Side:
@@ -53,8 +54,8 @@ def make_side(name: str, model: Any, batch: torch.Tensor, cell: Cell, algorithm:
     elif name == "compile":
         options = {"freezing": True, "algorithm": algorithm}
         model = torch.compile(model, backend="convprim", options=options, dynamic=False)
-    step = step_of(model, batch, cell["mode"], cell["precision"])
-    return Side(step, lambda: enabled(algorithm=algorithm)) if name == "enable" else Side(step)
+    side = Side(step_of(model, batch, cell["mode"], cell["precision"]), parameters=tuple(model.parameters()))
+    return side._replace(context=lambda: enabled(algorithm=algorithm)) if name == "enable" else side
 
 
 @contextlib.contextmanager
@@ -97,9 +98,11 @@ def settle(side: Side) -> None:
     raise TimeoutError("the layers have not settled")
 
 
-def output_of(side: Side) -> torch.Tensor:
+def results_of(side: Side) -> dict[str, torch.Tensor]:
     with side.context():
-        return side.step().double()
+        output = side.step().double()
+    gradients = [one.grad.flatten() for one in side.parameters if one.grad is not None]
+    return {"output": output} | ({"gradient": torch.cat(gradients).double()} if gradients else {})
 
 
 def replayed(side: Side) -> Side:
@@ -127,17 +130,18 @@ def batch_of(cell: Cell) -> torch.Tensor:
     return batch_for(cell["model"], cell["mode"], cell["device"])
 
 
-def exact_output(cell: Cell) -> torch.Tensor:
-    model = copy.deepcopy(built(cell["model"], cell["device"])).double().train(cell["mode"] == "training")
-    with torch.no_grad():
-        return output_of(Side(lambda: model(batch_of(cell).double())))
+def exact_results(cell: Cell) -> dict[str, torch.Tensor]:
+    model = copy.deepcopy(built(cell["model"], cell["device"])).double()
+    return results_of(make_side("eager", model, batch_of(cell).double(), cell | {"precision": "default"}, "direct"))
 
 
 def measure(cell: Cell, sides: dict[str, Side], options: argparse.Namespace) -> Cell:
-    exact, errors, peaks = exact_output(cell), {}, {}
+    exact, errors, peaks = exact_results(cell), {}, {}
     for name, side in sides.items():
         settle(side)
-        errors[name] = float((output_of(side) - exact).norm() / exact.norm())
+        errors[name] = {
+            key: float((one - exact[key]).norm() / exact[key].norm()) for key, one in results_of(side).items()
+        }
         if cell["device"] == "cuda":
             peaks[name] = peak_bytes(side)
     if options.cuda_graph:

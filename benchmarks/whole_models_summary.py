@@ -1,4 +1,4 @@
-"""Tables and a picture from the lines that whole_models.py prints. It fails if a cell's output was wrong.
+"""Tables and a picture from the lines that whole_models.py prints. It fails if a cell's output or gradient was wrong.
 
 python benchmarks/whole_models_summary.py cells.jsonl... [--plot docs/models.svg]
 """
@@ -34,8 +34,9 @@ def speedups(cells: list[Cell], route: str, peer: str) -> Iterator[tuple[Cell, f
     for cell in cells:
         if {route, peer} <= cell["seconds"].keys():
             # Both are measured against float64, and a wrong layer would be off by far more than rounding is.
-            if not cell["errors"][route] <= max(3 * cell["errors"][peer], 1e-4):
-                sys.exit(f"{route} gave a wrong output in {cell}")
+            for result, peers_error in cell["errors"][peer].items():
+                if not cell["errors"][route][result] <= max(3 * peers_error, 1e-4):
+                    sys.exit(f"{route} gave a wrong {result} in {cell}")
             yield cell, cell["seconds"][peer] / cell["seconds"][route]
 
 
@@ -88,7 +89,7 @@ def draw(cells: list[Cell], title: str) -> str:
             rule = f'<path d="M{x_of(tick):.1f} {TOP - 10}V{floor - 10}" stroke="{"#222" if tick == 1 else "#ddd"}"/>'
             shapes += [rule, text(x_of(tick), floor + 4, f"{tick:g}", "middle")]
         shapes += [dot(x_of(value), lines[cell["model"]], COLOURS[cell["mode"]]) for cell, value in found]
-    shapes.append(text(8, floor + 28, "The peer's time over convprim's, and its geometric mean. * Kept out of tuning."))
+    shapes.append(text(8, floor + 28, "The peer's time over convprim's, and its geometric mean. * Held out."))
     return picture(width, floor + 40, shapes)
 
 

@@ -37,9 +37,7 @@ class CheckedCalls:
         with Streams([*arrays, scratchpad], self._device.name, stream) as streams:
             arguments = [self._take(slot, one, streams, quant) for slot, one in zip(self._slots, arrays, strict=True)]
             buffer = None if scratchpad is None else self.as_scratchpad(streams.view("scratchpad", scratchpad))
-            self._check_overlap(arguments, buffer)
-            with self._timed(streams.on(self._device.name)):
-                self._run_staged(arguments, streams, buffer, quant)
+            self._run_views(arguments, streams, buffer, quant)
         for slot, array in zip(self._slots, arrays, strict=True):
             if slot.written and (mark := library_of(slot.name, array).mark_written):
                 mark(array)
@@ -52,10 +50,7 @@ class CheckedCalls:
                 View.dense(one, slot.spec, slot.spec.device) if isinstance(one, int) else one.block or one.snapshot
                 for slot, one in zip(self._slots, addresses, strict=True)
             ]
-            buffer = View.dense(scratch, Spec((scratch_bytes,), "uint8"), home)
-            self._check_overlap(arguments, buffer)
-            with self._timed(streams.on(self._device.name)):
-                self._run_staged(arguments, streams, buffer, None)
+            self._run_views(arguments, streams, View.dense(scratch, Spec((scratch_bytes,), "uint8"), home), None)
 
     def pack(self, weights: Any, stream: int | None) -> PackedWeights:
         slot = self._slots[WEIGHTS]
@@ -150,6 +145,11 @@ class CheckedCalls:
                         f"{slot.name} overlaps {other_slot.name}, and would spoil it before it is read; "
                         "give the result memory of its own"
                     )
+
+    def _run_views(self, arguments: list[Argument], streams: Streams, buffer: View | None, quant: Quant | None) -> None:
+        self._check_overlap(arguments, buffer)
+        with self._timed(streams.on(self._device.name)):
+            self._run_staged(arguments, streams, buffer, quant)
 
     def _run_staged(
         self, arguments: list[Argument], streams: Streams, buffer: View | None, quant: Quant | None

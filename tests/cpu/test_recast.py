@@ -68,9 +68,24 @@ def test_a_swapped_gradient_counts_the_pixels_of_output_padding():
     assert (gradient == [[4], [2]]).all()
 
 
+@pytest.mark.parametrize("weights_layout", ["OIX", "OXI", "XIO"])
+@pytest.mark.parametrize(("outputs", "dtype"), [(3, "float32"), (5, "float64"), (4, "bfloat16"), (11, "float16")])
 @pytest.mark.usefixtures("isa")
-def test_a_swapped_gradient_keeps_inf_to_the_taps_that_meet_it():
-    desc = benchdnn.parse("mb1ic64ih4oc64kh3ph1").describe("backward_weights", "float32", "NXC", impl="cpu:direct")
+def test_a_gradient_of_few_outputs_is_swapped_in_any_layout(outputs, dtype, weights_layout, monkeypatch):
+    ways = planner._ways
+    monkeypatch.setattr(planner, "_ways", lambda *facts: ways(*facts)[-1:])  # whatever it costs
+    shape = {"OIX": (outputs, 43, 3, 2), "OXI": (outputs, 3, 2, 43), "XIO": (3, 2, 43, outputs)}[weights_layout]
+    src, weights = convprim.Spec((3, 21, 23, 43), dtype), convprim.Spec(shape, dtype)
+    options = {"padding": [(1, 4), (-1, 1)], "layout": "NXC", "weights_layout": weights_layout}
+    desc = convprim.ConvDesc(src, weights, impl="cpu:direct", **options).backward_weights()
+    assert desc.conf.kernel == "swapped"
+    check_against_reference(desc)
+
+
+@pytest.mark.parametrize("text", ["mb1ic64ih4oc64kh3ph1", "mb1ic64ih40oc3kh3ph1"])
+@pytest.mark.usefixtures("isa")
+def test_a_swapped_gradient_keeps_inf_to_the_taps_that_meet_it(text):
+    desc = benchdnn.parse(text).describe("backward_weights", "float32", "NXC", impl="cpu:direct")
     assert desc.conf.kernel == "swapped"
     with check_after_poisoning(desc) as src:
         src[0, 0, 0, 5] = np.inf

@@ -85,6 +85,7 @@ class Problem:
     fpmath: str
     algorithm: str
     scatter_rows: int | None
+    is_swapped: bool = False  # x is another problem's y, so no product may meet its padding
 
     @property
     def scatters(self) -> bool:

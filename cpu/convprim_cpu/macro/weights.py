@@ -6,7 +6,7 @@ from convprim_conf.planning import Cpu
 from convprim_conf.problem import Box, Problem, ceil_div, round_up
 from convprim_cpu.isa import L1_WAY_BYTES, LINE_BYTES
 from convprim_cpu.macro.panels import UNIT_ROWS, PanelMethod
-from convprim_cpu.micro.tiles import ROW_BYTES
+from convprim_cpu.micro.tiles import ROW_BYTES, TILE_ROWS
 from convprim_cpu.tasks.cuts import Cut
 from convprim_cpu.tasks.long_sums import CARRIED_PIXELS
 from convprim_cpu.tasks.method import Buffers, Form
@@ -28,7 +28,7 @@ class DirectWeights(PanelMethod):
         self.slab_width = self.width if self.is_thin else 1 if on_unit else LINE_BYTES // self.itemsize
         self.joins_groups = self.outputs % self.width == 0
         may_skip = g.tap_count > 1 and g.padding_mode == "zeros" and not self.is_thin and not on_unit
-        self.skips_padding = may_skip and self.inputs >= LEAST_SKIPPING_INPUTS
+        self.skips_padding = may_skip and (self.inputs >= LEAST_SKIPPING_INPUTS or problem.is_swapped)
         x_in_place, self.y_in_place = self._reads_in_place()
         may_clip = self.skips_padding or (not self.lists_rows and g.padding_mode == "zeros")
         self.copy = "in_place" if x_in_place else "clipped" if may_clip else "padded"
@@ -61,6 +61,9 @@ class DirectWeights(PanelMethod):
 
         words = ceil_div(g.batch, self.word_values) / max(g.batch, 1)
         self.cycles = self.product_cycles(self.inputs) * words * self.unit_slowdown(self.size[2], self.inputs)
+        if self.skips_padding and self.inputs < TILE_ROWS:  # a short tile waits for its sums
+            sums = self.inputs * self.width / self.lanes
+            self.cycles *= max(1, rates.sum_latency_cycles * rates.products_per_cycle / sums)
         self.cycles += self.replication_cycles() + self.memory_cycles()
         self.cycles += rates.weight_cycles[problem.weights_layout.startswith("X")] * g.weight_count
         if not x_in_place:

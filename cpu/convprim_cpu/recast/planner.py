@@ -13,6 +13,7 @@ from convprim_cpu.tasks.long_sums import plan_bias_gradient
 MOST_PADDED_BYTES = 48 << 20
 # Beyond both, transposing the sums costs little, and the outputs fill their vectors.
 MOST_SWAPPED_PIXELS, MOST_SWAPPED_OUTPUTS = 1024, 16
+LEAST_SWAPPED_OUTPUTS = 3  # under a filter, since fewer suit `cpu:rows`
 WEIGHTS_PER_TURN = 4  # a turn's copies are so many times the weights at least, since each turn reads all of those
 
 Planner = Callable[[Problem, int | None], Conf]
@@ -24,7 +25,6 @@ class Recast(NamedTuple):
     copies: dict[str, int]  # the bytes that every call copies
     views: dict[str, int]  # those that only a view needs
     hands_views_on: bool = False
-    pads_y: bool = False  # with zeros, that would turn an Inf of x into NaN unless the kernel skips them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,8 +90,9 @@ def _swapped(problem: Problem, samples: int) -> Recast:
         weights_layout="XIO",
         padding=padding[-problem.rank :],
         bias=None,
+        is_swapped=True,
     )
-    return Recast("swapped", inner, {}, {}, hands_views_on=True, pads_y=not g.is_pointwise)
+    return Recast("swapped", inner, {}, {}, hands_views_on=True)
 
 
 BY_KERNEL = {"as_real": _as_real, "folded": _folded, "swapped": _swapped}
@@ -104,15 +105,25 @@ def _ways(problem: Problem, cpu: Cpu) -> list[Callable[[Problem, int], Recast] |
         return [_as_real]
     if problem.kernel_pass == "backward_data" and g.padding_mode != "zeros":
         return [_folded]
-    if problem.pass_ != "backward_weights" or g.groups > 1 or problem.weights_layout.startswith("X"):
-        return [None]
-    has_few_pixels = 0 < min(g.x_pixels, g.y_pixels) <= MOST_SWAPPED_PIXELS
-    is_plain = max(g.stride) == 1 and g.padding_mode == "zeros" and not problem.weights_layout.endswith("X")
+    is_plain = g.groups == 1 and max(g.stride) == 1 and g.padding_mode == "zeros"
+    may_swap = problem.pass_ == "backward_weights" and is_plain and not problem.is_swapped
+    return [None, _swapped] if may_swap and _may_gain_by_swapping(problem, cpu) else [None]
+
+
+def _may_gain_by_swapping(problem: Problem, cpu: Cpu) -> bool:
+    g, layout = problem.geometry, problem.weights_layout
+    pixels = min(g.x_pixels, g.y_pixels)
+    has_few_outputs = LEAST_SWAPPED_OUTPUTS <= g.y_channels <= min(g.x_channels - 1, MOST_SWAPPED_OUTPUTS)
+    if has_few_outputs and problem.channels_last and pixels:
+        return True
+    if layout.startswith("X"):  # which takes the sums as they are
+        return False
+    has_few_pixels = 0 < pixels <= MOST_SWAPPED_PIXELS
+    if not g.is_pointwise:
+        return has_few_pixels and not layout.endswith("X")
     # x is read in place far more often than y, so the wider side should be x.
     is_widening = problem.channels_last and g.x_channels <= min(g.y_channels - 1, rates_of(cpu).narrow_side_channels)
-    suits_pointwise = has_few_pixels or is_widening or g.y_channels <= MOST_SWAPPED_OUTPUTS
-    may_swap = suits_pointwise if g.is_pointwise else has_few_pixels and is_plain
-    return [None, _swapped] if may_swap else [None]
+    return has_few_pixels or is_widening or g.y_channels <= MOST_SWAPPED_OUTPUTS
 
 
 def innermost(problem: Problem, cpu: Cpu) -> Iterator[Problem]:
@@ -159,7 +170,7 @@ def _plan(
         inner: Any = plan(recast.inner, cpu, None if limit is None else limit - most_bytes, plan_as_it_is)
     except OverLimit as least:
         raise OverLimit(least.nbytes + most_bytes) from None
-    if recast.pads_y:
+    if recast.inner.is_swapped and not problem.geometry.is_pointwise:
         require(inner.method.skips_padding, "would multiply x by the padding of y, which turns an Inf into NaN")
     growth = inner.scratch.nbytes + nbytes(recast.inner.weights) - problem.wide_weight_bytes
     require(limit is not None or growth <= WORKING_BYTES // 2, "would pass the default bound on scratch")
