@@ -117,32 +117,32 @@ def test_a_wide_dilation_needs_no_room_for_its_padding(dilation, isa):
     )
 
 
-# The axis and the results of a run in each pass: with narrow tiles, and on a Xeon.
+# The axis and the results of a run in each pass: with narrow tiles, on a Xeon, and with other AVX-512.
 @pytest.mark.parametrize(
-    ("channels", "rest", "narrow", "xeon"),
+    ("channels", "rest", "narrow", "xeon", "wide"),
     [
-        (24, "ih40kh3ph1", "- - -", "- - -"),
-        (144, "ih40kh3ph1", "w4 w4 -", "- - -"),
-        (256, "ih11kh3ph1", "w4 w4 w4", "- - -"),
-        (1024, "ih20kh3ph1", "- - w4", "w4 w4 -"),
-        (613, "ih7kh3ph1", "w4 w4 -", "w8 w8 -"),
-        (32, "ih40kh3sh2ph1", "w4 - w4", "- - -"),
-        (128, "ih21kh3sh2ph1", "w4 w4 w4", "w2 - -"),
-        (512, "ih14kh3sh2ph1", "w2 w4 w2", "w2 - -"),
-        (21, "ih40kh5sh2ph2", "w4 w8 w4", "w4 w8 -"),
-        (19, "id9kd3pd1", "w4 w4 w4", "w8 w8 -"),
-        (19, "ih12kh11ph5", "w8 w8 w4", "- - -"),
-        (96, "ih33kh3dh1ph2", "w4 w4 w4", "- - -"),
-        (96, "ih33kh5dh2ph6", "w8 w8 -", "- - -"),
-        (45, "ih19iw19kh3kw1", "w4 w4 w4", "- - -"),
-        (512, "ih19iw19kh3kw1", "h4 h4 h4", "- - -"),
-        (48, "ih64iw64kh7kw1", "w4 w4 w4", "- - -"),
-        (40, "ih27iw5kh13kw1", "h8 h8 h4", "- - -"),
+        (24, "ih40kh3ph1", "- - -", "- - -", "- - -"),
+        (144, "ih40kh3ph1", "w4 w4 -", "- - -", "- - -"),
+        (256, "ih11kh3ph1", "w4 w4 w4", "- - -", "- - -"),
+        (1024, "ih20kh3ph1", "- - w4", "w4 w4 -", "w4 w4 -"),
+        (613, "ih7kh3ph1", "w4 w4 -", "w8 w8 -", "w8 w8 -"),
+        (32, "ih40kh3sh2ph1", "w4 - w4", "- - -", "- - -"),
+        (128, "ih21kh3sh2ph1", "w4 w4 w4", "w2 - -", "- - -"),
+        (512, "ih14kh3sh2ph1", "w2 w4 w2", "w2 - -", "- - -"),
+        (21, "ih40kh5sh2ph2", "w4 w8 w4", "w4 w8 -", "w4 w8 w4"),
+        (19, "id9kd3pd1", "w4 w4 w4", "w8 w8 -", "w8 w8 -"),
+        (19, "ih12kh11ph5", "w8 w8 w4", "- - -", "- - w4"),
+        (96, "ih33kh3dh1ph2", "w4 w4 w4", "- - -", "- - w4"),
+        (96, "ih33kh5dh2ph6", "w8 w8 -", "- - -", "- - -"),
+        (45, "ih19iw19kh3kw1", "w4 w4 w4", "- - -", "- - -"),
+        (512, "ih19iw19kh3kw1", "h4 h4 h4", "- - -", "- - h4"),
+        (48, "ih64iw64kh7kw1", "w4 w4 w4", "- - -", "- - -"),
+        (40, "ih27iw5kh13kw1", "h8 h8 h4", "- - -", "- - h4"),
     ],
 )
-def test_where_the_planner_takes_them(channels, rest, narrow, xeon):
+def test_where_the_planner_takes_them(channels, rest, narrow, xeon, wide):
     layer = f"g{channels}mb1ic{channels}oc{channels}{rest}"
-    for isa, is_xeon, expected in (("avx2", False, narrow), ("avx512", True, xeon), ("avx512", False, "- - -")):
+    for isa, is_xeon, expected in (("avx2", False, narrow), ("avx512", True, xeon), ("avx512", False, wide)):
         cpu = Cpu(isa=isa, threads=2, l2_bytes=1 << 20, is_xeon=is_xeon)
         methods = (planner.method(problem(layer, pass_), cpu) for pass_ in PASSES)
         runs = (f"{'dhw'[one.run_axis]}{one.run_pixels}" if one.run_pixels else "-" for one in methods)

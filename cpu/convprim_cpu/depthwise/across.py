@@ -11,7 +11,7 @@ from convprim_cpu.isa import L1_WAY_BYTES, L1_WAYS, LINE_BYTES, spread
 from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import PanelMethod
 from convprim_cpu.macro.weights import DirectWeights
-from convprim_cpu.rates import rates_of
+from convprim_cpu.rates import Rates, rates_of
 from convprim_cpu.tasks.method import ConvBoxedConf, Method
 
 SIZES = sizes_in("convprim_cpu/depthwise/across.h")
@@ -32,14 +32,14 @@ class Candidate(NamedTuple):
 
 def method(problem: Problem, cpu: Cpu, could_walk: bool) -> Method | None:
     """None where the runs don't take this layer, or another kernel is quicker."""
-    g, for_weights = problem.geometry, problem.pass_ == "backward_weights"
+    g, rates, for_weights = problem.geometry, rates_of(cpu), problem.pass_ == "backward_weights"
     axis = ALONG_W if g.taps[2] > 1 else ALONG_H
     taps, gap, pixel_bytes = g.taps[axis], g.dilation[axis], depthwise_pixel_bytes(problem)
     is_plain = g.is_depthwise and problem.src.dtype in FLOATS
     fits = taps in range(3, SIZES["kMostTaps"] + 1, 2) and g.tap_count // g.taps[2] <= SIZES["kMostLines"]
     is_built = max(g.stride) <= (2 if axis == ALONG_W and taps <= SIZES["kMostShortTaps"] and gap == 1 else 1)
     takes_copy = has_narrow_tiles(cpu) and not for_weights
-    is_wanted = rates_of(cpu).goes_across and (is_in_place(problem) or takes_copy) and pixel_bytes >= LINE_BYTES
+    is_wanted = rates.goes_across and (is_in_place(problem) or takes_copy) and pixel_bytes >= LINE_BYTES
     if not (is_plain and fits and is_built and is_wanted):
         return None
     pixel_bytes = pixel_bytes if is_in_place(problem) else spread(pixel_bytes)
@@ -47,8 +47,8 @@ def method(problem: Problem, cpu: Cpu, could_walk: bool) -> Method | None:
     layer = Candidate(problem, taps, pixel_bytes, _sets(tap_bytes), could_walk)
     if gap > 1 and (axis == ALONG_H or (for_weights and taps > 3) or (gap > 3 and pixel_bytes < 2 * LINE_BYTES)):
         pixels = NO_RUNS  # a dilation shortens the rows of runs, which then don't repay their start
-    elif not has_narrow_tiles(cpu):
-        pixels = NO_RUNS if for_weights or axis == ALONG_H or gap > 1 else _run_of_wide_vectors(layer)
+    elif not has_narrow_tiles(cpu) and not (for_weights and rates.sums_weights_across and _lacks_long_sums(layer)):
+        pixels = NO_RUNS if for_weights or axis == ALONG_H or gap > 1 else _run_of_wide_vectors(layer, rates)
     elif axis == ALONG_H:
         axis, pixels = _column_weights_run(layer) if for_weights else _column_image_run(layer)
     else:
@@ -58,6 +58,14 @@ def method(problem: Problem, cpu: Cpu, could_walk: bool) -> Method | None:
 
 def _sets(step_bytes: int) -> int:
     return lines_reached(step_bytes) // L1_WAYS
+
+
+def _lacks_long_sums(layer: Candidate) -> bool:
+    """Whether no other kernel of backward-weights would keep its sums in the registers for long."""
+    g = layer.problem.geometry
+    has_long_lines = (3 < g.taps[2] < g.tap_count or layer.pixel_bytes < 4 * LINE_BYTES) and g.x_size[2] > 2 * L1_WAYS
+    is_usual = g.taps[1:] == (3, 3) and max(g.dilation) == 1
+    return not (is_usual or (has_long_lines and g.stride[2] == 1) or g.taps[0] > 1)
 
 
 def _image_run(layer: Candidate) -> int:
@@ -114,18 +122,18 @@ def _column_weights_run(layer: Candidate) -> tuple[int, int]:
     return ALONG_H, HALF_RUN if pixel_bytes >= 2 * LINE_BYTES and (sets > 1 or taps <= 9) else NO_RUNS
 
 
-def _run_of_wide_vectors(layer: Candidate) -> int:
+def _run_of_wide_vectors(layer: Candidate, rates: Rates) -> int:
     """The results in a run where a vector is a cache line. Walks are harder to beat there."""
     problem, taps, pixel_bytes, sets, could_walk = layer
     g = problem.geometry
     is_small = taps == 3 and g.tap_count <= 9
-    if taps > SIZES["kMostShortTaps"] or (problem.has_phases and is_small):
+    if taps > SIZES["kMostShortTaps"] or (problem.has_phases and is_small) or (g.taps[0] > 1 and sets <= 4):
         return NO_RUNS
     if problem.has_phases:
         return USUAL_RUN
     if g.stride[2] == 2:
         has_whole_lines = pixel_bytes >= 4 * LINE_BYTES and pixel_bytes % LINE_BYTES == 0
-        return HALF_RUN if not is_small else STRIDED_RUN if has_whole_lines else NO_RUNS
+        return HALF_RUN if not is_small else STRIDED_RUN if has_whole_lines and rates.halves_across else NO_RUNS
     if could_walk and (g.x_size[2] > L1_WAYS or (is_small and sets > L1_WAYS and pixel_bytes < 12 * LINE_BYTES)):
         return NO_RUNS
     return HALF_RUN if is_small and sets < L1_WAYS else USUAL_RUN

@@ -1,6 +1,7 @@
 """Plans `cpu:depthwise` by choosing between the microkernel, walks, runs across or sliding, and flat planes."""
 
 import math
+from dataclasses import replace
 
 from convprim_conf.planning import Cpu, require
 from convprim_conf.problem import BYTES, FLOATS, Problem, ceil_div, round_up
@@ -14,7 +15,7 @@ from convprim_cpu.macro.weights import DirectWeights
 from convprim_cpu.micro.tiles import SHORT_RUN
 from convprim_cpu.rates import rates_of
 from convprim_cpu.tasks.cuts import Cut
-from convprim_cpu.tasks.method import Buffers, Method
+from convprim_cpu.tasks.method import Buffers, ConvBoxedConf, Method
 
 MAX_INPUTS = 8  # of a group
 FEW_TAPS = 9  # that wait on memory, and don't repay a copy
@@ -104,6 +105,10 @@ class Walking(PanelMethod):
         # Short rows make one walk, up to half of the lines that they reach.
         pixels = min(WALK_PIXELS, lines_reached(self.outputs * self.itemsize) // 2)
         self.walk_rows = max(1, pixels // max(self.g.x_size[2] * self.phases[1], 1))
+
+    def plan(self, limit: int | None) -> ConvBoxedConf:
+        is_distant = self.g.taps[2] > 3 or self.problem.image_bytes > self.rates.walk_near_bytes
+        return replace(super().plan(limit), looks_ahead=is_distant)
 
 
 class WalkImage(Walking, DirectImage):

@@ -32,7 +32,7 @@ struct RowParts {
 };
 
 // How far ahead to fetch: the next walk's rows, unless the pixels are so far apart that two rows would fight over L1's
-// sets.
+// sets. Near pixels of a small image arrive sooner unasked.
 template <class T>
 int64_t distance_ahead(const Pitches& pitches, int64_t rows) {
   constexpr int64_t kFarBytes = 1024, kTwoLines = 128 / sizeof(T);
@@ -60,12 +60,12 @@ struct Walks {
 };
 
 template <class T, class Body>
-CP_INLINE void for_each_walk(const Walks& walks, const Source& source, int64_t rows, const Body& body) {
+CP_INLINE void for_each_walk(const cp_boxed_conf& conf, const Walks& walks, const Source& source, const Body& body) {
   const Box& box = walks.box;
   const WindowAxis &down = walks.axes[1], &across = walks.axes[2];
   const Pitches &in = source.pitches, &out = walks.out;
   const int64_t parts = box.at[2].blocks(kMostPixels);
-  const int64_t at_once = lesser<int64_t>(rows, kMostParts);
+  const int64_t at_once = lesser<int64_t>(conf.walk_rows, kMostParts), rows_ahead = conf.looks_ahead ? at_once : 0;
   RowParts walk;
   walk.count = 0;
   for (int64_t n = 0; n < box.samples.count; ++n) {
@@ -77,8 +77,8 @@ CP_INLINE void for_each_walk(const Walks& walks, const Source& source, int64_t r
         row_part.row = h, row_part.first = own.first;
         row_part.pixels = own.count,
         row_part.out = walks.first_out + n * out.sample + h * out.at[1] + own.first * out.at[2];
-        row_part.out_pitch = out.at[2], row_part.out_ahead = distance_ahead<T>(out, at_once);
-        row_part.in_pitch = in.at[2], row_part.in_ahead = distance_ahead<T>(in, at_once);
+        row_part.out_pitch = out.at[2], row_part.out_ahead = distance_ahead<T>(out, rows_ahead);
+        row_part.in_pitch = in.at[2], row_part.in_ahead = distance_ahead<T>(in, rows_ahead);
         row_part.columns = {source.available[2].first - left, source.available[2].count};
         const int64_t top = (box.at[1].first + h) * down.step - down.pad;
         row_part.lines = {source.available[1].first - top, source.available[1].count}, row_part.line_pitch = in.at[1];
@@ -154,7 +154,7 @@ void walk_box(const cp_boxed_conf& conf, const Walks& walks, const Source& sourc
     Unset<decltype(lanes_at(own)), kMostWalks> lanes;
     int64_t count = 0;
     for_each_block(own, kLanes<T>, [&](Range vector) { lanes.at[count++] = lanes_at(vector); });
-    for_each_walk<T>(walks, source, conf.walk_rows, [&](const RowParts& parts) {
+    for_each_walk<T>(conf, walks, source, [&](const RowParts& parts) {
       for (int64_t i = 0; i < count; ++i) kernel(parts, lanes.at[i]);
     });
   });

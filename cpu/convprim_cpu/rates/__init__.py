@@ -54,6 +54,7 @@ class Rates(NamedTuple):
     turn_taking_bytes: tuple[int, int] = (1100 << 10, 1100 << 10)
     near_image_l2s: float = 5  # smaller images arrive sooner than it takes to prefetch them
     depthwise_near_bytes: float = 12 << 20  # the same under depthwise runs, across the channels or along rows
+    walk_near_bytes: float = 12 << 20  # the same under walks of 3 x 3
     near_plane_bytes: float = 1536  # of a plane, up to which a depthwise layer transposes at full speed
     # Between pixels that backward-weights reads in place: under a filter, and under a 1 x 1 one.
     near_pixel_bytes: tuple[float, float] = (1020, 256)
@@ -61,6 +62,9 @@ class Rates(NamedTuple):
     # Of its microkernel, that may pass over a panel of y in place: one of several, and y's only one.
     few_rows: tuple[float, float] = (12, math.inf)
     goes_across: bool = True  # whether depthwise runs across the channels beat walks and sliding runs, as planned
+    # The same where a vector is a cache line: under a 3 x 3 filter at a stride of 2, and in backward-weights.
+    halves_across: bool = True
+    sums_weights_across: bool = False
     thin_filter_taps: int = 0  # of a depthwise filter of one row or column, that the microkernel takes in any case
     fetches_panels: bool = False  # into L1, a few steps before the microkernel loads them
     takes_wide_panels: bool = True  # where the registers hold their tile
@@ -124,7 +128,8 @@ BY_ISA = {
         near_pixel_bytes=(math.inf, math.inf),
         narrow_side_channels=0,
         few_rows=(48, math.inf),
-        goes_across=False,
+        halves_across=False,
+        sums_weights_across=True,
         fetches_panels=True,
         pointwise_box_l1s=(8, 8),
         pointwise_block_channels=0,
@@ -154,6 +159,7 @@ _XEON = Rates(
     box_l2_shares=(1 / 3, 1 / 2, 1 / 2),
     turn_taking_bytes=(160 << 10, 512 << 10),
     near_image_l2s=2.5,
+    walk_near_bytes=0,
     near_pixel_bytes=(1024, 1024),
     pointwise_box_l1s=(2, 4),
     pointwise_block_channels=0,
