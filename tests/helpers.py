@@ -1,5 +1,7 @@
 import contextlib
+import ctypes
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -104,6 +106,19 @@ def problem(layer, pass_="forward", dtype="float32", layout="NXC", **keywords):
 def poisoned(spec):
     """NaN, or -1 for integers."""
     return np.full((*spec.shape, spec.dtype.itemsize), 0xFF, np.uint8).view(spec.dtype)[..., 0]
+
+
+def between_guard_pages(array, at_end):
+    """A copy that touches memory which faults."""
+    pages = -(-array.nbytes // mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages + 1):
+        start = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(start, mmap.PAGESIZE, 0) == 0
+    start = (pages + 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def make_out(desc, make):

@@ -1,15 +1,13 @@
 """What `execute` takes: views, other libraries' arrays, `out` and packed weights."""
 
-import ctypes
 import itertools
-import mmap
 import pickle
 import warnings
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU_AND_CUDA, HARD, assert_results_close, make_out, peak_bytes, random
+from helpers import CPU_AND_CUDA, HARD, assert_results_close, between_guard_pages, make_out, peak_bytes, random
 
 import convprim
 from convprim import ConvDesc, Primitive, post, testing
@@ -225,19 +223,6 @@ def test_columns_of_wider_arrays_and_one_filter_for_all_groups(impl, takes):
     desc = describe_on(impl, HARD["broadcast-weights"], *form, weights_layout="OIX")
     src, weights = testing.fill(desc.src), np.broadcast_to(random(1, 1, 3, 3, dtype=src.dtype), desc.weights.shape)
     testing.assert_close(Primitive(desc).execute(src, weights), testing.reference(desc, src, weights))
-
-
-def between_guard_pages(array, at_end):
-    """A copy that touches memory which faults."""
-    pages = -(-array.nbytes // mmap.PAGESIZE)
-    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
-    for page in (0, pages + 1):
-        start = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(start, mmap.PAGESIZE, 0) == 0
-    start = (pages + 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 @pytest.mark.parametrize("at_end", [False, True])

@@ -29,6 +29,8 @@ DIRECT = [
     ),
     # With AVX2, panels of three vectors and narrower ones take turns, and a narrow one may come first.
     Case("uneven-panels", False, (2, 56, 7, 13), (56, 56, 1, 1)),
+    Case("wide-panels", False, (2, 72, 7, 13), (133, 72, 1, 1)),  # with AVX-512, of five vectors
+    *(Case(f"dots-for-{n}", False, (1, 150, 5, 13), (n, 150, 3, 3), SAME) for n in (4, 5, 9)),
     Case("uneven-panels-of-groups", False, (1, 80, 5, 7), (2080, 2, 1, 1), {"groups": 40}),
     Case("far-taps", False, (1, 8, 150, 160), (16, 8, 3, 3), {"dilation": 70, "padding": (70, 30)}),
     Case("transposed", True, (2, 32, 7, 9), (32, 4, 4, 4), {"stride": 2, "groups": 8, **SAME}),
@@ -137,7 +139,7 @@ def test_5x5_and_7x7_filters_walk_or_go_across(pass_, isa):
     for case in (case for case in DEPTHWISE if case.name in ("5x5", "7x7")):
         conf = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise").conf
         assert conf.method.kernel == "walk"
-        assert (conf.method.run_pixels == 0) == (isa in ("avx512", "neon") or (isa, case.name) == ("xeon", "5x5"))
+        assert (conf.method.run_pixels == 0) == (isa == "neon" or (isa in ("avx512", "xeon") and case.name == "5x5"))
 
 
 @pytest.mark.parametrize("case", FEW_CHANNELS, ids=named)
@@ -149,7 +151,7 @@ def test_walks_read_less_than_a_vector_of_channels_in_place(case):
 
 @pytest.mark.parametrize(
     ("change", "differing"),
-    [({"stride": 2}, ["xeon"]), ({"stride": 3}, ["generic", "avx2"])],
+    [({"stride": 2}, ["avx512", "xeon"]), ({"stride": 3}, ["generic", "avx2"])],
 )
 def test_packed_weights_serve_a_layer_whose_panels_have_another_width(change, differing, isa):
     weights = random(64, 1, 5, 5)
@@ -262,8 +264,9 @@ def test_sections_keep_inf_inside_its_group(monkeypatch, l2_kib):
         assert np.isinf(result[..., :outputs]).all() and np.isfinite(result[..., outputs:]).all()
 
 
-def test_large_images_are_right_when_fetched_ahead():
-    case = Case("large", False, (6, 16, 96, 96), (64, 16, 1, 1), {})
+@pytest.mark.parametrize(("batch", "inputs", "outputs"), [(6, 16, 64), (3, 72, 24), (2, 72, 80)])
+def test_large_images_are_right_when_fetched_ahead(batch, inputs, outputs):
+    case = Case("large", False, (batch, inputs, 96, 96), (outputs, inputs, 1, 1), {})
     desc = case.describe("forward", "float32", "NXC", post_ops=FUSED, impl="cpu:direct")
     assert desc.conf.looks_ahead
     check_against_reference(desc)

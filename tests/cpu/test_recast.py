@@ -58,6 +58,20 @@ def test_a_gradient_of_few_pixels_is_swapped_under_any_filter(
         check_against_reference(desc)
 
 
+@pytest.mark.usefixtures("isa", "eager_threads")
+def test_random_gradients_of_few_outputs_are_right_when_swapped(monkeypatch):
+    ways, rng = planner._ways, np.random.default_rng(0)
+    monkeypatch.setattr(planner, "_ways", lambda *facts: ways(*facts)[-1:])
+    for _ in range(20):
+        rank, inputs, outputs = (int(rng.integers(*ends)) for ends in ((1, 4), (17, 100), (3, 17)))
+        size, taps = rng.integers(7, 13, rank).tolist(), rng.integers(2, 4, rank).tolist()
+        options = {"padding": rng.integers(-1, 4, (rank, 2)).tolist(), "dilation": int(rng.integers(1, 3))}
+        case = Case("few", False, (2, inputs, *size), (outputs, inputs, *taps), options | {"flip": rank == 2})
+        desc = case.describe("backward_weights", "float32", "NXC", bias=True, impl="cpu:direct")
+        assert desc.conf.kernel == "swapped"
+        check_against_reference(desc)
+
+
 @pytest.mark.usefixtures("isa")
 def test_a_swapped_gradient_counts_the_pixels_of_output_padding():
     src, weights = np.ones((1, 4, 16), np.float32), convprim.Spec((16, 2, 16), "float32")

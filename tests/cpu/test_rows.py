@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import check_against_reference, pick, problem
+from helpers import between_guard_pages, check_against_reference, pick, problem
 
 import convprim
 from convprim import post, testing
@@ -50,6 +50,17 @@ def test_a_row_of_any_width_writes_nothing_beyond_its_end(stride, isa):
         convprim.Primitive(desc).execute(grad_dst, **keywords, out=wider[..., :width])
         testing.assert_close(wider[..., :width], testing.reference(desc, grad_dst, **keywords))
         assert np.isnan(wider[..., width:]).all()
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_short_and_long_rows_of_grey_and_colour_are_read_only_to_their_ends(channels, isa):
+    for width in (*range(1, 35), *range(254, 260)):
+        options = {"groups": channels, "padding": 1}
+        case = Case("colour", False, (1, channels, 3, width), (channels, 1, 3, 3), options)
+        desc = case.describe("forward", "float32", "NXC", impl="cpu:rows")
+        (src, *others), keywords = random_inputs(desc)
+        result = convprim.Primitive(desc).execute(between_guard_pages(src, at_end=True), *others, **keywords)
+        testing.assert_close(result, testing.reference(desc, src, *others, **keywords))
 
 
 @pytest.mark.parametrize("pass_", PASSES[:2])

@@ -6,7 +6,7 @@
 
 namespace convprim::CP_ISA {
 
-constexpr int kVectorBytes = 64, kTileVectors = 4, kWideVectors = 4, kExtraRows = 2;
+constexpr int kVectorBytes = 64, kTileVectors = 4, kWideVectors = 5, kExtraRows = 2;
 constexpr int kLongRun = 8, kRunRows = 4, kSquareSide = 5, kMostWordValues = 4, kMostShuffled = 8;
 constexpr bool kFusesProducts = true, kCanFetchPanels = true, kHasBfloat16Dots = true;
 

@@ -114,13 +114,14 @@ template <class T>
 CP_INLINE void copy_run(const T* __restrict from, int64_t from_stride, T* __restrict to, int64_t to_stride,
                         int64_t count) {
   if constexpr (!__is_class(T)) {
-    if (from_stride == 1 && to_stride == 1 && count >= kLanes<T>)
+    constexpr int64_t kMostShortValues = 1024 / sizeof(T);
+    if (from_stride == 1 && to_stride == 1 && count >= kLanes<T> && count <= kMostShortValues)
       return for_each_whole_block<kLanes<T>>(count, [=](int64_t i) { store(to + i, load(from + i)); });
     if (kSame<T, float> && from_stride == 2 && to_stride == 1 && count >= kBlockValues)
       return for_each_whole_block(count, [=](int64_t i) { copy_evens(from + 2 * i, to + i); });
     if (kSame<T, float> && from_stride == 3 && to_stride == 1 && count >= kBlockValues)  // one colour of an image
       return for_each_whole_block(count, [=](int64_t i) { copy_thirds(from + 3 * i, to + i); });
-    if (count * sizeof(T) % 4 == 0 && from_stride == 1 && to_stride == 1)
+    if (count < kLanes<T> && count * sizeof(T) % 4 == 0 && from_stride == 1 && to_stride == 1)
       return store_part(to, load_part(from, int(kLanes<T> - count)), int(kLanes<T> - count));
   }
   copy_run<T, T>(from, from_stride, to, to_stride, count);

@@ -57,6 +57,20 @@ struct Pass {
   }
 };
 
+// A class's loops over a panel of some width. They are kept, since reading back new ones waits for a tile's stores.
+struct PanelLoops {
+  const Loops& in_steps;
+  Loops last{};
+  int64_t last_width = -1;
+
+  const Loops& at(int64_t width) {
+    if (width == last_width) return last;
+    last = in_steps, last_width = width;
+    for (Loop& loop : last.at) loop.panel_step *= width;
+    return last;
+  }
+};
+
 template <class T>
 class Task {
   using Panel = typename Panels<T>::Panel;
@@ -181,7 +195,7 @@ class Task {
                     .weights = weights_of(own, section),
                     .width = own.vectors * kLanes<T>,
                     .target = pass_.results.target(box_, own.channels, staged_ + channel - first_staged)};
-      columns[i].target.is_fetched = paces_output();
+      columns[i].target.is_fetched = paces_streams();
       columns[i].target.limit_to(section, conf_.sections);
       if (pass_.corrections) columns[i].target.bias = pass_.corrections + channel;
     }
@@ -196,34 +210,23 @@ class Task {
     const Column* widest = columns;  // whose tiles have the fewest rows
     for (int64_t i = 1; i < count; ++i) widest = columns[i].width > widest->width ? columns + i : widest;
     for (const PixelClass* own = classes_; own < classes_ + class_count_; ++own) {
-      Loops loops;
-      int64_t width = -1;
+      PanelLoops loops{own->loops};
       // A shuffled panel has a line of each pixel, which only the turns below fetch in order.
       const bool may_be_shallow = panel_steps && !(conf_.form == CP_SHUFFLED && conf_.looks_ahead);
       const int64_t done = may_be_shallow ? multiply_shallow(columns, count, *own) : 0;
       const Row* rows = rows_ + own->first_row + done;
-      const Target<T>& target = columns->target;
-      const int64_t output_step =
-          target.is_fetched
-              ? fetching(nullptr, tile_outputs(*columns) * target.value_bytes(), count * own->loops.steps()).step
-              : 0;
+      if (columns->target.is_fetched) next.pace_over(own->loops.steps());
       const int64_t vector_products = count * own->loops.steps() * kMostSums;
       for (int64_t left = own->rows - done, taken; left > 0; left -= taken, rows += taken) {
         checkpoint_before(vector_products);
         taken = widest->tiles.next_rows(left);
         const bool looks_ahead = left > NextTiles::kRowsAhead;
-        if (looks_ahead) next.aim_at(rows[NextTiles::kRowsAhead]);
-        if (target.is_fetched && left > taken) {
-          ahead = {reinterpret_cast<const char*>(target.data) + rows[taken].out * target.value_bytes(), output_step};
-        }
+        if (looks_ahead) next.aim_at(rows[NextTiles::kRowsAhead], ahead);
         for (const Column* column = columns; column < columns + count; ++column) {
-          if (column->width * panel_steps != width) {
-            width = column->width * panel_steps, loops = own->loops;
-            for (Loop& loop : loops.at) loop.panel_step *= width;
-          }
+          const int64_t width = column->width * panel_steps;
           if (looks_ahead) next.take_turn();
-          column->tiles.run(column->source, rows, int(taken), column->weights + own->first_step * width, loops,
-                            column->target, ahead);
+          column->tiles.run(column->source, rows, int(taken), column->weights + own->first_step * width,
+                            loops.at(width), column->target, ahead);
         }
       }
     }
@@ -242,6 +245,7 @@ class Task {
     const int64_t pitch = sweep_.axes[2].phases * pass_.results.pitches(box_).at[2] * columns->target.value_bytes();
     const Loop &lines = own.loops.at[2], &steps = own.loops.at[3];
     const int64_t in_pitch = sweep_.axes[2].step * pixels_.pitches.at[2];
+    PanelLoops loops{own.loops};
     RowsAhead ahead;
     if (conf_.looks_ahead && !pass_.results.are_staged()) ahead.out_bytes = kTurnRows * pitch;
     ahead.in_bytes =
@@ -249,31 +253,27 @@ class Task {
     for_each_block({own.first_row, all}, count > 1 ? kTurnRows : 64 * kTurnRows, [&](Range rows) {
       checkpoint_before(rows.count * count * own.loops.steps() * kTileVectors);
       for (const Column* column = columns; column < columns + count; ++column) {
-        Loops loops = own.loops;
-        for (Loop& loop : loops.at) loop.panel_step *= column->width;
         const int64_t new_values =
             is_thin(conf_.form) ? column->width : (column == columns) * lesser(in_pitch, steps.count);
         ahead.in_lines = conf_.looks_ahead && reads_in_place_ ? ceil_div(new_values, kLineValues<T>) : 0;
         column->tiles.run_shallow(column->source, rows_ + rows.first, rows.count,
-                                  column->weights + own.first_step * column->width, loops, column->target, ahead);
+                                  column->weights + own.first_step * column->width, loops.at(column->width),
+                                  column->target, ahead);
       }
     });
     return all;
   }
 
-  // Where the weights stay in the cache, the microkernel's steps fetch the next tile's output instead. A burst of
-  // requests before each tile would hold its loads up.
-  bool paces_output() const { return conf_.looks_ahead && conf_.form == CP_BROADCAST && !pass_.results.are_staged(); }
-  int64_t tile_outputs(const Column& first) const {
-    return first.tiles.next_rows(2 * kTileRows) * sweep_.axes[2].phases * pass_.results.pitches(box_).at[2];
-  }
+  // Where the weights stay in the cache, the microkernel's steps fetch for later tiles instead.
+  bool paces_streams() const { return conf_.looks_ahead && conf_.form == CP_BROADCAST && !pass_.results.are_staged(); }
 
   // The output, and the rows of the image that only the last taps have reached so far.
   NextTiles streams(const Column& first, int64_t turns) const {
     NextTiles next;
     const WindowAxis* axes = sweep_.axes;
-    const int64_t rows = first.tiles.next_rows(2 * kTileRows), out_values = tile_outputs(first);
-    if (!pass_.results.are_staged() && !paces_output())
+    const int64_t rows = first.tiles.next_rows(2 * kTileRows);
+    const int64_t out_values = rows * axes[2].phases * pass_.results.pitches(box_).at[2];
+    if (!pass_.results.are_staged())
       next.add(first.target.data, &Row::out, first.target.value_bytes(), out_values, turns);
     if (first.target.addend) next.add(first.target.addend, &Row::out, first.target.value_bytes(), out_values, turns);
     const T* last_tap = first.source;

@@ -38,27 +38,35 @@ class NextPatches {
 constexpr int kMostInnerPanels = 64;  // that take turns
 
 // Where a tile's panels take turns, memory is touched in too odd an order for the processor to follow. So each turn
-// asks for a share of what a later tile will be the first to touch.
+// asks for a share of what a later tile will be the first to touch. Such a burst of requests holds the tile's loads up,
+// so the microkernel's steps can fetch the longest stream instead.
 class NextTiles {
  public:
   static constexpr int kRowsAhead = 2 * kTileRows;
 
   // A tile starts at `base` plus its first row's offset in the target or the source, in values of `value_bytes`.
   void add(const void* base, int64_t Row::* offset, int64_t value_bytes, int64_t tile_values, int64_t turns) {
-    constexpr int64_t kMostLines = 64;
-    const int64_t lines = lesser(ceil_div(tile_values * value_bytes, kLineBytes * turns), kMostLines);
+    const int64_t lines = ceil_div(tile_values * value_bytes, kLineBytes * turns);
     const char* start = static_cast<const char*>(base);
     streams_[count_++] = {.base = start, .next = nullptr, .offset = offset, .value_bytes = value_bytes, .lines = lines};
   }
-  void aim_at(const Row& row) {
+  // Leaves the longest stream to the `steps` of each turn.
+  void pace_over(int64_t steps) {
+    for (int i = 0; i < count_; ++i) paced_ = paced_ < 0 || streams_[i].lines > streams_[paced_].lines ? i : paced_;
+    if (count_) pace_ = fetching(nullptr, streams_[paced_].lines * kLineBytes, steps).step;
+  }
+  void aim_at(const Row& row, Ahead& ahead) {
     for (Stream* own = streams_; own < streams_ + count_; ++own)
       own->next = own->base + row.*own->offset * own->value_bytes;
+    if (paced_ >= 0) ahead = {streams_[paced_].next, pace_};
   }
   void take_turn() {
-    for (Stream* own = streams_; own < streams_ + count_; ++own) {
-      const char* next = own->next;
-      for (int64_t left = own->lines; left > 0; --left, next += kLineBytes) __builtin_prefetch(next, 0, 2);
-      own->next = next;
+    constexpr int64_t kMostLines = 64;
+    for (int i = 0; i < count_; ++i) {
+      const char* next = streams_[i].next;
+      for (int64_t left = i == paced_ ? 0 : lesser(streams_[i].lines, kMostLines); left > 0; --left, next += kLineBytes)
+        __builtin_prefetch(next, 0, 2);
+      streams_[i].next = next;
     }
   }
 
@@ -69,7 +77,8 @@ class NextTiles {
     int64_t value_bytes, lines;
   };
   Stream streams_[4];
-  int count_ = 0;
+  int count_ = 0, paced_ = -1;
+  int64_t pace_ = 0;
 };
 
 }  // namespace convprim::CP_ISA

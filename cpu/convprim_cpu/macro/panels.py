@@ -4,7 +4,7 @@ from convprim_conf.planning import Cpu, PackedFormat, require
 from convprim_conf.problem import BFLOAT16, BYTES, FLOAT32, INT8, Problem, ceil_div, even_block, nbytes, round_up
 from convprim_conf.runtime import WORKING_BYTES, sizes_in
 from convprim_cpu.isa import isa_constant
-from convprim_cpu.micro.tiles import step_cycles
+from convprim_cpu.micro.tiles import TILE_ROWS, step_cycles
 from convprim_cpu.tasks.method import Form, Method
 
 UNIT_ROWS, UNIT_DEPTH = (sizes_in("convprim_cpu/isa/amx.h")[name] for name in ("kUnitRows", "kUnitDepth"))
@@ -51,8 +51,9 @@ class PanelMethod(Method):
             return 1 if self.form == "shuffled" else usual
         # A wider tile is shorter, but spares a last panel of one vector, which waits for its loads.
         vectors = ceil_div(self.outputs, self.lanes)
-        suits = vectors >= wide and (vectors % wide == 0 or vectors % usual == 1)
-        return wide if suits and self.rates.takes_wide_panels else usual
+        has_fewer_sums = TILE_ROWS * usual % wide > 0
+        suits = vectors in (wide, wide + usual) if has_fewer_sums else vectors % wide == 0 or vectors % usual == 1
+        return wide if vectors >= wide and suits and self.rates.takes_wide_panels else usual
 
     def panels_format(self, tap_steps: int, sections: int = 1) -> PackedFormat:
         g, problem = self.g, self.problem

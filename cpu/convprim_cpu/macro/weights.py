@@ -49,7 +49,12 @@ class DirectWeights(PanelMethod):
             l1s = max(l1s, rates.transposed_box_l1s * (not problem.channels_last and not self.skips_padding))
             box_bytes = max(rates.l1_bytes * l1s, (g.tap_count > 1) * int(cpu.l2_bytes * rates.filter_box_l2_share))
             box_bytes *= 2 if g.taps[0] > 1 else 1
-            self.pixels = max(box_bytes // pixel_bytes, LEAST_BOX_PIXELS) * self.word_values
+            pixels = box_bytes // pixel_bytes
+            if x_in_place and not self.skips_padding:
+                # Pixels that are a power of two apart have only a few of L2's sets.
+                uncrowded = cpu.l2_bytes // 2 // math.gcd(self._step_bytes, L1_WAY_BYTES)
+                pixels = min(pixels, max(uncrowded, 2 * LEAST_BOX_PIXELS))
+            self.pixels = max(pixels, LEAST_BOX_PIXELS) * self.word_values
             least = rates.pointwise_block_channels * (g.tap_count == 1)
             self.most_inputs = max(least, BLOCK_CHANNELS * (2 if x_in_place else 1))
             self.columns = max(least, BLOCK_CHANNELS * (1 if self.inputs > 32 else 4))
@@ -75,12 +80,17 @@ class DirectWeights(PanelMethod):
         *outer, across = super().has_strips(box)
         return *outer, across or (bool(self.tile_unit) and self.steps[2] > 1)
 
+    @property
+    def _step_bytes(self) -> int:
+        """From one window of x to the next."""
+        return self.g.stride[2] * self.g.groups * self.inputs * self.itemsize
+
     def _reads_in_place(self) -> tuple[bool, bool]:
         """For x and y. Pixels that are far apart crowd into a few sets of L1, so each use fetches them from L2."""
         problem, g, rates = self.problem, self.g, self.rates
         if self.is_thin or not problem.channels_last or self.image.dtype != problem.wide or self.word_values > 1:
             return False, False
-        step_bytes = g.stride[2] * g.groups * self.inputs * self.itemsize
+        step_bytes = self._step_bytes
         has_few_uses = g.is_pointwise and g.groups == 1 and self.outputs <= rates.narrow_side_channels
         is_near = step_bytes <= rates.near_pixel_bytes[g.tap_count == 1] or (
             has_few_uses and step_bytes % L1_WAY_BYTES > 0

@@ -141,15 +141,53 @@ CP_INLINE void accumulate(Vector<T> (&sums)[kRows][kVectors], const T* const (&r
   }
 }
 
+template <int kVectors>
+__attribute__((noinline)) void put_narrowed(Vector<float> (*sums)[kVectors], int count, const Row* rows,
+                                            const Target<float> to) {
+  for (int r = 0; r < count; ++r) to.put<Bfloat16Bits>(rows[r].out, 0, sums[r]);
+}
+
+// For each row, what lies `distance` bytes beyond its results.
+template <int kRows, int kVectors>
+CP_INLINE void fetch_outputs(const void* data, const Row* rows, int64_t value_bytes, int64_t distance) {
+  if (!distance) return;
+  CP_UNROLL for (int r = 0; r < kRows; ++r) {
+    const char* later = static_cast<const char*>(data) + distance + rows[r].out * value_bytes;
+    hide(later);
+    CP_UNROLL for (int line = 0; line < kVectors * kVectorBytes; line += kLineBytes)
+        __builtin_prefetch(later + line, 0, 2);
+  }
+}
+
 template <cp_form kForm, class T, int kRows, int kVectors>
-CP_INLINE void finish(Vector<T> (&sums)[kRows][kVectors], const Row* rows, const Target<T>& to) {
+CP_INLINE void finish(Vector<T> (&sums)[kRows][kVectors], const Row* rows, const Target<T>& target,
+                      int64_t fetch_distance = 0) {
+  // The usual case reads little of the target, since a shallow tile feels each instruction.
+  if (!has_shuffled_panel(kForm) && kForm != CP_DOT && __builtin_expect(target.only_adds_bias_and_clamps(), 1)) {
+    T* const data = target.data;
+    fetch_outputs<kRows, kVectors>(data, rows, sizeof(T), fetch_distance);
+    target.add_bias_and_clamp(0, sums);
+    CP_UNROLL for (int r = 0; r < kRows; ++r) {
+      T* out = data + rows[r].out;
+      hide(out);
+      CP_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, sums[r][v]);
+    }
+    return;
+  }
+  const Target<T> to = target;  // which no store can change
+  const int64_t value_bytes = kForm == CP_BROADCAST || kIsInteger<T> ? to.value_bytes() : sizeof(T);
+  fetch_outputs<kRows, has_shuffled_panel(kForm) ? 1 : kVectors>(to.data, rows, value_bytes, fetch_distance);
   if constexpr (kIsInteger<T>) {
     if (to.requantises()) return to.requantise(rows, sums);
   }
   if constexpr (kSame<T, float> && kForm == CP_BROADCAST) {
     if (to.narrows) {
-      CP_UNROLL for (int r = 0; r < kRows; ++r) to.template put<Bfloat16Bits>(rows[r].out, 0, sums[r]);
-      return;
+      // By way of memory. Rounding needs registers, for which GCC would spill some sums through all the steps.
+      Vector<T> waiting[kRows][kVectors];
+      CP_UNROLL for (int r = 0; r < kRows; ++r) {
+        CP_UNROLL for (int v = 0; v < kVectors; ++v) waiting[r][v] = sums[r][v];
+      }
+      return put_narrowed(waiting, kRows, rows, to);
     }
   }
   if constexpr (has_shuffled_panel(kForm)) {
@@ -163,12 +201,6 @@ CP_INLINE void finish(Vector<T> (&sums)[kRows][kVectors], const Row* rows, const
     add_lanes_of_each<kRows * kVectors>(all, totals);
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       __builtin_memcpy(to.data + rows[r].out, totals + r * kVectors, kVectors * sizeof(T));
-    }
-  } else if (to.only_adds_bias_and_clamps()) {
-    to.add_bias_and_clamp(0, sums);
-    CP_UNROLL for (int r = 0; r < kRows; ++r) {
-      T* out = to.data + rows[r].out;
-      CP_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, sums[r][v]);
     }
   } else {
     CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, sums[r]);

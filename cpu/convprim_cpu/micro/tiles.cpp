@@ -49,14 +49,13 @@ void run_tile(const T* source, const Row* rows, const T* panel, const Loops& loo
     run_loops<kForm, kWordValues, false>(sums, starts, panel, loops, ahead);
   }
   hide(rows);
-  finish<kForm>(sums, rows, Target<T>(target));
+  finish<kForm>(sums, rows, target);
 }
 
 // Many tiles in one call, which spares each its setting up.
 template <class T, cp_form kForm, int kWordValues, int kVectors, int kRows>
 void run_shallow(const T* source, const Row* rows, const Row* end, const T* panel, const Loops& loops,
                  const Target<T>& target, const RowsAhead& ahead) {
-  constexpr int kOutVectors = has_shuffled_panel(kForm) ? 1 : kVectors;
   const Loop outer = loops.at[2], inner = loops.at[3];
   [[maybe_unused]] const bool is_dense = inner.row_step == 1 && inner.panel_step == kVectors * kLanes<T>;
   for (; rows < end; rows += kRows) {
@@ -74,18 +73,10 @@ void run_shallow(const T* source, const Row* rows, const Row* end, const T* pane
     // Read anew for each tile, since the sums need the registers.
     const Target<T>* unread = &target;
     hide(rows), hide(unread);
-    const Target<T> to = *unread;
-    if (const int64_t distance = ahead.out_bytes) {
-      CP_UNROLL for (int r = 0; r < kRows; ++r) {
-        const char* later = reinterpret_cast<const char*>(to.data) + rows[r].out * to.value_bytes() + distance;
-        CP_UNROLL for (int line = 0; line < kOutVectors * kVectorBytes; line += kLineBytes)
-            __builtin_prefetch(later + line, 0, 2);
-      }
-    }
     for (int64_t line = 0, at = ahead.in_bytes; line < ahead.in_lines; ++line, at += kLineBytes) {
       CP_UNROLL for (int r = 0; r < kRows; ++r) __builtin_prefetch(reinterpret_cast<const char*>(starts[r]) + at, 0, 2);
     }
-    finish<kForm>(sums, rows, to);
+    finish<kForm>(sums, rows, *unread, ahead.out_bytes);
   }
 }
 
