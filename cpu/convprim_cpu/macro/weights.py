@@ -52,8 +52,8 @@ class DirectWeights(PanelMethod):
             pixels = box_bytes // pixel_bytes
             if x_in_place and not self.skips_padding:
                 # Pixels that are a power of two apart have only a few of L2's sets.
-                uncrowded = cpu.l2_bytes // 2 // math.gcd(self._step_bytes, L1_WAY_BYTES)
-                pixels = min(pixels, max(uncrowded, 2 * LEAST_BOX_PIXELS))
+                uncrowded = max(cpu.l2_bytes // 2 // math.gcd(self._step_bytes, L1_WAY_BYTES), 2 * LEAST_BOX_PIXELS)
+                pixels = min(pixels, uncrowded) if g.y_pixels > 2 * uncrowded else pixels
             self.pixels = max(pixels, LEAST_BOX_PIXELS) * self.word_values
             least = rates.pointwise_block_channels * (g.tap_count == 1)
             self.most_inputs = max(least, BLOCK_CHANNELS * (2 if x_in_place else 1))
