@@ -3,7 +3,6 @@
 #pragma once
 
 #include "convprim_cpu/depthwise/walk.h"
-#include "convprim_cpu/epilogue/target.h"
 
 namespace convprim::CP_ISA {
 
@@ -169,26 +168,9 @@ struct AcrossKernels {
   }
 };
 
-// Some channels of a box. `pixels` is at offset 0 of the source, and the filter is [panel][tap].
 template <class T>
-struct AcrossImage {
-  const T *pixels, *filter;
-  int64_t count;
-  Target<T> target;
-};
-
+AcrossKernels<T, ImageChannels<T>> across_image(const WindowAxis& axis, int run_pixels);
 template <class T>
-AcrossKernels<T, AcrossImage<T>> across_image(const WindowAxis& axis, int run_pixels);
-
-// The same for backward-weights, where x and y have a slab for each panel.
-template <class T>
-struct AcrossWeights {
-  Slabs<T> x, y;
-  int64_t count;
-  T* sums;
-};
-
-template <class T>
-AcrossKernels<T, AcrossWeights<T>> across_weights(const WindowAxis& axis, int run_pixels);
+AcrossKernels<T, WeightChannels<T>> across_weights(const WindowAxis& axis, int run_pixels);
 
 }  // namespace convprim::CP_ISA

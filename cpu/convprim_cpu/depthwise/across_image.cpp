@@ -44,7 +44,7 @@ struct ImageRuns {
     }
   }
 
-  static void run(const RunRow& given, const AcrossImage<T>& channels, Range panels) {
+  static void run(const RunRow& given, const ImageChannels<T>& channels, Range panels) {
     // The processor learns a stride for each instruction, so a small filter's lines have loads of their own.
     constexpr int kUnrolled = kIsWhole && kTaps <= kMostShortTaps ? kSide : 1;
     const RunRow row = given;
@@ -83,8 +83,8 @@ struct ImageRuns {
 }  // namespace
 
 template <class T>
-AcrossKernels<T, AcrossImage<T>> across_image(const WindowAxis& axis, int run_pixels) {
-  return AcrossKernels<T, AcrossImage<T>>::template of<ImageRuns>(axis, run_pixels);
+AcrossKernels<T, ImageChannels<T>> across_image(const WindowAxis& axis, int run_pixels) {
+  return AcrossKernels<T, ImageChannels<T>>::template of<ImageRuns>(axis, run_pixels);
 }
 
 CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, across_image)

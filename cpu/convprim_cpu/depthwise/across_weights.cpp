@@ -36,7 +36,7 @@ struct WeightRuns {
 
   // A last run is shorter, since a zero in place of y would turn an Inf in x into NaN.
   template <int kPixels>
-  static void sum(const RunRow& given, const AcrossWeights<T>& channels, Range panels) {
+  static void sum(const RunRow& given, const WeightChannels<T>& channels, Range panels) {
     constexpr int kUnrolled = kIsWhole && kTaps <= kSide ? kSide : 1;  // as in across_image.cpp
     RunRow row = given;
     const Slabs<T> x = channels.x, y = channels.y;
@@ -81,8 +81,8 @@ struct BuiltRuns {
 }  // namespace
 
 template <class T>
-AcrossKernels<T, AcrossWeights<T>> across_weights(const WindowAxis& axis, int run_pixels) {
-  return AcrossKernels<T, AcrossWeights<T>>::template of<BuiltRuns>(axis, run_pixels);
+AcrossKernels<T, WeightChannels<T>> across_weights(const WindowAxis& axis, int run_pixels) {
+  return AcrossKernels<T, WeightChannels<T>>::template of<BuiltRuns>(axis, run_pixels);
 }
 
 CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, across_weights)

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "convprim_cpu/micro/panels.h"
-#include "convprim_cpu/runtime/kernel.h"
 #include "convprim_cpu/tasks/patch.h"
 
 namespace convprim::CP_ISA {
@@ -12,6 +11,22 @@ constexpr int kSide = 3;             // of the filter, but in `walk_wide`
 constexpr int64_t kMostPixels = 32;  // of a row's part, whose cache lines must stay in L1 for the next vector
 constexpr int kMostParts = 8;        // of short rows, that make one walk
 constexpr int kMostWalks = 64;       // vectors that take turns on a row
+
+// Some channels of a box. `pixels` is at offset 0 of the source, and the filter is [panel][tap].
+template <class T>
+struct ImageChannels {
+  const T *pixels, *filter;
+  int64_t count;
+  Target<T> target;
+};
+
+// The same for backward-weights, where x and y have a slab for each panel.
+template <class T>
+struct WeightChannels {
+  Slabs<T> x, y;
+  int64_t count;
+  T* sums;
+};
 
 // Part of a row of results. Its columns count from the first that it reads.
 struct RowPart {
@@ -145,12 +160,12 @@ class Columns {
   uintptr_t ahead_, at_[kSide], pitch_[kSide];
 };
 
-// Runs the kernel on every part of the box's rows, for each vector of these channels. lanes_at(its channels) describes
+// Runs the kernel on every part of the box's rows, for each vector of the channels. lanes_at(its channels) describes
 // one.
 template <class T, class Kernel, class LanesAt>
-void walk_box(const cp_boxed_conf& conf, const Walks& walks, const Source& source, Range channels, const Kernel& kernel,
-              const LanesAt& lanes_at) {
-  for_each_block(channels, kMostWalks * kLanes<T>, [&](Range own) {
+void walk_box(const cp_boxed_conf& conf, const Walks& walks, const Source& source, int64_t channels,
+              const Kernel& kernel, const LanesAt& lanes_at) {
+  for_each_block({0, channels}, kMostWalks * kLanes<T>, [&](Range own) {
     Unset<decltype(lanes_at(own)), kMostWalks> lanes;
     int64_t count = 0;
     for_each_block(own, kLanes<T>, [&](Range vector) { lanes.at[count++] = lanes_at(vector); });
@@ -159,5 +174,12 @@ void walk_box(const cp_boxed_conf& conf, const Walks& walks, const Source& sourc
     });
   });
 }
+
+template <class T>
+void walk_image(const Sweep& sweep, const cp_boxed_conf& conf, const Source& source, const Box& box, const Pitches& out,
+                const ImageChannels<T>& channels);
+template <class T>
+void walk_weights(const Sweep& sweep, const cp_boxed_conf& conf, const Source& source, const Box& box,
+                  const Pitches& y_pitches, const WeightChannels<T>& channels);
 
 }  // namespace convprim::CP_ISA

@@ -1,7 +1,6 @@
-// The walks of forward and backward-data, and the tasks that they share with the runs across.
+// The walks of forward and backward-data.
 // Built with -O2, which leaves the loops as they are written.
-#include "convprim_cpu/depthwise/across.h"
-#include "convprim_cpu/epilogue/results.h"
+#include "convprim_cpu/depthwise/walk.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -135,13 +134,11 @@ auto walk_for(const Sweep& sweep) {
   return sweep.axes[2].step == 1 ? &walk_parts<T, 1, kFinish> : &walk_parts<T, 2, kFinish>;
 }
 
+}  // namespace
+
 template <class T>
-void walk_image(const cp_boxed_conf& conf, const Call& call) {
-  const Sweep sweep(call.problem);
-  const Tensor image = sweep.image(call);
-  const Panels<T> panels(sweep, conf, sweep.tap_count);
-  const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
-  const Results<T> results(call, sweep, conf);
+void walk_image(const Sweep& sweep, const cp_boxed_conf& conf, const Source& source, const Box& box, const Pitches& out,
+                const ImageChannels<T>& channels) {
   const auto plain = walk_for<T, Finish::kOnlyStores>(sweep), usual = walk_for<T, Finish::kBiasAndClamp>(sweep),
              general = walk_for<T, Finish::kAny>(sweep);
   const auto kernel = [=](const RowParts& parts, const FilterLanes<T>& lanes) {
@@ -149,44 +146,24 @@ void walk_image(const cp_boxed_conf& conf, const Call& call) {
      : lanes.target.only_stores()                             ? plain
                                                               : usual)(parts, lanes);
   };
-  panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
-    const Range channels = panels.channels(0, own_panels);
-    const T* pixels = reinterpret_cast<const T*>(image.data) + channels.first;
-    Source source(sweep, image);
-    if (conf.copy != CP_IN_PLACE || !sweep.has_adjacent_inputs(image)) {
-      const Patch patch(sweep, box, conf.copy, conf.has_strips);
-      const Slabs<T> copy{call.region<T>(conf.patch, worker, conf.threads), conf.patch_pitch, 0};
-      gather(image, patch, channels, copy);
-      pixels = copy.data, source = {patch, copy.width, conf.has_strips};
-    }
-    const Walks walks(sweep, box, results.pitches(box));
-    T* buffer = call.region<T>(conf.staged, worker, conf.threads);
-    for_each_block(channels, conf.staged_panels * panels.width, [&](Range staged) {
-      if (conf.run_pixels) {
-        const AcrossImage<T> own{pixels + staged.first - channels.first, weights + staged.first * sweep.tap_count,
-                                 staged.count, results.target(box, staged, buffer)};
-        across_image<T>(sweep.axes[conf.run_axis], conf.run_pixels)
-            .run(sweep, conf, source, box, results.pitches(box), own);
-        return results.flush(box, staged, buffer);
-      }
-      walk_box<T>(conf, walks, source, staged, kernel, [&](Range own) {
-        const int64_t first = own.first;
-        const auto panel = panels.at(0, first / kPanelWidth<T>);
-        return FilterLanes<T>{.pixels = pixels + first - channels.first,
-                              .filter = weights + panel.offset + first - panel.channels.first,
-                              .tap_pitch = panel.vectors * kLanes<T>,
-                              .spare = int(kLanes<T> - own.count),
-                              .target = results.target(box, own, buffer + first - staged.first),
-                              .kept = {walks.kept[0], walks.kept[1]},
-                              .row_pitch = results.pitches(box).at[1]};
-      });
-      results.flush(box, staged, buffer);
-    });
+  const Walks walks(sweep, box, out);
+  walk_box<T>(conf, walks, source, channels.count, kernel, [&](Range own) {
+    const Range panel = Range{0, channels.count}.block(own.first / kPanelWidth<T>, kPanelWidth<T>);
+    Target<T> target = channels.target;
+    target.data += own.first;
+    if (target.bias) target.bias += own.first;
+    if (target.addend) target.addend += own.first;
+    if (own.count == kLanes<T>) target.spare = 0;
+    return FilterLanes<T>{.pixels = channels.pixels + own.first,
+                          .filter = channels.filter + panel.first * sweep.tap_count + own.first - panel.first,
+                          .tap_pitch = ceil_div(panel.count, kLanes<T>) * kLanes<T>,
+                          .spare = spare_lanes<T>(own.count),
+                          .target = target,
+                          .kept = {walks.kept[0], walks.kept[1]},
+                          .row_pitch = out.at[1]};
   });
 }
 
-}  // namespace
-
-CP_FOR_FLOAT_TYPES(CP_KERNEL, walk_image, cp_boxed_conf, walk_image<T>, pack_panels<T>)
+CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, walk_image)
 
 }  // namespace convprim::CP_ISA

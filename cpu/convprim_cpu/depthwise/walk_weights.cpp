@@ -1,7 +1,6 @@
-// The walks of backward-weights, under 3 x 3 filters, and the tasks that they share with the runs across.
+// The walks of backward-weights, under 3 x 3 filters.
 // Built with -O2, which leaves the loops as they are written.
-#include "convprim_cpu/depthwise/across.h"
-#include "convprim_cpu/tasks/weight_sums.h"
+#include "convprim_cpu/depthwise/walk.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -48,53 +47,23 @@ void sum_parts(const RowParts& parts, const GradientLanes<T>& lanes) {
   lanes.spare ? sum_lanes<T, kStep, false>(parts, lanes) : sum_lanes<T, kStep, true>(parts, lanes);
 }
 
-template <class T>
-void add_box(const WeightTask& task, const WeightBlock<T>& block, const Box& box) {
-  checkpoint();
-  const Sweep& sweep = task.sweep;
-  const Range channels = block.outputs;
-  const auto in_place = [&](const Tensor& tensor, int64_t offset) {
-    T* const data = has_adjacent_channels<T>(tensor) ? reinterpret_cast<T*>(tensor.data) + offset : nullptr;
-    return Slabs<T>{data, block.width, block.width};
-  };
-  const auto copied = [&](const Tensor& tensor, const Patch& patch, cp_region region) {
-    const auto slabs = Slabs<T>::of(task.buffer<T>(region), patch.pixels(), block.width);
-    return gather(tensor, patch, channels, slabs), slabs;
-  };
-  Slabs<T> x = in_place(task.call.x(), channels.first),
-           y = in_place(task.call.y(), box.corner(channels.first).offset_in(task.call.y()));
-  Source source(sweep, task.call.x());
-  Pitches y_pitches = Pitches::of(task.call.y());
-  if (!x.data || sweep.padding_mode != CP_ZEROS) {
-    const Patch patch(sweep, box, task.conf.copy, task.conf.has_strips);
-    x = copied(task.call.x(), patch, task.conf.patch), source = {patch, block.width, task.conf.has_strips};
-  }
-  if (!y.data)
-    y = copied(task.call.y(), {box, sweep.out_size}, task.conf.y_patch), y_pitches = Pitches::dense(box, block.width);
+}  // namespace
 
-  if (task.conf.run_pixels)
-    return across_weights<T>(sweep.axes[task.conf.run_axis], task.conf.run_pixels)
-        .run(sweep, task.conf, source, box, y_pitches, {x, y, channels.count, block.sums});
+template <class T>
+void walk_weights(const Sweep& sweep, const cp_boxed_conf& conf, const Source& source, const Box& box,
+                  const Pitches& y_pitches, const WeightChannels<T>& channels) {
+  const int64_t width = channels.y.width;
   const auto kernel = sweep.axes[2].step == 1 ? sum_parts<T, 1> : sum_parts<T, 2>;
-  walk_box<T>(task.conf, {sweep, box, y_pitches}, source, {0, channels.count}, kernel, [&](Range own) {
-    const int64_t first = own.first;
-    T* sums = block.panel(0, first / block.width) + first % block.width;
-    return GradientLanes<T>{.pixels = x.data + x.offset(first),
-                            .y = y.data + y.offset(first),
-                            .sums = sums,
-                            .tap_pitch = block.width,
-                            .spare = int(kLanes<T> - own.count)};
+  walk_box<T>(conf, {sweep, box, y_pitches}, source, channels.count, kernel, [&](Range own) {
+    const int64_t in_panel = own.first % width;
+    return GradientLanes<T>{.pixels = channels.x.data + channels.x.offset(own.first),
+                            .y = channels.y.data + channels.y.offset(own.first),
+                            .sums = channels.sums + (own.first - in_panel) * sweep.tap_count + in_panel,
+                            .tap_pitch = width,
+                            .spare = spare_lanes<T>(own.count)};
   });
 }
 
-template <class T>
-void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes) {
-  block.clear();
-  for (int64_t i = boxes.first; i < boxes.end(); ++i) add_box(task, block, task.boxes[i]);
-}
-
-}  // namespace
-
-CP_FOR_FLOAT_TYPES(CP_KERNEL, walk_weights, cp_boxed_conf, WeightSums<T>{sum_block<T>}, no_packing)
+CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, walk_weights)
 
 }  // namespace convprim::CP_ISA

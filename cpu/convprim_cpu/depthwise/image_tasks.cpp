@@ -1,0 +1,45 @@
+// The tasks of forward and backward-data under walks and runs across.
+#include "convprim_cpu/depthwise/across.h"
+#include "convprim_cpu/epilogue/results.h"
+#include "convprim_cpu/runtime/kernel.h"
+
+namespace convprim::CP_ISA {
+namespace {
+
+template <class T>
+void run(const cp_boxed_conf& conf, const Call& call) {
+  const Sweep sweep(call.problem);
+  const Tensor image = sweep.image(call);
+  const Panels<T> panels(sweep, conf, sweep.tap_count);
+  const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
+  const Results<T> results(call, sweep, conf);
+  panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
+    const Range channels = panels.channels(0, own_panels);
+    const T* pixels = reinterpret_cast<const T*>(image.data) + channels.first;
+    Source source(sweep, image);
+    if (conf.copy != CP_IN_PLACE || !sweep.has_adjacent_inputs(image)) {
+      const Patch patch(sweep, box, conf.copy, conf.has_strips);
+      const Slabs<T> copy{call.region<T>(conf.patch, worker, conf.threads), conf.patch_pitch, 0};
+      gather(image, patch, channels, copy);
+      pixels = copy.data, source = {patch, copy.width, conf.has_strips};
+    }
+    const Pitches out = results.pitches(box);
+    T* buffer = call.region<T>(conf.staged, worker, conf.threads);
+    for_each_block(channels, conf.staged_panels * panels.width, [&](Range staged) {
+      const ImageChannels<T> own{pixels + staged.first - channels.first, weights + staged.first * sweep.tap_count,
+                                 staged.count, results.target(box, staged, buffer)};
+      if (conf.run_pixels) {
+        across_image<T>(sweep.axes[conf.run_axis], conf.run_pixels).run(sweep, conf, source, box, out, own);
+      } else {
+        walk_image(sweep, conf, source, box, out, own);
+      }
+      results.flush(box, staged, buffer);
+    });
+  });
+}
+
+}  // namespace
+
+CP_FOR_FLOAT_TYPES(CP_KERNEL, walk_image, cp_boxed_conf, run<T>, pack_panels<T>)
+
+}  // namespace convprim::CP_ISA
