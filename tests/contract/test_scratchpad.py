@@ -13,7 +13,7 @@ from convprim.cli.random_problems import random_cases, random_inputs
 from convprim.cli.repertoires import describe_on
 from convprim_conf.problem import PASSES
 from convprim_conf.runtime import Block, scratchpad
-from convprim_conf.runtime.allocator import MAX_POOLS, Allocator
+from convprim_conf.runtime.allocator import MAX_POOLS, Allocator, Pool, _with_headroom
 from convprim_cpu.runtime.device import HOST
 from convprim_gpu.runtime.device import open_device
 
@@ -148,14 +148,23 @@ def test_10000_shapes_leave_memory_flat(backend, monkeypatch):
     monkeypatch.setenv("CONVPRIM_CACHE_CAPACITY", "50")
     ones, weights = np.ones((100, 1, 103), np.float32), np.ones((1, 1, 3), np.float32)
     device = HOST if backend == "cpu" else open_device("cuda:0")
+    take, largest_request = Pool.take, 1
+
+    def recording_take(pool, nbytes):
+        nonlocal largest_request
+        largest_request = max(largest_request, nbytes)
+        return take(pool, nbytes)
 
     def held_after(batches):
         for batch in batches:
             for width in range(103, 3, -1):
                 assert convprim.conv(ones[:batch, :, :width], weights, backend=backend).min() == 3
         gc.collect()
-        return np.array([sys.getallocatedblocks(), len(gc.get_objects()), held_bytes(device.allocator)])
+        # A smaller shape may get another implementation, which needs more scratch than any shape before it.
+        spare_bytes = held_bytes(device.allocator) - _with_headroom(largest_request)
+        return np.array([sys.getallocatedblocks(), len(gc.get_objects()), spare_bytes])
 
+    monkeypatch.setattr(Pool, "take", recording_take)
     convprim.clear_cache()
     loaded = len(getattr(device, "_modules", ()))  # by earlier tests
     early = held_after(range(100, 90, -1))
