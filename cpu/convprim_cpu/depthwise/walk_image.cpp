@@ -150,7 +150,7 @@ void walk_image(const Sweep& sweep, const cp_boxed_conf& conf, const Source& sou
   walk_box<T>(conf, walks, source, channels.count, kernel, [&](Range own) {
     const Range panel = Range{0, channels.count}.block(own.first / kPanelWidth<T>, kPanelWidth<T>);
     Target<T> target = channels.target;
-    target.data += own.first;
+    target.data += own.first;  // a lanewise target never narrows, so its values are T
     if (target.bias) target.bias += own.first;
     if (target.addend) target.addend += own.first;
     if (own.count == kLanes<T>) target.spare = 0;

@@ -109,7 +109,7 @@ CP_INLINE void copy_thirds(const T* __restrict from, T* __restrict to) {
   CP_UNROLL for (int i = 0; i < kBlockValues; ++i) to[i] = from[3 * i];
 }
 
-// Runs are often a vector or two long, too short for the memcpy that the loop above would become.
+// Runs are often a vector or two long, too short for the memcpy that the loop above becomes. Long ones do gain by it.
 template <class T>
 CP_INLINE void copy_run(const T* __restrict from, int64_t from_stride, T* __restrict to, int64_t to_stride,
                         int64_t count) {

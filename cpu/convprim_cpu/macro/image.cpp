@@ -215,7 +215,8 @@ class Task {
       const bool may_be_shallow = panel_steps && !(conf_.form == CP_SHUFFLED && conf_.looks_ahead);
       const int64_t done = may_be_shallow ? multiply_shallow(columns, count, *own) : 0;
       const Row* rows = rows_ + own->first_row + done;
-      if (columns->target.is_fetched) next.pace_over(own->loops.steps());
+      // The steps of a one-vector panel fetch nothing.
+      if (columns->target.is_fetched && widest->width > kLanes<T>) next.pace_over(own->loops.steps());
       const int64_t vector_products = count * own->loops.steps() * kMostSums;
       for (int64_t left = own->rows - done, taken; left > 0; left -= taken, rows += taken) {
         checkpoint_before(vector_products);

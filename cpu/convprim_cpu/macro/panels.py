@@ -51,7 +51,7 @@ class PanelMethod(Method):
             return 1 if self.form == "shuffled" else usual
         # A wider tile is shorter, but spares a last panel of one vector, which waits for its loads.
         vectors = ceil_div(self.outputs, self.lanes)
-        has_fewer_sums = TILE_ROWS * usual % wide > 0
+        has_fewer_sums = TILE_ROWS * usual % wide > 0  # then it pays only as one of at most two panels
         suits = vectors in (wide, wide + usual) if has_fewer_sums else vectors % wide == 0 or vectors % usual == 1
         return wide if vectors >= wide and suits and self.rates.takes_wide_panels else usual
 
