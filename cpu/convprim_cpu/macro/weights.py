@@ -41,28 +41,16 @@ class DirectWeights(PanelMethod):
             self.pixels = min(max(96, cpu.l2_bytes // 2 // pixel_bytes), CARRIED_PIXELS)
             self.column_cost = rates.thin_task_columns / g.tap_count
         else:
-            # A box's panel of y and slab of x stay close to L1, but a filter's halo wants a larger box.
-            pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
-            l1s = rates.filter_box_l1s[not self.skips_padding]
-            if g.tap_count == 1:
-                l1s = rates.pointwise_box_l1s[not x_in_place]
-            l1s = max(l1s, rates.transposed_box_l1s * (not problem.channels_last and not self.skips_padding))
-            box_bytes = max(rates.l1_bytes * l1s, (g.tap_count > 1) * int(cpu.l2_bytes * rates.filter_box_l2_share))
-            box_bytes *= 2 if g.taps[0] > 1 else 1
-            pixels = box_bytes // pixel_bytes
-            if x_in_place and not self.skips_padding:
-                # Pixels that are a power of two apart have only a few of L2's sets.
-                uncrowded = max(cpu.l2_bytes // 2 // math.gcd(self._step_bytes, L1_WAY_BYTES), 2 * LEAST_BOX_PIXELS)
-                pixels = min(pixels, uncrowded) if g.y_pixels > 2 * uncrowded else pixels
-            self.pixels = max(pixels, LEAST_BOX_PIXELS) * self.word_values
             least = rates.pointwise_block_channels * (g.tap_count == 1)
             self.most_inputs = max(least, BLOCK_CHANNELS * (2 if x_in_place else 1))
             self.columns = max(least, BLOCK_CHANNELS * (1 if self.inputs > 32 else 4))
             self.columns = min(
                 self.columns, max(self.width, cpu.l2_bytes // self.itemsize // (g.tap_count * min(self.inputs, 8)))
             )
+            self.pixels = max(self._box_pixels(read), LEAST_BOX_PIXELS) * self.word_values
             columns, for_groups = rates.weights_task_columns
             self.column_cost = self.input_cost = columns / g.tap_count + for_groups * (g.groups > 1)
+            self.box_cost = rates.weights_box_pixels
 
         words = ceil_div(g.batch, self.word_values) / max(g.batch, 1)
         self.cycles = self.product_cycles(self.inputs) * words * self.unit_slowdown(self.size[2], self.inputs)
@@ -75,6 +63,24 @@ class DirectWeights(PanelMethod):
             self.cycles += self.image_copy_cycles() + rates.copy_pixel_cycles * g.x_pixels
         if not self.y_in_place:
             self.cycles += self.out_copy_cycles() + rates.copy_pixel_cycles * g.y_pixels
+
+    def _box_pixels(self, read: int) -> int:
+        """A box's panel of y and slab of x stay close to L1, but a filter's halo wants a larger box."""
+        g, rates, l2_bytes, x_in_place = self.g, self.rates, self.cpu.l2_bytes, self.copy == "in_place"
+        pixel_bytes = (self.width + min(self.slab_width, self.inputs) * read) * self.itemsize
+        l1s = rates.filter_box_l1s[not self.skips_padding]
+        if g.tap_count == 1:
+            l1s = rates.pointwise_box_l1s[not x_in_place]
+        l1s = max(l1s, rates.transposed_box_l1s * (not self.problem.channels_last and not self.skips_padding))
+        box_bytes = max(rates.l1_bytes * l1s, (g.tap_count > 1) * int(l2_bytes * rates.filter_box_l2_share))
+        pixels = box_bytes * (2 if g.taps[0] > 1 else 1) // pixel_bytes
+        if x_in_place and not self.skips_padding:
+            # Pixels that are a power of two apart have only a few of L2's sets.
+            uncrowded = max(l2_bytes // 2 // math.gcd(self._step_bytes, L1_WAY_BYTES), 2 * LEAST_BOX_PIXELS)
+            pixels = min(pixels, uncrowded) if g.y_pixels > 2 * uncrowded else pixels
+        if self.y_in_place:  # all panels of this box and of the next, which it fetches, must fit in L2
+            pixels = min(pixels, l2_bytes // 2 // (min(self.columns, self.outputs) * self.itemsize))
+        return pixels
 
     def has_strips(self, box: Box) -> tuple[bool, ...]:
         *outer, across = super().has_strips(box)
@@ -97,7 +103,11 @@ class DirectWeights(PanelMethod):
         )
         needs_padding = problem.is_padded and not self.skips_padding
         is_lone = self.groups * self.outputs <= self.width
-        is_reused = g.columns > rates.few_rows[is_lone] and not (is_lone and self.form == "repeated")
+        y_bytes = self.outputs * self.itemsize
+        is_round = g.groups == 1 and y_bytes % (4 * LINE_BYTES) == 0 and y_bytes < L1_WAY_BYTES // 2
+        is_cached = problem.image_bytes <= rates.round_pixel_image_bytes
+        few_rows = max(rates.few_rows[is_lone], (is_round and is_cached) * rates.round_pixel_rows)
+        is_reused = g.columns > few_rows and not (is_lone and self.form == "repeated")
         return is_near and not needs_padding, self.outputs >= self.lanes and not is_reused
 
     def buffers(self, cut: Cut) -> Buffers:

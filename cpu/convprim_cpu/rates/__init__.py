@@ -61,6 +61,8 @@ class Rates(NamedTuple):
     narrow_side_channels: int = 120  # of a 1 x 1 filter, up to which it reads the other side in place when farther
     # Of its microkernel, that may pass over a panel of y in place: one of several, and y's only one.
     few_rows: tuple[float, float] = (12, math.inf)
+    round_pixel_rows: int = 0  # the same where a pixel of y is a small multiple of four cache lines
+    round_pixel_image_bytes: int = 24 << 20  # of x and y, up to which that holds
     goes_across: bool = True  # whether depthwise runs across the channels beat walks and sliding runs, as planned
     # The same where a vector is a cache line: under a 3 x 3 filter at a stride of 2, and in backward-weights.
     halves_across: bool = True
@@ -78,6 +80,7 @@ class Rates(NamedTuple):
     # What a task does just once, in its own pixels or in columns times taps: a layer in small and in large tasks.
     distant_weights_pixels: float = 24  # where the weights outgrow L2
     weights_task_pixels: float = 40  # of backward-weights
+    weights_box_pixels: float = 0  # the same for each of its boxes
     weights_task_columns: tuple[float, float] = (16, 12)  # and what groups add, which is not by tap
     image_task_columns: tuple[float, float] = (16, 48)  # reading the image in place, and copying it
     thin_task_columns: float = 300  # where a task takes a slice of each pixel
@@ -128,11 +131,13 @@ BY_ISA = {
         near_pixel_bytes=(math.inf, math.inf),
         narrow_side_channels=0,
         few_rows=(48, math.inf),
+        round_pixel_rows=96,
         halves_across=False,
         sums_weights_across=True,
         fetches_panels=True,
         pointwise_box_l1s=(8, 8),
         pointwise_block_channels=0,
+        weights_box_pixels=16,
         rows_weights_product_cycles=(0.75, 1.1),
     ),
     # Not measured. These are the published figures of Neoverse V2, the core of Graviton4 and Grace: 64 KiB of L1, and
