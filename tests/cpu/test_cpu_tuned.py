@@ -138,7 +138,7 @@ def test_inf_and_nan_stay_in_their_windows(impl_name, case):
 def test_5x5_and_7x7_filters_walk_or_go_across(pass_, isa):
     for case in (case for case in DEPTHWISE if case.name in ("5x5", "7x7")):
         conf = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise").conf
-        assert conf.method.kernel == "walk"
+        assert conf.method.kernel == "depthwise"
         assert (conf.method.run_pixels == 0) == (isa == "neon" or (isa in ("avx512", "xeon") and case.name == "5x5"))
 
 
@@ -146,7 +146,7 @@ def test_5x5_and_7x7_filters_walk_or_go_across(pass_, isa):
 def test_walks_read_less_than_a_vector_of_channels_in_place(case):
     for pass_ in PASSES[:2]:
         method = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise").conf.method
-        assert (method.kernel, method.copy) == ("walk", "in_place")
+        assert (method.kernel, method.copy) == ("depthwise", "in_place")
 
 
 @pytest.mark.parametrize(
@@ -202,6 +202,14 @@ def test_no_kernel_writes_past_a_region_of_its_scratch(impl_name, case, layout, 
         aligned = scratch[-scratch.ctypes.data % ALIGNMENT :]
         for name, offset, size in desc.conf.scratch.regions:
             assert not name.endswith(" gap") or (aligned[offset : offset + size] == 0xFF).all(), (pass_, name)
+
+
+@pytest.mark.parametrize(("outputs", "is_round"), [(128, True), (320, True), (160, False), (512, False)])
+def test_backward_weights_reads_round_pixels_of_y_in_place(outputs, is_round, isa):
+    case = Case("pointwise", False, (2, 64, 29, 31), (outputs, 64, 1, 1), {})
+    desc = case.describe("backward_weights", "float32", "NXC", impl="cpu:direct")
+    assert isa != "avx512" or desc.conf.method.y_in_place == is_round
+    check_against_reference(desc)
 
 
 @pytest.mark.parametrize("inputs", [3, 16])

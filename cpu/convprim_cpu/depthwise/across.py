@@ -140,7 +140,7 @@ def _run_of_wide_vectors(layer: Candidate, rates: Rates) -> int:
 
 
 class Across(PanelMethod):
-    kernel = "walk"  # whose tasks they share
+    kernel = "depthwise"  # the tasks that they share with walks
     takes_strips = False
 
     def __init__(self, problem: Problem, cpu: Cpu, run_axis: int, run_pixels: int) -> None:

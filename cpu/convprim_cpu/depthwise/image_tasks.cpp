@@ -40,6 +40,6 @@ void run(const cp_boxed_conf& conf, const Call& call) {
 
 }  // namespace
 
-CP_FOR_FLOAT_TYPES(CP_KERNEL, walk_image, cp_boxed_conf, run<T>, pack_panels<T>)
+CP_FOR_FLOAT_TYPES(CP_KERNEL, depthwise_image, cp_boxed_conf, run<T>, pack_panels<T>)
 
 }  // namespace convprim::CP_ISA

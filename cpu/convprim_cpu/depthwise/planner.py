@@ -97,7 +97,7 @@ def _crowds_l1(problem: Problem, cpu: Cpu) -> bool:
 
 
 class Walking(PanelMethod):
-    kernel = "walk"
+    kernel = "depthwise"
     takes_strips = False
 
     def __init__(self, problem: Problem, cpu: Cpu) -> None:

@@ -44,6 +44,6 @@ void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes)
 
 }  // namespace
 
-CP_FOR_FLOAT_TYPES(CP_KERNEL, walk_weights, cp_boxed_conf, WeightSums<T>{sum_block<T>}, no_packing)
+CP_FOR_FLOAT_TYPES(CP_KERNEL, depthwise_weights, cp_boxed_conf, WeightSums<T>{sum_block<T>}, no_packing)
 
 }  // namespace convprim::CP_ISA
