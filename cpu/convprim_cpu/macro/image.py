@@ -13,6 +13,7 @@ from convprim_cpu.tasks.method import Buffers, Form
 
 MAX_INNER_PANELS = sizes_in("convprim_cpu/macro/lookahead.h")["kMostInnerPanels"]
 LONG_SIGNAL = 256  # pixels, from which a box seldom holds several samples
+NARROW_WORDS = 128  # of a pixel; a large patch of wider ones crowds L2
 CLASS_BYTES = sizes_in("convprim_cpu/macro/segments.h")["kClassBytes"]
 TABLE_WORDS = sizes_in("convprim_cpu/epilogue/requantise.h")["kRequantiserWords"] + 1  # and the channel's correction
 
@@ -45,6 +46,9 @@ class DirectImage(PanelMethod):
         self.cycles += self.staging_cycles()
         if self.copy != "in_place":
             self.cycles += self.image_copy_cycles()
+        results_per_cycle = self.all_pixels * self.groups * self.outputs / max(self.cycles, 1)
+        self.task_cost = self.rates.task_cycles * results_per_cycle
+        self.column_cost += problem.channels_last * self.rates.seam_cycles * results_per_cycle
 
     def _count_sections(self) -> int:
         """A panel that outgrows L2 would be fetched again for each tile of pixels, so its inputs are divided."""
@@ -104,6 +108,8 @@ class DirectImage(PanelMethod):
             staged = self.columns if takes_turns and self.staging_cycles() else STAGED_CHANNELS / 4
             pixel_bytes = (words * read + staged) * self.itemsize + 2 * ROW_BYTES
             box_share = rates.box_l2_shares[(weight_bytes > cache // 2) + (weight_bytes > cache)]
+            if self.columns <= STAGED_CHANNELS and words <= NARROW_WORDS:  # a small box would hardly repay its task
+                box_share = max(box_share, rates.narrow_box_l2_share)
             pixels = cache * box_share / pixel_bytes
         self.pixels = max(int(pixels), 16 * TILE_ROWS * phases)
         self.pixel_cost = (TILE_ROWS if weight_bytes <= cache else rates.distant_weights_pixels) * phases

@@ -35,6 +35,8 @@ class Rates(NamedTuple):
     step_slowdown: float = 1.08  # a deep layer, over the time of its products or loads at those rates
     unit_step_cycles: float = 1 / 16  # AMX's, for each row and vector; as Intel publishes it, and not measured
     lone_row_cycles: float = 2.5  # what a tile of one row adds to each step
+    task_cycles: float = 2500  # a layer of few channels in small and in large boxes, for each task of `cpu:direct`
+    seam_cycles: float = 30  # two threads that divide the outputs of each pixel and so share a line, for each
     tile_cycles: float = 30  # a layer with one input channel, for each tile of the microkernel
     dot_output_cycles: float = 4  # the dot form with one vector of inputs, for each output
     shuffled_product_cycles: float = 0.72  # the shuffled form with a large filter, for each vector
@@ -50,6 +52,7 @@ class Rates(NamedTuple):
     section_l2_share: float = 0.6  # that a panel may take before its inputs are divided
     # That a box's pixels take, where the weights fill up to half of L2, up to all of it, and more.
     box_l2_shares: tuple[float, float, float] = (1 / 3, 2 / 3, 8 / 3)
+    narrow_box_l2_share: float = 4 / 3  # the least where both sides have few channels
     # Of weights that may all pass over one tile of pixels after another: in one group, and in several.
     turn_taking_bytes: tuple[int, int] = (1100 << 10, 1100 << 10)
     near_image_l2s: float = 5  # smaller images arrive sooner than it takes to prefetch them
@@ -160,8 +163,11 @@ BY_ISA = {
 # boxes, more tasks and no prefetch also win there, probably since each core has a busy sibling thread.
 _XEON = Rates(
     late_thread_tasks=(0.15, 0.08),
+    task_cycles=0,
+    seam_cycles=0,
     section_l2_share=0.25,
     box_l2_shares=(1 / 3, 1 / 2, 1 / 2),
+    narrow_box_l2_share=0,
     turn_taking_bytes=(160 << 10, 512 << 10),
     near_image_l2s=2.5,
     walk_near_bytes=0,

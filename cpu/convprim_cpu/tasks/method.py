@@ -70,6 +70,7 @@ class Method(ABC):
     # What a task does just once costs as much as this many of its pixels, columns or inputs.
     pixel_cost = column_cost = input_cost = 0.0
     box_cost = 0.0  # the same in pixels for each box, of which a task of backward-weights has several
+    task_cost = 0.0  # and in results, whatever its shape
     cycles = 0.0  # for one thread
 
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
@@ -221,7 +222,8 @@ class Method(ABC):
         unavoidable = sum(self.once_costs(max(self.all_pixels, 1), self.groups * self.outputs, self.inputs))
         own, wanted = (max(1, count) for count in (math.prod(box), min(self.pixels, self.all_pixels)))
         for_boxes = self.box_cost * max(0, 1 / own - 1 / wanted)
-        return sum(self.once_costs(pixels, columns, inputs)) - unavoidable + for_boxes
+        for_task = self.task_cost * (1 / (pixels * columns) - 1 / max(self.all_pixels * self.groups * self.outputs, 1))
+        return sum(self.once_costs(pixels, columns, inputs)) - unavoidable + for_boxes + for_task
 
     def boxes(self, box: Box) -> int:
         return math.prod(map(ceil_div, (self.g.batch, *self.size), box))
