@@ -129,9 +129,11 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
   const bool takes_all_rows = takes_whole_rows && sweep.outputs == 1;
   const int64_t pitch = conf.staged_pitch, block_rows = takes_all_rows ? size[1] : kRunRows * (kStagedPixels / pitch);
   const BoxGrid boxes{sweep.batch, size, conf.box};
+  // Where groups share cache lines, a thread takes all of one box's in turn.
+  const bool mixes_groups = sweep.out(call).stride[kWidth] > 1;
   parallel_for(conf.threads, boxes.count() * sweep.groups, [&](int64_t task, int worker) {
-    const Box box = boxes[task % boxes.count()];
-    const int64_t group = task / boxes.count();
+    const Box box = boxes[mixes_groups ? task / sweep.groups : task % boxes.count()];
+    const int64_t group = mixes_groups ? task % sweep.groups : task / boxes.count();
     const Planes<T> planes(sweep, conf, sweep.image(call), box, {group * sweep.inputs, sweep.inputs},
                            call.region<T>(conf.patch, worker, conf.threads));
     const PhasePair pair(sweep.axes[2], box.at[2], planes.patch);
