@@ -142,6 +142,23 @@ def test_5x5_and_7x7_filters_walk_or_go_across(pass_, isa):
         assert (conf.method.run_pixels == 0) == (isa == "neon" or (isa in ("avx512", "xeon") and case.name == "5x5"))
 
 
+@pytest.mark.parametrize(
+    ("src", "weights", "options"),
+    [
+        ((2, 9, 5, 6), (9, 1, 17, 16), {"padding": ((25, 8), (19, -1))}),
+        ((1, 9, 3, 7, 4), (18, 1, 5, 6, 8), {"dilation": (4, 2, 3), "padding": ((12, 9), (-2, 15), (11, 12))}),
+        ((1, 9, 9, 7), (9, 1, 15, 15), {"stride": (3, 1), "padding": 7}),
+    ],
+)
+def test_sliding_runs_under_a_filter_larger_than_the_image(src, weights, options):
+    convprim.set_num_threads(3)
+    case = Case("layer", False, src, weights, {"groups": 9, **options})
+    for pass_ in PASSES[: 1 if "stride" in options else 2]:
+        desc = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise")
+        assert desc.conf.method.kernel == "sliding"
+        check_against_reference(desc)
+
+
 @pytest.mark.parametrize("case", FEW_CHANNELS, ids=named)
 def test_walks_read_less_than_a_vector_of_channels_in_place(case):
     for pass_ in PASSES[:2]:

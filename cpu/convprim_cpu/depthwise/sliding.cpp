@@ -44,6 +44,20 @@ struct LanesOut {
 };
 
 template <class T>
+struct Start {
+  const T *pixels, *weights;
+};
+
+// Along one axis, the taps that some of these results need. A filter as large as the image lies mostly on zeros.
+CP_INLINE Range taps_needed(const Sweep& sweep, int i, Range results) {
+  const WindowAxis& axis = sweep.axes[i];
+  if (sweep.padding_mode != CP_ZEROS) return {0, axis.taps};
+  const Range own = reaching({0, axis.taps}, axis.gap, (results.end() - 1) * axis.step - axis.pad - axis.kept.first,
+                             axis.kept.count + (results.count - 1) * axis.step);
+  return own.count ? own : Range{0, 1};  // a run takes one at least
+}
+
+template <class T>
 void sliding_image(const cp_boxed_conf& conf, const Call& call) {
   constexpr int64_t kWidth = lesser<int64_t>(kLineValues<T>, kPanelWidth<T>);
   const Sweep sweep(call.problem);
@@ -75,26 +89,36 @@ void sliding_image(const cp_boxed_conf& conf, const Call& call) {
       const Pitches taps = Pitches::dense(sweep.taps[0], sweep.taps[1], sweep.taps[2], sweep.inputs * input_pitch);
       const auto along = [&](int i) { return Loop{sweep.taps[i], sweep.axes[i].gap * in.at[i], taps.at[i]}; };
       const Loop over_inputs{.count = sweep.inputs, .row_step = lanes.pitch, .panel_step = input_pitch};
-      const FilterLoops loops{.inputs = over_inputs,
-                              .depth = along(0),
-                              .lines = along(1),
-                              .taps = along(2),
-                              .row_step = sweep.axes[1].step * in.at[1]};
+      FilterLoops loops{.inputs = over_inputs,
+                        .depth = along(0),
+                        .lines = along(1),
+                        .taps = along(2),
+                        .row_step = sweep.axes[1].step * in.at[1]};
       Target<T> targets[kWidth / kLanes<T>];
       for (int64_t lane = 0; lane < slab.count; lane += kLanes<T>) {
         const Range own = slab.block(lane / kLanes<T>, kLanes<T>);
         targets[lane / kLanes<T>] = results.target(box, own, staged + own.first - outputs.first);
       }
+      // Shortens a loop, and moves the start of the pixels and the weights to its first tap.
+      const auto trimmed = [&](Start<T> start, Loop& loop, int i, Range results) {
+        const Range own = taps_needed(sweep, i, results);
+        loop.count = own.count;
+        return Start<T>{start.pixels + own.first * loop.row_step, start.weights + own.first * loop.panel_step};
+      };
+      const T* filters = weights + panel.offset + slab.first - panel.channels.first;
+      const Start<T> of_box = trimmed({pixels, filters}, loops.taps, 2, box.at[2]);
       for (int64_t n = 0; n < box.samples.count; ++n) {
         for (int64_t d = 0; d < box.at[0].count; ++d) {
+          const Start<T> of_plane = trimmed(of_box, loops.depth, 0, {box.at[0].first + d, 1});
           for (int64_t h = 0; h < box.at[1].count; h += kLanewiseRows) {
-            const T* row = pixels + n * in.sample + d * sweep.axes[0].step * in.at[0] + h * loops.row_step;
+            const Range rows = box.at[1].block(h / kLanewiseRows, kLanewiseRows);
+            const Start<T> start = trimmed(of_plane, loops.lines, 1, rows);
+            const T* row = start.pixels + n * in.sample + d * sweep.axes[0].step * in.at[0] + h * loops.row_step;
             for (int64_t lane = 0; lane < slab.count; lane += kLanes<T>) {
               const LanesOut<T> own{targets[lane / kLanes<T>], n * out.sample + d * out.at[0] + h * out.at[1],
                                     out.at[1], out.at[2], box.at[2].count};
-              Runs<T, CP_LANEWISE, kWidth, LanesOut<T>>::convolve(
-                  lesser(kLanewiseRows, box.at[1].count - h), own.columns, row + lane,
-                  weights + panel.offset + slab.first - panel.channels.first + lane, loops, own);
+              Runs<T, CP_LANEWISE, kWidth, LanesOut<T>>::convolve(rows.count, own.columns, row + lane,
+                                                                  start.weights + lane, loops, own);
             }
           }
         }
