@@ -54,6 +54,9 @@ def main() -> int:
                 continue
             if (seconds := latency(desc)) is not None:  # type: ignore[arg-type]
                 waits.append((seconds, text, pass_))
+        if not waits:
+            print(f"{name:<16}  no call lasted until its signal")
+            continue
         seconds, text, pass_ = max(waits)
         print(f"{name:<16}{len(waits):>3} calls stopped, the slowest in {seconds:.3f} s: {text} {pass_}", flush=True)
         worst = max(worst, seconds)
