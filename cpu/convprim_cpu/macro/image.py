@@ -47,7 +47,10 @@ class DirectImage(PanelMethod):
         if self.copy != "in_place":
             self.cycles += self.image_copy_cycles()
         results_per_cycle = self.all_pixels * self.groups * self.outputs / max(self.cycles, 1)
-        self.task_cost = self.rates.task_cycles * results_per_cycle
+        # Threads that divide the channels of small planes disturb each other, so their boxes had better stay small.
+        has_small_planes = math.prod(self.size) * self.itemsize <= self.rates.near_plane_bytes
+        if problem.channels_last or not (self.is_thin and has_small_planes):
+            self.task_cost = self.rates.task_cycles * results_per_cycle
         self.column_cost += problem.channels_last * self.rates.seam_cycles * results_per_cycle
 
     def _count_sections(self) -> int:
@@ -108,8 +111,10 @@ class DirectImage(PanelMethod):
             staged = self.columns if takes_turns and self.staging_cycles() else STAGED_CHANNELS / 4
             pixel_bytes = (words * read + staged) * self.itemsize + 2 * ROW_BYTES
             box_share = rates.box_l2_shares[(weight_bytes > cache // 2) + (weight_bytes > cache)]
-            if self.columns <= STAGED_CHANNELS and words <= NARROW_WORDS:  # a small box would hardly repay its task
-                box_share = max(box_share, rates.narrow_box_l2_share)
+            if self.columns <= STAGED_CHANNELS and words <= NARROW_WORDS:
+                # A small box would hardly repay its task, but the scratch must stay small beside the arrays.
+                most_bytes = self.problem.image_bytes / 16 / self.cpu.threads
+                box_share = max(box_share, min(rates.narrow_box_l2_share, most_bytes / cache))
             pixels = cache * box_share / pixel_bytes
         self.pixels = max(int(pixels), 16 * TILE_ROWS * phases)
         self.pixel_cost = (TILE_ROWS if weight_bytes <= cache else rates.distant_weights_pixels) * phases
