@@ -13,7 +13,6 @@ from convprim_cpu.tasks.method import Buffers, Form
 
 MAX_INNER_PANELS = sizes_in("convprim_cpu/macro/lookahead.h")["kMostInnerPanels"]
 LONG_SIGNAL = 256  # pixels, from which a box seldom holds several samples
-NARROW_WORDS = 128  # of a pixel; a large patch of wider ones crowds L2
 CLASS_BYTES = sizes_in("convprim_cpu/macro/segments.h")["kClassBytes"]
 TABLE_WORDS = sizes_in("convprim_cpu/epilogue/requantise.h")["kRequantiserWords"] + 1  # and the channel's correction
 
@@ -111,10 +110,6 @@ class DirectImage(PanelMethod):
             staged = self.columns if takes_turns and self.staging_cycles() else STAGED_CHANNELS / 4
             pixel_bytes = (words * read + staged) * self.itemsize + 2 * ROW_BYTES
             box_share = rates.box_l2_shares[(weight_bytes > cache // 2) + (weight_bytes > cache)]
-            if self.columns <= STAGED_CHANNELS and words <= NARROW_WORDS:
-                # A small box would hardly repay its task, but the scratch must stay small beside the arrays.
-                most_bytes = self.problem.image_bytes / 16 / self.cpu.threads
-                box_share = max(box_share, min(rates.narrow_box_l2_share, most_bytes / cache))
             pixels = cache * box_share / pixel_bytes
         self.pixels = max(int(pixels), 16 * TILE_ROWS * phases)
         self.pixel_cost = (TILE_ROWS if weight_bytes <= cache else rates.distant_weights_pixels) * phases

@@ -52,7 +52,6 @@ class Rates(NamedTuple):
     section_l2_share: float = 0.6  # that a panel may take before its inputs are divided
     # That a box's pixels take, where the weights fill up to half of L2, up to all of it, and more.
     box_l2_shares: tuple[float, float, float] = (1 / 3, 2 / 3, 8 / 3)
-    narrow_box_l2_share: float = 4 / 3  # the least where both sides have few channels
     # Of weights that may all pass over one tile of pixels after another: in one group, and in several.
     turn_taking_bytes: tuple[int, int] = (1100 << 10, 1100 << 10)
     near_image_l2s: float = 5  # smaller images arrive sooner than it takes to prefetch them
@@ -167,7 +166,6 @@ _XEON = Rates(
     seam_cycles=0,
     section_l2_share=0.25,
     box_l2_shares=(1 / 3, 1 / 2, 1 / 2),
-    narrow_box_l2_share=0,
     turn_taking_bytes=(160 << 10, 512 << 10),
     near_image_l2s=2.5,
     walk_near_bytes=0,
