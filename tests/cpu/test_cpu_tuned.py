@@ -12,6 +12,7 @@ from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
 from convprim_conf.problem import PASSES
 from convprim_conf.runtime import ALIGNMENT, book
+from convprim_cpu.depthwise import across
 from convprim_cpu.tasks import method
 
 pytestmark = pytest.mark.usefixtures("isa", "eager_threads")
@@ -142,6 +143,11 @@ def test_5x5_and_7x7_filters_walk_or_go_across(pass_, isa):
         assert (conf.method.run_pixels == 0) == (isa == "neon" or (isa in ("avx512", "xeon") and case.name == "5x5"))
 
 
+@pytest.fixture
+def without_runs_across(monkeypatch):
+    monkeypatch.setattr(across, "method", lambda *_: None)
+
+
 @pytest.mark.parametrize(
     ("src", "weights", "options"),
     [
@@ -150,7 +156,7 @@ def test_5x5_and_7x7_filters_walk_or_go_across(pass_, isa):
         ((1, 9, 9, 7), (9, 1, 15, 15), {"stride": (3, 1), "padding": 7}),
     ],
 )
-def test_sliding_runs_under_a_filter_larger_than_the_image(src, weights, options):
+def test_sliding_runs_under_a_filter_larger_than_the_image(src, weights, options, without_runs_across):
     convprim.set_num_threads(3)
     case = Case("layer", False, src, weights, {"groups": 9, **options})
     for pass_ in PASSES[: 1 if "stride" in options else 2]:
@@ -183,7 +189,9 @@ def test_packed_weights_serve_a_layer_whose_panels_have_another_width(change, di
     ("channels", "taps", "narrow_kernel"), [(1024, (3, 3), "sliding"), (20, (1, 15), "direct"), (64, (15, 1), "direct")]
 )
 @pytest.mark.parametrize("pass_", PASSES[:2])
-def test_narrow_tiles_copy_a_depthwise_image_only_where_that_pays(channels, taps, narrow_kernel, pass_, isa):
+def test_narrow_tiles_copy_an_image_only_where_that_pays(
+    channels, taps, narrow_kernel, pass_, isa, without_runs_across
+):
     case = Case("layer", False, (2, channels, 6, 17), (channels, 1, *taps), {"groups": channels, "padding": "same"})
     desc = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise")
     assert (desc.conf.method.kernel == narrow_kernel) == {"avx512": False, "xeon": 1 in taps}.get(isa, True)

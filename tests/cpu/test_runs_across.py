@@ -17,8 +17,9 @@ from convprim_cpu.depthwise import across, planner
 # The pass, the taps and the stride along a run, and its results.
 KERNELS = [
     *((pass_, taps, 1, 8) for pass_ in PASSES[:2] for taps in range(3, 15, 2)),
+    *((pass_, taps, 1, 8) for pass_ in PASSES for taps in (4, 6, 8, 10, 15, 17, 27)),
     *((pass_, taps, 1, 4) for pass_ in PASSES[:2] for taps in (1, 3)),
-    *(("backward_weights", taps, 1, 4) for taps in range(1, 15, 2)),
+    *(("backward_weights", taps, 1, 4) for taps in (*range(1, 15, 2), 4, 21)),
     *((pass_, taps, 2, 8 if pass_ == "backward_data" else 4) for pass_ in PASSES for taps in (3, 5, 7)),
     *((pass_, 3, 2, 4 if pass_ == "backward_data" else 2) for pass_ in PASSES),
 ]
@@ -99,6 +100,22 @@ def test_views_and_fetching_ahead(pass_, step, isa, monkeypatch):
     testing.assert_close(*((found[0], expected[0]) if pass_ == "backward_weights" else (found, expected)))
 
 
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize("axis", [across.ALONG_H, across.ALONG_W])
+def test_pieces_of_a_line_that_is_longer_than_the_image(pass_, axis, isa, eager_threads, monkeypatch):
+    force(monkeypatch, axis, 8)
+    rng = np.random.default_rng([PASSES.index(pass_), axis])
+    for _ in range(12):
+        taps, gap = int(rng.integers(4, 65)), pick(rng, (1, 1, 2, 3))
+        size, reach = rng.integers(1, 20, 2).tolist(), (taps - 1) * gap
+        before = int(rng.integers(0, reach + 12))
+        along, aside = (taps, (before, max(reach - before, 0) + int(rng.integers(0, 12)))), (1, (0, 1))
+        filter_size, padding = zip(*((along, aside) if axis == across.ALONG_H else (aside, along)), strict=True)
+        options = {"groups": 19, "dilation": gap, "padding": padding}
+        case = Case("line", False, (2, 19, *size), (19, 1, *filter_size), options)
+        check_against_reference(case.describe(pass_, "float32", "NXC", impl="cpu:depthwise"))
+
+
 @pytest.mark.parametrize("dilation", [12, 36, 10**7])
 def test_a_wide_dilation_needs_no_room_for_its_padding(dilation, isa):
     case = Case(
@@ -131,13 +148,20 @@ def test_a_wide_dilation_needs_no_room_for_its_padding(dilation, isa):
         (512, "ih14kh3sh2ph1", "w2 w4 w2", "w2 - -", "- - -"),
         (21, "ih40kh5sh2ph2", "w4 w8 w4", "w4 w8 -", "w4 w8 w4"),
         (19, "id9kd3pd1", "w4 w4 w4", "w8 w8 -", "w8 w8 -"),
-        (19, "ih12kh11ph5", "w8 w8 w4", "- - -", "- - w4"),
+        (19, "ih12kh11ph5", "w8 w8 w4", "w8 w8 -", "w8 w8 w8"),
         (96, "ih33kh3dh1ph2", "w4 w4 w4", "- - -", "- - w4"),
-        (96, "ih33kh5dh2ph6", "w8 w8 -", "- - -", "- - -"),
-        (45, "ih19iw19kh3kw1", "w4 w4 w4", "- - -", "- - -"),
+        (96, "ih33kh5dh2ph6", "w8 w8 -", "w8 w8 -", "w8 w8 w8"),
+        (45, "ih19iw19kh3kw1", "w4 w4 w4", "- - -", "- - h4"),
         (512, "ih19iw19kh3kw1", "h4 h4 h4", "- - -", "- - h4"),
-        (48, "ih64iw64kh7kw1", "w4 w4 w4", "- - -", "- - -"),
-        (40, "ih27iw5kh13kw1", "h8 h8 h4", "- - -", "- - h4"),
+        (48, "ih64iw64kh7kw1", "w4 w4 w4", "- - -", "- - h8"),
+        (40, "ih27iw5kh13kw1", "h8 h8 h4", "h8 h8 -", "h8 h8 h8"),
+        (96, "ih28iw28kh1kw21ph0pw10", "w8 w8 w4", "w8 w8 -", "w8 w8 w8"),
+        (256, "ih96iw96kh21kw1ph10pw0", "- - -", "- - -", "- - -"),
+        (80, "ih28kh4ph2", "w8 w8 w4", "w8 w8 -", "w8 w8 w8"),
+        (80, "ih56kh21ph10", "- - -", "- - -", "- - w8"),
+        (80, "ih7kh21ph10", "w8 w8 w4", "w8 w8 -", "w8 w8 w8"),
+        (8, "iw500kw15pw7", "- - -", "w8 w8 -", "w8 w8 w8"),
+        (80, "iw500kw127pw63", "- - -", "- - -", "- - -"),
     ],
 )
 def test_where_the_planner_takes_them(channels, rest, narrow, xeon, wide):

@@ -61,6 +61,20 @@ class Geometry:
         return 2 * self.y_pixels * self.weight_count
 
     @lazy
+    def share_inside(self) -> float:
+        """Of the products, roughly: those that read x and not zeros around it."""
+        if self.padding_mode != "zeros":
+            return 1
+        share = 1.0
+        for size, results, taps, step, gap, pad in zip(
+            self.x_size, self.y_size, self.taps, self.stride, self.dilation, self.pad, strict=True
+        ):
+            places = [tap * gap - pad for tap in range(0, taps, ceil_div(taps, 32))]
+            inside = (min(results, ceil_div(size - at, step)) - max(0, ceil_div(-at, step)) for at in places)
+            share *= sum(max(0, count) for count in inside) / max(1, results * len(places))
+        return share
+
+    @lazy
     def is_depthwise(self) -> bool:
         return self.x_channels == self.y_channels == 1
 

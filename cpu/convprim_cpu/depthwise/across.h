@@ -7,12 +7,13 @@
 namespace convprim::CP_ISA {
 
 constexpr int kMostLines = 64;     // of a filter: its taps along the other two axes
-constexpr int kMostTaps = 13;      // along a run, where they are odd
-constexpr int kMostShortTaps = 7;  // a line of more is built only for a stride of 1
+constexpr int kMostTaps = 13;      // an odd line of up to so many has a kernel of its own
+constexpr int kMostShortTaps = 7;  // and also at a stride of 2
+constexpr int kPieceTaps = 8;      // any other line of over three taps goes in pieces of up to so many
 // A run's results.
 constexpr int kStridedRun = 2;  // three taps at a step of 2
-constexpr int kHalfRun = 4;     // any at a step of 2, or up to three at a step of 1; and any in backward-weights
-constexpr int kUsualRun = 8;    // three or more at a step of 1
+constexpr int kHalfRun = 4;     // any at a step of 2, or up to three at a step of 1
+constexpr int kUsualRun = 8;    // three or more at a step of 1; in backward-weights, only with 32 registers
 
 // Few taps leave a short run the registers for two vectors of each pixel, where those share a cache line.
 constexpr int panel_vectors(int taps, int pixels) {
@@ -28,7 +29,7 @@ struct Line {
 struct RunRow {
   const Line *lines, *lines_end;
   int64_t in, in_pitch, out, out_pitch;  // the offsets are of column 0 and result 0
-  int64_t filter_taps;
+  int64_t line_taps, filter_taps;
   bool looks_ahead;
   Range covered, results, columns;  // the results that the runs span, those that are wanted, and what the source has
 };
@@ -38,6 +39,12 @@ CP_INLINE unsigned mask_of(Range range, int64_t first, int count) {
   if (__builtin_expect(range.first <= first && first + count <= range.end(), 1)) return ~0u;
   const auto below = [](int64_t bit) { return (1u << lesser<int64_t>(greater<int64_t>(bit, 0), 31)) - 1; };
   return below(range.end() - first) & ~below(range.first - first);
+}
+
+// The taps of a line in pieces that meet the source, under the results that start at `column`.
+CP_INLINE Range taps_inside(const RunRow& row, int64_t column, int results) {
+  const int64_t first = greater<int64_t>(0, row.columns.first - column - results + 1);
+  return {first, lesser(row.line_taps, row.columns.end() - column) - first};
 }
 
 // Vector `v` of a panel, whose last may lack `spare` lanes.
@@ -93,6 +100,7 @@ struct AcrossKernels {
   template <template <class, int, int, int, int, int, bool> class Runs, int kTaps = kMostTaps>
   static AcrossKernels of(const WindowAxis& axis, int pixels) {
     if constexpr (kTaps > kSide) {
+      if (axis.taps > kTaps || axis.taps % 2 == 0) return built<Runs, kPieceTaps, 1, 1, kUsualRun>();
       if (axis.taps < kTaps) return of<Runs, kTaps - 2>(axis, pixels);
     } else {
       if (axis.taps == 1) return built<Runs, 1, 1, 1, kHalfRun>();
@@ -114,7 +122,8 @@ struct AcrossKernels {
     const int64_t width = vectors * kLanes<T>, panels = channels.count / width, rest = channels.count % width;
     Line lines[kMostLines];
     RunRow row{};
-    row.lines = lines, row.filter_taps = sweep.tap_count, row.looks_ahead = conf.looks_ahead;
+    row.lines = lines, row.line_taps = axis.taps, row.filter_taps = sweep.tap_count;
+    row.looks_ahead = conf.looks_ahead;
     row.in_pitch = axis.gap * source.pitches.at[along], row.out_pitch = axis.gap * out.at[along];
     // `i` counts along the axis aside.
     const auto list_lines = [&](int64_t d, int64_t i) {

@@ -6,19 +6,26 @@ namespace convprim::CP_ISA {
 namespace {
 
 // Tap t of result r reads column (r * kStep + t) / kPhases, if that is a whole number.
-template <class T, int kTaps, int kStep, int kPhases, int kPixels, int kVectors, bool kIsWhole>
+template <class T, int kLineTaps, int kStep, int kPhases, int kPixels, int kVectors, bool kIsWhole>
 struct ImageRuns {
-  static constexpr int kColumns = ((kPixels - 1) * kStep + kTaps - 1) / kPhases + 1, kWidth = kVectors * kLanes<T>;
+  static constexpr int kWidth = kVectors * kLanes<T>;
+  static constexpr bool kInPieces = kLineTaps == kPieceTaps;
+  template <int kTaps>
+  static constexpr int kColumns = ((kPixels - 1) * kStep + kTaps - 1) / kPhases + 1;
   using Sums = Vector<T>[kPixels][kVectors];
 
-  static CP_INLINE void add_line(Sums& sums, uintptr_t at, uintptr_t pitch, unsigned columns, const T* filter,
-                                 int spare) {
+  template <int kTaps = kLineTaps>
+  static CP_INLINE void add_taps(Sums& sums, int64_t taps, uintptr_t at, uintptr_t pitch, unsigned columns,
+                                 const T* filter, int spare) {
+    if constexpr (kInPieces && kTaps > 1) {
+      if (taps < kTaps) return add_taps<kTaps - 1>(sums, taps, at, pitch, columns, filter, spare);
+    }
     constexpr int kRegisters = kMostSums + kTileVectors + 1;  // as many as the microkernel fills
     constexpr int kHeld = lesser(kTaps, kRegisters / kVectors - kPixels);
     Vector<T> factors[kHeld * kVectors];
     CP_UNROLL for (int i = 0; i < kHeld * kVectors; ++i) factors[i] = load(filter + i * kLanes<T>);
 #pragma GCC unroll 32  // more than CP_UNROLL allows
-    for (int column = 0; column < kColumns; ++column, at += pitch) {
+    for (int column = 0; column < kColumns<kTaps>; ++column, at += pitch) {
       // Unless hidden, each test would be hoisted into a register of its own.
       if (hide(at), hide(columns); __builtin_expect(!(columns >> column & 1), 0)) continue;
       CP_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -46,18 +53,20 @@ struct ImageRuns {
 
   static void run(const RunRow& given, const ImageChannels<T>& channels, Range panels) {
     // The processor learns a stride for each instruction, so a small filter's lines have loads of their own.
-    constexpr int kUnrolled = kIsWhole && kTaps <= kMostShortTaps ? kSide : 1;
+    constexpr int kUnrolled = kIsWhole && kLineTaps <= kMostShortTaps ? kSide : 1;
     const RunRow row = given;
     Target<T> target = channels.target;
     if (kIsWhole) target.spare = 0;
     const int spare = spare_lanes<T>(channels.count);  // which a staged target doesn't mind
     const bool is_usual = target.only_adds_bias_and_clamps();
-    const int64_t first_channel = panels.first * panel_vectors(kTaps, kPixels) * kLanes<T>;
+    const int64_t first_channel = panels.first * panel_vectors(kLineTaps, kPixels) * kLanes<T>;
     const int64_t end_channel = first_channel + panels.count * kWidth;
     const uintptr_t pitch = row.in_pitch * sizeof(T), pixels = uintptr_t(channels.pixels) + row.in * sizeof(T);
     for (int64_t first = row.covered.first; first < row.covered.end(); first += kPixels) {
       const int64_t column = first * kStep >> (kPhases - 1), out = row.out + first * row.out_pitch;
-      const unsigned columns = mask_of(row.columns, column, kColumns), results = mask_of(row.results, first, kPixels);
+      const unsigned columns = mask_of(row.columns, column, kColumns<kLineTaps>);
+      const Range taps = kInPieces ? taps_inside(row, column, kPixels) : Range{0, kLineTaps};
+      const unsigned results = mask_of(row.results, first, kPixels);
       const T* filter = channels.filter + first_channel * row.filter_taps;
       uintptr_t corner = pixels + column * pitch + first_channel * sizeof(T);  // which may lie in the padding
       RunsAhead<kStep, kPhases, kPixels, kWidth * sizeof(T)> ahead(
@@ -69,7 +78,11 @@ struct ImageRuns {
         for (const Line* line = row.lines; line < row.lines_end;) {
           CP_UNROLL for (int i = 0; i < kUnrolled; ++i, ++line) {
             if (i && line == row.lines_end) break;
-            add_line(sums, corner + line->in * sizeof(T), pitch, columns, filter + line->tap * kWidth, spare);
+            for (int64_t tap = taps.first; tap < taps.end(); tap += kLineTaps) {
+              add_taps(sums, taps.end() - tap, corner + line->in * sizeof(T) + tap * pitch, pitch,
+                       kInPieces ? mask_of(row.columns, column + tap, kColumns<kLineTaps>) : columns,
+                       filter + (line->tap + tap) * kWidth, spare);
+            }
           }
         }
         if (is_usual) target.add_bias_and_clamp(channel, sums);

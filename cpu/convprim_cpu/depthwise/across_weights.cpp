@@ -5,14 +5,18 @@
 namespace convprim::CP_ISA {
 namespace {
 
-template <class T, int kTaps, int kStep, int kVectors, bool kIsWhole>
+template <class T, int kLineTaps, int kStep, int kVectors, bool kIsWhole>
 struct WeightRuns {
-  static constexpr int kWidth = panel_vectors(kTaps, kHalfRun) * kLanes<T>;
+  static constexpr int kWidth = panel_vectors(kLineTaps, kHalfRun) * kLanes<T>;
+  static constexpr bool kInPieces = kLineTaps == kPieceTaps;
 
   // A tap's sum stays in a register from its first column to its last.
-  template <int kPixels>
-  static CP_INLINE void add_line(const Vector<T> (&y)[kPixels][kVectors], uintptr_t at, uintptr_t pitch,
+  template <int kTaps = kLineTaps, int kPixels>
+  static CP_INLINE void add_taps(const Vector<T> (&y)[kPixels][kVectors], int64_t taps, uintptr_t at, uintptr_t pitch,
                                  unsigned columns, T* totals, int spare) {
+    if constexpr (kInPieces && kTaps > 1) {
+      if (taps < kTaps) return add_taps<kTaps - 1>(y, taps, at, pitch, columns, totals, spare);
+    }
     constexpr int kLast = (kPixels - 1) * kStep;
     Vector<T> sums[kTaps][kVectors];
 #pragma GCC unroll 32  // more than CP_UNROLL allows
@@ -37,14 +41,16 @@ struct WeightRuns {
   // A last run is shorter, since a zero in place of y would turn an Inf in x into NaN.
   template <int kPixels>
   static void sum(const RunRow& given, const WeightChannels<T>& channels, Range panels) {
-    constexpr int kUnrolled = kIsWhole && kTaps <= kSide ? kSide : 1;  // as in across_image.cpp
+    constexpr int kUnrolled = kIsWhole && kLineTaps <= kSide ? kSide : 1;  // as in across_image.cpp
+    constexpr int kColumns = (kPixels - 1) * kStep + kLineTaps;
     RunRow row = given;
     const Slabs<T> x = channels.x, y = channels.y;
     const int spare = spare_lanes<T>(channels.count);
     const uintptr_t pitch = row.in_pitch * sizeof(T);
     for (; row.covered.count >= kPixels; row.covered.first += kPixels, row.covered.count -= kPixels) {
       const int64_t column = row.covered.first * kStep;
-      const unsigned columns = mask_of(row.columns, column, (kPixels - 1) * kStep + kTaps);
+      const unsigned columns = mask_of(row.columns, column, kColumns);
+      const Range taps = kInPieces ? taps_inside(row, column, kPixels) : Range{0, kLineTaps};
       uintptr_t corner = uintptr_t(x.data) + (row.in + panels.first * x.pitch) * sizeof(T) + column * pitch;
       const T* first_y = y.data + (row.out + row.covered.first * row.out_pitch + panels.first * y.pitch);
       T* totals = channels.sums + panels.first * kWidth * row.filter_taps;
@@ -61,7 +67,11 @@ struct WeightRuns {
         for (const Line* line = row.lines; line < row.lines_end;) {
           CP_UNROLL for (int i = 0; i < kUnrolled; ++i, ++line) {
             if (i && line == row.lines_end) break;
-            add_line(held, corner + line->in * sizeof(T), pitch, columns, totals + line->tap * kWidth, spare);
+            for (int64_t tap = taps.first; tap < taps.end(); tap += kLineTaps) {
+              add_taps(held, taps.end() - tap, corner + line->in * sizeof(T) + tap * pitch, pitch,
+                       kInPieces ? mask_of(row.columns, column + tap, kColumns) : columns,
+                       totals + (line->tap + tap) * kWidth, spare);
+            }
           }
         }
       }
@@ -72,10 +82,11 @@ struct WeightRuns {
   }
 };
 
-// It has no phases, and no registers for a longer run.
+// It has no phases. A run takes two registers for each pixel.
 template <class T, int kTaps, int kStep, int, int kPixels, int kVectors, bool kIsWhole>
 struct BuiltRuns {
-  static constexpr auto run = WeightRuns<T, kTaps, kStep, kVectors, kIsWhole>::template sum<lesser(kPixels, kHalfRun)>;
+  static constexpr int kLongest = (kTaps > kSide && kMostSums > 2 * kUsualRun) ? kUsualRun : kHalfRun;
+  static constexpr auto run = WeightRuns<T, kTaps, kStep, kVectors, kIsWhole>::template sum<lesser(kPixels, kLongest)>;
 };
 
 }  // namespace

@@ -60,6 +60,8 @@ def _repays_a_copy(problem: Problem, cpu: Cpu) -> bool:
     is_plain = is_in_place(problem) and g.is_depthwise
     if is_plain and problem.rank == 2 and max(g.taps) == g.tap_count <= rates_of(cpu).thin_filter_taps:
         return False
+    if is_plain and max(g.dilation) > 1 and g.share_inside < 0.5:
+        return False
     if not (has_narrow_tiles(cpu) and is_plain):
         return g.tap_count * inputs > FEW_TAPS
     pixel_bytes = depthwise_pixel_bytes(problem)

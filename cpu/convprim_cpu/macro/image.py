@@ -39,6 +39,9 @@ class DirectImage(PanelMethod):
         self.cycles = self.product_cycles(self.tap_steps) * self.unit_slowdown(
             self.tap_steps // self.sections, UNIT_ROWS
         )
+        if self.copy != "padded":  # where most taps meet padding, a tile's rows are one pixel of each sample
+            rows = min(TILE_ROWS, max(self.g.batch, 1)) if self.lists_rows else TILE_ROWS
+            self.cycles *= min(1, self.unskipped_share() * TILE_ROWS / rows)
         self.cycles += self.replication_cycles() + self.memory_cycles()
         dots = (form == "dot") * self.all_pixels * self.groups * self.outputs
         self.cycles += tiles * self.rates.tile_cycles + dots * self.rates.dot_output_cycles

@@ -57,6 +57,7 @@ class DirectWeights(PanelMethod):
         if self.skips_padding and self.inputs < TILE_ROWS:  # a short tile waits for its sums
             sums = self.inputs * self.width / self.lanes
             self.cycles *= max(1, rates.sum_latency_cycles * rates.products_per_cycle / sums)
+        self.cycles *= self.unskipped_share() if may_clip else 1
         self.cycles += self.replication_cycles() + self.memory_cycles()
         self.cycles += rates.weight_cycles[problem.weights_layout.startswith("X")] * g.weight_count
         if not x_in_place:

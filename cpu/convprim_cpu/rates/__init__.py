@@ -34,6 +34,7 @@ class Rates(NamedTuple):
     sum_latency_cycles: float = 4.5  # the microkernel one vector wide, for each step
     step_slowdown: float = 1.08  # a deep layer, over the time of its products or loads at those rates
     unit_step_cycles: float = 1 / 16  # AMX's, for each row and vector; as Intel publishes it, and not measured
+    usual_share_inside: float = 0.75  # of a layer's products, below which skipping the padding saves time
     lone_row_cycles: float = 2.5  # what a tile of one row adds to each step
     task_cycles: float = 2500  # a layer of few channels in small and in large boxes, for each task of `cpu:direct`
     seam_cycles: float = 30  # two threads that divide the outputs of each pixel and so share a line, for each

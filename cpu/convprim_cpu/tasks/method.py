@@ -62,6 +62,7 @@ class Method(ABC):
     sections = 1  # of the inputs, that pass over a box one after the other
     input_unit = 1  # a task's inputs are a multiple of this
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these
+    least_rows = 1  # that a box takes before it takes whole ones, where it reads the image in place
     joins_samples = joins_groups = takes_strips = splits_inputs = carries_sums = True
     carried_pixels = CARRIED_PIXELS  # that backward-weights sums before it carries into float64
     packed_format: PackedFormat | None = None
@@ -144,6 +145,10 @@ class Method(ABC):
         if self.problem.channels_last or channels == 1:
             return values * self.itemsize * rates.copy_byte_cycles
         return values * (rates.transpose_value_cycles if channels >= TRANSPOSED_SIDE else rates.strided_value_cycles)
+
+    def unskipped_share(self) -> float:
+        """Of the time for all products, where a kernel skips those of the padding."""
+        return min(1, self.g.share_inside / self.rates.usual_share_inside)
 
     def memory_cycles(self) -> float:
         return (self.problem.image_bytes + nbytes(self.problem.weights)) * self.rates.memory_byte_cycles
