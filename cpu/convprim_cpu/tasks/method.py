@@ -224,7 +224,8 @@ class Method(ABC):
 
     def overhead(self, box: Box, pixels: int, columns: int, inputs: int) -> float:
         """The share that such a task adds to its work, beyond what the largest one would."""
-        unavoidable = sum(self.once_costs(max(self.all_pixels, 1), self.groups * self.outputs, self.inputs))
+        most_columns = self.outputs * (self.groups if self.joins_groups else 1)
+        unavoidable = sum(self.once_costs(max(self.all_pixels, 1), most_columns, self.inputs))
         own, wanted = (max(1, count) for count in (math.prod(box), min(self.pixels, self.all_pixels)))
         for_boxes = self.box_cost * max(0, 1 / own - 1 / wanted)
         for_task = self.task_cost * (1 / (pixels * columns) - 1 / max(self.all_pixels * self.groups * self.outputs, 1))
