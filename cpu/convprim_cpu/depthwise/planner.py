@@ -142,7 +142,7 @@ class SlidingImage(PanelMethod):
         vectors = self.all_pixels * ceil_div(self.outputs, self.lanes)
         self.cycles = vectors * (g.tap_count * self.inputs * product + result)
         self.cycles += self.replication_cycles() + self.memory_cycles() + self.staging_cycles()
-        self.cycles += rates.halo_slowdown * self.image_copy_cycles()
+        self.cycles += rates.halo_slowdown * self.image_copy_cycles() * (1 + self.replicates)
 
     def buffers(self, cut: Cut) -> Buffers:
         patch_pixels, spare = self.patch_pixels(cut.box), SHORT_RUN * self.slab_width

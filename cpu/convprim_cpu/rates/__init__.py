@@ -99,9 +99,9 @@ class Rates(NamedTuple):
     # A large filter on `cpu:rows`, for each product of vectors, where rows share their loads and where they don't.
     rows_product_cycles: tuple[float, float] = (0.62, 0.9)
     rows_weights_product_cycles: tuple[float, float] = (0.75, 0.85)
-    rows_least_tap_cycles: float = 2.5  # the same over rows of one vector, for each tap
-    rows_filter_cycles: float = 50  # a 1 x 1 filter over such rows, for each row, input and output
-    rows_weight_cycles: float = 200  # backward-weights of tiny planes, for each weight and sample
+    rows_least_tap_cycles: tuple[float, float] = (2.5, 1.25)  # the same for each tap: on one short row, and on several
+    rows_filter_cycles: tuple[float, float] = (16, 3)  # a 1 x 1 filter on such rows: each, and for each pair of channels
+    rows_weight_cycles: float = 100  # backward-weights of tiny planes, for each weight and sample
     row_cycles: float = 40  # a chain of post-ops on short rows, for each
     winograd_transform_cycles: float = 170  # a layer with few channels, for each vector of each tile
 

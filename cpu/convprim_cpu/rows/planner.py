@@ -40,14 +40,16 @@ class Rows(Method):
             shares_loads = self.size[1] > 1 and g.stride[1] == g.dilation[1] and g.dilation[2] % self.steps[2] == 0
             vector_cycles = rates.rows_product_cycles[not shares_loads]
         rows, vectors = self.all_pixels // self.size[2], round_up(self.size[2], self.unit[2]) // self.lanes
-        # A short row leaves too few sums to keep the multipliers busy.
-        tap_cycles = max(vectors * vector_cycles / self.phases[2], rates.rows_least_tap_cycles)
+        # A short row leaves too few sums to keep the multipliers busy, unless a run takes several.
+        least_cycles = rates.rows_least_tap_cycles[self.size[1] > 1 and not self.for_weights]
+        tap_cycles = max(vectors * vector_cycles / self.phases[2], least_cycles)
         products = g.weight_count * rows * tap_cycles / math.prod(self.phases[:2])
         is_strided = g.stride[2] * (g.groups * max(self.inputs, self.outputs) if problem.channels_last else 1) > 2
         byte_cycles = rates.strided_value_cycles / self.image.dtype.itemsize if is_strided else rates.copy_byte_cycles
         self.cycles = products + problem.image_bytes * byte_cycles + self.memory_cycles()
         self.cycles += (self.phases[2] > 2) * nbytes(self.out) * rates.copy_byte_cycles
-        self.cycles += rows * g.groups * self.inputs * self.outputs * rates.rows_filter_cycles
+        each_row, each_filter = rates.rows_filter_cycles
+        self.cycles += rows * g.groups * (each_row + self.inputs * self.outputs * each_filter)
         self.cycles += self.for_weights * g.batch * g.weight_count * rates.rows_weight_cycles
 
     def has_strips(self, box: Box) -> tuple[bool, ...]:
