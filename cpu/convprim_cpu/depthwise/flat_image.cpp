@@ -62,7 +62,7 @@ void flat_image(const cp_boxed_conf& conf, const Call& call) {
   const Panels<T> panels(sweep, conf, sweep.tap_count);
   const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
   const Epilogue epilogue(call, sweep.out(call));
-  const auto chain = UsualChain<T>::of(call, conf, epilogue, sweep, false);
+  const auto chain = UsualChain<T>::of(call, call.region<T>(conf.tables), epilogue, sweep, false);
   const Tensor& out = epilogue.out();
   const int64_t row_phases = sweep.axes[1].phases, phases = sweep.axes[2].phases, width = sweep.out_size[2];
   panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {

@@ -20,8 +20,8 @@ void add_to_rows(Matrix<T> sums, Matrix<From> others) {
 }  // namespace
 
 template <class T>
-UsualChain<T> UsualChain<T>::of(const Call& call, const cp_boxed_conf& conf, const Epilogue& epilogue,
-                                const Sweep& sweep, bool takes_addend) {
+UsualChain<T> UsualChain<T>::of(const Call& call, T* table, const Epilogue& epilogue, const Sweep& sweep,
+                                bool takes_addend) {
   const cp_problem& problem = call.problem;
   UsualChain chain;
   if (epilogue.scatters()) return chain;
@@ -38,7 +38,6 @@ UsualChain<T> UsualChain<T>::of(const Call& call, const cp_boxed_conf& conf, con
     return operand.data;
   };
   Tensor by_channel{};
-  T* const table = call.region<T>(conf.tables);  // booked where the bias has 16 bits
   by_channel.dtype = table ? call.tensor(CP_BIAS).dtype : kDtype<T>, by_channel.stride[kChannel] = 1;
   chain.bias = reinterpret_cast<const T*>(take_operand_like(by_channel));
   if (chain.bias && table) {
@@ -78,7 +77,7 @@ Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& c
     are_staged_ = !is_fused_;
   } else {
     const bool has_channels_last = out.stride[kChannel] == 1;
-    chain_ = UsualChain<T>::of(call, conf, epilogue_, sweep, has_channels_last);
+    chain_ = UsualChain<T>::of(call, call.region<T>(conf.tables), epilogue_, sweep, has_channels_last);
     const auto bounds = Bounds<T>::of(chain_.activation);
     const bool fits_registers = chain_.is_whole && (!chain_.activation || bounds.clamps);
     may_fuse &= fills_vectors || !chain_.activation || bounds.clamps;  // any other works on whole vectors

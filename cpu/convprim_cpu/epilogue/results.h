@@ -14,8 +14,8 @@ struct UsualChain {
   const cp_step* activation = nullptr;
   bool is_whole = false;  // the epilogue does nothing else
 
-  static UsualChain of(const Call& call, const cp_boxed_conf& conf, const Epilogue& epilogue, const Sweep& sweep,
-                       bool takes_addend);
+  // `table` is booked where the bias has 16 bits, and is otherwise null.
+  static UsualChain of(const Call& call, T* table, const Epilogue& epilogue, const Sweep& sweep, bool takes_addend);
 
   // What follows the bias. `offset` and the steps say where the rows and columns of `sums` lie in `out`.
   void finish(const Matrix<T>& sums, const Tensor& out, int64_t offset, int64_t row_step, int64_t column_step) const;

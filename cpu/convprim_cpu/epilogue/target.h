@@ -38,7 +38,7 @@ struct Bounds {
 template <class T>
 struct Target {
   T* data;
-  const T* bias = nullptr;    // by column
+  const T* bias = nullptr;    // by column, or else for each of `biased_rows`
   const T* addend = nullptr;  // laid out like `data`, which it may be
   Bounds<T> bounds{};
   bool narrows = false;  // `data` and `addend` hold bfloat16, in whole vectors
@@ -47,11 +47,12 @@ struct Target {
   int64_t channel = 0;
   bool is_fetched = false;  // an earlier tile has asked for `data`
   int spare = 0;            // lanes of the last vector, which lie beyond the channels
+  const Row* biased_rows = nullptr;
 
   static Target summing(T* sums, bool adds) { return {.data = sums, .addend = adds ? sums : nullptr}; }
   bool requantises() const { return kIsInteger<T> && requantiser; }
   bool only_stores() const { return !bias && !bounds.clamps && only_adds_bias_and_clamps(); }
-  bool only_adds_bias_and_clamps() const { return !addend && !spare && !narrows && !requantises(); }
+  bool only_adds_bias_and_clamps() const { return !addend && !spare && !narrows && !biased_rows && !requantises(); }
   int64_t value_bytes() const { return requantises() ? 1 : narrows ? 2 : sizeof(T); }
 
   // For one of several shares of the sum, which add up in `data`.

@@ -11,7 +11,7 @@ typedef struct {
 } cp_balance;
 
 typedef struct {
-  int threads, uses_blas, inner_threading, pixels_first, blocks_span_samples;
+  int threads, uses_blas, inner_threading, pixels_first, blocks_span_samples, looks_ahead;
   cp_gemm_blocks blocks;
   cp_balance balance;
   cp_region columns, y_block, a_block, accumulator, totals, weights, weights_block;

@@ -1,6 +1,6 @@
 """The plan of a convolution as blocks of matrix products."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from convprim_conf.planning.plan import Conf
@@ -28,6 +28,7 @@ class ConvGemmConf(Conf):
     loop_order: Literal["groups_first", "pixels_first"]
     blocks: Blocks
     blocks_span_samples: bool
+    looks_ahead: bool = field(repr=False)
     im2col_size: int  # elements in one buffer; 0 where the array serves as the matrix
     balance: Balance | None
     bias_parts: int | None

@@ -3,11 +3,14 @@
 import math
 
 from convprim_conf.planning import Cpu
-from convprim_conf.problem import Problem, ceil_div
+from convprim_conf.problem import FLOATS, Problem, ceil_div, round_up
 from convprim_cpu.gemm.balance import Balance
 from convprim_cpu.gemm.conf import Blocks
 from convprim_cpu.isa import isa_constant
+from convprim_cpu.micro.tiles import TILE_ROWS
 from convprim_cpu.rates import rates_of
+
+LEAST_COPIED_PLANE = 256  # pixels; smaller samples had better share a block of im2col
 
 
 def seconds_of(problem: Problem, cpu: Cpu, threads: int, blocks: Blocks, grid: Balance | None, inner: bool) -> float:
@@ -20,14 +23,17 @@ def seconds_of(problem: Problem, cpu: Cpu, threads: int, blocks: Blocks, grid: B
         adding_up = task_seconds(problem, cpu, 0, share) * (grid.reducers > 1)
         rounds = ceil_div(geometry.columns, threads // grid.threads * blocks.columns)
         return rounds * ceil_div(geometry.groups, grid.group_threads) * (own + adding_up)
-    if threads <= rates_of(cpu).fitted_threads:  # whose repeated work and idling the rates allow for
-        return serial_seconds(problem, cpu) / threads
     if blocks.x_channels:
         sizes, sides = (geometry.batch, *geometry.x_size, outputs), (*blocks.x_box, blocks.x_channels)
     else:
         sizes, sides = (geometry.y_pixels, outputs), (blocks.pixels, blocks.y_channels)
     *pixel_shares, channel_share = (side / max(size, 1) for size, side in zip(sizes, sides, strict=True))
     tasks, team = geometry.groups * math.prod(map(ceil_div, sizes, sides)), threads if inner else 1
+    if (
+        threads <= rates_of(cpu).fitted_threads
+    ):  # the rates allow for their repeated work, and but for planes their idling
+        idling = round_up(tasks * team, threads) / (tasks * team) if tasks and multiplies_planes(problem) else 1
+        return serial_seconds(problem, cpu) / threads * idling
     return ceil_div(tasks * team, threads) * task_seconds(problem, cpu, math.prod(pixel_shares), channel_share / team)
 
 
@@ -48,7 +54,41 @@ def task_seconds(problem: Problem, cpu: Cpu, pixel_share: float, channel_share: 
     return seconds / geometry.groups
 
 
+def multiplies_planes(problem: Problem) -> bool:
+    """Whether each sample is a matrix whose rows are planes. Pixels then fill the lanes, with no transpose."""
+    is_plain = problem.x.dtype == problem.y.dtype == problem.wide and problem.wide in FLOATS and not problem.scatters
+    geometry, plane = problem.geometry, math.prod(problem.geometry.y_size)
+    repays_copy = problem.kernel_pass == "forward" and plane >= LEAST_COPIED_PLANE
+    return is_plain and not problem.channels_last and (plane > 1 if geometry.is_pointwise else repays_copy)
+
+
+def _planes_seconds(problem: Problem, cpu: Cpu) -> float:
+    geometry, rates, (inputs, outputs) = problem.geometry, rates_of(cpu), problem.gemm_channels
+    (product, tile, byte), plane = rates.planes_cycles, math.prod(geometry.y_size)
+    # Backward-weights sums over the pixels, and so transposes x.
+    for_weights = problem.pass_ == "backward_weights"
+    depth, width = (plane, inputs) if for_weights else (inputs * geometry.tap_count, plane)
+    vectors = ceil_div(width * problem.wide.itemsize, isa_constant(cpu, "kVectorBytes"))
+    tiles = ceil_div(vectors, isa_constant(cpu, "kTileVectors")) * ceil_div(outputs, TILE_ROWS)
+    each = vectors * depth * outputs * product + tiles * tile
+    each += for_weights * plane * inputs * rates.transpose_value_cycles
+    matrices = geometry.batch * geometry.groups
+    cycles = matrices * each + (problem.image_bytes + problem.wide_weight_bytes) * byte
+    cycles += for_weights * geometry.weight_count * rates.weight_cycles[0]
+    return cycles / rates.clock_hz + matrices * rates.gemm_call_seconds
+
+
+def _im2col_seconds(problem: Problem, cpu: Cpu) -> float:
+    geometry, rates = problem.geometry, rates_of(cpu)
+    cells = (not geometry.is_pointwise) * geometry.y_pixels * geometry.groups * geometry.columns
+    by_channel = problem.channels_last and geometry.x_channels >= 8
+    runs = cells / (geometry.x_channels if by_channel else geometry.y_size[2])
+    return cells * rates.gemm_value_seconds + runs * rates.gemm_run_seconds
+
+
 def serial_seconds(problem: Problem, cpu: Cpu) -> float:
+    if multiplies_planes(problem):
+        return _planes_seconds(problem, cpu) + _im2col_seconds(problem, cpu)
     geometry, rates = problem.geometry, rates_of(cpu)
     lanes = isa_constant(cpu, "kVectorBytes") / problem.wide.itemsize
     peak = rates.clock_hz * lanes * rates.vector_flops_per_cycle
@@ -61,10 +101,6 @@ def serial_seconds(problem: Problem, cpu: Cpu) -> float:
     # BLAS packs both operands, and makes one more pass over the result.
     seconds = geometry.flops / (rates.gemm_peak_share * peak) + geometry.groups * rates.gemm_call_seconds
     seconds += (cells + outputs + geometry.weight_count) * rates.gemm_value_seconds
-    if not geometry.is_pointwise:
-        by_channel = problem.channels_last and geometry.x_channels >= 8
-        runs = cells / (geometry.x_channels if by_channel else geometry.y_size[2])
-        seconds += cells * rates.gemm_value_seconds + runs * rates.gemm_run_seconds
-    elif not problem.channels_last:  # each further sample is a product of its own
+    if geometry.is_pointwise and not problem.channels_last:  # each further sample is a product of its own
         seconds += max(0, geometry.batch - 1) * geometry.weight_count * rates.gemm_value_seconds
-    return seconds
+    return seconds + _im2col_seconds(problem, cpu)

@@ -1,6 +1,6 @@
 // out[pixels, channels] = im2col(in)[pixels, columns] * weights[columns, channels], block by block. It is also the
 // backward-data of a plain 1x1, which is the same product with the weights transposed.
-#include "convprim_cpu/epilogue/epilogue.h"
+#include "convprim_cpu/epilogue/results.h"
 #include "convprim_cpu/gemm/weights.h"
 
 namespace convprim::CP_ISA {
@@ -41,7 +41,10 @@ class Forward : public GemmPass {
     const Range out_channels{group * out_channels_ + channels.first, channels.count};
 
     Matrix<T> sums{};
-    if (epilogue_.only_stores()) sums = in_place<T>(out, pixel_window(0, window_.y_size), pixels, out_channels);
+    const bool fuses = chain_.is_whole;
+    if (epilogue_.only_stores() || fuses)
+      sums = in_place<T>(out, pixel_window(0, window_.y_size), pixels, out_channels);
+    if (fuses && sums.row_stride != 1) sums = {};
     const bool buffered = !sums.data;
     if (buffered) {
       T* buffer = call_.region<T>(conf_.y_block, worker, buffers_);
@@ -63,13 +66,34 @@ class Forward : public GemmPass {
         T* buffer = call_.region<T>(conf_.weights_block, worker, buffers_);
         if (buffer) buffer += part.first * columns.count;
         const Matrix<T> own = sums.take_columns(part.first, part.count);
-        multiply(worker + member, cells, filters(group, columns, {channels.first + part.first, part.count}, buffer),
-                 own, columns.first > 0);
+        const Matrix<T> weights = filters(group, columns, {channels.first + part.first, part.count}, buffer);
+        if (fuses && !buffered) {
+          const RowChain<T> chain = chain_at(own, out_channels.first + part.first);
+          return multiply(worker + member, weights.transposed(), cells.transposed(), own.transposed(),
+                          chain.for_terms(own, columns, all_columns.count));
+        }
+        multiply(worker + member, cells, weights, own, columns.first > 0);
         if (buffered && columns.end() == all_columns.end()) {
           epilogue_.finish(own, pixels, {out_channels.first + part.first, part.count}, window_.y_size);
         }
       });
     });
+  }
+
+  // Not whole unless the microkernel can apply it to planes of the output.
+  UsualChain<T> fused_chain() const {
+    if constexpr (!kIsInteger<T> && !kIsComplex<T>) {
+      if (!conf_.uses_blas && !epilogue_.only_stores())
+        return UsualChain<T>::of(call_, nullptr, epilogue_, Sweep(call_.problem), true);
+    }
+    return {};
+  }
+
+  // For a block of the output, from this channel on.
+  RowChain<T> chain_at(const Matrix<T>& block, int64_t channel) const {
+    const int64_t offset = reinterpret_cast<char*>(block.data) - epilogue_.out().data;
+    return {chain_.bias ? chain_.bias + channel : nullptr,
+            chain_.addend ? reinterpret_cast<const T*>(chain_.addend + offset) : nullptr, chain_.activation};
   }
 
   Matrix<T> filters(int64_t group, Range columns, Range channels, T* buffer) const {
@@ -85,6 +109,7 @@ class Forward : public GemmPass {
   const int team_ = conf_.inner_threading ? conf_.threads : 1, buffers_ = conf_.threads / team_;
   const WeightsMatrix<T> weights_{conf_, call_};
   const Epilogue epilogue_{call_, reversed_ ? call_.x() : call_.y()};
+  const UsualChain<T> chain_ = fused_chain();
 };
 
 }  // namespace

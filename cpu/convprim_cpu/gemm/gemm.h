@@ -11,6 +11,27 @@ namespace convprim::CP_ISA {
 
 constexpr int kABlockBytes = 98304;  // of a thread's copy of part of a product's left operand
 
+// What follows a product whose rows are channels, tile by tile. Only real floats have any.
+template <class T>
+struct RowChain {
+  const T* bias = nullptr;
+  const T* addend = nullptr;  // laid out like the product, which it may be
+  const cp_step* activation = nullptr;
+
+  static RowChain adding(const Matrix<T>& c, bool add) { return {.addend = add ? c.data : nullptr}; }
+
+  // For the part of `c` that starts at `corner`.
+  RowChain from(const Matrix<T>& c, int64_t row, int64_t column) const {
+    return {bias ? bias + row : nullptr, addend ? addend + (c.at(row, column) - c.data) : nullptr, activation};
+  }
+  // For these of the sum's `count` terms, whose shares add up in `c`.
+  RowChain for_terms(const Matrix<T>& c, Range terms, int64_t count) const {
+    RowChain own = terms.first ? adding(c, true) : *this;
+    own.activation = terms.end() == count ? activation : nullptr;
+    return own;
+  }
+};
+
 // What the three passes share, for one call.
 class GemmPass {
  public:
@@ -20,6 +41,9 @@ class GemmPass {
   // c = a * b, or c += a * b. All three must suit BLAS. `thread` names a share of the scratch.
   template <class T>
   void multiply(int thread, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool add) const;
+  // By the microkernel. The columns of `c` must be adjacent, unless the chain only adds to it.
+  template <class T>
+  void multiply(int thread, const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, const RowChain<T>& chain) const;
 
   // Calls body(group, block, worker), in the conf's loop order.
   template <class Body>

@@ -6,6 +6,8 @@ namespace convprim::CP_ISA {
 namespace {
 
 constexpr int kL1Bytes = 32 << 10;
+constexpr int kMostTurnRows = 5 * kTileRows;  // that share a call of the microkernel, and an activation
+constexpr int kBytesAhead = 512;              // along a row
 
 template <class T>
 blas::Operand as_operand(const Matrix<T>& matrix) {
@@ -28,35 +30,75 @@ CP_INLINE Vector<Part> times_i(Vector<Part> numbers) {
   return swapped * signs;
 }
 
-// One panel of b, with whole vectors in each row, times a. The real microkernel serves complex numbers too: the real
-// and the imaginary parts of a row of a are two rows to it, whose sums are then joined.
+// A panel takes a little of many planes, which are more streams than the processor can follow.
 template <class T>
-void multiply_panel(const Matrix<T>& a, const Matrix<T>& panel, const Matrix<T>& c, bool add) {
+CP_INLINE void fetch_ahead(const Matrix<T>& panel) {
+  for (int64_t row = 0; row < panel.rows; ++row) {
+    const char* later = reinterpret_cast<const char*>(panel.at(row, 0)) + kBytesAhead;
+    CP_UNROLL for (int at = 0; at < kTileVectors * kVectorBytes; at += kLineBytes) __builtin_prefetch(later + at, 0, 2);
+  }
+}
+
+// Activations work on whole vectors, so a narrower panel goes through a copy.
+template <class T>
+void activate(const Matrix<T>& sums, const cp_step& activation) {
+  if (sums.columns % kLanes<T> == 0) return apply_unary(sums, activation);
+  alignas(64) T values[kMostTurnRows][kPanelWidth<T>] = {};
+  const Matrix<T> copy{values[0], sums.rows, sums.columns, kPanelWidth<T>, 1};
+  copy_matrix(sums, copy), apply_unary(copy, activation), copy_matrix(copy, sums);
+}
+
+// One panel of b, with whole vectors in each row, times a. The sums go from the registers straight to c.
+template <class T>
+void multiply_panel(const Matrix<T>& a, const Matrix<T>& panel, const Matrix<T>& c, const RowChain<T>& chain,
+                    bool looks_ahead) {
+  const Tiles<T> tiles(kPlainConf, CP_BROADCAST, int(ceil_div(c.columns, kLanes<T>)));
+  const Loops loops{{{}, {}, {}, {a.columns, a.column_stride, panel.row_stride}}};
+  Row rows[kMostTurnRows];
+  for (int r = 0; r < lesser<int64_t>(c.rows, kMostTurnRows); ++r) rows[r] = {r * a.row_stride, r * c.row_stride};
+  Target<T> target{.data = c.data, .bounds = Bounds<T>::of(chain.activation), .spare = spare_lanes<T>(c.columns)};
+  target.biased_rows = chain.bias ? rows : nullptr;
+  Ahead ahead = fetching(rows, 0, 1);
+  for (int64_t first = 0, count; first < c.rows; first += count) {
+    count = c.rows - first > kMostTurnRows ? kMostTurnRows - kTileRows : c.rows - first;
+    const RowChain<T> own = chain.from(c, first, 0);
+    target.data = c.at(first, 0), target.bias = own.bias, target.addend = own.addend;
+    // A last tile of very few rows would wait for its sums, so it evens out with the one before.
+    const int64_t shallow = tiles.shallow_rows(loops, count % kTileRows ? count - kTileRows : count);
+    tiles.run_shallow(a.at(first, 0), rows, shallow, panel.data, loops, target,
+                      {.out_bytes = looks_ahead * kBytesAhead});
+    if (looks_ahead && a.columns <= kShallowSteps) fetch_ahead(c.take_rows(first + shallow, count - shallow));
+    tiles.run_all(a.at(first, 0), rows + shallow, count - shallow, panel.data, loops, target, ahead);
+    if constexpr (!kIsInteger<T>) {
+      if (chain.activation && !target.bounds.clamps) activate(c.take_rows(first, count), *chain.activation);
+    }
+  }
+}
+
+// The same through a buffer. The real microkernel serves complex numbers too: the real and the imaginary parts of a row
+// of a are two rows to it, whose sums are then joined.
+template <class T>
+void multiply_staged(const Matrix<T>& a, const Matrix<T>& panel, const Matrix<T>& c, bool add) {
   using Part = decltype(part_of(T{}));
   constexpr int kParts = sizeof(T) / sizeof(Part), kWidth = kPanelWidth<Part> / kParts;
   const auto parts = [](T* values) { return reinterpret_cast<Part*>(values); };
   const int vectors = int(ceil_div(c.columns * kParts, kLanes<Part>));
   const Tiles<Part> tiles(kPlainConf, CP_BROADCAST, vectors);
   const Loops loops{{{}, {}, {}, {a.columns, a.column_stride * kParts, panel.row_stride * kParts}}};
-  const bool is_whole = c.columns * kParts % kLanes<Part> == 0 && c.column_stride == 1;
-  const bool is_staged = kIsComplex<T> || !is_whole;
   alignas(64) T tile[kTileRows][kWidth];
   Row rows[kTileRows];
   for (int r = 0; r < kTileRows; ++r)
-    rows[r] = {r / kParts * a.row_stride * kParts + r % kParts, r * (is_staged ? kPanelWidth<Part> : c.row_stride)};
+    rows[r] = {r / kParts * a.row_stride * kParts + r % kParts, r * kPanelWidth<Part>};
   Ahead ahead = fetching(tile, 0, 1);
   for_each_block({0, c.rows}, kTileRows / kParts, [&](Range own) {
-    Part* out = parts(is_staged ? tile[0] : c.at(own.first, 0));
-    const auto target = Target<Part>::summing(out, add && !is_staged);
-    tiles.run(parts(a.at(own.first, 0)), rows, int(own.count) * kParts, parts(panel.data), loops, target, ahead);
-    for (int64_t r = 0; is_staged && r < own.count; ++r) {
-      T *sums = tile[r * kParts], *row = c.at(own.first + r, 0);
-      for (int v = 0; kIsComplex<T> && v < vectors * kLanes<Part>; v += kLanes<Part>) {
-        Vector<Part> joined = load(parts(sums) + v) + times_i<Part>(load(parts(sums + kWidth) + v));
-        if (is_whole && add) joined += load(parts(row) + v);
-        store(parts(is_whole ? row : sums) + v, joined);
-      }
-      if (!is_whole) write_run(add, sums, row, c.column_stride, c.columns);
+    tiles.run(parts(a.at(own.first, 0)), rows, int(own.count) * kParts, parts(panel.data), loops, {parts(tile[0])},
+              ahead);
+    for (int64_t r = 0; r < own.count; ++r) {
+      T* sums = tile[r * kParts];
+      // Don't add to c under a test in this loop: GCC 12 then adds only the first lane of AVX-512.
+      for (int v = 0; kIsComplex<T> && v < vectors * kLanes<Part>; v += kLanes<Part>)
+        store(parts(sums) + v, load(parts(sums) + v) + times_i<Part>(load(parts(sums + kWidth) + v)));
+      write_run(add, sums, c.at(own.first + r, 0), c.column_stride, c.columns);
     }
   });
 }
@@ -72,15 +114,17 @@ void multiply_outer(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c) 
 }
 
 template <class T>
-void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, bool add, T* a_block) {
+void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, const RowChain<T>& chain,
+                           T* a_block, bool looks_ahead) {
   using Part = decltype(part_of(T{}));
   constexpr int kVector = kVectorBytes / sizeof(T), kWidth = kTileVectors * kVector;
   constexpr int kDepth = lesser<int>(kLongestRun, kL1Bytes / (kWidth * sizeof(T)));
   constexpr int kCopiedRows = 6 * kLineValues<T>, kRowsInPlace = 40 * kTileRows * sizeof(Part) / sizeof(T);
-  if (a.columns == 1 && b.column_stride == 1 && c.column_stride == 1 && !add) return multiply_outer(a, b, c);
+  const bool only_stores = !chain.bias && !chain.addend && !chain.activation;
+  if (a.columns == 1 && b.column_stride == 1 && c.column_stride == 1 && only_stores) return multiply_outer(a, b, c);
   // Columns of a that lie far apart would crowd into a few sets of the cache.
   const bool copies_a = a_block && a.row_stride == 1 && a.column_stride > kCopiedRows && c.columns > kWidth;
-  const bool has_few_rows = c.rows <= kTileRows && b.column_stride == 1;
+  const bool has_few_rows = c.rows <= 4 * kTileRows && b.column_stride == 1;
   static_assert(kDepth * kCopiedRows * sizeof(T) <= kABlockBytes);
   alignas(64) T b_panel[kDepth * kWidth];
 
@@ -95,14 +139,20 @@ void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<
       }
       for_each_block({0, c.columns}, kWidth, [&](Range columns) {
         Matrix<T> panel = b.take_rows(depth.first, depth.count).take_columns(columns.first, columns.count);
+        if (looks_ahead) fetch_ahead(panel);
         if (const int64_t width = round_up(columns.count, kVector); !has_few_rows || width > columns.count) {
           const Matrix<T> copy{b_panel, panel.rows, panel.columns, width, 1};
           if (width > columns.count) __builtin_memset(static_cast<void*>(b_panel), 0, panel.rows * width * sizeof(T));
           copy_matrix(panel, copy);
           panel = copy;
         }
-        multiply_panel(left, panel, c.take_rows(rows.first, rows.count).take_columns(columns.first, columns.count),
-                       add || depth.first > 0);
+        const Matrix<T> sums = c.take_rows(rows.first, rows.count).take_columns(columns.first, columns.count);
+        const RowChain<T> own = chain.for_terms(c, depth, a.columns).from(c, rows.first, columns.first);
+        if constexpr (!kIsComplex<T>) {
+          const bool is_storable = c.column_stride == 1 && (!kIsInteger<T> || columns.count % kVector == 0);
+          if (is_storable) return multiply_panel(left, panel, sums, own, looks_ahead);
+        }
+        multiply_staged(left, panel, sums, own.addend);
       });
     });
   });
@@ -117,14 +167,21 @@ void GemmPass::multiply(int thread, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool 
   checkpoint();
   const int64_t c_leading = as_operand(c).leading;
   if (blas_.gemm(kDtype<T>, c.rows, c.columns, a.columns, as_operand(a), as_operand(b), c.data, c_leading, add)) return;
-  T* a_block = call_.region<T>(conf_.a_block, thread, conf_.threads);
   // A matrix that meets one vector is read just once, so it goes where it needs no copy.
   const bool turns = (c.rows == 1 && b.column_stride != 1) || (c.columns == 1 && a.column_stride != 1);
-  if (turns) return multiply_in_registers(b.transposed(), a.transposed(), c.transposed(), add, a_block);
-  multiply_in_registers(a, b, c, add, a_block);
+  if (turns) return multiply(thread, b.transposed(), a.transposed(), c.transposed(), RowChain<T>::adding(c, add));
+  multiply(thread, a, b, c, RowChain<T>::adding(c, add));
 }
 
-#define INSTANTIATE(T) template void GemmPass::multiply(int, Matrix<T>, Matrix<T>, Matrix<T>, bool) const;
+template <class T>
+void GemmPass::multiply(int thread, const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
+                        const RowChain<T>& chain) const {
+  multiply_in_registers(a, b, c, chain, call_.region<T>(conf_.a_block, thread, conf_.threads), conf_.looks_ahead);
+}
+
+#define INSTANTIATE(T)                                                                \
+  template void GemmPass::multiply(int, Matrix<T>, Matrix<T>, Matrix<T>, bool) const; \
+  template void GemmPass::multiply(int, const Matrix<T>&, const Matrix<T>&, const Matrix<T>&, const RowChain<T>&) const;
 CP_FOR_WIDE_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

@@ -8,7 +8,7 @@ from convprim_conf.problem import SRC, Geometry, Problem, ceil_div, even_block, 
 from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book, sizes_in
 from convprim_cpu.gemm.balance import Balance, balance
 from convprim_cpu.gemm.conf import Blocks, ConvGemmConf
-from convprim_cpu.gemm.cost import seconds_of, serial_seconds
+from convprim_cpu.gemm.cost import multiplies_planes, seconds_of, serial_seconds
 from convprim_cpu.rates import rates_of
 from convprim_cpu.tasks.cuts import WORST_BALANCE
 from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, plan_bias_gradient, totals_bytes
@@ -49,8 +49,8 @@ def least_seconds(problem: Problem, cpu: Cpu) -> float:
 
 def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_weights: bool) -> ConvGemmConf:
     geometry = problem.geometry
-    # Channels first, a sample of a plain 1x1 is a matrix as it stands, but two samples together are not.
-    joins_samples = problem.channels_last or not geometry.is_pointwise
+    # Channels first, a sample is a matrix as it stands, but two samples together are not.
+    joins_samples = problem.channels_last or not (geometry.is_pointwise or multiplies_planes(problem))
     grid = None
     inner = False
     if problem.pass_ == "backward_weights":
@@ -60,7 +60,9 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
     elif problem.kernel_pass == "backward_data" and not geometry.is_pointwise:
         blocks = _col2im_blocks(geometry, cpu, threads, elements)
     else:
-        blocks, inner = _forward_blocks(_as_forward(problem), threads, elements, joins_samples)
+        is_copied = not joins_samples and not geometry.is_pointwise  # and so should stay in L2
+        own_elements = ceil_div(elements, 4 if is_copied else 1)
+        blocks, inner = _forward_blocks(_as_forward(problem), threads, own_elements, joins_samples)
 
     gathered = problem.y if problem.kernel_pass == "backward_data" else problem.x
     # A conjugate must be copied to be taken.
@@ -68,6 +70,8 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
     bias_parts, bias_bytes = plan_bias_gradient(problem, threads)
     # Neighbouring groups share cache lines when channels come last; otherwise keep one group's weights warm.
     pixels_first = problem.channels_last and problem.wide_weight_bytes < cpu.l2_bytes
+    is_distant = problem.image_bytes > 2 * rates_of(cpu).near_image_l2s * cpu.l2_bytes
+    reads_planes = multiplies_planes(problem) and grid is None
     regions = {"bias_sums": bias_bytes, "a_block": threads * A_BLOCK_BYTES * (elements == BLOCK_ELEMENTS)}
     return ConvGemmConf(
         seconds=seconds_of(problem, cpu, threads, blocks, grid, inner),
@@ -81,6 +85,7 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
         loop_order="pixels_first" if pixels_first else "groups_first",
         blocks=blocks,
         blocks_span_samples=joins_samples,
+        looks_ahead=reads_planes and is_distant,
         im2col_size=0 if in_place else blocks.pixels * blocks.columns,
         balance=grid,
         bias_parts=bias_parts,

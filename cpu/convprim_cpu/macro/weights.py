@@ -60,10 +60,12 @@ class DirectWeights(PanelMethod):
         self.cycles *= self.unskipped_share() if may_clip else 1
         self.cycles += self.replication_cycles() + self.memory_cycles()
         self.cycles += rates.weight_cycles[problem.weights_layout.startswith("X")] * g.weight_count
+        lone_groups = 1 if self.joins_groups else self.groups  # which each copy every pixel
+        self.cycles += (lone_groups - 1) * rates.group_cycles
         if not x_in_place:
-            self.cycles += self.image_copy_cycles() + rates.copy_pixel_cycles * g.x_pixels
+            self.cycles += self.image_copy_cycles() + rates.copy_pixel_cycles * g.x_pixels * lone_groups
         if not self.y_in_place:
-            self.cycles += self.out_copy_cycles() + rates.copy_pixel_cycles * g.y_pixels
+            self.cycles += self.out_copy_cycles() + rates.copy_pixel_cycles * g.y_pixels * lone_groups
 
     def _box_pixels(self, read: int) -> int:
         """A box's panel of y and slab of x stay close to L1, but a filter's halo wants a larger box."""

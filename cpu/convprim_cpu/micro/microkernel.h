@@ -174,7 +174,13 @@ CP_INLINE void finish(Vector<T> (&sums)[kRows][kVectors], const Row* rows, const
     }
     return;
   }
-  const Target<T> to = target;  // which no store can change
+  Target<T> to = target;  // which no store can change
+  if (kForm == CP_BROADCAST && !kIsInteger<T> && to.biased_rows) {
+    CP_UNROLL for (int r = 0; r < kRows; ++r) {
+      CP_UNROLL for (auto& sum : sums[r]) sum += to.bias[rows + r - to.biased_rows];
+    }
+    to.bias = nullptr;
+  }
   const int64_t value_bytes = kForm == CP_BROADCAST || kIsInteger<T> ? to.value_bytes() : sizeof(T);
   fetch_outputs<kRows, has_shuffled_panel(kForm) ? 1 : kVectors>(to.data, rows, value_bytes, fetch_distance);
   if constexpr (kIsInteger<T>) {

@@ -37,6 +37,7 @@ class Rates(NamedTuple):
     usual_share_inside: float = 0.75  # of a layer's products, below which skipping the padding saves time
     lone_row_cycles: float = 2.5  # what a tile of one row adds to each step
     task_cycles: float = 2500  # a layer of few channels in small and in large boxes, for each task of `cpu:direct`
+    group_cycles: float = 2000  # backward-weights of many tiny groups, for each that has a task to itself
     seam_cycles: float = 30  # two threads that divide the outputs of each pixel and so share a line, for each
     tile_cycles: float = 30  # a layer with one input channel, for each tile of the microkernel
     dot_output_cycles: float = 4  # the dot form with one vector of inputs, for each output
@@ -100,12 +101,16 @@ class Rates(NamedTuple):
     rows_product_cycles: tuple[float, float] = (0.62, 0.9)
     rows_weights_product_cycles: tuple[float, float] = (0.75, 0.85)
     rows_least_tap_cycles: tuple[float, float] = (2.5, 1.25)  # the same for each tap: on one short row, and on several
-    rows_filter_cycles: tuple[float, float] = (16, 3)  # a 1 x 1 filter on such rows: each, and for each pair of channels
-    rows_weight_cycles: float = 100  # backward-weights of tiny planes, for each weight and sample
+    rows_strided_slowdown: float = 1.5  # the same in the backward passes of a stride
+    rows_row_cycles: tuple[float, float] = (26, 96)  # a 1 x 1 filter, for each such row: forward, and backward-weights
+    rows_channel_cycles: float = 12  # the same for each of its inputs and outputs
+    rows_weight_cycles: float = 120  # backward-weights of tiny planes, for each weight and sample
     row_cycles: float = 40  # a chain of post-ops on short rows, for each
     winograd_transform_cycles: float = 170  # a layer with few channels, for each vector of each tile
 
     gemm_peak_share: float = 0.6  # a large 1 x 1 layer on `cpu:gemm`
+    # 1 x 1 layers with the channels first on `cpu:im2col`: for each product of vectors, tile and byte.
+    planes_cycles: tuple[float, float, float] = (0.6, 50, 0.08)
     gemm_call_seconds: float = 0.4e-6  # many tiny groups, for each
     gemm_value_seconds: float = 0.5e-9  # a layer with one output, for each value that is copied
     gemm_run_seconds: float = 6e-9  # the same with few channels, for each run that im2col copies

@@ -38,18 +38,20 @@ class Rows(Method):
             name = f"cpu:{problem.kernel_pass} {cpu.isa} rows{problem.weights_adjustment}"
             self.packed_format = PackedFormat(name, problem.wide_weight_bytes, holds_zero_point=True)
             shares_loads = self.size[1] > 1 and g.stride[1] == g.dilation[1] and g.dilation[2] % self.steps[2] == 0
-            vector_cycles = rates.rows_product_cycles[not shares_loads]
+            vector_cycles = rates.rows_product_cycles[not shares_loads or g.tap_count == 1]
         rows, vectors = self.all_pixels // self.size[2], round_up(self.size[2], self.unit[2]) // self.lanes
         # A short row leaves too few sums to keep the multipliers busy, unless a run takes several.
         least_cycles = rates.rows_least_tap_cycles[self.size[1] > 1 and not self.for_weights]
         tap_cycles = max(vectors * vector_cycles / self.phases[2], least_cycles)
         products = g.weight_count * rows * tap_cycles / math.prod(self.phases[:2])
+        if max(g.stride) > 1 and (self.for_weights or (self.backward and self.inputs > 1)):
+            products *= rates.rows_strided_slowdown
         is_strided = g.stride[2] * (g.groups * max(self.inputs, self.outputs) if problem.channels_last else 1) > 2
         byte_cycles = rates.strided_value_cycles / self.image.dtype.itemsize if is_strided else rates.copy_byte_cycles
         self.cycles = products + problem.image_bytes * byte_cycles + self.memory_cycles()
         self.cycles += (self.phases[2] > 2) * nbytes(self.out) * rates.copy_byte_cycles
-        each_row, each_filter = rates.rows_filter_cycles
-        self.cycles += rows * g.groups * (each_row + self.inputs * self.outputs * each_filter)
+        each_row = rates.rows_row_cycles[self.for_weights] + (self.inputs + self.outputs) * rates.rows_channel_cycles
+        self.cycles += rows * g.groups * each_row
         self.cycles += self.for_weights * g.batch * g.weight_count * rates.rows_weight_cycles
 
     def has_strips(self, box: Box) -> tuple[bool, ...]:

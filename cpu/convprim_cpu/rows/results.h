@@ -53,7 +53,9 @@ class RowResults {
   RowResults(const Call& call, const Sweep& sweep, const cp_boxed_conf& conf)
       : epilogue_(call, sweep.out(call)), pitch_(conf.staged_pitch) {
     if constexpr (!kIsInteger<T>) {
-      if (const auto chain = UsualChain<T>::of(call, conf, epilogue_, sweep, true); chain.is_whole) chain_ = chain;
+      if (const auto chain = UsualChain<T>::of(call, call.region<T>(conf.tables), epilogue_, sweep, true);
+          chain.is_whole)
+        chain_ = chain;
       if (!chain_.addend) bounds_ = Bounds<T>::of(chain_.activation);
       if (bounds_.clamps) chain_.activation = nullptr;
     }
