@@ -166,9 +166,10 @@ def test_resampling(name, planned, library):
     assert len(planned) > count // (2 if library is np else 3)
 
 
-def test_resampling_keeps_a_nan_as_local_as_scipy_does(planned):
-    x = np.ones(5000)
-    x[100] = np.nan
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, complex(0, np.nan)])
+def test_resampling_keeps_a_nan_or_inf_as_local_as_scipy_does(value, planned):
+    x = np.ones(5000, type(value))
+    x[100] = value
     assert_same("resample_poly", x, 2, 3)
 
 

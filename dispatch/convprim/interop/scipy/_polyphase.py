@@ -13,6 +13,14 @@ LEAST_CHANNELS = 32  # which fill the kernel's vectors
 MOST_IDLE_TAPS, MOST_WEIGHTS = 24, 2**22  # the first is for each tap that a result needs
 
 
+def _are_finite(values: Array) -> bool:
+    """On the CPU it needs no mask, which would be a quarter of the memory of a float32 result."""
+    if not isinstance(values, np.ndarray):
+        return bool(library_of(values).isfinite(values).all())
+    parts = values.view(values.real.dtype)
+    return math.isfinite(parts.min()) and math.isfinite(parts.max())
+
+
 def resampler(
     length: int, shape: tuple[int, ...], up: int, down: int, axis: int, delay: int, count: int, mode: str
 ) -> Callable[[Array, Array], Array | None] | None:
@@ -42,6 +50,6 @@ def resampler(
         )
         result = sums.reshape(*lines.shape[:-1], -1)[..., :count]
         # The zeros among the weights carry a NaN or Inf farther than SciPy does.
-        return xp.ascontiguousarray(xp.moveaxis(result, -1, axis)) if xp.isfinite(result).all() else None
+        return xp.ascontiguousarray(xp.moveaxis(result, -1, axis)) if _are_finite(sums) else None
 
     return resample
