@@ -29,9 +29,8 @@ def seconds_of(problem: Problem, cpu: Cpu, threads: int, blocks: Blocks, grid: B
         sizes, sides = (geometry.y_pixels, outputs), (blocks.pixels, blocks.y_channels)
     *pixel_shares, channel_share = (side / max(size, 1) for size, side in zip(sizes, sides, strict=True))
     tasks, team = geometry.groups * math.prod(map(ceil_div, sizes, sides)), threads if inner else 1
-    if (
-        threads <= rates_of(cpu).fitted_threads
-    ):  # the rates allow for their repeated work, and but for planes their idling
+    if threads <= rates_of(cpu).fitted_threads:
+        # The rates allow for repeated work. Only those of planes don't allow for idling too.
         idling = round_up(tasks * team, threads) / (tasks * team) if tasks and multiplies_planes(problem) else 1
         return serial_seconds(problem, cpu) / threads * idling
     return ceil_div(tasks * team, threads) * task_seconds(problem, cpu, math.prod(pixel_shares), channel_share / team)
