@@ -134,6 +134,18 @@ def test_a_wide_dilation_needs_no_room_for_its_padding(dilation, isa):
     )
 
 
+@pytest.mark.parametrize("dilation", [4, 512, 40000])
+def test_a_dilated_column_keeps_its_sums_short_and_its_scratch_small(dilation, isa, monkeypatch):
+    force(monkeypatch, across.ALONG_H, 8)
+    case = Case("column", False, (1, 16, 100000, 2), (16, 1, 7, 1), {"groups": 16, "padding": "same"})
+    options = {"dilation": (dilation, 1), "impl": "cpu:depthwise", "scratchpad_limit": 1 << 20}
+    desc = case.describe("backward_weights", "float32", "NXC", **options)
+    src = np.full(desc.src.shape, 0.1, np.float32)
+    pixels = 2 * np.maximum(100000 - dilation * abs(np.arange(-3, 4)), 0)
+    found, _ = convprim.Primitive(desc).execute(src, src=src)
+    np.testing.assert_allclose(found[0].ravel(), pixels * float(src.flat[0]) ** 2, rtol=1e-5)
+
+
 # The axis and the results of a run in each pass: with narrow tiles, on a Xeon, and with other AVX-512.
 @pytest.mark.parametrize(
     ("channels", "rest", "narrow", "xeon", "wide"),

@@ -10,6 +10,7 @@ constexpr int kMostLines = 64;     // of a filter: its taps along the other two 
 constexpr int kMostTaps = 13;      // an odd line of up to so many has a kernel of its own
 constexpr int kMostShortTaps = 7;  // and also at a stride of 2
 constexpr int kPieceTaps = 8;      // any other line of over three taps goes in pieces of up to so many
+static_assert(kPieceTaps % 2 == 0, "it names the kernel of pieces, so no line's own kernel may have it");
 // A run's results.
 constexpr int kStridedRun = 2;  // three taps at a step of 2
 constexpr int kHalfRun = 4;     // any at a step of 2, or up to three at a step of 1

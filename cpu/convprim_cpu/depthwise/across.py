@@ -18,6 +18,7 @@ SIZES = sizes_in("convprim_cpu/depthwise/across.h")
 STRIDED_RUN, HALF_RUN, USUAL_RUN = (SIZES[name] for name in ("kStridedRun", "kHalfRun", "kUsualRun"))
 SHORT_TAPS = range(3, SIZES["kMostShortTaps"] + 1, 2)
 MOST_LINE_TAPS = 64  # since each run reads the filters of all its channels again
+MOST_RUN_ROWS = 32  # that a box keeps together; more would swell its scratch, and lengthen its float32 sums
 ALONG_H, ALONG_W = 1, 2
 NO_RUNS = 0
 
@@ -192,9 +193,8 @@ class Across(PanelMethod):
     def __init__(self, problem: Problem, cpu: Cpu, run_axis: int, run_pixels: int) -> None:
         self.run_axis, self.run_pixels = run_axis, run_pixels
         super().__init__(problem, cpu, "lanewise")
-        if run_axis == ALONG_H and problem.channels_last:
-            self.least_rows = run_pixels * self.g.dilation[1]
-            self.unit = (1, self.least_rows, 1)
+        if run_axis == ALONG_H and problem.channels_last and (rows := run_pixels * self.g.dilation[1]) <= MOST_RUN_ROWS:
+            self.least_rows, self.unit = rows, (1, rows, 1)
         if problem.channels_last and (run_axis == ALONG_W or run_pixels == HALF_RUN or self.for_weights):
             # Threads that share a pixel also share the cache lines at its seams, so tasks divide the pixels first.
             self.columns = min(self.outputs, cpu.l2_bytes // 4 // (self.g.tap_count * self.itemsize))

@@ -45,9 +45,9 @@ struct Target {
   // With a requantiser, `data` holds bytes, and column 0 is this channel.
   const Requantiser* requantiser = nullptr;
   int64_t channel = 0;
-  bool is_fetched = false;  // an earlier tile has asked for `data`
-  int spare = 0;            // lanes of the last vector, which lie beyond the channels
-  const Row* biased_rows = nullptr;
+  bool is_fetched = false;           // an earlier tile has asked for `data`
+  int spare = 0;                     // lanes of the last vector, which lie beyond the channels
+  const Row* biased_rows = nullptr;  // which only the microkernel's `finish` heeds
 
   static Target summing(T* sums, bool adds) { return {.data = sums, .addend = adds ? sums : nullptr}; }
   bool requantises() const { return kIsInteger<T> && requantiser; }

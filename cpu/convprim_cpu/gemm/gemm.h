@@ -20,7 +20,7 @@ struct RowChain {
 
   static RowChain adding(const Matrix<T>& c, bool add) { return {.addend = add ? c.data : nullptr}; }
 
-  // For the part of `c` that starts at `corner`.
+  // For the part of `c` that starts there.
   RowChain from(const Matrix<T>& c, int64_t row, int64_t column) const {
     return {bias ? bias + row : nullptr, addend ? addend + (c.at(row, column) - c.data) : nullptr, activation};
   }

@@ -95,7 +95,7 @@ void multiply_staged(const Matrix<T>& a, const Matrix<T>& panel, const Matrix<T>
               ahead);
     for (int64_t r = 0; r < own.count; ++r) {
       T* sums = tile[r * kParts];
-      // Don't add to c under a test in this loop: GCC 12 then adds only the first lane of AVX-512.
+      // Don't add to c under a test in this loop: GCC 12 makes that test a mask of only AVX-512's first lane.
       for (int v = 0; kIsComplex<T> && v < vectors * kLanes<Part>; v += kLanes<Part>)
         store(parts(sums) + v, load(parts(sums) + v) + times_i<Part>(load(parts(sums + kWidth) + v)));
       write_run(add, sums, c.at(own.first + r, 0), c.column_stride, c.columns);
