@@ -101,7 +101,8 @@ class Rates(NamedTuple):
     rows_product_cycles: tuple[float, float] = (0.62, 0.9)
     rows_weights_product_cycles: tuple[float, float] = (0.75, 0.85)
     rows_least_tap_cycles: tuple[float, float] = (2.5, 1.25)  # the same for each tap: on one short row, and on several
-    rows_strided_slowdown: float = 1.5  # the same in the backward passes of a stride
+    rows_strided_slowdown: float = 1.75  # the same under a stride, with several channels or in backward-weights
+    rows_depthwise_slowdown: float = 1.25  # backward-weights of real layers, against flat planes
     rows_row_cycles: tuple[float, float] = (26, 96)  # a 1 x 1 filter, for each such row: forward, and backward-weights
     rows_channel_cycles: float = 12  # the same for each of its inputs and outputs
     rows_weight_cycles: float = 120  # backward-weights of tiny planes, for each weight and sample

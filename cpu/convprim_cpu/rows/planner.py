@@ -44,7 +44,7 @@ class Rows(Method):
         least_cycles = rates.rows_least_tap_cycles[self.size[1] > 1 and not self.for_weights]
         tap_cycles = max(vectors * vector_cycles / self.phases[2], least_cycles)
         products = g.weight_count * rows * tap_cycles / math.prod(self.phases[:2])
-        if max(g.stride) > 1 and (self.for_weights or (self.backward and self.inputs > 1)):
+        if max(g.stride) > 1 and (self.for_weights or not g.is_depthwise):
             products *= rates.rows_strided_slowdown
         is_strided = g.stride[2] * (g.groups * max(self.inputs, self.outputs) if problem.channels_last else 1) > 2
         byte_cycles = rates.strided_value_cycles / self.image.dtype.itemsize if is_strided else rates.copy_byte_cycles
@@ -53,6 +53,8 @@ class Rows(Method):
         each_row = rates.rows_row_cycles[self.for_weights] + (self.inputs + self.outputs) * rates.rows_channel_cycles
         self.cycles += rows * g.groups * each_row
         self.cycles += self.for_weights * g.batch * g.weight_count * rates.rows_weight_cycles
+        if self.for_weights and g.is_depthwise and g.groups > 1:
+            self.cycles *= rates.rows_depthwise_slowdown
 
     def has_strips(self, box: Box) -> tuple[bool, ...]:
         return super().has_strips(self._widened(box))
