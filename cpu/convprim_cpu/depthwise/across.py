@@ -173,7 +173,8 @@ def _wide_image_run(layer: Candidate, rates: Rates) -> int:
 def _wide_weights_run(layer: Candidate, rates: Rates) -> tuple[int, int]:
     problem, axis, taps, pixel_bytes, sets, _ = layer
     g = problem.geometry
-    if not rates.sums_weights_across or g.taps[0] > 1 or (g.taps[1:] == (3, 3) and max(g.dilation) == 1):
+    walks_well = g.taps[1:] == (3, 3) and max(g.dilation) == 1 and sets > 2
+    if not rates.sums_weights_across or g.taps[0] > 1 or walks_well:
         return axis, NO_RUNS
     if g.stride[2] == 2:
         return axis, _weights_run(layer)
