@@ -63,7 +63,9 @@ def assert_same(name, *arguments, note="", xp=np, **keywords):
     # SciPy transforms a float32 operand in float32, whatever the other is.
     types = [one.dtype for one in (found, *arguments) if isinstance(one, np.ndarray) and one.dtype.kind in "fc"]
     error = (
-        32 * max(np.finfo(dtype).eps for dtype in types) * np.nanmax(np.abs(expected), initial=9)
+        32
+        * max(np.finfo(dtype).eps for dtype in types)
+        * np.max(np.abs(expected), initial=9, where=np.isfinite(expected))
         if found.dtype.kind in "fc"
         else 0
     )
