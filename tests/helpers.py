@@ -19,6 +19,7 @@ from convprim.cli.cases import Case, from_row
 from convprim.cli.random_problems import random_cases, random_inputs, results
 from convprim.cli.repertoires import REPERTOIRES
 from convprim_conf.planning import Gpu
+from convprim_cpu import rates as cpu_rates
 
 ROOT = Path(__file__).parent.parent
 KEPT_REFERENCES, KEPT_REFERENCE_BYTES = 1000, 400 << 20
@@ -214,3 +215,10 @@ def run_python(script, **variables):
 
 def run_example(script, *flags, **variables):
     return subprocess.run([sys.executable, script, *flags], env=os.environ | variables, capture_output=True, text=True)
+
+
+def set_cpu_rates(monkeypatch, **changes):
+    """For every instruction set and processor."""
+    for table in (cpu_rates.BY_ISA, cpu_rates.XEON_BY_ISA):
+        for name in table:
+            monkeypatch.setitem(table, name, table[name]._replace(**changes))

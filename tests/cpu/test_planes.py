@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import check_after_poisoning, check_against_reference, pick, problem
+from helpers import check_after_poisoning, check_against_reference, pick, problem, set_cpu_rates
 
 import convprim
 from convprim import post, testing
@@ -11,7 +11,6 @@ from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import PASSES
-from convprim_cpu import rates
 from convprim_cpu.direct import DIRECT
 from convprim_cpu.gemm import planner
 
@@ -84,9 +83,7 @@ def test_the_output_may_be_its_own_addend(isa):
 
 @pytest.mark.parametrize("pass_", PASSES)
 def test_fetching_ahead_and_values_that_are_not_finite(pass_, isa, monkeypatch):
-    for table in (rates.BY_ISA, rates.XEON_BY_ISA):
-        for name in table:
-            monkeypatch.setitem(table, name, table[name]._replace(near_image_l2s=0))
+    set_cpu_rates(monkeypatch, near_image_l2s=0)
     desc = benchdnn.parse("mb2ic20ih11oc33kh1").describe(pass_, "float32", "NCX", impl="cpu:im2col")
     assert desc.conf.looks_ahead == (pass_ != "backward_weights")
     with check_after_poisoning(desc) as data:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import between_guard_pages, check_against_reference, pick, problem
+from helpers import between_guard_pages, check_against_reference, pick, problem, set_cpu_rates
 
 import convprim
 from convprim import post, testing
@@ -11,7 +11,6 @@ from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import PASSES
-from convprim_cpu import rates
 from convprim_cpu.rows import planner
 
 CHAINS = {
@@ -65,9 +64,7 @@ def test_short_and_long_rows_of_grey_and_colour_are_read_only_to_their_ends(chan
 
 @pytest.mark.parametrize("pass_", PASSES[:2])
 def test_fetching_the_next_plane(pass_, isa, monkeypatch):
-    for table in (rates.BY_ISA, rates.XEON_BY_ISA):
-        for name in table:
-            monkeypatch.setitem(table, name, table[name]._replace(depthwise_near_bytes=0))
+    set_cpu_rates(monkeypatch, depthwise_near_bytes=0)
     desc = benchdnn.parse("g3mb2ic3ih45oc3kh3sh2ph1").describe(pass_, "float32", "NCX", impl="cpu:rows")
     assert desc.conf.looks_ahead
     check_against_reference(desc)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import check_after_poisoning, check_against_reference, pick, problem
+from helpers import check_after_poisoning, check_against_reference, pick, problem, set_cpu_rates
 
 import convprim
 from convprim import post, testing
@@ -11,7 +11,6 @@ from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import PASSES
-from convprim_cpu import rates
 from convprim_cpu.depthwise import across, planner
 
 # The pass, the taps and the stride along a run, and its results.
@@ -81,9 +80,7 @@ def test_each_kernel_on_a_copy(pass_, taps, stride, pixels, isa, eager_threads, 
 @pytest.mark.parametrize("step", [1, 2], ids=["in-place", "copied"])
 def test_views_and_fetching_ahead(pass_, step, isa, monkeypatch):
     force(monkeypatch, across.ALONG_W, 4)
-    for table in (rates.BY_ISA, rates.XEON_BY_ISA):
-        for name in table:
-            monkeypatch.setitem(table, name, table[name]._replace(depthwise_near_bytes=0))
+    set_cpu_rates(monkeypatch, depthwise_near_bytes=0)
     desc = benchdnn.parse("g43mb3ic43ih21oc43kh3sh2ph1").describe(pass_, "float32", "NXC", impl="cpu:depthwise")
     assert desc.conf.looks_ahead
 
