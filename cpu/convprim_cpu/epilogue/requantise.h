@@ -12,27 +12,42 @@ class Requantiser {
   // Returns whether the chain is of that form. `tables` has room for kRequantiserWords for each channel.
   bool prepare(const cp_problem& problem, const Epilogue& epilogue, int64_t channels, void* tables);
 
-  CP_INLINE Vector<Integer> integer_bias(int64_t channel) const { return load(offsets_ + channel); }
-
-  // For sums that include `integer_bias`. Each lane's level is its low byte.
-  CP_INLINE Vector<Integer> levels(Vector<Integer> sums, int64_t channel) const {
-    using Floats = Vector<float>;
-    const Floats whole = __builtin_convertvector(Vector<int32_t>(sums), Floats);
-    // Rounded step by step like the epilogue, so that both give the same levels.
-    const Floats real = in_register(whole * src_scale_ * load(scales_ + channel));
-    const Floats value = clamp(real + load(shifts_ + channel), broadcast(lowest_), broadcast(highest_));
-    // Two terms make the inverse good enough to find exact ties, if the product is fused.
-    const Floats quotient =
-        kFusesProducts ? multiply_add(value, broadcast(inverse_[0]), value * inverse_[1]) : value / scale_;
-    return Vector<Integer>(quotient + anchor_);
+  // Turns one column of a tile into levels, each in its lane's low byte. `more` is a further integer bias, or null.
+  // It is rounded step by step like the epilogue, so that both give the same levels.
+  template <int kRows, int kVectors>
+  CP_INLINE void apply(Vector<Integer> (&sums)[kRows][kVectors], int column, int64_t channel,
+                       const Integer* more) const {
+    if (offsets_ || more) {
+      Vector<Integer> offset = offsets_ ? load(offsets_ + channel) : Vector<Integer>{};
+      if (more) offset += load(more);
+      CP_UNROLL for (auto& row : sums) row[column] += offset;
+    }
+    Floats values[kRows];
+    CP_UNROLL for (int r = 0; r < kRows; ++r) values[r] =
+        in_register(__builtin_convertvector(Signed(sums[r][column]), Floats));
+    CP_UNROLL for (auto& value : values) value = in_register(value * src_scale_);
+    CP_UNROLL for (auto& value : values) value = in_register(value * load(scales_ + channel));
+    if (shifts_) CP_UNROLL for (auto& value : values) value += load(shifts_ + channel);
+    CP_UNROLL for (auto& value : values) value = in_register(divided(value));
+    CP_UNROLL for (int r = 0; r < kRows; ++r) sums[r][column] =
+        Vector<Integer>(in_register(clamp(Signed(values[r] + anchor_), broadcast(lowest_), broadcast(highest_))));
   }
 
  private:
-  const Integer* offsets_;
-  const float *scales_, *shifts_;
-  float src_scale_, lowest_, highest_, scale_, inverse_[2];
+  using Floats = Vector<float>;
+  using Signed = Vector<int32_t>;
+
+  // Two terms make the inverse good enough to find exact ties, if the product is fused.
+  CP_INLINE Floats divided(Floats value) const {
+    return kFusesProducts ? multiply_add(value, broadcast(inverse_[0]), value * inverse_[1]) : value / scale_;
+  }
+
+  const Integer* offsets_ = nullptr;  // the integer bias, if any
+  const float *scales_, *shifts_ = nullptr;
+  float src_scale_, scale_, inverse_[2];
   // Beside it a float's last place is worth 1, so adding it rounds half to even and leaves the level in the low byte.
   float anchor_;
+  int32_t lowest_, highest_;  // the bits of such sums, which are in the same order
 };
 
 }  // namespace convprim::CP_ISA

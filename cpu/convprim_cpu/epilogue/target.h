@@ -97,13 +97,8 @@ struct Target {
   // In place of `put`, with a requantiser. The stores come last, as one of bytes makes the compiler load all again.
   template <int kRows, int kVectors>
   CP_INLINE void requantise(const Row* rows, Vector<T> (&sums)[kRows][kVectors]) const {
-    CP_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const int64_t first = channel + v * kLanes<T>;
-      Vector<T> offset = requantiser->integer_bias(first);
-      if (bias) offset += load(bias + v * kLanes<T>);
-      CP_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] =
-          in_register(requantiser->levels(sums[r][v] + offset, first));
-    }
+    CP_UNROLL for (int v = 0; v < kVectors; ++v)
+        requantiser->apply(sums, v, channel + v * kLanes<T>, bias ? bias + v * kLanes<T> : nullptr);
     CP_UNROLL for (int r = 0; r < kRows; ++r)
         store_low_bytes_of_each(reinterpret_cast<uint8_t*>(data) + rows[r].out, sums[r]);
   }

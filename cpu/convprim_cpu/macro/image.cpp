@@ -2,8 +2,7 @@
 #include "convprim_cpu/epilogue/results.h"
 #include "convprim_cpu/macro/lookahead.h"
 #include "convprim_cpu/macro/replicate.h"
-#include "convprim_cpu/macro/segments.h"
-#include "convprim_cpu/micro/panels.h"
+#include "convprim_cpu/macro/zero_points.h"
 #include "convprim_cpu/runtime/kernel.h"
 
 namespace convprim::CP_ISA {
@@ -19,9 +18,8 @@ struct Pass {
   const Panels<T> panels{sweep, conf, sweep.tap_count};
   const int64_t section_values = panels.at(0, 0).size / conf.sections;
   const T* const weights = packs_in_tasks() ? nullptr : packed_weights<T>(conf, call, pack_panels<T>);
-  bool weights_have_zero_points = false;  // which only a call's own quantisation can bring here
-  const T* const corrections = conf.word_values == 4 ? correct_zero_points() : nullptr;  // by output
-  const Results<T> results{call, sweep, conf, conf.form != CP_DOT && !weights_have_zero_points};
+  const ZeroPoints zero_points = find_zero_points();
+  const Results<T> results{call, sweep, conf, conf.form != CP_DOT && !zero_points.are_in_weights()};
 
   Pass(const cp_boxed_conf& conf, const Call& call) : conf(conf), call(call) {}
 
@@ -33,18 +31,11 @@ struct Pass {
            conf.threads * section_values <= panels.values();
   }
 
-  // Words of four bytes keep their zero points, and every tap is summed. The filters' sums make up for the image's.
-  const T* correct_zero_points() {
-    const int64_t channels = sweep.groups * sweep.outputs;
-    T* table = call.region<T>(conf.tables) + kRequantiserWords * channels;
-    const T of_image = T(image.zero_point - lowest_byte(image.dtype)), products = T(4 * panels.steps * sweep.tap_count);
-    const T* sums = weights + panels.values();
-    for (int64_t i = 0; i < channels; ++i) {
-      const T of_weights = T(weights_zero_point(call.problem.quant, i));
-      table[i] = of_image * (of_weights * products - sums[i]);
-      weights_have_zero_points |= of_weights != 0;
+  ZeroPoints find_zero_points() const {
+    if constexpr (kIsInteger<T>) {
+      if (conf.word_values == 4) return {call.problem.quant, image, panels, weights};
     }
-    return table;
+    return {};
   }
 
   // The microkernel reads adjacent channels, or words of them. A dense image must pass, as it has no patch booked.
@@ -101,6 +92,7 @@ class Task {
     const T *source, *weights;
     int64_t width;
     Target<T> target;
+    Range channels;
   };
 
   template <class U>
@@ -189,27 +181,32 @@ class Task {
     const int64_t row_pitch = (pixels_.has_strips[2] ? 1 : sweep_.axes[2].step) * pixels_.pitches.at[2];
     for (int64_t i = 0; i < panels.count; ++i) {
       const Panel own = panel(panels.first + i);
-      const int64_t channel = own.channels.first;
       columns[i] = {.tiles = {conf_, conf_.form, own.vectors, conf_.word_values, row_pitch},
                     .source = source_ + source_offset(own) + section * pass_.panels.steps,
                     .weights = weights_of(own, section),
                     .width = own.vectors * kLanes<T>,
-                    .target = pass_.results.target(box_, own.channels, staged_ + channel - first_staged)};
+                    .target = pass_.results.target(box_, own.channels, staged_ + own.channels.first - first_staged),
+                    .channels = own.channels};
       columns[i].target.is_fetched = paces_streams();
       columns[i].target.limit_to(section, conf_.sections);
-      if (pass_.corrections) columns[i].target.bias = pass_.corrections + channel;
     }
     const Ahead next_weights = panels.count == 1 ? weights_after(panel(panels.first), section, columns->weights)
                                                  : fetching(columns->weights, 0, 1);
     multiply(columns, panels.count, next_weights, conf_.looks_ahead ? streams(*columns, panels.count) : NextTiles(), 1);
-    for (int64_t i = 0; pass_.weights_have_zero_points && i < panels.count; ++i)
-      subtract_zero_points(panel(panels.first + i), columns[i]);
+    if constexpr (kIsInteger<T>) {
+      for (int64_t i = 0; pass_.zero_points.are_in_weights() && i < panels.count; ++i) subtract_zero_points(columns[i]);
+    }
   }
 
-  void multiply(const Column* columns, int64_t count, Ahead ahead, NextTiles next, int64_t panel_steps) const {
+  void multiply(Column* columns, int64_t count, Ahead ahead, NextTiles next, int64_t panel_steps) const {
     const Column* widest = columns;  // whose tiles have the fewest rows
     for (int64_t i = 1; i < count; ++i) widest = columns[i].width > widest->width ? columns + i : widest;
+    [[maybe_unused]] ZeroPoints::Lanes biases[kMostInnerPanels];
     for (const PixelClass* own = classes_; own < classes_ + class_count_; ++own) {
+      if constexpr (kIsInteger<T>) {
+        for (int64_t i = 0; panel_steps && pass_.zero_points.are_in_image() && i < count; ++i)
+          pass_.zero_points.find_bias(*own, columns[i].channels, biases[i]), columns[i].target.bias = biases[i];
+      }
       PanelLoops loops{own->loops};
       // A shuffled panel has a line of each pixel, which only the turns below fetch in order.
       const bool may_be_shallow = panel_steps && !(conf_.form == CP_SHUFFLED && conf_.looks_ahead);
@@ -286,13 +283,10 @@ class Task {
     return next;
   }
 
-  // Adds the window's sum times each half of the negated zero point, since the whole may not fit a byte.
-  void subtract_zero_points(const Panel& panel, Column column) const {
-    T halves[2][kPanelWidth<T>] = {};
-    for (int64_t i = 0; i < panel.channels.count; ++i) {
-      const int32_t whole = weights_zero_point(pass_.call.problem.quant, panel.channels.first + i);
-      halves[0][i] = T(uint8_t(-whole / 2) * 0x01010101u), halves[1][i] = T(uint8_t(whole / 2 - whole) * 0x01010101u);
-    }
+  // Adds each window's sum times the weights' negated zero point.
+  void subtract_zero_points(Column column) const {
+    ZeroPoints::Lanes halves[2];
+    pass_.zero_points.find_halves(column.channels, halves);
     column.target.bias = nullptr, column.target.addend = column.target.data;
     for (const T* half : halves) column.weights = half, multiply(&column, 1, fetching(half, 0, 1), {}, 0);
   }

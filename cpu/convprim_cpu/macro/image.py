@@ -14,7 +14,7 @@ from convprim_cpu.tasks.method import Buffers, Form
 MAX_INNER_PANELS = sizes_in("convprim_cpu/macro/lookahead.h")["kMostInnerPanels"]
 LONG_SIGNAL = 256  # pixels, from which a box seldom holds several samples
 CLASS_BYTES = sizes_in("convprim_cpu/macro/segments.h")["kClassBytes"]
-TABLE_WORDS = sizes_in("convprim_cpu/epilogue/requantise.h")["kRequantiserWords"] + 1  # and the channel's correction
+TABLE_WORDS = sizes_in("convprim_cpu/epilogue/requantise.h")["kRequantiserWords"]
 
 
 class DirectImage(PanelMethod):
@@ -31,7 +31,7 @@ class DirectImage(PanelMethod):
         has_whole_sums = form == "broadcast" and self.sections == 1 and self.outputs % self.lanes == 0
         self.may_narrow = has_whole_sums and self.out.dtype == BFLOAT16
         if problem.src.dtype in BYTES:
-            self.table_bytes = 4 * (TABLE_WORDS * self.groups * self.outputs + self.width)
+            self.table_bytes = 4 * TABLE_WORDS * self.groups * self.outputs
         self._choose_copy()
         self._choose_task(self.packed_format.nbytes)
 
@@ -71,8 +71,7 @@ class DirectImage(PanelMethod):
         fills_lanes = self.outputs >= self.lanes or not self.lists_rows  # since walks can load part of a vector
         suits_lanes = not self.is_thin or (not self.replicates and fills_lanes)
         self.copies_last_box = self.is_thin and self.lists_rows and self.outputs % self.lanes > 0
-        needs_padding = g.padding_mode != "zeros" or (self.word_values == 4 and problem.is_padded) or self.tile_unit
-        if needs_padding or self._lone_edge_cycles() > self.image_copy_cycles():
+        if g.padding_mode != "zeros" or self.tile_unit or self._lone_edge_cycles() > self.image_copy_cycles():
             self.copy = "padded"
         elif has_rows and is_readable and self.joins_groups and suits_lanes:
             self.copy = "in_place"

@@ -58,14 +58,14 @@ class PanelMethod(Method):
     def panels_format(self, tap_steps: int, sections: int = 1) -> PackedFormat:
         g, problem = self.g, self.problem
         vectors = self.groups * ceil_div(self.outputs, self.vector_outputs) * g.tap_count * tap_steps
-        size = vectors * self.vector_bytes
+        sum_bytes = (self.word_values == 4) * g.tap_count * g.groups * self.outputs * 4
+        size = vectors * self.vector_bytes + sum_bytes
         fits = size <= problem.wide_weight_bytes + WORKING_BYTES // 2
         require(fits, "padding these narrow groups to whole vectors would take too much memory")
-        sum_bytes = (self.word_values == 4) * g.groups * self.outputs * 4
         name = f"cpu:{problem.kernel_pass} {self.form} {self.cpu.isa} panels of {self.width} x {self.word_values}"
         if sections > 1:
             name += f" in {sections} sections"
-        return PackedFormat(name + problem.weights_adjustment, size + sum_bytes, holds_zero_point=self.word_values < 4)
+        return PackedFormat(name + problem.weights_adjustment, size, holds_zero_point=self.word_values < 4)
 
     def replicated_inputs(self, outputs: int) -> int:
         """The most that so many lanes read."""

@@ -9,6 +9,20 @@ namespace convprim::CP_ISA {
 struct PixelClass {
   Loops loops;  // a step of the panel counts as 1
   int64_t first_step, first_row, rows;
+
+  // Calls body(tap) for those that it meets. The innermost loop takes whole taps, of `tap_steps` each.
+  template <class Body>
+  void for_each_tap(int64_t tap_steps, const Body& body) const {
+    const Loop* at = loops.at;
+    for (int64_t outer = 0; outer < at[0].count * at[1].count; ++outer) {
+      const int64_t plane =
+          first_step + outer / at[1].count * at[0].panel_step + outer % at[1].count * at[1].panel_step;
+      for (int64_t line = 0; line < at[2].count; ++line) {
+        for (int64_t step = 0; step < at[3].count; step += tap_steps)
+          body((plane + line * at[2].panel_step + step * at[3].panel_step) / tap_steps);
+      }
+    }
+  }
 };
 
 constexpr int kClassBytes = 120;

@@ -3,12 +3,15 @@
 namespace convprim::CP_ISA {
 namespace {
 
-// Calls body(tap, input, output in the panel, weight). It serves the forms that have few weights, or narrow ones.
+Tensor filter_of(const Sweep& sweep, const Tensor& weights, int64_t channel) {
+  return from_index(sweep.filters(weights, channel / sweep.outputs), kSample, channel % sweep.outputs);
+}
+
+// Calls body(tap, input, output in the panel, weight). It serves the forms that have few weights.
 template <class T, class Body>
 void for_each_weight(const Sweep& sweep, const Tensor& weights, Range channels, const Body& body) {
   for (int64_t output = 0; output < channels.count; ++output) {
-    const int64_t channel = channels.first + output;
-    const Tensor filter = from_index(sweep.filters(weights, channel / sweep.outputs), kSample, channel % sweep.outputs);
+    const Tensor filter = filter_of(sweep, weights, channels.first + output);
     with_typed_data<T>(filter, [&](const auto* data) {
       Site tap{};
       for (int64_t t = 0; t < sweep.tap_count; ++t, tap.advance(1, sweep.taps)) {
@@ -20,20 +23,55 @@ void for_each_weight(const Sweep& sweep, const Tensor& weights, Range channels, 
   }
 }
 
+using IntegerPanel = Panels<Integer>::Panel;
+constexpr int64_t kLinedUpWords = 128;
+
+// Lines up these `words` of one filter, which are counted through its taps.
+template <class Value>
+void line_up(const Sweep& sweep, const Tensor& filter, int64_t tap_steps, Range words, Value zero_point, void* to) {
+  constexpr int64_t kValues = sizeof(Integer) / sizeof(Value);
+  Value line[kLinedUpWords * kValues] = {};
+  with_typed_data<Integer>(filter, [&](const auto* data) {
+    for_each_tap(words, tap_steps, sweep.taps, [&](Site tap, Range own) {
+      tap.at[kChannel] *= kValues;
+      const int64_t count = lesser(own.count * kValues, sweep.inputs - tap.at[kChannel]);
+      Value* values = line + (own.first - words.first) * kValues;
+      copy_run(data + tap.offset_in(filter), filter.stride[kChannel], values, 1, count);
+      for (int64_t i = 0; zero_point && i < count; ++i) values[i] -= zero_point;
+    });
+  });
+  __builtin_memcpy(to, line, sizeof line);
+}
+
 template <class Value>
 void pack_words(const cp_quant& quant, const Sweep& sweep, const Tensor& weights, const Panels<Integer>& panels,
-                const Panels<Integer>::Panel& panel, Integer* packed) {
-  constexpr int kValues = sizeof(Integer) / sizeof(Value);
-  const int64_t width = panel.vectors * kLanes<Integer>;
-  Integer sums[kPanelWidth<Integer>] = {};
-  for_each_weight<Integer>(
-      sweep, weights, panel.channels, [&](int64_t tap, int64_t input, int64_t output, Integer weight) {
-        if (kValues < 4) weight -= weights_zero_point(quant, panel.channels.first + output);
-        Integer& word = packed[panel.offset + (tap * panels.steps + input / kValues) * width + output];
-        word |= Integer(Value(weight)) << input % kValues * 8 * sizeof(Value);
-        sums[output] += weight;
-      });
-  if (kValues == 4) copy_run(sums, 1, packed + panels.values() + panel.channels.first, 1, panel.channels.count);
+                const IntegerPanel& panel, Integer* cells) {
+  float lines[kPanelWidth<Integer>][kLinedUpWords];  // only floats transpose quickly
+  for_each_block({0, panels.taps * panels.steps}, kLinedUpWords, [&](Range words) {
+    for (int64_t i = 0; i < panel.channels.count; ++i) {
+      const int64_t channel = panel.channels.first + i;
+      const Value zero_point = Value(sizeof(Value) > 1 ? weights_zero_point(quant, channel) : 0);
+      line_up(sweep, filter_of(sweep, weights, channel), panels.steps, words, zero_point, lines[i]);
+    }
+    const int64_t width = panel.vectors * kLanes<Integer>, outputs = panel.channels.count;
+    copy_matrix(Matrix{lines[0], words.count, outputs, 1, kLinedUpWords},
+                Matrix{reinterpret_cast<float*>(cells) + words.first * width, words.count, outputs, width, 1});
+  });
+}
+
+void sum_taps(const Panels<Integer>& panels, const IntegerPanel& panel, Integer* packed) {
+  const Integer* words = packed + panel.offset;
+  for (int64_t tap = 0; tap < panels.taps; ++tap) {
+    Vector<Integer> sums[kTileVectors] = {}, bytes;
+    for (int64_t step = 0; step < panels.steps; ++step) {
+      for (int v = 0; v < panel.vectors; ++v, words += kLanes<Integer>) {
+        __builtin_memcpy(&bytes, words, sizeof bytes);  // since they were stored as floats
+        CP_UNROLL for (int i = 0; i < 4; ++i, bytes <<= 8) sums[v] += Vector<Integer>(Vector<int32_t>(bytes) >> 24);
+      }
+    }
+    Integer* own = packed + panels.values() + tap * panels.groups * panels.outputs + panel.channels.first;
+    __builtin_memcpy(own, sums, panel.channels.count * sizeof(Integer));
+  }
 }
 
 // By way of floats, a few taps and steps at a time.
@@ -94,7 +132,8 @@ void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Ten
       const auto pack = conf.word_values == 4   ? pack_words<uint8_t>
                         : conf.word_values == 2 ? pack_words<uint16_t>
                                                 : pack_words<Integer>;
-      pack(problem.quant, sweep, weights, panels, panel, packed);
+      pack(problem.quant, sweep, weights, panels, panel, cells);
+      if (conf.word_values == 4) sum_taps(panels, panel, packed);
     } else if (has_one_group) {
       for (int64_t section = 0; section < panels.sections; ++section)
         pack_section(sweep, weights, panels, panel, section, inputs, cells + section * panels.taps * tap_pitch);

@@ -80,7 +80,7 @@ struct Panels {
   }
 };
 
-// Words of four bytes keep their zero point, and each output's sum follows the last panel.
+// Words of four bytes keep their zero point, and the sums of their weights, [tap][output], follow the last panel.
 template <class T>
 void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed);
 
