@@ -27,9 +27,15 @@ def held_bytes(allocator):
 
 def test_regions_are_aligned_disjoint_and_tiered():
     scratch = scratchpad.book({"a": 1, "empty": 0, "b": 200}, unpacked={"w": 128}, strided={"s": 5})
-    assert scratch.regions == (("a", 0, 1), ("b", 128, 200), ("w", 384, 128), ("s", 512, 5))
+    assert scratch.regions == (("a", 0, 1, 0), ("b", 128, 200, 0), ("w", 384, 128, 0), ("s", 512, 5, 0))
     assert (scratch.packed_bytes, scratch.nbytes, scratch.strided_bytes) == (512, 640, 768)
     assert scratchpad.book({}).nbytes == 0
+
+
+def test_copies_of_regions_lie_side_by_side_with_a_gap_after_each():
+    each = scratchpad.Copies(3, gap=1024)
+    scratch = scratchpad.book({"a": each.of(1), "shared": 5, "empty": each.of(0), "b": each.of(200)})
+    assert scratch.regions == (("a", 0, 1, 1408), ("b", 128, 200, 1408), ("shared", 3 * 1408, 5, 0))
 
 
 def test_the_allocator_reuses_grows_and_bounds_its_blocks():

@@ -11,7 +11,7 @@ from convprim import Spec, post, testing
 from convprim.cli.cases import Case
 from convprim.cli.random_problems import random_inputs
 from convprim_conf.problem import PASSES
-from convprim_conf.runtime import ALIGNMENT, book
+from convprim_conf.runtime import ALIGNMENT, Copies, book
 from convprim_cpu.depthwise import across
 from convprim_cpu.tasks import method
 
@@ -213,10 +213,14 @@ def test_an_infinite_weight_meets_nothing_around_a_transposed_layers_src(side, s
 def test_no_kernel_writes_past_a_region_of_its_scratch(impl_name, case, layout, monkeypatch):
     """A sanitizer sees only the ends of the whole scratchpad."""
 
+    copies = {}
+
     def with_gaps(always, **tiers):
-        return book(
-            {name + end: size for name in always for end, size in (("", always[name]), (" gap", 2048))}, **tiers
-        )
+        regions = {}
+        for name, size in always.items():
+            own = copies[f"{name} gap"] = size[0] if isinstance(size, tuple) else Copies(1)
+            regions |= {name: size, f"{name} gap": own.of(2048)}
+        return book(regions, **tiers)
 
     monkeypatch.setattr(method, "book", with_gaps)
     for pass_ in PASSES:
@@ -225,8 +229,9 @@ def test_no_kernel_writes_past_a_region_of_its_scratch(impl_name, case, layout, 
         scratch = np.full(desc.scratchpad_bytes, 0xFF, np.uint8)
         convprim.Primitive(desc).execute(*arrays, **keywords, scratchpad=scratch)
         aligned = scratch[-scratch.ctypes.data % ALIGNMENT :]
-        for name, offset, size in desc.conf.scratch.regions:
-            assert not name.endswith(" gap") or (aligned[offset : offset + size] == 0xFF).all(), (pass_, name)
+        for name, offset, size, pitch in (own for own in desc.conf.scratch.regions if own.name in copies):
+            for copy in range(copies[name].number):
+                assert (aligned[offset + copy * pitch :][:size] == 0xFF).all(), (pass_, name)
 
 
 @pytest.mark.parametrize(("outputs", "is_round"), [(128, True), (320, True), (160, False), (512, False)])

@@ -5,5 +5,5 @@ from .allocator import Block, Pool
 from .backend import Argument, Device, Kernel
 from .headers import file_text, sizes_in
 from .native import NativeKernel
-from .scratchpad import ALIGNMENT, WORKING_BYTES, Scratch, book, working_room
+from .scratchpad import ALIGNMENT, WORKING_BYTES, Copies, Scratch, Size, book, working_room
 from .view import View

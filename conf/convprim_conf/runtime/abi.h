@@ -80,7 +80,7 @@ typedef struct {
   cp_step epilogue[CP_MAX_STEPS];
 } cp_problem;
 
-// Where a scratch region starts, or -1 if the planner did not book it.
+// Where a scratch region starts, or -1 if the planner did not book it, and how far apart its copies are.
 typedef struct {
-  int64_t offset, bytes;
+  int64_t offset, pitch;
 } cp_region;

@@ -110,7 +110,7 @@ def _converter(ctype: Any) -> Callable[..., Any] | None:
 def _region(regions: Iterable[Any], name: str) -> dict[str, int]:
     for region in regions:
         if region.name == name:
-            return {"offset": region.offset, "bytes": region.nbytes}
+            return {"offset": region.offset, "pitch": region.pitch}
     return {"offset": -1}
 
 

@@ -114,10 +114,9 @@ struct Call {
             .is_signed = at.is_signed != 0};
   }
 
-  // Part `index` of a region that is cut into `parts`.
   template <class T>
-  CP_INLINE T* region(cp_region where, int64_t index = 0, int64_t parts = 1) const {
-    return where.offset < 0 ? nullptr : reinterpret_cast<T*>(scratch + where.offset + where.bytes / parts * index);
+  CP_INLINE T* region(cp_region where, int64_t copy = 0) const {
+    return where.offset < 0 ? nullptr : reinterpret_cast<T*>(scratch + where.offset + where.pitch * copy);
   }
 
   // The checks that are too slow in Python for a tiny problem. If they fail, Python looks closer.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from convprim_conf.problem import round_up
 from convprim_conf.runtime.abi import shared_size
@@ -15,6 +15,20 @@ class Region(NamedTuple):
     name: str
     offset: int
     nbytes: int
+    pitch: int = 0  # from one copy to the next, where there are several
+
+
+class Copies(NamedTuple):
+    """Of a set of regions, such as each thread's. A copy holds them side by side, and then a gap."""
+
+    number: int
+    gap: int = 0
+
+    def of(self, nbytes: int) -> "Size":
+        return self, nbytes
+
+
+Size: TypeAlias = int | tuple[Copies, int]
 
 
 @dataclass(frozen=True)
@@ -46,17 +60,24 @@ def working_room(limit: int | None) -> int:
 
 
 def book(
-    always: Mapping[str, int], *, unpacked: Mapping[str, int] | None = None, strided: Mapping[str, int] | None = None
+    always: Mapping[str, Size], *, unpacked: Mapping[str, Size] | None = None, strided: Mapping[str, Size] | None = None
 ) -> Scratch:
     """Lays out the regions that are not empty. The totals leave room to align a buffer at any address."""
     regions = []
     totals = []
     end = 0
     for tier in (always, unpacked or {}, strided or {}):
-        for name, nbytes in tier.items():
+        sets: dict[Copies, dict[str, int]] = {}
+        for name, size in tier.items():
+            copies, nbytes = size if isinstance(size, tuple) else (Copies(1), size)
             if nbytes:
-                regions.append(Region(name, end, nbytes))
-                end += round_up(nbytes, ALIGNMENT)
+                sets.setdefault(copies, {})[name] = nbytes
+        for copies, sizes in sets.items():
+            pitch = sum(round_up(nbytes, ALIGNMENT) for nbytes in sizes.values()) + copies.gap
+            offset, end = end, end + copies.number * pitch
+            for name, nbytes in sizes.items():
+                regions.append(Region(name, offset, nbytes, pitch * (copies.number > 1)))
+                offset += round_up(nbytes, ALIGNMENT)
         totals.append(end + ALIGNMENT if end else 0)
     packed_bytes, unpacked_bytes, strided_bytes = totals
     return Scratch(tuple(regions), packed_bytes, unpacked_bytes, unpacked_bytes, strided_bytes, unpacked_bytes)

@@ -49,8 +49,8 @@ class FlatPlanes {
         image_(sweep.image(call)),
         halo_rows_(entry(down_, down_.phases - 1, down_.taps - 1) / down_.step),
         strip_rows_(ceil_div(conf.box[2], down_.phases) + halo_rows_),
-        copied_(call.region<T>(conf.patch, worker, conf.threads)),
-        dealt_(across_.step == 1 ? copied_ : call.region<T>(conf.replicas, worker, conf.threads)) {
+        copied_(call.region<T>(conf.patch, worker)),
+        dealt_(across_.step == 1 ? copied_ : call.region<T>(conf.replicas, worker)) {
     __builtin_memset(copied_, 0, across_.step * most_planes * plane_pitch * sizeof(T));
     int64_t count = 0;
     for (int i = 0; i < down_.phases; ++i) {

@@ -68,8 +68,8 @@ void flat_image(const cp_boxed_conf& conf, const Call& call) {
   panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
     FlatPlanes<T> planes(conf, call, sweep, worker);
     const int64_t vectors = planes.vectors(box), length = vectors * kLanes<T>, pitch = phases * planes.row_pitch;
-    T* const results = call.region<T>(conf.staged, worker, conf.threads);
-    T* const apart = call.region<T>(conf.products, worker, conf.threads);
+    T* const results = call.region<T>(conf.staged, worker);
+    T* const apart = call.region<T>(conf.products, worker);
 
     const auto convolve = [&](int64_t sample, Range channels, int64_t row_phase) {
       const Streams next{

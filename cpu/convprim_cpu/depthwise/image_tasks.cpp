@@ -19,12 +19,12 @@ void run(const cp_boxed_conf& conf, const Call& call) {
     Source source(sweep, image);
     if (conf.copy != CP_IN_PLACE || !sweep.has_adjacent_inputs(image)) {
       const Patch patch(sweep, box, conf.copy, conf.has_strips);
-      const Slabs<T> copy{call.region<T>(conf.patch, worker, conf.threads), conf.patch_pitch, 0};
+      const Slabs<T> copy{call.region<T>(conf.patch, worker), conf.patch_pitch, 0};
       gather(image, patch, channels, copy);
       pixels = copy.data, source = {patch, copy.width, conf.has_strips};
     }
     const Pitches out = results.pitches(box);
-    T* buffer = call.region<T>(conf.staged, worker, conf.threads);
+    T* buffer = call.region<T>(conf.staged, worker);
     for_each_block(channels, conf.staged_panels * panels.width, [&](Range staged) {
       const ImageChannels<T> own{pixels + staged.first - channels.first, weights + staged.first * sweep.tap_count,
                                  staged.count, results.target(box, staged, buffer)};

@@ -67,7 +67,7 @@ void sliding_image(const cp_boxed_conf& conf, const Call& call) {
   const bool replicates = conf.replicas.offset >= 0;
 
   panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
-    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, conf.threads); };
+    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker); };
     const Range outputs = panels.channels(0, own_panels), inputs = sweep.inputs_for(outputs);
     // A row's last run reads on into the next row, or into what is spare behind the buffer, and drops those results.
     const Patch patch(sweep, box, CP_PADDED, conf.has_strips);

@@ -28,7 +28,7 @@ class BackwardData : public GemmPass {
   }
 
  private:
-  T* buffer(cp_region region, int worker) const { return call_.region<T>(region, worker, conf_.threads); }
+  T* buffer(cp_region region, int worker) const { return call_.region<T>(region, worker); }
 
   void run_box(int64_t group, const ChannelBox& box, int worker) const {
     const int64_t size[] = {box.at[0].count, box.at[1].count, box.at[2].count};

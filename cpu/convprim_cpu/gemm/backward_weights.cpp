@@ -23,7 +23,7 @@ class BackwardWeights : public GemmPass {
   }
 
  private:
-  T* buffer(cp_region region, int64_t index) const { return call_.region<T>(region, index, conf_.threads); }
+  T* buffer(cp_region region, int64_t index) const { return call_.region<T>(region, index); }
   Range groups_of(int64_t cell) const {
     return Range{0, geometry_.groups}.part(cell % grid_cells_ / reducers_, conf_.balance.group_threads);
   }
@@ -48,7 +48,7 @@ class BackwardWeights : public GemmPass {
     const int64_t filters = geometry_.y_channels;
     const auto sums = Matrix<T>::dense(buffer(conf_.accumulator, cell), groups.count * filters, columns.count, true);
     const Window x_window = Window{geometry_}, y_window = pixel_window(filters, geometry_.y_size);
-    double* totals = call_.region<double>(conf_.totals, worker, conf_.threads);
+    double* totals = call_.region<double>(conf_.totals, worker);
     LongSums<T> long_sums(sums.data, sums.rows * sums.columns, totals);
     int64_t summed = 0;
     for_each_pixel_block(cell, [&](Range pixels) {

@@ -47,7 +47,7 @@ class Forward : public GemmPass {
     if (fuses && sums.row_stride != 1) sums = {};
     const bool buffered = !sums.data;
     if (buffered) {
-      T* buffer = call_.region<T>(conf_.y_block, worker, buffers_);
+      T* buffer = call_.region<T>(conf_.y_block, worker);
       sums = Matrix<T>::dense(buffer, pixels.count, channels.count, runs_along_channels(out, channels.count));
     }
 
@@ -55,7 +55,7 @@ class Forward : public GemmPass {
     for_each_block(all_columns, conf_.blocks.columns, [&](Range columns) {
       Matrix<T> cells = in_place<T>(in, window_, pixels, columns);
       if (!cells.data) {
-        T* buffer = call_.region<T>(conf_.columns, worker, buffers_);
+        T* buffer = call_.region<T>(conf_.columns, worker);
         cells = Matrix<T>::dense(buffer, pixels.count, columns.count, runs_along_channels(in, window_.x_channels));
         share(pixels.count, [&](Range part, int) {
           im2col(in, window_, {pixels.first + part.first, part.count}, columns,
@@ -63,7 +63,7 @@ class Forward : public GemmPass {
         });
       }
       share(channels.count, [&](Range part, int member) {
-        T* buffer = call_.region<T>(conf_.weights_block, worker, buffers_);
+        T* buffer = call_.region<T>(conf_.weights_block, worker);
         if (buffer) buffer += part.first * columns.count;
         const Matrix<T> own = sums.take_columns(part.first, part.count);
         const Matrix<T> weights = filters(group, columns, {channels.first + part.first, part.count}, buffer);

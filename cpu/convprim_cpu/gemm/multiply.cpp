@@ -176,7 +176,7 @@ void GemmPass::multiply(int thread, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool 
 template <class T>
 void GemmPass::multiply(int thread, const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
                         const RowChain<T>& chain) const {
-  multiply_in_registers(a, b, c, chain, call_.region<T>(conf_.a_block, thread, conf_.threads), conf_.looks_ahead);
+  multiply_in_registers(a, b, c, chain, call_.region<T>(conf_.a_block, thread), conf_.looks_ahead);
 }
 
 #define INSTANTIATE(T)                                                                \

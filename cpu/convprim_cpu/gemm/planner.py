@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from convprim_conf.planning import Cpu, PackedFormat, require_within
 from convprim_conf.problem import SRC, Geometry, Problem, ceil_div, even_block, round_up
-from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book, sizes_in
+from convprim_conf.runtime import WORKING_BYTES, Copies, Scratch, Size, book, sizes_in
 from convprim_cpu.gemm.balance import Balance, balance
 from convprim_cpu.gemm.conf import Blocks, ConvGemmConf
 from convprim_cpu.gemm.cost import multiplies_planes, seconds_of, serial_seconds
 from convprim_cpu.rates import rates_of
 from convprim_cpu.tasks.cuts import WORST_BALANCE
 from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, plan_bias_gradient, totals_bytes
+from convprim_cpu.tasks.thread_buffers import for_threads
 
 BLOCK_ELEMENTS = 1 << 18  # in one buffer: enough for BLAS to reach its speed, and still close to the core
 # A lean plan does without, and reads the operand in place.
@@ -29,7 +30,7 @@ def plan(problem: Problem, cpu: Cpu, limit: int | None) -> ConvGemmConf:
     threads = rates_of(cpu).useful_threads(cpu, serial_seconds(problem, cpu))
     elements = BLOCK_ELEMENTS
     while True:
-        conf = _plan_with(problem, cpu, threads, elements, copy_weights)
+        conf = _plan_with(problem, cpu, threads, elements, copy_weights, limit)
         if conf.scratch.nbytes <= bound:
             return conf
         if elements > 4096 or (elements > 1 and threads == 1 and not copy_weights):
@@ -47,7 +48,9 @@ def least_seconds(problem: Problem, cpu: Cpu) -> float:
     return serial_seconds(problem, cpu) / cpu.threads
 
 
-def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_weights: bool) -> ConvGemmConf:
+def _plan_with(
+    problem: Problem, cpu: Cpu, threads: int, elements: int, copy_weights: bool, limit: int | None
+) -> ConvGemmConf:
     geometry = problem.geometry
     # Channels first, a sample is a matrix as it stands, but two samples together are not.
     joins_samples = problem.channels_last or not (geometry.is_pointwise or multiplies_planes(problem))
@@ -72,10 +75,11 @@ def _plan_with(problem: Problem, cpu: Cpu, threads: int, elements: int, copy_wei
     pixels_first = problem.channels_last and problem.wide_weight_bytes < cpu.l2_bytes
     is_distant = problem.image_bytes > 2 * rates_of(cpu).near_image_l2s * cpu.l2_bytes
     reads_planes = multiplies_planes(problem) and grid is None
-    regions = {"bias_sums": bias_bytes, "a_block": threads * A_BLOCK_BYTES * (elements == BLOCK_ELEMENTS)}
+    each = for_threads(threads, limit)
+    regions = {"a_block": each.of(A_BLOCK_BYTES * (elements == BLOCK_ELEMENTS)), "bias_sums": bias_bytes}
     return ConvGemmConf(
         seconds=seconds_of(problem, cpu, threads, blocks, grid, inner),
-        scratch=_book(problem, blocks, 1 if inner else threads, in_place, copy_weights, grid, regions),
+        scratch=_book(problem, blocks, Copies(1) if inner else each, in_place, copy_weights, grid, regions),
         packed_format=None
         if problem.pass_ == "backward_weights"
         else PackedFormat(f"cpu:OXI{problem.weights_adjustment}", problem.wide_weight_bytes, holds_zero_point=True),
@@ -188,27 +192,27 @@ def _box(sizes: tuple[int, ...], pixels: int) -> tuple[int, ...]:
 def _book(
     problem: Problem,
     blocks: Blocks,
-    buffers: int,
+    each: Copies,
     in_place: bool,
     copy_weights: bool,
     grid: Balance | None,
-    others: dict[str, int],
+    others: dict[str, Size],
 ) -> Scratch:
     geometry = problem.geometry
     itemsize = problem.wide.itemsize
 
-    def each_thread(elements: int) -> int:
-        return buffers * round_up(elements * itemsize, ALIGNMENT)
+    def each_thread(elements: int) -> Size:
+        return each.of(elements * itemsize)
 
     always = {"y_block": each_thread(blocks.pixels * blocks.y_channels)}
-    unpacked = {}
-    strided: dict[str, int] = {}
+    unpacked: dict[str, Size] = {}
+    strided: dict[str, Size] = {}
     (strided if in_place else always)["columns"] = each_thread(blocks.pixels * blocks.columns)
     if grid is not None:
-        group_share = ceil_div(geometry.groups, grid.group_threads)
-        always["accumulator"] = each_thread(group_share * geometry.y_channels * blocks.columns)
+        sums = ceil_div(geometry.groups, grid.group_threads) * geometry.y_channels * blocks.columns
+        always["accumulator"] = each_thread(sums)
         if blocks.pixels > 1:  # which only the tightest limit prevents
-            always["totals"] = totals_bytes(problem, geometry.y_pixels // grid.reducers, always["accumulator"])
+            always["totals"] = each.of(totals_bytes(problem, geometry.y_pixels // grid.reducers, sums * itemsize))
     else:
         always["accumulator"] = each_thread(math.prod(blocks.x_box) * blocks.x_channels)
         if copy_weights:

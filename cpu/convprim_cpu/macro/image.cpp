@@ -97,7 +97,7 @@ class Task {
 
   template <class U>
   U* buffer(cp_region region) const {
-    return pass_.call.template region<U>(region, worker_, conf_.threads);
+    return pass_.call.template region<U>(region, worker_);
   }
   Panel panel(int64_t index) const {
     return pass_.panels.at(groups_.first + index / panels_.count, panels_.first + index % panels_.count);

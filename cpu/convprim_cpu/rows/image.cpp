@@ -135,12 +135,12 @@ void rows_image(const cp_boxed_conf& conf, const Call& call) {
     const Box box = boxes[mixes_groups ? task / sweep.groups : task % boxes.count()];
     const int64_t group = mixes_groups ? task % sweep.groups : task / boxes.count();
     const Planes<T> planes(sweep, conf, sweep.image(call), box, {group * sweep.inputs, sweep.inputs},
-                           call.region<T>(conf.patch, worker, conf.threads));
+                           call.region<T>(conf.patch, worker));
     const PhasePair pair(sweep.axes[2], box.at[2], planes.patch);
     Streams next;
     if (conf.looks_ahead)
       next = streams_from<T>(call, sweep, boxes[(task + 1) % boxes.count()].corner((task + 1) / boxes.count()));
-    T* staged = call.region<T>(conf.staged, worker, conf.threads);
+    T* staged = call.region<T>(conf.staged, worker);
     const auto convolve = [&](RowBlock<T>& block, Site first, int64_t rows, int64_t row_step, Range columns,
                               Range channels) {
       checkpoint_before(rows * columns.count * sweep.outputs * sweep.inputs * sweep.tap_count);

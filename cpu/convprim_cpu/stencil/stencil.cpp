@@ -201,16 +201,22 @@ void list_terms(const cp_stencil& stencil, const Tiling& tiling, Term<T>* terms)
 template <class T>
 int64_t apply(const StencilPass& pass, int threads, char* scratch) {
   const Tiling tiling(pass, sizeof(T), kLanes<T>, threads);
-  const int64_t each = round_up(Task<T>::scratch_values(tiling), kLineValues<T>), all = tiling.threads * each;
-  if (T* const values = reinterpret_cast<T*>(scratch)) {
-    __builtin_memset(values, 0, all * sizeof(T));  // spare lanes might hold subnormals, which are slow
-    Term<T>* const terms = reinterpret_cast<Term<T>*>(values + all);
+  // The terms and a flag for each worker, and then their buffers.
+  const int64_t term_count = pass.stencil->term_count, own_bytes = Task<T>::scratch_values(tiling) * sizeof(T);
+  const int64_t shared_bytes = round_up(term_count * sizeof(Term<T>) + tiling.threads, kLineBytes);
+  const int64_t pitch = round_up(own_bytes + tiling.gap_bytes, kLineBytes);
+  if (scratch) {
+    Term<T>* const terms = reinterpret_cast<Term<T>*>(scratch);
     list_terms(*pass.stencil, tiling, terms);
+    bool* const has_begun = static_cast<bool*>(__builtin_memset(terms + term_count, false, tiling.threads));
     parallel_for(tiling.threads, tiling.tasks(), [&](int64_t task, int worker) {
-      Task<T>(pass, tiling, {terms, pass.stencil->term_count}, values + worker * each).run(task);
+      T* const values = reinterpret_cast<T*>(scratch + shared_bytes + worker * pitch);
+      // Spare lanes might hold subnormals, which are slow.
+      if (!has_begun[worker]) __builtin_memset(values, 0, own_bytes), has_begun[worker] = true;
+      Task<T>(pass, tiling, {terms, term_count}, values).run(task);
     });
   }
-  return all * sizeof(T) + pass.stencil->term_count * sizeof(Term<T>);
+  return shared_bytes + (tiling.threads - 1) * pitch + own_bytes;
 }
 
 template <class T>

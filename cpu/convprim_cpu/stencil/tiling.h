@@ -6,6 +6,7 @@
 #pragma once
 
 #include "convprim_conf/runtime/axes.h"
+#include "convprim_cpu/runtime/thread_pool.h"
 #include "convprim_cpu/stencil/job.h"
 #include "convprim_cpu/stencil/values.h"
 #include "convprim_cpu/tasks/index.h"
@@ -37,8 +38,8 @@ class Tiling {
 
   TiledAxis axes[kMostAxes];
   int line = -1, march = 0, threads;
-  int64_t width = 1;  // adjacent values, such as colours, that make one pixel of the line
-  int64_t buffer_values;
+  int64_t width = 1;                 // adjacent values, such as colours, that make one pixel of the line
+  int64_t buffer_values, gap_bytes;  // of each thread
   const bool is_in_place, is_running;
 
   Tiling(const StencilPass& pass, int64_t sum_bytes, int64_t lanes, int most_threads)
@@ -56,6 +57,8 @@ class Tiling {
       share_out(pass, most_threads);
       choose_pitches(lanes);
       const int64_t scratch_bytes = threads * (buffer_values + tail_slices() * axes[march].pitch) * sum_bytes;
+      const int64_t spare_bytes = greater<int64_t>(0, result_bytes * 2 / 5 - scratch_bytes);
+      gap_bytes = lesser<int64_t>(kThreadGapBytes, spare_bytes / greater<int64_t>(threads - 1, 1));
       if (scratch_bytes <= greater(kFreeScratch, result_bytes / 3) || tile_bytes < 2 * kL1Share) break;
     }
   }

@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from convprim_conf.planning import Conf, Cpu, OverLimit, PackedFormat, require
 from convprim_conf.problem import HALVES, Box, Problem, Spec, ceil_div, nbytes, round_up
-from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book
+from convprim_conf.runtime import WORKING_BYTES, Copies, Scratch, book
 from convprim_cpu.isa import LINE_BYTES, TRANSPOSED_SIDE, isa_constant
 from convprim_cpu.rates import rates_of
 from convprim_cpu.tasks.cuts import LEAN_LEVELS_WITH_PARTS, Cut, Search
 from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, plan_bias_gradient, totals_bytes
+from convprim_cpu.tasks.thread_buffers import for_threads
 
 Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "shuffled", "repeated"]  # see micro/microkernel.h
 # Whether a task reads the image where it is, or copies what it needs without or with the padding.
@@ -165,7 +166,7 @@ class Method(ABC):
         usual = WORKING_BYTES + (self.packed_format.nbytes if self.packed_format else 0)
         threads, lean = self._useful_threads(), self.cpu.runner_up  # whose tasks are smaller
         while True:
-            conf = self._conf(threads, lean)
+            conf = self._conf(threads, lean, limit)
             fits_by_default = conf.scratch.strided_bytes <= usual + nbytes(self.image)
             if fits_by_default and conf.scratch.nbytes <= (usual if limit is None else limit):
                 return conf
@@ -181,7 +182,7 @@ class Method(ABC):
             else:
                 raise OverLimit(conf.scratch.nbytes)
 
-    def _conf(self, threads: int, lean: int) -> ConvBoxedConf:
+    def _conf(self, threads: int, lean: int, limit: int | None) -> ConvBoxedConf:
         slowdown, cut, tasks, imbalance, *_ = Search(self, threads).best(lean)
         offered, threads, buffers = threads, max(1, min(threads, tasks)), self.buffers(cut)
         if offered > self.rates.fitted_threads:
@@ -189,7 +190,7 @@ class Method(ABC):
         bias_parts, bias_bytes = plan_bias_gradient(self.problem, threads)
         return ConvBoxedConf(
             seconds=(self.cycles + self._halo_cycles(cut.box)) / self.rates.clock_hz * slowdown / threads,
-            scratch=self._book(cut, buffers, threads, tasks, bias_bytes),
+            scratch=self._book(cut, buffers, for_threads(threads, limit), tasks, bias_bytes),
             packed_format=self.packed_format,
             isa=self.cpu.isa,
             threads=threads,
@@ -203,8 +204,8 @@ class Method(ABC):
             **buffers.fields,
         )
 
-    def _book(self, cut: Cut, buffers: Buffers, threads: int, tasks: int, bias_bytes: int) -> Scratch:
-        always = {name: threads * round_up(count * self.itemsize, ALIGNMENT) for name, count in buffers.values.items()}
+    def _book(self, cut: Cut, buffers: Buffers, each: Copies, tasks: int, bias_bytes: int) -> Scratch:
+        always = {name: each.of(count * self.itemsize) for name, count in buffers.values.items()}
         strided = {"patch": always.pop("patch")} if self.copy == "in_place" and not self.copies_last_box else {}
         always["tables"] = self.table_bytes
         if self.for_weights:
@@ -212,8 +213,8 @@ class Method(ABC):
             pixels = self.all_pixels // max(cut.parts, 1)
             totals = self.carries_sums * totals_bytes(self.problem, pixels, sums, self.carried_pixels)
             always |= {
-                "sums": (tasks if cut.parts > 1 else threads) * round_up(sums, ALIGNMENT),
-                "totals": threads * round_up(totals, ALIGNMENT),
+                "sums": (Copies(tasks) if cut.parts > 1 and tasks != each.number else each).of(sums),
+                "totals": each.of(totals),
                 "bias_sums": bias_bytes,
             }
         unpacked = {"weights": self.packed_format.nbytes} if self.packed_format else {}

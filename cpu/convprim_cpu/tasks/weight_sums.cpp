@@ -31,10 +31,9 @@ void WeightSums<T>::operator()(const cp_boxed_conf& conf, const Call& call) cons
   const Range outputs{0, sweep.groups * sweep.outputs / groups.count}, boxes{0, grid.count()};
   const int64_t input_blocks = inputs.blocks(conf.input_block), output_blocks = outputs.blocks(conf.output_block);
   const int64_t blocks = groups.blocks(conf.group_block) * input_blocks * output_blocks;
-  const int64_t buffers = conf.parts > 1 ? conf.parts * blocks : conf.threads;
   const Tensor weights = call.tensor(CP_WEIGHTS);
   const bool is_in_place = can_sum_in_place && conf.form == CP_BROADCAST && conf.tile_unit == CP_VECTORS &&
-                           boxes.count == 1 && conf.parts == 1 && !conf.totals.bytes && !call.problem.accumulate &&
+                           boxes.count == 1 && conf.parts == 1 && conf.totals.offset < 0 && !call.problem.accumulate &&
                            weights.dtype == kDtype<T> && weights.stride[0] == 1;
   const auto block_at = [&](int64_t index, int64_t buffer) {
     return WeightBlock<T>{.groups = groups.block(index / output_blocks / input_blocks, conf.group_block),
@@ -42,7 +41,7 @@ void WeightSums<T>::operator()(const cp_boxed_conf& conf, const Call& call) cons
                           .outputs = outputs.block(index % output_blocks, conf.output_block),
                           .width = width,
                           .taps = sweep.tap_count,
-                          .sums = call.region<T>(conf.sums, buffer, buffers),
+                          .sums = call.region<T>(conf.sums, buffer),
                           .is_in_place = is_in_place};
   };
 
@@ -50,7 +49,7 @@ void WeightSums<T>::operator()(const cp_boxed_conf& conf, const Call& call) cons
     const WeightBlock<T> block = block_at(task % blocks, conf.parts > 1 ? task : worker);
     const Range own = boxes.part(task / blocks, conf.parts);
     if (own.count) {
-      double* totals = call.region<double>(conf.totals, worker, conf.threads);
+      double* totals = call.region<double>(conf.totals, worker);
       LongSums<T> long_sums(block.sums, block.values(), totals);
       const int64_t carried_boxes = greater<int64_t>(1, conf.carried_pixels / (conf.box[0] * volume(conf.box + 1)));
       for_each_block(own, totals ? carried_boxes : own.count, [&](Range some) {
@@ -60,7 +59,7 @@ void WeightSums<T>::operator()(const cp_boxed_conf& conf, const Call& call) cons
       });
       long_sums.finish();
     } else {
-      __builtin_memset(block.sums, 0, conf.sums.bytes / buffers);
+      block.clear();
     }
     for (int64_t i = 0; conf.parts == 1 && !is_in_place && i < block.groups.count * block.panels(); ++i) {
       write_panel(call, sweep, block, i / block.panels(), i % block.panels(), {0, block.inputs.count}, {0, block.taps});

@@ -32,7 +32,7 @@ struct WeightTask {
 
   template <class T>
   T* buffer(cp_region region) const {
-    return call.region<T>(region, worker, conf.threads);
+    return call.region<T>(region, worker);
   }
 };
 

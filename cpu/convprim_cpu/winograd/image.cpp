@@ -75,7 +75,7 @@ void winograd_image(const cp_boxed_conf& conf, const Call& call) {
   const Results<T> results(call, sweep, conf);
 
   panels.for_each_task(sweep, conf, [&](const Box& box, Range groups, Range own_panels, int worker) {
-    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker, conf.threads); };
+    const auto buffer = [&](cp_region region) { return call.region<T>(region, worker); };
     const int64_t group = groups.first, pitch = conf.patch_pitch;
     const TileGrid grid(box);
     const Patch patch(sweep, grid.whole(box), CP_PADDED, conf.has_strips);
@@ -85,7 +85,7 @@ void winograd_image(const cp_boxed_conf& conf, const Call& call) {
     transform_patch<T, false>(sweep.image(call), patch, grid, {group * sweep.inputs, sweep.inputs}, buffer(conf.patch),
                               pitch, image);
 
-    Row* rows = call.region<Row>(conf.rows, worker, conf.threads);
+    Row* rows = call.region<Row>(conf.rows, worker);
     for (int64_t i = 0; i < tiles; ++i)
       rows[i] = {(i / sample_tiles * patch_tiles + i % sample_tiles) * pitch, i * panels.width};
     const Slabs<T> products = Slabs<T>::of(buffer(conf.products), tiles, panels.width);
