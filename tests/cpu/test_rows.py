@@ -75,3 +75,22 @@ def test_only_planes_that_outgrow_the_caches_and_are_mostly_read_are_fetched():
     texts = ["g4mb8ic4ih112oc4kh3", *(f"g256mb8ic256ih112iw112oc256kh3kw3{s}" for s in ("", "sh99sw1", "sh1sw99"))]
     layers = (problem(text, layout="NCX") for text in texts)
     assert [planner.method(layer, cpu).plan(None).looks_ahead for layer in layers] == [False, True, False, False]
+
+
+@pytest.mark.parametrize("stride", [2, 3, 4, (2, 1), (1, 3)])
+def test_backward_weights_by_squares_under_a_stride(stride, isa):
+    rng = np.random.default_rng(stride)
+    for taps, dilation in (((3, 3), 1), ((5, 4), (2, 1)), ((12, 7), 1), ((4, 3), (1, 2)), ((3, 3), (1, 150))):
+        size = (np.array([50, 120]) * stride + rng.integers(40, size=2) + np.multiply(taps, dilation)).tolist()
+        options = {"stride": stride, "dilation": dilation, "padding": int(rng.integers(3))}
+        case = Case("squares", False, (1, 2, *size), (2, 2, *taps), options)
+        check_against_reference(case.describe("backward_weights", "float32", "NCX", impl="cpu:rows"))
+
+
+def test_backward_weights_leaves_out_the_lanes_that_read_on_into_the_next_row(isa):
+    for stride, width in ((1, 103), (2, 205), (1, 5)):
+        case = Case("inf", False, (1, 1, 120, width), (1, 1, 3, 3), {"stride": stride})
+        desc = case.describe("backward_weights", "float32", "NCX", impl="cpu:rows")
+        arrays, keywords = random_inputs(desc)
+        keywords["src"][..., 0] = np.inf  # which only the first taps across meet
+        assert np.isfinite(convprim.Primitive(desc).execute(*arrays, **keywords)[0][..., 1:]).all()

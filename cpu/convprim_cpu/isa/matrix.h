@@ -138,6 +138,13 @@ CP_INLINE void deinterleave_block(const From* __restrict from, To* __restrict ev
 template <class From, class To>
 CP_INLINE void deinterleave(const From* from, To* evens, To* odds, int64_t count) {
   if (count % 2) evens[count / 2] = To(from[count - 1]);
+  if constexpr (kSame<From, To> && kSame<To, float> && kLanes<To> > kBlockValues) {
+    if (count >= 2 * kLanes<To>)
+      return for_each_whole_block<kLanes<To>>(count / 2, [=](int64_t i) {
+        const Vector<To> low = in_register(load(from + 2 * i)), high = in_register(load(from + 2 * i + kLanes<To>));
+        store(evens + i, unzip<0>(low, high)), store(odds + i, unzip<1>(low, high));
+      });
+  }
   if (!kSame<To, float> || count < 2 * kBlockValues) return deinterleave_block(from, evens, odds, count / 2);
   for_each_whole_block(count / 2, [=](int64_t i) {
     if constexpr (kSame<From, To>) return deinterleave_block(from + 2 * i, evens + i, odds + i);

@@ -29,6 +29,17 @@ CP_INLINE V zip(V evens, V odds) {
   }
 }
 
+// Every other lane of both, from lane kFirst on.
+template <int kFirst, int... kListed, class V>
+CP_INLINE V unzip(V low, V high) {
+  constexpr int kCount = sizeof(V) / sizeof(low[0]);
+  if constexpr (sizeof...(kListed) == kCount) {
+    return V{(kListed < kCount ? low[kListed % kCount] : high[kListed % kCount])...};
+  } else {
+    return unzip<kFirst, kListed..., kFirst + 2 * sizeof...(kListed)>(low, high);
+  }
+}
+
 // For explicit instantiations, and for CP_KERNEL, whose symbols have these names in them.
 #define CP_FOR_FLOAT_TYPES(MACRO, ...) MACRO(float32, ##__VA_ARGS__) MACRO(float64, ##__VA_ARGS__)
 #define CP_FOR_REAL_TYPES(MACRO, ...) CP_FOR_FLOAT_TYPES(MACRO, ##__VA_ARGS__) MACRO(Integer, ##__VA_ARGS__)

@@ -10,8 +10,8 @@ constexpr int kLeastSquareVectors = 256;  // in a box, for backward-weights to g
 constexpr int kStagedPixels = 384;        // of a row
 static_assert(kStagedPixels % (kLongRun * kLanes<float>) == 0 && kLongRun % kShortRun == 0);
 
-// The planes under a box of one sample, whose rows are made a whole number of short runs. A stride deals each row out
-// among strips, so that a tap's pixels are adjacent.
+// The planes under a box of one sample, whose rows are made whole vectors. The spare lanes of a row's last run read on
+// into the next. A stride deals each row out among strips, so that a tap's pixels are adjacent.
 template <class T>
 struct Planes {
   Patch patch;
@@ -19,9 +19,9 @@ struct Planes {
   WindowPitches pitches;
 
   Planes(const Sweep& sweep, const cp_boxed_conf& conf, const Tensor& image, const Box& box, Range channels, T* buffer)
-      : patch(sweep, widened(box, sweep), CP_PADDED, conf.has_strips) {
+      : patch(sweep, widened(box, sweep, conf), CP_PADDED, conf.has_strips) {
     const WindowAxis& axis = sweep.axes[2];
-    const Box wide = widened(box, sweep);
+    const Box wide = widened(box, sweep, conf);
     const int64_t period = axis.step / common_divisor(axis.step, axis.gap), gap = period * axis.gap / axis.step;
     const bool deals = axis.step > 1 && !conf.has_strips[2];
     if (deals) {
@@ -39,8 +39,8 @@ struct Planes {
   }
 
  private:
-  static Box widened(Box box, const Sweep& sweep) {
-    box.at[2].count = round_up(box.at[2].count, kShortRun * kLanes<T> * sweep.axes[2].phases);
+  static Box widened(Box box, const Sweep& sweep, const cp_boxed_conf& conf) {
+    if (conf.has_strips[2]) box.at[2].count = round_up(box.at[2].count, kShortRun * kLanes<T> * sweep.axes[2].phases);
     return box;
   }
 };

@@ -27,14 +27,15 @@ class Rows(Method):
         if self.for_weights:
             self.width, self.columns, self.column_cost, self.input_cost = 1, self.outputs, 1, 1
             # See weights.cpp. Squares of taps load little, so their boxes may fill much of L2.
-            has_squares = min(g.taps[1:]) >= 3 and self.steps[1] == g.dilation[1] and self.steps[2] == 1
-            box_bytes = cpu.l2_bytes // 5 if has_squares else 2 * rates.l1_bytes // self.steps[1]
+            shares_rows = self.steps[1] in range(0, g.reach[1], g.dilation[1])  # a tap meets the next window's first
+            has_squares = shares_rows and min(g.taps[1:]) >= 3
+            box_bytes = (cpu.l2_bytes // 5 if has_squares else 2 * rates.l1_bytes) // self.steps[1]
             self.pixels = box_bytes // self.itemsize
             is_by_squares = has_squares and math.prod(self.size) >= LEAST_SQUARE_VECTORS * self.lanes
             vector_cycles = rates.rows_weights_product_cycles[not is_by_squares]
         else:
             self.width = self.columns = self.outputs
-            self.pixels = cpu.l2_bytes // (4 * self.itemsize * self.inputs * math.prod(self.steps))
+            self.pixels = cpu.l2_bytes // (4 * self.itemsize * self.inputs * math.prod(self.steps[1:]))
             name = f"cpu:{problem.kernel_pass} {cpu.isa} rows{problem.weights_adjustment}"
             self.packed_format = PackedFormat(name, problem.wide_weight_bytes, holds_zero_point=True)
             shares_loads = self.size[1] > 1 and g.stride[1] == g.dilation[1] and g.dilation[2] % self.steps[2] == 0

@@ -7,8 +7,8 @@
 namespace convprim::CP_ISA {
 namespace {
 
-// One plane of x and one of y, whose rows are whole short runs. Each lane has sums of its own, so that those beyond
-// y's edge, where x may hold an Inf, can be left out.
+// One plane of x and one of y, whose last runs read on into the next rows. Each lane has sums of its own, so that those
+// beyond y's edge, where x may hold an Inf, can be left out.
 template <class T>
 struct RowProducts {
   const Box& box;
@@ -55,13 +55,14 @@ void add_tap_by_tap(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
 template <class T>
 using SquareLanes = Vector<T>[kSquareSide];
 
-// Each further tap down takes the row of y before.
+// Each further tap down takes the row of y before. `offsets` are those of the taps across.
 template <class T, int kDown, int kAcross>
-void add_square(const RowProducts<T>& p, const T* x, const T* y, int64_t rows, int64_t vectors, SquareLanes<T>* lanes) {
+void add_square(const RowProducts<T>& p, const T* x, const int64_t* offsets, const T* y, int64_t rows, int64_t vectors,
+                SquareLanes<T>* lanes) {
   Vector<T> sums[kDown][kAcross];
   const T* across[kAcross];
   CP_UNROLL for (int a = 0; a < kAcross; ++a) {
-    hide(across[a] = x + a * p.x_pitches.taps[2]);
+    hide(across[a] = x + offsets[a]);
     CP_UNROLL for (int d = 0; d < kDown; ++d) sums[d][a] = Vector<T>{};
   }
   const int64_t y_width = p.y_width;
@@ -95,37 +96,44 @@ auto square_for(int64_t down, int64_t across) {
 
 // The first and the last rows of x meet only some of the taps down.
 template <class T>
-void add_rows(const RowProducts<T>& p, const T* x, int64_t down, int64_t across, Range vectors, SquareLanes<T>* lanes) {
+void add_rows(const RowProducts<T>& p, const int64_t* offsets, int64_t down, int64_t across, Range vectors,
+              SquareLanes<T>* lanes) {
   const int64_t height = p.box.at[1].count, column = vectors.first * kLanes<T>;
   const int64_t most_rows = ceil_div(kLongestRun, greater<int64_t>(1, p.box.at[0].count * vectors.count));
   for (int64_t row = 0, rows; vectors.count && row < height + down - 1; row += rows) {
     const int64_t first_tap = greater<int64_t>(0, row - height + 1), taps = lesser(down, row + 1) - first_tap;
     rows = taps == down ? lesser(most_rows, height - row) : 1;
-    square_for<T>(taps, across)(p, x + row * p.x_pitches.pixels.at[1] + column,
+    square_for<T>(taps, across)(p, p.x + row * p.x_pitches.pixels.at[1] + column, offsets,
                                 p.y + (row - first_tap) * p.y_width + column, rows, vectors.count, lanes + first_tap);
   }
 }
 
+// Under a stride, the taps down that share rows of x are `period` apart.
 template <class T>
 void add_by_squares(const RowProducts<T>& p, T* sums, int64_t tap_pitch) {
   const int64_t whole = p.box.at[2].count / kLanes<T>, rest = p.box.at[2].count % kLanes<T>;
-  const auto for_each_side = [&](int axis, const auto& body) {
-    const Range all{0, p.taps[axis]};
+  const int64_t period = p.x_pitches.pixels.at[1] / p.x_pitches.taps[1];
+  const auto for_each_side = [&](int64_t taps, const auto& body) {
+    const Range all{0, taps};
     for (int64_t i = 0, sides = all.blocks(kSquareSide); i < sides; ++i) body(all.part(i, sides));
   };
-  for (int64_t depth = 0; depth < p.taps[0]; ++depth) {
-    for_each_side(1, [&](Range down) {
-      for_each_side(2, [&](Range across) {
-        const T* x = p.x + p.x_pitches.offset_of({{0, 0, depth, down.first, across.first}});
+  for (int64_t i = 0; i < p.taps[0] * period; ++i) {
+    const int64_t depth = i / period, phase = i % period;
+    for_each_side(ceil_div(p.taps[1] - phase, period), [&](Range down) {
+      for_each_side(p.taps[2], [&](Range across) {
+        const int64_t top = phase + down.first * period;
+        int64_t offsets[kSquareSide];
+        for (int64_t a = 0; a < across.count; ++a)
+          offsets[a] = p.x_pitches.offset_of({{0, 0, depth, top, across.first + a}});
         checkpoint_before(p.box.pixels() * volume(p.taps));
         SquareLanes<T> lanes[kSquareSide] = {}, last_lanes[kSquareSide] = {};
-        add_rows(p, x, down.count, across.count, {0, whole}, lanes);
-        add_rows(p, x, down.count, across.count, {whole, rest > 0}, last_lanes);
+        add_rows(p, offsets, down.count, across.count, {0, whole}, lanes);
+        add_rows(p, offsets, down.count, across.count, {whole, rest > 0}, last_lanes);
         for (int64_t d = 0; d < down.count; ++d) {
           for (int64_t a = 0; a < across.count; ++a) {
             T total = add_lanes<T>(lanes[d][a]);
             for (int64_t lane = 0; lane < rest; ++lane) total += last_lanes[d][a][lane];
-            sums[((depth * p.taps[1] + down.first + d) * p.taps[2] + across.first + a) * tap_pitch] += total;
+            sums[((depth * p.taps[1] + top + d * period) * p.taps[2] + across.first + a) * tap_pitch] += total;
           }
         }
       });
@@ -143,10 +151,11 @@ void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes)
     const Planes<T> x(sweep, task.conf, task.call.x(), box, {group * sweep.inputs + block.inputs.first, inputs},
                       task.buffer<T>(task.conf.patch));
     Patch pixels(box, sweep.out_size);
-    const int64_t width = pixels.axes[2].length = round_up(box.at[2].count, kShortRun * kLanes<T>);
+    const int64_t width = pixels.axes[2].length = round_up(box.at[2].count, kLanes<T>);
     const auto y = Slabs<T>::of(task.buffer<T>(task.conf.y_patch), pixels.pixels(), 1);
-    const bool shares_rows = x.pitches.pixels.at[1] == x.pitches.taps[1] && sweep.taps[1] >= 3 && sweep.taps[2] >= 3;
-    const bool repays_edges = box.pixels() >= kLeastSquareVectors * kLanes<T> && x.pitches.period == 1;
+    const int64_t step = x.pitches.pixels.at[1], gap = x.pitches.taps[1];
+    const bool shares_rows = step % gap == 0 && sweep.taps[1] > step / gap && lesser(sweep.taps[1], sweep.taps[2]) >= 3;
+    const bool repays_edges = box.pixels() >= kLeastSquareVectors * kLanes<T>;
     const auto add_products = shares_rows && repays_edges ? add_by_squares<T> : add_tap_by_tap<T>;
     for_each_block({0, block.outputs.count}, task.conf.staged_panels, [&](Range outputs) {
       gather(task.call.y(), pixels, {group * sweep.outputs + block.outputs.first + outputs.first, outputs.count}, y);
