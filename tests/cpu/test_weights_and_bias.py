@@ -4,11 +4,14 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import check_against_reference
+from helpers import between_guard_pages, check_against_reference
 
 import convprim
-from convprim import Spec
+from convprim import Spec, testing
+from convprim.cli import benchdnn
 from convprim.cli.cases import Case
+from convprim.cli.random_problems import random_inputs
+from convprim_cpu.macro.weights import DirectWeights
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -46,3 +49,23 @@ def test_the_bias_gradient_is_exact_on_whole_numbers(dtype, layout, isa, eager_t
         for grad_dst in spaced, spaced.copy(), spaced.copy()[::-1, ::-1, ::-1]:
             _, grad_bias = primitive.execute(grad_dst, src=src)
             np.testing.assert_array_equal(grad_bias, grad_dst.sum((0, 2) if layout == "NCX" else (0, 1)), str(shape))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "mb3ic3ih61iw90oc16kh3kw3sh2sw2ph1pw1",
+        "mb2ic4ih50oc21kh3sh4ph4",  # the first windows meet only padding
+        "mb2ic2id14oc32kd2sd3pd1",
+        "g2mb2ic16iw9000oc24kw4sw2dw1pw3",
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_few_inputs_are_read_in_place_and_their_edges_tap_by_tap(layer, dtype, isa, eager_threads, monkeypatch):
+    monkeypatch.setattr(DirectWeights, "_edge_cycles", lambda _: 0)
+    desc = benchdnn.parse(layer).describe("backward_weights", dtype, "NXC", impl="cpu:direct")
+    assert desc.conf.copy == "in_place" and not desc.conf.method.skips_padding
+    arrays, keywords = random_inputs(desc)
+    expected, src = testing.reference(desc, *arrays, **keywords)[0], keywords["src"]
+    for view in (between_guard_pages(src, at_end=False), between_guard_pages(src, at_end=True), np.asfortranarray(src)):
+        testing.assert_close(convprim.Primitive(desc).execute(*arrays, src=view)[0], expected)

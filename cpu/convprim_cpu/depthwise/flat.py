@@ -62,7 +62,7 @@ class FlatPlanes(PanelMethod):
         each = vectors * g.tap_count * product + copies * copy + (read_rows + self.size[1]) * row
         each += bands * phases * plane + (not is_usual and not self.for_weights) * self.size[1] * rates.row_cycles
         self.cycles = g.batch * self.outputs * each + self.memory_cycles()
-        self.cycles *= rates.flat_slowdown[self.for_weights]
+        self.cycles *= rates.flat_slowdown
 
     def _margin_and_halo(self, axis: int) -> tuple[int, int]:
         """The zeros before the image, and how many more entries of a strip the taps reach than there are results."""

@@ -75,7 +75,7 @@ def _plan_with(
     pixels_first = problem.channels_last and problem.wide_weight_bytes < cpu.l2_bytes
     is_distant = problem.image_bytes > 2 * rates_of(cpu).near_image_l2s * cpu.l2_bytes
     reads_planes = multiplies_planes(problem) and grid is None
-    each = for_threads(threads, limit)
+    each = for_threads(problem, threads, limit)
     regions = {"a_block": each.of(A_BLOCK_BYTES * (elements == BLOCK_ELEMENTS)), "bias_sums": bias_bytes}
     return ConvGemmConf(
         seconds=seconds_of(problem, cpu, threads, blocks, grid, inner),

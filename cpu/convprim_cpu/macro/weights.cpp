@@ -68,7 +68,7 @@ class BoxProducts {
                              shuffle_factor_ * conf_.word_values, x_.pitch);
         const Column column{tiles, x_.data + is_thin(conf_.form) * panel * x_.pitch, y_.data + y_.offset(outputs.first),
                             target_of(group, panel, is_first)};
-        conf_.skips_padding ? add_by_tap(column) : add_all_taps(column);
+        conf_.skips_padding ? add_by_tap(column, box_.at) : add_inside_and_around(column);
       }
     }
   }
@@ -169,22 +169,56 @@ class BoxProducts {
     }
   }
 
-  // A tile mixes taps, so all of them sum over the padding too.
-  void add_all_taps(const Column& column) {
-    const Loops loops = loops_over(box_.at);
+  // Those of the `pixels` on one axis at which this tap meets the image.
+  Range meeting(Range pixels, int axis, int64_t tap) const {
+    const WindowAxis& own = sweep_.axes[axis];
+    return reaching(pixels, own.step, tap * own.gap - own.pad - own.kept.first, own.kept.count);
+  }
+
+  // Where these pixels of the box start in x and in y.
+  Row start_of(const Range (&pixels)[3]) const {
+    Row start{};
+    for (int i = 0; i < 3; ++i) {
+      const int64_t skipped = pixels[i].first - box_.at[i].first;
+      start.in += skipped * x_pitches_.pixels.at[i], start.out += skipped * y_pitches_.at[i];
+    }
+    return start;
+  }
+
+  // A tile mixes taps only where it can read them all. The pixels around those go tap by tap.
+  void add_inside_and_around(Column column) {
+    if (conf_.copy == CP_PADDED) return add_all_taps(column, box_.at);
+    Range pixels[3];
+    for (int i = 0; i < 3; ++i) pixels[i] = meeting(meeting(box_.at[i], i, 0), i, sweep_.taps[i] - 1);
+    add_all_taps(column, pixels);
+    column.target.addend = column.target.data;
+    for (int i = 2; i >= 0; --i) {
+      const Range all = box_.at[i], inside = pixels[i];
+      const Range edges[] = {{all.first, inside.first - all.first}, {inside.end(), all.end() - inside.end()}};
+      for (const Range edge : edges) {
+        pixels[i] = edge;
+        if (pixels[0].count && pixels[1].count && pixels[2].count) add_by_tap(column, pixels);
+      }
+      pixels[i] = all;
+    }
+  }
+
+  void add_all_taps(const Column& column, const Range (&pixels)[3]) {
+    const Loops loops = loops_over(pixels);
+    const Row start = start_of(pixels);
+    const T *x = column.x + start.in, *y = column.y + start.out;
     for (int64_t first = 0, count = block_.taps * tap_rows_, taken; first < count; first += taken) {
       const int64_t shallow = column.tiles.shallow_rows(loops, lesser<int64_t>(count - first, kMostTakenRows));
       taken = shallow ? shallow : column.tiles.next_rows(count - first);
       if (first % 1024 >= 1024 - taken) checkpoint();
-      if (shallow) column.tiles.run_shallow(column.x, rows_ + first, taken, column.y, loops, column.target, {});
-      if (!shallow)
-        column.tiles.run_long(column.x, rows_ + first, int(taken), column.y, loops, column.target, next_.ahead);
+      if (shallow) column.tiles.run_shallow(x, rows_ + first, taken, y, loops, column.target, {});
+      if (!shallow) column.tiles.run_long(x, rows_ + first, int(taken), y, loops, column.target, next_.ahead);
       next_.move_on();
     }
   }
 
   // Each tap skips the pixels at which it lies in the padding.
-  void add_by_tap(const Column& column) {
+  void add_by_tap(const Column& column, const Range (&all)[3]) {
     struct Tap {
       Loops loops;
       int64_t in_x, in_y, in_target;
@@ -196,15 +230,9 @@ class BoxProducts {
       Tap taps[kTapsAtOnce];
       for (int64_t t = 0; t < numbers.count; ++t, site.advance(1, sweep_.taps)) {
         Range pixels[3];
-        taps[t].in_x = x_pitches_.offset_of(site), taps[t].in_y = 0, taps[t].in_target = target_offset(site);
-        for (int i = 0; i < 3; ++i) {
-          const WindowAxis& axis = sweep_.axes[i];
-          pixels[i] = reaching(box_.at[i], axis.step, site.at[kDepth + i] * axis.gap - axis.pad - axis.kept.first,
-                               axis.kept.count);
-          taps[t].in_x += (pixels[i].first - box_.at[i].first) * x_pitches_.pixels.at[i];
-          taps[t].in_y += (pixels[i].first - box_.at[i].first) * y_pitches_.at[i];
-        }
-        taps[t].loops = loops_over(pixels);
+        for (int i = 0; i < 3; ++i) pixels[i] = meeting(all[i], i, site.at[kDepth + i]);
+        const Row start = start_of(pixels);
+        taps[t] = {loops_over(pixels), start.in + x_pitches_.offset_of(site), start.out, target_offset(site)};
       }
       for (int64_t first = 0, taken; first < tap_rows_; first += taken) {
         taken = column.tiles.next_rows(tap_rows_ - first);

@@ -94,6 +94,17 @@ class DirectWeights(PanelMethod):
         """From one window of x to the next."""
         return self.g.stride[2] * self.g.groups * self.inputs * self.itemsize
 
+    def _edge_cycles(self) -> float:
+        """Of the pixels whose windows meet the padding, if they go tap by tap in tiles of only the inputs."""
+        g = self.g
+        if g.padding_mode != "zeros":
+            return math.inf
+        inside = math.prod(
+            max(0, size - reach) / step for size, reach, step in zip(g.kept_size, g.reach, g.stride, strict=True)
+        )
+        share = max(0, 1 - inside / max(math.prod(self.size), 1))
+        return share * self.product_cycles(max(self.inputs, TILE_ROWS * self.input_unit))
+
     def _reads_in_place(self) -> tuple[bool, bool]:
         """For x and y. Pixels that are far apart crowd into a few sets of L1, so each use fetches them from L2."""
         problem, g, rates = self.problem, self.g, self.rates
@@ -104,7 +115,7 @@ class DirectWeights(PanelMethod):
         is_near = step_bytes <= rates.near_pixel_bytes[g.tap_count == 1] or (
             has_few_uses and step_bytes % L1_WAY_BYTES > 0
         )
-        needs_padding = problem.is_padded and not self.skips_padding
+        needs_padding = problem.is_padded and not self.skips_padding and self._edge_cycles() > self.image_copy_cycles()
         is_lone = self.groups * self.outputs <= self.width
         y_bytes = self.outputs * self.itemsize
         is_round = g.groups == 1 and y_bytes % (4 * LINE_BYTES) == 0 and y_bytes < L1_WAY_BYTES // 2

@@ -46,7 +46,7 @@ class Rates(NamedTuple):
     sliding_cycles: tuple[float, float] = (0.62, 3)  # two large depthwise filters: each product, and each result
     flat_product_cycles: tuple[float, float] = (1.3, 1)  # large filters on flat planes: forward, and backward-weights
     flat_cycles: tuple[float, float, float] = (1.5, 8, 200)  # planes of several sizes: each vector, row and plane
-    flat_slowdown: tuple[float, float] = (1.1, 1.4)  # real layers, against walks: forward, and backward-weights
+    flat_slowdown: float = 1.1  # real layers, against walks
     halo_slowdown: float = 1.5  # the patches of `cpu:winograd` or of sliding runs, over one copy of the image
 
     # Found by timing a layer on both sides of the limit.
@@ -102,7 +102,6 @@ class Rates(NamedTuple):
     rows_weights_product_cycles: tuple[float, float] = (0.75, 0.85)
     rows_least_tap_cycles: tuple[float, float] = (2.5, 1.25)  # the same for each tap: on one short row, and on several
     rows_strided_slowdown: float = 1.75  # the same under a stride, with several channels or in backward-weights
-    rows_depthwise_slowdown: float = 1.25  # backward-weights of real layers, against flat planes
     rows_row_cycles: tuple[float, float] = (26, 96)  # a 1 x 1 filter, for each such row: forward, and backward-weights
     rows_channel_cycles: float = 12  # the same for each of its inputs and outputs
     rows_weight_cycles: float = 120  # backward-weights of tiny planes, for each weight and sample
@@ -147,7 +146,10 @@ BY_ISA = {
         pointwise_box_l1s=(8, 8),
         pointwise_block_channels=0,
         weights_box_pixels=16,
-        rows_weights_product_cycles=(0.75, 1.1),
+        sliding_cycles=(0.78, 3),
+        flat_slowdown=1.4,
+        rows_weights_product_cycles=(0.5, 1.1),
+        rows_row_cycles=(26, 64),
     ),
     # Not measured. These are the published figures of Neoverse V2, the core of Graviton4 and Grace: 64 KiB of L1, and
     # four products and three loads a cycle. The loops that load for most products take two thirds of AVX2's cycles.
@@ -190,7 +192,7 @@ XEON_BY_ISA = BY_ISA | {
         filter_box_l2_share=1 / 16,
         transposed_box_l1s=8,
         thin_filter_taps=24,
-        rows_weights_product_cycles=BY_ISA["avx512"].rows_weights_product_cycles,
+        rows_weights_product_cycles=(0.75, 1.1),
     ),
 }
 

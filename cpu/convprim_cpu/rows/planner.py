@@ -27,7 +27,9 @@ class Rows(Method):
         if self.for_weights:
             self.width, self.columns, self.column_cost, self.input_cost = 1, self.outputs, 1, 1
             # See weights.cpp. Squares of taps load little, so their boxes may fill much of L2.
-            shares_rows = self.steps[1] in range(0, g.reach[1], g.dilation[1])  # a tap meets the next window's first
+            shares_rows = self.steps[1] in range(
+                0, g.reach[1] + 1, g.dilation[1]
+            )  # a tap meets the next window's first
             has_squares = shares_rows and min(g.taps[1:]) >= 3
             box_bytes = (cpu.l2_bytes // 5 if has_squares else 2 * rates.l1_bytes) // self.steps[1]
             self.pixels = box_bytes // self.itemsize
@@ -54,8 +56,6 @@ class Rows(Method):
         each_row = rates.rows_row_cycles[self.for_weights] + (self.inputs + self.outputs) * rates.rows_channel_cycles
         self.cycles += rows * g.groups * each_row
         self.cycles += self.for_weights * g.batch * g.weight_count * rates.rows_weight_cycles
-        if self.for_weights and g.is_depthwise and g.groups > 1:
-            self.cycles *= rates.rows_depthwise_slowdown
 
     def has_strips(self, box: Box) -> tuple[bool, ...]:
         return super().has_strips(self._widened(box))

@@ -190,7 +190,7 @@ class Method(ABC):
         bias_parts, bias_bytes = plan_bias_gradient(self.problem, threads)
         return ConvBoxedConf(
             seconds=(self.cycles + self._halo_cycles(cut.box)) / self.rates.clock_hz * slowdown / threads,
-            scratch=self._book(cut, buffers, for_threads(threads, limit), tasks, bias_bytes),
+            scratch=self._book(cut, buffers, for_threads(self.problem, threads, limit), tasks, bias_bytes),
             packed_format=self.packed_format,
             isa=self.cpu.isa,
             threads=threads,
