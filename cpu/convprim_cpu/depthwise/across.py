@@ -195,7 +195,7 @@ class Across(PanelMethod):
         self.run_axis, self.run_pixels = run_axis, run_pixels
         super().__init__(problem, cpu, "lanewise")
         if run_axis == ALONG_H and problem.channels_last and (rows := run_pixels * self.g.dilation[1]) <= MOST_RUN_ROWS:
-            self.least_rows, self.unit = rows, (1, rows, 1)
+            self.unit = (1, rows, 1)
         if problem.channels_last and (run_axis == ALONG_W or run_pixels == HALF_RUN or self.for_weights):
             # Threads that share a pixel also share the cache lines at its seams, so tasks divide the pixels first.
             self.columns = min(self.outputs, cpu.l2_bytes // 4 // (self.g.tap_count * self.itemsize))

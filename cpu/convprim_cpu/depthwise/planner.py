@@ -60,13 +60,11 @@ def _repays_a_copy(problem: Problem, cpu: Cpu) -> bool:
     is_plain = is_in_place(problem) and g.is_depthwise
     if is_plain and problem.rank == 2 and max(g.taps) == g.tap_count <= rates_of(cpu).thin_filter_taps:
         return False
-    if is_plain and max(g.dilation) > 1 and g.share_inside < 0.5:
+    if is_plain and (max(g.dilation) > 1 or g.taps[2] == 1) and g.share_inside < 0.5:  # which the microkernel skips
         return False
     if not (has_narrow_tiles(cpu) and is_plain):
         return g.tap_count * inputs > FEW_TAPS
     pixel_bytes = depthwise_pixel_bytes(problem)
-    if g.taps[2] == 1 and g.reach[1] >= g.x_size[1]:  # mostly padding, which the microkernel skips
-        return False
     if pixel_bytes % (L1_WAY_BYTES // 2) == 0 and g.x_size[2] > L1_WAYS // 2:  # a tile's pixels evict one another
         return g.tap_count >= FEW_TAPS
     return g.tap_count > (FEW_CHANNELS_TAPS if pixel_bytes < 2 * LINE_BYTES and problem.rank == 2 else FEW_TAPS)

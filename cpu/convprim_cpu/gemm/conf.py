@@ -1,10 +1,22 @@
 """The plan of a convolution as blocks of matrix products."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
 from convprim_conf.planning.plan import Conf
+from convprim_conf.problem import FLOATS, Problem
 from convprim_cpu.gemm.balance import Balance
+
+LEAST_COPIED_PLANE = 256  # pixels; smaller samples had better share a block of im2col
+
+
+def multiplies_planes(problem: Problem) -> bool:
+    """Whether each sample is a matrix whose rows are planes. Pixels then fill the lanes, with no transpose."""
+    is_plain = problem.x.dtype == problem.y.dtype == problem.wide and problem.wide in FLOATS and not problem.scatters
+    geometry, plane = problem.geometry, math.prod(problem.geometry.y_size)
+    repays_copy = problem.kernel_pass == "forward" and plane >= LEAST_COPIED_PLANE
+    return is_plain and not problem.channels_last and (plane > 1 if geometry.is_pointwise else repays_copy)
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,12 @@
 import math
 
 from convprim_conf.planning import Cpu
-from convprim_conf.problem import FLOATS, Problem, ceil_div, round_up
+from convprim_conf.problem import Geometry, Problem, ceil_div, round_up
 from convprim_cpu.gemm.balance import Balance
-from convprim_cpu.gemm.conf import Blocks
+from convprim_cpu.gemm.conf import Blocks, multiplies_planes
 from convprim_cpu.isa import isa_constant
 from convprim_cpu.micro.tiles import TILE_ROWS
 from convprim_cpu.rates import rates_of
-
-LEAST_COPIED_PLANE = 256  # pixels; smaller samples had better share a block of im2col
 
 
 def seconds_of(problem: Problem, cpu: Cpu, threads: int, blocks: Blocks, grid: Balance | None, inner: bool) -> float:
@@ -53,14 +51,6 @@ def task_seconds(problem: Problem, cpu: Cpu, pixel_share: float, channel_share: 
     return seconds / geometry.groups
 
 
-def multiplies_planes(problem: Problem) -> bool:
-    """Whether each sample is a matrix whose rows are planes. Pixels then fill the lanes, with no transpose."""
-    is_plain = problem.x.dtype == problem.y.dtype == problem.wide and problem.wide in FLOATS and not problem.scatters
-    geometry, plane = problem.geometry, math.prod(problem.geometry.y_size)
-    repays_copy = problem.kernel_pass == "forward" and plane >= LEAST_COPIED_PLANE
-    return is_plain and not problem.channels_last and (plane > 1 if geometry.is_pointwise else repays_copy)
-
-
 def _planes_seconds(problem: Problem, cpu: Cpu) -> float:
     geometry, rates, (inputs, outputs) = problem.geometry, rates_of(cpu), problem.gemm_channels
     (product, tile, byte), plane = rates.planes_cycles, math.prod(geometry.y_size)
@@ -77,9 +67,14 @@ def _planes_seconds(problem: Problem, cpu: Cpu) -> float:
     return cycles / rates.clock_hz + matrices * rates.gemm_call_seconds
 
 
+def _cells(geometry: Geometry) -> int:
+    """Of the im2col matrices of all groups."""
+    return geometry.y_pixels * geometry.groups * geometry.columns
+
+
 def _im2col_seconds(problem: Problem, cpu: Cpu) -> float:
     geometry, rates = problem.geometry, rates_of(cpu)
-    cells = (not geometry.is_pointwise) * geometry.y_pixels * geometry.groups * geometry.columns
+    cells = (not geometry.is_pointwise) * _cells(geometry)
     by_channel = problem.channels_last and geometry.x_channels >= 8
     runs = cells / (geometry.x_channels if by_channel else geometry.y_size[2])
     return cells * rates.gemm_value_seconds + runs * rates.gemm_run_seconds
@@ -91,7 +86,6 @@ def serial_seconds(problem: Problem, cpu: Cpu) -> float:
     geometry, rates = problem.geometry, rates_of(cpu)
     lanes = isa_constant(cpu, "kVectorBytes") / problem.wide.itemsize
     peak = rates.clock_hz * lanes * rates.vector_flops_per_cycle
-    cells = geometry.y_pixels * geometry.groups * geometry.columns
     outputs: float = geometry.y_pixels * geometry.groups * geometry.y_channels
     if problem.channels_last:  # where a pixel takes a whole vector, however few its channels
         outputs += geometry.y_pixels * geometry.groups * max(0, lanes - problem.gemm_channels[1])
@@ -99,7 +93,7 @@ def serial_seconds(problem: Problem, cpu: Cpu) -> float:
         outputs += geometry.x_pixels * geometry.groups * geometry.x_channels
     # BLAS packs both operands, and makes one more pass over the result.
     seconds = geometry.flops / (rates.gemm_peak_share * peak) + geometry.groups * rates.gemm_call_seconds
-    seconds += (cells + outputs + geometry.weight_count) * rates.gemm_value_seconds
+    seconds += (_cells(geometry) + outputs + geometry.weight_count) * rates.gemm_value_seconds
     if geometry.is_pointwise and not problem.channels_last:  # each further sample is a product of its own
         seconds += max(0, geometry.batch - 1) * geometry.weight_count * rates.gemm_value_seconds
     return seconds + _im2col_seconds(problem, cpu)

@@ -7,8 +7,8 @@ from convprim_conf.planning import Cpu, PackedFormat, require_within
 from convprim_conf.problem import SRC, Geometry, Problem, ceil_div, even_block, round_up
 from convprim_conf.runtime import WORKING_BYTES, Copies, Scratch, Size, book, sizes_in
 from convprim_cpu.gemm.balance import Balance, balance
-from convprim_cpu.gemm.conf import Blocks, ConvGemmConf
-from convprim_cpu.gemm.cost import multiplies_planes, seconds_of, serial_seconds
+from convprim_cpu.gemm.conf import Blocks, ConvGemmConf, multiplies_planes
+from convprim_cpu.gemm.cost import seconds_of, serial_seconds
 from convprim_cpu.rates import rates_of
 from convprim_cpu.tasks.cuts import WORST_BALANCE
 from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, plan_bias_gradient, totals_bytes

@@ -122,7 +122,7 @@ class Search(NamedTuple):
     def _box(self, pixels: int) -> Box:
         """Takes whole rows and planes, unless a copy's halo would then be most of it."""
         method = self.method
-        wanted, pixels = [1, min(method.size[1], method.least_rows)], max(1, pixels // method.sample_unit)
+        wanted, pixels = [1, min(method.size[1], method.unit[1])], max(1, pixels // method.sample_unit)
         if method.copies_patches:
             wanted = [
                 min(

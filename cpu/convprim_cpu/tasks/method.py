@@ -63,7 +63,6 @@ class Method(ABC):
     sections = 1  # of the inputs, that pass over a box one after the other
     input_unit = 1  # a task's inputs are a multiple of this
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these
-    least_rows = 1  # that a box takes before it takes whole ones, where it reads the image in place
     joins_samples = joins_groups = takes_strips = splits_inputs = carries_sums = True
     carried_pixels = CARRIED_PIXELS  # that backward-weights sums before it carries into float64
     packed_format: PackedFormat | None = None
