@@ -50,6 +50,7 @@ class DirectWeights(PanelMethod):
             self.pixels = max(self._box_pixels(read), LEAST_BOX_PIXELS) * self.word_values
             columns, for_groups = rates.weights_task_columns
             self.column_cost = self.input_cost = columns / g.tap_count + for_groups * (g.groups > 1)
+            self.column_cost = max(self.column_cost, self.y_in_place * rates.sliced_y_task_columns / g.columns)
             self.box_cost = rates.weights_box_pixels
 
         words = ceil_div(g.batch, self.word_values) / max(g.batch, 1)
