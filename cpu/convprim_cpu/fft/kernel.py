@@ -52,8 +52,8 @@ class _Call:
         self.g, self.conf, self.weights, self.move = problem.geometry, conf, weights, move
         self.wide, self.complex = problem.wide, np.promote_types(problem.wide, np.complex64)
         memory = np.frombuffer(ffi.buffer(ffi.cast("char*", scratch), conf.scratch.nbytes), np.uint8)
-        memory = memory[-address(scratch) % ALIGNMENT :]
-        self.regions = {one.name: memory[one.offset :][: one.nbytes] for one in conf.scratch.regions}
+        self.memory = memory[-address(scratch) % ALIGNMENT :]
+        self.regions = {one.name: one for one in conf.scratch.regions}
         sides = (length if axis in conf.axes else 1 for axis, length in enumerate(conf.spectrum))
         self.filters = self.buffer(
             "filter_spectra", (self.g.groups, self.g.y_channels, self.g.x_channels, *sides), self.complex
@@ -72,7 +72,7 @@ class _Call:
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: Any, worker: int = 0) -> Array:
         region = self.regions[name]
-        return np.ndarray(shape, dtype, region, worker * (len(region) // self.conf.threads))
+        return np.ndarray(shape, dtype, self.memory[region.offset + worker * region.pitch :][: region.nbytes])
 
     def await_filters(self) -> None:
         with self.filters_lock:

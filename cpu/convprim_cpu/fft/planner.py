@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from convprim_conf.planning import Conf, Cpu, OverLimit, overlap_save
 from convprim_conf.planning.overlap_save import FAST_LENGTHS, Side
 from convprim_conf.problem import COMPLEX, Problem, ceil_div, round_up
-from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, Scratch, book
+from convprim_conf.runtime import WORKING_BYTES, Copies, Scratch, book
 from convprim_cpu.rates import rates_of
 
 SIDE_BY_SIDE_LINES = 4  # that NumPy transforms in one vector
@@ -116,10 +116,11 @@ def _book(
     # With several channels, an output's sum and its next term have spectra of their own.
     spectra = together * (g.x_channels + 2 * (g.x_channels * g.y_channels > 1)) * math.prod(spectrum) * complex_size
     filter_rows = math.prod(g.taps[axis] for axis in axes[:-1])
+    each = Copies(threads)
     return book(
         {
-            "blocks": threads * round_up(together * math.prod(block) * size, ALIGNMENT),
-            "spectra": threads * round_up(spectra, ALIGNMENT),
+            "blocks": each.of(together * math.prod(block) * size),
+            "spectra": each.of(spectra),
             "filter": filter_rows * block[axes[-1]] * size,
             "filter_spectra": g.weight_count // g.tap_count * math.prod(spectrum[axis] for axis in axes) * complex_size,
         }

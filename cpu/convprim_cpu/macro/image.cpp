@@ -156,7 +156,9 @@ class Task {
   const T* weights_of(const Panel& panel, int64_t section) const {
     if constexpr (!kIsInteger<T>) {
       if (!pass_.weights) {
-        T* cells = pass_.call.template region<T>(conf_.weights) + worker_ * pass_.section_values;
+        // As far apart as they can be; see kThreadGapBytes.
+        const int64_t pitch = pass_.panels.values() / conf_.threads / kLanes<T> * kLanes<T>;
+        T* cells = pass_.call.template region<T>(conf_.weights) + worker_ * pitch;
         pack_section(sweep_, pass_.call.tensor(CP_WEIGHTS), pass_.panels, panel, section, {0, pass_.panels.steps},
                      cells);
         return cells;
