@@ -36,6 +36,7 @@ def test_copies_of_regions_lie_side_by_side_with_a_gap_after_each():
     each = scratchpad.Copies(3, gap=1024)
     scratch = scratchpad.book({"a": each.of(1), "shared": 5, "empty": each.of(0), "b": each.of(200)})
     assert scratch.regions == (("a", 0, 1, 1408), ("b", 128, 200, 1408), ("shared", 3 * 1408, 5, 0))
+    assert scratchpad.book({"a": each.of(1)}).nbytes == 3 * 128 + 2 * 1024 + scratchpad.ALIGNMENT
 
 
 def test_the_allocator_reuses_grows_and_bounds_its_blocks():

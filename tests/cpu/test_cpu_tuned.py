@@ -194,7 +194,7 @@ def test_narrow_tiles_copy_an_image_only_where_that_pays(
 ):
     case = Case("layer", False, (2, channels, 6, 17), (channels, 1, *taps), {"groups": channels, "padding": "same"})
     desc = case.describe(pass_, "float32", "NXC", impl="cpu:depthwise")
-    assert (desc.conf.method.kernel == narrow_kernel) == {"avx512": False, "xeon": 1 in taps}.get(isa, True)
+    assert (desc.conf.method.kernel == narrow_kernel) == {"avx512": taps[0] > 6, "xeon": 1 in taps}.get(isa, True)
     check_against_reference(desc)
 
 

@@ -1,5 +1,7 @@
 """Problems that run as others, where that takes several turns or has little room."""
 
+import re
+
 import numpy as np
 import pytest
 from helpers import assert_results_close, check_after_poisoning, check_against_reference, random_inputs
@@ -33,6 +35,17 @@ def test_a_limit_shortens_the_turns():
     lean = desc.replace(scratchpad_limit=220_000)
     assert lean.conf.samples == 1 < desc.conf.samples and lean.scratchpad_bytes <= 220_000
     check_against_reference(lean)
+
+
+@pytest.mark.usefixtures("isa")
+def test_every_limit_from_the_least_on_has_a_plan():
+    case = Case("edge", False, (5, 40, 129), (200, 40, 5), {"stride": 3, "padding": ((-2, 1),), "padding_mode": "edge"})
+    desc = case.describe("backward_data", "float32", "NXC", impl="cpu:direct")
+    with pytest.raises(convprim.UnsupportedError) as refusal:
+        desc.replace(scratchpad_limit=0)
+    least = int(re.search(r"at least (\d+)", str(refusal.value))[1])
+    for limit in range(least, 2 * least, 5000):
+        assert desc.replace(scratchpad_limit=limit).scratchpad_bytes <= limit
 
 
 @pytest.mark.parametrize("flip", [False, True])

@@ -65,7 +65,7 @@ def book(
     """Lays out the regions that are not empty. The totals leave room to align a buffer at any address."""
     regions = []
     totals = []
-    end = 0
+    start = end = 0
     for tier in (always, unpacked or {}, strided or {}):
         sets: dict[Copies, dict[str, int]] = {}
         for name, size in tier.items():
@@ -74,7 +74,8 @@ def book(
                 sets.setdefault(copies, {})[name] = nbytes
         for copies, sizes in sets.items():
             pitch = sum(round_up(nbytes, ALIGNMENT) for nbytes in sizes.values()) + copies.gap
-            offset, end = end, end + copies.number * pitch
+            offset, start = start, start + copies.number * pitch
+            end = start - copies.gap  # which only a later region needs
             for name, nbytes in sizes.items():
                 regions.append(Region(name, offset, nbytes, pitch * (copies.number > 1)))
                 offset += round_up(nbytes, ALIGNMENT)

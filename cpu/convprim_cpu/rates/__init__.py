@@ -86,9 +86,7 @@ class Rates(NamedTuple):
     weights_task_pixels: float = 40  # of backward-weights
     weights_box_pixels: float = 0  # the same for each of its boxes
     weights_task_columns: tuple[float, float] = (16, 12)  # and what groups add, which is not by tap
-    sliced_y_task_columns: float = (
-        900  # times inputs too, where few of those wait for a slice of y that is read in place
-    )
+    sliced_y_task_columns: float = 900  # times inputs too, where it reads a slice of each pixel of y in place
     image_task_columns: tuple[float, float] = (16, 48)  # reading the image in place, and copying it
     thin_task_columns: float = 300  # where a task takes a slice of each pixel
     across_task_pixels: tuple[float, float] = (1, 16)  # of runs across the channels: forward, and backward-weights

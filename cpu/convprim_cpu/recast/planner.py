@@ -155,10 +155,15 @@ def plan(problem: Problem, cpu: Cpu, limit: int | None, plan_as_it_is: Planner) 
 
 
 def _plan(
-    problem: Problem, way: Callable[[Problem, int], Recast], cpu: Cpu, limit: int | None, plan_as_it_is: Planner
+    problem: Problem,
+    way: Callable[[Problem, int], Recast],
+    cpu: Cpu,
+    limit: int | None,
+    plan_as_it_is: Planner,
+    is_lean: bool = False,
 ) -> RecastConf:
     batch, rates = problem.geometry.batch, rates_of(cpu)
-    recast = way(problem, samples := _samples_in_turn(problem, cpu, limit, way(problem, batch)))
+    recast = way(problem, samples := _samples_in_turn(problem, cpu, 0 if is_lean else limit, way(problem, batch)))
     is_small = recast.kernel != "folded" or recast.copies["x"] <= MOST_PADDED_BYTES
     require(is_small, f"takes backward-data with a padding mode only up to {MOST_PADDED_BYTES >> 20} MiB a sample")
     # Packed weights of complex numbers hold the real ones too, since packing has no scratch.
@@ -169,6 +174,8 @@ def _plan(
     try:
         inner: Any = plan(recast.inner, cpu, None if limit is None else limit - most_bytes, plan_as_it_is)
     except OverLimit as least:
+        if samples > 1 and not is_lean:
+            return _plan(problem, way, cpu, limit, plan_as_it_is, is_lean=True)
         raise OverLimit(least.nbytes + most_bytes) from None
     if recast.inner.is_swapped and not problem.geometry.is_pointwise:
         require(inner.method.skips_padding, "would multiply x by the padding of y, which turns an Inf into NaN")

@@ -27,9 +27,7 @@ class Rows(Method):
         if self.for_weights:
             self.width, self.columns, self.column_cost, self.input_cost = 1, self.outputs, 1, 1
             # See weights.cpp. Squares of taps load little, so their boxes may fill much of L2.
-            shares_rows = self.steps[1] in range(
-                0, g.reach[1] + 1, g.dilation[1]
-            )  # a tap meets the next window's first
+            shares_rows = self.steps[1] % g.dilation[1] == 0 and self.steps[1] <= g.reach[1]
             has_squares = shares_rows and min(g.taps[1:]) >= 3
             box_bytes = (cpu.l2_bytes // 5 if has_squares else 2 * rates.l1_bytes) // self.steps[1]
             self.pixels = box_bytes // self.itemsize

@@ -6,8 +6,8 @@
 
 namespace convprim {
 
-// Left unused after each thread's buffers. A core prefetches far past the end of its own, and would take lines away
-// from the thread that is writing the next.
+// The most that is left unused after a thread's buffers. A core prefetches far past the end of its own, and would take
+// lines away from the thread that is writing the next.
 constexpr int kThreadGapBytes = 262144;
 
 // While it lives, this thread's tasks run on a caller's threads and not on the library's, unless they are null.
