@@ -57,7 +57,7 @@ class Tiling {
       share_out(pass, most_threads);
       choose_pitches(lanes);
       const int64_t scratch_bytes = threads * (buffer_values + tail_slices() * axes[march].pitch) * sum_bytes;
-      const int64_t spare_bytes = greater<int64_t>(0, result_bytes * 2 / 5 - scratch_bytes);
+      const int64_t spare_bytes = greater<int64_t>(0, result_bytes / 3 - scratch_bytes);
       gap_bytes = lesser<int64_t>(kThreadGapBytes, spare_bytes / greater<int64_t>(threads - 1, 1));
       if (scratch_bytes <= greater(kFreeScratch, result_bytes / 3) || tile_bytes < 2 * kL1Share) break;
     }
