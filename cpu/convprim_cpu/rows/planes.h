@@ -6,8 +6,7 @@
 
 namespace convprim::CP_ISA {
 
-constexpr int kLeastSquareVectors = 256;  // in a box, for backward-weights to go by squares of taps
-constexpr int kStagedPixels = 384;        // of a row
+constexpr int kStagedPixels = 384;  // of a row
 static_assert(kStagedPixels % (kLongRun * kLanes<float>) == 0 && kLongRun % kShortRun == 0);
 
 // The planes under a box of one sample, whose rows are made whole vectors. The spare lanes of a row's last run read on
@@ -18,14 +17,13 @@ struct Planes {
   Slabs<T> slabs;
   WindowPitches pitches;
 
-  Planes(const Sweep& sweep, const cp_boxed_conf& conf, const Tensor& image, const Box& box, Range channels, T* buffer)
-      : patch(sweep, widened(box, sweep, conf), CP_PADDED, conf.has_strips) {
+  Planes(const Sweep& sweep, const cp_boxed_conf& conf, const Tensor& image, Box box, Range channels, T* buffer)
+      : patch(sweep, box = with_whole_runs(box, sweep, conf), CP_PADDED, conf.has_strips) {
     const WindowAxis& axis = sweep.axes[2];
-    const Box wide = widened(box, sweep, conf);
     const int64_t period = axis.step / common_divisor(axis.step, axis.gap), gap = period * axis.gap / axis.step;
     const bool deals = axis.step > 1 && !conf.has_strips[2];
     if (deals) {
-      const int64_t length = wide.at[2].count + (axis.taps - 1) / period * gap;
+      const int64_t length = box.at[2].count + (axis.taps - 1) / period * gap;
       patch.axes[2] = {patch.axes[2].first, length, axis.step, lesser(period, axis.taps), axis.gap};
     }
     if (!conf.has_strips[2]) patch.axes[2].length = round_up(patch.axes[2].length, kLanes<T>);
@@ -33,13 +31,14 @@ struct Planes {
     gather(image, patch, channels, slabs, T(image.zero_point));
     for (int64_t i = 0, count = image.zero_point ? channels.count * slabs.pitch : 0; i < count; i += kLanes<T>)
       store(buffer + i, load(buffer + i) - T(image.zero_point));
-    pitches = WindowPitches::of(sweep, wide, patch.pitches(1), conf.has_strips);
+    pitches = WindowPitches::of(sweep, box, patch.pitches(1), conf.has_strips);
     if (deals) pitches.pixels.at[2] = 1, pitches.taps[2] = gap, pitches.period = period;
     pitches.strip = patch.axes[2].length;
   }
 
  private:
-  static Box widened(Box box, const Sweep& sweep, const cp_boxed_conf& conf) {
+  // Where each tap has a strip.
+  static Box with_whole_runs(Box box, const Sweep& sweep, const cp_boxed_conf& conf) {
     if (conf.has_strips[2]) box.at[2].count = round_up(box.at[2].count, kShortRun * kLanes<T> * sweep.axes[2].phases);
     return box;
   }

@@ -12,12 +12,12 @@ from convprim_cpu.tasks.method import Buffers, Method
 
 MAX_CHANNELS = 8  # in a group, on the side that has fewer
 STAGED_PIXELS = sizes_in("convprim_cpu/rows/planes.h")["kStagedPixels"]
-LEAST_SQUARE_VECTORS = sizes_in("convprim_cpu/rows/planes.h")["kLeastSquareVectors"]
+LEAST_SQUARE_VECTORS = 256  # in a box, that repay the edges of squares of taps
 
 
 class Rows(Method):
     kernel = "rows"
-    joins_samples = joins_groups = False
+    joins_samples = joins_groups = has_squares = False
 
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         super().__init__(problem, cpu)
@@ -28,11 +28,10 @@ class Rows(Method):
             self.width, self.columns, self.column_cost, self.input_cost = 1, self.outputs, 1, 1
             # See weights.cpp. Squares of taps load little, so their boxes may fill much of L2.
             shares_rows = self.steps[1] % g.dilation[1] == 0 and self.steps[1] <= g.reach[1]
-            has_squares = shares_rows and min(g.taps[1:]) >= 3
-            box_bytes = (cpu.l2_bytes // 5 if has_squares else 2 * rates.l1_bytes) // self.steps[1]
+            self.has_squares = shares_rows and min(g.taps[1:]) >= 3
+            box_bytes = (cpu.l2_bytes // 5 if self.has_squares else 2 * rates.l1_bytes) // self.steps[1]
             self.pixels = box_bytes // self.itemsize
-            is_by_squares = has_squares and math.prod(self.size) >= LEAST_SQUARE_VECTORS * self.lanes
-            vector_cycles = rates.rows_weights_product_cycles[not is_by_squares]
+            vector_cycles = rates.rows_weights_product_cycles[not self._sums_squares((1, *self.size))]
         else:
             self.width = self.columns = self.outputs
             self.pixels = cpu.l2_bytes // (4 * self.itemsize * self.inputs * math.prod(self.steps[1:]))
@@ -55,6 +54,9 @@ class Rows(Method):
         self.cycles += rows * g.groups * each_row
         self.cycles += self.for_weights * g.batch * g.weight_count * rates.rows_weight_cycles
 
+    def _sums_squares(self, box: Box) -> bool:
+        return self.has_squares and math.prod(box) >= LEAST_SQUARE_VECTORS * self.lanes and not self.has_strips(box)[1]
+
     def has_strips(self, box: Box) -> tuple[bool, ...]:
         return super().has_strips(self._widened(box))
 
@@ -74,9 +76,8 @@ class Rows(Method):
         else:
             rows = min(box[2], isa_constant(self.cpu, "kRunRows") * (STAGED_PIXELS // pitch))
             values["staged"] = rows * channels * pitch
-        return Buffers(
-            values, {"staged_panels": channels, "staged_pitch": pitch, "looks_ahead": self._looks_ahead(cut.box)}
-        )
+        fields = {"looks_ahead": self._looks_ahead(cut.box), "sums_squares": self._sums_squares(cut.box)}
+        return Buffers(values, fields | {"staged_panels": channels, "staged_pitch": pitch})
 
     def _looks_ahead(self, box: Box) -> bool:
         """Whether the next box is a distant run of memory, and reads most of that."""

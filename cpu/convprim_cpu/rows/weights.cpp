@@ -153,10 +153,7 @@ void sum_block(const WeightTask& task, const WeightBlock<T>& block, Range boxes)
     Patch pixels(box, sweep.out_size);
     const int64_t width = pixels.axes[2].length = round_up(box.at[2].count, kLanes<T>);
     const auto y = Slabs<T>::of(task.buffer<T>(task.conf.y_patch), pixels.pixels(), 1);
-    const int64_t step = x.pitches.pixels.at[1], gap = x.pitches.taps[1];
-    const bool shares_rows = step % gap == 0 && sweep.taps[1] > step / gap && lesser(sweep.taps[1], sweep.taps[2]) >= 3;
-    const bool repays_edges = box.pixels() >= kLeastSquareVectors * kLanes<T>;
-    const auto add_products = shares_rows && repays_edges ? add_by_squares<T> : add_tap_by_tap<T>;
+    const auto add_products = task.conf.sums_squares ? add_by_squares<T> : add_tap_by_tap<T>;
     for_each_block({0, block.outputs.count}, task.conf.staged_panels, [&](Range outputs) {
       gather(task.call.y(), pixels, {group * sweep.outputs + block.outputs.first + outputs.first, outputs.count}, y);
       for (int64_t i = 0; i < outputs.count * inputs; ++i) {

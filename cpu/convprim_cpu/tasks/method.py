@@ -36,6 +36,7 @@ class ConvBoxedConf(Conf):
     staged_pitch: int = field(default=0, repr=False)
     staged_panels: int = field(default=0, repr=False)  # that pass through a buffer together; cpu:rows counts channels
     looks_ahead: bool = field(default=False, repr=False)
+    sums_squares: bool = field(default=False, repr=False)  # of taps, in backward-weights of cpu:rows
     inner_panels: int = field(default=0, repr=False)  # that take turns on one tile of pixels
 
 
