@@ -219,28 +219,29 @@ class BoxProducts {
 
   // Each tap skips the pixels at which it lies in the padding.
   void add_by_tap(const Column& column, const Range (&all)[3]) {
+    // Made ahead, since reading back a new target would wait for the last tile's stores.
     struct Tap {
       Loops loops;
-      int64_t in_x, in_y, in_target;
+      const T *x, *y;
+      Target<T> target;
     };
     constexpr int64_t kTapsAtOnce = 9;
     Site site{};
     for_each_block({0, block_.taps}, kTapsAtOnce, [&](Range numbers) {
       if (numbers.first) checkpoint();
-      Tap taps[kTapsAtOnce];
+      Unset<Tap, kTapsAtOnce> taps;
       for (int64_t t = 0; t < numbers.count; ++t, site.advance(1, sweep_.taps)) {
         Range pixels[3];
         for (int i = 0; i < 3; ++i) pixels[i] = meeting(all[i], i, site.at[kDepth + i]);
         const Row start = start_of(pixels);
-        taps[t] = {loops_over(pixels), start.in + x_pitches_.offset_of(site), start.out, target_offset(site)};
+        Tap& own = taps.at[t];
+        own = {loops_over(pixels), column.x + start.in + x_pitches_.offset_of(site), column.y + start.out, column.target};
+        own.target.data += target_offset(site), own.target.addend = own.target.addend ? own.target.data : nullptr;
       }
       for (int64_t first = 0, taken; first < tap_rows_; first += taken) {
         taken = column.tiles.next_rows(tap_rows_ - first);
-        for (int64_t t = 0; t < numbers.count; ++t) {
-          Target<T> target = column.target;
-          target.data += taps[t].in_target, target.addend = target.addend ? target.data : nullptr;
-          column.tiles.run_long(column.x + taps[t].in_x, rows_ + first, int(taken), column.y + taps[t].in_y,
-                                taps[t].loops, target, next_.ahead);
+        for (const Tap* own = taps.at; own < taps.at + numbers.count; ++own) {
+          column.tiles.run_long(own->x, rows_ + first, int(taken), own->y, own->loops, own->target, next_.ahead);
           next_.move_on();
         }
       }
