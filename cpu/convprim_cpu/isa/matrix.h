@@ -36,13 +36,36 @@ CP_INLINE void transpose_half_block(const From* from, int64_t from_pitch, To* to
   }
 }
 
+// A square whose lines are vectors, by perfect shuffles of its halves.
+template <int kSide, class T>
+CP_INLINE void transpose_in_registers(const T* from, int64_t from_pitch, T* to, int64_t to_pitch) {
+  typedef T Line __attribute__((vector_size(kSide * sizeof(T)), aligned(sizeof(T))));
+  constexpr int kHalf = kSide / 2;
+  Line lines[kSide], next[kSide];
+  CP_UNROLL for (int i = 0; i < kSide; ++i, from += from_pitch) hide(from),
+      lines[i] = in_register(*reinterpret_cast<const Line*>(from));
+  CP_UNROLL for (int left = kHalf; left > 0; left /= 2) {
+    CP_UNROLL for (int i = 0; i < kHalf; ++i) next[2 * i] = zip<0>(lines[i], lines[kHalf + i]),
+                                                       next[2 * i + 1] = zip<kHalf>(lines[i], lines[kHalf + i]);
+    CP_UNROLL for (int i = 0; i < kSide; ++i) lines[i] = next[i];
+  }
+  CP_UNROLL for (int i = 0; i < kSide; ++i, to += to_pitch) hide(to), *reinterpret_cast<Line*>(to) = lines[i];
+}
+
+// Whether that takes squares of whole cache lines, and so touches each line once. Those of planes often crowd into one
+// set of L1.
 template <class From, class To>
+constexpr bool kHasWideBlocks =
+    kVectorBytes == kLineBytes && kSame<const From, const To> && !__is_class(To) && sizeof(To) >= 4;
+
+template <int kSide, class From, class To>
 CP_INLINE void transpose_block(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
-  constexpr int kSide = kTransposedSide;
-  if constexpr (kSame<From, float> && sizeof(To) == 2) {
+  if constexpr ((kHasWideBlocks<From, To> && kSide == kLanes<To>) || (kSame<From, To> && kSame<To, Bfloat16Bits>)) {
+    transpose_in_registers<kSide>(from, from_pitch, to, to_pitch);
+  } else if constexpr (kSame<From, float> && sizeof(To) == 2) {
     // Only floats transpose quickly, and only adjacent ones are rounded quickly.
     float block[kSide * kSide];
-    transpose_block(from, from_pitch, block, kSide);
+    transpose_block<kSide>(from, from_pitch, block, kSide);
     for (int i = 0; i < kSide; ++i)
       copy_run(static_cast<const float*>(block) + i * kSide, 1, to + i * to_pitch, 1, kSide);
   } else {
@@ -52,9 +75,14 @@ CP_INLINE void transpose_block(const From* from, int64_t from_pitch, To* to, int
 }
 
 // There must be a block of columns, and half a block of rows. The last blocks overlap the ones before.
-template <class From, class To>
+template <int kSide = kTransposedSide, class From, class To>
 __attribute__((noinline)) void transpose(const Matrix<From>& from, const Matrix<To>& to) {
-  constexpr int64_t kSide = kTransposedSide, kBand = (sizeof(To) == 2 ? 4 : 2) * kSide;  // a cache line or more
+  constexpr int64_t kBand = (sizeof(To) == 2 ? 4 : 2) * kTransposedSide;  // a cache line or more
+  if constexpr (kHasWideBlocks<From, To> && kSide < kLanes<To>) {
+    const auto covered = [&](int side) { return round_up(to.rows, side) * round_up(to.columns, side); };
+    const bool overlaps_little = 8 * covered(kLanes<To>) <= 9 * covered(kSide);
+    if (lesser(to.rows, to.columns) >= kLanes<To> && overlaps_little) return transpose<kLanes<To>>(from, to);
+  }
   struct Side {
     int64_t count, from_step, to_step;
   };
@@ -80,13 +108,14 @@ __attribute__((noinline)) void transpose(const Matrix<From>& from, const Matrix<
       const int64_t along = lesser(next, inner.count - kSide);
       const From* source = from.data + along * inner.from_step;
       To* target = to.data + along * inner.to_step;
-      if (fetches && end < outer.count && next % (2 * kSide) == 0) {
+      if (fetches && end < outer.count && next % (2 * kTransposedSide) == 0) {
         uintptr_t at = (reads_far ? uintptr_t(source) : uintptr_t(target)) + end * far_bytes;
         CP_UNROLL for (int i = 0; i < kBand; ++i, at += far_bytes) __builtin_prefetch(reinterpret_cast<void*>(at));
       }
       for (int64_t line = band; line < end; line += kSide) {
         const int64_t across = lesser(line, outer.count - kSide);
-        transpose_block(source + across * outer.from_step, from_pitch, target + across * outer.to_step, to_pitch);
+        transpose_block<kSide>(source + across * outer.from_step, from_pitch, target + across * outer.to_step,
+                               to_pitch);
       }
     }
   }

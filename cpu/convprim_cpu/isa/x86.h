@@ -96,19 +96,4 @@ CP_INLINE void transpose_half_block(const float* from, int64_t from_pitch, float
   _mm256_storeu_ps(to + 3 * to_pitch, _mm256_shuffle_ps(high[0], high[1], 0xee));
 }
 
-CP_INLINE void transpose_block(const uint16_t* from, int64_t from_pitch, uint16_t* to, int64_t to_pitch) {
-  __m128i lines[8], next[8];
-  CP_UNROLL for (int i = 0; i < 8; ++i) lines[i] =
-      _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i * from_pitch));
-  // Three perfect shuffles of the block's halves.
-  CP_UNROLL for (int round = 0; round < 3; ++round) {
-    CP_UNROLL for (int i = 0; i < 4; ++i) {
-      next[2 * i] = _mm_unpacklo_epi16(lines[i], lines[4 + i]),
-               next[2 * i + 1] = _mm_unpackhi_epi16(lines[i], lines[4 + i]);
-    }
-    CP_UNROLL for (int i = 0; i < 8; ++i) lines[i] = next[i];
-  }
-  CP_UNROLL for (int i = 0; i < 8; ++i) _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i * to_pitch), lines[i]);
-}
-
 }  // namespace convprim::CP_ISA
