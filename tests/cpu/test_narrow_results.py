@@ -37,13 +37,14 @@ def test_usual_chains_with_a_bias_of_either_type(chain, dtype, layout, isa):
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [(BFLOAT16, "NXC"), (BFLOAT16, "NCX"), (np.float16, "NCX")])
-def test_sums_round_to_the_nearest_even_and_keep_what_is_no_number(dtype, layout, isa):
+@pytest.mark.parametrize("pixels", [19, 45])
+def test_sums_round_to_the_nearest_even_and_keep_what_is_no_number(dtype, layout, pixels, isa):
     """A float32 bias under zero weights makes any sum that is wanted."""
     ties = 0x3F800000 + np.arange(8)[:, None] * 0x8000 + np.array([-1, 0, 1, 0x1000, 0x3000])
     odd = [0x7F7FFFFF, 0x7F800000, 0x7F800001, 0x7FFFFFFF, 0x7F7F7FFF, 0x00018000, 0x00008001, 0x477FF000]
     bits = np.concatenate([ties.ravel(), odd]).astype(np.uint32)
     bias = np.concatenate([bits, bits | 0x80000000]).view(np.float32)
-    src = np.ones((1, 19, 16) if layout == "NXC" else (1, 16, 19), dtype)
+    src = np.ones((1, pixels, 16) if layout == "NXC" else (1, 16, pixels), dtype)
     desc = convprim.ConvDesc(src, weights := np.zeros((96, 16, 1), dtype), bias, layout=layout, impl="cpu:direct")
     assert desc.conf.method.may_narrow == (dtype == BFLOAT16)
     found = np.moveaxis(convprim.Primitive(desc).execute(src, weights, bias), layout.index("C"), -1)

@@ -34,7 +34,7 @@ def test_depthwise_filters_in_each_order(weights_layout, isa):
 
 
 @pytest.mark.parametrize("layout", ["NCX", "NXC"])
-@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "float16"])
 def test_the_bias_gradient_is_exact_on_whole_numbers(dtype, layout, isa, eager_threads):
     rng = np.random.default_rng(0)
     convprim.set_num_threads(3)
@@ -48,7 +48,11 @@ def test_the_bias_gradient_is_exact_on_whole_numbers(dtype, layout, isa, eager_t
         spaced = (rng.integers(-9, 10, (*shape, 2)) * (1 + 2j if dtype == "complex64" else 1)).astype(dtype)[..., 0]
         for grad_dst in spaced, spaced.copy(), spaced.copy()[::-1, ::-1, ::-1]:
             _, grad_bias = primitive.execute(grad_dst, src=src)
-            np.testing.assert_array_equal(grad_bias, grad_dst.sum((0, 2) if layout == "NCX" else (0, 1)), str(shape))
+            np.testing.assert_array_equal(
+                grad_bias,
+                grad_dst.sum((0, 2) if layout == "NCX" else (0, 1), np.result_type(dtype, "f4")).astype(dtype),
+                str(shape),
+            )
 
 
 @pytest.mark.parametrize(

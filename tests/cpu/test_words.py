@@ -56,6 +56,19 @@ def test_every_pass_in_bfloat16(unit, layer, layout):
         check_against_reference(desc, packed=layout == "NXC" and pass_ != "backward_weights")
 
 
+@pytest.mark.parametrize("weights_layout", ["OXI", "XIO"])
+@pytest.mark.parametrize("pass_", PASSES[:2])
+def test_adjacent_weights_are_paired_wherever_they_start(unit, pass_, weights_layout):
+    desc = describe("g2mb2ic68ih6oc140kh3ph1", pass_, "bfloat16", unit, weights_layout=weights_layout)
+    arrays, keywords = random_inputs(desc)
+    expected = testing.reference(desc, *arrays, **keywords)
+    holder, key = (arrays, 1) if pass_ == "forward" else (keywords, "weights")
+    weights = holder[key]
+    for before, after in (0, 0), (1, 1), (0, 1), (2, 0):
+        holder[key] = np.pad(weights, [(0, 0)] * 3 + [(before, after)])[..., before : before + weights.shape[-1]]
+        assert_results_close(convprim.Primitive(desc).execute(*arrays, **keywords), expected)
+
+
 def test_random_layers(unit):
     for index, case in enumerate(random_cases(7, 24)):
         check_against_reference(describe(case, PASSES[index % 3], "bfloat16", unit, ("NXC", "NCX")[index % 2]))

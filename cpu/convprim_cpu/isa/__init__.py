@@ -4,7 +4,7 @@ from convprim_conf.planning import Cpu
 from convprim_conf.runtime import sizes_in
 
 LINE_BYTES = sizes_in("convprim_cpu/isa/numbers.h")["kLineBytes"]
-TRANSPOSED_SIDE = sizes_in("convprim_cpu/isa/matrix.h")["kTransposedSide"]
+TRANSPOSED_SIDE = sizes_in("convprim_cpu/isa/transpose.h")["kTransposedSide"]
 L1_WAYS, L1_WAY_BYTES = 8, 4096  # x86's, which a larger way only makes cautious
 
 

@@ -73,6 +73,12 @@ CP_INLINE void store_low_bytes_of_each(uint8_t* to, const Words (&words)[4]) {
   _mm512_storeu_si512(to, _mm512_maskz_permutexvar_epi32(0xffff, order, quarters));
 }
 
+template <class V>
+CP_INLINE void store_low_halves(uint16_t* to, const V (&words)[2]) {
+  const __m512i quarters = _mm512_packus_epi32(__m512i(words[0]), __m512i(words[1]));
+  _mm512_storeu_si512(to, _mm512_maskz_permutexvar_epi64(0xff, _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), quarters));
+}
+
 CP_INLINE __m512 repeat_four(const float* from) { return _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(from)); }
 
 template <class V>

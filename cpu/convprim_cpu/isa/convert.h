@@ -127,6 +127,35 @@ CP_INLINE void copy_run(const T* __restrict from, int64_t from_stride, T* __rest
   copy_run<T, T>(from, from_stride, to, to_stride, count);
 }
 
+CP_INLINE Vector<float> load_bfloat16(const Bfloat16Bits* from) {
+  Halves halves;
+  __builtin_memcpy(&halves, from, sizeof halves);
+  return Vector<float>(__builtin_convertvector(halves, Vector<uint32_t>) << 16);
+}
+
+template <int kVectors>
+CP_INLINE void store_bfloat16(Bfloat16Bits* to, const Vector<float> (&values)[kVectors]) {
+  Vector<uint32_t> words[kVectors];
+  CP_UNROLL for (int v = 0; v < kVectors; ++v) words[v] = bfloat16::rounded<Vector<uint32_t>>(values[v]);
+  store_low_halves(to, words);
+}
+
+// The compiler's own loop would leave up to a vector's worth to scalar code.
+CP_INLINE void copy_run(const bfloat16* from, int64_t from_stride, float* to, int64_t to_stride, int64_t count) {
+  if (from_stride != 1 || to_stride != 1 || count < kLanes<float>)
+    return copy_run<float, bfloat16>(from, from_stride, to, to_stride, count);
+  for_each_whole_block<kLanes<float>>(count, [=](int64_t i) { store(to + i, load_bfloat16(&from[i].bits)); });
+}
+CP_INLINE void copy_run(const float* from, int64_t from_stride, bfloat16* to, int64_t to_stride, int64_t count) {
+  constexpr int kWidth = kLanes<float>;
+  if (from_stride != 1 || to_stride != 1 || count < kWidth)
+    return copy_run<bfloat16, float>(from, from_stride, to, to_stride, count);
+  if (count < 2 * kWidth)
+    return for_each_whole_block<kWidth>(count, [=](int64_t i) { store_bfloat16<1>(&to[i].bits, {load(from + i)}); });
+  for_each_whole_block<2 * kWidth>(
+      count, [=](int64_t i) { store_bfloat16<2>(&to[i].bits, {load(from + i), load(from + i + kWidth)}); });
+}
+
 // Copies a run of an input, whose data is at `from`, taking its conjugate or subtracting its zero point.
 template <class T, class From>
 CP_INLINE void read_run([[maybe_unused]] const Tensor& tensor, const From* from, int64_t from_stride, T* to,
@@ -161,19 +190,6 @@ CP_INLINE void pair_up(const From* lows, const From* highs, int64_t step, T* wor
     const uint32_t word = bfloat16_bits(lows[i * step]) | bfloat16_bits(highs[i * step]) << 16;
     __builtin_memcpy(words + i, &word, sizeof word);
   }
-}
-
-CP_INLINE Vector<float> load_bfloat16(const Bfloat16Bits* from) {
-  Halves halves;
-  __builtin_memcpy(&halves, from, sizeof halves);
-  return Vector<float>(__builtin_convertvector(halves, Vector<uint32_t>) << 16);
-}
-
-template <int kVectors>
-CP_INLINE void store_bfloat16(Bfloat16Bits* to, const Vector<float> (&values)[kVectors]) {
-  Vector<uint32_t> words[kVectors];
-  CP_UNROLL for (int v = 0; v < kVectors; ++v) words[v] = bfloat16::rounded<Vector<uint32_t>>(values[v]);
-  store_low_halves(to, words);
 }
 
 CP_INLINE Integer weights_zero_point(const cp_quant& quant, int64_t out_channel) {

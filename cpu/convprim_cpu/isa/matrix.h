@@ -1,7 +1,7 @@
 // Strided matrices, and copies between those of any types.
 #pragma once
 
-#include "convprim_cpu/isa/convert.h"
+#include "convprim_cpu/isa/transpose.h"
 
 namespace convprim::CP_ISA {
 
@@ -26,75 +26,34 @@ struct Matrix {
 template <class T>
 Matrix(T*, int64_t, int64_t, int64_t, int64_t) -> Matrix<T>;
 
-constexpr int kTransposedSide = 8, kHalfSide = kTransposedSide / 2;
-
-// Writes half of a block's rows.
 template <class From, class To>
-CP_INLINE void transpose_half_block(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
-  for (int i = 0; i < kHalfSide; ++i) {
-    for (int j = 0; j < kTransposedSide; ++j) to[i * to_pitch + j] = To(from[j * from_pitch + i]);
-  }
-}
-
-// A square whose lines are vectors, by perfect shuffles of its halves.
-template <int kSide, class T>
-CP_INLINE void transpose_in_registers(const T* from, int64_t from_pitch, T* to, int64_t to_pitch) {
-  typedef T Line __attribute__((vector_size(kSide * sizeof(T)), aligned(sizeof(T))));
-  constexpr int kHalf = kSide / 2;
-  Line lines[kSide], next[kSide];
-  CP_UNROLL for (int i = 0; i < kSide; ++i, from += from_pitch) hide(from),
-      lines[i] = in_register(*reinterpret_cast<const Line*>(from));
-  CP_UNROLL for (int left = kHalf; left > 0; left /= 2) {
-    CP_UNROLL for (int i = 0; i < kHalf; ++i) next[2 * i] = zip<0>(lines[i], lines[kHalf + i]),
-                                                       next[2 * i + 1] = zip<kHalf>(lines[i], lines[kHalf + i]);
-    CP_UNROLL for (int i = 0; i < kSide; ++i) lines[i] = next[i];
-  }
-  CP_UNROLL for (int i = 0; i < kSide; ++i, to += to_pitch) hide(to), *reinterpret_cast<Line*>(to) = lines[i];
-}
-
-// Whether that takes squares of whole cache lines, and so touches each line once. Those of planes often crowd into one
-// set of L1.
-template <class From, class To>
-constexpr bool kHasWideBlocks =
-    kVectorBytes == kLineBytes && kSame<const From, const To> && !__is_class(To) && sizeof(To) >= 4;
-
-template <int kSide, class From, class To>
-CP_INLINE void transpose_block(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
-  if constexpr ((kHasWideBlocks<From, To> && kSide == kLanes<To>) || (kSame<From, To> && kSame<To, Bfloat16Bits>)) {
-    transpose_in_registers<kSide>(from, from_pitch, to, to_pitch);
-  } else if constexpr (kSame<From, float> && sizeof(To) == 2) {
-    // Only floats transpose quickly, and only adjacent ones are rounded quickly.
-    float block[kSide * kSide];
-    transpose_block<kSide>(from, from_pitch, block, kSide);
-    for (int i = 0; i < kSide; ++i)
-      copy_run(static_cast<const float*>(block) + i * kSide, 1, to + i * to_pitch, 1, kSide);
-  } else {
-    transpose_half_block(from, from_pitch, to, to_pitch);
-    transpose_half_block(from + kHalfSide, from_pitch, to + kHalfSide * to_pitch, to_pitch);
-  }
+CP_INLINE bool takes_wide_blocks(const Matrix<To>& to) {
+  const auto covered = [&](int rows, int columns) { return round_up(to.rows, rows) * round_up(to.columns, columns); };
+  const bool overlaps_little = 8 * covered(kLanes<float>, kLanes<To>) <= 9 * covered(kTransposedSide, kTransposedSide);
+  return kHasWideBlocks<From, To> && to.rows >= kLanes<float> && to.columns >= kLanes<To> &&
+         (overlaps_little || sizeof(From) == 2 || sizeof(To) == 2);
 }
 
 // There must be a block of columns, and half a block of rows. The last blocks overlap the ones before.
-template <int kSide = kTransposedSide, class From, class To>
+template <bool kIsWide = false, class From, class To>
 __attribute__((noinline)) void transpose(const Matrix<From>& from, const Matrix<To>& to) {
-  constexpr int64_t kBand = (sizeof(To) == 2 ? 4 : 2) * kTransposedSide;  // a cache line or more
-  if constexpr (kHasWideBlocks<From, To> && kSide < kLanes<To>) {
-    const auto covered = [&](int side) { return round_up(to.rows, side) * round_up(to.columns, side); };
-    const bool overlaps_little = 8 * covered(kLanes<To>) <= 9 * covered(kSide);
-    if (lesser(to.rows, to.columns) >= kLanes<To> && overlaps_little) return transpose<kLanes<To>>(from, to);
+  if constexpr (kHasWideBlocks<From, To> && !kIsWide) {
+    if (takes_wide_blocks<From>(to)) return transpose<true>(from, to);
   }
+  constexpr int64_t kSide = kTransposedSide, kBand = (sizeof(To) == 2 ? 4 : 2) * kSide;  // a cache line or more
   struct Side {
-    int64_t count, from_step, to_step;
+    int64_t count, block, from_step, to_step;
   };
   const int64_t from_pitch = from.column_stride, to_pitch = to.row_stride;
-  if (to.rows < kSide) {
+  if (!kIsWide && to.rows < kSide) {
     return for_each_whole_block<kSide>(to.columns, [=](int64_t column) {
       for_each_whole_block<kHalfSide>(to.rows, [=](int64_t row) {
         transpose_half_block(static_cast<const From*>(from.at(row, column)), from_pitch, to.at(row, column), to_pitch);
       });
     });
   }
-  const Side rows{to.rows, 1, to_pitch}, columns{to.columns, from_pitch, 1};
+  const Side rows{to.rows, kIsWide ? kLanes<float> : kSide, 1, to_pitch};
+  const Side columns{to.columns, kIsWide ? kLanes<To> : kSide, from_pitch, 1};
   // The side whose lines are farther apart is likely in memory, so those lines are followed to their ends.
   const bool reads_far = from_pitch > to_pitch;
   const Side outer = reads_far ? columns : rows, inner = reads_far ? rows : columns;
@@ -104,18 +63,22 @@ __attribute__((noinline)) void transpose(const Matrix<From>& from, const Matrix<
   const bool fetches = far_bytes >= kLeastFarBytes && inner.count <= kMostShortValues;
   for (int64_t band = 0; band < outer.count; band += kBand) {
     const int64_t end = lesser(band + kBand, outer.count);
-    for (int64_t next = 0; next < inner.count; next += kSide) {
-      const int64_t along = lesser(next, inner.count - kSide);
+    for (int64_t next = 0; next < inner.count; next += inner.block) {
+      const int64_t along = lesser(next, inner.count - inner.block);
       const From* source = from.data + along * inner.from_step;
       To* target = to.data + along * inner.to_step;
-      if (fetches && end < outer.count && next % (2 * kTransposedSide) == 0) {
+      if (fetches && end < outer.count && next % (2 * kSide) == 0) {
         uintptr_t at = (reads_far ? uintptr_t(source) : uintptr_t(target)) + end * far_bytes;
         CP_UNROLL for (int i = 0; i < kBand; ++i, at += far_bytes) __builtin_prefetch(reinterpret_cast<void*>(at));
       }
-      for (int64_t line = band; line < end; line += kSide) {
-        const int64_t across = lesser(line, outer.count - kSide);
-        transpose_block<kSide>(source + across * outer.from_step, from_pitch, target + across * outer.to_step,
-                               to_pitch);
+      for (int64_t line = band; line < end; line += outer.block) {
+        const int64_t across = lesser(line, outer.count - outer.block);
+        const From* corner = source + across * outer.from_step;
+        if constexpr (kIsWide) {
+          transpose_wide_block(corner, from_pitch, target + across * outer.to_step, to_pitch);
+        } else {
+          transpose_block(corner, from_pitch, target + across * outer.to_step, to_pitch);
+        }
       }
     }
   }
@@ -197,7 +160,8 @@ __attribute__((noinline)) void copy_matrix(Matrix<From> from, Matrix<To> to) {
   } else if (from.row_stride <= 2 && from.row_stride > 0 && to.column_stride == 1 && to.rows >= least_rows &&
              to.columns >= kTransposedSide && (kSame<To, float> || from.row_stride == 1)) {
     if constexpr (kSame<To, float>) {
-      if (sizeof(From) != sizeof(float) || from.row_stride != 1) return transpose_to_floats(from, to);
+      const bool widens_apart = sizeof(From) != sizeof(float) && !takes_wide_blocks<From>(to);
+      if (widens_apart || from.row_stride != 1) return transpose_to_floats(from, to);
     }
     transpose(from, to);
   } else if (to.columns == 2 && to.row_stride == 2 && to.column_stride == 1 && from.row_stride == 1) {

@@ -56,7 +56,7 @@ CP_INLINE void copy_run(const float* from, int64_t from_stride, float16* to, int
   for (; i < count; ++i) bits[i * to_stride] = _cvtss_sh(from[i * from_stride], _MM_FROUND_TO_NEAREST_INT);
 }
 
-// The rest overload templates of convert.h and matrix.h.
+// The rest overload templates of convert.h, transpose.h and matrix.h.
 CP_INLINE void copy_evens(const float* from, float* to) {
   const __m256 quarters = _mm256_shuffle_ps(_mm256_loadu_ps(from), _mm256_loadu_ps(from + 7), 0xd8);
   _mm256_storeu_ps(to, _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(quarters), 0xd8)));

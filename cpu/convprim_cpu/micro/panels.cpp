@@ -74,6 +74,22 @@ void sum_taps(const Panels<Integer>& panels, const IntegerPanel& panel, Integer*
   }
 }
 
+// Adjacent inputs of bfloat16 are words already, and move as floats. The data is null for any others.
+Tensor as_words(const Sweep& sweep, Tensor filters) {
+  bool has_words = filters.dtype == CP_BFLOAT16 && filters.stride[kChannel] == 1 && sweep.inputs % 2 == 0 &&
+                   reinterpret_cast<uintptr_t>(filters.data) % sizeof(float) == 0;
+  for (int axis = 0; axis < 5; ++axis) {
+    if (axis != kChannel) has_words &= filters.stride[axis] % 2 == 0, filters.stride[axis] /= 2;
+  }
+  return plain_tensor(has_words ? filters.data : nullptr, CP_FLOAT32, filters.stride);
+}
+
+// For floats that need no rounding.
+void pair_up_upper_halves(const float* lows, const float* highs, float* words, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes<float>)
+    store(words + i, Vector<float>(Vector<uint32_t>(load(lows + i)) >> 16 | Vector<uint32_t>(load(highs + i))));
+}
+
 // By way of floats, a few taps and steps at a time.
 template <class T>
 void pack_pairs(const Sweep& sweep, const Tensor& filters, Range outputs, Range steps, T* cells, int64_t tap_pitch,
@@ -90,7 +106,8 @@ void pack_pairs(const Sweep& sweep, const Tensor& filters, Range outputs, Range 
         T* words = cells + (taps.first + tap) * tap_pitch + (own.first - steps.first) * width;
         const T* lows = plain + tap * kTapPitch;
         for (int64_t step = 0; step < own.count; ++step, lows += 2 * width, words += width)
-          pair_up(lows, lows + width, 1, words, width);
+          filters.dtype == CP_BFLOAT16 ? pair_up_upper_halves(lows, lows + width, words, width)
+                                       : pair_up(lows, lows + width, 1, words, width);
       }
     });
   });
@@ -106,9 +123,10 @@ void pack_section(const Sweep& sweep, const Tensor& weights, const Panels<T>& pa
   cells += inputs.first * input_pitch;
   inputs.first += section * panels.steps * panels.shuffle_factor;
   const Range outputs = panel.in_group(sweep);
-  const Tensor filters = sweep.filters(weights, panel.group);
+  const Tensor plain = sweep.filters(weights, panel.group);
+  const Tensor filters = panels.word_values == 2 ? as_words(sweep, plain) : plain;
   if constexpr (kSame<T, float>) {
-    if (panels.word_values == 2) return pack_pairs(sweep, filters, outputs, inputs, cells, tap_pitch, width);
+    if (!filters.data) return pack_pairs(sweep, plain, outputs, inputs, cells, tap_pitch, width);
   }
   for (int64_t tap = 0; panel.channels.count < input_pitch && tap < panels.taps; ++tap)
     __builtin_memset(cells + tap * tap_pitch, 0, inputs.count * input_pitch * sizeof(T));

@@ -73,11 +73,10 @@ void clear(Matrix<T> block) {
   }
 }
 
-}  // namespace
-
+// The block as it lies in the tensor, or a matrix with null data if it is none.
 template <class T>
-Matrix<T> in_place(const Tensor& image, const Window& window, Range pixels, Range columns) {
-  if (image.dtype != kDtype<T> || image.conjugated || !window.is_pointwise()) return {};
+Matrix<T> as_matrix(T* data, const Tensor& image, const Window& window, Range pixels, Range columns) {
+  if (image.conjugated || image.zero_point || !window.is_pointwise()) return {};
   Site first = Site::of_pixel(pixels.first, window.y_size);
   const Site last = Site::of_pixel(pixels.end() - 1, window.y_size);
   // The pixels are evenly spaced if the axes that they wrap around nest exactly.
@@ -93,14 +92,23 @@ Matrix<T> in_place(const Tensor& image, const Window& window, Range pixels, Rang
     pixels_inside *= size;
   }
   first.at[kChannel] = columns.first;
-  T* data = reinterpret_cast<T*>(image.data) + first.offset_in(image);
-  const Matrix<T> block{data, pixels.count, columns.count, step, image.stride[kChannel]};
+  return {data + first.offset_in(image), pixels.count, columns.count, step, image.stride[kChannel]};
+}
+
+}  // namespace
+
+template <class T>
+Matrix<T> in_place(const Tensor& image, const Window& window, Range pixels, Range columns) {
+  if (image.dtype != kDtype<T>) return {};
+  const Matrix<T> block = as_matrix(reinterpret_cast<T*>(image.data), image, window, pixels, columns);
   return block.suits_blas() ? block : Matrix<T>{};
 }
 
 template <class T>
 void im2col(const Tensor& image, const Window& window, Range pixels, Range columns, const Matrix<T>& block) {
   with_typed_data<T>(image, [&](const auto* data) {
+    if (const auto whole = as_matrix(data, image, window, pixels, columns); whole.data)
+      return copy_matrix(whole, block);
     for_each_rectangle(image, window, pixels, columns, [&](const Rectangle& rectangle) {
       const Matrix<T> strip = block.take_columns(rectangle.columns.first, rectangle.columns.count);
       const auto fill_padding = [&](int64_t first, int64_t end) {
