@@ -7,6 +7,7 @@ from convprim_conf.planning import Cpu, require
 from convprim_conf.problem import BYTES, FLOATS, Problem, ceil_div, round_up
 from convprim_cpu.depthwise import across
 from convprim_cpu.depthwise.access import depthwise_pixel_bytes, has_narrow_tiles, is_in_place, lines_reached
+from convprim_cpu.depthwise.bytes import WovenBytes, takes_woven_bytes
 from convprim_cpu.depthwise.flat import FlatPlanes, has_flat_planes, may_meet_zeros
 from convprim_cpu.isa import L1_WAY_BYTES, L1_WAYS, LINE_BYTES, isa_constant
 from convprim_cpu.macro.image import DirectImage
@@ -41,6 +42,8 @@ def method(problem: Problem, cpu: Cpu) -> Method:
 
 def _with_channels_in_lanes(problem: Problem, cpu: Cpu) -> Method:
     g = problem.geometry
+    if takes_woven_bytes(problem):
+        return WovenBytes(problem, cpu)
     takes_walks = _takes_walks(problem, cpu)
     if runs := across.method(problem, cpu, takes_walks):
         return runs

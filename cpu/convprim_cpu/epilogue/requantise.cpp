@@ -30,8 +30,10 @@ bool Requantiser::prepare(const cp_problem& problem, const Epilogue& epilogue, i
   }
   if (step < end || (bias && bias->dtype != CP_FLOAT32)) return false;
 
-  float *scales = static_cast<float*>(tables), *shifts = scales + channels;
-  Integer* offsets = reinterpret_cast<Integer*>(shifts + channels);
+  const int64_t pitch = channels + kLanes<float>;  // since a last vector's spare lanes read on
+  float *scales = static_cast<float*>(tables), *shifts = scales + pitch;
+  Integer* offsets = reinterpret_cast<Integer*>(shifts + pitch);
+  store(scales + channels, Floats{}), store(shifts + channels, Floats{});
   const auto* weights_scales = static_cast<const float*>(quant.weights_scales);
   copy_run(weights_scales ? weights_scales : &quant.weights_scale, weights_scales != nullptr, scales, 1, channels);
   scales_ = scales;

@@ -67,8 +67,7 @@ template <class T>
 Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& conf, bool may_fuse)
     : sweep_(sweep), epilogue_(call, sweep.out(call)), staged_pitch_(conf.staged_pitch) {
   const Tensor& out = epilogue_.out();
-  const bool fills_vectors = (is_thin(conf.form) ? sweep.groups : 1) * sweep.outputs % kLanes<T> == 0;
-  may_fuse &= !epilogue_.scatters() && (fills_vectors || !kIsInteger<T>);
+  may_fuse &= !epilogue_.scatters();
   if constexpr (kIsInteger<T>) {
     is_fused_ = may_fuse && requantiser_.prepare(call.problem, epilogue_, sweep.groups * sweep.outputs,
                                                  call.region<void>(conf.tables));
@@ -76,6 +75,7 @@ Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& c
     is_fused_ |= may_fuse && epilogue_.only_stores() && out.dtype == CP_INT32 && out.stride[kChannel] == 1;
     are_staged_ = !is_fused_;
   } else {
+    const bool fills_vectors = (is_thin(conf.form) ? sweep.groups : 1) * sweep.outputs % kLanes<T> == 0;
     const bool has_channels_last = out.stride[kChannel] == 1;
     chain_ = UsualChain<T>::of(call, call.region<T>(conf.tables), epilogue_, sweep, has_channels_last);
     const auto bounds = Bounds<T>::of(chain_.activation);

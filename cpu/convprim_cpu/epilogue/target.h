@@ -71,8 +71,7 @@ struct Target {
     if constexpr (kSame<Stored, T>) {
       constexpr int kLast = kVectors - 1;
       CP_UNROLL for (int v = 0; v < kLast; ++v) store(out + v * kLanes<T>, sums[v]);
-      has_spare() ? store_part(out + kLast * kLanes<T>, sums[kLast], spare)
-                  : store(out + kLast * kLanes<T>, sums[kLast]);
+      spare ? store_part(out + kLast * kLanes<T>, sums[kLast], spare) : store(out + kLast * kLanes<T>, sums[kLast]);
     } else {
       store_bfloat16(out, sums);
     }
@@ -100,16 +99,14 @@ struct Target {
     CP_UNROLL for (int v = 0; v < kVectors; ++v)
         requantiser->apply(sums, v, channel + v * kLanes<T>, bias ? bias + v * kLanes<T> : nullptr);
     CP_UNROLL for (int r = 0; r < kRows; ++r)
-        store_low_bytes_of_each(reinterpret_cast<uint8_t*>(data) + rows[r].out, sums[r]);
+        store_low_bytes_of_each(reinterpret_cast<uint8_t*>(data) + rows[r].out, sums[r], spare);
   }
 
  private:
-  CP_INLINE bool has_spare() const { return !kIsInteger<T> && spare; }
-
   template <int kVectors>
   CP_INLINE void add(Vector<T> (&sums)[kVectors], const T* values) const {
     CP_UNROLL for (int v = 0; v < kVectors - 1; ++v, values += kLanes<T>) sums[v] += load(values);
-    sums[kVectors - 1] += has_spare() ? load_part(values, spare) : load(values);
+    sums[kVectors - 1] += spare ? load_part(values, spare) : load(values);
   }
   template <int kVectors>
   static CP_INLINE void add(Vector<T> (&sums)[kVectors], const Bfloat16Bits* values) {

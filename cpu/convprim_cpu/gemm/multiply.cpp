@@ -149,8 +149,7 @@ void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<
         const Matrix<T> sums = c.take_rows(rows.first, rows.count).take_columns(columns.first, columns.count);
         const RowChain<T> own = chain.for_terms(c, depth, a.columns).from(c, rows.first, columns.first);
         if constexpr (!kIsComplex<T>) {
-          const bool is_storable = c.column_stride == 1 && (!kIsInteger<T> || columns.count % kVector == 0);
-          if (is_storable) return multiply_panel(left, panel, sums, own, looks_ahead);
+          if (c.column_stride == 1) return multiply_panel(left, panel, sums, own, looks_ahead);
         }
         multiply_staged(left, panel, sums, own.addend);
       });

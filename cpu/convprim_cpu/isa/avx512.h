@@ -63,6 +63,27 @@ CP_INLINE void store_low_bytes(uint8_t* to, Words words) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(words)));
 }
 
+CP_INLINE void store_first_low_bytes(uint8_t* to, Words words, int count) {
+  _mm_mask_storeu_epi8(to, __mmask16((1 << count) - 1), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(words)));
+}
+
+template <int kValues>
+CP_INLINE void weave_bytes(const uint8_t* from, const int64_t (&lines)[kValues], uint32_t* words) {
+  // Unpacking keeps to each quarter of a vector, so each first gets its share of all four results.
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  __m512i bytes[4] = {};
+  CP_UNROLL for (int i = 0; i < kValues; ++i) bytes[i * 4 / kValues] =
+      _mm512_maskz_permutexvar_epi32(0xffff, order, _mm512_loadu_si512(from + lines[i]));
+  CP_UNROLL for (int half = 0; half < 2; ++half, words += 32) {
+    const auto pairs = [=](__m512i a, __m512i b) {
+      return half ? _mm512_unpackhi_epi8(a, b) : _mm512_unpacklo_epi8(a, b);
+    };
+    const __m512i low = pairs(bytes[0], bytes[1]), high = pairs(bytes[2], bytes[3]);
+    _mm512_storeu_si512(words, _mm512_unpacklo_epi16(low, high));
+    _mm512_storeu_si512(words + 16, _mm512_unpackhi_epi16(low, high));
+  }
+}
+
 CP_INLINE void store_low_bytes_of_each(uint8_t* to, const Words (&words)[4]) {
   // Each quarter takes a word of four bytes from each vector.
   const __m512i low_bytes = _mm512_set1_epi32(0x0c080400);

@@ -122,6 +122,45 @@ CP_INLINE void store_low_bytes_of_each(uint8_t* to, const Vector<uint32_t> (&wor
   CP_UNROLL for (int v = 0; v < kVectors; ++v) store_low_bytes(to + v * kLanes<uint32_t>, words[v]);
 }
 
+// In pieces of falling size.
+template <class Words>
+CP_INLINE void store_first_low_bytes(uint8_t* to, Words words, int count) {
+  uint8_t bytes[kLanes<uint32_t>];
+  store_low_bytes(bytes, words);
+  CP_UNROLL for (int size = kLanes<uint32_t> / 2; size > 0; size /= 2) {
+    if (const int at = count & -2 * size; count & size) __builtin_memcpy(to + at, bytes + at, size);
+  }
+}
+
+// All but the last `spare` lanes.
+template <int kVectors>
+CP_INLINE void store_low_bytes_of_each(uint8_t* to, const Vector<uint32_t> (&words)[kVectors], int spare) {
+  constexpr int kCount = kLanes<uint32_t>, kLast = kVectors - 1;
+  if (__builtin_expect(!spare, 1)) return store_low_bytes_of_each(to, words);
+  CP_UNROLL for (int v = 0; v < kLast; ++v) store_low_bytes(to + v * kCount, words[v]);
+  store_first_low_bytes(to + kLast * kCount, words[kLast], kCount - spare);
+}
+
+// That `add_product` takes where each lane has factors of its own.
+constexpr int kMostLanewiseValues = kVectorBytes >= 32 ? kMostWordValues : 1;
+
+// Word i of a panel's width gets byte i from each of these offsets, as its unsigned values. It reads 16 bytes at least.
+template <class Offsets>
+CP_INLINE void weave_bytes(const uint8_t* from, const Offsets& lines, uint32_t* words) {
+  typedef uint8_t Bytes __attribute__((vector_size(16)));
+  typedef uint16_t Pairs __attribute__((vector_size(16)));
+  constexpr int kValues = sizeof lines / sizeof *lines;
+  static_assert(kPanelWidth<uint32_t> <= 16 || !kValues, "a wider set has its own");
+  Bytes bytes[4] = {};
+  CP_UNROLL for (int i = 0; i < kValues; ++i) __builtin_memcpy(bytes + i * 4 / kValues, from + lines[i], 16);
+  CP_UNROLL for (int i = 0; i < kPanelWidth<uint32_t>; i += 4) {
+    const auto pairs = [=](Bytes a, Bytes b) { return Pairs(i < 8 ? zip<0>(a, b) : zip<8>(a, b)); };
+    const Pairs low = pairs(bytes[0], bytes[1]), high = pairs(bytes[2], bytes[3]);
+    const Pairs four = i % 8 ? zip<4>(low, high) : zip<0>(low, high);
+    __builtin_memcpy(words + i, &four, sizeof four);
+  }
+}
+
 typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));  // one for each word of a vector
 
 // Each word is below 2^16.

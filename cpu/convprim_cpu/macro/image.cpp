@@ -124,10 +124,12 @@ class Task {
     const Range inputs = sweep_.inputs_for(channels_);
     const Slabs<T> plain{buffer<T>(conf_.patch), conf_.patch_pitch, 0};
     if constexpr (kIsInteger<T>) {
-      const auto gather_words = conf_.word_values == 4   ? &Task::gather_integers<uint8_t>
-                                : conf_.word_values == 2 ? &Task::gather_integers<int16_t>
-                                                         : &Task::gather_integers<T>;
-      (this->*gather_words)(patch, inputs);
+      const auto gather_as = [&](auto* values) {
+        gather_integers(pass_.image, patch, inputs, Slabs{values, plain.width * conf_.word_values, 0});
+      };
+      conf_.word_values == 4   ? gather_as(buffer<uint8_t>(conf_.patch))
+      : conf_.word_values == 2 ? gather_as(buffer<int16_t>(conf_.patch))
+                               : gather_as(plain.data);
     } else if (conf_.word_values == 2 && pass_.image.dtype == CP_BFLOAT16) {
       gather(pass_.image, patch, inputs, Slabs<Bfloat16Bits>{buffer<Bfloat16Bits>(conf_.patch), 2 * plain.width, 0});
     } else {
@@ -141,16 +143,6 @@ class Task {
     replicate(sweep_, channels_, patch.pixels(), plain, lanes, input_step_);
     source_ = lanes.data;
     return {patch, lanes.width, conf_.has_strips};
-  }
-
-  // Bytes are made unsigned, and wider values lose their zero point.
-  template <class Value>
-  void gather_integers(const Patch& patch, Range inputs) const {
-    const Slabs<Value> values{buffer<Value>(conf_.patch), conf_.patch_pitch * conf_.word_values, 0};
-    gather(pass_.image, patch, inputs, values, Value(pass_.image.zero_point));
-    const Value offset = Value(sizeof(Value) > 1 ? pass_.image.zero_point : lowest_byte(pass_.image.dtype));
-    Value* const data = values.data;
-    for (int64_t i = 0, count = offset ? patch.pixels() * values.width : 0; i < count; ++i) data[i] -= offset;
   }
 
   const T* weights_of(const Panel& panel, int64_t section) const {

@@ -17,6 +17,10 @@ CLASS_BYTES = sizes_in("convprim_cpu/macro/segments.h")["kClassBytes"]
 TABLE_WORDS = sizes_in("convprim_cpu/epilogue/requantise.h")["kRequantiserWords"]
 
 
+def requantiser_bytes(channels: int, lanes: int) -> int:
+    return 4 * TABLE_WORDS * (channels + lanes)
+
+
 class DirectImage(PanelMethod):
     """See image.cpp."""
 
@@ -31,7 +35,7 @@ class DirectImage(PanelMethod):
         has_whole_sums = form == "broadcast" and self.sections == 1 and self.outputs % self.lanes == 0
         self.may_narrow = has_whole_sums and self.out.dtype == BFLOAT16
         if problem.src.dtype in BYTES:
-            self.table_bytes = 4 * TABLE_WORDS * self.groups * self.outputs
+            self.table_bytes = requantiser_bytes(self.groups * self.outputs, self.lanes)
         self._choose_copy()
         self._choose_task(self.packed_format.nbytes)
 

@@ -16,12 +16,11 @@ class ZeroPoints {
         tap_sums_(packed + panels.values()),
         channels_(panels.groups * panels.outputs),
         tap_steps_(panels.steps),
-        of_image_(image.zero_point - lowest_byte(image.dtype)) {
-    for (int64_t i = 0; i < channels_; ++i) of_any_weights_ |= weights_zero_point(quant, i);
-  }
+        of_image_(image.zero_point - lowest_byte(image.dtype)),
+        are_in_weights_(has_weights_zero_points(quant, channels_)) {}
 
   bool are_in_image() const { return of_image_ != 0; }
-  bool are_in_weights() const { return of_any_weights_ != 0; }  // which only a call's own quantisation can bring
+  bool are_in_weights() const { return are_in_weights_; }  // which only a call's own quantisation can bring
 
   // The bias that makes up for the image's zero point, under the taps that these pixels meet.
   void find_bias(const PixelClass& pixels, Range channels, Lanes& bias) const {
@@ -49,7 +48,7 @@ class ZeroPoints {
   const Integer* tap_sums_ = nullptr;  // see pack_panels
   int64_t channels_ = 0, tap_steps_ = 0;
   Integer of_image_ = 0;  // once its bytes are unsigned
-  Integer of_any_weights_ = 0;
+  bool are_in_weights_ = false;
 };
 
 }  // namespace convprim::CP_ISA

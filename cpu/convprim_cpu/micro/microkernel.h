@@ -88,7 +88,10 @@ CP_INLINE void add_step(Vector<T> (&sums)[kRows][kVectors], const T* const (&row
       if (kFetchesPanel) __builtin_prefetch(panel + v * kLanes<T> + kPrefetchValues);
     }
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
-      if constexpr (kForm == CP_LANEWISE) {
+      if constexpr (kForm == CP_LANEWISE && kWordValues > 1) {
+        CP_UNROLL for (int v = 0; v < kVectors; ++v)
+            add_product<kWordValues>(sums[r][v], load(rows[r] + at + v * kLanes<T>), columns[v]);
+      } else if constexpr (kForm == CP_LANEWISE) {
         CP_UNROLL for (int v = 0; v < kVectors; ++v)
             add_product_from(sums[r][v], rows[r] + at + v * kLanes<T>, columns[v]);
       } else {

@@ -37,6 +37,7 @@ class ConvBoxedConf(Conf):
     staged_panels: int = field(default=0, repr=False)  # that pass through a buffer together; cpu:rows counts channels
     looks_ahead: bool = field(default=False, repr=False)
     sums_squares: bool = field(default=False, repr=False)  # of taps, in backward-weights of cpu:rows
+    piece: tuple[int, int] = field(default=(0, 0), repr=False)  # rows and columns, whose bytes are woven together
     inner_panels: int = field(default=0, repr=False)  # that take turns on one tile of pixels
 
 
@@ -60,6 +61,7 @@ class Method(ABC):
     sample_unit = 1  # a box's samples are a multiple of this
     walk_rows = 1  # that one vector of a depthwise walk takes before the next
     run_pixels = 0  # that go across the channels together, in place of a walk
+    line_taps = 1  # see depthwise/bytes.h
     run_axis = 2  # on which those are adjacent
     sections = 1  # of the inputs, that pass over a box one after the other
     input_unit = 1  # a task's inputs are a multiple of this

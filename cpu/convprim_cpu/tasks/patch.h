@@ -103,8 +103,20 @@ struct Slabs {
   }
 };
 
+template <class T>
+Slabs(T*, int64_t, int64_t) -> Slabs<T>;
+
 // Padding, and the spare lanes of the last vector, get `fill`.
 template <class T>
 void gather(const Tensor& image, const Patch& patch, Range channels, const Slabs<T>& buffer, T fill = 0);
+
+// Into one slab. Bytes are made unsigned, and wider values lose their zero point.
+template <class T>
+void gather_integers(const Tensor& image, const Patch& patch, Range channels, const Slabs<T>& buffer) {
+  gather(image, patch, channels, buffer, T(image.zero_point));
+  const T offset = T(sizeof(T) > 1 ? image.zero_point : lowest_byte(image.dtype));
+  T* const data = buffer.data;
+  for (int64_t i = 0, count = offset ? patch.pixels() * buffer.width : 0; i < count; ++i) data[i] -= offset;
+}
 
 }  // namespace convprim::CP_ISA
