@@ -170,7 +170,7 @@ void bytes_image(const cp_boxed_conf& conf, const Call& call) {
       const auto panel = panels.at(0, index);
       const int64_t channel = panel.channels.first - channels.first;
       task.multiply(channel, weights + panel.offset, panel.vectors,
-                    results.target(box, panel.channels, staged + channel));
+                    results.target(box, panel.channels, staged, channels.first));
     }
     results.flush(box, channels, staged);
   });

@@ -27,7 +27,7 @@ void run(const cp_boxed_conf& conf, const Call& call) {
     T* buffer = call.region<T>(conf.staged, worker);
     for_each_block(channels, conf.staged_panels * panels.width, [&](Range staged) {
       const ImageChannels<T> own{pixels + staged.first - channels.first, weights + staged.first * sweep.tap_count,
-                                 staged.count, results.target(box, staged, buffer)};
+                                 staged.count, results.target(box, staged, buffer, staged.first)};
       if (conf.run_pixels) {
         across_image<T>(sweep.axes[conf.run_axis], conf.run_pixels).run(sweep, conf, source, box, out, own);
       } else {

@@ -97,7 +97,7 @@ void sliding_image(const cp_boxed_conf& conf, const Call& call) {
       Target<T> targets[kWidth / kLanes<T>];
       for (int64_t lane = 0; lane < slab.count; lane += kLanes<T>) {
         const Range own = slab.block(lane / kLanes<T>, kLanes<T>);
-        targets[lane / kLanes<T>] = results.target(box, own, staged + own.first - outputs.first);
+        targets[lane / kLanes<T>] = results.target(box, own, staged, outputs.first);
       }
       // Shortens a loop, and moves the start of the pixels and the weights to its first tap.
       const auto trimmed = [&](Start<T> start, Loop& loop, int i, Range results) {

@@ -12,34 +12,56 @@ void add_by_value(Tile<T>& tile, const Tensor& operand) {
   }
 }
 
-template <class Out, class T>
-void store_tile(const Tile<T>& tile, const Tensor& out, const Scatter& scatter) {
+template <class T, class Values, class Out>
+void store_tile(const Tile<T>& tile, const Values& values, Out* data, const Tensor& out, const Scatter& scatter) {
   const int run = scatter.indices && tile.lane_axis != kChannel ? 1 : tile.lanes;
-  with_typed_data<Out>(out, [&](auto* data) {
-    for (int row = 0; row < tile.rows; ++row) {
-      for (int lane = 0; lane < tile.lanes; lane += run) {
-        Site site = tile.sites[row];
-        int64_t* at = site.at;
-        if (scatter.indices) at[kSample] = scatter.row_of(at[kSample], at[kDepth], at[kHeight], at[kWidth] + lane);
-        if (at[kSample] < 0) continue;
-        copy_run(tile.values[row] + lane, 1, data + site.offset_in(out), out.stride[tile.lane_axis], run);
-      }
+  for (int row = 0; row < tile.rows; ++row) {
+    for (int lane = 0; lane < tile.lanes; lane += run) {
+      Site site = tile.sites[row];
+      int64_t* at = site.at;
+      if (scatter.indices) at[kSample] = scatter.row_of(at[kSample], at[kDepth], at[kHeight], at[kWidth] + lane);
+      if (at[kSample] < 0) continue;
+      copy_run(values[row] + lane, 1, data + site.offset_in(out), out.stride[tile.lane_axis], run);
     }
-  });
+  }
 }
 
-void dequantise(const Tile<Integer>& sums, const cp_quant& quant, Tile<float>& tile) {
-  tile.rows = sums.rows;
-  tile.lanes = sums.lanes;
+// A vector of a table by channel, for each vector of a row of the tile. Along the channels, all rows have the same.
+template <class T, class Value>
+class ByChannel {
+ public:
+  CP_INLINE ByChannel(const Tile<T>& tile, const Value* table, int64_t step)
+      : tile_(tile), table_(table), step_(step), is_along_(tile.lane_axis == kChannel && step) {
+    if (!is_along_) return;
+    store(lanes_ + (tile.lanes - 1) / kLanes<Value> * kLanes<Value>, Vector<Value>{});
+    copy_run(table + tile.sites[0].at[kChannel] * step, step, lanes_, 1, tile.lanes);
+  }
+  CP_INLINE Vector<Value> at(int row, int lane) const {
+    return is_along_ ? load(lanes_ + lane) : broadcast(table_[tile_.sites[row].at[kChannel] * step_]);
+  }
+
+ private:
+  const Tile<T>& tile_;
+  const Value* const table_;
+  const int64_t step_;
+  const bool is_along_;
+  alignas(64) Value lanes_[Tile<T>::kMaxLanes];
+};
+
+void dequantise(const Tile<Integer>& sums, const Tensor* bias, const cp_quant& quant, Tile<float>& tile) {
+  const int rows = tile.rows = sums.rows, lanes = tile.lanes = sums.lanes;
   tile.lane_axis = sums.lane_axis;
   const auto* table = static_cast<const float*>(quant.weights_scales);
-  for (int row = 0; row < tile.rows; ++row) {
+  const Integer none = 0;
+  const ByChannel scales(sums, table ? table : &quant.weights_scale, table != nullptr);
+  const ByChannel offsets(sums, bias ? reinterpret_cast<const Integer*>(bias->data) : &none,
+                          bias ? bias->stride[kChannel] : 0);
+  const float src_scale = quant.src_scale;
+  for (int row = 0; row < rows; ++row) {
     tile.sites[row] = sums.sites[row];
-    const float* scales = table ? table + tile.sites[row].at[kChannel] : &quant.weights_scale;
-    const int step = table && tile.lane_axis == kChannel;
-    store(tile.values[row] + (tile.lanes - 1) / kLanes<float> * kLanes<float>, Vector<float>{});
-    for (int lane = 0; lane < tile.lanes; ++lane) {
-      tile.values[row][lane] = float(int32_t(sums.values[row][lane])) * quant.src_scale * scales[lane * step];
+    for (int lane = 0; lane < lanes; lane += kLanes<float>) {
+      const auto whole = Vector<int32_t>(load(sums.values[row] + lane) + offsets.at(row, lane));
+      store(tile.values[row] + lane, __builtin_convertvector(whole, Vector<float>) * src_scale * scales.at(row, lane));
     }
   }
 }
@@ -56,12 +78,13 @@ Epilogue::Epilogue(const Call& call, const Tensor& out) : problem_(call.problem)
 template <class T>
 void Epilogue::finish(Tile<T>& tile) const {
   if constexpr (kIsInteger<T>) {
-    if (problem_.quant.has_integer_bias) add_by_value(tile, integer_bias_);
+    const Tensor* bias = problem_.quant.has_integer_bias ? &integer_bias_ : nullptr;
     if (out_.dtype != CP_INT32) {
       Tile<float> real;
-      dequantise(tile, problem_.quant, real);
+      dequantise(tile, bias, problem_.quant, real);
       return finish(real);
     }
+    if (bias) add_by_value(tile, *bias);
   } else if constexpr (kIsComplex<T>) {
     if (problem_.step_count) add_by_value(tile, operands_[0]);  // complex numbers have no other step
   } else {
@@ -69,11 +92,12 @@ void Epilogue::finish(Tile<T>& tile) const {
   }
   if constexpr (kDtype<T> == CP_FLOAT32) {
     if (size_of(out_.dtype) == 1) {
-      quantise(tile, problem_.quant, out_.dtype);
-      return store_tile<Integer>(tile, out_, scatter_);
+      uint8_t levels[tile.kMaxRows][tile.kMaxLanes];
+      quantise(tile, problem_.quant, out_.dtype, levels);
+      return store_tile(tile, levels, reinterpret_cast<uint8_t*>(out_.data), out_, scatter_);
     }
   }
-  store_tile<T>(tile, out_, scatter_);
+  with_typed_data<T>(out_, [&](auto* data) { store_tile(tile, tile.values, data, out_, scatter_); });
 }
 
 template <class T>
@@ -97,11 +121,11 @@ void Epilogue::finish_row(const Matrix<T>& sums, const Site& corner) const {
       for (int r = 0; r < tile.rows; ++r) {
         __builtin_memset(static_cast<void*>(tile.values[r] + (lanes.count - 1) / kLanes<float> * kLanes<float>), 0,
                          kLanes<float> * sizeof(T));
-        copy_run(source.at(rows.first + r, lanes.first), source.column_stride, tile.values[r], 1, lanes.count);
         tile.sites[r] = corner;
         tile.sites[r].at[row_axis] += rows.first + r;
         tile.sites[r].at[tile.lane_axis] += lanes.first;
       }
+      copy_matrix(source.take_rows(rows.first, rows.count).take_columns(lanes.first, lanes.count), tile.matrix());
       finish(tile);
     });
   });

@@ -9,7 +9,7 @@ namespace convprim::CP_ISA {
 // Each row starts at its own site of the output and runs `lanes` steps along `lane_axis`.
 template <class T>
 struct Tile {
-  static constexpr int kMaxRows = 8, kMaxLanes = 64;
+  static constexpr int kMaxRows = 16, kMaxLanes = 64;
 
   alignas(64) T values[kMaxRows][kMaxLanes];
   Site sites[kMaxRows];
@@ -24,8 +24,9 @@ template <class T>
 void apply_unary(const Matrix<T>& sums, const cp_step& step);
 template <class T>
 void apply_post_op(Tile<T>& tile, const cp_step& step, const Tensor& operand);
-// Leaves the integers that an 8-bit output is to hold.
-void quantise(Tile<float>& tile, const cp_quant& quant, cp_dtype dtype);
+// The bytes of an 8-bit output.
+void quantise(const Tile<float>& tile, const cp_quant& quant, cp_dtype dtype,
+              uint8_t (*levels)[Tile<float>::kMaxLanes]);
 
 // ReLU and clip, which kernels can apply in their registers.
 struct Clamp {

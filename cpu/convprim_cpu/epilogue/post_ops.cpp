@@ -112,15 +112,21 @@ void apply_post_op(Tile<T>& tile, const cp_step& step, const Tensor& operand) {
   // clang-format on
 }
 
-void quantise(Tile<float>& tile, const cp_quant& quant, cp_dtype dtype) {
+void quantise(const Tile<float>& tile, const cp_quant& quant, cp_dtype dtype,
+              uint8_t (*levels)[Tile<float>::kMaxLanes]) {
   using M = Math<float>;
   const float zero_point = float(quant.dst_zero_point), lowest = float(lowest_byte(dtype));
   // Only the zero point's last bit bears on a tie. Adding the rest first would cost the quotient its low bits.
   const float odd = float(quant.dst_zero_point & 1);
-  map(tile.matrix(), [&](M::V x) {
-    const M::V level = M::clamp(M::round(x / quant.dst_scale + odd) + (zero_point - odd), lowest, lowest + 255);
-    return level == level ? level : M::all(zero_point);
-  });
+  const float scale = quant.dst_scale;
+  for (int row = 0, rows = tile.rows, lanes = tile.lanes; row < rows; ++row) {
+    for (int lane = 0; lane < lanes; lane += kLanes<float>) {
+      const M::V rounded = M::round(load(tile.values[row] + lane) / scale + odd);
+      const M::V level = M::clamp(rounded + (zero_point - odd), lowest, lowest + 255);
+      const auto whole = __builtin_convertvector(level == level ? level : M::all(zero_point), Vector<int32_t>);
+      store_low_bytes(levels[row] + lane, Vector<Integer>(whole));
+    }
+  }
 }
 
 CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, apply_unary)

@@ -73,7 +73,7 @@ Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& c
                                                  call.region<void>(conf.tables));
     if (is_fused_) fused_.requantiser = &requantiser_;
     is_fused_ |= may_fuse && epilogue_.only_stores() && out.dtype == CP_INT32 && out.stride[kChannel] == 1;
-    are_staged_ = !is_fused_;
+    are_staged_ = !is_fused_ || out.stride[kChannel] != 1;
   } else {
     const bool fills_vectors = (is_thin(conf.form) ? sweep.groups : 1) * sweep.outputs % kLanes<T> == 0;
     const bool has_channels_last = out.stride[kChannel] == 1;
@@ -94,11 +94,12 @@ Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& c
 }
 
 template <class T>
-Target<T> Results<T>::target(const Box& box, Range channels, T* staged) const {
+Target<T> Results<T>::target(const Box& box, Range channels, T* staged, int64_t first_staged) const {
   const int64_t channel = channels.first;
   const int64_t offset = box.corner(channel).offset_in(epilogue_.out());
   Target<T> own = fused_;
-  own.data = are_staged_ ? staged : reinterpret_cast<T*>(epilogue_.out().data + offset * own.value_bytes());
+  char* const origin = are_staged_ ? reinterpret_cast<char*>(staged) : epilogue_.out().data;
+  own.data = reinterpret_cast<T*>(origin + (are_staged_ ? channel - first_staged : offset) * own.value_bytes());
   own.channel = channel;
   if (!are_staged_ || own.bias) own.spare = spare_lanes<T>(channels.count);
   if (own.bias) own.bias += channel;
@@ -107,20 +108,30 @@ Target<T> Results<T>::target(const Box& box, Range channels, T* staged) const {
 }
 
 template <class T>
-void Results<T>::flush(const Box& box, Range channels, const T* staged) const {
+void Results<T>::flush(const Box& box, Range channels, T* staged) const {
   if (!are_staged_ && !chain_.activation) return;
   const Tensor& out = epilogue_.out();
   const int64_t* size = sweep_.out_size;
   const int64_t width = box.at[2].count;
   const bool joins_rows = width == size[2] && out.stride[kHeight] == width * out.stride[kWidth];
   const int64_t rows_at_once = joins_rows ? box.at[1].count : 1, pixels = rows_at_once * width;
+  char* next = reinterpret_cast<char*>(staged);
+  const int64_t step = pixels * staged_pitch_ * fused_.value_bytes();
   for (int64_t n = box.samples.first; n < box.samples.end(); ++n) {
     for (int64_t d = box.at[0].first; d < box.at[0].end(); ++d) {
-      for (int64_t h = box.at[1].first; h < box.at[1].end(); h += rows_at_once, staged += pixels * staged_pitch_) {
-        const Matrix<T> sums{const_cast<T*>(staged), pixels, channels.count, staged_pitch_, 1};
+      for (int64_t h = box.at[1].first; h < box.at[1].end(); h += rows_at_once, next += step) {
+        const Matrix<T> sums{reinterpret_cast<T*>(next), pixels, channels.count, staged_pitch_, 1};
         const Site first{{n, channels.first, d, h, box.at[2].first}};
+        const int64_t offset = first.offset_in(out);
+        if (fused_.requantises()) {
+          const auto levels = [&](char* data, int64_t pixel_step, int64_t channel_step) {
+            return Matrix{reinterpret_cast<uint8_t*>(data), pixels, channels.count, pixel_step, channel_step};
+          };
+          copy_matrix(levels(next, staged_pitch_, 1),
+                      levels(out.data + offset, out.stride[kWidth], out.stride[kChannel]));
+          continue;
+        }
         if constexpr (!kIsInteger<T>) {
-          const int64_t offset = first.offset_in(out);
           if (!are_staged_) {
             T* stored = reinterpret_cast<T*>(out.data) + offset;
             apply_unary(Matrix{stored, pixels, channels.count, out.stride[kWidth], 1}, *chain_.activation);

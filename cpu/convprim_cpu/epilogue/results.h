@@ -31,9 +31,9 @@ class Results {
   Pitches pitches(const Box& box) const {
     return are_staged_ ? Pitches::dense(box, staged_pitch_) : Pitches::of(epilogue_.out());
   }
-  // For the box's first pixel. `staged` is where the first of these channels lies in the buffer.
-  Target<T> target(const Box& box, Range channels, T* staged) const;
-  void flush(const Box& box, Range channels, const T* staged) const;
+  // For the box's first pixel. The buffer starts with the channel `first_staged`.
+  Target<T> target(const Box& box, Range channels, T* staged, int64_t first_staged) const;
+  void flush(const Box& box, Range channels, T* staged) const;
 
  private:
   const Sweep& sweep_;

@@ -28,16 +28,17 @@ Matrix(T*, int64_t, int64_t, int64_t, int64_t) -> Matrix<T>;
 
 template <class From, class To>
 CP_INLINE bool takes_wide_blocks(const Matrix<To>& to) {
+  constexpr int kRows = kWideRows<From, To>, kColumns = kWideColumns<From, To>;
+  if (!kRows || to.rows < kRows || to.columns < kColumns) return false;
   const auto covered = [&](int rows, int columns) { return round_up(to.rows, rows) * round_up(to.columns, columns); };
-  const bool overlaps_little = 8 * covered(kLanes<float>, kLanes<To>) <= 9 * covered(kTransposedSide, kTransposedSide);
-  return kHasWideBlocks<From, To> && to.rows >= kLanes<float> && to.columns >= kLanes<To> &&
-         (overlaps_little || sizeof(From) == 2 || sizeof(To) == 2);
+  const bool overlaps_little = 8 * covered(kRows, kColumns) <= 9 * covered(kTransposedSide, kTransposedSide);
+  return overlaps_little || sizeof(From) < 4 || sizeof(To) < 4;
 }
 
 // There must be a block of columns, and half a block of rows. The last blocks overlap the ones before.
 template <bool kIsWide = false, class From, class To>
 __attribute__((noinline)) void transpose(const Matrix<From>& from, const Matrix<To>& to) {
-  if constexpr (kHasWideBlocks<From, To> && !kIsWide) {
+  if constexpr (kWideRows<From, To> && !kIsWide) {
     if (takes_wide_blocks<From>(to)) return transpose<true>(from, to);
   }
   constexpr int64_t kSide = kTransposedSide, kBand = (sizeof(To) == 2 ? 4 : 2) * kSide;  // a cache line or more
@@ -52,8 +53,8 @@ __attribute__((noinline)) void transpose(const Matrix<From>& from, const Matrix<
       });
     });
   }
-  const Side rows{to.rows, kIsWide ? kLanes<float> : kSide, 1, to_pitch};
-  const Side columns{to.columns, kIsWide ? kLanes<To> : kSide, from_pitch, 1};
+  const Side rows{to.rows, kIsWide ? kWideRows<From, To> : kSide, 1, to_pitch};
+  const Side columns{to.columns, kIsWide ? kWideColumns<From, To> : kSide, from_pitch, 1};
   // The side whose lines are farther apart is likely in memory, so those lines are followed to their ends.
   const bool reads_far = from_pitch > to_pitch;
   const Side outer = reads_far ? columns : rows, inner = reads_far ? rows : columns;
@@ -74,8 +75,10 @@ __attribute__((noinline)) void transpose(const Matrix<From>& from, const Matrix<
       for (int64_t line = band; line < end; line += outer.block) {
         const int64_t across = lesser(line, outer.count - outer.block);
         const From* corner = source + across * outer.from_step;
-        if constexpr (kIsWide) {
-          transpose_wide_block(corner, from_pitch, target + across * outer.to_step, to_pitch);
+        if constexpr (kIsWide && sizeof(To) == 1) {
+          transpose_square<kWideRows<From, To>>(corner, from_pitch, target + across * outer.to_step, to_pitch);
+        } else if constexpr (kIsWide) {
+          transpose_words(corner, from_pitch, target + across * outer.to_step, to_pitch);
         } else {
           transpose_block(corner, from_pitch, target + across * outer.to_step, to_pitch);
         }

@@ -27,15 +27,33 @@ CP_INLINE void transpose_in_registers(Line (&lines)[kSide]) {
   }
 }
 
+// A square, whose values `To` must hold exactly, or else the bits of.
+template <int kSide, class From, class To>
+CP_INLINE void transpose_square(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
+  typedef From Source __attribute__((vector_size(kSide * sizeof(From))));
+  typedef To Line __attribute__((vector_size(kSide * sizeof(To))));
+  Line lines[kSide];
+  CP_UNROLL for (Line& line : lines) {
+    Source source;
+    hide(from), __builtin_memcpy(&source, from, sizeof source), from += from_pitch;
+    line = __builtin_convertvector(source, Line);
+  }
+  transpose_in_registers(lines);
+  CP_UNROLL for (const Line line : lines) hide(to), __builtin_memcpy(to, &line, sizeof line), to += to_pitch;
+}
+
+template <class T>
+constexpr bool kIsIntegral =
+    kSame<const T, const uint8_t> || kSame<const T, const int8_t> || kSame<const T, const int16_t> ||
+    kSame<const T, const uint16_t> || kSame<const T, const int32_t> || kSame<const T, const Integer>;
+
 template <class From, class To>
 CP_INLINE void transpose_block(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
   constexpr int kSide = kTransposedSide;
-  if constexpr (kSame<From, To> && (kSame<To, Bfloat16Bits> || (kSame<To, double> && kSide == kLanes<To>))) {
-    typedef To Line __attribute__((vector_size(kSide * sizeof(To))));
-    Line lines[kSide];
-    CP_UNROLL for (int i = 0; i < kSide; ++i) __builtin_memcpy(lines + i, from + i * from_pitch, sizeof(Line));
-    transpose_in_registers(lines);
-    CP_UNROLL for (int i = 0; i < kSide; ++i) __builtin_memcpy(to + i * to_pitch, lines + i, sizeof(Line));
+  constexpr bool kIsPlain = (kIsIntegral<From> && kIsIntegral<To>) || (kSame<From, double> && kSame<To, double>);
+  if constexpr (kIsPlain && kSide * sizeof(To) <= kVectorBytes && sizeof(To) >= sizeof(From) &&
+                sizeof(To) <= 2 * sizeof(From)) {
+    transpose_square<kSide>(from, from_pitch, to, to_pitch);
   } else if constexpr (kSame<From, float> && sizeof(To) == 2) {
     // Only floats transpose quickly, and only adjacent ones are rounded quickly.
     float block[kSide * kSide];
@@ -53,11 +71,19 @@ template <class T>
 constexpr bool kFitsWords =
     kSame<const T, const float> || kSame<const T, const bfloat16> || kSame<const T, const Bfloat16Bits>;
 template <class From, class To>
-constexpr bool kHasWideBlocks = kVectorBytes == kLineBytes && kFitsWords<From> && kFitsWords<To>;
+constexpr bool kMovesWords =
+    kVectorBytes == kLineBytes && ((kFitsWords<From> && kFitsWords<To>) ||
+                                   (kIsIntegral<From> && kIsIntegral<To> && sizeof(From) == 4 && sizeof(To) == 4));
+
+// Of a wide block, or 0 where there is none. Bytes have one in any set.
+template <class From, class To>
+constexpr int kWideRows = kMovesWords<From, To> || (sizeof(From) == 1 && sizeof(To) == 1) ? 16 : 0;
+template <class From, class To>
+constexpr int kWideColumns = kMovesWords<From, To> ? kLanes<To> : kWideRows<From, To>;
 
 // It moves words, each of which is a float or two bfloat16 from neighbouring columns.
 template <class From, class To>
-CP_INLINE void transpose_wide_block(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
+CP_INLINE void transpose_words(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
   using Words = Vector<uint32_t>;
   Words lines[kLanes<float>];
   CP_UNROLL for (Words& line : lines) {
@@ -65,8 +91,10 @@ CP_INLINE void transpose_wide_block(const From* from, int64_t from_pitch, To* to
     CP_UNROLL for (Words& column : columns) {
       if constexpr (hide(from); sizeof(From) == 2) {
         column = Words(load_bfloat16(reinterpret_cast<const Bfloat16Bits*>(from)));
+      } else if constexpr (sizeof(To) == 2) {
+        column = bfloat16::rounded<Words>(load(from)) << 16;
       } else {
-        column = sizeof(To) == 2 ? bfloat16::rounded<Words>(load(from)) << 16 : Words(in_register(load(from)));
+        column = Words(in_register(load(from)));
       }
       from += from_pitch;
     }

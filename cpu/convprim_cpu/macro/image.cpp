@@ -179,7 +179,7 @@ class Task {
                     .source = source_ + source_offset(own) + section * pass_.panels.steps,
                     .weights = weights_of(own, section),
                     .width = own.vectors * kLanes<T>,
-                    .target = pass_.results.target(box_, own.channels, staged_ + own.channels.first - first_staged),
+                    .target = pass_.results.target(box_, own.channels, staged_, first_staged),
                     .channels = own.channels};
       columns[i].target.is_fetched = paces_streams();
       columns[i].target.limit_to(section, conf_.sections);
