@@ -3,10 +3,9 @@
 import math
 
 from convprim_conf.planning import Cpu, PackedFormat
-from convprim_conf.problem import BYTES, Problem, ceil_div, even_block, round_up
+from convprim_conf.problem import BYTES, FLOATS, Problem, ceil_div, even_block, round_up
 from convprim_conf.runtime import sizes_in
 from convprim_cpu.isa import LINE_BYTES, spread
-from convprim_cpu.macro.image import requantiser_bytes
 from convprim_cpu.macro.panels import PanelMethod, word_values
 from convprim_cpu.micro.tiles import ROW_BYTES, TILE_ROWS
 from convprim_cpu.tasks.cuts import Cut
@@ -42,7 +41,6 @@ class WovenBytes(PanelMethod):
         name = f"cpu:{problem.kernel_pass} {cpu.isa} lines of {self.line_taps} x {self.word_values}"
         size = vectors * (self.most_bundles * self.line_taps + 1) * self.vector_bytes
         self.packed_format = PackedFormat(name + problem.weights_adjustment, size, holds_zero_point=True)
-        self.table_bytes = requantiser_bytes(self.outputs, self.lanes)
 
         self.columns = min(self.outputs, MOST_COLUMNS)
         pixel_bytes = self.columns * (math.prod(self.steps) + self.out.dtype.itemsize)
@@ -50,7 +48,9 @@ class WovenBytes(PanelMethod):
         self.pixel_cost, self.column_cost = 4 * TILE_ROWS, rates.thin_task_columns / g.tap_count
         self.cycles = self.all_pixels * vectors * self._vector_cycles(self.line_taps) + self.memory_cycles()
         if not problem.channels_last:
-            self.cycles += self.image_copy_cycles() + self.staging_cycles()
+            self.cycles += self.image_copy_cycles()
+        if not problem.channels_last or self.out.dtype in FLOATS:
+            self.cycles += self.staging_cycles()
 
     def _lines(self, line_taps: int) -> int:
         return self.g.taps[0] * self.g.taps[1] * ceil_div(self.g.taps[2], line_taps)

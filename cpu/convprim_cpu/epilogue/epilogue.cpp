@@ -5,52 +5,53 @@ namespace {
 
 template <class T>
 void add_by_value(Tile<T>& tile, const Tensor& operand) {
-  const int64_t step = operand.stride[tile.lane_axis];
-  for (int row = 0; row < tile.rows; ++row) {
-    const T* others = reinterpret_cast<const T*>(operand.data) + tile.sites[row].offset_in(operand);
-    for (int lane = 0; lane < tile.lanes; ++lane) tile.values[row][lane] += others[lane * step];
-  }
+  add_matrix(tile.in(operand, reinterpret_cast<const T*>(operand.data)), tile.matrix());
 }
 
-template <class T, class Values, class Out>
-void store_tile(const Tile<T>& tile, const Values& values, Out* data, const Tensor& out, const Scatter& scatter) {
-  const int run = scatter.indices && tile.lane_axis != kChannel ? 1 : tile.lanes;
+template <class T, class Value, class Out>
+void store_tile(const Tile<T>& tile, Value (*values)[Tile<T>::kMaxLanes], Out* data, const Tensor& out,
+                const Scatter& scatter) {
+  if (!scatter.indices)
+    return copy_matrix(Matrix{values[0], tile.rows, tile.lanes, tile.kMaxLanes, 1}, tile.in(out, data));
+  const int run = tile.lane_axis == kChannel ? tile.lanes : 1;
   for (int row = 0; row < tile.rows; ++row) {
     for (int lane = 0; lane < tile.lanes; lane += run) {
-      Site site = tile.sites[row];
+      Site site = tile.corner;
       int64_t* at = site.at;
-      if (scatter.indices) at[kSample] = scatter.row_of(at[kSample], at[kDepth], at[kHeight], at[kWidth] + lane);
+      at[tile.row_axis] += row;
+      at[kSample] = scatter.row_of(at[kSample], at[kDepth], at[kHeight], at[kWidth] + lane);
       if (at[kSample] < 0) continue;
       copy_run(values[row] + lane, 1, data + site.offset_in(out), out.stride[tile.lane_axis], run);
     }
   }
 }
 
-// A vector of a table by channel, for each vector of a row of the tile. Along the channels, all rows have the same.
-template <class T, class Value>
+// A table by channel, as vectors for a tile.
+template <class Value>
 class ByChannel {
  public:
-  CP_INLINE ByChannel(const Tile<T>& tile, const Value* table, int64_t step)
-      : tile_(tile), table_(table), step_(step), is_along_(tile.lane_axis == kChannel && step) {
+  CP_INLINE ByChannel(const Tile<Integer>& tile, const Value* table, int64_t step)
+      : first_(table + tile.corner.at[kChannel] * step),
+        row_step_(tile.row_axis == kChannel ? step : 0),
+        is_along_(tile.lane_axis == kChannel && step) {
     if (!is_along_) return;
     store(lanes_ + (tile.lanes - 1) / kLanes<Value> * kLanes<Value>, Vector<Value>{});
-    copy_run(table + tile.sites[0].at[kChannel] * step, step, lanes_, 1, tile.lanes);
+    copy_run(first_, step, lanes_, 1, tile.lanes);
   }
   CP_INLINE Vector<Value> at(int row, int lane) const {
-    return is_along_ ? load(lanes_ + lane) : broadcast(table_[tile_.sites[row].at[kChannel] * step_]);
+    return is_along_ ? load(lanes_ + lane) : broadcast(first_[row * row_step_]);
   }
 
  private:
-  const Tile<T>& tile_;
-  const Value* const table_;
-  const int64_t step_;
+  const Value* const first_;
+  const int64_t row_step_;
   const bool is_along_;
-  alignas(64) Value lanes_[Tile<T>::kMaxLanes];
+  alignas(64) Value lanes_[Tile<Integer>::kMaxLanes];
 };
 
 void dequantise(const Tile<Integer>& sums, const Tensor* bias, const cp_quant& quant, Tile<float>& tile) {
   const int rows = tile.rows = sums.rows, lanes = tile.lanes = sums.lanes;
-  tile.lane_axis = sums.lane_axis;
+  tile.corner = sums.corner, tile.row_axis = sums.row_axis, tile.lane_axis = sums.lane_axis;
   const auto* table = static_cast<const float*>(quant.weights_scales);
   const Integer none = 0;
   const ByChannel scales(sums, table ? table : &quant.weights_scale, table != nullptr);
@@ -58,7 +59,6 @@ void dequantise(const Tile<Integer>& sums, const Tensor* bias, const cp_quant& q
                           bias ? bias->stride[kChannel] : 0);
   const float src_scale = quant.src_scale;
   for (int row = 0; row < rows; ++row) {
-    tile.sites[row] = sums.sites[row];
     for (int lane = 0; lane < lanes; lane += kLanes<float>) {
       const auto whole = Vector<int32_t>(load(sums.values[row] + lane) + offsets.at(row, lane));
       store(tile.values[row] + lane, __builtin_convertvector(whole, Vector<float>) * src_scale * scales.at(row, lane));
@@ -101,29 +101,28 @@ void Epilogue::finish(Tile<T>& tile) const {
 }
 
 template <class T>
-void Epilogue::finish_row(const Matrix<T>& sums, const Site& corner) const {
+void Epilogue::finish_row(const Matrix<T>& sums, const Site& corner, Axis column_axis) const {
   if (only_stores() && (kIsInteger<T> ? out_.dtype == CP_INT32 : size_of(out_.dtype) > 1)) {
     return with_typed_data<T>(out_, [&](auto* data) {
       copy_matrix(sums, Matrix{data + corner.offset_in(out_), sums.rows, sums.columns, out_.stride[kWidth],
-                               out_.stride[kChannel]});
+                               out_.stride[column_axis]});
     });
   }
-  const bool along_channels =
-      sums.columns > 1 && sums.column_stride == 1 && (out_.stride[kWidth] != 1 || sums.rows < kLanes<float>);
-  const Axis row_axis = along_channels ? kWidth : kChannel;
+  const bool along_channels = column_axis == kChannel && sums.columns > 1 && sums.column_stride == 1 &&
+                              (out_.stride[kWidth] != 1 || sums.rows < kLanes<float>);
   const Matrix<T> source = along_channels ? sums : sums.transposed();
   Tile<T> tile;
-  tile.lane_axis = along_channels ? kChannel : kWidth;
+  tile.corner = corner;
+  tile.row_axis = along_channels ? kWidth : column_axis, tile.lane_axis = along_channels ? kChannel : kWidth;
   for_each_block({0, source.rows}, tile.kMaxRows, [&](Range rows) {
     for_each_block({0, source.columns}, tile.kMaxLanes, [&](Range lanes) {
       tile.rows = int(rows.count);
       tile.lanes = int(lanes.count);
-      for (int r = 0; r < tile.rows; ++r) {
+      tile.corner.at[tile.row_axis] = corner.at[tile.row_axis] + rows.first;
+      tile.corner.at[tile.lane_axis] = corner.at[tile.lane_axis] + lanes.first;
+      for (int r = 0; lanes.count % kLanes<float> && r < tile.rows; ++r) {
         __builtin_memset(static_cast<void*>(tile.values[r] + (lanes.count - 1) / kLanes<float> * kLanes<float>), 0,
                          kLanes<float> * sizeof(T));
-        tile.sites[r] = corner;
-        tile.sites[r].at[row_axis] += rows.first + r;
-        tile.sites[r].at[tile.lane_axis] += lanes.first;
       }
       copy_matrix(source.take_rows(rows.first, rows.count).take_columns(lanes.first, lanes.count), tile.matrix());
       finish(tile);
@@ -141,7 +140,7 @@ void Epilogue::finish(const Matrix<T>& sums, Range pixels, Range channels, const
 
 #define INSTANTIATE(T)                                                                  \
   template void Epilogue::finish(const Matrix<T>&, Range, Range, const int64_t*) const; \
-  template void Epilogue::finish_row(const Matrix<T>&, const Site&) const;
+  template void Epilogue::finish_row(const Matrix<T>&, const Site&, Axis) const;
 CP_FOR_WIDE_TYPES(INSTANTIATE)
 
 }  // namespace convprim::CP_ISA

@@ -6,17 +6,22 @@
 
 namespace convprim::CP_ISA {
 
-// Each row starts at its own site of the output and runs `lanes` steps along `lane_axis`.
+// A rectangle of the output.
 template <class T>
 struct Tile {
   static constexpr int kMaxRows = 16, kMaxLanes = 64;
 
   alignas(64) T values[kMaxRows][kMaxLanes];
-  Site sites[kMaxRows];
+  Site corner;
   int rows, lanes;
-  Axis lane_axis;
+  Axis row_axis, lane_axis;
 
   Matrix<T> matrix() { return {values[0], rows, lanes, kMaxLanes, 1}; }
+  // The same rectangle of a tensor.
+  template <class Value>
+  Matrix<Value> in(const Tensor& tensor, Value* data) const {
+    return {data + corner.offset_in(tensor), rows, lanes, tensor.stride[row_axis], tensor.stride[lane_axis]};
+  }
 };
 
 // These three work on whole vectors, so the lanes up to the next multiple of one must hold numbers too.
@@ -51,9 +56,9 @@ class Epilogue {
   // `sums` has a row for each of these pixels of an image of `size`, and a column for each of these channels.
   template <class T>
   void finish(const Matrix<T>& sums, Range pixels, Range channels, const int64_t* size) const;
-  // The same for pixels of one row, from `corner` on.
+  // The same for pixels of one row, from `corner` on. The columns may instead be the rows below, in one channel.
   template <class T>
-  void finish_row(const Matrix<T>& sums, const Site& corner) const;
+  void finish_row(const Matrix<T>& sums, const Site& corner, Axis column_axis = kChannel) const;
 
  private:
   template <class T>

@@ -22,32 +22,43 @@ CP_INLINE void map(Matrix<T> sums, const Function& function) {
   }
 }
 
+// The operand's values for the tile, in whole vectors: where they are, or in `buffer`.
 template <class T>
-__attribute__((noinline)) void convert_operand(const Tensor& operand, int64_t offset, int64_t step, int lanes,
-                                               T* buffer) {
-  if (step == 0) {
-    T value = T(operand.value);
-    if (operand.data) with_real_data(operand, [&](const auto* data) { value = T(data[offset]); });
-    for (int lane = 0; lane < lanes; lane += kLanes<T>) store(buffer + lane, broadcast(value));
+__attribute__((noinline)) Matrix<const T> operand_for(const Tile<T>& tile, const Tensor& operand,
+                                                      T (*buffer)[Tile<T>::kMaxLanes]) {
+  const int lanes = tile.lanes;
+  if (operand.dtype == kDtype<T> && operand.stride[tile.lane_axis] == 1 && lanes % kLanes<T> == 0)
+    return tile.in(operand, reinterpret_cast<const T*>(operand.data));
+  const auto fill = [=](T* row, T value) {
+    for (int lane = 0; lane < lanes; lane += kLanes<T>) store(row + lane, broadcast(value));
+  };
+  Matrix<T> own{buffer[0], operand.data && operand.stride[tile.row_axis] ? tile.rows : 1, lanes, Tile<T>::kMaxLanes, 1};
+  if (!operand.data) {
+    fill(buffer[0], T(operand.value));
   } else {
-    store(buffer + (lanes - 1) / kLanes<T> * kLanes<T>, Vector<T>{});
-    with_real_data(operand, [&](const auto* data) { copy_run(data + offset, step, buffer, 1, lanes); });
+    with_real_data(operand, [&](const auto* data) {
+      const auto given = tile.in(operand, data);
+      for (int row = 0; row < own.rows; ++row) {
+        if (given.column_stride == 0) {
+          fill(buffer[row], T(*given.at(row, 0)));
+        } else {
+          store(buffer[row] + (lanes - 1) / kLanes<T> * kLanes<T>, Vector<T>{});
+          copy_run(given.at(row, 0), given.column_stride, buffer[row], 1, lanes);
+        }
+      }
+    });
   }
+  return {own.data, tile.rows, lanes, own.rows > 1 ? own.row_stride : 0, 1};
 }
 
 template <class T, class Function>
 CP_INLINE void combine(Tile<T>& tile, const Tensor& operand, const Function& function) {
-  const int64_t step = operand.stride[tile.lane_axis];
-  const bool in_place = operand.dtype == kDtype<T> && step == 1 && tile.lanes % kLanes<T> == 0;
-  alignas(64) T buffer[Tile<T>::kMaxLanes];
-  for (int row = 0; row < tile.rows; ++row) {
-    const int64_t offset = tile.sites[row].offset_in(operand);
-    if (!in_place) convert_operand(operand, offset, step, tile.lanes, buffer);
-    const T* others = in_place ? reinterpret_cast<const T*>(operand.data) + offset : buffer;
+  alignas(64) T buffer[Tile<T>::kMaxRows][Tile<T>::kMaxLanes];
+  const Matrix<const T> others = operand_for(tile, operand, buffer);
+  for (int row = 0; row < others.rows; ++row) {
     T* values = tile.values[row];
-    for (int lane = 0; lane < tile.lanes; lane += kLanes<T>) {
-      store(values + lane, function(load(values + lane), load(others + lane)));
-    }
+    for (int lane = 0; lane < others.columns; lane += kLanes<T>)
+      store(values + lane, function(load(values + lane), load(others.data + row * others.row_stride + lane)));
   }
 }
 

@@ -14,12 +14,16 @@ class Requantiser {
   bool prepare(const cp_problem& problem, const Epilogue& epilogue, int64_t channels, void* tables);
 
   // Turns one column of a tile into levels, each in its lane's low byte. `more` is a further integer bias, or null.
-  // It is rounded step by step like the epilogue, so that both give the same levels.
-  template <int kRows, int kVectors>
+  // It is rounded step by step like the epilogue, so that both give the same levels. Unless the lanes are channels,
+  // all are of this one.
+  template <bool kLanesAreChannels = true, int kRows, int kVectors>
   CP_INLINE void apply(Vector<Integer> (&sums)[kRows][kVectors], int column, int64_t channel,
                        const Integer* more) const {
+    const auto from = [=](const auto* table) {
+      return kLanesAreChannels ? load(table + channel) : broadcast(table[channel]);
+    };
     if (offsets_ || more) {
-      Vector<Integer> offset = offsets_ ? load(offsets_ + channel) : Vector<Integer>{};
+      Vector<Integer> offset = offsets_ ? from(offsets_) : Vector<Integer>{};
       if (more) offset += load(more);
       CP_UNROLL for (auto& row : sums) row[column] += offset;
     }
@@ -27,8 +31,8 @@ class Requantiser {
     CP_UNROLL for (int r = 0; r < kRows; ++r) values[r] =
         in_register(__builtin_convertvector(Signed(sums[r][column]), Floats));
     CP_UNROLL for (auto& value : values) value = in_register(value * src_scale_);
-    CP_UNROLL for (auto& value : values) value = in_register(value * load(scales_ + channel));
-    if (shifts_) CP_UNROLL for (auto& value : values) value += load(shifts_ + channel);
+    CP_UNROLL for (auto& value : values) value = in_register(value * from(scales_));
+    if (shifts_) CP_UNROLL for (auto& value : values) value += from(shifts_);
     CP_UNROLL for (auto& value : values) value = in_register(divided(value));
     CP_UNROLL for (int r = 0; r < kRows; ++r) sums[r][column] =
         Vector<Integer>(in_register(clamp(Signed(values[r] + anchor_), broadcast(lowest_), broadcast(highest_))));

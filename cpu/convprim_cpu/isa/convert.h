@@ -77,19 +77,6 @@ CP_INLINE void with_real_data(const Tensor& tensor, const Body& body) {
   with_typed_data<float>(tensor, body);
 }
 
-template <class To, class From>
-CP_INLINE void copy_run(const From* __restrict from, int64_t from_stride, To* __restrict to, int64_t to_stride,
-                        int64_t count) {
-  if (from_stride == 1 && to_stride == 1) {
-    for (int64_t i = 0; i < count; ++i) to[i] = To(from[i]);
-  } else if (from_stride == 2 && to_stride == 1) {
-    for (int64_t i = 0; i < count; ++i) to[i] = To(from[2 * i]);
-  } else {
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < count; ++i) to[i * to_stride] = To(from[i * from_stride]);
-  }
-}
-
 constexpr int kBlockValues = 8;
 
 // Calls body(first) for blocks that cover `count` values, which are at least a block. The last overlaps the one before.
@@ -97,6 +84,26 @@ template <int kSize = kBlockValues, class Body>
 CP_INLINE void for_each_whole_block(int64_t count, const Body& body) {
   for (int64_t first = 0; first < count - kSize; first += kSize) body(first);
   body(count - kSize);
+}
+
+template <class To, class From>
+CP_INLINE void copy_run(const From* __restrict from, int64_t from_stride, To* __restrict to, int64_t to_stride,
+                        int64_t count) {
+  if (from_stride == 1 && to_stride == 1) {
+    // The compiler's loop over bytes leaves a long tail to scalar code.
+    constexpr int kBytes = 16;
+    const int64_t tail = lesser(sizeof(From), sizeof(To)) == 1 && count >= kBytes ? count % kVectorBytes : 0;
+    for (int64_t i = 0; i < count - tail; ++i) to[i] = To(from[i]);
+    for (int64_t next = count - tail; next < count; next += kBytes) {
+      const int64_t first = lesser(next, count - kBytes);
+      for (int i = 0; i < kBytes; ++i) to[first + i] = To(from[first + i]);
+    }
+  } else if (from_stride == 2 && to_stride == 1) {
+    for (int64_t i = 0; i < count; ++i) to[i] = To(from[2 * i]);
+  } else {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; ++i) to[i * to_stride] = To(from[i * from_stride]);
+  }
 }
 
 // They read nothing past the last value that they copy.

@@ -14,11 +14,6 @@ from convprim_cpu.tasks.method import Buffers, Form
 MAX_INNER_PANELS = sizes_in("convprim_cpu/macro/lookahead.h")["kMostInnerPanels"]
 LONG_SIGNAL = 256  # pixels, from which a box seldom holds several samples
 CLASS_BYTES = sizes_in("convprim_cpu/macro/segments.h")["kClassBytes"]
-TABLE_WORDS = sizes_in("convprim_cpu/epilogue/requantise.h")["kRequantiserWords"]
-
-
-def requantiser_bytes(channels: int, lanes: int) -> int:
-    return 4 * TABLE_WORDS * (channels + lanes)
 
 
 class DirectImage(PanelMethod):
@@ -34,8 +29,6 @@ class DirectImage(PanelMethod):
         self.packed_format = self.panels_format(self.tap_steps, self.sections)
         has_whole_sums = form == "broadcast" and self.sections == 1 and self.outputs % self.lanes == 0
         self.may_narrow = has_whole_sums and self.out.dtype == BFLOAT16
-        if problem.src.dtype in BYTES:
-            self.table_bytes = requantiser_bytes(self.groups * self.outputs, self.lanes)
         self._choose_copy()
         self._choose_task(self.packed_format.nbytes)
 

@@ -24,6 +24,7 @@ class Rates(NamedTuple):
     copy_byte_cycles: float = 0.06  # a patch's copy from channels last
     transpose_value_cycles: float = 0.6  # the same from channels first, with eight channels or more
     strided_value_cycles: float = 1.2  # the same with fewer
+    byte_transpose_speedup: float = 3  # the same for 8-bit values, over `transpose_value_cycles`
     far_planes_slowdown: float = 2.2  # the same for a depthwise layer's large planes, over `transpose_value_cycles`
     copy_pixel_cycles: float = 3  # the same with one channel, less its bytes
     # Backward-weights of one pixel, for each weight: where the sums are transposed on their way, and where they aren't.
@@ -106,6 +107,7 @@ class Rates(NamedTuple):
     rows_least_tap_cycles: tuple[float, float] = (2.5, 1.25)  # the same for each tap: on one short row, and on several
     rows_strided_slowdown: float = 1.75  # the same under a stride, with several channels or in backward-weights
     rows_row_cycles: tuple[float, float] = (26, 96)  # a 1 x 1 filter, for each such row: forward, and backward-weights
+    rows_quantised_cycles: float = 0.3  # an 8-bit layer with scales and without, for each result
     rows_channel_cycles: float = 12  # the same for each of its inputs and outputs
     rows_weight_cycles: float = 120  # backward-weights of tiny planes, for each weight and sample
     row_cycles: float = 40  # a chain of post-ops on short rows, for each

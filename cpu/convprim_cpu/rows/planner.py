@@ -3,7 +3,7 @@
 import math
 
 from convprim_conf.planning import Cpu, PackedFormat, require
-from convprim_conf.problem import Box, Problem, nbytes, round_up
+from convprim_conf.problem import BYTES, Box, Problem, nbytes, round_up
 from convprim_conf.runtime import sizes_in
 from convprim_cpu.isa import TRANSPOSED_SIDE, isa_constant
 from convprim_cpu.micro.tiles import SHORT_RUN
@@ -50,6 +50,8 @@ class Rows(Method):
         byte_cycles = rates.strided_value_cycles / self.image.dtype.itemsize if is_strided else rates.copy_byte_cycles
         self.cycles = products + problem.image_bytes * byte_cycles + self.memory_cycles()
         self.cycles += (self.phases[2] > 2) * nbytes(self.out) * rates.copy_byte_cycles
+        is_scaled = self.image.dtype in BYTES and self.out.dtype != problem.wide
+        self.cycles += is_scaled * math.prod(self.out.shape) * rates.rows_quantised_cycles
         each_row = rates.rows_row_cycles[self.for_weights] + (self.inputs + self.outputs) * rates.rows_channel_cycles
         self.cycles += rows * g.groups * each_row
         self.cycles += self.for_weights * g.batch * g.weight_count * rates.rows_weight_cycles

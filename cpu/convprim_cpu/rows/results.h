@@ -52,7 +52,11 @@ class RowResults {
  public:
   RowResults(const Call& call, const Sweep& sweep, const cp_boxed_conf& conf)
       : epilogue_(call, sweep.out(call)), pitch_(conf.staged_pitch) {
-    if constexpr (!kIsInteger<T>) {
+    if constexpr (kIsInteger<T>) {
+      requantises_ =
+          !epilogue_.scatters() &&
+          requantiser_.prepare(call.problem, epilogue_, sweep.groups * sweep.outputs, call.region<void>(conf.tables));
+    } else {
       if (const auto chain = UsualChain<T>::of(call, call.region<T>(conf.tables), epilogue_, sweep, true);
           chain.is_whole)
         chain_ = chain;
@@ -75,23 +79,55 @@ class RowResults {
   }
 
   void flush(RowSpan span, T* staged) const {
-    if constexpr (!kIsInteger<T>) {
+    if constexpr (kIsInteger<T>) {
+      if (requantises_) return requantise(span, staged);
+    } else {
       if (chain_.is_whole) return finish_chain(span, staged);
     }
+    if (span.channels == 1 && span.row_step == 1)
+      return epilogue_.finish_row(Matrix<T>{staged, span.columns, span.rows, 1, pitch_}, span.first, kHeight);
     for (int64_t row = 0; row < span.rows; ++row, span.first.at[kHeight] += span.row_step)
       epilogue_.finish_row(Matrix<T>{staged + row * span.channels * pitch_, span.columns, span.channels, 1, pitch_},
                            span.first);
   }
 
  private:
-  // One channel's rows at a time, or one row's channels.
-  void finish_chain(const RowSpan& span, T* staged) const {
+  // Calls body(sums, their offset in the output, its step between their rows) for one channel's rows at a time, or one
+  // row's channels.
+  template <class Value, class Body>
+  void for_each_matrix(const RowSpan& span, Value* staged, const Body& body) const {
     const int64_t corner = span.first.offset_in(out_), row_pitch = span.row_step * out_.stride[kHeight];
     const bool is_lone = span.channels == 1;
     for (int64_t i = 0; i < (is_lone ? 1 : span.rows); ++i) {
-      chain_.finish({staged + i * span.channels * pitch_, is_lone ? span.rows : span.channels, span.columns, pitch_, 1},
-                    out_, corner + i * row_pitch, is_lone ? row_pitch : out_.stride[kChannel], out_.stride[kWidth]);
+      body(Matrix{staged + i * span.channels * pitch_, is_lone ? span.rows : span.channels, span.columns, pitch_, 1},
+           corner + i * row_pitch, is_lone ? row_pitch : out_.stride[kChannel]);
     }
+  }
+
+  void finish_chain(const RowSpan& span, T* staged) const {
+    for_each_matrix(span, staged, [&](const Matrix<T>& sums, int64_t offset, int64_t row_step) {
+      chain_.finish(sums, out_, offset, row_step, out_.stride[kWidth]);
+    });
+  }
+
+  // The levels take the front of the buffer.
+  void requantise(const RowSpan& span, Integer* staged) const {
+    const Requantiser own = requantiser_;  // which no store can change
+    uint8_t* const levels = reinterpret_cast<uint8_t*>(staged);
+    const int64_t pitch = pitch_, columns = span.columns;
+    for (int64_t row = 0, start = 0; row < span.rows; ++row) {
+      for (int64_t i = 0; i < span.channels; ++i, start += pitch) {
+        for (int64_t at = start, channel = span.first.at[kChannel] + i; at < start + columns; at += kLanes<Integer>) {
+          Vector<Integer> sums[1][1] = {{load(staged + at)}};
+          own.apply<false>(sums, 0, channel, nullptr);
+          store_low_bytes(levels + at, sums[0][0]);
+        }
+      }
+    }
+    for_each_matrix(span, levels, [&](const Matrix<uint8_t>& from, int64_t offset, int64_t row_step) {
+      uint8_t* const to = reinterpret_cast<uint8_t*>(out_.data) + offset;
+      copy_matrix(from, Matrix{to, from.rows, from.columns, row_step, out_.stride[kWidth]});
+    });
   }
 
   const Epilogue epilogue_;
@@ -99,7 +135,8 @@ class RowResults {
   const int64_t pitch_;
   UsualChain<T> chain_;  // empty unless it is whole, and less what the registers do
   Bounds<T> bounds_;
-  bool are_staged_;
+  Requantiser requantiser_;
+  bool are_staged_, requantises_ = false;
 };
 
 }  // namespace convprim::CP_ISA

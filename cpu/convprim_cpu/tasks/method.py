@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from convprim_conf.planning import Conf, Cpu, OverLimit, PackedFormat, require
-from convprim_conf.problem import HALVES, Box, Problem, Spec, ceil_div, nbytes, round_up
-from convprim_conf.runtime import WORKING_BYTES, Copies, Scratch, book
+from convprim_conf.problem import BYTES, HALVES, Box, Problem, Spec, ceil_div, nbytes, round_up
+from convprim_conf.runtime import WORKING_BYTES, Copies, Scratch, book, sizes_in
 from convprim_cpu.isa import LINE_BYTES, TRANSPOSED_SIDE, isa_constant
 from convprim_cpu.rates import rates_of
 from convprim_cpu.tasks.cuts import LEAN_LEVELS_WITH_PARTS, Cut, Search
@@ -19,6 +19,7 @@ Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "shuffled", "repeated"
 Copy: TypeAlias = Literal["in_place", "clipped", "padded"]
 
 NO_STRIPS = (False, False, False)
+REQUANTISER_WORDS = sizes_in("convprim_cpu/epilogue/requantise.h")["kRequantiserWords"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +95,8 @@ class Method(ABC):
         self.most_inputs = self.inputs
         widens_bias = problem.pass_ == "forward" and problem.bias is not None and problem.bias.dtype in HALVES
         self.table_bytes = widens_bias * self.groups * self.outputs * self.itemsize  # that all threads share
+        if problem.src.dtype in BYTES:
+            self.table_bytes = REQUANTISER_WORDS * (self.groups * self.outputs + self.lanes) * self.itemsize
 
     @abstractmethod
     def buffers(self, cut: Cut) -> Buffers: ...
@@ -147,7 +150,9 @@ class Method(ABC):
         values, rates = math.prod(image.shape), self.rates
         if self.problem.channels_last or channels == 1:
             return values * self.itemsize * rates.copy_byte_cycles
-        return values * (rates.transpose_value_cycles if channels >= TRANSPOSED_SIDE else rates.strided_value_cycles)
+        if channels < TRANSPOSED_SIDE:
+            return values * rates.strided_value_cycles
+        return values * rates.transpose_value_cycles / (rates.byte_transpose_speedup if image.dtype in BYTES else 1)
 
     def unskipped_share(self) -> float:
         """Of the time for all products, where a kernel skips those of the padding."""
