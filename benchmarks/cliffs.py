@@ -7,6 +7,7 @@ A complex multiply-add counts as four real ones.
 
 import argparse
 import dataclasses
+import itertools
 import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -53,6 +54,12 @@ def neighbours(case: Case, pass_: Pass) -> Iterator[tuple[str, Variant]]:
 
     for dtype in ("float16", "bfloat16", "complex64", *(("int8", "uint8") if pass_ == "forward" else ())):
         yield dtype, Variant(case, dtype)
+    if pass_ == "forward":
+        for result, layout in itertools.product(("int8", "float32"), ("NXC", "NCX")):
+            yield (
+                f"int8 to {result}, {layout}",
+                changed(dst_dtype=result, quant=convprim.Quant())._replace(dtype="int8", layout=layout),
+            )
     yield "channels first", Variant(case, layout="NCX")
     if pass_ != "backward_data":
         yield from ((f"bias, {layout}", Variant(case, layout=layout, bias=True)) for layout in ("NXC", "NCX"))
@@ -107,7 +114,7 @@ def main() -> None:
             ratios.append(ratio := seconds / flops / (base_seconds / base_flops))
             if ratio >= options.least:
                 times = f"{base_seconds * 1e3:.3f} to {seconds * 1e3:.3f} ms"
-                print(f"{ratio:5.1f}  {text:28} {pass_:17} {change:16} {impl:14} {times}", flush=True)
+                print(f"{ratio:5.1f}  {text:28} {pass_:17} {change:20} {impl:14} {times}", flush=True)
     above = sum(ratio > 3 for ratio in ratios)
     print(f"{len(ratios)} changes: median {statistics.median(ratios):.2f}, worst {max(ratios):.1f}, {above} above 3")
 

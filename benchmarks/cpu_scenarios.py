@@ -16,7 +16,7 @@ from scenarios import chosen, new_parser, require_right
 import convprim
 from convprim import Spec, post, testing
 from convprim.cli.cases import Case
-from convprim.cli.sets import workloads
+from convprim.cli.sets import model_sets, workloads
 from convprim.cli.stopwatch import HostStopwatch, race
 from convprim.cli.trial import Trial, max_error
 from convprim_conf.problem import PASSES
@@ -25,6 +25,7 @@ Times = Sequence[float]  # ours and the peer's
 STOPWATCH = HostStopwatch()
 SETS = workloads("cpu")
 BATCH_ONE = [dataclasses.replace(case, src=(1, *case.src[1:])) for case in SETS["resnet50"]]
+HELD_OUT = [case for case in model_sets("cpu")["models/held-out"] if not case.transposed]
 IMAGE_FILTERS = [case for case in SETS["filters"] if len(case.src) == 4 and case.weights[:2] == (1, 1)]
 
 
@@ -148,6 +149,7 @@ def main() -> None:
         "batch-1": Scenario(lambda case: batch_one(case, peer), BATCH_ONE),
         "fused": Scenario(lambda case: fused(case, peer), SETS["resnet50"]),
         "int8": Scenario(lambda case: int8(case, peer), SETS["resnet50"]),
+        "int8-held-out": Scenario(lambda case: int8(case, peer), HELD_OUT[::2]),
         "ncx": Scenario(channels_first, SETS["resnet50"]),
         "opencv": Scenario(opencv, IMAGE_FILTERS),
         "threads-resnet50": Scenario(two_threads, SETS["resnet50"]),
@@ -160,14 +162,17 @@ def main() -> None:
         if name == "creation":
             report_creation()
             continue
-        totals = np.zeros(2)
+        totals, speedups = np.zeros(2), []
         for case in scenarios[name].cases:
             ours, theirs = times = scenarios[name].measure(case)
             totals += case.count * np.array(times)
+            speedups.append(theirs / ours)
             if args.by_layer:
                 print(f"  {case.name:20} {ours * 1e3:8.3f} /{theirs * 1e3:8.3f} ms {theirs / ours:5.2f}")
         print(
-            f"{name:17} {totals[0] * 1e3:8.2f} ms, peer {totals[1] * 1e3:8.2f} ms, speed-up {totals[1] / totals[0]:.2f}"
+            f"{name:17} {totals[0] * 1e3:8.2f} ms, peer {totals[1] * 1e3:8.2f} ms,",
+            f"speed-up {totals[1] / totals[0]:.2f}",
+            f"(by layer {statistics.geometric_mean(speedups):.2f}, at worst {min(speedups):.2f})",
         )
 
 

@@ -1,13 +1,14 @@
-"""8-bit layers on `cpu:direct`: their zero points, and requantising in the registers."""
+"""8-bit layers on the tuned kernels: their zero points, woven words, and requantising in the registers."""
 
 import numpy as np
 import pytest
-from helpers import random
+from helpers import between_guard_pages, random
 
 import convprim
 from convprim import Quant, Spec, post, testing
 from convprim.cli import benchdnn
 from convprim.cli.random_problems import random_inputs
+from convprim_cpu.depthwise.bytes import WovenBytes
 
 pytestmark = pytest.mark.usefixtures("isa", "eager_threads")
 
@@ -108,3 +109,64 @@ def test_requantising_saturates_however_large_the_value(largest_bias, dst_type, 
         options = {"layout": "NXC", "dst_dtype": dst_type, "quant": quant, "post_ops": ops}
         levels = [convprim.conv(src, weights, bias, impl=name, **options) for name in ("cpu:direct", "cpu:gemm")]
         np.testing.assert_array_equal(*levels)
+
+
+@pytest.mark.parametrize("layout", ["NXC", "NCX"])
+@pytest.mark.parametrize(
+    ("layer", "options"),
+    [
+        ("g72mb3ic72ih9iw14oc72kh3kw3ph1pw1", {}),
+        ("g5mb2ic5ih20oc5kh5sh2ph2", {"padding_mode": "reflect"}),  # pixels run on within a vector
+        ("g256mb1ic256ih7oc256kh7ph3", {"flip": True}),
+        ("g33mb2ic33iw700oc33kw10sw3dw1pw4", {}),  # a row is several pieces, and a filter's last line is short
+        ("g16mb1ic16id5ih6iw7oc16kd3kh2kw4pd1ph1pw2", {}),
+        ("g130mb2ic130ih30iw5oc130kh11kw1ph5", {}),
+    ],
+    ids=str,
+)
+def test_depthwise_lines_are_woven_into_words(layer, options, layout, isa):
+    plain = benchdnn.parse(layer).describe(
+        "forward", "int8", layout, impl="cpu:depthwise", dst_dtype="int32", **options
+    )
+    zero_points = np.linspace(-128, 127, plain.weights.shape[0]).astype(int)
+    for src_type, weights_type in ("uint8", "int8"), ("int8", "int8"), ("uint8", "uint8"):
+        desc = plain.replace(src=Spec(plain.src.shape, src_type), weights=Spec(plain.weights.shape, weights_type))
+        assert isinstance(desc.conf.method, WovenBytes) == (desc.conf.isa != "generic")
+        primitive, (src, weights) = convprim.Primitive(desc), random_inputs(desc)[0][:2]
+        src[0], weights[:3] = np.iinfo(src_type).max, np.iinfo(weights_type).min
+        own = Quant(src_zero_point=9, weights_zero_point=zero_points + 128 * (weights_type == "uint8"))
+        for quant, given in (
+            (None, weights),
+            (Quant(src_zero_point=101), primitive.pack_weights(weights)),
+            (own, weights),
+        ):
+            expected = testing.reference(desc, src, weights, quant=quant)
+            testing.assert_close(primitive.execute(src, given, quant=quant), expected, ulps=0)
+
+
+@pytest.mark.parametrize("layout", ["NXC", "NCX"])
+@pytest.mark.parametrize("ops", [[post.clip(-3, 9)], [post.add("skip"), post.hardswish()]], ids=str)
+@pytest.mark.parametrize(
+    ("layer", "impl"),
+    [
+        *((f"mb2ic12ih9oc{outputs}kh3ph1", "cpu:direct") for outputs in (1, 7, 24, 58, 83)),
+        ("g3mb2ic24ih9oc63kh1", "cpu:direct"),
+        *(("g21mb2ic21ih11iw37oc21kh3kw3ph1pw1", impl) for impl in ("cpu:depthwise", "cpu:rows")),
+        ("mb2ic3ih11iw37oc10kh3kw3sh2sw2", "cpu:rows"),
+    ],
+)
+def test_spare_lanes_are_not_stored_and_levels_agree(layer, impl, ops, layout):
+    plain = benchdnn.parse(layer).describe("forward", "int8", layout, impl=impl)
+    channels = plain.weights.shape[0]
+    scales = np.geomspace(0.002, 0.02, channels)
+    quant = Quant(src_scale=0.03, src_zero_point=-7, weights_scale=scales, dst_scale=0.1, dst_zero_point=3)
+    for bias_type in "int32", "float32":
+        desc = plain.replace(bias=Spec(channels, bias_type), dst_dtype="int8", quant=quant, post_ops=ops)
+        arrays, keywords = random_inputs(desc)
+        expected = convprim.Primitive(desc.replace(impl="cpu:im2col")).execute(*arrays, **keywords)
+        testing.assert_close(expected, testing.reference(desc, *arrays, **keywords))
+        guarded = between_guard_pages(np.zeros_like(expected), at_end=True)
+        wider = np.full((*expected.shape[:-1], expected.shape[-1] + 5), 77, np.int8)
+        for out in guarded, wider[..., :-5]:
+            np.testing.assert_array_equal(convprim.Primitive(desc).execute(*arrays, out=out, **keywords), expected)
+        assert (wider[..., -5:] == 77).all()

@@ -130,7 +130,7 @@ class Task {
   // Pixels that are narrower than a panel run on from one another.
   void weave(const uint8_t* pixels, int64_t rows, int64_t columns, int64_t bundles) const {
     const int values = lines_.word_values;
-    const auto weave_one = values == 4 ? weave_row<4> : values == 2 ? weave_row<2> : weave_row<1>;
+    const auto weave_one = values == 4 ? weave_row<4> : weave_row<2>;
     for (int64_t h = 0; h < rows; ++h, pixels += axes_[1].step * in_.at[1]) {
       for (int64_t bundle = 0; bundle < bundles; ++bundle) {
         weave_one(pixels, greater(in_.at[2], kPanel), ceil_div(columns * word_pitch_, kPanel),

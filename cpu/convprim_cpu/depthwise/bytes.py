@@ -18,11 +18,12 @@ MOST_COLUMNS = 2048
 LEAST_SHARE_INSIDE = 0.2  # of the products, below which skipping the padding wins
 
 
-def takes_woven_bytes(problem: Problem) -> bool:
+def takes_woven_bytes(problem: Problem, cpu: Cpu) -> bool:
     g = problem.geometry
     fits = g.tap_count <= MOST_LINES and math.prod(reach + 1 for reach in g.reach) <= MOST_WINDOW_PIXELS
     is_dense = max(g.stride) <= MOST_STRIDE and g.share_inside >= LEAST_SHARE_INSIDE
-    return problem.src.dtype in BYTES and g.is_depthwise and not problem.has_phases and fits and is_dense
+    has_words = problem.src.dtype in BYTES and word_values(problem, cpu, on_unit=False) > 1
+    return has_words and g.is_depthwise and not problem.has_phases and fits and is_dense
 
 
 class WovenBytes(PanelMethod):
@@ -32,11 +33,10 @@ class WovenBytes(PanelMethod):
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         super().__init__(problem, cpu, "lanewise")
         g, rates = self.g, self.rates
-        # See kMostLanewiseValues.
-        self.word_values = word_values(problem, cpu, on_unit=False) if self.vector_bytes >= 32 else 1
+        self.word_values = word_values(problem, cpu, on_unit=False)
         self.line_taps = min((ceil_div(g.taps[2], pieces) for pieces in (1, 2, 3, 4)), key=self._vector_cycles)
         # A call's own zero point turns words of four into pairs.
-        self.most_bundles = ceil_div(self._lines(self.line_taps), min(self.word_values, 2))
+        self.most_bundles = ceil_div(self._lines(self.line_taps), 2)
         vectors = ceil_div(self.outputs, self.lanes)
         name = f"cpu:{problem.kernel_pass} {cpu.isa} lines of {self.line_taps} x {self.word_values}"
         size = vectors * (self.most_bundles * self.line_taps + 1) * self.vector_bytes
@@ -47,10 +47,9 @@ class WovenBytes(PanelMethod):
         self.pixels = max(cpu.l2_bytes // 4 // pixel_bytes, 16 * TILE_ROWS)
         self.pixel_cost, self.column_cost = 4 * TILE_ROWS, rates.thin_task_columns / g.tap_count
         self.cycles = self.all_pixels * vectors * self._vector_cycles(self.line_taps) + self.memory_cycles()
+        self.cycles += (self.out.dtype in FLOATS) * self.all_pixels * vectors * rates.dequantising_cycles
         if not problem.channels_last:
-            self.cycles += self.image_copy_cycles()
-        if not problem.channels_last or self.out.dtype in FLOATS:
-            self.cycles += self.staging_cycles()
+            self.cycles += self.image_copy_cycles() + self.staging_cycles()
 
     def _lines(self, line_taps: int) -> int:
         return self.g.taps[0] * self.g.taps[1] * ceil_div(self.g.taps[2], line_taps)

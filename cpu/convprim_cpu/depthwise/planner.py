@@ -42,7 +42,7 @@ def method(problem: Problem, cpu: Cpu) -> Method:
 
 def _with_channels_in_lanes(problem: Problem, cpu: Cpu) -> Method:
     g = problem.geometry
-    if takes_woven_bytes(problem):
+    if takes_woven_bytes(problem, cpu):
         return WovenBytes(problem, cpu)
     takes_walks = _takes_walks(problem, cpu)
     if runs := across.method(problem, cpu, takes_walks):

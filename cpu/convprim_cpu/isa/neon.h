@@ -27,11 +27,26 @@ CP_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c
 CP_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }
 CP_INLINE Floats clamp(Floats x, Floats low, Floats high) { return vminq_f32(vmaxq_f32(x, low), high); }
 
+asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".equ .Lnumber_v\\n, \\n\n"
+    ".endr");
+
+// Each word's first value goes to the low half.
+CP_INLINE uint8x16_t sorted_halves(Words pairs) {
+  return vqtbl1q_u8(uint8x16_t(pairs), uint8x16_t{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15});
+}
+
 // In assembly, since compilers that may move a sum between registers end up spilling some.
 template <int kValues = 1, class V>
 CP_INLINE void add_product(V& sum, V a, V b) {
-  static_assert(kValues == 1, "words of several values come as a factor");
-  if constexpr (kSame<V, Floats>) {
+  if constexpr (kValues == 4) {
+    // usdot sum.4s, a.16b, b.16b. An assembler knows it only if the whole file may use more than Armv8.0.
+    asm(".inst 0x4e809c00 | .Lnumber_%0 | (.Lnumber_%1 << 5) | (.Lnumber_%2 << 16)" : "+w"(sum) : "w"(a), "w"(b));
+  } else if constexpr (kValues == 2) {
+    asm("smlal %0.4s, %1.4h, %2.4h\n\tsmlal2 %0.4s, %1.8h, %2.8h"
+        : "+&w"(sum)
+        : "w"(sorted_halves(a)), "w"(sorted_halves(b)));
+  } else if constexpr (kSame<V, Floats>) {
     asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
   } else if constexpr (kSame<V, Doubles>) {
     asm("fmla %0.2d, %1.2d, %2.2d" : "+w"(sum) : "w"(a), "w"(b));
@@ -58,20 +73,14 @@ CP_INLINE void add_product(Doubles& sum, double a, Doubles b) {
   asm("fmla %0.2d, %2.2d, %1.d[0]" : "+w"(sum) : "w"(a), "w"(b));
 }
 
-asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
-    ".equ .Lnumber_v\\n, \\n\n"
-    ".endr");
-
 template <int kValues = 1>
 CP_INLINE void add_product(Words& sum, uint32_t a, Words b) {
   if constexpr (kValues == 4) {
-    // sudot sum.4s, b.16b, a.4b[0]. An assembler knows it only if the whole file may use more than Armv8.0.
+    // sudot sum.4s, b.16b, a.4b[0]
     asm(".inst 0x4f00f000 | .Lnumber_%0 | (.Lnumber_%2 << 5) | (.Lnumber_%1 << 16)" : "+w"(sum) : "w"(a), "w"(b));
   } else if constexpr (kValues == 2) {
-    // Each word's first value goes to the low half. The rows of a tile share this step.
-    const uint8x16_t halves =
-        vqtbl1q_u8(uint8x16_t(b), uint8x16_t{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15});
-    asm("smlal %0.4s, %2.4h, %1.h[0]\n\tsmlal2 %0.4s, %2.8h, %1.h[1]" : "+&w"(sum) : "x"(a), "w"(halves));
+    // The rows of a tile share the sorting.
+    asm("smlal %0.4s, %2.4h, %1.h[0]\n\tsmlal2 %0.4s, %2.8h, %1.h[1]" : "+&w"(sum) : "x"(a), "w"(sorted_halves(b)));
   } else {
     asm("mla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(a), "w"(b));
   }

@@ -141,9 +141,6 @@ CP_INLINE void store_low_bytes_of_each(uint8_t* to, const Vector<uint32_t> (&wor
   store_first_low_bytes(to + kLast * kCount, words[kLast], kCount - spare);
 }
 
-// That `add_product` takes where each lane has factors of its own.
-constexpr int kMostLanewiseValues = kVectorBytes >= 32 ? kMostWordValues : 1;
-
 // Word i of a panel's width gets byte i from each of these offsets, as its unsigned values. It reads 16 bytes at least.
 template <class Offsets>
 CP_INLINE void weave_bytes(const uint8_t* from, const Offsets& lines, uint32_t* words) {

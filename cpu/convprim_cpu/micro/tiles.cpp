@@ -112,7 +112,7 @@ const typename Tiles<T>::Functions* functions_for(int vectors) {
   return &kFunctions;
 }
 
-template <cp_form kForm, int kWordValues>
+template <cp_form kForm, int kWordValues = kMostWordValues>
 const Tiles<Integer>::Functions* word_functions_for(int vectors, int word_values) {
   if constexpr (kWordValues > 2) {
     if (word_values < kWordValues) return word_functions_for<kForm, kWordValues / 2>(vectors, word_values);
@@ -123,9 +123,9 @@ const Tiles<Integer>::Functions* word_functions_for(int vectors, int word_values
 template <class T>
 const typename Tiles<T>::Functions* functions_for(cp_form form, int vectors, [[maybe_unused]] int word_values) {
   if constexpr (kIsInteger<T>) {
-    if (word_values > 1 && form == CP_LANEWISE)
-      return word_functions_for<CP_LANEWISE, kMostLanewiseValues>(vectors, word_values);
-    if (word_values > 1) return word_functions_for<CP_BROADCAST, kMostWordValues>(vectors, word_values);
+    if (word_values > 1)
+      return (form == CP_LANEWISE ? word_functions_for<CP_LANEWISE> : word_functions_for<CP_BROADCAST>)(vectors,
+                                                                                                        word_values);
   } else {
     if constexpr (kHasBfloat16Dots && sizeof(T) == 4) {
       if (form == CP_BROADCAST && word_values == 2) return functions_for<T, CP_BROADCAST, 2>(vectors);

@@ -47,6 +47,7 @@ class Rates(NamedTuple):
     sliding_cycles: tuple[float, float] = (0.62, 3)  # two large depthwise filters: each product, and each result
     # 8-bit depthwise filters of three sizes, for each vector: that is woven, of products, and of results.
     woven_cycles: tuple[float, float, float] = (1, 0.6, 5)
+    dequantising_cycles: float = 10  # the same into floats, for each vector of results
     flat_product_cycles: tuple[float, float] = (1.3, 1)  # large filters on flat planes: forward, and backward-weights
     flat_cycles: tuple[float, float, float] = (1.5, 8, 200)  # planes of several sizes: each vector, row and plane
     flat_slowdown: float = 1.1  # real layers, against walks
