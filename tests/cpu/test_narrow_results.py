@@ -1,14 +1,16 @@
 """16-bit results, which the microkernel or a transposing copy rounds, and the 16-bit operands on their way."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-from helpers import check_against_reference
+from helpers import assert_results_close, between_guard_pages, check_against_reference, make_out
 
 import convprim
 from convprim import Spec, post, testing
 from convprim.cli import benchdnn
 from convprim.cli.random_problems import random_inputs
-from convprim_conf.problem import BFLOAT16
+from convprim_conf.problem import BFLOAT16, PASSES
 
 CHAINS = {
     "plain": [],
@@ -19,8 +21,19 @@ CHAINS = {
     "add-last": [post.relu(), post.add("skip")],
 }
 LAYERS = {
-    "cpu:direct": ["mb2ic24ih9oc112kh3ph1", "mb2ic24ih9oc48kh1", "mb1ic9ih11oc21kh3", "g2mb1ic18ih9oc32kh3sh2ph1"],
-    "cpu:depthwise": ["g64mb2ic64ih13oc64kh3ph1", "g21mb1ic21ih20oc21kh5ph2"],
+    "cpu:direct": [
+        "mb2ic24ih9oc112kh3ph1",
+        "mb2ic24ih9oc48kh1",
+        "mb1ic9ih11oc21kh3",
+        "g2mb1ic18ih7oc148kh3",
+        "g2mb1ic18ih9oc32kh3sh2ph1",
+    ],
+    "cpu:depthwise": [
+        "g64mb2ic64ih13oc64kh3ph1",
+        "g21mb1ic21ih20oc21kh5ph2",
+        "g42mb1ic42ih20oc42kh5ph2",
+        "g22mb2ic22ih15oc22kh3sh2ph1",
+    ],
 }
 
 
@@ -67,3 +80,19 @@ def test_a_residual_may_be_the_output_and_a_view(step, isa):
     testing.assert_close(whole[inside], expected)
     whole[inside] = 7
     assert (whole == 7).all()
+
+
+@pytest.mark.parametrize("channels", [2, 24, 70, 256])
+@pytest.mark.parametrize("window", ["kh3ph1", "kh3sh2ph1", "kh5ph2", "kh7ph3"])
+def test_depthwise_layers_keep_within_bfloat16_arrays_and_take_views(channels, window, isa):
+    for pass_ in PASSES:
+        case = benchdnn.parse(f"g{channels}mb2ic{channels}ih11oc{channels}{window}")
+        desc = case.describe(pass_, "bfloat16", "NXC", impl="cpu:depthwise")
+        arrays, keywords = random_inputs(desc)
+        expected = testing.reference(desc, *arrays, **keywords)
+        for place in partial(between_guard_pages, at_end=True), lambda one: np.repeat(one, 2, -1)[..., ::2]:
+            given = {name: place(one) for name, one in keywords.items() if name != "operands"}
+            out = make_out(desc, lambda spec: between_guard_pages(testing.fill(spec), at_end=True))
+            assert_results_close(
+                convprim.Primitive(desc).execute(place(arrays[0]), *arrays[1:], out=out, **given), expected
+            )

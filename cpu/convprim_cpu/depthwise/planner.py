@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from convprim_conf.planning import Cpu, require
-from convprim_conf.problem import BYTES, FLOATS, Problem, ceil_div, round_up
+from convprim_conf.problem import BFLOAT16, BYTES, FLOATS, Problem, ceil_div, round_up
 from convprim_cpu.depthwise import across
 from convprim_cpu.depthwise.access import depthwise_pixel_bytes, has_narrow_tiles, is_in_place, lines_reached
 from convprim_cpu.depthwise.bytes import WovenBytes, takes_woven_bytes
@@ -104,6 +104,11 @@ class Walking(PanelMethod):
     takes_strips = False
 
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
+        g = problem.geometry
+        is_plain = problem.channels_last and g.padding_mode == "zeros" and g.groups % 2 == 0
+        # Pixels that are a large power of two apart crowd L1, and had better be copied.
+        crowds = 2 * g.groups % (L1_WAY_BYTES // (2 if problem.pass_ == "backward_weights" else 4)) == 0
+        self.may_narrow = is_plain and not crowds and problem.x.dtype == problem.y.dtype == BFLOAT16
         super().__init__(problem, cpu, "lanewise")
         # Short rows make one walk, up to half of the lines that they reach.
         pixels = min(WALK_PIXELS, lines_reached(self.outputs * self.itemsize) // 2)

@@ -12,18 +12,20 @@ constexpr int64_t kMostPixels = 32;  // of a row's part, whose cache lines must 
 constexpr int kMostParts = 8;        // of short rows, that make one walk
 constexpr int kMostWalks = 64;       // vectors that take turns on a row
 
-// Some channels of a box. `pixels` is at offset 0 of the source, and the filter is [panel][tap].
-template <class T>
+// Some channels of a box. `pixels` is at offset 0 of the source, and the filter is [panel][tap]. `Stored` is the type
+// of the source and the target, which for walks may be Bfloat16Bits.
+template <class T, class Stored = T>
 struct ImageChannels {
-  const T *pixels, *filter;
+  const Stored* pixels;
+  const T* filter;
   int64_t count;
   Target<T> target;
 };
 
 // The same for backward-weights, where x and y have a slab for each panel.
-template <class T>
+template <class T, class Stored = T>
 struct WeightChannels {
-  Slabs<T> x, y;
+  Slabs<Stored> x, y;
   int64_t count;
   T* sums;
 };
@@ -111,34 +113,35 @@ CP_INLINE const T* values_at(uintptr_t at) {
   return reinterpret_cast<const T*>(at);
 }
 
-template <class T, bool kIsWhole>
-CP_INLINE Vector<T> load_lanes(const T* from, int spare) {
-  return kIsWhole || !spare ? load(from) : load_part(from, spare);
+template <class T, bool kIsWhole, class Stored>
+CP_INLINE Vector<T> load_lanes(const Stored* from, int spare) {
+  return kIsWhole || !spare ? load_wide<T>(from) : load_part(from, spare);
 }
 
 // Goes through the columns under a part of a row. What the source lacks reads as zeros.
-template <class T, int kStep, bool kIsWhole>
+template <class T, class Stored, int kStep, bool kIsWhole>
 class Columns {
  public:
   Vector<T> values[kSide];
 
-  CP_INLINE Columns(const RowPart& row_part, const T* pixels, int spare)
+  CP_INLINE Columns(const RowPart& row_part, const Stored* pixels, int spare)
       : spare_(spare),
         column_(-row_part.columns.first),
         count_(row_part.columns.count),
-        ahead_(row_part.in_ahead * sizeof(T)) {
-    static constexpr T kZeros[kLanes<T>] = {};
+        ahead_(row_part.in_ahead * sizeof(Stored)) {
+    static constexpr Stored kZeros[kLanes<T>] = {};
     CP_UNROLL for (int i = 0; i < kSide; ++i) {
       const bool has_line = row_part.has_line(i);
-      at_[i] = uintptr_t(has_line ? pixels : kZeros) + has_line * (row_part.in + i * row_part.line_pitch) * sizeof(T);
-      pitch_[i] = has_line * row_part.in_pitch * sizeof(T);
+      at_[i] =
+          uintptr_t(has_line ? pixels : kZeros) + has_line * (row_part.in + i * row_part.line_pitch) * sizeof(Stored);
+      pitch_[i] = has_line * row_part.in_pitch * sizeof(Stored);
     }
   }
 
   CP_INLINE void move_on() {
     CP_UNROLL for (int i = 1; i <= kStep; ++i) __builtin_prefetch(values_at<T>(at_[kSide - 1] + i * ahead_));
     if (__builtin_expect(column_++ < count_, 1)) {
-      CP_UNROLL for (int i = 0; i < kSide; ++i) values[i] = load_lanes<T, kIsWhole>(values_at<T>(at_[i]), spare_);
+      CP_UNROLL for (int i = 0; i < kSide; ++i) values[i] = load_lanes<T, kIsWhole>(values_at<Stored>(at_[i]), spare_);
     } else {
       CP_UNROLL for (int i = 0; i < kSide; ++i) values[i] = Vector<T>{};
     }
@@ -162,24 +165,29 @@ class Columns {
 
 // Runs the kernel on every part of the box's rows, for each vector of the channels. lanes_at(its channels) describes
 // one.
-template <class T, class Kernel, class LanesAt>
+template <class T, class Stored, class Kernel, class LanesAt>
 void walk_box(const cp_boxed_conf& conf, const Walks& walks, const Source& source, int64_t channels,
               const Kernel& kernel, const LanesAt& lanes_at) {
   for_each_block({0, channels}, kMostWalks * kLanes<T>, [&](Range own) {
     Unset<decltype(lanes_at(own)), kMostWalks> lanes;
     int64_t count = 0;
     for_each_block(own, kLanes<T>, [&](Range vector) { lanes.at[count++] = lanes_at(vector); });
-    for_each_walk<T>(conf, walks, source, [&](const RowParts& parts) {
+    for_each_walk<Stored>(conf, walks, source, [&](const RowParts& parts) {
       for (int64_t i = 0; i < count; ++i) kernel(parts, lanes.at[i]);
     });
   });
 }
 
-template <class T>
+template <class T, class Stored>
 void walk_image(const Sweep& sweep, const cp_boxed_conf& conf, const Source& source, const Box& box, const Pitches& out,
-                const ImageChannels<T>& channels);
-template <class T>
+                const ImageChannels<T, Stored>& channels);
+template <class T, class Stored>
 void walk_weights(const Sweep& sweep, const cp_boxed_conf& conf, const Source& source, const Box& box,
-                  const Pitches& y_pitches, const WeightChannels<T>& channels);
+                  const Pitches& y_pitches, const WeightChannels<T, Stored>& channels);
+
+#define CP_FOR_WALKS(name)                                      \
+  template decltype(name<float, float>) name<float, float>;     \
+  template decltype(name<double, double>) name<double, double>; \
+  template decltype(name<float, Bfloat16Bits>) name<float, Bfloat16Bits>;
 
 }  // namespace convprim::CP_ISA

@@ -6,9 +6,10 @@ namespace convprim::CP_ISA {
 namespace {
 
 // One vector of channels. `pixels` is at offset 0 of the source or the box, and the filter is [tap][`tap_pitch`].
-template <class T>
+template <class T, class Stored>
 struct FilterLanes {
-  const T *pixels, *filter;
+  const Stored* pixels;
+  const T* filter;
   int64_t tap_pitch;
   int spare;  // lanes
   Target<T> target;
@@ -20,23 +21,23 @@ struct FilterLanes {
 // What a walk is built for, since tests for the rest would slow each pixel.
 enum class Finish { kOnlyStores, kBiasAndClamp, kAny };  // only the last has an addend or spare lanes
 
-template <Finish kFinish, class T>
+template <class Stored, Finish kFinish, class T>
 CP_INLINE void put(const Target<T>& target, int64_t out, Vector<T> sum) {
-  if (kFinish == Finish::kAny) return target.put(out, 0, sum);
+  if (kFinish == Finish::kAny) return target.template put<Stored>(out, 0, sum);
   Vector<T> sums[1][1] = {{sum}};
   if (kFinish == Finish::kBiasAndClamp) target.add_bias_and_clamp(0, sums);
-  store(target.data + out, sums[0][0]);
+  store_wide(reinterpret_cast<Stored*>(target.data) + out, sums[0][0]);
 }
 
-template <class T, int kStep, Finish kFinish>
-__attribute__((noinline)) void walk_parts(const RowParts& parts, const FilterLanes<T>& lanes) {
+template <class T, class Stored, int kStep, Finish kFinish>
+__attribute__((noinline)) void walk_parts(const RowParts& parts, const FilterLanes<T, Stored>& lanes) {
   Vector<T> filter[kSide][kSide];  // by column
   CP_UNROLL for (int tap = 0; tap < kSide * kSide; ++tap) filter[tap % kSide][tap / kSide] =
       load(lanes.filter + tap * lanes.tap_pitch);
   const Target<T> target = lanes.target;
   for (const RowPart& row_part : parts) {
     const int64_t pitch = row_part.out_pitch, ahead = row_part.out_ahead;
-    Columns<T, kStep, kFinish != Finish::kAny> columns(row_part, lanes.pixels, lanes.spare);
+    Columns<T, Stored, kStep, kFinish != Finish::kAny> columns(row_part, lanes.pixels, lanes.spare);
     columns.move_on();
     Vector<T> sum = columns.plus_products(Vector<T>{}, filter[0]), next_sum{};
     if (kStep == 1) {
@@ -47,8 +48,8 @@ __attribute__((noinline)) void walk_parts(const RowParts& parts, const FilterLan
       if (kStep == 2) columns.move_on(), sum = columns.plus_products(sum, filter[1]);
       columns.move_on();
       sum = columns.plus_products(sum, filter[2]);
-      __builtin_prefetch(target.data + out + ahead);
-      put<kFinish>(target, out, sum);
+      __builtin_prefetch(reinterpret_cast<Stored*>(target.data) + out + ahead);
+      put<Stored, kFinish>(target, out, sum);
       if (kStep == 1) sum = columns.plus_products(next_sum, filter[1]);
       (kStep == 1 ? next_sum : sum) = columns.plus_products(Vector<T>{}, filter[0]);
     }
@@ -56,8 +57,8 @@ __attribute__((noinline)) void walk_parts(const RowParts& parts, const FilterLan
 }
 
 // Larger filters leave no registers for a whole column, so each pixel goes at once into all the sums that it meets.
-template <class T, int kTaps, Finish kFinish>
-__attribute__((noinline)) void walk_wide(const RowParts& parts, const FilterLanes<T>& lanes) {
+template <class T, class Stored, int kTaps, Finish kFinish>
+__attribute__((noinline)) void walk_wide(const RowParts& parts, const FilterLanes<T, Stored>& lanes) {
   Vector<T> filter[kTaps * kTaps];
   CP_UNROLL for (int tap = 0; tap < kTaps * kTaps; ++tap) filter[tap] = load(lanes.filter + tap * lanes.tap_pitch);
   const Target<T> target = lanes.target;
@@ -66,9 +67,9 @@ __attribute__((noinline)) void walk_wide(const RowParts& parts, const FilterLane
     Vector<T> sums[kTaps] = {};  // the youngest first
     unsigned line_mask = 0;
     CP_UNROLL for (int i = 0; i < kTaps; ++i) line_mask |= part.has_line(i) << i;
-    const uintptr_t line_pitch = part.line_pitch * sizeof(T), pitch = part.in_pitch * sizeof(T);
-    const uintptr_t ahead = (kTaps - 1) * line_pitch + part.in_ahead * sizeof(T);
-    uintptr_t top = uintptr_t(lanes.pixels) + part.in * sizeof(T);
+    const uintptr_t line_pitch = part.line_pitch * sizeof(Stored), pitch = part.in_pitch * sizeof(Stored);
+    const uintptr_t ahead = (kTaps - 1) * line_pitch + part.in_ahead * sizeof(Stored);
+    uintptr_t top = uintptr_t(lanes.pixels) + part.in * sizeof(Stored);
     uint64_t column = -part.columns.first;  // wraps, as in `Columns`
     for (int64_t result = 1 - kTaps, out = part.out; result < part.pixels; ++result, top += pitch) {
       if (column++ < uint64_t(part.columns.count)) {
@@ -76,13 +77,13 @@ __attribute__((noinline)) void walk_wide(const RowParts& parts, const FilterLane
         uintptr_t at = top;
         CP_UNROLL for (int i = 0; i < kTaps; ++i, at += line_pitch) {
           if (hide(at); __builtin_expect(!(line_mask >> i & 1), 0)) continue;
-          const Vector<T> values = load_lanes<T, kFinish != Finish::kAny>(values_at<T>(at), spare);
+          const Vector<T> values = load_lanes<T, kFinish != Finish::kAny>(values_at<Stored>(at), spare);
           CP_UNROLL for (int j = 0; j < kTaps; ++j) add_product(sums[j], values, filter[i * kTaps + j]);
         }
       }
       if (result >= 0) {
-        __builtin_prefetch(target.data + out + part.out_ahead);
-        put<kFinish>(target, out, sums[kTaps - 1]);
+        __builtin_prefetch(reinterpret_cast<Stored*>(target.data) + out + part.out_ahead);
+        put<Stored, kFinish>(target, out, sums[kTaps - 1]);
         out += part.out_pitch;
       }
       CP_UNROLL for (int j = kTaps - 1; j >= 0; --j) sums[j] = j ? sums[j - 1] : Vector<T>{};
@@ -91,8 +92,8 @@ __attribute__((noinline)) void walk_wide(const RowParts& parts, const FilterLane
 }
 
 // Backward-data with strides of two. Each result of the walk is a quad of 2 x 2 pixels, from 2 x 2 of the source.
-template <class T, Finish kFinish>
-__attribute__((noinline)) void walk_quads(const RowParts& parts, const FilterLanes<T>& lanes) {
+template <class T, class Stored, Finish kFinish>
+__attribute__((noinline)) void walk_quads(const RowParts& parts, const FilterLanes<T, Stored>& lanes) {
   Vector<T> filter[kSide * kSide];
   CP_UNROLL for (int tap = 0; tap < kSide * kSide; ++tap) filter[tap] = load(lanes.filter + tap * lanes.tap_pitch);
   const Target<T> target = lanes.target;
@@ -100,7 +101,7 @@ __attribute__((noinline)) void walk_quads(const RowParts& parts, const FilterLan
   for (const RowPart& part : parts) {
     const int64_t pitch = part.out_pitch / 2, ahead = part.out_ahead, row_pitch = lanes.row_pitch;
     const bool has_row[] = {2 * part.row >= rows.first, 2 * part.row + 1 < rows.end()};
-    Columns<T, 1, kFinish != Finish::kAny> columns(part, lanes.pixels, lanes.spare);
+    Columns<T, Stored, 1, kFinish != Finish::kAny> columns(part, lanes.pixels, lanes.spare);
     columns.move_on();
     for (int64_t column = 2 * part.first, end = column + 2 * part.pixels, out = part.out; column < end;
          column += 2, out += 2 * pitch) {
@@ -118,52 +119,53 @@ __attribute__((noinline)) void walk_quads(const RowParts& parts, const FilterLan
         CP_UNROLL for (int j = 0; j < 2; ++j) {
           const int64_t at = out + i * row_pitch + j * pitch;
           if (!has_row[i] || !has_column[j]) continue;
-          __builtin_prefetch(target.data + at + ahead);
-          put<kFinish>(target, at, sums[i][j]);
+          __builtin_prefetch(reinterpret_cast<Stored*>(target.data) + at + ahead);
+          put<Stored, kFinish>(target, at, sums[i][j]);
         }
       }
     }
   }
 }
 
-template <class T, Finish kFinish>
+template <class T, class Stored, Finish kFinish>
 auto walk_for(const Sweep& sweep) {
-  if (sweep.taps[2] == 7) return walk_wide<T, 7, kFinish>;
-  if (sweep.taps[2] == 5) return walk_wide<T, 5, kFinish>;
-  if (sweep.axes[2].phases == 2) return walk_quads<T, kFinish>;
-  return sweep.axes[2].step == 1 ? &walk_parts<T, 1, kFinish> : &walk_parts<T, 2, kFinish>;
+  if (sweep.taps[2] == 7) return walk_wide<T, Stored, 7, kFinish>;
+  if (sweep.taps[2] == 5) return walk_wide<T, Stored, 5, kFinish>;
+  if (sweep.axes[2].phases == 2) return walk_quads<T, Stored, kFinish>;
+  return sweep.axes[2].step == 1 ? &walk_parts<T, Stored, 1, kFinish> : &walk_parts<T, Stored, 2, kFinish>;
 }
 
 }  // namespace
 
-template <class T>
+template <class T, class Stored>
 void walk_image(const Sweep& sweep, const cp_boxed_conf& conf, const Source& source, const Box& box, const Pitches& out,
-                const ImageChannels<T>& channels) {
-  const auto plain = walk_for<T, Finish::kOnlyStores>(sweep), usual = walk_for<T, Finish::kBiasAndClamp>(sweep),
-             general = walk_for<T, Finish::kAny>(sweep);
-  const auto kernel = [=](const RowParts& parts, const FilterLanes<T>& lanes) {
-    (lanes.spare || !lanes.target.only_adds_bias_and_clamps() ? general
-     : lanes.target.only_stores()                             ? plain
-                                                              : usual)(parts, lanes);
+                const ImageChannels<T, Stored>& channels) {
+  const auto plain = walk_for<T, Stored, Finish::kOnlyStores>(sweep),
+             usual = walk_for<T, Stored, Finish::kBiasAndClamp>(sweep),
+             general = walk_for<T, Stored, Finish::kAny>(sweep);
+  const auto kernel = [=](const RowParts& parts, const FilterLanes<T, Stored>& lanes) {
+    const Target<T>& target = lanes.target;
+    (lanes.spare || target.addend ? general : target.bias || target.bounds.clamps ? usual : plain)(parts, lanes);
   };
   const Walks walks(sweep, box, out);
-  walk_box<T>(conf, walks, source, channels.count, kernel, [&](Range own) {
+  walk_box<T, Stored>(conf, walks, source, channels.count, kernel, [&](Range own) {
     const Range panel = Range{0, channels.count}.block(own.first / kPanelWidth<T>, kPanelWidth<T>);
     Target<T> target = channels.target;
-    target.data += own.first;  // a lanewise target never narrows, so its values are T
+    target.data = reinterpret_cast<T*>(reinterpret_cast<Stored*>(target.data) + own.first);
     if (target.bias) target.bias += own.first;
-    if (target.addend) target.addend += own.first;
+    if (target.addend)
+      target.addend = reinterpret_cast<const T*>(reinterpret_cast<const Stored*>(target.addend) + own.first);
     if (own.count == kLanes<T>) target.spare = 0;
-    return FilterLanes<T>{.pixels = channels.pixels + own.first,
-                          .filter = channels.filter + panel.first * sweep.tap_count + own.first - panel.first,
-                          .tap_pitch = ceil_div(panel.count, kLanes<T>) * kLanes<T>,
-                          .spare = spare_lanes<T>(own.count),
-                          .target = target,
-                          .kept = {walks.kept[0], walks.kept[1]},
-                          .row_pitch = out.at[1]};
+    return FilterLanes<T, Stored>{.pixels = channels.pixels + own.first,
+                                  .filter = channels.filter + panel.first * sweep.tap_count + own.first - panel.first,
+                                  .tap_pitch = ceil_div(panel.count, kLanes<T>) * kLanes<T>,
+                                  .spare = spare_lanes<T>(own.count),
+                                  .target = target,
+                                  .kept = {walks.kept[0], walks.kept[1]},
+                                  .row_pitch = out.at[1]};
   });
 }
 
-CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, walk_image)
+CP_FOR_WALKS(walk_image)
 
 }  // namespace convprim::CP_ISA

@@ -5,24 +5,24 @@
 namespace convprim::CP_ISA {
 namespace {
 
-template <class T>
+template <class T, class Stored>
 struct GradientLanes {
-  const T *pixels, *y;
+  const Stored *pixels, *y;
   T* sums;
   int64_t tap_pitch;
   int spare;  // lanes
 };
 
-template <class T, int kStep, bool kIsWhole>
-__attribute__((noinline)) void sum_lanes(const RowParts& parts, const GradientLanes<T>& lanes) {
+template <class T, class Stored, int kStep, bool kIsWhole>
+__attribute__((noinline)) void sum_lanes(const RowParts& parts, const GradientLanes<T, Stored>& lanes) {
   Vector<T> sums[kSide][kSide];  // by column
   CP_UNROLL for (int tap = 0; tap < kSide * kSide; ++tap) sums[tap % kSide][tap / kSide] = Vector<T>{};
   for (const RowPart& row_part : parts) {
     const int64_t pitch = row_part.out_pitch, ahead = row_part.out_ahead;
-    const T* next_y = lanes.y + row_part.out;
+    const Stored* next_y = lanes.y + row_part.out;
     const int spare = lanes.spare;
     Vector<T> y = load_lanes<T, kIsWhole>(next_y, spare);
-    Columns<T, kStep, kIsWhole> columns(row_part, lanes.pixels, spare);
+    Columns<T, Stored, kStep, kIsWhole> columns(row_part, lanes.pixels, spare);
     columns.move_on(), columns.add_to(sums[0], y);
     columns.move_on(), columns.add_to(sums[1], y);
     for (int64_t left = row_part.pixels - 1; left > 0; --left) {
@@ -42,28 +42,28 @@ __attribute__((noinline)) void sum_lanes(const RowParts& parts, const GradientLa
       store(total, load(total) + sums[tap % kSide][tap / kSide]);
 }
 
-template <class T, int kStep>
-void sum_parts(const RowParts& parts, const GradientLanes<T>& lanes) {
-  lanes.spare ? sum_lanes<T, kStep, false>(parts, lanes) : sum_lanes<T, kStep, true>(parts, lanes);
+template <class T, class Stored, int kStep>
+void sum_parts(const RowParts& parts, const GradientLanes<T, Stored>& lanes) {
+  lanes.spare ? sum_lanes<T, Stored, kStep, false>(parts, lanes) : sum_lanes<T, Stored, kStep, true>(parts, lanes);
 }
 
 }  // namespace
 
-template <class T>
+template <class T, class Stored>
 void walk_weights(const Sweep& sweep, const cp_boxed_conf& conf, const Source& source, const Box& box,
-                  const Pitches& y_pitches, const WeightChannels<T>& channels) {
+                  const Pitches& y_pitches, const WeightChannels<T, Stored>& channels) {
   const int64_t width = channels.y.width;
-  const auto kernel = sweep.axes[2].step == 1 ? sum_parts<T, 1> : sum_parts<T, 2>;
-  walk_box<T>(conf, {sweep, box, y_pitches}, source, channels.count, kernel, [&](Range own) {
+  const auto kernel = sweep.axes[2].step == 1 ? sum_parts<T, Stored, 1> : sum_parts<T, Stored, 2>;
+  walk_box<T, Stored>(conf, {sweep, box, y_pitches}, source, channels.count, kernel, [&](Range own) {
     const int64_t in_panel = own.first % width;
-    return GradientLanes<T>{.pixels = channels.x.data + channels.x.offset(own.first),
-                            .y = channels.y.data + channels.y.offset(own.first),
-                            .sums = channels.sums + (own.first - in_panel) * sweep.tap_count + in_panel,
-                            .tap_pitch = width,
-                            .spare = spare_lanes<T>(own.count)};
+    return GradientLanes<T, Stored>{.pixels = channels.x.data + channels.x.offset(own.first),
+                                    .y = channels.y.data + channels.y.offset(own.first),
+                                    .sums = channels.sums + (own.first - in_panel) * sweep.tap_count + in_panel,
+                                    .tap_pitch = width,
+                                    .spare = spare_lanes<T>(own.count)};
   });
 }
 
-CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, walk_weights)
+CP_FOR_WALKS(walk_weights)
 
 }  // namespace convprim::CP_ISA

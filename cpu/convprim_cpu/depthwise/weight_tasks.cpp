@@ -12,6 +12,20 @@ void add_box(const WeightTask& task, const WeightBlock<T>& block, const Box& box
   const cp_boxed_conf& conf = task.conf;
   const Sweep& sweep = task.sweep;
   const Range channels = block.outputs;
+  const Tensor image = task.call.x(), gradient = task.call.y();
+  const int64_t first_y = box.corner(channels.first).offset_in(gradient);
+  Source source(sweep, image);
+  Pitches y_pitches = Pitches::of(gradient);
+  if constexpr (kSame<T, float>) {
+    if (conf.may_narrow && image.stride[kChannel] == 1 && gradient.stride[kChannel] == 1) {
+      const auto bits = [&](const Tensor& tensor, int64_t offset) {
+        return Slabs{reinterpret_cast<Bfloat16Bits*>(tensor.data) + offset, block.width, block.width};
+      };
+      return walk_weights<T, Bfloat16Bits>(
+          sweep, conf, source, box, y_pitches,
+          {bits(image, channels.first), bits(gradient, first_y), channels.count, block.sums});
+    }
+  }
   const auto in_place = [&](const Tensor& tensor, int64_t offset) {
     T* const data = has_adjacent_channels<T>(tensor) ? reinterpret_cast<T*>(tensor.data) + offset : nullptr;
     return Slabs<T>{data, block.width, block.width};
@@ -20,16 +34,12 @@ void add_box(const WeightTask& task, const WeightBlock<T>& block, const Box& box
     const auto slabs = Slabs<T>::of(task.buffer<T>(region), patch.pixels(), block.width);
     return gather(tensor, patch, channels, slabs), slabs;
   };
-  Slabs<T> x = in_place(task.call.x(), channels.first),
-           y = in_place(task.call.y(), box.corner(channels.first).offset_in(task.call.y()));
-  Source source(sweep, task.call.x());
-  Pitches y_pitches = Pitches::of(task.call.y());
+  Slabs<T> x = in_place(image, channels.first), y = in_place(gradient, first_y);
   if (!x.data || sweep.padding_mode != CP_ZEROS) {
     const Patch patch(sweep, box, conf.copy, conf.has_strips);
-    x = copied(task.call.x(), patch, conf.patch), source = {patch, block.width, conf.has_strips};
+    x = copied(image, patch, conf.patch), source = {patch, block.width, conf.has_strips};
   }
-  if (!y.data)
-    y = copied(task.call.y(), {box, sweep.out_size}, conf.y_patch), y_pitches = Pitches::dense(box, block.width);
+  if (!y.data) y = copied(gradient, {box, sweep.out_size}, conf.y_patch), y_pitches = Pitches::dense(box, block.width);
 
   const WeightChannels<T> own{x, y, channels.count, block.sums};
   if (!conf.run_pixels) return walk_weights(sweep, conf, source, box, y_pitches, own);

@@ -41,7 +41,7 @@ struct Target {
   const T* bias = nullptr;    // by column, or else for each of `biased_rows`
   const T* addend = nullptr;  // laid out like `data`, which it may be
   Bounds<T> bounds{};
-  bool narrows = false;  // `data` and `addend` hold bfloat16, in whole vectors
+  bool narrows = false;  // `data` and `addend` hold bfloat16, for an even number of channels
   // With a requantiser, `data` holds bytes, and column 0 is this channel.
   const Requantiser* requantiser = nullptr;
   int64_t channel = 0;
@@ -68,17 +68,17 @@ struct Target {
     if (bias) add(sums, bias + column);
     if (addend) add(sums, reinterpret_cast<const Stored*>(addend) + row + column);
     bounds.apply(sums);
-    if constexpr (kSame<Stored, T>) {
-      constexpr int kLast = kVectors - 1;
-      CP_UNROLL for (int v = 0; v < kLast; ++v) store(out + v * kLanes<T>, sums[v]);
-      spare ? store_part(out + kLast * kLanes<T>, sums[kLast], spare) : store(out + kLast * kLanes<T>, sums[kLast]);
-    } else {
-      store_bfloat16(out, sums);
+    if constexpr (!kSame<Stored, T>) {
+      if (!spare) return store_bfloat16(out, sums);
     }
+    constexpr int kLast = kVectors - 1;
+    CP_UNROLL for (int v = 0; v < kLast; ++v) store_wide(out + v * kLanes<T>, sums[v]);
+    spare ? store_part(out + kLast * kLanes<T>, sums[kLast], spare) : store_wide(out + kLast * kLanes<T>, sums[kLast]);
   }
+  template <class Stored = T>
   CP_INLINE void put(int64_t row, int64_t column, Vector<T> vector) const {
     Vector<T> sums[] = {vector};
-    put(row, column, sums);
+    put<Stored>(row, column, sums);
   }
 
   // What `put` does before its stores if it does only this, with one test for all rows. A row's vectors are kSpacing
@@ -103,14 +103,10 @@ struct Target {
   }
 
  private:
-  template <int kVectors>
-  CP_INLINE void add(Vector<T> (&sums)[kVectors], const T* values) const {
-    CP_UNROLL for (int v = 0; v < kVectors - 1; ++v, values += kLanes<T>) sums[v] += load(values);
-    sums[kVectors - 1] += spare ? load_part(values, spare) : load(values);
-  }
-  template <int kVectors>
-  static CP_INLINE void add(Vector<T> (&sums)[kVectors], const Bfloat16Bits* values) {
-    CP_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load_bfloat16(values + v * kLanes<T>);
+  template <int kVectors, class Stored>
+  CP_INLINE void add(Vector<T> (&sums)[kVectors], const Stored* values) const {
+    CP_UNROLL for (int v = 0; v < kVectors - 1; ++v, values += kLanes<T>) sums[v] += load_wide<T>(values);
+    sums[kVectors - 1] += spare ? load_part(values, spare) : load_wide<T>(values);
   }
 };
 

@@ -147,6 +147,34 @@ CP_INLINE void store_bfloat16(Bfloat16Bits* to, const Vector<float> (&values)[kV
   store_low_halves(to, words);
 }
 
+// All but the last `spare` lanes, which are an even number.
+CP_INLINE Vector<float> load_part(const Bfloat16Bits* from, int spare) {
+  const auto pairs = Vector<uint16_t>(load_first_words(static_cast<const void*>(from), (kLanes<float> - spare) / 2));
+  return Vector<float>(zip<0>(Vector<uint16_t>{}, pairs));
+}
+CP_INLINE void store_part(Bfloat16Bits* to, Vector<float> values, int spare) {
+  const auto halves = Vector<uint16_t>(bfloat16::rounded<Vector<uint32_t>>(values));
+  store_first_words(static_cast<void*>(to), Vector<uint32_t>(unzip<0>(halves, halves)), (kLanes<float> - spare) / 2);
+}
+
+// A whole vector of the type that sums run in, from values of that type or of bfloat16.
+template <class T, class Stored>
+CP_INLINE Vector<T> load_wide(const Stored* from) {
+  if constexpr (kSame<Stored, T>) {
+    return load(from);
+  } else {
+    return load_bfloat16(from);
+  }
+}
+template <class Stored, class V>
+CP_INLINE void store_wide(Stored* to, V values) {
+  if constexpr (sizeof(Stored) == sizeof values[0]) {
+    store(to, values);
+  } else {
+    store_bfloat16<1>(to, {values});
+  }
+}
+
 // The compiler's own loop would leave up to a vector's worth to scalar code.
 CP_INLINE void copy_run(const bfloat16* from, int64_t from_stride, float* to, int64_t to_stride, int64_t count) {
   if (from_stride != 1 || to_stride != 1 || count < kLanes<float>)

@@ -27,8 +27,9 @@ class DirectImage(PanelMethod):
         self.unit = self.phases
         self.sections = self._count_sections()
         self.packed_format = self.panels_format(self.tap_steps, self.sections)
-        has_whole_sums = form == "broadcast" and self.sections == 1 and self.outputs % self.lanes == 0
-        self.may_narrow = has_whole_sums and self.out.dtype == BFLOAT16
+        self.may_narrow |= (
+            form == "broadcast" and self.sections == 1 and self.outputs % 2 == 0 and self.out.dtype == BFLOAT16
+        )
         self._choose_copy()
         self._choose_task(self.packed_format.nbytes)
 
