@@ -19,6 +19,7 @@ from convprim.cli.cases import Case
 from convprim.cli.sets import model_sets, workloads
 from convprim_conf.planning import Conf, Cpu
 from convprim_conf.problem import PASSES, Problem, ceil_div, nbytes
+from convprim_conf.runtime import sizes_in
 from convprim_cpu.gemm.conf import ConvGemmConf
 from convprim_cpu.gemm.cost import task_seconds
 from convprim_cpu.isa import TRANSPOSED_SIDE
@@ -31,6 +32,7 @@ from convprim_cpu.winograd.planner import Winograd
 MACHINES = (Cpu("avx2", 1, 512 << 10), Cpu("avx512", 1, 2 << 20), Cpu("avx512", 1, 2 << 20, is_xeon=True))
 THREADS = (16, 64, 128)
 MOST_RUNS = 64  # see thread_pool.cpp
+PACKED_TOGETHER = sizes_in("convprim_cpu/rows/planes.h")["kPackedTogether"]
 
 Loop = list[float]  # the cycles of each task of one parallel_for
 
@@ -98,7 +100,8 @@ def boxed_loops(problem: Problem, cpu: Cpu, conf: ConvBoxedConf) -> Iterator[Loo
         panels = method.groups * blocks(method.outputs, method.width)
         most_slices = method.inputs // method.sections // TRANSPOSED_SIDE if method.form == "broadcast" else 1
         slices = parts(method.inputs, max(1, min(conf.threads // len(panels), most_slices)))
-        yield [cycles] if method.kernel == "rows" else shared_out(cycles, grid(panels, slices))
+        filters = blocks(method.groups * method.outputs, ceil_div(PACKED_TOGETHER, method.inputs * g.tap_count))
+        yield shared_out(cycles, filters if method.kernel == "rows" else grid(panels, slices))
 
     boxes = grid(*map(blocks, (g.batch, *method.size), cut.box))
     shares = summed(boxes, parts(len(boxes), cut.parts)) if method.for_weights else boxes

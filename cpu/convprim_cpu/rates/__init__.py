@@ -107,6 +107,7 @@ class Rates(NamedTuple):
     rows_weights_product_cycles: tuple[float, float] = (0.75, 0.85)
     rows_least_tap_cycles: tuple[float, float] = (2.5, 1.25)  # the same for each tap: on one short row, and on several
     rows_strided_slowdown: float = 1.75  # the same under a stride, with several channels or in backward-weights
+    rows_many_outputs_slowdown: float = 1  # beyond that in backward-weights, where each reads the patch again
     rows_row_cycles: tuple[float, float] = (26, 96)  # a 1 x 1 filter, for each such row: forward, and backward-weights
     rows_quantised_cycles: float = 0.3  # an 8-bit layer with scales and without, for each result
     rows_channel_cycles: float = 12  # the same for each of its inputs and outputs
@@ -155,6 +156,7 @@ BY_ISA = {
         sliding_cycles=(0.78, 3),
         flat_slowdown=1.4,
         rows_weights_product_cycles=(0.5, 1.1),
+        rows_many_outputs_slowdown=1.5,
         rows_row_cycles=(26, 64),
     ),
     # Not measured. These are the published figures of Neoverse V2, the core of Graviton4 and Grace: 64 KiB of L1, and

@@ -11,17 +11,23 @@ namespace {
 
 // Writes [output][input][tap].
 template <class T>
-void pack_rows(const cp_boxed_conf&, const cp_problem& problem, const Tensor& weights, T* packed) {
+void pack_rows(const cp_boxed_conf& conf, const cp_problem& problem, const Tensor& weights, T* packed) {
   const Sweep sweep(problem);
   const int64_t size = sweep.inputs * sweep.tap_count;
-  for (int64_t channel = 0; channel < sweep.groups * sweep.outputs; ++channel, packed += size) {
-    copy_filters(sweep, sweep.filters(weights, channel / sweep.outputs), {channel % sweep.outputs, 1},
-                 {0, sweep.inputs}, packed, 1, sweep.tap_count);
-    if constexpr (kIsInteger<T>) {
-      const T zero_point = weights_zero_point(problem.quant, channel), kept = kRunWordValues<T> > 1 ? 0xffff : ~0;
-      for (int64_t i = 0; i < size; ++i) packed[i] = (packed[i] - zero_point) & kept;
+  const Range all{0, sweep.groups * sweep.outputs};
+  const int64_t block = ceil_div(kPackedTogether, size);
+  parallel_for(conf.threads, all.blocks(block), [&](int64_t task, int) {
+    const Range own = all.block(task, block);
+    for (int64_t channel = own.first; channel < own.end(); ++channel) {
+      T* const filter = packed + channel * size;
+      copy_filters(sweep, sweep.filters(weights, channel / sweep.outputs), {channel % sweep.outputs, 1},
+                   {0, sweep.inputs}, filter, 1, sweep.tap_count);
+      if constexpr (kIsInteger<T>) {
+        const T zero_point = weights_zero_point(problem.quant, channel), kept = kRunWordValues<T> > 1 ? 0xffff : ~0;
+        for (int64_t i = 0; i < size; ++i) filter[i] = (filter[i] - zero_point) & kept;
+      }
     }
-  }
+  });
 }
 
 // The two phases of a box's rows under a stride of 2. Finding them takes longer than convolving a short row.

@@ -6,7 +6,8 @@
 
 namespace convprim::CP_ISA {
 
-constexpr int kStagedPixels = 384;  // of a row
+constexpr int kPackedTogether = 4096;  // weights, by one task
+constexpr int kStagedPixels = 384;     // of a row
 static_assert(kStagedPixels % (kLongRun * kLanes<float>) == 0 && kLongRun % kShortRun == 0);
 
 // The planes under a box of one sample, whose rows are made whole vectors. The spare lanes of a row's last run read on

@@ -46,6 +46,7 @@ class Rows(Method):
         products = g.weight_count * rows * tap_cycles / math.prod(self.phases[:2])
         if max(g.stride) > 1 and (self.for_weights or not g.is_depthwise):
             products *= rates.rows_strided_slowdown
+            products *= rates.rows_many_outputs_slowdown if self.for_weights and self.outputs > MAX_CHANNELS else 1
         is_strided = g.stride[2] * (g.groups * max(self.inputs, self.outputs) if problem.channels_last else 1) > 2
         byte_cycles = rates.strided_value_cycles / self.image.dtype.itemsize if is_strided else rates.copy_byte_cycles
         self.cycles = products + problem.image_bytes * byte_cycles + self.memory_cycles()
