@@ -63,9 +63,8 @@ class WovenBytes(PanelMethod):
         step, halo = self.steps[2], (self.line_taps - 1) * self.g.dilation[2] + 1
         pitch, staged_pitch = spread(cut.outputs), round_up(cut.outputs, self.lanes)
         word_pitch, bundles = min(pitch, self.width), ceil_div(self._lines(self.line_taps), self.word_values)
-        room = (
-            self.rates.l1_bytes // 2 // (bundles * word_pitch * self.itemsize)
-        )  # columns, so that a piece stays in L1
+        # So many columns keep a piece's words in L1.
+        room = self.rates.l1_bytes // 2 // (bundles * word_pitch * self.itemsize)
         most = max((room - halo) // step + 1, 2 * TILE_ROWS)
         width = cut.box[3] if cut.box[3] <= most else most // TILE_ROWS * TILE_ROWS
         columns = (width - 1) * step + halo

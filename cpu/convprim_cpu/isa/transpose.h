@@ -21,13 +21,15 @@ CP_INLINE void transpose_in_registers(Line (&lines)[kSide]) {
   constexpr int kHalf = kSide / 2;
   CP_UNROLL for (int left = kHalf; left > 0; left /= 2) {
     Line next[kSide];
-    CP_UNROLL for (int i = 0; i < kHalf; ++i) next[2 * i] = zip<0>(lines[i], lines[kHalf + i]),
-                                                       next[2 * i + 1] = zip<kHalf>(lines[i], lines[kHalf + i]);
+    CP_UNROLL for (int i = 0; i < kHalf; ++i) {
+      next[2 * i] = zip<0>(lines[i], lines[kHalf + i]);
+      next[2 * i + 1] = zip<kHalf>(lines[i], lines[kHalf + i]);
+    }
     CP_UNROLL for (int i = 0; i < kSide; ++i) lines[i] = next[i];
   }
 }
 
-// A square, whose values `To` must hold exactly, or else the bits of.
+// A square whose lines are vectors, of either type.
 template <int kSide, class From, class To>
 CP_INLINE void transpose_square(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
   typedef From Source __attribute__((vector_size(kSide * sizeof(From))));
@@ -101,8 +103,9 @@ CP_INLINE void transpose_words(const From* from, int64_t from_pitch, To* to, int
     line = sizeof(To) == 2 ? columns[0] >> 16 | columns[4 / sizeof(To) - 1] : columns[0];
   }
   transpose_in_registers(lines);
-  CP_UNROLL for (const Words line : lines) hide(to), __builtin_memcpy(static_cast<void*>(to), &line, sizeof line),
-      to += to_pitch;
+  CP_UNROLL for (const Words line : lines) {
+    hide(to), __builtin_memcpy(static_cast<void*>(to), &line, sizeof line), to += to_pitch;
+  }
 }
 
 }  // namespace convprim::CP_ISA

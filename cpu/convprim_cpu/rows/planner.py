@@ -31,7 +31,8 @@ class Rows(Method):
             self.has_squares = shares_rows and min(g.taps[1:]) >= 3
             box_bytes = (cpu.l2_bytes // 5 if self.has_squares else 2 * rates.l1_bytes) // self.steps[1]
             self.pixels = box_bytes // self.itemsize
-            vector_cycles = rates.rows_weights_product_cycles[not self._sums_squares((1, *self.size))]
+            depth, height, width = self.size
+            vector_cycles = rates.rows_weights_product_cycles[not self._sums_squares((1, depth, height, width))]
         else:
             self.width = self.columns = self.outputs
             self.pixels = cpu.l2_bytes // (4 * self.itemsize * self.inputs * math.prod(self.steps[1:]))
