@@ -1,5 +1,7 @@
 """8-bit layers on the tuned kernels: their zero points, woven words, and requantising in the registers."""
 
+import re
+
 import numpy as np
 import pytest
 from helpers import between_guard_pages, random
@@ -170,3 +172,19 @@ def test_spare_lanes_are_not_stored_and_levels_agree(layer, impl, ops, layout):
         for out in guarded, wider[..., :-5]:
             np.testing.assert_array_equal(convprim.Primitive(desc).execute(*arrays, out=out, **keywords), expected)
         assert (wider[..., -5:] == 77).all()
+
+
+@pytest.mark.parametrize("impl", ["cpu:direct", "cpu:depthwise", "cpu:rows"])
+def test_the_least_scratch_goes_without_the_requantisers_tables(impl):
+    plain = benchdnn.parse("g40mb1ic40ih6oc40kh3ph1").describe("forward", "int8", "NXC", impl=impl)
+    desc = plain.replace(dst_dtype="int8", quant=Quant(dst_scale=300))
+    arrays, _ = random_inputs(desc)
+
+    def least(own):
+        with pytest.raises(convprim.UnsupportedError) as error:
+            own.replace(scratchpad_limit=0)
+        return max(map(int, re.findall(r"(\d+) bytes", str(error.value).replace(",", ""))))
+
+    assert least(desc) == least(plain)
+    lean = convprim.Primitive(desc.replace(scratchpad_limit=least(desc)))
+    np.testing.assert_array_equal(lean.execute(*arrays), convprim.Primitive(desc).execute(*arrays))

@@ -7,7 +7,7 @@ namespace convprim::CP_ISA {
 bool Requantiser::prepare(const cp_problem& problem, const Epilogue& epilogue, int64_t channels, void* tables) {
   const cp_quant& quant = problem.quant;
   const Tensor& out = epilogue.out();
-  if (size_of(out.dtype) != 1) return false;
+  if (size_of(out.dtype) != 1 || !tables) return false;
   // Within this, no product overflows or loses bits, so no NaN arises.
   const auto is_moderate = [](float scale) { return (scale > 0x1p-30f) & (scale < 0x1p30f); };
   if (!is_moderate(quant.src_scale) || !is_moderate(quant.dst_scale)) return false;

@@ -10,7 +10,7 @@ constexpr int kRequantiserWords = 3;
 class Requantiser {
  public:
   // Returns whether the chain is of that form. `tables` has room for kRequantiserWords for each channel, and for
-  // a vector more.
+  // a vector more, or is null.
   bool prepare(const cp_problem& problem, const Epilogue& epilogue, int64_t channels, void* tables);
 
   // Turns one column of a tile into levels, each in its lane's low byte. `more` is a further integer bias, or null.

@@ -45,14 +45,14 @@ CP_INLINE void transpose_square(const From* from, int64_t from_pitch, To* to, in
 }
 
 template <class T>
-constexpr bool kIsIntegral =
+constexpr bool kHasNoFraction =
     kSame<const T, const uint8_t> || kSame<const T, const int8_t> || kSame<const T, const int16_t> ||
     kSame<const T, const uint16_t> || kSame<const T, const int32_t> || kSame<const T, const Integer>;
 
 template <class From, class To>
 CP_INLINE void transpose_block(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
   constexpr int kSide = kTransposedSide;
-  constexpr bool kIsPlain = (kIsIntegral<From> && kIsIntegral<To>) || (kSame<From, double> && kSame<To, double>);
+  constexpr bool kIsPlain = (kHasNoFraction<From> && kHasNoFraction<To>) || (kSame<From, double> && kSame<To, double>);
   if constexpr (kIsPlain && kSide * sizeof(To) <= kVectorBytes && sizeof(To) >= sizeof(From) &&
                 sizeof(To) <= 2 * sizeof(From)) {
     transpose_square<kSide>(from, from_pitch, to, to_pitch);
@@ -70,12 +70,12 @@ CP_INLINE void transpose_block(const From* from, int64_t from_pitch, To* to, int
 
 // Where a vector is a cache line, a wide block writes whole ones. Those of planes often crowd into one set of L1.
 template <class T>
-constexpr bool kFitsWords =
-    kSame<const T, const float> || kSame<const T, const bfloat16> || kSame<const T, const Bfloat16Bits>;
+constexpr bool kIsFloatOrBfloat16 = kSame<const T, const float> || kSame<const T, const bfloat16>;
 template <class From, class To>
 constexpr bool kMovesWords =
-    kVectorBytes == kLineBytes && ((kFitsWords<From> && kFitsWords<To>) ||
-                                   (kIsIntegral<From> && kIsIntegral<To> && sizeof(From) == 4 && sizeof(To) == 4));
+    kVectorBytes == kLineBytes &&
+    ((kIsFloatOrBfloat16<From> && kIsFloatOrBfloat16<To>) ||
+     (kHasNoFraction<From> && kHasNoFraction<To> && sizeof(From) == sizeof(To) && sizeof(To) > 1));
 
 // Of a wide block, or 0 where there is none. Bytes have one in any set.
 template <class From, class To>
@@ -83,7 +83,7 @@ constexpr int kWideRows = kMovesWords<From, To> || (sizeof(From) == 1 && sizeof(
 template <class From, class To>
 constexpr int kWideColumns = kMovesWords<From, To> ? kLanes<To> : kWideRows<From, To>;
 
-// It moves words, each of which is a float or two bfloat16 from neighbouring columns.
+// It moves words, each of which is one value, or two of 16 bits from neighbouring columns.
 template <class From, class To>
 CP_INLINE void transpose_words(const From* from, int64_t from_pitch, To* to, int64_t to_pitch) {
   using Words = Vector<uint32_t>;

@@ -235,7 +235,8 @@ class BoxProducts {
         for (int i = 0; i < 3; ++i) pixels[i] = meeting(all[i], i, site.at[kDepth + i]);
         const Row start = start_of(pixels);
         Tap& own = taps.at[t];
-        own = {loops_over(pixels), column.x + start.in + x_pitches_.offset_of(site), column.y + start.out, column.target};
+        const T* x = column.x + start.in + x_pitches_.offset_of(site);
+        own = {loops_over(pixels), x, column.y + start.out, column.target};
         own.target.data += target_offset(site), own.target.addend = own.target.addend ? own.target.data : nullptr;
       }
       for (int64_t first = 0, taken; first < tap_rows_; first += taken) {

@@ -38,7 +38,7 @@ struct Planes {
   }
 
  private:
-  // Where each tap has a strip.
+  // Rounds the width up where each tap has a strip, whose last run must not read into the next.
   static Box with_whole_runs(Box box, const Sweep& sweep, const cp_boxed_conf& conf) {
     if (conf.has_strips[2]) box.at[2].count = round_up(box.at[2].count, kShortRun * kLanes<T> * sweep.axes[2].phases);
     return box;

@@ -97,7 +97,7 @@ class Method(ABC):
         self.most_inputs = self.inputs
         widens_bias = problem.pass_ == "forward" and problem.bias is not None and problem.bias.dtype in HALVES
         self.table_bytes = widens_bias * self.groups * self.outputs * self.itemsize  # that all threads share
-        if problem.src.dtype in BYTES:
+        if self.out.dtype in BYTES:
             self.table_bytes = REQUANTISER_WORDS * (self.groups * self.outputs + self.lanes) * self.itemsize
 
     @abstractmethod
@@ -188,6 +188,8 @@ class Method(ABC):
                 return conf
             elif self.for_weights and self.carries_sums:
                 self.carries_sums = False
+            elif self.table_bytes and self.out.dtype in BYTES:
+                self.table_bytes = 0  # the general epilogue gives the same levels
             else:
                 raise OverLimit(conf.scratch.nbytes)
 
