@@ -175,8 +175,9 @@ def test_spare_lanes_are_not_stored_and_levels_agree(layer, impl, ops, layout):
 
 
 @pytest.mark.parametrize("impl", ["cpu:direct", "cpu:depthwise", "cpu:rows"])
-def test_the_least_scratch_goes_without_the_requantisers_tables(impl):
-    plain = benchdnn.parse("g40mb1ic40ih6oc40kh3ph1").describe("forward", "int8", "NXC", impl=impl)
+@pytest.mark.parametrize("layer", ["g40mb1ic40ih6oc40kh3ph1", "g32mb1ic32ih9oc32kh5dh2ph6"])
+def test_the_least_scratch_goes_without_the_requantisers_tables(layer, impl):
+    plain = benchdnn.parse(layer).describe("forward", "int8", "NXC", impl=impl)
     desc = plain.replace(dst_dtype="int8", quant=Quant(dst_scale=300))
     arrays, _ = random_inputs(desc)
 

@@ -2,14 +2,15 @@
 
 import math
 
-from convprim_conf.planning import Cpu, PackedFormat
+from convprim_conf.planning import Cpu, OverLimit, PackedFormat
 from convprim_conf.problem import BYTES, FLOATS, Problem, ceil_div, even_block, round_up
 from convprim_conf.runtime import sizes_in
 from convprim_cpu.isa import LINE_BYTES, spread
+from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import PanelMethod, word_values
 from convprim_cpu.micro.tiles import ROW_BYTES, TILE_ROWS
 from convprim_cpu.tasks.cuts import Cut
-from convprim_cpu.tasks.method import Buffers
+from convprim_cpu.tasks.method import Buffers, ConvBoxedConf
 
 MOST_LINES = sizes_in("convprim_cpu/depthwise/bytes.h")["kMostLines"]
 MOST_WINDOW_PIXELS = 4096  # since a patch holds all of a dilated window
@@ -50,6 +51,12 @@ class WovenBytes(PanelMethod):
         self.cycles += (self.out.dtype in FLOATS) * self.all_pixels * vectors * rates.dequantising_cycles
         if not problem.channels_last:
             self.cycles += self.image_copy_cycles() + self.staging_cycles()
+
+    def plan(self, limit: int | None) -> ConvBoxedConf:
+        try:
+            return super().plan(limit)
+        except OverLimit:  # the plain form's least patch may be smaller, since it leaves out the padding
+            return DirectImage(self.problem, self.cpu, "lanewise").plan(limit)
 
     def _lines(self, line_taps: int) -> int:
         return self.g.taps[0] * self.g.taps[1] * ceil_div(self.g.taps[2], line_taps)
