@@ -37,7 +37,7 @@ class WovenBytes(PanelMethod):
         self.word_values = word_values(problem, cpu, on_unit=False)
         self.line_taps = min((ceil_div(g.taps[2], pieces) for pieces in (1, 2, 3, 4)), key=self._vector_cycles)
         # A call's own zero point turns words of four into pairs.
-        self.most_bundles = ceil_div(self._lines(self.line_taps), 2)
+        self.most_bundles = self._bundles(self.line_taps, 2)
         vectors = ceil_div(self.outputs, self.lanes)
         name = f"cpu:{problem.kernel_pass} {cpu.isa} lines of {self.line_taps} x {self.word_values}"
         size = vectors * (self.most_bundles * self.line_taps + 1) * self.vector_bytes
@@ -58,18 +58,18 @@ class WovenBytes(PanelMethod):
         except OverLimit:  # the plain form's least patch may be smaller, since it leaves out the padding
             return DirectImage(self.problem, self.cpu, "lanewise").plan(limit)
 
-    def _lines(self, line_taps: int) -> int:
-        return self.g.taps[0] * self.g.taps[1] * ceil_div(self.g.taps[2], line_taps)
+    def _bundles(self, line_taps: int, word_values: int) -> int:
+        return ceil_div(self.g.taps[0] * self.g.taps[1] * ceil_div(self.g.taps[2], line_taps), word_values)
 
     def _vector_cycles(self, line_taps: int) -> float:
         weaving, product, result = self.rates.woven_cycles
-        bundles = ceil_div(self._lines(line_taps), self.word_values)
+        bundles = self._bundles(line_taps, self.word_values)
         return bundles * (weaving * self.steps[2] + product * line_taps) + result
 
     def buffers(self, cut: Cut) -> Buffers:
         step, halo = self.steps[2], (self.line_taps - 1) * self.g.dilation[2] + 1
         pitch, staged_pitch = spread(cut.outputs), round_up(cut.outputs, self.lanes)
-        word_pitch, bundles = min(pitch, self.width), ceil_div(self._lines(self.line_taps), self.word_values)
+        word_pitch, bundles = min(pitch, self.width), self._bundles(self.line_taps, self.word_values)
         # So many columns keep a piece's words in L1.
         room = self.rates.l1_bytes // 2 // (bundles * word_pitch * self.itemsize)
         most = max((room - halo) // step + 1, 2 * TILE_ROWS)

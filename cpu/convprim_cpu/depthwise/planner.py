@@ -107,7 +107,9 @@ class Walking(PanelMethod):
         g = problem.geometry
         is_plain = problem.channels_last and g.padding_mode == "zeros" and g.groups % 2 == 0
         # Pixels that are a large power of two apart crowd L1, and had better be copied.
-        crowds = 2 * g.groups % (L1_WAY_BYTES // (2 if problem.pass_ == "backward_weights" else 4)) == 0
+        crowds = lines_reached(g.groups * BFLOAT16.itemsize) <= L1_WAYS * (
+            2 if problem.pass_ == "backward_weights" else 4
+        )
         self.may_narrow = is_plain and not crowds and problem.x.dtype == problem.y.dtype == BFLOAT16
         super().__init__(problem, cpu, "lanewise")
         # Short rows make one walk, up to half of the lines that they reach.
