@@ -13,24 +13,6 @@ struct FlatTap {
   int64_t offset, index;
 };
 
-// Up to a vector after each row may become zeros.
-template <class From, class T>
-__attribute__((noinline)) void read_rows(const Matrix<From> from, T* to, int64_t pitch) {
-  if constexpr (kSame<From, T>) {
-    const int64_t whole = from.columns / kLanes<T> * kLanes<T>;
-    const int spare = int(whole + kLanes<T> - from.columns);
-    if (from.column_stride == 1) {
-      const T* row = from.data;
-      for (int64_t left = from.rows; left > 0; --left, row += from.row_stride, to += pitch) {
-        for (int64_t at = 0; at < whole; at += kLanes<T>) store(to + at, load(row + at));
-        if (spare < kLanes<T>) store(to + whole, load_part(row + whole, spare));
-      }
-      return;
-    }
-  }
-  copy_matrix(from, Matrix{to, from.rows, from.columns, pitch, 1});
-}
-
 // The planes of a few channels under a box. A stride deals a plane's rows and its columns out among strips.
 template <class T>
 class FlatPlanes {

@@ -61,8 +61,9 @@ void flat_image(const cp_boxed_conf& conf, const Call& call) {
   const Sweep sweep(call.problem);
   const Panels<T> panels(sweep, conf, sweep.tap_count);
   const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
-  const Epilogue epilogue(call, sweep.out(call));
+  Epilogue epilogue(call, sweep.out(call));
   const auto chain = UsualChain<T>::of(call, call.region<T>(conf.tables), epilogue, sweep, false);
+  epilogue.skip(chain.steps());
   const Tensor& out = epilogue.out();
   const int64_t row_phases = sweep.axes[1].phases, phases = sweep.axes[2].phases, width = sweep.out_size[2];
   panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
@@ -82,27 +83,28 @@ void flat_image(const cp_boxed_conf& conf, const Call& call) {
           const Range taps = planes.taps_of_phase[row_phase][phase];
           const FlatFilter<T> filter{planes.taps + taps.first, planes.taps + taps.end(),
                                      weights + panel.offset + channel % kPanelWidth<T>, panel.vectors * kLanes<T>,
-                                     chain.is_whole && chain.bias ? chain.bias[channel] : T(0)};
+                                     chain.bias ? chain.bias[channel] : T(0)};
           convolve_plane(planes.plane(i), filter,
                          (phases == 1 ? results : apart) + (phase * channels.count + i) * length, vectors,
                          next.of_channel(i, row_phase + phase == 0));
         }
       }
       if (phases == 2) interleave(apart, apart + channels.count * length, results, channels.count * length);
-      if (chain.is_whole && chain.activation)
+      if (chain.activation)
         apply_unary(Matrix<T>::dense(results, 1, phases * channels.count * length, true), *chain.activation);
     };
     const auto write = [&](auto* data, int64_t sample, Range channels, int64_t row_phase) {
       const int64_t rows = ceil_div(box.at[1].count - row_phase, row_phases);
       for (int64_t i = 0; i < channels.count; ++i) {
-        Site site{{sample, channels.first + i, 0, box.at[1].first + row_phase, 0}};
+        const Site site{{sample, channels.first + i, 0, box.at[1].first + row_phase, 0}};
         T* const from = results + i * phases * length;
-        if (chain.is_whole)
+        if (epilogue.only_stores()) {
           write_rows(
               from, pitch,
               Matrix{data + site.offset_in(out), rows, width, row_phases * out.stride[kHeight], out.stride[kWidth]});
-        for (int64_t row = 0; !chain.is_whole && row < rows; ++row, site.at[kHeight] += row_phases)
-          epilogue.finish_row(Matrix<T>::dense(from + row * pitch, width, 1, false), site);
+        } else {
+          epilogue.finish_row(Matrix{from, width, rows, 1, pitch}, site, kHeight, row_phases);
+        }
       }
     };
     for (int64_t sample = box.samples.first; sample < box.samples.end(); ++sample) {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from convprim_conf.planning import Cpu
-from convprim_conf.problem import BYTES, FLOAT32, Problem, ceil_div
+from convprim_conf.problem import BYTES, FLOAT32, FLOATS, Problem, ceil_div
 from convprim_cpu.isa import isa_constant
 from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import word_values
@@ -31,8 +31,8 @@ def _form(problem: Problem, cpu: Cpu) -> Form:
     """Few outputs in a group leave lanes or registers idle, unless these take several groups, or several inputs."""
     inputs, outputs = problem.gemm_channels
     lanes = isa_constant(cpu, "kVectorBytes") // problem.wide.itemsize
-    most_shuffled = isa_constant(cpu, "kMostShuffled") if problem.wide == FLOAT32 else 1
-    if problem.groups > 1 and inputs == outputs > 1 and most_shuffled % inputs == 0:
+    most_shuffled = isa_constant(cpu, "kMostShuffled") * 4 // problem.wide.itemsize if problem.wide in FLOATS else 1
+    if problem.groups > 1 and 1 < inputs == outputs <= most_shuffled and most_shuffled % inputs == 0:
         return "shuffled"
     for_weights = problem.pass_ == "backward_weights"
     is_quicker = outputs < lanes and ceil_div(inputs, lanes) * (outputs + 2) < inputs
@@ -40,6 +40,6 @@ def _form(problem: Problem, cpu: Cpu) -> Form:
         return "dot"
     vectors = ceil_div(outputs, lanes)
     shuffle_factor = isa_constant(cpu, "kTileVectors") // vectors
-    can_repeat = 1 < shuffle_factor <= most_shuffled and inputs % shuffle_factor == 0
+    can_repeat = problem.wide == FLOAT32 and 1 < shuffle_factor <= most_shuffled and inputs % shuffle_factor == 0
     is_long = problem.geometry.y_pixels >= LEAST_REPEATED_PIXELS
     return "repeated" if can_repeat and (is_long if for_weights else vectors == 1) else "broadcast"

@@ -22,44 +22,52 @@ CP_INLINE void map(Matrix<T> sums, const Function& function) {
   }
 }
 
-// The operand's values for the tile, in whole vectors: where they are, or in `buffer`.
+// An operand's values for a tile, in whole vectors: where they are, or in a buffer.
 template <class T>
-__attribute__((noinline)) Matrix<const T> operand_for(const Tile<T>& tile, const Tensor& operand,
-                                                      T (*buffer)[Tile<T>::kMaxLanes]) {
-  const int lanes = tile.lanes;
-  if (operand.dtype == kDtype<T> && operand.stride[tile.lane_axis] == 1 && lanes % kLanes<T> == 0)
-    return tile.in(operand, reinterpret_cast<const T*>(operand.data));
-  const auto fill = [=](T* row, T value) {
-    for (int lane = 0; lane < lanes; lane += kLanes<T>) store(row + lane, broadcast(value));
-  };
-  Matrix<T> own{buffer[0], operand.data && operand.stride[tile.row_axis] ? tile.rows : 1, lanes, Tile<T>::kMaxLanes, 1};
-  if (!operand.data) {
-    fill(buffer[0], T(operand.value));
-  } else {
+class Operand {
+ public:
+  template <class Value>
+  __attribute__((noinline)) Operand(const Tile<Value>& tile, const Tensor& operand) {
+    if (!operand.data) {
+      store(buffer_, broadcast(T(operand.value)));
+      return;
+    }
     with_real_data(operand, [&](const auto* data) {
-      const auto given = tile.in(operand, data);
-      for (int row = 0; row < own.rows; ++row) {
-        if (given.column_stride == 0) {
-          fill(buffer[row], T(*given.at(row, 0)));
-        } else {
-          store(buffer[row] + (lanes - 1) / kLanes<T> * kLanes<T>, Vector<T>{});
-          copy_run(given.at(row, 0), given.column_stride, buffer[row], 1, lanes);
-        }
+      auto given = tile.in(operand, data);
+      given.rows = given.row_stride ? given.rows : 1;
+      values_.column_stride = given.column_stride != 0;
+      if (operand.dtype == kDtype<T> && given.column_stride == 1 && given.columns % kLanes<T> == 0) {
+        values_.data = reinterpret_cast<const T*>(given.data), values_.row_stride = given.row_stride;
+        return;
       }
+      const int64_t pitch = given.column_stride ? round_up(given.columns, kLanes<T>) : kLanes<T>;
+      values_.row_stride = given.rows > 1 ? pitch : 0;
+      if (given.column_stride) return read_whole_vectors(given, buffer_, pitch);
+      for (int64_t row = 0; row < given.rows; ++row) store(buffer_ + row * pitch, broadcast(T(*given.at(row, 0))));
     });
   }
-  return {own.data, tile.rows, lanes, own.rows > 1 ? own.row_stride : 0, 1};
+  Matrix<const T> values() const { return values_; }
+
+ private:
+  Matrix<const T> values_{buffer_, 0, 0, 0, 0};
+  alignas(kLineBytes) T buffer_[kTileValues];
+};
+
+// Calls body(row, first lane).
+template <class T, class Body>
+CP_INLINE void for_each_vector(Matrix<T> values, const Body& body) {
+  for (int64_t row = 0; row < values.rows; ++row) {
+    for (int64_t lane = 0; lane < values.columns; lane += kLanes<T>) body(row, lane);
+  }
 }
 
 template <class T, class Function>
-CP_INLINE void combine(Tile<T>& tile, const Tensor& operand, const Function& function) {
-  alignas(64) T buffer[Tile<T>::kMaxRows][Tile<T>::kMaxLanes];
-  const Matrix<const T> others = operand_for(tile, operand, buffer);
-  for (int row = 0; row < others.rows; ++row) {
-    T* values = tile.values[row];
-    for (int lane = 0; lane < others.columns; lane += kLanes<T>)
-      store(values + lane, function(load(values + lane), load(others.data + row * others.row_stride + lane)));
-  }
+CP_INLINE void combine(const Tile<T>& tile, const Tensor& operand, const Function& function) {
+  const Operand<T> own(tile, operand);
+  for_each_vector(tile.values, [&, sums = tile.values, others = own.values()](int64_t row, int64_t lane) {
+    T* const values = sums.at(row, 0) + lane;
+    store(values, function(load(values), load(others.at(row, lane))));
+  });
 }
 
 }  // namespace
@@ -102,7 +110,7 @@ void apply_unary(const Matrix<T>& sums, const cp_step& step) {
 }
 
 template <class T>
-void apply_post_op(Tile<T>& tile, const cp_step& step, const Tensor& operand) {
+void apply_post_op(const Tile<T>& tile, const cp_step& step, const Tensor& operand) {
   using V = Vector<T>;
   const T alpha = T(step.alpha), beta = T(step.beta);
   const auto binary = [&](const auto& function) {
@@ -118,26 +126,31 @@ void apply_post_op(Tile<T>& tile, const cp_step& step, const Tensor& operand) {
     case CP_MINIMUM:     return binary([](V x, V y) { return (x > y) | (y != y) ? y : x; });
     case CP_PRELU:       return binary([](V x, V y) { return x > 0 ? x : x * y; });
     case CP_SUM:         return combine(tile, operand, [](V x, V y) { return x + y; });
-    default:             return apply_unary(tile.matrix(), step);
+    default:             return apply_unary(tile.values, step);
   }
   // clang-format on
 }
 
-void quantise(const Tile<float>& tile, const cp_quant& quant, cp_dtype dtype,
-              uint8_t (*levels)[Tile<float>::kMaxLanes]) {
-  using M = Math<float>;
-  const float zero_point = float(quant.dst_zero_point), lowest = float(lowest_byte(dtype));
-  // Only the zero point's last bit bears on a tie. Adding the rest first would cost the quotient its low bits.
-  const float odd = float(quant.dst_zero_point & 1);
-  const float scale = quant.dst_scale;
-  for (int row = 0, rows = tile.rows, lanes = tile.lanes; row < rows; ++row) {
-    for (int lane = 0; lane < lanes; lane += kLanes<float>) {
-      const M::V rounded = M::round(load(tile.values[row] + lane) / scale + odd);
-      const M::V level = M::clamp(rounded + (zero_point - odd), lowest, lowest + 255);
-      const auto whole = __builtin_convertvector(level == level ? level : M::all(zero_point), Vector<int32_t>);
-      store_low_bytes(levels[row] + lane, Vector<Integer>(whole));
-    }
-  }
+void dequantise(const Tile<Integer>& sums, const Tensor& bias, float src_scale, const Tensor& weights_scales,
+                const Matrix<float>& values) {
+  const Operand<Integer> own_bias(sums, bias);
+  const Operand<float> own_scales(sums, weights_scales);
+  const Matrix<const Integer> offsets = own_bias.values();
+  const Matrix<const float> scales = own_scales.values();
+  for_each_vector(values, [=, from = sums.values](int64_t row, int64_t lane) {
+    const auto whole = Vector<int32_t>(load(from.at(row, 0) + lane) + load(offsets.at(row, lane)));
+    store(values.at(row, 0) + lane,
+          __builtin_convertvector(whole, Vector<float>) * src_scale * load(scales.at(row, lane)));
+  });
+}
+
+void quantise(const Matrix<float>& values, const cp_quant& quant, cp_dtype dtype, const Matrix<uint8_t>& levels) {
+  const float scale = quant.dst_scale, anchor = kLevelAnchor + quant.dst_zero_point;
+  const float lowest = float(lowest_byte(dtype) - quant.dst_zero_point);
+  for_each_vector(values, [=](int64_t row, int64_t lane) {
+    const Vector<float> level = Math<float>::clamp(load(values.at(row, 0) + lane) / scale, lowest, lowest + 255);
+    store_low_bytes(levels.at(row, 0) + lane, Vector<Integer>((level == level ? level : 0) + anchor));
+  });
 }
 
 CP_FOR_FLOAT_TYPES(CP_INSTANTIATE, apply_unary)

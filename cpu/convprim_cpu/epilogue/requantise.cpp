@@ -1,7 +1,5 @@
 #include "convprim_cpu/epilogue/requantise.h"
 
-#include "convprim_cpu/epilogue/epilogue.h"
-
 namespace convprim::CP_ISA {
 
 bool Requantiser::prepare(const cp_problem& problem, const Epilogue& epilogue, int64_t channels, void* tables) {
@@ -13,7 +11,7 @@ bool Requantiser::prepare(const cp_problem& problem, const Epilogue& epilogue, i
   if (!is_moderate(quant.src_scale) || !is_moderate(quant.dst_scale)) return false;
   src_scale_ = quant.src_scale, scale_ = quant.dst_scale;
   inverse_[0] = float(1 / double(scale_)), inverse_[1] = float(1 / double(scale_) - inverse_[0]);
-  anchor_ = float(3 << 22) + quant.dst_zero_point;
+  anchor_ = kLevelAnchor + quant.dst_zero_point;
   const float lowest_level = float(lowest_byte(out.dtype) - quant.dst_zero_point);
   const float lowest = lowest_level * scale_, highest = (lowest_level + 255) * scale_;
 

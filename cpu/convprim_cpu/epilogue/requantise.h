@@ -50,8 +50,7 @@ class Requantiser {
   const Integer* offsets_ = nullptr;  // the integer bias, if any
   const float *scales_, *shifts_ = nullptr;
   float src_scale_, scale_, inverse_[2];
-  // Beside it a float's last place is worth 1, so adding it rounds half to even and leaves the level in the low byte.
-  float anchor_;
+  float anchor_;              // kLevelAnchor plus the zero point
   int32_t lowest_, highest_;  // the bits of such sums, which are in the same order
 };
 

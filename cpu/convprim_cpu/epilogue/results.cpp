@@ -1,23 +1,6 @@
 #include "convprim_cpu/epilogue/results.h"
 
 namespace convprim::CP_ISA {
-namespace {
-
-// The last vector overlaps the one before, so as to read nothing beyond the end of a row of `others`.
-template <class T, class From>
-void add_to_rows(Matrix<T> sums, Matrix<From> others) {
-  const int64_t last = sums.columns - kLanes<T>;
-  if (!kSame<const From, const T> || last < 0 || others.column_stride != 1) return add_matrix(others, sums);
-  for (int64_t row = 0; row < sums.rows; ++row) {
-    T* values = sums.at(row, 0);
-    const T* added = reinterpret_cast<const T*>(others.at(row, 0));
-    const Vector<T> overlapping = load(values + last) + load(added + last);
-    for (int64_t at = 0; at < last; at += kLanes<T>) store(values + at, load(values + at) + load(added + at));
-    store(values + last, overlapping);
-  }
-}
-
-}  // namespace
 
 template <class T>
 UsualChain<T> UsualChain<T>::of(const Call& call, T* table, const Epilogue& epilogue, const Sweep& sweep,
@@ -45,22 +28,8 @@ UsualChain<T> UsualChain<T>::of(const Call& call, T* table, const Epilogue& epil
     chain.bias = table;
   }
   if (takes_addend) chain.addend = take_operand_like(epilogue.out());
-  if (next < problem.step_count && problem.epilogue[next].slot < 0) chain.activation = &problem.epilogue[next++];
-  chain.is_whole = next == problem.step_count;
+  if (next < problem.step_count && problem.epilogue[next].slot < 0) chain.activation = &problem.epilogue[next];
   return chain;
-}
-
-template <class T>
-void UsualChain<T>::finish(const Matrix<T>& sums, const Tensor& out, int64_t offset, int64_t row_step,
-                           int64_t column_step) const {
-  with_typed_data<T>(out, [&](auto* data) {
-    const auto like_out = [&](auto* origin) {
-      return Matrix{origin + offset, sums.rows, sums.columns, row_step, column_step};
-    };
-    if (addend) add_to_rows(sums, like_out(decltype(data)(addend)));
-    if (activation) apply_unary(sums, *activation);
-    copy_matrix(sums, like_out(data));
-  });
 }
 
 template <class T>
@@ -68,28 +37,20 @@ Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& c
     : sweep_(sweep), epilogue_(call, sweep.out(call)), staged_pitch_(conf.staged_pitch) {
   const Tensor& out = epilogue_.out();
   may_fuse &= !epilogue_.scatters();
+  const bool has_channels_last = out.stride[kChannel] == 1;
+  are_staged_ = !may_fuse || !has_channels_last || out.dtype != kDtype<T>;
+  if (!may_fuse) return;
   if constexpr (kIsInteger<T>) {
-    is_fused_ = may_fuse && requantiser_.prepare(call.problem, epilogue_, sweep.groups * sweep.outputs,
-                                                 call.region<void>(conf.tables));
-    if (is_fused_) fused_.requantiser = &requantiser_;
-    is_fused_ |= may_fuse && epilogue_.only_stores() && out.dtype == CP_INT32 && out.stride[kChannel] == 1;
-    are_staged_ = !is_fused_ || out.stride[kChannel] != 1;
+    if (requantiser_.prepare(call.problem, epilogue_, sweep.groups * sweep.outputs, call.region<void>(conf.tables)))
+      fused_.requantiser = &requantiser_, are_staged_ = !has_channels_last;
   } else {
-    const bool fills_vectors = (is_thin(conf.form) ? sweep.groups : 1) * sweep.outputs % kLanes<T> == 0;
-    const bool has_channels_last = out.stride[kChannel] == 1;
-    chain_ = UsualChain<T>::of(call, call.region<T>(conf.tables), epilogue_, sweep, has_channels_last);
-    const auto bounds = Bounds<T>::of(chain_.activation);
-    const bool fits_registers = chain_.is_whole && (!chain_.activation || bounds.clamps);
-    may_fuse &= fills_vectors || !chain_.activation || bounds.clamps;  // any other works on whole vectors
-    fused_.narrows = conf.may_narrow && has_channels_last && fits_registers;
-    const bool is_plain_output = fused_.narrows || (has_channels_last && out.dtype == kDtype<T>);
-    is_fused_ =
-        epilogue_.only_stores() || (may_fuse && (is_plain_output ? chain_.is_whole : fits_registers && !chain_.addend));
-    are_staged_ = !is_fused_ || !may_fuse || !is_plain_output;
-    chain_.is_whole &= has_channels_last;
-    if (!is_fused_) return;
-    fused_.bias = chain_.bias, fused_.addend = reinterpret_cast<const T*>(chain_.addend), fused_.bounds = bounds;
-    if (bounds.clamps) chain_.activation = nullptr;
+    auto chain = UsualChain<T>::of(call, call.region<T>(conf.tables), epilogue_, sweep, true).for_registers();
+    fused_.narrows = conf.may_narrow && has_channels_last && chain.steps() == call.problem.step_count;
+    are_staged_ = !fused_.narrows && (are_staged_ || epilogue_.reads_out(chain.steps()));
+    if (are_staged_ && chain.addend) chain = {chain.bias};
+    epilogue_.skip(chain.steps());
+    fused_.bias = chain.bias, fused_.addend = reinterpret_cast<const T*>(chain.addend);
+    fused_.bounds = Bounds<T>::of(chain.activation);
   }
 }
 
@@ -103,13 +64,14 @@ Target<T> Results<T>::target(const Box& box, Range channels, T* staged, int64_t 
   own.channel = channel;
   if (!are_staged_ || own.bias) own.spare = spare_lanes<T>(channels.count);
   if (own.bias) own.bias += channel;
-  if (own.addend) own.addend = reinterpret_cast<const T*>(chain_.addend + offset * own.value_bytes());
+  if (own.addend)
+    own.addend = reinterpret_cast<const T*>(reinterpret_cast<const char*>(own.addend) + offset * own.value_bytes());
   return own;
 }
 
 template <class T>
 void Results<T>::flush(const Box& box, Range channels, T* staged) const {
-  if (!are_staged_ && !chain_.activation) return;
+  if (!are_staged_ && (fused_.requantises() || epilogue_.only_stores())) return;
   const Tensor& out = epilogue_.out();
   const int64_t* size = sweep_.out_size;
   const int64_t width = box.at[2].count;
@@ -120,33 +82,17 @@ void Results<T>::flush(const Box& box, Range channels, T* staged) const {
   for (int64_t n = box.samples.first; n < box.samples.end(); ++n) {
     for (int64_t d = box.at[0].first; d < box.at[0].end(); ++d) {
       for (int64_t h = box.at[1].first; h < box.at[1].end(); h += rows_at_once, next += step) {
-        const Matrix<T> sums{reinterpret_cast<T*>(next), pixels, channels.count, staged_pitch_, 1};
         const Site first{{n, channels.first, d, h, box.at[2].first}};
-        const int64_t offset = first.offset_in(out);
-        if (fused_.requantises()) {
-          const auto levels = [&](char* data, int64_t pixel_step, int64_t channel_step) {
-            return Matrix{reinterpret_cast<uint8_t*>(data), pixels, channels.count, pixel_step, channel_step};
-          };
-          copy_matrix(levels(next, staged_pitch_, 1),
-                      levels(out.data + offset, out.stride[kWidth], out.stride[kChannel]));
-          continue;
+        const auto finish = [&](auto* data, int64_t pitch) {
+          epilogue_.finish(Matrix{data, pixels, channels.count, pitch, 1}, {first.pixel(size), pixels}, channels, size);
+        };
+        if (!are_staged_) {
+          finish(reinterpret_cast<T*>(out.data) + first.offset_in(out), out.stride[kWidth]);
+        } else if (fused_.requantises()) {
+          finish(reinterpret_cast<uint8_t*>(next), staged_pitch_);
+        } else {
+          finish(reinterpret_cast<T*>(next), staged_pitch_);
         }
-        if constexpr (!kIsInteger<T>) {
-          if (!are_staged_) {
-            T* stored = reinterpret_cast<T*>(out.data) + offset;
-            apply_unary(Matrix{stored, pixels, channels.count, out.stride[kWidth], 1}, *chain_.activation);
-            continue;
-          }
-          const bool finishes_here =
-              !is_fused_ && chain_.is_whole && round_up(channels.count, kLanes<T>) <= staged_pitch_;
-          if (finishes_here && chain_.bias)
-            add_to_rows(sums, Matrix{chain_.bias + channels.first, pixels, channels.count, 0, 1});
-          if (is_fused_ || finishes_here) {
-            chain_.finish(sums, out, offset, out.stride[kWidth], out.stride[kChannel]);
-            continue;
-          }
-        }
-        epilogue_.finish(sums, {first.pixel(size), pixels}, channels, size);
       }
     }
   }

@@ -1,4 +1,4 @@
-// Where the sums of a box go: straight from the registers into the output, or through a buffer and the epilogue.
+// Where the sums of a box go: straight from the registers into the output, or through a buffer.
 #pragma once
 
 #include "convprim_cpu/epilogue/target.h"
@@ -6,19 +6,19 @@
 
 namespace convprim::CP_ISA {
 
-// A bias, an addend and an activation, or some of them, in that order.
+// The epilogue's first steps: a bias, an addend and an activation, or some of them, in that order.
 template <class T>
 struct UsualChain {
   const T* bias = nullptr;
   const char* addend = nullptr;  // of the output's type and strides
   const cp_step* activation = nullptr;
-  bool is_whole = false;  // the epilogue does nothing else
 
   // `table` is booked where the bias has 16 bits, and is otherwise null.
   static UsualChain of(const Call& call, T* table, const Epilogue& epilogue, const Sweep& sweep, bool takes_addend);
 
-  // What follows the bias. `offset` and the steps say where the rows and columns of `sums` lie in `out`.
-  void finish(const Matrix<T>& sums, const Tensor& out, int64_t offset, int64_t row_step, int64_t column_step) const;
+  int steps() const { return !!bias + !!addend + !!activation; }
+  // Less an activation that is no clamp.
+  UsualChain for_registers() const { return {bias, addend, Bounds<T>::of(activation).clamps ? activation : nullptr}; }
 };
 
 template <class T>
@@ -37,13 +37,12 @@ class Results {
 
  private:
   const Sweep& sweep_;
-  const Epilogue epilogue_;
+  Epilogue epilogue_;
   const int64_t staged_pitch_;
   Requantiser requantiser_;
+  // The microkernel does what it can, and `flush` the rest, while the box is in the cache.
   Target<T> fused_{};
-  // The microkernel does what it can of it, and `flush` the rest, while the box is in the cache.
-  UsualChain<T> chain_;
-  bool is_fused_, are_staged_;
+  bool are_staged_;
 };
 
 }  // namespace convprim::CP_ISA

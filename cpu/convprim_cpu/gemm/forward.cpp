@@ -41,7 +41,7 @@ class Forward : public GemmPass {
     const Range out_channels{group * out_channels_ + channels.first, channels.count};
 
     Matrix<T> sums{};
-    const bool fuses = chain_.is_whole;
+    const bool fuses = chain_.steps() > 0;
     if (epilogue_.only_stores() || fuses)
       sums = in_place<T>(out, pixel_window(0, window_.y_size), pixels, out_channels);
     if (fuses && sums.row_stride != 1) sums = {};
@@ -80,11 +80,11 @@ class Forward : public GemmPass {
     });
   }
 
-  // Not whole unless the microkernel can apply it to planes of the output.
+  // Empty unless the microkernel can apply the whole epilogue to planes of the output.
   UsualChain<T> fused_chain() const {
     if constexpr (!kIsInteger<T> && !kIsComplex<T>) {
-      if (!conf_.uses_blas && !epilogue_.only_stores())
-        return UsualChain<T>::of(call_, nullptr, epilogue_, Sweep(call_.problem), true);
+      const auto chain = UsualChain<T>::of(call_, nullptr, epilogue_, Sweep(call_.problem), true);
+      if (!conf_.uses_blas && chain.steps() == call_.problem.step_count) return chain;
     }
     return {};
   }

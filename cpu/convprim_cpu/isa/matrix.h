@@ -177,11 +177,43 @@ __attribute__((noinline)) void copy_matrix(Matrix<From> from, Matrix<To> to) {
   }
 }
 
+// Up to a vector after each row may become zeros.
+template <class From, class T>
+__attribute__((noinline)) void read_rows(const Matrix<From> from, T* to, int64_t pitch) {
+  if constexpr (kSame<const From, const T>) {
+    const int64_t whole = from.columns / kLanes<T> * kLanes<T>;
+    const int spare = int(whole + kLanes<T> - from.columns);
+    if (from.column_stride == 1) {
+      const T* row = from.data;
+      for (int64_t left = from.rows; left > 0; --left, row += from.row_stride, to += pitch) {
+        for (int64_t at = 0; at < whole; at += kLanes<T>) store(to + at, load(row + at));
+        if (spare < kLanes<T>) store(to + whole, load_part(row + whole, spare));
+      }
+      return;
+    }
+  }
+  copy_matrix(from, Matrix{to, from.rows, from.columns, pitch, 1});
+}
+
 template <class From, class T>
 void add_matrix(Matrix<From> from, Matrix<T> to) {
   if (to.column_stride != 1 && to.rows > 1) from = from.transposed(), to = to.transposed();
-  for (int64_t row = 0; row < to.rows; ++row) {
-    for (int64_t column = 0; column < to.columns; ++column) *to.at(row, column) += T(*from.at(row, column));
+  const auto add = [](auto terms, Matrix<T> sums) {
+    for (int64_t row = 0; row < sums.rows; ++row) {
+      for (int64_t column = 0; column < sums.columns; ++column) *sums.at(row, column) += T(*terms.at(row, column));
+    }
+  };
+  const bool transposes = from.row_stride == 1 && lesser(to.rows, to.columns) >= kTransposedSide;
+  if (!transposes && (kSame<const From, const T> || from.column_stride != 1)) return add(from, to);
+  // Only a copy transposes or widens quickly.
+  constexpr int64_t kSide = 64;
+  alignas(kLineBytes) T block[kSide * kSide];
+  for (int64_t row = 0; row < to.rows; row += kSide) {
+    for (int64_t column = 0; column < to.columns; column += kSide) {
+      const auto copy = Matrix<T>::dense(block, lesser(kSide, to.rows - row), lesser(kSide, to.columns - column), true);
+      copy_matrix(from.take_rows(row, copy.rows).take_columns(column, copy.columns), copy);
+      add(copy, to.take_rows(row, copy.rows).take_columns(column, copy.columns));
+    }
   }
 }
 

@@ -84,8 +84,8 @@ class BoxProducts {
     if (!block_.is_in_place) return Target<T>::summing(block_.panel(group, panel), !is_first);
     const Range outputs = block_.outputs.block(panel, block_.width);
     const Site first{{(block_.groups.first + group) * sweep_.outputs + outputs.first, block_.inputs.first}};
-    return {.data = reinterpret_cast<T*>(weights_.data) + first.offset_in(weights_),
-            .spare = spare_lanes<T>(outputs.count)};
+    T* const data = reinterpret_cast<T*>(weights_.data) + first.offset_in(weights_);
+    return {.data = data, .addend = call_.problem.accumulate ? data : nullptr, .spare = spare_lanes<T>(outputs.count)};
   }
   int64_t target_offset(const Site& tap) const {
     return tap.at[kDepth] * tap_pitches_.at[0] + tap.at[kHeight] * tap_pitches_.at[1] +

@@ -55,7 +55,7 @@ template <cp_form kForm, int kWordValues, class T>
 CP_INLINE Vector<T> column_of(const T* panel, int vector) {
   if constexpr (shuffles_y(kForm)) {
     constexpr int kStored = repeats(kForm) ? kTileVectors / kWordValues : 1;
-    return butterfly(load(panel + vector % kStored * kLanes<T>), vector / kStored);
+    return trade_lanes(load(panel + vector % kStored * kLanes<T>), vector / kStored);
   } else {
     return load(panel + vector * kLanes<T>);
   }

@@ -6,6 +6,15 @@
 
 namespace convprim::CP_ISA {
 
+template <class T>
+constexpr int kMostShuffledOf = kMostShuffled * sizeof(float) / sizeof(T);
+
+// `butterfly` for floats or doubles.
+template <class V, class Floats = Vector<float>>
+CP_INLINE V trade_lanes(V lanes, int bits) {
+  return V(butterfly(Floats(lanes), bits * int(sizeof lanes[0] / sizeof(float))));
+}
+
 // Adds up kCount shuffled vectors of sums, each lane to its output.
 template <int kCount, int kFirst = 0, class V, int kVectors>
 CP_INLINE V add_shuffled(const V (&sums)[kVectors]) {
@@ -13,7 +22,7 @@ CP_INLINE V add_shuffled(const V (&sums)[kVectors]) {
     return sums[kFirst];
   } else {
     constexpr int kHalf = kCount / 2;
-    return add_shuffled<kHalf, kFirst>(sums) + butterfly(add_shuffled<kHalf, kFirst + kHalf>(sums), kHalf);
+    return add_shuffled<kHalf, kFirst>(sums) + trade_lanes(add_shuffled<kHalf, kFirst + kHalf>(sums), kHalf);
   }
 }
 
@@ -23,12 +32,12 @@ enum class Order { kUsual, kShuffled };
 template <class T>
 void rearrange([[maybe_unused]] Order order, [[maybe_unused]] T* values, [[maybe_unused]] int64_t count,
                [[maybe_unused]] int64_t width, [[maybe_unused]] int shuffle_factor) {
-  if constexpr (kSame<T, float> && kMostShuffled > 1) {
-    Vector<int32_t> numbers;
+  if constexpr (!kIsInteger<T> && kMostShuffledOf<T> > 1) {
+    decltype(Vector<T>{} < Vector<T>{}) numbers;
     for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
     const auto rearrange_set = [&](T* set) {
       const auto shuffle_lanes = [&] {
-        for (int v = 1; v < shuffle_factor; ++v) store(set + v * width, butterfly(load(set + v * width), v));
+        for (int v = 1; v < shuffle_factor; ++v) store(set + v * width, trade_lanes(load(set + v * width), v));
       };
       if (order == Order::kUsual) shuffle_lanes();
       // Lane l of vector v trades places with that of vector v ^ l, one bit at a time.

@@ -84,7 +84,7 @@ constexpr bool shuffles(cp_form form) { return form == CP_SHUFFLED || form == CP
 template <class T, cp_form kForm, int kWordValues>
 constexpr int most_vectors() {
   const bool may_be_wide = kForm == CP_DOT || (kForm == CP_BROADCAST && !kIsInteger<T> && kWordValues == 1);
-  return shuffles(kForm) ? kMostShuffled : may_be_wide ? kWideVectors : kTileVectors;
+  return shuffles(kForm) ? kMostShuffledOf<T> : may_be_wide ? kWideVectors : kTileVectors;
 }
 constexpr int rows_for(int vectors) { return lesser(kTileRows, kMostSums / vectors); }
 static_assert(2 * kTileRows % rows_for(kWideVectors) == 0, "see multiply_shallow in macro/image.cpp");
@@ -131,9 +131,11 @@ const typename Tiles<T>::Functions* functions_for(cp_form form, int vectors, [[m
       if (form == CP_BROADCAST && word_values == 2) return functions_for<T, CP_BROADCAST, 2>(vectors);
     }
     if (form == CP_DOT) return functions_for<T, CP_DOT, 1>(vectors);
-    if constexpr (kMostShuffled > 1 && sizeof(T) == 4) {
+    if constexpr (kMostShuffledOf<T> > 1) {
       if (form == CP_SHUFFLED) return functions_for<T, CP_SHUFFLED, 1>(vectors);
       if (form == CP_SHUFFLED_WEIGHTS) return functions_for<T, CP_SHUFFLED_WEIGHTS, 1>(vectors);
+    }
+    if constexpr (kMostShuffled > 1 && sizeof(T) == 4) {
       if (form == CP_REPEATED) return functions_for<T, CP_REPEATED, kTileVectors>(vectors);
       if (form == CP_REPEATED_WEIGHTS) {
         return word_values == 2 ? functions_for<T, CP_REPEATED_WEIGHTS, 2>(vectors)

@@ -8,23 +8,26 @@ namespace {
 
 // One axis after the other, so that the corners arrive too. `image` starts at x's first pixel.
 template <class T>
-void fold(const cp_geometry& g, const int64_t* padded_size, Tensor image) {
+void fold(const cp_geometry& g, const int64_t* padded_size, Tensor image, int64_t channels) {
   int64_t size[3];
   for (int i = 0; i < 3; ++i)
     size[i] = padded_size[i], image = from_index(image, Axis(kDepth + i), -greater<int64_t>(g.pad[i], 0));
-  const ImageShape shape{1, g.groups * g.x_channels, size};
   for (int i = 0; i < 3; ++i) {
     const int64_t before = greater<int64_t>(g.pad[i], 0), step = image.stride[kDepth + i];
     T* const first = reinterpret_cast<T*>(image.data) + before * step;
+    // A slice across the axis is lines along the last of the other two.
+    const int outer = i == 0 ? 1 : 0, along = i == 2 ? 1 : 2;
     const auto add = [&](int64_t place) {
       const int64_t pixel = pixel_for(place, g.padding_mode, {g.kept_first[i], g.kept_size[i]});
       checkpoint();
-      for_each_row({0, volume(size)}, size, [&](const Site& site, Range row) {
-        add_matrix(shape.row(image, first + place * step, site, row.count),
-                   shape.row(image, first + pixel * step, site, row.count));
-      });
+      for (int64_t index = 0; index < size[outer]; ++index) {
+        const auto line_at = [&](int64_t at) {
+          return Matrix{first + at * step + index * image.stride[kDepth + outer], size[along], channels,
+                        image.stride[kDepth + along], image.stride[kChannel]};
+        };
+        add_matrix(line_at(place), line_at(pixel));
+      }
     };
-    size[i] = 1;
     for (int64_t place = -before; place < 0; ++place) add(place);
     for (int64_t place = g.x_size[i]; place < padded_size[i] - before; ++place) add(place);
     size[i] = g.x_size[i], image.data = reinterpret_cast<char*>(first);
@@ -37,10 +40,20 @@ void store_samples(const cp_recast_conf& conf, const Call& call, const Tensor& s
   const cp_geometry& g = call.problem.geometry;
   const Epilogue epilogue(call, call.x());
   const ImageShape x{samples.count, g.groups * g.x_channels, g.x_size};
-  x.for_each_piece(conf.threads, [&](Site first, Range pixels) {
-    const Matrix<T> row = x.row(sums, reinterpret_cast<T*>(sums.data), first, pixels.count);
+  const auto finish = [&](Site first, int64_t pixels, Axis column_axis, int64_t columns) {
+    const Matrix own{reinterpret_cast<T*>(sums.data) + first.offset_in(sums), pixels, columns, sums.stride[kWidth],
+                     sums.stride[column_axis]};
     first.at[kSample] += samples.first;
-    epilogue.finish_row(row, first);
+    epilogue.finish_row(own, first, column_axis);
+  };
+  if (sums.stride[kChannel] == 1 || x.size[1] == 1)
+    return x.for_each_piece(conf.threads,
+                            [&](Site first, Range pixels) { finish(first, pixels.count, kChannel, x.channels); });
+  // Planes go as an image whose pixels are their rows.
+  const int64_t rows[] = {x.channels, x.size[0], x.size[1]};
+  ImageShape{x.batch, x.size[2], rows}.for_each_piece(conf.threads, [&](const Site& first, Range own) {
+    const auto [sample, unused, channel, depth, row] = first.at;
+    finish({{sample, channel, depth, row, 0}}, x.size[2], kHeight, own.count);
   });
 }
 
@@ -63,8 +76,14 @@ void folded(const cp_recast_conf& conf, const Call& call) {
 
     Tensor sums = from_index(dense(CP_SRC), kSample, finished);
     for (int i = 0; i < 3; ++i) sums = from_index(sums, Axis(kDepth + i), greater<int64_t>(g.pad[i], 0));
-    parallel_for(conf.threads, y.batch - finished,
-                 [&](int64_t sample, int) { fold<T>(g, inner.geometry.x_size, from_index(sums, kSample, sample)); });
+    // Planes may crowd L1, so they go a few at a time.
+    const Range channels{0, g.groups * g.x_channels};
+    const int64_t most = sums.stride[kChannel] == 1 ? channels.count : kTransposedSide, blocks = channels.blocks(most);
+    parallel_for(conf.threads, (y.batch - finished) * blocks, [&](int64_t task, int) {
+      const Range own = channels.block(task % blocks, most);
+      const Tensor sample = from_index(sums, kSample, task / blocks);
+      fold<T>(g, inner.geometry.x_size, from_index(sample, kChannel, own.first), own.count);
+    });
     store_samples<T>(conf, call, sums, {first + finished, y.batch - finished});
   });
 }

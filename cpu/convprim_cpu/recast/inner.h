@@ -43,12 +43,6 @@ struct ImageShape {
     return same_strides(a, b, {batch, channels, size[0], size[1], size[2]});
   }
 
-  // Some pixels of one row, by their channels.
-  template <class T>
-  Matrix<T> row(const Tensor& image, T* data, const Site& first, int64_t pixels) const {
-    return {data + first.offset_in(image), pixels, channels, image.stride[kWidth], image.stride[kChannel]};
-  }
-
   // Calls body(first site, pixels) on the threads, for pieces of rows.
   template <class Body>
   void for_each_piece(int threads, const Body& body) const {
@@ -61,10 +55,19 @@ struct ImageShape {
   // Both have one type, of those that are summed in T.
   template <class T>
   void copy(int threads, const Tensor& source, const Tensor& target) const {
+    const auto has_plane_in_one_run = [&](const Tensor& image) {
+      return image.stride[kHeight] == size[2] * image.stride[kWidth];
+    };
+    const int64_t as_one_row[] = {size[0], 1, size[1] * size[2]};
+    const ImageShape joined{batch, channels,
+                            has_plane_in_one_run(source) && has_plane_in_one_run(target) ? as_one_row : size};
     with_typed_data<T>(source, [&](auto* from) {
-      for_each_piece(threads, [&](const Site& first, Range pixels) {
-        copy_matrix(row(source, from, first, pixels.count),
-                    row(target, reinterpret_cast<decltype(from)>(target.data), first, pixels.count));
+      joined.for_each_piece(threads, [&](const Site& first, Range pixels) {
+        const auto piece_of = [&](const Tensor& image) {
+          return Matrix{reinterpret_cast<decltype(from)>(image.data) + first.offset_in(image), pixels.count, channels,
+                        image.stride[kWidth], image.stride[kChannel]};
+        };
+        copy_matrix(piece_of(source), piece_of(target));
       });
     });
   }

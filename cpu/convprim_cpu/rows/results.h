@@ -57,61 +57,45 @@ class RowResults {
           !epilogue_.scatters() &&
           requantiser_.prepare(call.problem, epilogue_, sweep.groups * sweep.outputs, call.region<void>(conf.tables));
     } else {
-      if (const auto chain = UsualChain<T>::of(call, call.region<T>(conf.tables), epilogue_, sweep, true);
-          chain.is_whole)
-        chain_ = chain;
-      if (!chain_.addend) bounds_ = Bounds<T>::of(chain_.activation);
-      if (bounds_.clamps) chain_.activation = nullptr;
+      const auto chain = UsualChain<T>::of(call, call.region<T>(conf.tables), epilogue_, sweep, false).for_registers();
+      bias_ = chain.bias, bounds_ = Bounds<T>::of(chain.activation);
+      epilogue_.skip(chain.steps());
     }
-    const bool are_final = epilogue_.only_stores() || (chain_.is_whole && !chain_.addend && !chain_.activation);
-    are_staged_ = !are_final || out_.dtype != kDtype<T> || out_.stride[kWidth] != 1;
+    are_staged_ = !epilogue_.only_stores() || out_.dtype != kDtype<T> || out_.stride[kWidth] != 1;
   }
 
   bool are_staged() const { return are_staged_; }
 
   // For one of the span's channels. The buffer takes whole vectors.
   RowsOut<T> out_for(const RowSpan& span, int64_t index, T* staged) const {
-    const T* bias = chain_.bias ? chain_.bias + span.first.at[kChannel] + index : nullptr;
+    const T* bias = bias_ ? bias_ + span.first.at[kChannel] + index : nullptr;
     if (are_staged_)
       return {staged + index * pitch_, span.channels * pitch_, round_up(span.columns, kLanes<T>), bias, bounds_};
     T* data = reinterpret_cast<T*>(out_.data) + span.first.offset_in(out_) + index * out_.stride[kChannel];
     return {data, span.row_step * out_.stride[kHeight], span.columns, bias, bounds_};
   }
 
-  void flush(RowSpan span, T* staged) const {
+  void flush(const RowSpan& span, T* staged) const {
     if constexpr (kIsInteger<T>) {
-      if (requantises_) return requantise(span, staged);
-    } else {
-      if (chain_.is_whole) return finish_chain(span, staged);
+      if (requantises_) return finish(span, requantise(span, staged));
     }
-    if (span.channels == 1 && span.row_step == 1)
-      return epilogue_.finish_row(Matrix<T>{staged, span.columns, span.rows, 1, pitch_}, span.first, kHeight);
-    for (int64_t row = 0; row < span.rows; ++row, span.first.at[kHeight] += span.row_step)
-      epilogue_.finish_row(Matrix<T>{staged + row * span.channels * pitch_, span.columns, span.channels, 1, pitch_},
-                           span.first);
+    finish(span, staged);
   }
 
  private:
-  // Calls body(sums, their offset in the output, its step between their rows) for one channel's rows at a time, or one
-  // row's channels.
-  template <class Value, class Body>
-  void for_each_matrix(const RowSpan& span, Value* staged, const Body& body) const {
-    const int64_t corner = span.first.offset_in(out_), row_pitch = span.row_step * out_.stride[kHeight];
-    const bool is_lone = span.channels == 1;
-    for (int64_t i = 0; i < (is_lone ? 1 : span.rows); ++i) {
-      body(Matrix{staged + i * span.channels * pitch_, is_lone ? span.rows : span.channels, span.columns, pitch_, 1},
-           corner + i * row_pitch, is_lone ? row_pitch : out_.stride[kChannel]);
-    }
-  }
-
-  void finish_chain(const RowSpan& span, T* staged) const {
-    for_each_matrix(span, staged, [&](const Matrix<T>& sums, int64_t offset, int64_t row_step) {
-      chain_.finish(sums, out_, offset, row_step, out_.stride[kWidth]);
-    });
+  // One channel's rows at a time, or one row's channels.
+  template <class Value>
+  void finish(RowSpan span, Value* staged) const {
+    if (span.channels == 1)
+      return epilogue_.finish_row(Matrix{staged, span.columns, span.rows, 1, pitch_}, span.first, kHeight,
+                                  span.row_step);
+    for (int64_t row = 0; row < span.rows; ++row, span.first.at[kHeight] += span.row_step)
+      epilogue_.finish_row(Matrix{staged + row * span.channels * pitch_, span.columns, span.channels, 1, pitch_},
+                           span.first);
   }
 
   // The levels take the front of the buffer.
-  void requantise(const RowSpan& span, Integer* staged) const {
+  uint8_t* requantise(const RowSpan& span, Integer* staged) const {
     const Requantiser own = requantiser_;  // which no store can change
     uint8_t* const levels = reinterpret_cast<uint8_t*>(staged);
     const int64_t pitch = pitch_, columns = span.columns;
@@ -124,16 +108,13 @@ class RowResults {
         }
       }
     }
-    for_each_matrix(span, levels, [&](const Matrix<uint8_t>& from, int64_t offset, int64_t row_step) {
-      uint8_t* const to = reinterpret_cast<uint8_t*>(out_.data) + offset;
-      copy_matrix(from, Matrix{to, from.rows, from.columns, row_step, out_.stride[kWidth]});
-    });
+    return levels;
   }
 
-  const Epilogue epilogue_;
+  Epilogue epilogue_;
   const Tensor& out_ = epilogue_.out();
   const int64_t pitch_;
-  UsualChain<T> chain_;  // empty unless it is whole, and less what the registers do
+  const T* bias_ = nullptr;
   Bounds<T> bounds_;
   Requantiser requantiser_;
   bool are_staged_, requantises_ = false;

@@ -74,7 +74,8 @@ struct Sweep {
              Matrix{first + columns.first, rows, columns.count, pitch, 1});
       };
       // Where a filter's taps are adjacent, those are the runs to transpose. A reversed filter's run backwards.
-      const int64_t direction = backward ? -1 : 1, lowest = backward ? own_taps.end() - 1 : own_taps.first;
+      const bool is_reversed = filters.stride[kDepth] + filters.stride[kHeight] + filters.stride[kWidth] < 0;
+      const int64_t direction = is_reversed ? -1 : 1, lowest = is_reversed ? own_taps.end() - 1 : own_taps.first;
       const Tensor one_run = channels_last(nullptr, filters.dtype, direction, taps);
       if (tap_count > 1 && same_strides(filters, one_run, {1, 1, taps[0], taps[1], taps[2]})) {
         // A filter's next input continues the run, or in backward-data its next output.

@@ -33,7 +33,7 @@ void WeightSums<T>::operator()(const cp_boxed_conf& conf, const Call& call) cons
   const int64_t blocks = groups.blocks(conf.group_block) * input_blocks * output_blocks;
   const Tensor weights = call.tensor(CP_WEIGHTS);
   const bool is_in_place = can_sum_in_place && conf.form == CP_BROADCAST && conf.tile_unit == CP_VECTORS &&
-                           boxes.count == 1 && conf.parts == 1 && conf.totals.offset < 0 && !call.problem.accumulate &&
+                           boxes.count == 1 && conf.parts == 1 && conf.totals.offset < 0 &&
                            weights.dtype == kDtype<T> && weights.stride[0] == 1;
   const auto block_at = [&](int64_t index, int64_t buffer) {
     return WeightBlock<T>{.groups = groups.block(index / output_blocks / input_blocks, conf.group_block),
