@@ -17,6 +17,7 @@ from convprim._streams import Streams
 from convprim_conf.problem import BIAS, WEIGHTS, ArgumentError, BackendError, Problem, Quant, Slot, Spec, nbytes
 from convprim_conf.problem.dtypes import cast_advice
 from convprim_conf.runtime import Argument, Block, Kernel, View, address, book, ffi, overlap, shared_size
+from convprim_cpu.tasks.reordering import repays_reordering
 from convprim_gpu.runtime.quant_tables import brings_tables
 
 CUDA_ALIGNMENT = shared_size("cuda_alignment")
@@ -154,12 +155,12 @@ class CheckedCalls:
     def _run_staged(
         self, arguments: list[Argument], streams: Streams, buffer: View | None, quant: Quant | None
     ) -> None:
-        """Stands dense copies in for arrays that are on another device, misaligned or byte-swapped."""
+        """Stands dense copies in for arrays that the kernel can't reach, or would reach slowly."""
         stream = streams.on(self._device.name)
         away = {
             index: view
             for index, view in enumerate(arguments)
-            if isinstance(view, View) and view.nbytes and not (view.device == self._device.name and view.is_addressable)
+            if isinstance(view, View) and view.nbytes and self._wants_copy(index, view)
         }
         if not away:
             return self._run_kernel(arguments, stream, buffer, quant)
@@ -177,6 +178,12 @@ class CheckedCalls:
             for index, view in away.items():
                 if self._slots[index].written:
                     _transfer.copy(copies[index], view, streams)
+
+    def _wants_copy(self, index: int, view: View) -> bool:
+        if view.device != self._device.name or not view.is_addressable:
+            return True
+        may_reorder = view.device == "cpu" and self._desc._limit is None and index != WEIGHTS
+        return may_reorder and repays_reordering(self._desc._problem, self._slots[index], view)
 
     def _run_kernel(self, arguments: list[Argument], stream: int, buffer: View | None, quant: Quant | None) -> None:
         scratch = self._desc._choice.winner.scratch

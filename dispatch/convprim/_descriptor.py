@@ -62,7 +62,7 @@ class Descriptor:
                     f"src is on {src.device} but {name} on {spec.device}; "
                     'move one, or pass backend="cpu" or "cuda" to have it copied'
                 )
-        limit = settings.scratchpad_limit if limit is None else limit
+        self._limit = limit = settings.scratchpad_limit if limit is None else limit
         self._choice = _tuning.Job(self._problem, self._request, limit, threads, settings).choose(measures)
         self._verbose = settings.verbose
         if self._verbose:

@@ -10,6 +10,7 @@ import convprim
 from convprim import testing
 from convprim.cli import benchdnn
 from convprim.cli.cases import Case
+from convprim_conf.problem import PASSES
 from convprim_cpu.recast import planner
 
 CASE = benchdnn.parse("mb7ic24ih40oc20kh3ph1")
@@ -144,3 +145,19 @@ def test_a_swapped_gradient_has_room_to_copy_a_view():
     found, _ = convprim.Primitive(desc).execute(np.asfortranarray(grad_dst), **keywords, scratchpad=scratchpad)
     testing.assert_close(found, testing.reference(desc, grad_dst, **keywords)[0])
     assert (beyond == 0xFF).all()
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+def test_depthwise_complex128_is_shuffled(pass_, isa):
+    desc = benchdnn.parse("g13mb2ic13ih9oc13kh3ph1").describe(pass_, "complex128", "NCX", impl="cpu:direct")
+    assert (desc.conf.inner.form == "shuffled") == (isa != "generic")
+    check_against_reference(desc)
+
+
+@pytest.mark.parametrize("layer", ["g21mb3ic21ih7oc21kh5ph2", "mb1ic10id6oc3kd3pd1", "mb2ic1ih300oc1kh3ph1"])
+@pytest.mark.parametrize("mode", ["reflect", "wrap"])
+@pytest.mark.usefixtures("isa", "eager_threads")
+def test_planes_are_folded_a_few_at_a_time(layer, mode):
+    desc = benchdnn.parse(layer).describe("forward", "float32", "NCX", padding_mode=mode, impl="cpu:direct")
+    for accumulate in (False, True):
+        check_against_reference(desc.backward_data(accumulate=accumulate))

@@ -17,8 +17,9 @@ from convprim_cpu.macro.weights import DirectWeights
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("taps", [(2,), (3,), (2, 2), (7,), (8,), (3, 3), (15,), (4, 4)], ids=str)
 def test_filters_with_their_taps_last(taps, transposed, isa):
-    case = Case("taps", transposed, (1, 2 * 131, *(count + 2 for count in taps)), (2 * 131, 131, *taps), {"groups": 2})
-    for dtype in ("float32", "bfloat16"):
+    shapes = (1, 2 * 131, *(count + 2 for count in taps)), (2 * 131, 131, *taps)
+    for dtype, flip in ("float32", False), ("float32", True), ("bfloat16", transposed):
+        case = Case("taps", transposed, *shapes, {"groups": 2, "flip": flip})
         forward = case.describe("forward", dtype, "NCX", impl="cpu:direct")
         gradients = forward.backward_data(), forward.backward_weights(), forward.backward_weights(accumulate=True)
         for desc in forward, *gradients:

@@ -98,6 +98,8 @@ CP_INLINE void copy_run(const From* __restrict from, int64_t from_stride, To* __
       const int64_t first = lesser(next, count - kBytes);
       for (int i = 0; i < kBytes; ++i) to[first + i] = To(from[first + i]);
     }
+  } else if (from_stride == -1 && to_stride == 1) {
+    for (int64_t i = 0; i < count; ++i) to[i] = To(from[-i]);
   } else if (from_stride == 2 && to_stride == 1) {
     for (int64_t i = 0; i < count; ++i) to[i] = To(from[2 * i]);
   } else {

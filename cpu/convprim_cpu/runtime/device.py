@@ -11,6 +11,9 @@ import numpy as np
 
 from convprim_conf.problem import OutOfMemoryError
 from convprim_conf.runtime import ALIGNMENT, Block, Device, Pool, View, ffi
+from convprim_cpu.runtime.library import check, find, lib
+
+_COPY = find("cp_cpu_copy")
 
 
 @functools.cache
@@ -41,7 +44,11 @@ class Host(Device):
         return self.allocator.pools.get(None) or self.allocator.pool(None)
 
     def copy(self, source: View, target: View, stream: int) -> None:
-        np.copyto(target.as_numpy(), source.as_numpy(), casting="equiv")
+        if source.dtype != target.dtype or not source.nbytes:  # only their byte order can differ
+            return np.copyto(target.as_numpy(), source.as_numpy(), casting="equiv")
+        memory = ffi.cast("char*", source.address), ffi.cast("char*", target.address)
+        sizes = source.dtype.itemsize, len(source.shape), source.shape, source.strides, target.strides
+        check(lib.cp_cpu_run(_COPY, ffi.new("cp_copy_job*", (*memory, *sizes))))
 
     def synchronize(self, stream: int) -> None:
         """Work on the host is done when its call returns."""

@@ -21,6 +21,13 @@ typedef struct {
   int threads_are_per_caller;
 } cp_blas;
 
+// Two views of one shape, which is not empty. Their strides are in bytes, and a value's size is a power of two.
+typedef struct {
+  const char* source;
+  char* target;
+  int64_t value_bytes, rank, shape[8], source_strides[8], target_strides[8];
+} cp_copy_job;
+
 CP_EXPORT const char* cp_cpu_best_isa(void);
 CP_EXPORT int cp_cpu_has_vnni(void);
 CP_EXPORT int cp_cpu_is_xeon(void);
@@ -39,6 +46,7 @@ CP_EXPORT const char* cp_cpu_enter(const cp_entry_point* entry, void* const* arr
 CP_EXPORT void* cp_cpu_bind_numpy(void* bound);
 // Calls a `void kernel(void* job, int threads)` that needs no plan.
 CP_EXPORT cp_status cp_cpu_run(const void* kernel, void* job);
+CP_EXPORT void cp_cpu_copy(void* job, int threads);  // one such
 // After CP_INTERRUPTED, and with the GIL: sets the exception that the signal handler raised.
 CP_EXPORT void cp_cpu_raise_interrupt(void);
 

@@ -29,6 +29,21 @@ CP_INLINE void for_each_value(const Rows<T> own, const Body& body) {
   }
 }
 
+template <class Value, class T>
+void read_as(const Rows<T>& rows) {
+  constexpr int64_t kRows = 16;
+  if (rows.row_step != sizeof(Value) || rows.rows < kRows)
+    return for_each_value<Value>(rows, [](Value& value, T& cell) { cell = T(value); });
+  // Where the rows are adjacent, as in Fortran order, a few go together, so that each cache line is fetched once.
+  for (int64_t first = 0, end; first < rows.rows; first = end) {
+    end = lesser(first + kRows, rows.rows);
+    for (int64_t i = 0; i < rows.count; ++i) {
+      const Value* const values = reinterpret_cast<Value*>(rows.array + i * rows.step);
+      for (int64_t row = first; row < end; ++row) rows.buffer[row * rows.pitch + i] = T(values[row]);
+    }
+  }
+}
+
 template <class T>
 struct Copier {
   void (*read)(const Rows<T>&);
@@ -36,8 +51,7 @@ struct Copier {
 
   template <class Value, class Stored = Value>
   static Copier of() {
-    return {[](const Rows<T>& rows) { for_each_value<Value>(rows, [](Value& value, T& cell) { cell = T(value); }); },
-            write_as<Stored>};
+    return {read_as<Value>, write_as<Stored>};
   }
 
   // Each join gets a loop of its own, without branches. Only squares have a root.

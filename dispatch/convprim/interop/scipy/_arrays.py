@@ -38,6 +38,11 @@ def on_device_of(array: Any) -> Any:
     return _NO_SWITCH if xp is np or array.data.device_id == xp.cuda.runtime.getDevice() else array.device
 
 
+def copy_order(image: Any) -> str:
+    """On the host, `conv` reorders an image sooner than NumPy does."""
+    return "K" if library_of(image) is np else "C"
+
+
 def on_host(value: Any) -> Any:
     return value if library_of(value) is np else value.get()
 

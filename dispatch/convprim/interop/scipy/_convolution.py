@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import convprim
-from convprim.interop.scipy._arrays import library_of, on_host
+from convprim.interop.scipy._arrays import copy_order, library_of, on_host
 from convprim.interop.scipy._borders import Border, Padding, extended
 from convprim.interop.scipy._casts import store
 from convprim.interop.scipy._passes import Pass
@@ -80,7 +80,7 @@ def _sum_windows(image: Any, window: Window, border: Border, sums: Any) -> None:
     if mode is None:
         image, padding, mode = extended(image, padding, border, sums.dtype), ((0, 0),) * image.ndim, "zeros"
     elif image.dtype != sums.dtype or xp.may_share_memory(sums, image):
-        image = image.astype(sums.dtype, order="C")
+        image = image.astype(sums.dtype, order=copy_order(image))
 
     if image.ndim == 3 and len(weights) == 1:  # a stack of images is a batch
         image, weights, sums, padding = image[:, None], weights[None], sums[:, None], padding[1:]

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import convprim
-from convprim.interop.scipy._arrays import device_of, is_plain, library_of, on_host
+from convprim.interop.scipy._arrays import copy_order, device_of, is_plain, library_of, on_host
 from convprim.interop.scipy._convolution import LEAST_FFT_TAPS, MAX_DIMENSIONS, SHORT_ROW
 
 Array: TypeAlias = Any  # NumPy's or CuPy's
@@ -115,7 +115,8 @@ def filtered(images: Array, filters: Array, dtype: np.dtype[Any], algorithm: str
     """Each of the images by each of the filters, which make the last axis of the result."""
     as_pairs = dtype.kind == "c" and algorithm == "direct"  # a GPU has tuned kernels only for real numbers
     xp, real = library_of(images), np.finfo(dtype).dtype
-    src = images.astype(real if as_pairs and images.dtype.kind != "c" else dtype, order="C", copy=False)[..., None]
+    src_dtype = real if as_pairs and images.dtype.kind != "c" else dtype
+    src = images.astype(src_dtype, order=copy_order(images), copy=False)[..., None]
     weights = filters.astype(dtype, order="C", copy=False)[:, None]
     if as_pairs:
         if src.dtype.kind == "c":
