@@ -59,7 +59,7 @@ def test_sums_round_to_the_nearest_even_and_keep_what_is_no_number(dtype, layout
     bias = np.concatenate([bits, bits | 0x80000000]).view(np.float32)
     src = np.ones((1, pixels, 16) if layout == "NXC" else (1, 16, pixels), dtype)
     desc = convprim.ConvDesc(src, weights := np.zeros((96, 16, 1), dtype), bias, layout=layout, impl="cpu:direct")
-    assert desc.conf.method.may_narrow == (dtype == BFLOAT16)
+    assert desc.conf.method.bfloat16_in_place == (dtype == BFLOAT16)
     found = np.moveaxis(convprim.Primitive(desc).execute(src, weights, bias), layout.index("C"), -1)
     with np.errstate(all="ignore"):
         expected = np.broadcast_to(bias.astype(dtype), found.shape)

@@ -85,16 +85,16 @@ class Task {
     Integer bias[kPanel];  // makes up for the zero point, which the padding holds too
     for (int64_t i = 0; i < width; ++i) bias[i] = -zero_point_ * panel[loops.steps() * width + i];
     target.bias = zero_point_ ? bias : nullptr;
-    char* const first_result = reinterpret_cast<char*>(target.data);
     const Tiles<Integer> tiles(conf_, CP_LANEWISE, vectors, lines_.word_values);
     Ahead ahead = fetching(panel, 0, 1);
     for_each_piece([&](int64_t in, int64_t out, int64_t rows, int64_t columns) {
       const int64_t count = rows * columns, shallow = tiles.shallow_rows(loops, count);
       checkpoint_before(count * loops.steps() * kPanel);
-      target.data = reinterpret_cast<Integer*>(first_result + out * target.value_bytes());
+      Target<Integer> own = target;
+      own.move_by(out);
       weave(bytes_ + channel + in, rows, columns_under(columns), bundles.count);
-      tiles.run_shallow(words_, rows_, shallow, panel, loops, target, {});
-      tiles.run_all(words_, rows_ + shallow, count - shallow, panel, loops, target, ahead);
+      tiles.run_shallow(words_, rows_, shallow, panel, loops, own, {});
+      tiles.run_all(words_, rows_ + shallow, count - shallow, panel, loops, own, ahead);
     });
   }
 

@@ -12,7 +12,7 @@ void run(cp_boxed_conf conf, const Call& call) {
   const Tensor image = sweep.image(call);
   const Panels<T> panels(sweep, conf, sweep.tap_count);
   const T* weights = packed_weights<T>(conf, call, pack_panels<T>);
-  conf.may_narrow &= sweep.has_adjacent_inputs(image);  // since walks that store bfloat16 also read it
+  conf.bfloat16_in_place &= sweep.has_adjacent_inputs(image);  // since walks that store bfloat16 also read it
   const Results<T> results(call, sweep, conf);
   panels.for_each_task(sweep, conf, [&](const Box& box, Range, Range own_panels, int worker) {
     const Range channels = panels.channels(0, own_panels);

@@ -110,7 +110,7 @@ class Walking(PanelMethod):
         crowds = lines_reached(g.groups * BFLOAT16.itemsize) <= L1_WAYS * (
             2 if problem.pass_ == "backward_weights" else 4
         )
-        self.may_narrow = is_plain and not crowds and problem.x.dtype == problem.y.dtype == BFLOAT16
+        self.bfloat16_in_place = is_plain and not crowds and problem.x.dtype == problem.y.dtype == BFLOAT16
         super().__init__(problem, cpu, "lanewise")
         # Short rows make one walk, up to half of the lines that they reach.
         pixels = min(WALK_PIXELS, lines_reached(self.outputs * self.itemsize) // 2)

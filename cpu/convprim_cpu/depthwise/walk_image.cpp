@@ -19,14 +19,23 @@ struct FilterLanes {
 };
 
 // What a walk is built for, since tests for the rest would slow each pixel.
-enum class Finish { kOnlyStores, kBiasAndClamp, kAny };  // only the last has an addend or spare lanes
+// Each also does what those before it do, and the last takes spare lanes.
+enum class Finish { kOnlyStores, kBiasAndClamp, kAddend, kAny };
 
+// It fetches what lies `ahead`.
 template <class Stored, Finish kFinish, class T>
-CP_INLINE void put(const Target<T>& target, int64_t out, Vector<T> sum) {
+CP_INLINE void put(const Target<T>& target, int64_t out, int64_t ahead, Vector<T> sum) {
+  Stored* const to = target.template stored<Stored>() + out;
+  __builtin_prefetch(to + ahead);
   if (kFinish == Finish::kAny) return target.template put<Stored>(out, 0, sum);
-  Vector<T> sums[1][1] = {{sum}};
-  if (kFinish == Finish::kBiasAndClamp) target.add_bias_and_clamp(0, sums);
-  store_wide(reinterpret_cast<Stored*>(target.data) + out, sums[0][0]);
+  if (kFinish >= Finish::kBiasAndClamp && target.bias) sum += load(target.bias);
+  if (kFinish == Finish::kAddend) {
+    const Stored* const addend = reinterpret_cast<const Stored*>(target.addend) + out;
+    __builtin_prefetch(addend + ahead), sum += load_wide<T>(addend);
+  }
+  Vector<T> sums[] = {sum};
+  if (kFinish >= Finish::kBiasAndClamp) target.bounds.apply(sums);
+  store_wide(to, sums[0]);
 }
 
 template <class T, class Stored, int kStep, Finish kFinish>
@@ -48,8 +57,7 @@ __attribute__((noinline)) void walk_parts(const RowParts& parts, const FilterLan
       if (kStep == 2) columns.move_on(), sum = columns.plus_products(sum, filter[1]);
       columns.move_on();
       sum = columns.plus_products(sum, filter[2]);
-      __builtin_prefetch(reinterpret_cast<Stored*>(target.data) + out + ahead);
-      put<Stored, kFinish>(target, out, sum);
+      put<Stored, kFinish>(target, out, ahead, sum);
       if (kStep == 1) sum = columns.plus_products(next_sum, filter[1]);
       (kStep == 1 ? next_sum : sum) = columns.plus_products(Vector<T>{}, filter[0]);
     }
@@ -82,8 +90,7 @@ __attribute__((noinline)) void walk_wide(const RowParts& parts, const FilterLane
         }
       }
       if (result >= 0) {
-        __builtin_prefetch(reinterpret_cast<Stored*>(target.data) + out + part.out_ahead);
-        put<Stored, kFinish>(target, out, sums[kTaps - 1]);
+        put<Stored, kFinish>(target, out, part.out_ahead, sums[kTaps - 1]);
         out += part.out_pitch;
       }
       CP_UNROLL for (int j = kTaps - 1; j >= 0; --j) sums[j] = j ? sums[j - 1] : Vector<T>{};
@@ -117,10 +124,8 @@ __attribute__((noinline)) void walk_quads(const RowParts& parts, const FilterLan
       add_product(sums[1][1], lower, filter[4]);
       CP_UNROLL for (int i = 0; i < 2; ++i) {
         CP_UNROLL for (int j = 0; j < 2; ++j) {
-          const int64_t at = out + i * row_pitch + j * pitch;
-          if (!has_row[i] || !has_column[j]) continue;
-          __builtin_prefetch(reinterpret_cast<Stored*>(target.data) + at + ahead);
-          put<Stored, kFinish>(target, at, sums[i][j]);
+          if (has_row[i] && has_column[j])
+            put<Stored, kFinish>(target, out + i * row_pitch + j * pitch, ahead, sums[i][j]);
         }
       }
     }
@@ -140,21 +145,20 @@ auto walk_for(const Sweep& sweep) {
 template <class T, class Stored>
 void walk_image(const Sweep& sweep, const cp_boxed_conf& conf, const Source& source, const Box& box, const Pitches& out,
                 const ImageChannels<T, Stored>& channels) {
-  const auto plain = walk_for<T, Stored, Finish::kOnlyStores>(sweep),
-             usual = walk_for<T, Stored, Finish::kBiasAndClamp>(sweep),
-             general = walk_for<T, Stored, Finish::kAny>(sweep);
+  const Target<T>& all = channels.target;
+  const auto whole = all.addend                      ? walk_for<T, Stored, Finish::kAddend>(sweep)
+                     : all.bias || all.bounds.clamps ? walk_for<T, Stored, Finish::kBiasAndClamp>(sweep)
+                                                     : walk_for<T, Stored, Finish::kOnlyStores>(sweep);
+  const auto last = walk_for<T, Stored, Finish::kAny>(sweep);
   const auto kernel = [=](const RowParts& parts, const FilterLanes<T, Stored>& lanes) {
-    const Target<T>& target = lanes.target;
-    (lanes.spare || target.addend ? general : target.bias || target.bounds.clamps ? usual : plain)(parts, lanes);
+    (lanes.spare ? last : whole)(parts, lanes);
   };
   const Walks walks(sweep, box, out);
   walk_box<T, Stored>(conf, walks, source, channels.count, kernel, [&](Range own) {
     const Range panel = Range{0, channels.count}.block(own.first / kPanelWidth<T>, kPanelWidth<T>);
-    Target<T> target = channels.target;
-    target.data = reinterpret_cast<T*>(reinterpret_cast<Stored*>(target.data) + own.first);
+    Target<T> target = all;
+    target.move_by(own.first);
     if (target.bias) target.bias += own.first;
-    if (target.addend)
-      target.addend = reinterpret_cast<const T*>(reinterpret_cast<const Stored*>(target.addend) + own.first);
     if (own.count == kLanes<T>) target.spare = 0;
     return FilterLanes<T, Stored>{.pixels = channels.pixels + own.first,
                                   .filter = channels.filter + panel.first * sweep.tap_count + own.first - panel.first,

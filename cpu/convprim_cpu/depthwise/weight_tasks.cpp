@@ -17,7 +17,7 @@ void add_box(const WeightTask& task, const WeightBlock<T>& block, const Box& box
   Source source(sweep, image);
   Pitches y_pitches = Pitches::of(gradient);
   if constexpr (kSame<T, float>) {
-    if (conf.may_narrow && image.stride[kChannel] == 1 && gradient.stride[kChannel] == 1) {
+    if (conf.bfloat16_in_place && image.stride[kChannel] == 1 && gradient.stride[kChannel] == 1) {
       const auto bits = [&](const Tensor& tensor, int64_t offset) {
         return Slabs{reinterpret_cast<Bfloat16Bits*>(tensor.data) + offset, block.width, block.width};
       };

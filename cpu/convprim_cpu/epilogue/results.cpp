@@ -45,7 +45,7 @@ Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& c
       fused_.requantiser = &requantiser_, are_staged_ = !has_channels_last;
   } else {
     auto chain = UsualChain<T>::of(call, call.region<T>(conf.tables), epilogue_, sweep, true).for_registers();
-    fused_.narrows = conf.may_narrow && has_channels_last && chain.steps() == call.problem.step_count;
+    fused_.narrows = conf.bfloat16_in_place && has_channels_last && chain.steps() == call.problem.step_count;
     are_staged_ = !fused_.narrows && (are_staged_ || epilogue_.reads_out(chain.steps()));
     if (are_staged_ && chain.addend) chain = {chain.bias};
     epilogue_.skip(chain.steps());
@@ -57,15 +57,12 @@ Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& c
 template <class T>
 Target<T> Results<T>::target(const Box& box, Range channels, T* staged, int64_t first_staged) const {
   const int64_t channel = channels.first;
-  const int64_t offset = box.corner(channel).offset_in(epilogue_.out());
   Target<T> own = fused_;
-  char* const origin = are_staged_ ? reinterpret_cast<char*>(staged) : epilogue_.out().data;
-  own.data = reinterpret_cast<T*>(origin + (are_staged_ ? channel - first_staged : offset) * own.value_bytes());
+  own.data = are_staged_ ? staged : reinterpret_cast<T*>(epilogue_.out().data);
+  own.move_by(are_staged_ ? channel - first_staged : box.corner(channel).offset_in(epilogue_.out()));
   own.channel = channel;
   if (!are_staged_ || own.bias) own.spare = spare_lanes<T>(channels.count);
   if (own.bias) own.bias += channel;
-  if (own.addend)
-    own.addend = reinterpret_cast<const T*>(reinterpret_cast<const char*>(own.addend) + offset * own.value_bytes());
   return own;
 }
 

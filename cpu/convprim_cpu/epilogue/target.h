@@ -55,6 +55,15 @@ struct Target {
   bool only_adds_bias_and_clamps() const { return !addend && !spare && !narrows && !biased_rows && !requantises(); }
   int64_t value_bytes() const { return requantises() ? 1 : narrows ? 2 : sizeof(T); }
 
+  template <class Stored>
+  Stored* stored() const {
+    return reinterpret_cast<Stored*>(data);
+  }
+  void move_by(int64_t values) {
+    data = reinterpret_cast<T*>(stored<char>() + values * value_bytes());
+    if (addend) addend = reinterpret_cast<const T*>(reinterpret_cast<const char*>(addend) + values * value_bytes());
+  }
+
   // For one of several shares of the sum, which add up in `data`.
   void limit_to(int64_t share, int64_t shares) {
     if (share > 0) bias = nullptr, addend = data;
@@ -64,7 +73,7 @@ struct Target {
   // `Stored` is Bfloat16Bits if it narrows.
   template <class Stored = T, int kVectors>
   CP_INLINE void put(int64_t row, int64_t column, Vector<T> (&sums)[kVectors]) const {
-    Stored* const out = reinterpret_cast<Stored*>(data) + row + column;
+    Stored* const out = stored<Stored>() + row + column;
     if (bias) add(sums, bias + column);
     if (addend) add(sums, reinterpret_cast<const Stored*>(addend) + row + column);
     bounds.apply(sums);
@@ -98,8 +107,7 @@ struct Target {
   CP_INLINE void requantise(const Row* rows, Vector<T> (&sums)[kRows][kVectors]) const {
     CP_UNROLL for (int v = 0; v < kVectors; ++v)
         requantiser->apply(sums, v, channel + v * kLanes<T>, bias ? bias + v * kLanes<T> : nullptr);
-    CP_UNROLL for (int r = 0; r < kRows; ++r)
-        store_low_bytes_of_each(reinterpret_cast<uint8_t*>(data) + rows[r].out, sums[r], spare);
+    CP_UNROLL for (int r = 0; r < kRows; ++r) store_low_bytes_of_each(stored<uint8_t>() + rows[r].out, sums[r], spare);
   }
 
  private:

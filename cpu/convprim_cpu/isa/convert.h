@@ -96,6 +96,7 @@ CP_INLINE void copy_run(const From* __restrict from, int64_t from_stride, To* __
     for (int64_t i = 0; i < count - tail; ++i) to[i] = To(from[i]);
     for (int64_t next = count - tail; next < count; next += kBytes) {
       const int64_t first = lesser(next, count - kBytes);
+#pragma GCC unroll 1  // or it is unrolled before it can be vectorised
       for (int i = 0; i < kBytes; ++i) to[first + i] = To(from[first + i]);
     }
   } else if (from_stride == -1 && to_stride == 1) {

@@ -27,7 +27,7 @@ class DirectImage(PanelMethod):
         self.unit = self.phases
         self.sections = self._count_sections()
         self.packed_format = self.panels_format(self.tap_steps, self.sections)
-        self.may_narrow |= (
+        self.bfloat16_in_place |= (
             form == "broadcast" and self.sections == 1 and self.outputs % 2 == 0 and self.out.dtype == BFLOAT16
         )
         self._choose_copy()

@@ -95,7 +95,7 @@ class PanelMethod(Method):
     def staging_cycles(self) -> float:
         if (
             self.problem.channels_last
-            and (self.out.dtype == self.problem.wide or self.may_narrow)
+            and (self.out.dtype == self.problem.wide or self.bfloat16_in_place)
             and self.form != "dot"
         ):
             return 0

@@ -54,12 +54,12 @@ struct DenseImage {
     if (is_copied || !shape.has_same_strides(given, dense)) dense.data = static_cast<char*>(spare);
   }
   void read(int threads) const {
-    if (dense.data != given.data) shape.copy<T>(threads, given, dense);
+    if (dense.data != given.data) shape.copy(threads, given, dense);
   }
   void write(int threads, int64_t finished) const {
     const ImageShape rest{shape.batch - finished, shape.channels, shape.size};
     if (dense.data != given.data)
-      rest.copy<T>(threads, from_index(dense, kSample, finished), from_index(given, kSample, finished));
+      rest.copy(threads, from_index(dense, kSample, finished), from_index(given, kSample, finished));
   }
 };
 

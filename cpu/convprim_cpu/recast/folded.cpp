@@ -70,7 +70,7 @@ void folded(const cp_recast_conf& conf, const Call& call) {
     const auto dense = [&](int slot) { return make_tensor(inner, slot, data[slot], inner.slots[slot].dense); };
     if (!y.has_same_strides(given, dense(CP_DST))) {
       data[CP_DST] = call.region<void>(conf.y);
-      y.copy<T>(conf.threads, given, dense(CP_DST));
+      y.copy(conf.threads, given, dense(CP_DST));
     }
     run_inner(conf, call, data);
 

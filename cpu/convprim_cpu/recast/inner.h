@@ -52,24 +52,13 @@ struct ImageShape {
                  [&](int64_t task, int) { for_each_row(all.block(task, most), size, body); });
   }
 
-  // Both have one type, of those that are summed in T.
-  template <class T>
+  // Both have one type.
   void copy(int threads, const Tensor& source, const Tensor& target) const {
-    const auto has_plane_in_one_run = [&](const Tensor& image) {
-      return image.stride[kHeight] == size[2] * image.stride[kWidth];
-    };
-    const int64_t as_one_row[] = {size[0], 1, size[1] * size[2]};
-    const ImageShape joined{batch, channels,
-                            has_plane_in_one_run(source) && has_plane_in_one_run(target) ? as_one_row : size};
-    with_typed_data<T>(source, [&](auto* from) {
-      joined.for_each_piece(threads, [&](const Site& first, Range pixels) {
-        const auto piece_of = [&](const Tensor& image) {
-          return Matrix{reinterpret_cast<decltype(from)>(image.data) + first.offset_in(image), pixels.count, channels,
-                        image.stride[kWidth], image.stride[kChannel]};
-        };
-        copy_matrix(piece_of(source), piece_of(target));
-      });
-    });
+    const int64_t bytes = size_of(source.dtype);
+    cp_copy_job job{source.data, target.data, bytes, 5, {batch, channels, size[0], size[1], size[2]}, {}, {}};
+    for (int i = 0; i < job.rank; ++i)
+      job.source_strides[i] = source.stride[i] * bytes, job.target_strides[i] = target.stride[i] * bytes;
+    cp_cpu_copy(&job, threads);
   }
 };
 

@@ -71,6 +71,9 @@ int list_axes(const cp_copy_job& job, CopiedAxis* axes, int64_t& bytes) {
 void cp_cpu_copy(void* untyped_job, int threads) {
   using namespace convprim;
   const auto& job = *static_cast<const cp_copy_job*>(untyped_job);
+  for (int i = 0; i < job.rank; ++i) {
+    if (!job.shape[i]) return;
+  }
   CopiedAxis axes[kMostAxes];
   int64_t bytes = job.value_bytes;
   const int count = list_axes(job, axes, bytes), along = count - 1;

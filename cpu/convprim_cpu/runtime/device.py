@@ -44,7 +44,7 @@ class Host(Device):
         return self.allocator.pools.get(None) or self.allocator.pool(None)
 
     def copy(self, source: View, target: View, stream: int) -> None:
-        if source.dtype != target.dtype or not source.nbytes:  # only their byte order can differ
+        if source.dtype != target.dtype:  # only their byte order can differ
             return np.copyto(target.as_numpy(), source.as_numpy(), casting="equiv")
         memory = ffi.cast("char*", source.address), ffi.cast("char*", target.address)
         sizes = source.dtype.itemsize, len(source.shape), source.shape, source.strides, target.strides

@@ -21,7 +21,7 @@ typedef struct {
   int threads_are_per_caller;
 } cp_blas;
 
-// Two views of one shape, which is not empty. Their strides are in bytes, and a value's size is a power of two.
+// Two views of one shape. Their strides are in bytes, and a value's size is a power of two.
 typedef struct {
   const char* source;
   char* target;

@@ -55,7 +55,7 @@ class Method(ABC):
     copy: Copy = "padded"
     y_in_place = False  # backward-weights spares the copy of a y that suits it
     skips_padding = False  # each tap of that pass does, even in a patch that holds it
-    may_narrow = False  # whether sums are rounded to bfloat16 in the registers; walks then read it in place too
+    bfloat16_in_place = False  # with no buffer of floats between: results, and for walks the inputs too
     copies_last_box = False  # of an image that is otherwise read in place; see has_whole_vectors in patch.h
     word_values = 1
     tile_unit: str | None = None
