@@ -13,7 +13,7 @@ LEAST_COPIED_PLANE = 256  # pixels; smaller samples had better share a block of 
 
 def multiplies_planes(problem: Problem) -> bool:
     """Whether each sample is a matrix whose rows are planes. Pixels then fill the lanes, with no transpose."""
-    is_plain = problem.x.dtype == problem.y.dtype == problem.wide and problem.wide in FLOATS and not problem.scatters
+    is_plain = problem.src.dtype in FLOATS and not problem.scatters
     geometry, plane = problem.geometry, math.prod(problem.geometry.y_size)
     repays_copy = problem.kernel_pass == "forward" and plane >= LEAST_COPIED_PLANE
     return is_plain and not problem.channels_last and (plane > 1 if geometry.is_pointwise else repays_copy)

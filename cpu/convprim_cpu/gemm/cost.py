@@ -63,6 +63,8 @@ def _planes_seconds(problem: Problem, cpu: Cpu) -> float:
     each += for_weights * plane * inputs * rates.transpose_value_cycles
     matrices = geometry.batch * geometry.groups
     cycles = matrices * each + (problem.image_bytes + problem.wide_weight_bytes) * byte
+    images = (problem.x, problem.y) if geometry.is_pointwise else (problem.y,)  # or else im2col widens x
+    cycles += sum(math.prod(one.shape) for one in images if one.dtype != problem.wide) * rates.planes_narrow_cycles
     cycles += for_weights * geometry.weight_count * rates.weight_cycles[0]
     return cycles / rates.clock_hz + matrices * rates.gemm_call_seconds
 

@@ -118,6 +118,7 @@ class Rates(NamedTuple):
     gemm_peak_share: float = 0.6  # a large 1 x 1 layer on `cpu:gemm`
     # 1 x 1 layers with the channels first on `cpu:im2col`: for each product of vectors, tile and byte.
     planes_cycles: tuple[float, float, float] = (0.6, 50, 0.08)
+    planes_narrow_cycles: float = 0.62  # the same in 16 bits, for each value; fitted to the picks on Zen 5
     gemm_call_seconds: float = 0.4e-6  # many tiny groups, for each
     gemm_value_seconds: float = 0.5e-9  # a layer with one output, for each value that is copied
     gemm_run_seconds: float = 6e-9  # the same with few channels, for each run that im2col copies

@@ -8,7 +8,7 @@ namespace convprim {
 namespace {
 
 constexpr int kMostAxes = 8, kMostValueBytes = 64, kLeastSide = 8;
-constexpr int64_t kTileBytes = 16 << 10, kTaskBytes = 256 << 10;
+constexpr int64_t kRunBytes = 256, kTileBytes = 16 << 10, kTaskBytes = 256 << 10;
 
 struct CopiedAxis {
   int64_t size = 1, from_step = 0, to_step = 0;
@@ -84,10 +84,10 @@ void cp_cpu_copy(void* untyped_job, int threads) {
     const bool is_nearer = distance(axes[i].from_step) < distance(axes[transposes ? across : along].from_step);
     if (is_nearer && axes[i].from_step && axes[i].size >= kLeastSide) across = i, transposes = true;
   }
-  const int64_t values = kTileBytes / bytes,
-                most_rows = transposes ? lesser<int64_t>(axes[across].size, 256 / bytes) : 1;
+  const int64_t values = kTileBytes / bytes, rows = axes[across].size;
+  const int64_t most_rows = transposes || rows < kLeastSide ? lesser(rows, kRunBytes / bytes) : 1;
   axes[along].side = lesser(axes[along].size, values / most_rows);
-  axes[across].side = lesser(axes[across].size, values / axes[along].side);
+  axes[across].side = lesser(rows, values / axes[along].side);
 
   int64_t tiles = 1;
   for (int i = 0; i < count; ++i) tiles *= ceil_div(axes[i].size, axes[i].side);

@@ -65,7 +65,7 @@ class Gatherer {
   void copy_plane(const From* plane, int64_t entry) const {
     const PatchAxis& across = patch_.axes[2];
     const bool has_planes = buffer_.width == 1 && (channels_ == 1 || image_.stride[kWidth] == 1);
-    const bool is_lone = plane && has_planes && patch_.padding_mode == CP_ZEROS && across.length >= kLanes<T>;
+    const bool is_lone = plane && has_planes && across.length >= kLanes<T>;
     const auto for_each_strip = [&](const auto& body) {
       for (int64_t i = 0; i < across.strips; ++i) body(across.first + i * across.strip_gap, i * across.length);
     };
@@ -78,6 +78,8 @@ class Gatherer {
       } else {
         for_each_strip([&](int64_t first, int64_t at) { copy_lone_strip(plane, first, to + at); });
       }
+      if (patch_.padding_mode != CP_ZEROS)
+        for_each_strip([&](int64_t first, int64_t at) { repeat_lone_edges(plane, first, to + at); });
     }
   }
 
@@ -141,20 +143,42 @@ class Gatherer {
     });
   }
 
+  // Calls body(entries, their stretch) for what a padding mode puts on both sides of a strip.
+  template <class Body>
+  void for_each_stretch(int64_t first, Range inside, const Body& body) const {
+    const PatchAxis& across = patch_.axes[2];
+    const Range sides[] = {{0, inside.first}, {inside.end(), across.length - inside.end()}};
+    for (const Range side : sides) {
+      for (int64_t i = side.first, count; i < side.end(); i += count) {
+        const Stretch own = stretch_from(first + i * across.step, patch_.padding_mode, patch_.kept[2]);
+        count = lesser(side.end() - i, (own.length - 1) / across.step + 1);
+        body(Range{i, count}, own);
+      }
+    }
+  }
+
+  __attribute__((noinline)) void repeat_lone_edges(const From* plane, int64_t first, T* to) const {
+    const int64_t row_pitch = image_.stride[kHeight], entries = patch_.axes[2].entries();
+    for_each_stretch(first, inside_from(first), [&](Range own, Stretch stretch) {
+      const From* const column = plane + stretch.index * image_.stride[kWidth];
+      const int64_t step = stretch.slope * patch_.axes[2].step * image_.stride[kWidth];
+      T* cells = to + own.first;
+      for_each_pixel(1, [&](int64_t height) {
+        copy_run(column + height * row_pitch, step, cells, 1, own.count), cells += entries;
+      });
+    });
+  }
+
   void copy_row(const From* row, int64_t first, Range inside, int64_t entry) const {
     const PatchAxis& across = patch_.axes[2];
-    const Range kept = patch_.kept[2];
-    const auto beyond = [&](int64_t begin, int64_t end) {
-      if (patch_.padding_mode == CP_ZEROS) return pad(entry + begin, end - begin);
-      for (int64_t i = begin, count; i < end; i += count) {
-        const Stretch own = stretch_from(first + i * across.step, patch_.padding_mode, kept);
-        count = lesser(end - i, (own.length - 1) / across.step + 1);
-        copy(row, own.index, entry + i, count, own.slope);
-      }
-    };
-    beyond(0, inside.first);
+    if (patch_.padding_mode == CP_ZEROS) {
+      pad(entry, inside.first), pad(entry + inside.end(), across.length - inside.end());
+    } else {
+      for_each_stretch(first, inside, [&](Range own, Stretch stretch) {
+        copy(row, stretch.index, entry + own.first, own.count, stretch.slope);
+      });
+    }
     copy(row, first + inside.first * across.step, entry + inside.first, inside.count);
-    beyond(inside.end(), across.length);
   }
 
   void pad(int64_t entry, int64_t count) const {
