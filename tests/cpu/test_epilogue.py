@@ -48,3 +48,14 @@ def test_random_chains(impl_name, layer, layout):
             assert_results_close(primitive.execute(*arrays, **keywords), expected, desc.explain())
             operands["skip"] = skip
             assert_results_close(primitive.execute(*arrays, **keywords, out=skip), expected, desc.explain())
+
+
+@pytest.mark.usefixtures("isa")
+def test_an_addend_joins_after_the_last_section(monkeypatch):
+    monkeypatch.setattr("convprim_cpu.runtime.processor.L2_BYTES", 32 << 10)
+    plain = benchdnn.parse("mb1ic64iw50oc64kw31").describe("forward", "float32", "NXC", impl="cpu:direct")
+    desc = plain.replace(post_ops=[post.add("skip")])
+    assert desc.conf.method.sections > 1
+    arrays, keywords = random_inputs(desc)
+    expected = convprim.Primitive(plain).execute(*arrays) + keywords["operands"]["skip"]
+    np.testing.assert_array_equal(convprim.Primitive(desc).execute(*arrays, **keywords), expected)

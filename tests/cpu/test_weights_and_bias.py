@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import between_guard_pages, check_against_reference
+from helpers import between_guard_pages, check_against_reference, random
 
 import convprim
 from convprim import Spec, testing
@@ -74,3 +74,19 @@ def test_few_inputs_are_read_in_place_and_their_edges_tap_by_tap(layer, dtype, i
     expected, src = testing.reference(desc, *arrays, **keywords)[0], keywords["src"]
     for view in (between_guard_pages(src, at_end=False), between_guard_pages(src, at_end=True), np.asfortranarray(src)):
         testing.assert_close(convprim.Primitive(desc).execute(*arrays, src=view)[0], expected)
+
+
+@pytest.mark.parametrize(("side", "inputs", "taps"), [(50, 1, 7), (50, 16, 3), (9, 3, 3), (9, 16, 3), (4, 40, 1)])
+def test_an_accumulated_gradient_is_rounded_once(side, inputs, taps, isa):
+    src, old = random(1, side, side, inputs), 1e4 * random(taps, taps, inputs, 16, seed=1)
+    desc = convprim.ConvDesc(src, old, padding="same", layout="NXC", weights_layout="XIO", impl="cpu:direct", threads=1)
+    grad_dst = random(*desc.dst.shape, seed=2)
+    gradient, _ = convprim.Primitive(desc.backward_weights()).execute(grad_dst, src=src)
+    for out in old.copy(), old.copy("F"):
+        convprim.Primitive(desc.backward_weights(accumulate=True)).execute(grad_dst, src=src, out=(out, None))
+        np.testing.assert_array_equal(out, old + gradient)
+
+
+def test_narrow_groups_of_float64_fit_a_tight_limit(isa):
+    forward = benchdnn.parse("g5mb2ic20ih14oc20kh7ph3").describe("forward", "float64", "NXC", impl="cpu:direct")
+    check_against_reference(forward.backward_weights().replace(scratchpad_limit=5000))

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convprim_cpu/tasks/sweep.h"
+#include "convprim_cpu/weights/zero_points.h"
 
 namespace convprim::CP_ISA {
 

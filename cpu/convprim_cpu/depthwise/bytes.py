@@ -2,7 +2,7 @@
 
 import math
 
-from convprim_conf.planning import Cpu, OverLimit, PackedFormat
+from convprim_conf.planning import Cpu, PackedFormat
 from convprim_conf.problem import BYTES, FLOATS, Problem, ceil_div, even_block, round_up
 from convprim_conf.runtime import sizes_in
 from convprim_cpu.isa import LINE_BYTES, spread
@@ -10,7 +10,7 @@ from convprim_cpu.macro.image import DirectImage
 from convprim_cpu.macro.panels import PanelMethod, word_values
 from convprim_cpu.micro.tiles import ROW_BYTES, TILE_ROWS
 from convprim_cpu.tasks.cuts import Cut
-from convprim_cpu.tasks.method import Buffers, ConvBoxedConf
+from convprim_cpu.tasks.method import Buffers
 
 MOST_LINES = sizes_in("convprim_cpu/depthwise/bytes.h")["kMostLines"]
 MOST_WINDOW_PIXELS = 4096  # since a patch holds all of a dilated window
@@ -34,6 +34,7 @@ class WovenBytes(PanelMethod):
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         super().__init__(problem, cpu, "lanewise")
         g, rates = self.g, self.rates
+        self.leaner = lambda: DirectImage(problem, cpu, "lanewise")  # whose patch leaves out the padding
         self.word_values = word_values(problem, cpu, on_unit=False)
         self.line_taps = min((ceil_div(g.taps[2], pieces) for pieces in (1, 2, 3, 4)), key=self._vector_cycles)
         # A call's own zero point turns words of four into pairs.
@@ -51,12 +52,6 @@ class WovenBytes(PanelMethod):
         self.cycles += (self.out.dtype in FLOATS) * self.all_pixels * vectors * rates.dequantising_cycles
         if not problem.channels_last:
             self.cycles += self.image_copy_cycles() + self.staging_cycles()
-
-    def plan(self, limit: int | None) -> ConvBoxedConf:
-        try:
-            return super().plan(limit)
-        except OverLimit:  # the plain form's least patch may be smaller, since it leaves out the padding
-            return DirectImage(self.problem, self.cpu, "lanewise").plan(limit)
 
     def _bundles(self, line_taps: int, word_values: int) -> int:
         return ceil_div(self.g.taps[0] * self.g.taps[1] * ceil_div(self.g.taps[2], line_taps), word_values)

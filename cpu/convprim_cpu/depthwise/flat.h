@@ -3,6 +3,7 @@
 #pragma once
 
 #include "convprim_cpu/tasks/streams.h"
+#include "convprim_cpu/tasks/sweep.h"
 
 namespace convprim::CP_ISA {
 
@@ -29,7 +30,7 @@ class FlatPlanes {
         across_(sweep.axes[2]),
         size_(sweep.image_size),
         image_(sweep.image(call)),
-        halo_rows_(entry(down_, down_.phases - 1, down_.taps - 1) / down_.step),
+        halo_rows_(conf.halo_rows),
         strip_rows_(ceil_div(conf.box[2], down_.phases) + halo_rows_),
         copied_(call.region<T>(conf.patch, worker)),
         dealt_(across_.step == 1 ? copied_ : call.region<T>(conf.replicas, worker)) {

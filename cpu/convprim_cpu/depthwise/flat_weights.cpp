@@ -2,7 +2,7 @@
 #include "convprim_cpu/depthwise/flat.h"
 #include "convprim_cpu/runtime/kernel.h"
 #include "convprim_cpu/runtime/signals.h"
-#include "convprim_cpu/tasks/weight_sums.h"
+#include "convprim_cpu/weights/sums.h"
 
 namespace convprim::CP_ISA {
 namespace {

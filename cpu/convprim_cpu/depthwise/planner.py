@@ -1,10 +1,11 @@
-"""Plans `cpu:depthwise` by choosing between the microkernel, walks, runs across or sliding, and flat planes."""
+"""Plans `cpu:depthwise` by choosing among its kernels."""
 
 import math
 from dataclasses import replace
 
 from convprim_conf.planning import Cpu, require
 from convprim_conf.problem import BFLOAT16, BYTES, FLOATS, Problem, ceil_div, round_up
+from convprim_conf.runtime import sizes_in
 from convprim_cpu.depthwise import across
 from convprim_cpu.depthwise.access import depthwise_pixel_bytes, has_narrow_tiles, is_in_place, lines_reached
 from convprim_cpu.depthwise.bytes import WovenBytes, takes_woven_bytes
@@ -23,7 +24,7 @@ FEW_TAPS = 9  # that wait on memory, and don't repay a copy
 FEW_CHANNELS_TAPS = 24  # the same where a pixel has under two cache lines
 MAX_SLIDING_DILATION = 4
 WALK_PIXELS = 56
-ROOMY_TILE_VECTORS = 4  # of an instruction set with 32 registers
+ROOMY_TILE_VECTORS = sizes_in("convprim_cpu/depthwise/walk.h")["kRoomyTileVectors"]
 
 
 def method(problem: Problem, cpu: Cpu) -> Method:

@@ -7,10 +7,11 @@
 
 namespace convprim::CP_ISA {
 
-constexpr int kSide = 3;             // of the filter, but in `walk_wide`
-constexpr int64_t kMostPixels = 32;  // of a row's part, whose cache lines must stay in L1 for the next vector
-constexpr int kMostParts = 8;        // of short rows, that make one walk
-constexpr int kMostWalks = 64;       // vectors that take turns on a row
+constexpr int kSide = 3;              // of the filter, but in `walk_wide`
+constexpr int64_t kMostPixels = 32;   // of a row's part, whose cache lines must stay in L1 for the next vector
+constexpr int kMostParts = 8;         // of short rows, that make one walk
+constexpr int kMostWalks = 64;        // vectors that take turns on a row
+constexpr int kRoomyTileVectors = 4;  // of an instruction set with 32 registers, which walks under 7 x 7 filters
 
 // Some channels of a box. `pixels` is at offset 0 of the source, and the filter is [panel][tap]. `Stored` is the type
 // of the source and the target, which for walks may be Bfloat16Bits.

@@ -134,7 +134,9 @@ __attribute__((noinline)) void walk_quads(const RowParts& parts, const FilterLan
 
 template <class T, class Stored, Finish kFinish>
 auto walk_for(const Sweep& sweep) {
-  if (sweep.taps[2] == 7) return walk_wide<T, Stored, 7, kFinish>;
+  if constexpr (kTileVectors >= kRoomyTileVectors) {
+    if (sweep.taps[2] == 7) return walk_wide<T, Stored, 7, kFinish>;
+  }
   if (sweep.taps[2] == 5) return walk_wide<T, Stored, 5, kFinish>;
   if (sweep.axes[2].phases == 2) return walk_quads<T, Stored, kFinish>;
   return sweep.axes[2].step == 1 ? &walk_parts<T, Stored, 1, kFinish> : &walk_parts<T, Stored, 2, kFinish>;

@@ -1,7 +1,7 @@
 // The tasks of backward-weights under walks and runs across.
 #include "convprim_cpu/depthwise/across.h"
 #include "convprim_cpu/runtime/kernel.h"
-#include "convprim_cpu/tasks/weight_sums.h"
+#include "convprim_cpu/weights/sums.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -46,6 +46,7 @@ class Operand {
       for (int64_t row = 0; row < given.rows; ++row) store(buffer_ + row * pitch, broadcast(T(*given.at(row, 0))));
     });
   }
+  // Only its data and strides count. A stride is 0 where one vector serves the whole axis.
   Matrix<const T> values() const { return values_; }
 
  private:

@@ -44,7 +44,8 @@ Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& c
     if (requantiser_.prepare(call.problem, epilogue_, sweep.groups * sweep.outputs, call.region<void>(conf.tables)))
       fused_.requantiser = &requantiser_, are_staged_ = !has_channels_last;
   } else {
-    auto chain = UsualChain<T>::of(call, call.region<T>(conf.tables), epilogue_, sweep, true).for_registers();
+    const bool takes_addend = conf.sections == 1;  // since it would join the first, and round each later one
+    auto chain = UsualChain<T>::of(call, call.region<T>(conf.tables), epilogue_, sweep, takes_addend).for_registers();
     fused_.narrows = conf.bfloat16_in_place && has_channels_last && chain.steps() == call.problem.step_count;
     are_staged_ = !fused_.narrows && (are_staged_ || epilogue_.reads_out(chain.steps()));
     if (are_staged_ && chain.addend) chain = {chain.bias};

@@ -1,4 +1,4 @@
-// Where the sums of a box go: straight from the registers into the output, or through a buffer.
+// Where the sums of a box go: from the registers into the output or a buffer, where the epilogue finishes them.
 #pragma once
 
 #include "convprim_cpu/epilogue/target.h"

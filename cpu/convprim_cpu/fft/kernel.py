@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from convprim_conf.problem import WEIGHTS, Problem, Quant, ceil_div
 from convprim_conf.runtime import ALIGNMENT, Argument, View, abi, address, ffi
-from convprim_cpu.fft.planner import ConvFftConf
+from convprim_cpu.fft.planner import ConvFftConf, spectra_of_block
 from convprim_cpu.fft.team import run_tasks
 from convprim_cpu.runtime.kernel import CpuKernel
 
@@ -121,8 +121,7 @@ class _Call:
         first = share * conf.blocks_per_task
         count = min(conf.blocks_per_task, self.blocks - first)
         blocks = self.buffer("blocks", (count, *conf.block), self.wide, worker)
-        spares = 2 * (g.x_channels * g.y_channels > 1)
-        spectra = self.buffer("spectra", (g.x_channels + spares, count, *conf.spectrum), self.complex, worker)
+        spectra = self.buffer("spectra", (spectra_of_block(g), count, *conf.spectrum), self.complex, worker)
         for channel in range(g.x_channels):
             self.move(blocks, False, group * g.x_channels + channel, first)
             self.transform(blocks, spectra[channel])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from convprim_conf.planning import Conf, Cpu, OverLimit, overlap_save
 from convprim_conf.planning.overlap_save import FAST_LENGTHS, Side
-from convprim_conf.problem import COMPLEX, Problem, ceil_div, round_up
+from convprim_conf.problem import COMPLEX, Geometry, Problem, ceil_div, round_up
 from convprim_conf.runtime import WORKING_BYTES, Copies, Scratch, book
 from convprim_cpu.rates import rates_of
 
@@ -24,6 +24,11 @@ class ConvFftConf(Conf):
     axes: tuple[int, ...] = field(repr=False)  # that are transformed
     spectrum: tuple[int, ...] = field(repr=False)  # the shape of a block's
     bias_parts: None = field(default=None, repr=False)
+
+
+def spectra_of_block(g: Geometry) -> int:
+    """With several channels, an output's sum and its next term have spectra of their own."""
+    return g.x_channels + 2 * (g.x_channels * g.y_channels > 1)
 
 
 def least_seconds(problem: Problem, cpu: Cpu) -> float:
@@ -113,8 +118,7 @@ def _book(
 ) -> Scratch:
     g, size = problem.geometry, problem.wide.itemsize
     complex_size = size if problem.wide in COMPLEX else 2 * size
-    # With several channels, an output's sum and its next term have spectra of their own.
-    spectra = together * (g.x_channels + 2 * (g.x_channels * g.y_channels > 1)) * math.prod(spectrum) * complex_size
+    spectra = together * spectra_of_block(g) * math.prod(spectrum) * complex_size
     filter_rows = math.prod(g.taps[axis] for axis in axes[:-1])
     each = Copies(threads)
     return book(

@@ -5,7 +5,6 @@ from pathlib import Path
 from convprim_conf.planning import Implementation
 from convprim_conf.problem import Problem
 from convprim_conf.runtime import Kernel, abi
-from convprim_cpu.gemm.balance import Balance
 from convprim_cpu.gemm.conf import ConvGemmConf
 from convprim_cpu.gemm.planner import least_seconds, plan
 from convprim_cpu.runtime import blas
@@ -18,7 +17,7 @@ def _build(problem: Problem, conf: ConvGemmConf, device: object, *, uses_blas: b
     is_forward = problem.kernel_pass == "backward_data" and problem.geometry.is_pointwise
     name = "gemm_forward" if is_forward else f"gemm_{problem.kernel_pass}"
     order = {"inner_threading": conf.threading == "inner", "pixels_first": conf.loop_order == "pixels_first"}
-    own = abi.new("cp_gemm_conf", conf, uses_blas=uses_blas, balance=conf.balance or Balance(1, 1, 1), **order)
+    own = abi.new("cp_gemm_conf", conf, uses_blas=uses_blas, **order)
     return CpuKernel(problem, name, conf, own)
 
 

@@ -10,8 +10,9 @@ from convprim_cpu.gemm.balance import Balance, balance
 from convprim_cpu.gemm.conf import Blocks, ConvGemmConf, multiplies_planes
 from convprim_cpu.gemm.cost import seconds_of, serial_seconds
 from convprim_cpu.rates import rates_of
+from convprim_cpu.tasks.bias_gradient import plan_bias_gradient
 from convprim_cpu.tasks.cuts import WORST_BALANCE
-from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, plan_bias_gradient, totals_bytes
+from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, totals_bytes
 from convprim_cpu.tasks.thread_buffers import for_threads
 
 BLOCK_ELEMENTS = 1 << 18  # in one buffer: enough for BLAS to reach its speed, and still close to the core

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "convprim_cpu/gemm/gemm.h"
+#include "convprim_cpu/weights/zero_points.h"
 
 namespace convprim::CP_ISA {
 

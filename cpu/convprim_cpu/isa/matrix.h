@@ -177,7 +177,7 @@ __attribute__((noinline)) void copy_matrix(Matrix<From> from, Matrix<To> to) {
   }
 }
 
-// Up to a vector after each row may become zeros.
+// Where `from` has adjacent values of type T, the rest of each row's last vector becomes zeros.
 template <class From, class T>
 __attribute__((noinline)) void read_rows(const Matrix<From> from, T* to, int64_t pitch) {
   if constexpr (kSame<const From, const T>) {

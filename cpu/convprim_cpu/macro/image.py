@@ -44,7 +44,7 @@ class DirectImage(PanelMethod):
         dots = (form == "dot") * self.all_pixels * self.groups * self.outputs
         self.cycles += tiles * self.rates.tile_cycles + dots * self.rates.dot_output_cycles
         self.cycles += self.staging_cycles()
-        if self.copy != "in_place":
+        if self.copies_patches:
             self.cycles += self.image_copy_cycles()
         results_per_cycle = self.all_pixels * self.groups * self.outputs / max(self.cycles, 1)
         # Threads that divide the channels of small planes disturb each other, so their boxes had better stay small.
@@ -95,7 +95,7 @@ class DirectImage(PanelMethod):
         if self.is_thin:
             # A transposing copy wants long rows, so its boxes stay as large as a slice allows.
             # Runs across want whole pixels, where those are adjacent.
-            if self.copy != "in_place" and not (self.run_pixels and self.problem.channels_last):
+            if self.copies_patches and not (self.run_pixels and self.problem.channels_last):
                 self.columns = max(self.width, SLICE_BYTES // self.itemsize // (self.inputs if self.replicates else 1))
             self.columns = min(self.columns, self.outputs, MAX_INNER_PANELS * self.width)
             pixels = cache / (self.columns * self.itemsize * ((self.inputs if self.replicates else 1) * read + 1))
@@ -113,7 +113,7 @@ class DirectImage(PanelMethod):
             pixels = cache * box_share / pixel_bytes
         self.pixels = max(int(pixels), 16 * TILE_ROWS * phases)
         self.pixel_cost = (TILE_ROWS if weight_bytes <= cache else rates.distant_weights_pixels) * phases
-        column_cost = rates.thin_task_columns if self.is_thin else rates.image_task_columns[self.copy != "in_place"]
+        column_cost = rates.thin_task_columns if self.is_thin else rates.image_task_columns[self.copies_patches]
         self.column_cost = column_cost / g.tap_count
         self.inner_panels = MAX_INNER_PANELS if takes_turns else 1
 

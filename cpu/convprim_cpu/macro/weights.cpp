@@ -3,7 +3,7 @@
 #include "convprim_cpu/macro/lookahead.h"
 #include "convprim_cpu/macro/replicate.h"
 #include "convprim_cpu/runtime/kernel.h"
-#include "convprim_cpu/tasks/weight_sums.h"
+#include "convprim_cpu/weights/sums.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -87,10 +87,6 @@ class BoxProducts {
     T* const data = reinterpret_cast<T*>(weights_.data) + first.offset_in(weights_);
     return {.data = data, .addend = call_.problem.accumulate ? data : nullptr, .spare = spare_lanes<T>(outputs.count)};
   }
-  int64_t target_offset(const Site& tap) const {
-    return tap.at[kDepth] * tap_pitches_.at[0] + tap.at[kHeight] * tap_pitches_.at[1] +
-           tap.at[kWidth] * tap_pitches_.at[2];
-  }
 
   static Slabs<T> as_one_slab(const Tensor& image, const Site& first) {
     return {reinterpret_cast<T*>(image.data) + first.offset_in(image), INT32_MAX, 0};
@@ -164,7 +160,7 @@ class BoxProducts {
     Site tap{};
     for (int64_t t = 1; !conf_.skips_padding && t < block_.taps; ++t) {
       tap.advance(1, sweep_.taps);
-      const int64_t in = x_pitches_.offset_of(tap), out = target_offset(tap);
+      const int64_t in = x_pitches_.offset_of(tap), out = tap_pitches_.offset_of(tap);
       for (int64_t i = 0; i < tap_rows_; ++i) rows_[t * tap_rows_ + i] = {rows_[i].in + in, rows_[i].out + out};
     }
   }
@@ -237,7 +233,8 @@ class BoxProducts {
         Tap& own = taps.at[t];
         const T* x = column.x + start.in + x_pitches_.offset_of(site);
         own = {loops_over(pixels), x, column.y + start.out, column.target};
-        own.target.data += target_offset(site), own.target.addend = own.target.addend ? own.target.data : nullptr;
+        own.target.data += tap_pitches_.offset_of(site),
+            own.target.addend = own.target.addend ? own.target.data : nullptr;
       }
       for (int64_t first = 0, taken; first < tap_rows_; first += taken) {
         taken = column.tiles.next_rows(tap_rows_ - first);

@@ -3,6 +3,7 @@
 
 #include "convprim_cpu/macro/segments.h"
 #include "convprim_cpu/micro/panels.h"
+#include "convprim_cpu/weights/zero_points.h"
 
 namespace convprim::CP_ISA {
 

@@ -1,4 +1,5 @@
 #include "convprim_cpu/micro/panels.h"
+#include "convprim_cpu/weights/zero_points.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -100,8 +101,7 @@ void pack_pairs(const Sweep& sweep, const Tensor& filters, Range outputs, Range 
     const Range inputs{2 * own.first, lesser(2 * own.count, sweep.inputs - 2 * own.first)};
     for_each_block({0, sweep.tap_count}, kTaps, [&](Range taps) {
       if (outputs.count < width || inputs.count % 2) __builtin_memset(plain, 0, taps.count * kTapPitch * sizeof(T));
-      sweep.for_each_matrix(filters, outputs, inputs, taps, plain - taps.first * kTapPitch, kTapPitch, width,
-                            [](auto from, auto to) { copy_matrix(from, to); });
+      copy_filters(sweep, filters, outputs, inputs, taps, plain - taps.first * kTapPitch, kTapPitch, width);
       for (int64_t tap = 0; tap < taps.count; ++tap) {
         T* words = cells + (taps.first + tap) * tap_pitch + (own.first - steps.first) * width;
         const T* lows = plain + tap * kTapPitch;
@@ -130,7 +130,7 @@ void pack_section(const Sweep& sweep, const Tensor& weights, const Panels<T>& pa
   }
   for (int64_t tap = 0; panel.channels.count < input_pitch && tap < panels.taps; ++tap)
     __builtin_memset(cells + tap * tap_pitch, 0, inputs.count * input_pitch * sizeof(T));
-  copy_filters(sweep, filters, outputs, inputs, cells, tap_pitch, input_pitch);
+  copy_filters(sweep, filters, outputs, inputs, {0, sweep.tap_count}, cells, tap_pitch, input_pitch);
 }
 
 template <class T>
@@ -158,7 +158,7 @@ void pack_panels(const cp_boxed_conf& conf, const cp_problem& problem, const Ten
     } else if (conf.form == CP_LANEWISE && sweep.inputs * sweep.outputs == 1) {
       Tensor filters = sweep.filters(weights, 0);
       filters.stride[0] = weights.stride[0];  // as if all were one group's
-      copy_filters(sweep, filters, panel.channels, inputs, cells, tap_pitch, input_pitch);
+      copy_filters(sweep, filters, panel.channels, inputs, {0, sweep.tap_count}, cells, tap_pitch, input_pitch);
     } else {
       for_each_weight<T>(sweep, weights, panel.channels, [&](int64_t tap, int64_t input, int64_t output, T weight) {
         const int64_t in_tap = conf.form == CP_DOT ? input / kLanes<T> * width + output * kLanes<T> + input % kLanes<T>

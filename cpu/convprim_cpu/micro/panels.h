@@ -3,7 +3,7 @@
 
 #include "convprim_cpu/micro/microkernel.h"
 #include "convprim_cpu/runtime/thread_pool.h"
-#include "convprim_cpu/tasks/sweep.h"
+#include "convprim_cpu/weights/filters.h"
 
 namespace convprim::CP_ISA {
 
@@ -16,7 +16,7 @@ struct Panels {
   int64_t groups, outputs, vector_outputs = kLanes<T>, shuffle_factor = 1, width, steps, taps, sections, word_values;
 
   Panels(const Sweep& sweep, const cp_boxed_conf& conf, int64_t taps)
-      : groups(is_thin(conf.form) ? 1 : sweep.groups),
+      : groups(sweep.groups_in(conf.form)),
         outputs(sweep.groups * sweep.outputs / groups),
         width(conf.panel_width),
         steps(ceil_div(sweep.inputs, conf.word_values) / conf.sections),
@@ -97,14 +97,6 @@ const T* packed_weights(const cp_boxed_conf& conf, const Call& call,
   if (call.packed) return static_cast<const T*>(call.data[CP_WEIGHTS]);
   pack(conf, call.problem, call.tensor(CP_WEIGHTS), call.region<T>(conf.weights));
   return call.region<T>(conf.weights);
-}
-
-// Copies some of one group's filters to [tap][input][output]. `outputs` and `inputs` count within the group.
-template <class T>
-void copy_filters(const Sweep& sweep, const Tensor& filters, Range outputs, Range inputs, T* cells, int64_t tap_pitch,
-                  int64_t input_pitch) {
-  sweep.for_each_matrix(filters, outputs, inputs, {0, sweep.tap_count}, cells, tap_pitch, input_pitch,
-                        [](auto from, auto to) { copy_matrix(from, to); });
 }
 
 }  // namespace convprim::CP_ISA

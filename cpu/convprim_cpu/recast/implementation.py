@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from convprim_conf.planning import Conf, Cpu, Declined, Implementation, Repertoire
-from convprim_conf.problem import Problem
+from convprim_conf.problem import COMPLEX, Problem
 from convprim_conf.runtime import abi
 from convprim_cpu.recast import planner as recasts
 from convprim_cpu.runtime.kernel import CpuKernel
@@ -13,6 +13,11 @@ from convprim_cpu.tasks import builder
 from convprim_cpu.tasks.method import Method
 
 abi.declare(Path(__file__).with_name("conf.h"))
+
+
+def thin_groups(most_channels: int) -> Repertoire:
+    """Complex numbers are recast to twice the channels."""
+    return Repertoire(lambda layer, problem: layer.thinned(most_channels // (2 if problem.wide in COMPLEX else 1)))
 
 
 def over_boxes(name: str, method: Callable[[Problem, Cpu], Method], takes: Repertoire) -> Implementation:

@@ -8,7 +8,7 @@ from convprim_conf.planning import Conf, Cpu, Declined, OverLimit, require
 from convprim_conf.problem import COMPLEX, Problem, Spec, ceil_div, even_block, nbytes, round_up
 from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, book
 from convprim_cpu.rates import rates_of
-from convprim_cpu.tasks.long_sums import plan_bias_gradient
+from convprim_cpu.tasks.bias_gradient import plan_bias_gradient
 
 MOST_PADDED_BYTES = 48 << 20
 # Beyond both, transposing the sums costs little, and the outputs fill their vectors.

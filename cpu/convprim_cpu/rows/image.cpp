@@ -5,6 +5,7 @@
 #include "convprim_cpu/rows/planes.h"
 #include "convprim_cpu/rows/results.h"
 #include "convprim_cpu/runtime/kernel.h"
+#include "convprim_cpu/weights/zero_points.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -21,7 +22,7 @@ void pack_rows(const cp_boxed_conf& conf, const cp_problem& problem, const Tenso
     for (int64_t channel = own.first; channel < own.end(); ++channel) {
       T* const filter = packed + channel * size;
       copy_filters(sweep, sweep.filters(weights, channel / sweep.outputs), {channel % sweep.outputs, 1},
-                   {0, sweep.inputs}, filter, 1, sweep.tap_count);
+                   {0, sweep.inputs}, {0, sweep.tap_count}, filter, 1, sweep.tap_count);
       if constexpr (kIsInteger<T>) {
         const T zero_point = weights_zero_point(problem.quant, channel), kept = kRunWordValues<T> > 1 ? 0xffff : ~0;
         for (int64_t i = 0; i < size; ++i) filter[i] = (filter[i] - zero_point) & kept;

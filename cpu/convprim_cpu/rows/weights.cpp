@@ -2,7 +2,7 @@
 // Built with -O2, which leaves the loops as they are written.
 #include "convprim_cpu/rows/planes.h"
 #include "convprim_cpu/runtime/kernel.h"
-#include "convprim_cpu/tasks/weight_sums.h"
+#include "convprim_cpu/weights/sums.h"
 
 namespace convprim::CP_ISA {
 namespace {

@@ -7,7 +7,7 @@
 namespace convprim {
 namespace {
 
-constexpr int kMostAxes = 8, kMostValueBytes = 64, kLeastSide = 8;
+constexpr int kMostAxes = sizeof cp_copy_job::shape / sizeof(int64_t), kMostValueBytes = 64, kLeastSide = 8;
 constexpr int64_t kRunBytes = 256, kTileBytes = 16 << 10, kTaskBytes = 256 << 10;
 
 struct CopiedAxis {

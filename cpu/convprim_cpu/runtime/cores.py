@@ -1,9 +1,27 @@
-"""What Linux says of the cores: how many this process may keep busy, and the size of their L2."""
+"""What Linux says of the cores: their model, how many this process may keep busy, and the size of their L2."""
 
+import functools
 import math
 import os
+import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
+
+
+@functools.cache
+def _cpuinfo() -> dict[str, str]:
+    return dict(re.findall(r"^(.*?)\s*: (.*)", _read(Path("/proc/cpuinfo")), re.MULTILINE))
+
+
+def processor_name() -> str:
+    return _cpuinfo().get("model name", platform.machine())
+
+
+def processor_model() -> str:
+    """With its family and number, since a virtual machine may give all generations one name."""
+    numbers = "/".join(_cpuinfo()[name] for name in ("cpu family", "model", "CPU part") if name in _cpuinfo())
+    return f"{processor_name()} ({numbers})"
 
 
 def usable_cores() -> int:

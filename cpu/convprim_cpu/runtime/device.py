@@ -1,37 +1,22 @@
 """The host as a device."""
 
-import functools
-import platform
-import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
 from convprim_conf.problem import OutOfMemoryError
 from convprim_conf.runtime import ALIGNMENT, Block, Device, Pool, View, ffi
+from convprim_cpu.runtime import cores
 from convprim_cpu.runtime.library import check, find, lib
 
 _COPY = find("cp_cpu_copy")
 
 
-@functools.cache
-def _cpuinfo() -> dict[str, str]:
-    path = Path("/proc/cpuinfo")
-    return dict(re.findall(r"^(.*?)\s*: (.*)", path.read_text() if path.exists() else "", re.MULTILINE))
-
-
-def processor_name() -> str:
-    return _cpuinfo().get("model name", platform.machine())
-
-
 class Host(Device):
     @property
     def model(self) -> str:
-        """With its family and number, since a virtual machine may give all generations one name."""
-        numbers = "/".join(_cpuinfo()[name] for name in ("cpu family", "model", "CPU part") if name in _cpuinfo())
-        return f"{processor_name()} ({numbers})"
+        return cores.processor_model()
 
     def allocate(self, nbytes: int) -> Block:
         try:

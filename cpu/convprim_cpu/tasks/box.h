@@ -31,6 +31,9 @@ struct BoxGrid {
 struct Pitches {
   int64_t sample, at[3];
 
+  int64_t offset_of(const Site& pixel) const {
+    return pixel.at[kSample] * sample + pixel.at[kDepth] * at[0] + pixel.at[kHeight] * at[1] + pixel.at[kWidth] * at[2];
+  }
   static Pitches of(const Tensor& tensor) {
     return {tensor.stride[kSample], {tensor.stride[kDepth], tensor.stride[kHeight], tensor.stride[kWidth]}};
   }

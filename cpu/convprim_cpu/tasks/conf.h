@@ -19,7 +19,7 @@ typedef struct {
   cp_form form;
   cp_copy copy;
   cp_unit tile_unit;
-  int threads, has_strips[3], word_values, run_pixels, run_axis, line_taps;
+  int threads, has_strips[3], word_values, run_pixels, run_axis, line_taps, halo_rows;
   int looks_ahead, fetches_panels, y_in_place, skips_padding, bfloat16_in_place, sums_squares;
   int64_t box[4], piece[2], group_block, input_block, output_block, parts;
   int64_t patch_pitch, staged_pitch, staged_panels, inner_panels, sections, panel_width, walk_rows, carried_pixels;

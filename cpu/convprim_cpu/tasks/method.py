@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -10,8 +11,9 @@ from convprim_conf.problem import BYTES, HALVES, Box, Problem, Spec, ceil_div, n
 from convprim_conf.runtime import WORKING_BYTES, Copies, Scratch, book, sizes_in
 from convprim_cpu.isa import LINE_BYTES, TRANSPOSED_SIDE, isa_constant
 from convprim_cpu.rates import rates_of
+from convprim_cpu.tasks.bias_gradient import plan_bias_gradient
 from convprim_cpu.tasks.cuts import LEAN_LEVELS_WITH_PARTS, Cut, Search
-from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, plan_bias_gradient, totals_bytes
+from convprim_cpu.tasks.long_sums import CARRIED_PIXELS, totals_bytes
 from convprim_cpu.tasks.thread_buffers import for_threads
 
 Form: TypeAlias = Literal["broadcast", "lanewise", "dot", "shuffled", "repeated"]  # see micro/microkernel.h
@@ -62,14 +64,16 @@ class Method(ABC):
     sample_unit = 1  # a box's samples are a multiple of this
     walk_rows = 1  # that one vector of a depthwise walk takes before the next
     run_pixels = 0  # that go across the channels together, in place of a walk
-    line_taps = 1  # see depthwise/bytes.h
     run_axis = 2  # on which those are adjacent
+    line_taps = 1  # see depthwise/bytes.h
+    halo_rows = 0  # see depthwise/flat.h
     sections = 1  # of the inputs, that pass over a box one after the other
     input_unit = 1  # a task's inputs are a multiple of this
     unit: tuple[int, ...] = (1, 1, 1)  # a box's sides are multiples of these
     joins_samples = joins_groups = takes_strips = splits_inputs = carries_sums = True
     carried_pixels = CARRIED_PIXELS  # that backward-weights sums before it carries into float64
     packed_format: PackedFormat | None = None
+    leaner: "Callable[[], Method] | None" = None  # a slower one, whose least scratch may be smaller
     # The largest task that is wanted. `columns` counts outputs through the groups.
     pixels = columns = 1
     # What a task does just once costs as much as this many of its pixels, columns or inputs.
@@ -189,7 +193,15 @@ class Method(ABC):
             elif self.table_bytes and self.out.dtype in BYTES:
                 self.table_bytes = 0  # the general epilogue gives the same levels
             else:
-                raise OverLimit(conf.scratch.nbytes)
+                return self._leaner_plan(limit, conf.scratch.nbytes)
+
+    def _leaner_plan(self, limit: int | None, least_bytes: int) -> ConvBoxedConf:
+        try:
+            if self.leaner:
+                return self.leaner().plan(limit)
+        except OverLimit as least:
+            least_bytes = min(least_bytes, least.nbytes)
+        raise OverLimit(least_bytes)
 
     def _conf(self, threads: int, lean: int, limit: int | None) -> ConvBoxedConf:
         slowdown, cut, tasks, imbalance, *_ = Search(self, threads).best(lean)

@@ -1,7 +1,8 @@
 // Fetching from memory while a kernel works along rows.
 #pragma once
 
-#include "convprim_cpu/tasks/patch.h"
+#include "convprim_cpu/isa/numbers.h"
+#include "convprim_cpu/tasks/index.h"
 
 namespace convprim::CP_ISA {
 

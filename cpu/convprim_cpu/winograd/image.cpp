@@ -50,7 +50,8 @@ void pack_winograd(const cp_boxed_conf& conf, const cp_problem& problem, const T
     const int64_t width = panel.vectors * kLanes<T>, product_pitch = panel.size / kProducts;
     T filters[kMostTaps * kTapPitch<T>] = {};
     for_each_block(slice, kInputs, [&](Range inputs) {
-      copy_filters(sweep, sweep.filters(weights, panel.group), outputs, inputs, filters, kTapPitch<T>, width);
+      copy_filters(sweep, sweep.filters(weights, panel.group), outputs, inputs, {0, sweep.tap_count}, filters,
+                   kTapPitch<T>, width);
       for (int64_t depth = 0; depth < sweep.taps[0]; ++depth) {
         T* cells = packed + panel.offset + (depth * sweep.inputs + inputs.first) * width;
         for (int64_t i = 0; i < inputs.count * width; i += kLanes<T>) {
@@ -106,8 +107,7 @@ void winograd_image(const cp_boxed_conf& conf, const Call& call) {
         Site pixel{};
         for (int64_t i = 0; i < kProducts; ++i) {
           for (int64_t left = ceil_div(box.pixels(), kProducts); left > 0; --left, pixel.advance(1, sides)) {
-            const T* out = target.data + pixel.at[kSample] * pitches.sample + pixel.at[kDepth] * pitches.at[0] +
-                           pixel.at[kHeight] * pitches.at[1] + pixel.at[kWidth] * pitches.at[2];
+            const T* out = target.data + pitches.offset_of(pixel);
             for (int64_t lane = 0; lane < width; lane += kLineValues<T>) __builtin_prefetch(out + lane, 0, 2);
           }
           const T* filters = weights + panel.offset + i * size;

@@ -2,7 +2,7 @@
 // transformed back.
 #include "convprim_cpu/micro/tiles.h"
 #include "convprim_cpu/runtime/kernel.h"
-#include "convprim_cpu/tasks/weight_sums.h"
+#include "convprim_cpu/weights/sums.h"
 #include "convprim_cpu/winograd/transforms.h"
 
 namespace convprim::CP_ISA {

@@ -10,7 +10,7 @@ import convprim
 from convprim import _environment
 from convprim.cli.report import Report
 from convprim_cpu.runtime import blas, processor
-from convprim_cpu.runtime.device import processor_name
+from convprim_cpu.runtime.cores import processor_name
 from convprim_gpu.runtime import device as gpus
 from convprim_gpu.runtime import nvrtc
 

@@ -1,7 +1,6 @@
 // The kernels that PyTorch's dispatcher calls: those of our operators, and those that stand in for its own.
 #include <pthread.h>
 
-#include <algorithm>
 #include <atomic>
 #include <bitset>
 #include <list>

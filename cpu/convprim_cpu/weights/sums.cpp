@@ -1,7 +1,8 @@
-#include "convprim_cpu/tasks/weight_sums.h"
+#include "convprim_cpu/weights/sums.h"
 
 #include "convprim_cpu/runtime/thread_pool.h"
 #include "convprim_cpu/tasks/long_sums.h"
+#include "convprim_cpu/weights/filters.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -14,10 +15,10 @@ void write_panel(const Call& call, const Sweep& sweep, const WeightBlock<T>& blo
     if (call.problem.accumulate) add_matrix(to, sums);
     copy_matrix(sums, to);
   };
-  sweep.for_each_matrix<true>(
-      sweep.filters(call.tensor(CP_WEIGHTS), block.groups.first + group), block.outputs.block(panel, block.width),
-      {block.inputs.first + inputs.first, inputs.count}, taps, block.panel(group, panel) + inputs.first * block.width,
-      block.inputs.count * block.width, block.width, write);
+  for_each_matrix<true>(sweep, sweep.filters(call.tensor(CP_WEIGHTS), block.groups.first + group),
+                        block.outputs.block(panel, block.width), {block.inputs.first + inputs.first, inputs.count},
+                        taps, block.panel(group, panel) + inputs.first * block.width, block.inputs.count * block.width,
+                        block.width, write);
 }
 
 }  // namespace
@@ -27,14 +28,18 @@ void WeightSums<T>::operator()(const cp_boxed_conf& conf, const Call& call) cons
   const Sweep sweep(call.problem);
   const BoxGrid grid{sweep.batch, sweep.out_size, conf.box};
   const int64_t width = conf.panel_width;
-  const Range groups{0, is_thin(conf.form) ? 1 : sweep.groups}, inputs{0, sweep.inputs};
+  const Range groups{0, sweep.groups_in(conf.form)}, inputs{0, sweep.inputs};
   const Range outputs{0, sweep.groups * sweep.outputs / groups.count}, boxes{0, grid.count()};
   const int64_t input_blocks = inputs.blocks(conf.input_block), output_blocks = outputs.blocks(conf.output_block);
   const int64_t blocks = groups.blocks(conf.group_block) * input_blocks * output_blocks;
   const Tensor weights = call.tensor(CP_WEIGHTS);
+  // An old value must be added to just once, or each addition would round at its magnitude.
+  const bool sums_at_once = sweep.batch * volume(sweep.out_size) <= 2 * kLongestRun &&
+                            (conf.skips_padding || conf.copy == CP_PADDED || sweep.tap_count == 1);
   const bool is_in_place = can_sum_in_place && conf.form == CP_BROADCAST && conf.tile_unit == CP_VECTORS &&
                            boxes.count == 1 && conf.parts == 1 && conf.totals.offset < 0 &&
-                           weights.dtype == kDtype<T> && weights.stride[0] == 1;
+                           (sums_at_once || !call.problem.accumulate) && weights.dtype == kDtype<T> &&
+                           weights.stride[0] == 1;
   const auto block_at = [&](int64_t index, int64_t buffer) {
     return WeightBlock<T>{.groups = groups.block(index / output_blocks / input_blocks, conf.group_block),
                           .inputs = inputs.block(index / output_blocks % input_blocks, conf.input_block),
