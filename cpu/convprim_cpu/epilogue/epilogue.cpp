@@ -85,43 +85,50 @@ void Epilogue::finish(const Tile<T>& tile) const {
   write(tile);
 }
 
+// `tile` starts as the whole rectangle.
 template <class T>
-void Epilogue::finish_in_tiles(Tile<T> all) const {
-  Matrix<T>& sums = all.values;
-  if (!sums.rows) return;
-  const bool has_runs = sums.column_stride == 1;
-  if (has_runs && sums.row_stride == sums.columns && all.row_step == 1 &&
-      runs_on(all.row_axis, all.lane_axis, sums.columns))
-    sums.columns *= sums.rows, sums.rows = 1;
+void Epilogue::finish_in_tiles(Tile<T>& tile) const {
+  const bool has_runs = tile.values.column_stride == 1;
+  const auto finish_one = [&] {
+    if (has_runs && (kIsComplex<T> || has_whole_vectors_ || tile.values.columns % kLanes<T> == 0)) return finish(tile);
+    alignas(kLineBytes) Unset<T, kTileValues> buffer;
+    const Tile<T> copy = tile.in(buffer.at);
+    if constexpr (kIsComplex<T>) {
+      copy_matrix(tile.values, copy.values);
+    } else {
+      read_whole_vectors(tile.values, buffer.at, copy.values.row_stride);
+    }
+    finish(copy);
+  };
+  Matrix<T>& values = tile.values;
+  if (!values.rows) return;
+  if (has_runs && values.rows > 1 && values.row_stride == values.columns && tile.row_step == 1 &&
+      runs_on(tile.row_axis, tile.lane_axis, values.columns))
+    values.columns *= values.rows, values.rows = 1;
+  if (values.rows * round_up(values.columns, kLanes<float>) <= kTileValues) return finish_one();
+
   constexpr int64_t kTransposedRows = 2 * kTransposedSide;
+  const Matrix<T> sums = values;
   const int64_t most_lanes = has_runs ? kTileValues : kTileValues / kTransposedRows;
   const int64_t width = round_up(ceil_div(sums.columns, ceil_div(sums.columns, most_lanes)), kLanes<float>);
   const int64_t height = has_runs ? kTileValues / width : most_lanes / width * kTransposedRows;
-  alignas(kLineBytes) Unset<T, kTileValues> buffer;
+  const int64_t first_row = tile.corner.at[tile.row_axis], first_lane = tile.corner.at[tile.lane_axis];
   for_each_block({0, sums.rows}, height, [&](Range rows) {
     for_each_block({0, sums.columns}, width, [&](Range lanes) {
-      Tile<T> tile = all;
-      tile.values = sums.take_rows(rows.first, rows.count).take_columns(lanes.first, lanes.count);
-      tile.corner.at[all.row_axis] += rows.first * all.row_step, tile.corner.at[all.lane_axis] += lanes.first;
-      if (has_runs && (kIsComplex<T> || lanes.count % kLanes<T> == 0)) return finish(tile);
-      const Tile<T> copy = tile.in(buffer.at);
-      if constexpr (kIsComplex<T>) {
-        copy_matrix(tile.values, copy.values);
-      } else {
-        read_whole_vectors(tile.values, buffer.at, copy.values.row_stride);
-      }
-      finish(copy);
+      values.data = sums.at(rows.first, lanes.first), values.rows = rows.count, values.columns = lanes.count;
+      tile.corner.at[tile.row_axis] = first_row + rows.first * tile.row_step;
+      tile.corner.at[tile.lane_axis] = first_lane + lanes.first;
+      finish_one();
     });
   });
 }
 
 template <class T>
 void Epilogue::finish_row(const Matrix<T>& sums, const Site& corner, Axis column_axis, int64_t column_step) const {
-  const Tile<T> by_channels{sums, corner, kWidth, kChannel};
-  const Tile<T> by_pixels{sums.transposed(), corner, column_axis, kWidth, column_step};
   const bool has_adjacent_channels = column_axis == kChannel && sums.columns > 1 && sums.column_stride == 1;
-  const Tile<T>& all =
-      has_adjacent_channels && (out_.stride[kWidth] != 1 || sums.rows < kLanes<float>) ? by_channels : by_pixels;
+  Tile<T> all = has_adjacent_channels && (out_.stride[kWidth] != 1 || sums.rows < kLanes<float>)
+                    ? Tile<T>{sums, corner, kWidth, kChannel}
+                    : Tile<T>{sums.transposed(), corner, column_axis, kWidth, column_step};
   if constexpr (sizeof(T) > 1) {
     const bool is_quantised = kIsInteger<T> ? out_.dtype != CP_INT32 : size_of(out_.dtype) == 1;
     if (is_quantised || !only_stores()) return finish_in_tiles(all);
@@ -146,6 +153,6 @@ void Epilogue::finish(const Matrix<T>& sums, Range pixels, Range channels, const
   template void Epilogue::finish(const Matrix<T>&, Range, Range, const int64_t*) const; \
   template void Epilogue::finish_row(const Matrix<T>&, const Site&, Axis, int64_t) const;
 CP_FOR_WIDE_TYPES(INSTANTIATE)
-INSTANTIATE(uint8_t)
+template void Epilogue::finish_row(const Matrix<uint8_t>&, const Site&, Axis, int64_t) const;
 
 }  // namespace convprim::CP_ISA

@@ -72,23 +72,26 @@ class Epilogue {
   bool only_stores() const { return first_step_ == problem_.step_count && !integer_bias_.data && !scatters(); }
   // Whether the output is also the operand of a step from this one on.
   bool reads_out(int step) const;
+  // Whether a step on one axis is `count` on the other, in every array.
+  bool runs_on(Axis outer, Axis inner, int64_t count) const;
   // Of the first steps, which the kernel applies itself.
   void skip(int count) { first_step_ = count; }
+  // The sums' rows then have numbers up to a whole vector, which may be overwritten too.
+  void expect_whole_vectors() { has_whole_vectors_ = true; }
 
   // `sums` has a row for each of these pixels of an image of `size`, and a column for each of these channels. It is
-  // overwritten, and may be that part of the output itself. Bytes are finished levels, which are only stored.
+  // overwritten, and may be that part of the output itself.
   template <class T>
   void finish(const Matrix<T>& sums, Range pixels, Range channels, const int64_t* size) const;
   // The same for pixels of one row, from `corner` on. The columns may instead be rows below, in one channel.
+  // Bytes are finished levels, which are only stored.
   template <class T>
   void finish_row(const Matrix<T>& sums, const Site& corner, Axis column_axis = kChannel,
                   int64_t column_step = 1) const;
 
  private:
-  // Whether a step on one axis is `count` on the other, in every array.
-  bool runs_on(Axis outer, Axis inner, int64_t count) const;
   template <class T>
-  void finish_in_tiles(Tile<T> all) const;
+  void finish_in_tiles(Tile<T>& tile) const;
   template <class T>
   void finish(const Tile<T>& tile) const;
   template <class T>
@@ -96,6 +99,7 @@ class Epilogue {
 
   const cp_problem& problem_;
   int first_step_ = 0;
+  bool has_whole_vectors_ = false;
   Tensor out_, integer_bias_, weights_scales_;
   const Scatter scatter_;
   Tensor operands_[CP_MAX_STEPS];

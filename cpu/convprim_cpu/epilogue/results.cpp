@@ -71,9 +71,8 @@ template <class T>
 void Results<T>::flush(const Box& box, Range channels, T* staged) const {
   if (!are_staged_ && (fused_.requantises() || epilogue_.only_stores())) return;
   const Tensor& out = epilogue_.out();
-  const int64_t* size = sweep_.out_size;
   const int64_t width = box.at[2].count;
-  const bool joins_rows = width == size[2] && out.stride[kHeight] == width * out.stride[kWidth];
+  const bool joins_rows = width == sweep_.out_size[2] && epilogue_.runs_on(kHeight, kWidth, width);
   const int64_t rows_at_once = joins_rows ? box.at[1].count : 1, pixels = rows_at_once * width;
   char* next = reinterpret_cast<char*>(staged);
   const int64_t step = pixels * staged_pitch_ * fused_.value_bytes();
@@ -82,7 +81,7 @@ void Results<T>::flush(const Box& box, Range channels, T* staged) const {
       for (int64_t h = box.at[1].first; h < box.at[1].end(); h += rows_at_once, next += step) {
         const Site first{{n, channels.first, d, h, box.at[2].first}};
         const auto finish = [&](auto* data, int64_t pitch) {
-          epilogue_.finish(Matrix{data, pixels, channels.count, pitch, 1}, {first.pixel(size), pixels}, channels, size);
+          epilogue_.finish_row(Matrix{data, pixels, channels.count, pitch, 1}, first);
         };
         if (!are_staged_) {
           finish(reinterpret_cast<T*>(out.data) + first.offset_in(out), out.stride[kWidth]);

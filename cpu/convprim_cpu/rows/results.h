@@ -61,6 +61,7 @@ class RowResults {
       bias_ = chain.bias, bounds_ = Bounds<T>::of(chain.activation);
       epilogue_.skip(chain.steps());
     }
+    epilogue_.expect_whole_vectors();
     are_staged_ = !epilogue_.only_stores() || out_.dtype != kDtype<T> || out_.stride[kWidth] != 1;
   }
 
