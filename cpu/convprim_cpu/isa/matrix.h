@@ -206,7 +206,7 @@ void add_matrix(Matrix<From> from, Matrix<T> to) {
   const bool transposes = from.row_stride == 1 && lesser(to.rows, to.columns) >= kTransposedSide;
   if (!transposes && (kSame<const From, const T> || from.column_stride != 1)) return add(from, to);
   // Only a copy transposes or widens quickly.
-  constexpr int64_t kSide = 64;
+  constexpr int64_t kSide = sizeof(T) > 4 ? 32 : 64;
   alignas(kLineBytes) T block[kSide * kSide];
   for (int64_t row = 0; row < to.rows; row += kSide) {
     for (int64_t column = 0; column < to.columns; column += kSide) {
