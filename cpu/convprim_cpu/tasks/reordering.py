@@ -13,7 +13,9 @@ def repays_reordering(problem: Problem, slot: Slot, view: View) -> bool:
     _, channels, _, _, width = slot.axes
     if width is None or problem.channel_block or view.shape[width] < LEAST_WIDTH:
         return False
+    if view.strides[width] == 0 or not LEAST_BYTES <= view.nbytes <= WORKING_BYTES:
+        return False
     near = {axis for axis, stride in enumerate(view.strides) if view.shape[axis] > 1 and 0 < abs(stride) < LINE_BYTES}
     goes_by_planes = problem.geometry.is_depthwise and not problem.channels_last
     is_followed = width in near or (channels in near and not goes_by_planes)
-    return bool(near) and not is_followed and view.strides[width] != 0 and LEAST_BYTES <= view.nbytes <= WORKING_BYTES
+    return bool(near) and not is_followed
