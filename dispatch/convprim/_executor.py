@@ -15,7 +15,7 @@ from convprim._streams import stream_handle
 from convprim_conf.problem import BIAS, DST, SRC, WEIGHTS, ArgumentError, Quant, nbytes
 from convprim_conf.problem.arguments import reject_unknown
 from convprim_conf.runtime import ffi
-from convprim_conf.runtime.abi import NEEDS_CHECKS
+from convprim_conf.runtime.abi import NEEDS_CHECKS, OUT_OF_MEMORY
 
 
 class Executor:
@@ -97,7 +97,7 @@ class Executor:
             for index in self._written:
                 library.mark_written(arrays[index])
 
-    def _run_numpy(self, arrays: list[Any], scratchpad: Any) -> bool:
+    def _run_numpy(self, arrays: list[Any], scratchpad: Any, least_bytes: int = 0) -> bool:
         """Whether it ran."""
         weights, packed, needed = arrays[WEIGHTS], 0, self._scratch.unpacked_bytes
         if type(weights) is PackedWeights and weights.block and weights.key == self.checked.packed_key:
@@ -108,13 +108,15 @@ class Executor:
                 return False
             buffer = self.checked.as_scratchpad(view_of("scratchpad", scratchpad))
             status = self._numpy_kernel(arrays, packed, buffer.address, needed)
-        elif needed:
+        elif needed := least_bytes or needed:
             pool = self._pool(0)
             block = pool.take(needed)
             status = self._numpy_kernel(arrays, packed, block.address, needed)
             pool.give_back(block)
         else:
             status = self._numpy_kernel(arrays, packed, 0, 0)
+        if status == OUT_OF_MEMORY:
+            return scratchpad is None and self._run_numpy(arrays, None, self._scratch.view_bytes)
         if status and status != NEEDS_CHECKS:
             self._kernel.check(status)
         return not status

@@ -5,11 +5,14 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import assert_results_close, peak_bytes, random, run_python
+from helpers import assert_results_close, dirty_out, peak_bytes, pick, random, run_python
 
 import convprim
 from convprim import ConvDesc, Primitive, post, testing
 from convprim._checked_call import CheckedCalls
+from convprim.cli import benchdnn
+from convprim.cli.random_problems import random_inputs
+from convprim_conf.problem import PASSES
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "complex64"])
@@ -32,6 +35,57 @@ def test_dense_arrays_and_small_views_skip_the_checks(monkeypatch, dtype, step, 
     for (desc, arrays, keywords), right in zip(calls, [*expected, expected[0]], strict=True):
         scratchpad = bytearray(desc.scratchpad_bytes) if has_scratchpad else None
         assert_results_close(Primitive(desc).execute(*arrays, **keywords, scratchpad=scratchpad), right)
+
+
+def sliced(array, rng):
+    """The same values as a crop of a larger array, with some axes reversed or stepped, and that array."""
+    steps, margins = ([pick(rng, choices) for _ in array.shape] for choices in ((1, 1, -1, 2), (0, 1, 3)))
+    memory = np.full(np.abs(steps) * array.shape + margins, 7, array.dtype)
+    view = memory[tuple(slice(margin, None) for margin in margins)][tuple(slice(None, None, step) for step in steps)]
+    view[...] = array
+    return view, memory
+
+
+@pytest.mark.parametrize("layout", ["NCX", "NXC"])
+@pytest.mark.parametrize(
+    ("layer", "dtype", "options"),
+    [
+        ("mb2ic8ih40oc12kh3ph1", "float64", {}),
+        ("mb2ic24iw900oc24kw1", "bfloat16", {}),
+        ("g9mb2ic9ih40oc9kh3ph1", "float32", {"padding_mode": "reflect"}),
+        ("mb1ic1id28oc1kd3pd1", "float32", {"flip": True}),
+        ("mb2ic3ih40oc4kh3ph1", "complex64", {}),
+    ],
+)
+def test_large_slices_skip_the_checks(monkeypatch, layer, dtype, options, layout):
+    rng, case = np.random.default_rng(0), benchdnn.parse(layer)
+    monkeypatch.delattr(CheckedCalls, "run")
+    for pass_ in PASSES:
+        post_ops = [post.mul("gate")] if pass_ == "forward" and dtype != "complex64" else []
+        desc = case.describe(pass_, dtype, layout, post_ops=post_ops, **options)
+        arrays, keywords = random_inputs(desc)
+        expected = testing.reference(desc, *arrays, **keywords)
+        for _ in range(4):
+            arrays[0], _ = sliced(arrays[0], rng)
+            if pass_ == "backward_weights":
+                assert_results_close(Primitive(desc).execute(*arrays, src=sliced(keywords["src"], rng)[0]), expected)
+                continue
+            if post_ops:
+                keywords["operands"]["gate"], _ = sliced(keywords["operands"]["gate"], rng)
+            out, memory = sliced(dirty_out(desc), rng)
+            assert_results_close(Primitive(desc).execute(*arrays, **keywords, out=out), expected)
+            out[...] = 7
+            assert (memory == 7).all()
+
+
+def test_a_large_slice_may_be_both_operand_and_result_but_not_src():
+    memory, weights = np.ones((1, 1, 300, 300)), np.full((1, 1, 1, 1), 2.0)
+    crop = memory[..., :200, :200]
+    with pytest.raises(convprim.ArgumentError, match="out overlaps src"):
+        convprim.conv(memory[..., 100:, 100:], weights, out=crop)
+    convprim.conv(crop.copy(), weights, post_ops=[post.add("skip")], operands={"skip": crop}, out=crop)
+    assert (crop == 3).all()
+    assert memory.sum() == memory.size + 2 * crop.size
 
 
 def test_a_call_keeps_no_reference_whether_it_runs_or_not():

@@ -42,6 +42,11 @@ class Scratch:
     strided_bytes: int  # for any views
     nbytes: int  # that a caller's scratchpad must have
 
+    @property
+    def view_bytes(self) -> int:
+        """The least for a call with a view, or 0 if views add nothing."""
+        return self.strided_bytes if self.strided_bytes > self.quant_bytes else 0
+
     def covering_views(self) -> "Scratch":
         """A caller's scratchpad then serves any view, as a captured graph needs. The pool still lends by tier."""
         return replace(self, nbytes=self.strided_bytes)

@@ -18,7 +18,8 @@ class CpuKernel(NativeKernel):
         kernels = {"kernel": find(f"cp_{name}_{variant}"), "bias_kernel": bias_kernel}
         super().__init__(problem, HOST, lib, "cpu", conf, kernel_conf=own, **kernels)
         specs = tuple((slot.spec.shape, slot.spec.dtype) for slot in problem.slots)
-        self.run_numpy = bind_numpy((address(self._plan), specs, np.ndarray, "dtype"))
+        axes = tuple(slot.axes for slot in problem.slots)
+        self.run_numpy = bind_numpy((address(self._plan), specs, axes, conf.scratch.view_bytes, np.ndarray, "dtype"))
 
     def check(self, status: int) -> None:
         check(status)

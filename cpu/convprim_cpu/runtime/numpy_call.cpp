@@ -7,10 +7,25 @@ namespace convprim {
 namespace {
 
 constexpr int64_t kMostCopiedBytes = 64 << 10;  // a smaller view is copied sooner than Python checks it
+constexpr int64_t kLeastFarBytes = 64;          // between values, from which Python may want to reorder a view
 
-enum Bound { kPlan, kSpecs, kNdarray, kDtypeName };  // the tuple that CpuKernel binds
-enum Spec { kShape, kDtype };                        // of each slot
+enum Bound { kPlan, kSpecs, kAxes, kViewBytes, kNdarray, kDtypeName };  // the tuple that CpuKernel binds
+enum Spec { kShape, kDtype };                                           // of each slot
 enum Argument { kArrays, kPackedWeights, kScratch, kScratchBytes };
+
+// From an array's lowest byte to its highest.
+struct Span {
+  const char* first;
+  int64_t bytes;
+
+  explicit Span(const Py_buffer& view)
+      : first(static_cast<const char*>(view.buf)), bytes(view.len ? view.itemsize : 0) {
+    for (int axis = 0; view.len && axis < view.ndim; ++axis) {
+      const int64_t reach = (view.shape[axis] - 1) * view.strides[axis];
+      first += lesser<int64_t>(reach, 0), bytes += greater(reach, -reach);
+    }
+  }
+};
 
 // The buffers of one call's arrays. Each method that gives false may leave an exception set.
 class Arrays {
@@ -26,18 +41,44 @@ class Arrays {
     return true;
   }
 
-  // Gives each one's dense memory. A copy would hide that its view overlaps what the call writes, so that comes first.
-  bool make_dense(void** data, const void* scratch, int64_t scratch_bytes) {
+  bool are_dense() const {
     for (int slot = 0; slot < problem_.slot_count; ++slot) {
-      Py_buffer& buffer = buffers_[slot];
-      if (!buffer.obj) continue;
-      if (!PyBuffer_IsContiguous(&buffer, 'C')) {
-        if (problem_.slots[slot].written || buffer.len > kMostCopiedBytes) return false;
-        if (may_meet(buffer, scratch, scratch_bytes) || may_meet_results(buffer) || !copy(buffer)) return false;
-      }
-      data[slot] = buffer.buf;
+      if (buffers_[slot].obj && !is_dense(slot)) return false;
     }
     return true;
+  }
+
+  // Whether all are aligned, and no result's span meets another array's, nor the scratch any.
+  bool are_sound(const void* scratch, int64_t scratch_bytes) const {
+    for (int slot = 0; slot < problem_.slot_count; ++slot) {
+      if (!buffers_[slot].obj) continue;
+      const Span own(buffers_[slot]);
+      if (uintptr_t(own.first) % buffers_[slot].itemsize || Call::overlap(own.first, own.bytes, scratch, scratch_bytes))
+        return false;
+      for (int other = 0; problem_.slots[slot].written && other < problem_.slot_count; ++other) {
+        if (other == slot || !buffers_[other].obj) continue;
+        if (problem_.slots[other].may_be_out && buffers_[other].obj == buffers_[slot].obj) continue;
+        if (const Span span(buffers_[other]); Call::overlap(own.first, own.bytes, span.first, span.bytes)) return false;
+      }
+    }
+    return true;
+  }
+
+  // Copies the small views that are only read, and describes the others.
+  bool find_access(cp_access* access) {
+    for (int slot = 0; slot < problem_.slot_count; ++slot) {
+      access[slot] = problem_.slots[slot].dense;
+      if (!buffers_[slot].obj || is_dense(slot)) continue;
+      const bool is_copied = !problem_.slots[slot].written && buffers_[slot].len <= kMostCopiedBytes;
+      if (!(is_copied ? copy(buffers_[slot]) : slot != CP_WEIGHTS && describe(slot, access[slot]))) return false;
+    }
+    return true;
+  }
+
+  void list_addresses(void** data) const {
+    for (int slot = 0; slot < problem_.slot_count; ++slot) {
+      if (buffers_[slot].obj) data[slot] = buffers_[slot].buf;
+    }
   }
 
   void release() {
@@ -74,20 +115,25 @@ class Arrays {
     return true;
   }
 
-  static bool may_meet(const Py_buffer& view, const void* memory, int64_t bytes) {
-    int64_t below = 0, above = view.itemsize;
-    for (int axis = 0; axis < view.ndim; ++axis) {
-      (view.strides[axis] < 0 ? below : above) += (view.shape[axis] - 1) * view.strides[axis];
-    }
-    return Call::overlap(static_cast<const char*>(view.buf) + below, above - below, memory, bytes);
-  }
+  bool is_dense(int slot) const { return PyBuffer_IsContiguous(&buffers_[slot], 'C'); }
 
-  // A result that is not dense is refused anyway.
-  bool may_meet_results(const Py_buffer& view) const {
-    for (int slot = 0; slot < problem_.slot_count; ++slot) {
-      if (problem_.slots[slot].written && may_meet(view, buffers_[slot].buf, buffers_[slot].len)) return true;
+  // It takes what slicing makes of a dense array: each step leaps over all of the later axes, and the last is short.
+  bool describe(int slot, cp_access& access) const {
+    const Py_buffer& view = buffers_[slot];
+    int64_t inner_bytes = view.itemsize;
+    for (int axis = view.ndim - 1; axis >= 0; --axis) {
+      if (view.shape[axis] == 1) continue;
+      const int64_t step = greater(view.strides[axis], -view.strides[axis]);
+      if (step < inner_bytes || step % view.itemsize || (inner_bytes == view.itemsize && step >= kLeastFarBytes))
+        return false;
+      inner_bytes += (view.shape[axis] - 1) * step;
     }
-    return false;
+    for (int i = kSample; i <= kWidth; ++i) {
+      if (!access.stride[i]) continue;  // a unit axis
+      PyObject* axis = PyTuple_GetItem(PyTuple_GetItem(bound(kAxes), slot), i);
+      access.stride[i] = view.strides[PyLong_AsSsize_t(axis)] / view.itemsize;
+    }
+    return true;
   }
 
   static bool copy(Py_buffer& buffer) {
@@ -114,13 +160,20 @@ PyObject* run_numpy(PyObject* bound, PyObject* const* arguments, ssize_t) {
   data[CP_WEIGHTS] = packed;
 
   Arrays arrays(bound, arguments[kArrays], plan->problem);
-  cp_status status = CP_NEEDS_CHECKS;
-  if (arrays.hold(packed) && arrays.make_dense(data, scratch, scratch_bytes)) {
-    void* thread = PyEval_SaveThread();
-    status = cp_cpu_execute(plan, nullptr, data, packed != nullptr, scratch, scratch_bytes, 0);
-    PyEval_RestoreThread(thread);
-  } else {
+  cp_access access[CP_MAX_SLOTS];
+  cp_status status = arrays.hold(packed) ? CP_OK : CP_NEEDS_CHECKS;
+  const bool has_views = status == CP_OK && !arrays.are_dense();
+  // A copy would hide that its view overlaps what the call writes, so the test comes first.
+  if (has_views && !(arrays.are_sound(scratch, scratch_bytes) && arrays.find_access(access))) status = CP_NEEDS_CHECKS;
+  if (status != CP_OK) {
     PyErr_Clear();  // Python's checks meet the fault again, and name it
+  } else if (has_views && !arrays.are_dense() && scratch_bytes < PyLong_AsSsize_t(PyTuple_GetItem(bound, kViewBytes))) {
+    status = CP_OUT_OF_MEMORY;
+  } else {
+    arrays.list_addresses(data);
+    void* thread = PyEval_SaveThread();
+    status = cp_cpu_execute(plan, has_views ? access : nullptr, data, packed != nullptr, scratch, scratch_bytes, 0);
+    PyEval_RestoreThread(thread);
   }
   arrays.release();
   return PyLong_FromLong(status);
