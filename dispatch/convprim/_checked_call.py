@@ -17,7 +17,7 @@ from convprim._streams import Streams
 from convprim_conf.problem import BIAS, WEIGHTS, ArgumentError, BackendError, Problem, Quant, Slot, Spec, nbytes
 from convprim_conf.problem.dtypes import cast_advice
 from convprim_conf.runtime import Argument, Block, Kernel, View, address, book, ffi, overlap, shared_size
-from convprim_cpu.tasks.reordering import repays_reordering
+from convprim_cpu.reordering.views import repays_reordering
 from convprim_gpu.runtime.quant_tables import brings_tables
 
 CUDA_ALIGNMENT = shared_size("cuda_alignment")
@@ -68,7 +68,7 @@ class CheckedCalls:
             source = self._snapshot(weights) if is_packed else self._view(slot, weights, streams)
             plain = self._device.allocate(nbytes(slot.spec))
             snapshot = View.dense(address(plain.pointer), slot.spec, self._device.name, plain)
-            _transfer.copy(source, snapshot, streams)
+            self._copy(source, snapshot, streams)
             packed_format, block = self._desc.conf.packed_format, None
             if packed_format is not None:
                 block = self._device.allocate(packed_format.nbytes)
@@ -173,11 +173,16 @@ class CheckedCalls:
             }
             for index, view in away.items():
                 if self._slots[index].is_read:
-                    _transfer.copy(view, copies[index], streams)
+                    self._copy(view, copies[index], streams)
             self._run_kernel([copies.get(index, own) for index, own in enumerate(arguments)], stream, buffer, quant)
             for index, view in away.items():
                 if self._slots[index].written:
-                    _transfer.copy(copies[index], view, streams)
+                    self._copy(copies[index], view, streams)
+
+    def _copy(self, source: View, target: View, streams: Streams) -> None:
+        if source.device == target.device == self._device.name:
+            return self._device.copy(source, target, streams.on(self._device.name))
+        _transfer.copy(source, target, streams)
 
     def _wants_copy(self, index: int, view: View) -> bool:
         if view.device != self._device.name or not view.is_addressable:
@@ -194,8 +199,8 @@ class CheckedCalls:
         given = buffer.nbytes if buffer else 0
         alignment = 1 if self._device.name == "cpu" else CUDA_ALIGNMENT
         views = (view for view in arguments[:BIAS] if isinstance(view, View))
-        if scratch.strided_bytes > scratch.quant_bytes and any(not v.is_dense or v.address % alignment for v in views):
-            needed = scratch.strided_bytes
+        if scratch.view_bytes and any(not view.is_dense or view.address % alignment for view in views):
+            needed = scratch.view_bytes
         if needed <= given:
             return self._kernel.run(arguments, ffi.cast("void*", buffer.address if buffer else 0), stream, quant)
         with self._device.pool(stream).borrow(needed) as memory:

@@ -226,7 +226,7 @@ def _frozen(value: Any) -> object:
 
 def _is_capturing(desc: Descriptor, lead: Any, stream: Any) -> bool:
     device = desc._choice.winner.device
-    if device is HOST:
+    if device.name == "cpu":
         return False
     ordinal = device_ordinal(device.name)
     handle = library_of("src", lead).current_stream(ordinal) if stream is None else stream_handle(stream)

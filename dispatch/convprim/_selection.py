@@ -75,7 +75,8 @@ def choose(
 
 def _open(backend: str, problem: Problem, threads: int | None, settings: Settings) -> tuple[Device, Cpu | Gpu]:
     if backend == "cpu":
-        return HOST, processor.facts(settings.max_cpu_isa, threads)
+        cpu = processor.facts(settings.max_cpu_isa, threads)
+        return HOST.within(cpu), cpu
     holding = [slot.spec.device for slot in problem.slots if slot.spec.device != "cpu"]
     device = gpus.open_device(holding[0] if holding else gpus.current_name())
     device.cache_folder = folder = settings.cache_folder

@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from helpers import assert_results_close, between_guard_pages, pick, random
+from helpers import assert_results_close, between_guard_pages, pick, random, run_python
 
 import convprim
 from convprim import post
 from convprim.cli import benchdnn
 from convprim.cli.random_problems import random_inputs
 from convprim_conf.runtime import View
+from convprim_cpu.runtime import processor
 from convprim_cpu.runtime.device import HOST, Host
 
 
@@ -22,8 +23,8 @@ def random_view(rng, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32", "float64", "complex128"])
-def test_a_copy_between_any_two_views(dtype):
-    rng = np.random.default_rng(0)
+def test_a_copy_between_any_two_views(dtype, isa):
+    rng, host = np.random.default_rng(0), HOST.within(processor.facts(isa))
     for _ in range(150):
         shape = [pick(rng, (1, 2, 3, 4, 8, 16, 21, 67, 300, 5000)) for _ in range(rng.integers(0, 7))]
         while np.prod(shape, dtype=float) > 150_000:
@@ -34,7 +35,7 @@ def test_a_copy_between_any_two_views(dtype):
         before = memory.copy()
         target[...] = source
         expected, memory[...] = memory.tobytes(), before
-        HOST.copy(View.of_numpy(source), View.of_numpy(target), 0)
+        host.copy(View.of_numpy(source), View.of_numpy(target), 0)
         assert memory.tobytes() == expected, (shape, source.strides, target.strides)
 
 
@@ -55,6 +56,17 @@ def test_images_in_fortran_order_are_reordered_and_give_the_same_bits(layer, cop
     assert primitive.execute(np.asfortranarray(src), weights, operands={"skip": out}, out=out) is out
     np.testing.assert_array_equal(out, expected)
     assert len(copies) == 3
+
+
+@pytest.mark.parametrize(("threads", "helpers"), [(1, 0), (3, 2)])
+def test_the_copy_keeps_to_the_descriptors_threads(threads, helpers):
+    script = f"""
+        import os, numpy as np, convprim
+        before = len(os.listdir("/proc/self/task"))
+        convprim.conv(np.ones((1, 1, 900, 900), order="F"), np.ones((1, 1, 3, 3)), threads={threads})
+        print(len(os.listdir("/proc/self/task")) - before)
+    """
+    assert run_python(script, CONVPRIM_NUM_THREADS="8").stdout == f"{helpers}\n"
 
 
 def test_a_scratchpad_limit_forbids_the_copy(copies):

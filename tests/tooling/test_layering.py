@@ -52,7 +52,7 @@ def test_a_layer_uses_only_itself_and_conf(package):
     ("package", "order"),
     [
         ("convprim_conf", "problem runtime planning"),
-        ("convprim_cpu", "rates runtime isa tasks weights epilogue micro macro recast"),
+        ("convprim_cpu", "rates runtime isa tasks reordering weights epilogue micro macro recast"),
     ],
 )
 def test_a_shared_folder_uses_only_those_below_it(package, order):

@@ -9,18 +9,6 @@ namespace {
 
 constexpr int kMostRunVectors = 8;
 
-template <class T, class To>
-__attribute__((noinline)) void write_rows(T* from, int64_t pitch, const Matrix<To> to) {
-  if constexpr (kSame<To, T>) {
-    if (to.column_stride == 1 && to.columns < kLanes<T>) {
-      for (int64_t row = 0; row < to.rows; ++row)
-        store_part(to.at(row, 0), load(from + row * pitch), int(kLanes<T> - to.columns));
-      return;
-    }
-  }
-  copy_matrix(Matrix{from, to.rows, to.columns, pitch, 1}, to);
-}
-
 template <class T>
 struct FlatFilter {
   const FlatTap *taps, *end;

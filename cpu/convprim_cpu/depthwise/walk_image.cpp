@@ -18,24 +18,12 @@ struct FilterLanes {
   int64_t row_pitch;
 };
 
-// What a walk is built for, since tests for the rest would slow each pixel.
-// Each also does what those before it do, and the last takes spare lanes.
-enum class Finish { kOnlyStores, kBiasAndClamp, kAddend, kAny };
-
 // It fetches what lies `ahead`.
 template <class Stored, Finish kFinish, class T>
 CP_INLINE void put(const Target<T>& target, int64_t out, int64_t ahead, Vector<T> sum) {
-  Stored* const to = target.template stored<Stored>() + out;
-  __builtin_prefetch(to + ahead);
-  if (kFinish == Finish::kAny) return target.template put<Stored>(out, 0, sum);
-  if (kFinish >= Finish::kBiasAndClamp && target.bias) sum += load(target.bias);
-  if (kFinish == Finish::kAddend) {
-    const Stored* const addend = reinterpret_cast<const Stored*>(target.addend) + out;
-    __builtin_prefetch(addend + ahead), sum += load_wide<T>(addend);
-  }
-  Vector<T> sums[] = {sum};
-  if (kFinish >= Finish::kBiasAndClamp) target.bounds.apply(sums);
-  store_wide(to, sums[0]);
+  __builtin_prefetch(target.template stored<Stored>() + out + ahead);
+  if (kFinish == Finish::kAddend) __builtin_prefetch(reinterpret_cast<const Stored*>(target.addend) + out + ahead);
+  target.template put<Stored, kFinish>(out, 0, sum);
 }
 
 template <class T, class Stored, int kStep, Finish kFinish>

@@ -11,18 +11,18 @@ UsualChain<T> UsualChain<T>::of(const Call& call, T* table, const Epilogue& epil
   const int64_t* size = sweep.out_size;
   const int64_t shape[] = {sweep.batch, sweep.groups * sweep.outputs, size[0], size[1], size[2]};
   int next = 0;
-  const auto take_operand_like = [&](const Tensor& like) -> const char* {
+  const auto take_operand_like = [&](const Tensor& like) -> const T* {
     if (next == problem.step_count) return nullptr;
     const cp_step& step = problem.epilogue[next];
     if (step.kind != CP_SUM && !(step.kind == CP_ADD && step.alpha == 1 && step.beta == 0)) return nullptr;
     const Tensor& operand = epilogue.operand(next);
     if (operand.dtype != like.dtype || !operand.data || !same_strides(operand, like, shape)) return nullptr;
     ++next;
-    return operand.data;
+    return reinterpret_cast<const T*>(operand.data);
   };
   Tensor by_channel{};
   by_channel.dtype = table ? call.tensor(CP_BIAS).dtype : kDtype<T>, by_channel.stride[kChannel] = 1;
-  chain.bias = reinterpret_cast<const T*>(take_operand_like(by_channel));
+  chain.bias = take_operand_like(by_channel);
   if (chain.bias && table) {
     with_typed_data<T>(epilogue.operand(0), [&](const auto* data) { copy_run(data, 1, table, 1, shape[kChannel]); });
     chain.bias = table;
@@ -50,7 +50,7 @@ Results<T>::Results(const Call& call, const Sweep& sweep, const cp_boxed_conf& c
     are_staged_ = !fused_.narrows && (are_staged_ || epilogue_.reads_out(chain.steps()));
     if (are_staged_ && chain.addend) chain = {chain.bias};
     epilogue_.skip(chain.steps());
-    fused_.bias = chain.bias, fused_.addend = reinterpret_cast<const T*>(chain.addend);
+    fused_.bias = chain.bias, fused_.addend = chain.addend;
     fused_.bounds = Bounds<T>::of(chain.activation);
   }
 }

@@ -35,6 +35,10 @@ struct Bounds {
   }
 };
 
+// What a kernel is built for, where tests for the rest would slow each pixel. Each also does what those before it do.
+// kAddend must have one, and only kAny takes spare lanes.
+enum class Finish { kOnlyStores, kBiasAndClamp, kAddend, kAny };
+
 template <class T>
 struct Target {
   T* data;
@@ -71,23 +75,27 @@ struct Target {
   }
 
   // `Stored` is Bfloat16Bits if it narrows.
-  template <class Stored = T, int kVectors>
+  template <class Stored = T, Finish kFinish = Finish::kAny, int kVectors>
   CP_INLINE void put(int64_t row, int64_t column, Vector<T> (&sums)[kVectors]) const {
+    constexpr bool kMayBias = kFinish != Finish::kOnlyStores, kIsAny = kFinish == Finish::kAny;
     Stored* const out = stored<Stored>() + row + column;
-    if (bias) add(sums, bias + column);
-    if (addend) add(sums, reinterpret_cast<const Stored*>(addend) + row + column);
-    bounds.apply(sums);
+    const int unused = kIsAny ? spare : 0;
+    if (kMayBias && bias) add(sums, bias + column, unused);
+    if (kFinish == Finish::kAddend || (kIsAny && addend))
+      add(sums, reinterpret_cast<const Stored*>(addend) + row + column, unused);
+    if (kMayBias) bounds.apply(sums);
     if constexpr (!kSame<Stored, T>) {
-      if (!spare) return store_bfloat16(out, sums);
+      if (!unused) return store_bfloat16(out, sums);
     }
     constexpr int kLast = kVectors - 1;
     CP_UNROLL for (int v = 0; v < kLast; ++v) store_wide(out + v * kLanes<T>, sums[v]);
-    spare ? store_part(out + kLast * kLanes<T>, sums[kLast], spare) : store_wide(out + kLast * kLanes<T>, sums[kLast]);
+    unused ? store_part(out + kLast * kLanes<T>, sums[kLast], unused)
+           : store_wide(out + kLast * kLanes<T>, sums[kLast]);
   }
-  template <class Stored = T>
+  template <class Stored = T, Finish kFinish = Finish::kAny>
   CP_INLINE void put(int64_t row, int64_t column, Vector<T> vector) const {
     Vector<T> sums[] = {vector};
-    put<Stored>(row, column, sums);
+    put<Stored, kFinish>(row, column, sums);
   }
 
   // What `put` does before its stores if it does only this, with one test for all rows. A row's vectors are kSpacing
@@ -112,7 +120,7 @@ struct Target {
 
  private:
   template <int kVectors, class Stored>
-  CP_INLINE void add(Vector<T> (&sums)[kVectors], const Stored* values) const {
+  CP_INLINE static void add(Vector<T> (&sums)[kVectors], const Stored* values, int spare) {
     CP_UNROLL for (int v = 0; v < kVectors - 1; ++v, values += kLanes<T>) sums[v] += load_wide<T>(values);
     sums[kVectors - 1] += spare ? load_part(values, spare) : load_wide<T>(values);
   }

@@ -1,6 +1,5 @@
 // out[pixels, channels] = im2col(in)[pixels, columns] * weights[columns, channels], block by block. It is also the
 // backward-data of a plain 1x1, which is the same product with the weights transposed.
-#include "convprim_cpu/epilogue/results.h"
 #include "convprim_cpu/gemm/weights.h"
 
 namespace convprim::CP_ISA {
@@ -68,7 +67,7 @@ class Forward : public GemmPass {
         const Matrix<T> own = sums.take_columns(part.first, part.count);
         const Matrix<T> weights = filters(group, columns, {channels.first + part.first, part.count}, buffer);
         if (fuses && !buffered) {
-          const RowChain<T> chain = chain_at(own, out_channels.first + part.first);
+          const auto chain = chain_.from(out_channels.first + part.first, own.data - reinterpret_cast<T*>(out.data));
           return multiply(worker + member, weights.transposed(), cells.transposed(), own.transposed(),
                           chain.for_terms(own, columns, all_columns.count));
         }
@@ -81,19 +80,12 @@ class Forward : public GemmPass {
   }
 
   // Empty unless the microkernel can apply the whole epilogue to planes of the output.
-  UsualChain<T> fused_chain() const {
+  RowChain<T> fused_chain() const {
     if constexpr (!kIsInteger<T> && !kIsComplex<T>) {
       const auto chain = UsualChain<T>::of(call_, nullptr, epilogue_, Sweep(call_.problem), true);
-      if (!conf_.uses_blas && chain.steps() == call_.problem.step_count) return chain;
+      if (!conf_.uses_blas && chain.steps() == call_.problem.step_count) return {chain};
     }
     return {};
-  }
-
-  // For a block of the output, from this channel on.
-  RowChain<T> chain_at(const Matrix<T>& block, int64_t channel) const {
-    const int64_t offset = reinterpret_cast<char*>(block.data) - epilogue_.out().data;
-    return {chain_.bias ? chain_.bias + channel : nullptr,
-            chain_.addend ? reinterpret_cast<const T*>(chain_.addend + offset) : nullptr, chain_.activation};
   }
 
   Matrix<T> filters(int64_t group, Range columns, Range channels, T* buffer) const {
@@ -109,7 +101,7 @@ class Forward : public GemmPass {
   const int team_ = conf_.inner_threading ? conf_.threads : 1, buffers_ = conf_.threads / team_;
   const WeightsMatrix<T> weights_{conf_, call_};
   const Epilogue epilogue_{call_, reversed_ ? call_.x() : call_.y()};
-  const UsualChain<T> chain_ = fused_chain();
+  const RowChain<T> chain_ = fused_chain();
 };
 
 }  // namespace

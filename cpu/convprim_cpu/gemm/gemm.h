@@ -1,6 +1,7 @@
 // cpu:gemm and cpu:im2col.
 #pragma once
 
+#include "convprim_cpu/epilogue/results.h"
 #include "convprim_cpu/gemm/conf.h"
 #include "convprim_cpu/runtime/blas.h"
 #include "convprim_cpu/runtime/kernel.h"
@@ -11,23 +12,23 @@ namespace convprim::CP_ISA {
 
 constexpr int kABlockBytes = 98304;  // of a thread's copy of part of a product's left operand
 
-// What follows a product whose rows are channels, tile by tile. Only real floats have any.
+// What follows a product whose rows are channels, tile by tile. Only real floats have more than an addend, which is
+// laid out like the product and may be it.
 template <class T>
-struct RowChain {
-  const T* bias = nullptr;
-  const T* addend = nullptr;  // laid out like the product, which it may be
-  const cp_step* activation = nullptr;
+struct RowChain : UsualChain<T> {
+  static RowChain adding(const Matrix<T>& c, bool add) { return {{.addend = add ? c.data : nullptr}}; }
 
-  static RowChain adding(const Matrix<T>& c, bool add) { return {.addend = add ? c.data : nullptr}; }
-
-  // For the part of `c` that starts there.
-  RowChain from(const Matrix<T>& c, int64_t row, int64_t column) const {
-    return {bias ? bias + row : nullptr, addend ? addend + (c.at(row, column) - c.data) : nullptr, activation};
+  // For the part of the product that starts in this row, so many values on.
+  RowChain from(int64_t row, int64_t offset) const {
+    RowChain own = *this;
+    if (own.bias) own.bias += row;
+    if (own.addend) own.addend += offset;
+    return own;
   }
   // For these of the sum's `count` terms, whose shares add up in `c`.
   RowChain for_terms(const Matrix<T>& c, Range terms, int64_t count) const {
     RowChain own = terms.first ? adding(c, true) : *this;
-    own.activation = terms.end() == count ? activation : nullptr;
+    own.activation = terms.end() == count ? this->activation : nullptr;
     return own;
   }
 };

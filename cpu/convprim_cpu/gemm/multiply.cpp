@@ -61,7 +61,7 @@ void multiply_panel(const Matrix<T>& a, const Matrix<T>& panel, const Matrix<T>&
   Ahead ahead = fetching(rows, 0, 1);
   for (int64_t first = 0, count; first < c.rows; first += count) {
     count = c.rows - first > kMostTurnRows ? kMostTurnRows - kTileRows : c.rows - first;
-    const RowChain<T> own = chain.from(c, first, 0);
+    const RowChain<T> own = chain.from(first, first * c.row_stride);
     target.data = c.at(first, 0), target.bias = own.bias, target.addend = own.addend;
     // A last tile of very few rows would wait for its sums, so it evens out with the one before.
     const int64_t shallow = tiles.shallow_rows(loops, count % kTileRows ? count - kTileRows : count);
@@ -147,7 +147,7 @@ void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<
           panel = copy;
         }
         const Matrix<T> sums = c.take_rows(rows.first, rows.count).take_columns(columns.first, columns.count);
-        const RowChain<T> own = chain.for_terms(c, depth, a.columns).from(c, rows.first, columns.first);
+        const RowChain<T> own = chain.for_terms(c, depth, a.columns).from(rows.first, sums.data - c.data);
         if constexpr (!kIsComplex<T>) {
           if (c.column_stride == 1) return multiply_panel(left, panel, sums, own, looks_ahead);
         }

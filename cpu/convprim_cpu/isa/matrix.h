@@ -195,6 +195,19 @@ __attribute__((noinline)) void read_rows(const Matrix<From> from, T* to, int64_t
   copy_matrix(from, Matrix{to, from.rows, from.columns, pitch, 1});
 }
 
+// Each row of `from` has a whole vector to read.
+template <class T, class To>
+__attribute__((noinline)) void write_rows(T* from, int64_t pitch, const Matrix<To> to) {
+  if constexpr (kSame<To, T>) {
+    if (to.column_stride == 1 && to.columns < kLanes<T>) {
+      for (int64_t row = 0; row < to.rows; ++row)
+        store_part(to.at(row, 0), load(from + row * pitch), int(kLanes<T> - to.columns));
+      return;
+    }
+  }
+  copy_matrix(Matrix{from, to.rows, to.columns, pitch, 1}, to);
+}
+
 template <class From, class T>
 void add_matrix(Matrix<From> from, Matrix<T> to) {
   if (to.column_stride != 1 && to.rows > 1) from = from.transposed(), to = to.transposed();

@@ -3,6 +3,7 @@
 
 #include "convprim_cpu/isa/matrix.h"
 #include "convprim_cpu/recast/conf.h"
+#include "convprim_cpu/reordering/copy.h"
 #include "convprim_cpu/runtime/kernel.h"
 #include "convprim_cpu/runtime/thread_pool.h"
 #include "convprim_cpu/tasks/index.h"
@@ -54,11 +55,11 @@ struct ImageShape {
 
   // Both have one type.
   void copy(int threads, const Tensor& source, const Tensor& target) const {
-    const int64_t bytes = size_of(source.dtype);
-    cp_copy_job job{source.data, target.data, bytes, 5, {batch, channels, size[0], size[1], size[2]}, {}, {}};
+    cp_copy_job job{source.data, target.data, size_of(source.dtype), 5, {batch, channels, size[0], size[1], size[2]},
+                    {},          {}};
     for (int i = 0; i < job.rank; ++i)
-      job.source_strides[i] = source.stride[i] * bytes, job.target_strides[i] = target.stride[i] * bytes;
-    cp_cpu_copy(&job, threads);
+      job.source_strides[i] = source.stride[i], job.target_strides[i] = target.stride[i];
+    copy_view(job, threads);
   }
 };
 

@@ -37,10 +37,10 @@ cp_status cp_cpu_execute(const cp_cpu_plan* plan, const cp_access* access, void*
   return interruptibly([&] { run(*plan, call); });
 }
 
-cp_status cp_cpu_run(const void* kernel, void* job) {
+cp_status cp_cpu_run(const void* kernel, void* job, int most_threads) {
   return interruptibly([&] {
     const DefaultFloatMode mode;
-    reinterpret_cast<void (*)(void*, int)>(const_cast<void*>(kernel))(job, cp_cpu_get_threads());
+    reinterpret_cast<void (*)(void*, int)>(const_cast<void*>(kernel))(job, lesser(most_threads, cp_cpu_get_threads()));
   });
 }
 

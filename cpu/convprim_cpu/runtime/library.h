@@ -21,11 +21,10 @@ typedef struct {
   int threads_are_per_caller;
 } cp_blas;
 
-// Two views of one shape. Their strides are in bytes, and a value's size is a power of two.
+// Two views of one shape. A value's size is a power of two, which divides both addresses. Strides count values.
 typedef struct {
-  const char* source;
-  char* target;
-  int64_t value_bytes, rank, shape[8], source_strides[8], target_strides[8];
+  char *source, *target;
+  int64_t value_bytes, rank, shape[6], source_strides[6], target_strides[6];
 } cp_copy_job;
 
 CP_EXPORT const char* cp_cpu_best_isa(void);
@@ -45,8 +44,7 @@ CP_EXPORT const char* cp_cpu_enter(const cp_entry_point* entry, void* const* arr
 // With the GIL: a new reference to a Kernel.run_numpy. See numpy_call.cpp for the tuple that it takes.
 CP_EXPORT void* cp_cpu_bind_numpy(void* bound);
 // Calls a `void kernel(void* job, int threads)` that needs no plan.
-CP_EXPORT cp_status cp_cpu_run(const void* kernel, void* job);
-CP_EXPORT void cp_cpu_copy(void* job, int threads);  // one such
+CP_EXPORT cp_status cp_cpu_run(const void* kernel, void* job, int most_threads);
 // After CP_INTERRUPTED, and with the GIL: sets the exception that the signal handler raised.
 CP_EXPORT void cp_cpu_raise_interrupt(void);
 

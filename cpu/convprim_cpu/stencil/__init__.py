@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from convprim_conf.problem.stencil import Terms
 from convprim_conf.runtime import abi, ffi
 from convprim_cpu.runtime.device import HOST
-from convprim_cpu.runtime.library import check, find, lib
+from convprim_cpu.runtime.library import MAX_THREADS, check, find, lib
 
 abi.declare(Path(__file__).with_name("job.h"))
 _JOB, _INTEGERS = ffi.typeof("cp_stencil_job*"), ffi.typeof("int64_t[]")
@@ -52,7 +52,7 @@ class HostFilter:
         try:
             while True:
                 job = _new(_JOB, (*fields, block.pointer, block.nbytes))
-                check(lib.cp_cpu_run(kernel, job))
+                check(lib.cp_cpu_run(kernel, job, MAX_THREADS))
                 if job.scratch_bytes == block.nbytes:
                     return
                 block = pool.take(job.scratch_bytes)

@@ -3,6 +3,7 @@
 #include "convprim_cpu/runtime/library.h"
 #include "convprim_cpu/runtime/thread_pool.h"
 #include "convprim_cpu/tasks/im2col.h"
+#include "convprim_cpu/tasks/long_sums.h"
 
 namespace convprim::CP_ISA {
 namespace {
@@ -56,7 +57,7 @@ template <class T>
 void bias_gradient(const cp_cpu_plan& plan, const Call& call) {
   constexpr int kMostValues = kIsComplex<T> ? 1024 : 4096, kMostColumns = kMostValues / 16, kLeastPlane = 16;
   using Sum = decltype(widest(T{}));
-  static_assert(sizeof(Sum) <= 16, "SUM_BYTES of bias_gradient.py");
+  static_assert(sizeof(Sum) <= kBiasSumBytes);
   const cp_geometry& geometry = plan.problem.geometry;
   const bool transposed = plan.problem.transposed;
   const int64_t channels = geometry.groups * (transposed ? geometry.x_channels : geometry.y_channels);

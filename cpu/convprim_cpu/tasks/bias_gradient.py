@@ -3,8 +3,9 @@
 import math
 
 from convprim_conf.problem import Problem, ceil_div
+from convprim_conf.runtime import sizes_in
 
-SUM_BYTES = 16  # it is summed in float64 or complex128 throughout
+SUM_BYTES = sizes_in("convprim_cpu/tasks/long_sums.h")["kBiasSumBytes"]
 LEAST_CHANNELS = 16  # of one task: a cache line
 
 

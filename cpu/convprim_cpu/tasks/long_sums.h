@@ -7,6 +7,7 @@
 namespace convprim::CP_ISA {
 
 constexpr int64_t kLongestRun = 256, kCarriedPixels = 8192;
+constexpr int64_t kBiasSumBytes = 16;  // the bias gradient is summed in float64 or complex128 throughout
 
 // `totals` is null if the planner found the sum too short, or the type too wide, to need them.
 template <class T>
