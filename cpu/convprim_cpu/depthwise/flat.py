@@ -58,9 +58,8 @@ class FlatPlanes(PanelMethod):
         )
         copies += vectors * (spread * (step > 1) + phases * (self.phases[2] > 1))
         product, (copy, row, plane) = rates.flat_product_cycles[self.for_weights], rates.flat_cycles
-        is_usual = len(problem.slots) == 3 + (problem.bias is not None) and len(problem.post_ops) <= 1
         each = vectors * g.tap_count * product + copies * copy + (read_rows + self.size[1]) * row
-        each += bands * phases * plane + (not is_usual and not self.for_weights) * self.size[1] * rates.row_cycles
+        each += bands * phases * plane
         self.cycles = g.batch * self.outputs * each + self.memory_cycles()
         self.cycles *= rates.flat_slowdown
 
