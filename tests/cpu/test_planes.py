@@ -58,6 +58,19 @@ def test_accumulating_on_random_layers(pass_, isa, eager_threads):
         check_against_reference(getattr(desc, pass_)(accumulate=True))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_gradients_of_a_narrow_side_go_by_dots(dtype, isa, eager_threads):
+    rng = np.random.default_rng(0)
+    for trial in range(16):
+        sides = pick(rng, (1, 2, 3, 4, 5, 8)), pick(rng, (1, 6, 7, 13, 40))
+        inputs, outputs = sides[:: pick(rng, (1, -1))]
+        case = Case("dots", False, (pick(rng, (1, 3)), inputs, pick(rng, (512, 527, 2050, 9001))), (outputs, inputs, 1))
+        desc = case.describe("forward", dtype, "NCX", impl="cpu:im2col").backward_weights(accumulate=trial % 2 > 0)
+        check_against_reference(desc)
+        with check_after_poisoning(desc) as data:
+            data[0, 0, -1], data[-1, -1, 0] = np.inf, np.nan
+
+
 @pytest.mark.parametrize("chain", ["clamp", "addend-activation"])
 @pytest.mark.parametrize("cut", [np.s_[:, 1:-1], np.s_[:, ::2], np.s_[..., :-3], np.s_[:, ::-1], np.s_[..., ::-1]])
 def test_a_view_as_the_output_keeps_its_neighbours(chain, cut, isa):

@@ -4,11 +4,14 @@ import math
 
 from convprim_conf.planning import Cpu
 from convprim_conf.problem import Geometry, Problem, ceil_div, round_up
+from convprim_conf.runtime import sizes_in
 from convprim_cpu.gemm.balance import Balance
 from convprim_cpu.gemm.conf import Blocks, multiplies_planes
 from convprim_cpu.isa import isa_constant
 from convprim_cpu.micro.tiles import TILE_ROWS
 from convprim_cpu.rates import rates_of
+
+LEAST_DOT_DEPTH, SHORT_SIDE = (sizes_in("convprim_cpu/gemm/gemm.h")[name] for name in ("kLeastDotDepth", "kShortSide"))
 
 
 def seconds_of(problem: Problem, cpu: Cpu, threads: int, blocks: Blocks, grid: Balance | None, inner: bool) -> float:
@@ -54,13 +57,17 @@ def task_seconds(problem: Problem, cpu: Cpu, pixel_share: float, channel_share: 
 def _planes_seconds(problem: Problem, cpu: Cpu) -> float:
     geometry, rates, (inputs, outputs) = problem.geometry, rates_of(cpu), problem.gemm_channels
     (product, tile, byte), plane = rates.planes_cycles, math.prod(geometry.y_size)
-    # Backward-weights sums over the pixels, and so transposes x.
+    # Backward-weights sums over the pixels, and so transposes x, unless it goes by dots.
     for_weights = problem.pass_ == "backward_weights"
     depth, width = (plane, inputs) if for_weights else (inputs * geometry.tap_count, plane)
-    vectors = ceil_div(width * problem.wide.itemsize, isa_constant(cpu, "kVectorBytes"))
+    lanes = isa_constant(cpu, "kVectorBytes") // problem.wide.itemsize
+    vectors = ceil_div(width, lanes)
     tiles = ceil_div(vectors, isa_constant(cpu, "kTileVectors")) * ceil_div(outputs, TILE_ROWS)
     each = vectors * depth * outputs * product + tiles * tile
     each += for_weights * plane * inputs * rates.transpose_value_cycles
+    if for_weights and plane >= LEAST_DOT_DEPTH and min(inputs, outputs) <= max(lanes // 2, SHORT_SIDE):
+        each = plane / lanes * max(inputs, outputs) * (min(inputs, outputs) + 1) * product  # which loads for each too
+        each += inputs * outputs * rates.dot_output_cycles + (plane % lanes > 0) * tiles * tile
     matrices = geometry.batch * geometry.groups
     cycles = matrices * each + (problem.image_bytes + problem.wide_weight_bytes) * byte
     images = (problem.x, problem.y) if geometry.is_pointwise else (problem.y,)  # or else im2col widens x

@@ -11,6 +11,8 @@
 namespace convprim::CP_ISA {
 
 constexpr int kABlockBytes = 98304;  // of a thread's copy of part of a product's left operand
+// A product goes by dots from this depth on, where a side of the result is at most half a vector, or this many.
+constexpr int kLeastDotDepth = 256, kShortSide = 3;
 
 // What follows a product whose rows are channels, tile by tile. Only real floats have more than an addend, which is
 // laid out like the product and may be it.

@@ -113,6 +113,39 @@ void multiply_outer(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c) 
   }
 }
 
+// For operands that both run along the depth, which is whole vectors. It transposes nothing, and leaves no lane idle.
+template <class T>
+void multiply_by_dots(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, bool add) {
+  if (c.rows < c.columns) return multiply_by_dots(b.transposed(), a.transposed(), c.transposed(), add);
+  constexpr int kSteps = kL1Bytes / 2 / (kTileVectors * kVectorBytes);
+  alignas(kLineBytes) T panel[kSteps * kTileVectors * kLanes<T>];
+  T tile[kTileRows][kTileVectors];
+  Row rows[kTileRows];
+  for (int r = 0; r < kTileRows; ++r) rows[r] = {r * a.row_stride, r * kTileVectors};
+  const Range all_steps{0, a.columns / kLanes<T>}, all_columns{0, c.columns};
+  for (int64_t part = 0, parts = all_steps.blocks(kSteps); part < parts; ++part, add = true) {
+    const Range steps = all_steps.part(part, parts);
+    const int64_t first = steps.first * kLanes<T>;
+    for (int64_t index = 0, panels = all_columns.blocks(kTileVectors); index < panels; ++index) {
+      const Range columns = all_columns.part(index, panels);
+      const int64_t width = columns.count * kLanes<T>;
+      for (int64_t v = 0; v < columns.count; ++v) {
+        const T* const column = b.at(first, columns.first + v);
+        for (int64_t step = 0; step < steps.count; ++step)
+          store(panel + step * width + v * kLanes<T>, load(column + step * kLanes<T>));
+      }
+      const Tiles<T> tiles(kPlainConf, CP_DOT, int(columns.count));
+      const Loops loops{{{}, {}, {}, {steps.count, kLanes<T>, width}}};
+      Ahead ahead = fetching(tile, 0, 1);
+      for (int64_t row = 0, count; row < c.rows; row += count) {
+        tiles.run(a.at(row, first), rows, int(count = tiles.next_rows(c.rows - row)), panel, loops, {tile[0]}, ahead);
+        for (int64_t r = 0; r < count; ++r)
+          write_run(add, tile[r], c.at(row + r, columns.first), c.column_stride, columns.count);
+      }
+    }
+  }
+}
+
 template <class T>
 void multiply_in_registers(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c, const RowChain<T>& chain,
                            T* a_block, bool looks_ahead) {
@@ -166,6 +199,15 @@ void GemmPass::multiply(int thread, Matrix<T> a, Matrix<T> b, Matrix<T> c, bool 
   checkpoint();
   const int64_t c_leading = as_operand(c).leading;
   if (blas_.gemm(kDtype<T>, c.rows, c.columns, a.columns, as_operand(a), as_operand(b), c.data, c_leading, add)) return;
+  if constexpr (!kIsInteger<T> && !kIsComplex<T>) {
+    const bool is_narrow = lesser(c.rows, c.columns) <= greater(kLanes<T> / 2, kShortSide);
+    if (is_narrow && a.column_stride == 1 && b.row_stride == 1 && a.columns >= kLeastDotDepth) {
+      const int64_t whole = a.columns / kLanes<T> * kLanes<T>, rest = a.columns - whole;
+      multiply_by_dots(a.take_columns(0, whole), b, c, add);
+      if (!rest) return;
+      a = a.take_columns(whole, rest), b = b.take_rows(whole, rest), add = true;
+    }
+  }
   // A matrix that meets one vector is read just once, so it goes where it needs no copy.
   const bool turns = (c.rows == 1 && b.column_stride != 1) || (c.columns == 1 && a.column_stride != 1);
   if (turns) return multiply(thread, b.transposed(), a.transposed(), c.transposed(), RowChain<T>::adding(c, add));
