@@ -59,7 +59,9 @@ class FlatPlanes(PanelMethod):
         copies += vectors * (spread * (step > 1) + phases * (self.phases[2] > 1))
         product, (copy, row, plane) = rates.flat_product_cycles[self.for_weights], rates.flat_cycles
         each = vectors * g.tap_count * product + copies * copy + (read_rows + self.size[1]) * row
-        each += bands * phases * plane
+        is_usual = len(problem.slots) == 3 + (problem.bias is not None) and len(problem.post_ops) <= 1
+        copies_rows = not is_usual and not self.for_weights and self.size[2] % self.lanes > 0  # in the epilogue
+        each += bands * phases * plane + copies_rows * self.size[1] * rates.ragged_row_cycles
         self.cycles = g.batch * self.outputs * each + self.memory_cycles()
         self.cycles *= rates.flat_slowdown
 

@@ -77,25 +77,18 @@ struct Target {
   // `Stored` is Bfloat16Bits if it narrows.
   template <class Stored = T, Finish kFinish = Finish::kAny, int kVectors>
   CP_INLINE void put(int64_t row, int64_t column, Vector<T> (&sums)[kVectors]) const {
-    constexpr bool kMayBias = kFinish != Finish::kOnlyStores, kIsAny = kFinish == Finish::kAny;
-    Stored* const out = stored<Stored>() + row + column;
-    const int unused = kIsAny ? spare : 0;
-    if (kMayBias && bias) add(sums, bias + column, unused);
-    if (kFinish == Finish::kAddend || (kIsAny && addend))
-      add(sums, reinterpret_cast<const Stored*>(addend) + row + column, unused);
-    if (kMayBias) bounds.apply(sums);
-    if constexpr (!kSame<Stored, T>) {
-      if (!unused) return store_bfloat16(out, sums);
-    }
-    constexpr int kLast = kVectors - 1;
-    CP_UNROLL for (int v = 0; v < kLast; ++v) store_wide(out + v * kLanes<T>, sums[v]);
-    unused ? store_part(out + kLast * kLanes<T>, sums[kLast], unused)
-           : store_wide(out + kLast * kLanes<T>, sums[kLast]);
+    add_and_clamp<Stored, kFinish>(row, column, sums), write<Stored, kFinish>(row + column, sums);
   }
   template <class Stored = T, Finish kFinish = Finish::kAny>
   CP_INLINE void put(int64_t row, int64_t column, Vector<T> vector) const {
     Vector<T> sums[] = {vector};
     put<Stored, kFinish>(row, column, sums);
+  }
+  // The stores come last, since an addend in `data` would wait for each whose spare lanes lie over it.
+  template <int kRows>
+  CP_INLINE void put(const Row* rows, Vector<T> (&sums)[kRows][1]) const {
+    CP_UNROLL for (int r = 0; r < kRows; ++r) add_and_clamp<T, Finish::kAny>(rows[r].out, 0, sums[r]);
+    CP_UNROLL for (int r = 0; r < kRows; ++r) write<T, Finish::kAny>(rows[r].out, sums[r]);
   }
 
   // What `put` does before its stores if it does only this, with one test for all rows. A row's vectors are kSpacing
@@ -119,6 +112,29 @@ struct Target {
   }
 
  private:
+  template <class Stored, Finish kFinish, int kVectors>
+  CP_INLINE void add_and_clamp(int64_t row, int64_t column, Vector<T> (&sums)[kVectors]) const {
+    constexpr bool kMayBias = kFinish != Finish::kOnlyStores, kIsAny = kFinish == Finish::kAny;
+    const int unused = kIsAny ? spare : 0;
+    if (kMayBias && bias) add(sums, bias + column, unused);
+    if (kFinish == Finish::kAddend || (kIsAny && addend))
+      add(sums, reinterpret_cast<const Stored*>(addend) + row + column, unused);
+    if (kMayBias) bounds.apply(sums);
+  }
+
+  template <class Stored, Finish kFinish, int kVectors>
+  CP_INLINE void write(int64_t offset, const Vector<T> (&sums)[kVectors]) const {
+    Stored* const out = stored<Stored>() + offset;
+    const int unused = kFinish == Finish::kAny ? spare : 0;
+    if constexpr (!kSame<Stored, T>) {
+      if (!unused) return store_bfloat16(out, sums);
+    }
+    constexpr int kLast = kVectors - 1;
+    CP_UNROLL for (int v = 0; v < kLast; ++v) store_wide(out + v * kLanes<T>, sums[v]);
+    unused ? store_part(out + kLast * kLanes<T>, sums[kLast], unused)
+           : store_wide(out + kLast * kLanes<T>, sums[kLast]);
+  }
+
   template <int kVectors, class Stored>
   CP_INLINE static void add(Vector<T> (&sums)[kVectors], const Stored* values, int spare) {
     CP_UNROLL for (int v = 0; v < kVectors - 1; ++v, values += kLanes<T>) sums[v] += load_wide<T>(values);

@@ -200,7 +200,9 @@ CP_INLINE void finish(Vector<T> (&sums)[kRows][kVectors], const Row* rows, const
     }
   }
   if constexpr (has_shuffled_panel(kForm)) {
-    CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, add_shuffled<kVectors>(sums[r]));
+    Vector<T> totals[kRows][1];
+    CP_UNROLL for (int r = 0; r < kRows; ++r) totals[r][0] = add_shuffled<kVectors>(sums[r]);
+    to.put(rows, totals);
   } else if constexpr (kForm == CP_DOT) {
     Vector<T> all[kRows * kVectors];
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -211,6 +213,8 @@ CP_INLINE void finish(Vector<T> (&sums)[kRows][kVectors], const Row* rows, const
     CP_UNROLL for (int r = 0; r < kRows; ++r) {
       __builtin_memcpy(to.data + rows[r].out, totals + r * kVectors, kVectors * sizeof(T));
     }
+  } else if constexpr (kVectors == 1) {
+    to.put(rows, sums);
   } else {
     CP_UNROLL for (int r = 0; r < kRows; ++r) to.put(rows[r].out, 0, sums[r]);
   }

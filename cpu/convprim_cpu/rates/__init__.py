@@ -112,6 +112,7 @@ class Rates(NamedTuple):
     rows_channel_cycles: float = 12  # the same for each of its inputs and outputs
     rows_quantised_cycles: float = 0.3  # an 8-bit layer with scales and without, for each result
     rows_weight_cycles: float = 120  # backward-weights of tiny planes, for each weight and sample
+    ragged_row_cycles: float = 40  # a chain of post-ops on short rows that end inside a vector, for each
     winograd_transform_cycles: float = 170  # a layer with few channels, for each vector of each tile
 
     gemm_peak_share: float = 0.6  # a large 1 x 1 layer on `cpu:gemm`
