@@ -69,9 +69,13 @@ class RunsAhead {
     CP_UNROLL for (int at = 0; at < kColumns * kPanelBytes; at += kLineBytes) {
       CP_UNROLL for (int i = 0; i < kStep; ++i) __builtin_prefetch(values_at<char>(in_ + at - i * back_), 0, 2);
     }
-    CP_UNROLL for (int at = 0; at < kPixels * kPanelBytes; at += kLineBytes)
-        __builtin_prefetch(values_at<char>(out_ + at), 0, 2);
+    fetch_results(0);
     in_ += kColumns * kPanelBytes, out_ += kPixels * kPanelBytes;
+  }
+  // Or an addend, which lies at this distance from them.
+  CP_INLINE void fetch_results(uintptr_t distance) const {
+    CP_UNROLL for (int at = 0; at < kPixels * kPanelBytes; at += kLineBytes)
+        __builtin_prefetch(values_at<char>(out_ + distance + at), 0, 2);
   }
 
  private:

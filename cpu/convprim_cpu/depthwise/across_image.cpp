@@ -73,7 +73,12 @@ struct ImageRuns {
           row, corner, uintptr_t(target.data + out + first_channel), sizeof(T));
       for (int64_t channel = first_channel; channel < end_channel;
            channel += kWidth, filter += kWidth * row.filter_taps, corner += kWidth * sizeof(T)) {
-        if (kIsWhole && row.looks_ahead) ahead.take_turn();
+        if (kIsWhole && row.looks_ahead) {
+          // Where a vector is a cache line, the addend comes no sooner for this, and may come later.
+          if (kVectorBytes < kLineBytes && target.addend)
+            ahead.fetch_results(uintptr_t(target.addend) - uintptr_t(target.data));
+          ahead.take_turn();
+        }
         Sums sums = {};
         for (const Line* line = row.lines; line < row.lines_end;) {
           CP_UNROLL for (int i = 0; i < kUnrolled; ++i, ++line) {
