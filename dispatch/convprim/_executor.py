@@ -116,7 +116,7 @@ class Executor:
         else:
             status = self._numpy_kernel(arrays, packed, 0, 0)
         if status == OUT_OF_MEMORY:
-            return scratchpad is None and self._run_numpy(arrays, None, self._scratch.view_bytes)
+            return scratchpad is None and not least_bytes and self._run_numpy(arrays, None, self._scratch.view_bytes)
         if status and status != NEEDS_CHECKS:
             self._kernel.check(status)
         return not status

@@ -68,7 +68,7 @@ class Kernel(ABC):
     run_dense: Callable[[list[Any], bool, Any, int, int], int] | None = None
     # The same on the host for NumPy arrays, which it checks itself; it makes the results that are None.
     # (arrays, packed weights' address or 0, scratch's address, scratch bytes) -> cp_status, while this kernel lives.
-    # It takes slices too, and is out of memory if those need the scratch's `view_bytes`.
+    # It takes most slices too, but is out of memory if they come with less scratch than `view_bytes`.
     run_numpy: Callable[[list[Any], int, int, int], int] | None = None
 
     @abstractmethod

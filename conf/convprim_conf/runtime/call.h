@@ -84,6 +84,18 @@ struct Scatter {
   }
 };
 
+// An array's memory, from its lowest byte to its highest.
+struct Extent {
+  const char* first;
+  int64_t bytes;
+  const void* identity = first;  // which two arrays of one shape share only if they have the same elements
+
+  CP_INLINE bool meets(const Extent& other) const {
+    const int64_t distance = reinterpret_cast<intptr_t>(other.first) - reinterpret_cast<intptr_t>(first);
+    return bytes > 0 && other.bytes > 0 && distance < bytes && -distance < other.bytes;
+  }
+};
+
 struct Call {
   const cp_problem& problem;
   void* const* data;
@@ -120,24 +132,26 @@ struct Call {
   }
 
   // The checks that are too slow in Python for a tiny problem. If they fail, Python looks closer.
-  CP_INLINE bool dense_arrays_are_sound(int64_t least_alignment, int64_t scratch_bytes) const {
+  template <class ExtentOf>
+  CP_INLINE bool arrays_are_sound(int64_t least_alignment, int64_t scratch_bytes, const ExtentOf& extent_of) const {
     for (int slot = 0; slot < problem.slot_count; ++slot) {
       if (packed && slot == CP_WEIGHTS) continue;
       const cp_slot& one = problem.slots[slot];
-      if (reinterpret_cast<uintptr_t>(data[slot]) % greater(least_alignment, size_of(one.dtype))) return false;
-      if (overlap(data[slot], one.bytes, scratch, scratch_bytes - CP_SCRATCH_ALIGNMENT)) return false;
+      const Extent own = extent_of(slot);
+      if (reinterpret_cast<uintptr_t>(own.first) % greater(least_alignment, size_of(one.dtype))) return false;
+      if (own.meets({scratch, scratch_bytes - CP_SCRATCH_ALIGNMENT})) return false;
       for (int other = 0; one.written && other < problem.slot_count; ++other) {
         if (other == slot || (packed && other == CP_WEIGHTS)) continue;
-        if (problem.slots[other].may_be_out && data[other] == data[slot]) continue;
-        if (overlap(data[slot], one.bytes, data[other], problem.slots[other].bytes)) return false;
+        const Extent theirs = extent_of(other);
+        if (own.meets(theirs) && !(problem.slots[other].may_be_out && theirs.identity == own.identity)) return false;
       }
     }
     return true;
   }
-
-  static CP_INLINE bool overlap(const void* a, int64_t a_bytes, const void* b, int64_t b_bytes) {
-    const int64_t distance = reinterpret_cast<intptr_t>(b) - reinterpret_cast<intptr_t>(a);
-    return a_bytes > 0 && b_bytes > 0 && distance < a_bytes && -distance < b_bytes;
+  CP_INLINE bool dense_arrays_are_sound(int64_t least_alignment, int64_t scratch_bytes) const {
+    return arrays_are_sound(least_alignment, scratch_bytes, [&](int slot) {
+      return Extent{static_cast<const char*>(data[slot]), problem.slots[slot].bytes};
+    });
   }
 };
 

@@ -72,7 +72,7 @@ class RunsAhead {
     fetch_results(0);
     in_ += kColumns * kPanelBytes, out_ += kPixels * kPanelBytes;
   }
-  // Or an addend, which lies at this distance from them.
+  // An addend is fetched as results at some distance from the real ones.
   CP_INLINE void fetch_results(uintptr_t distance) const {
     CP_UNROLL for (int at = 0; at < kPixels * kPanelBytes; at += kLineBytes)
         __builtin_prefetch(values_at<char>(out_ + distance + at), 0, 2);

@@ -10,7 +10,7 @@ namespace convprim::CP_ISA {
 template <class T>
 struct UsualChain {
   const T* bias = nullptr;
-  const T* addend = nullptr;  // in truth of the output's type, and with its strides
+  const T* addend = nullptr;  // of the output's strides, and of its type even where that is not T
   const cp_step* activation = nullptr;
 
   // `table` is booked where the bias has 16 bits, and is otherwise null.

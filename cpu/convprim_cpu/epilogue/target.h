@@ -84,7 +84,7 @@ struct Target {
     Vector<T> sums[] = {vector};
     put<Stored, kFinish>(row, column, sums);
   }
-  // The stores come last, since an addend in `data` would wait for each whose spare lanes lie over it.
+  // For distinct rows. All loads come first, since one waits for any earlier store whose spare lanes cover it.
   template <int kRows>
   CP_INLINE void put(const Row* rows, Vector<T> (&sums)[kRows][1]) const {
     CP_UNROLL for (int r = 0; r < kRows; ++r) add_and_clamp<T, Finish::kAny>(rows[r].out, 0, sums[r]);

@@ -66,7 +66,8 @@ def _planes_seconds(problem: Problem, cpu: Cpu) -> float:
     each = vectors * depth * outputs * product + tiles * tile
     each += for_weights * plane * inputs * rates.transpose_value_cycles
     if for_weights and plane >= LEAST_DOT_DEPTH and min(inputs, outputs) <= max(lanes // 2, SHORT_SIDE):
-        each = plane / lanes * max(inputs, outputs) * (min(inputs, outputs) + 1) * product  # which loads for each too
+        # A load of the wide side costs about as much as one more product.
+        each = plane / lanes * max(inputs, outputs) * (min(inputs, outputs) + 1) * product
         each += inputs * outputs * rates.dot_output_cycles + (plane % lanes > 0) * tiles * tile
     matrices = geometry.batch * geometry.groups
     cycles = matrices * each + (problem.image_bytes + problem.wide_weight_bytes) * byte

@@ -183,7 +183,7 @@ struct Value {
 
 }  // namespace
 
-// As the types that transpose quickest. None of them changes a bit.
+// Values move as the type of their size that transposes quickest, which changes no bit.
 void copy_view(cp_copy_job job, int threads) {
   for (int i = 0; i < job.rank; ++i) {
     if (!job.shape[i]) return;

@@ -7,25 +7,11 @@ namespace convprim {
 namespace {
 
 constexpr int64_t kMostCopiedBytes = 64 << 10;  // a smaller view is copied sooner than Python checks it
-constexpr int64_t kLeastFarBytes = 64;          // between values, from which Python may want to reorder a view
+constexpr int64_t kCacheLineBytes = 64;         // reordering/views.py may want a copy where the last axis steps so far
 
 enum Bound { kPlan, kSpecs, kAxes, kViewBytes, kNdarray, kDtypeName };  // the tuple that CpuKernel binds
 enum Spec { kShape, kDtype };                                           // of each slot
 enum Argument { kArrays, kPackedWeights, kScratch, kScratchBytes };
-
-// From an array's lowest byte to its highest.
-struct Span {
-  const char* first;
-  int64_t bytes;
-
-  explicit Span(const Py_buffer& view)
-      : first(static_cast<const char*>(view.buf)), bytes(view.len ? view.itemsize : 0) {
-    for (int axis = 0; view.len && axis < view.ndim; ++axis) {
-      const int64_t reach = (view.shape[axis] - 1) * view.strides[axis];
-      first += lesser<int64_t>(reach, 0), bytes += greater(reach, -reach);
-    }
-  }
-};
 
 // The buffers of one call's arrays. Each method that gives false may leave an exception set.
 class Arrays {
@@ -48,20 +34,16 @@ class Arrays {
     return true;
   }
 
-  // Whether all are aligned, and no result's span meets another array's, nor the scratch any.
-  bool are_sound(const void* scratch, int64_t scratch_bytes) const {
-    for (int slot = 0; slot < problem_.slot_count; ++slot) {
-      if (!buffers_[slot].obj) continue;
-      const Span own(buffers_[slot]);
-      if (uintptr_t(own.first) % buffers_[slot].itemsize || Call::overlap(own.first, own.bytes, scratch, scratch_bytes))
-        return false;
-      for (int other = 0; problem_.slots[slot].written && other < problem_.slot_count; ++other) {
-        if (other == slot || !buffers_[other].obj) continue;
-        if (problem_.slots[other].may_be_out && buffers_[other].obj == buffers_[slot].obj) continue;
-        if (const Span span(buffers_[other]); Call::overlap(own.first, own.bytes, span.first, span.bytes)) return false;
-      }
+  Extent extent_of(int slot) const {
+    const Py_buffer& view = buffers_[slot];
+    Extent own{static_cast<const char*>(view.buf), view.len};
+    if (is_dense(slot)) return own;
+    own.bytes = view.itemsize, own.identity = view.obj;
+    for (int axis = 0; axis < view.ndim; ++axis) {
+      const int64_t reach = (view.shape[axis] - 1) * view.strides[axis];
+      own.first += lesser<int64_t>(reach, 0), own.bytes += greater(reach, -reach);
     }
-    return true;
+    return own;
   }
 
   // Copies the small views that are only read, and describes the others.
@@ -124,7 +106,7 @@ class Arrays {
     for (int axis = view.ndim - 1; axis >= 0; --axis) {
       if (view.shape[axis] == 1) continue;
       const int64_t step = greater(view.strides[axis], -view.strides[axis]);
-      if (step < inner_bytes || step % view.itemsize || (inner_bytes == view.itemsize && step >= kLeastFarBytes))
+      if (step < inner_bytes || step % view.itemsize || (inner_bytes == view.itemsize && step >= kCacheLineBytes))
         return false;
       inner_bytes += (view.shape[axis] - 1) * step;
     }
@@ -163,8 +145,12 @@ PyObject* run_numpy(PyObject* bound, PyObject* const* arguments, ssize_t) {
   cp_access access[CP_MAX_SLOTS];
   cp_status status = arrays.hold(packed) ? CP_OK : CP_NEEDS_CHECKS;
   const bool has_views = status == CP_OK && !arrays.are_dense();
-  // A copy would hide that its view overlaps what the call writes, so the test comes first.
-  if (has_views && !(arrays.are_sound(scratch, scratch_bytes) && arrays.find_access(access))) status = CP_NEEDS_CHECKS;
+  if (has_views) {
+    // A copy would hide that its view overlaps what the call writes, so the test comes first.
+    const Call call(plan->problem, data, nullptr, packed != nullptr, scratch);
+    const bool are_sound = call.arrays_are_sound(1, scratch_bytes, [&](int slot) { return arrays.extent_of(slot); });
+    if (!are_sound || !arrays.find_access(access)) status = CP_NEEDS_CHECKS;
+  }
   if (status != CP_OK) {
     PyErr_Clear();  // Python's checks meet the fault again, and name it
   } else if (has_views && !arrays.are_dense() && scratch_bytes < PyLong_AsSsize_t(PyTuple_GetItem(bound, kViewBytes))) {
