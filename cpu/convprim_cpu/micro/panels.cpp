@@ -37,6 +37,7 @@ void line_up(const Sweep& sweep, const Tensor& filter, int64_t tap_steps, Range 
       tap.at[kChannel] *= kValues;
       const int64_t count = lesser(own.count * kValues, sweep.inputs - tap.at[kChannel]);
       Value* values = line + (own.first - words.first) * kValues;
+      hide(values);  // or GCC warns of the copy's code for runs longer than the line
       copy_run(data + tap.offset_in(filter), filter.stride[kChannel], values, 1, count);
       for (int64_t i = 0; zero_point && i < count; ++i) values[i] -= zero_point;
     });

@@ -21,7 +21,7 @@ CP_INLINE void no_packing(const Arguments&...) {}
 #define CP_KERNEL(Sum, name, Conf, run, pack)                                                \
   extern "C" CP_EXPORT constexpr Kernel CP_KERNEL_SYMBOL(name, Sum, CP_ISA) = {              \
       [](const void* conf, const Call& call) {                                               \
-        using T = Sum;                                                                       \
+        using T [[maybe_unused]] = Sum;                                                      \
         run(*static_cast<const Conf*>(conf), call);                                          \
       },                                                                                     \
       [](const void* conf, const cp_problem& problem, const Tensor& weights, void* packed) { \

@@ -101,7 +101,6 @@ void winograd_image(const cp_boxed_conf& conf, const Call& call) {
         const Tiles<T> kernel(conf, CP_BROADCAST, panel.vectors);
         const Loops loops{
             {{}, {}, {sweep.taps[0], grid.plane() * pitch, sweep.inputs * width}, {sweep.inputs, 1, width}}};
-        const int64_t channel = panel.channels.first;
         const Target<T> target = results.target(box, panel.channels, staged, channels.first);
         const Pitches pitches = results.pitches(box);
         Site pixel{};
