@@ -31,6 +31,21 @@ def test_overlapping_turns_add_each_sample_once(dtype, layout, mode, monkeypatch
         assert_results_close(convprim.Primitive(desc).execute(*arrays, **keywords | {"out": out}), expected)
 
 
+@pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric", "wrap"])
+@pytest.mark.parametrize(
+    ("size", "padding", "dtype"),
+    [((50,), [(3, 1)], "float64"), ((7, 6), [(2, 3), (-1, 2)], "float32"), ((3, 4, 5), 1, "bfloat16")],
+)
+@pytest.mark.usefixtures("isa", "eager_threads")
+def test_small_planes_are_folded_in_blocks_of_channels(size, padding, dtype, mode):
+    options = {"groups": 101, "padding": padding, "padding_mode": mode}
+    case = Case("planes", False, (3, 101, *size), (101, 1, *[3] * len(size)), options)
+    for accumulate in (False, True):
+        desc = case.describe("forward", dtype, "NCX", impl="cpu:depthwise").backward_data(accumulate=accumulate)
+        assert desc.conf.kernel == "folded"
+        check_against_reference(desc)
+
+
 def test_a_limit_shortens_the_turns():
     desc = CASE.describe("backward_data", "float32", "NXC", padding_mode="reflect", impl="cpu:direct")
     lean = desc.replace(scratchpad_limit=220_000)

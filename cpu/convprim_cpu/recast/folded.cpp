@@ -6,6 +6,8 @@
 namespace convprim::CP_ISA {
 namespace {
 
+constexpr int64_t kMostFoldedBytes = 16384;  // of the small planes of a task
+
 // One axis after the other, so that the corners arrive too. `image` starts at x's first pixel.
 template <class T>
 void fold(const cp_geometry& g, const int64_t* padded_size, Tensor image, int64_t channels) {
@@ -34,26 +36,45 @@ void fold(const cp_geometry& g, const int64_t* padded_size, Tensor image, int64_
   }
 }
 
-// `sums` has these samples of x.
+// `sums` has these samples of x, and their padding.
 template <class T>
-void store_samples(const cp_recast_conf& conf, const Call& call, const Tensor& sums, Range samples) {
+void fold_and_store(const cp_recast_conf& conf, const Call& call, const Tensor& sums, Range samples) {
   const cp_geometry& g = call.problem.geometry;
+  const int64_t* const padded_size = conf.plan->problem.geometry.x_size;
   const Epilogue epilogue(call, call.x());
   const ImageShape x{samples.count, g.groups * g.x_channels, g.x_size};
-  const auto finish = [&](Site first, int64_t pixels, Axis column_axis, int64_t columns) {
+  const auto store = [&](Site first, int64_t pixels, Axis column_axis, int64_t columns) {
     const Matrix own{reinterpret_cast<T*>(sums.data) + first.offset_in(sums), pixels, columns, sums.stride[kWidth],
                      sums.stride[column_axis]};
     first.at[kSample] += samples.first;
     epilogue.finish_row(own, first, column_axis);
   };
-  if (sums.stride[kChannel] == 1 || x.size[1] == 1)
+
+  // Planes go a few at a time, or they would crowd L1. Small ones are stored while they are still there.
+  const bool has_planes = sums.stride[kChannel] != 1;
+  const int64_t fitting = kMostFoldedBytes / int64_t(sizeof(T)) / greater<int64_t>(volume(padded_size), 1);
+  const bool are_small = has_planes && lesser(fitting, x.channels) >= greater<int64_t>(kTransposedSide, x.size[1]);
+  const Range channels{0, x.channels};
+  const int64_t most = are_small ? fitting : has_planes ? kTransposedSide : x.channels, blocks = channels.blocks(most);
+  parallel_for(conf.threads, x.batch * blocks, [&](int64_t task, int) {
+    const Range own = channels.block(task % blocks, most);
+    fold<T>(g, padded_size, from_index(from_index(sums, kSample, task / blocks), kChannel, own.first), own.count);
+    if (!are_small) return;
+    for_each_row({0, volume(x.size)}, x.size, [&](Site first, Range pixels) {
+      first.at[kSample] = task / blocks, first.at[kChannel] = own.first;
+      store(first, pixels.count, kChannel, own.count);
+    });
+  });
+  if (are_small) return;
+
+  if (!has_planes || x.size[1] == 1)
     return x.for_each_piece(conf.threads,
-                            [&](Site first, Range pixels) { finish(first, pixels.count, kChannel, x.channels); });
+                            [&](Site first, Range pixels) { store(first, pixels.count, kChannel, x.channels); });
   // Planes go as an image whose pixels are their rows.
   const int64_t rows[] = {x.channels, x.size[0], x.size[1]};
   ImageShape{x.batch, x.size[2], rows}.for_each_piece(conf.threads, [&](const Site& first, Range own) {
     const auto [sample, unused, channel, depth, row] = first.at;
-    finish({{sample, channel, depth, row, 0}}, x.size[2], kHeight, own.count);
+    store({{sample, channel, depth, row, 0}}, x.size[2], kHeight, own.count);
   });
 }
 
@@ -76,15 +97,7 @@ void folded(const cp_recast_conf& conf, const Call& call) {
 
     Tensor sums = from_index(dense(CP_SRC), kSample, finished);
     for (int i = 0; i < 3; ++i) sums = from_index(sums, Axis(kDepth + i), greater<int64_t>(g.pad[i], 0));
-    // Planes may crowd L1, so they go a few at a time.
-    const Range channels{0, g.groups * g.x_channels};
-    const int64_t most = sums.stride[kChannel] == 1 ? channels.count : kTransposedSide, blocks = channels.blocks(most);
-    parallel_for(conf.threads, (y.batch - finished) * blocks, [&](int64_t task, int) {
-      const Range own = channels.block(task % blocks, most);
-      const Tensor sample = from_index(sums, kSample, task / blocks);
-      fold<T>(g, inner.geometry.x_size, from_index(sample, kChannel, own.first), own.count);
-    });
-    store_samples<T>(conf, call, sums, {first + finished, y.batch - finished});
+    fold_and_store<T>(conf, call, sums, {first + finished, y.batch - finished});
   });
 }
 
