@@ -29,6 +29,12 @@ struct CopiedAxis {
 // A broadcast axis counts as the farthest.
 uint64_t distance(int64_t step) { return uint64_t(step < 0 ? -step : step) - 1; }
 
+// Into L2.
+template <int kCount, class T>
+CP_INLINE void fetch(const T* run) {
+  CP_UNROLL for (int at = 0; at < kCount; at += kLineValues<T>) __builtin_prefetch(run + at, 0, 2);
+}
+
 // Axes that are counted as one, the innermost first.
 struct JoinedAxes {
   CopiedAxis at[kMostAxes];
@@ -124,16 +130,19 @@ struct Tiling {
     alignas(kLineBytes) Unset<T, kBand * kWidth> band;
     JoinedAxes::Cursor row(rows, own_rows.first), column(columns, own_columns.first);
     from += row.from, to += column.to;
-    for (int64_t i = 0; i < own_columns.count; ++i, column.advance())
+    // The runs are too short for the processor to learn to follow them, so those of the next tile are fetched.
+    const bool is_last = own_columns.end() == columns.size;
+    JoinedAxes::Cursor next(columns, is_last ? 0 : own_columns.end());
+    for (int64_t i = 0; i < own_columns.count; ++i, column.advance(), next.advance()) {
+      fetch<kHeight>(from + next.from + is_last * kHeight);
       copy_run(from + column.from, rows.at[0].from_step, by_column.at + i * kHeight, 1, own_rows.count);
+    }
     for_each_block({0, own_rows.count}, kBand, [&](Range own) {
       copy_matrix(Matrix{by_column.at + own.first, own.count, own_columns.count, 1, kHeight},
                   Matrix{band.at, own.count, own_columns.count, kWidth, 1});
       for (int64_t i = 0; i < own.count; ++i, row.advance()) {
         copy_run(band.at + i * kWidth, 1, to + row.to, columns.at[0].to_step, own_columns.count);
-        // For the next tile, as the runs are too short for the processor to learn to follow them.
-        CP_UNROLL for (int64_t at = kWidth; at < 2 * kWidth; at += kLineValues<T>)
-            __builtin_prefetch(to + row.to + at, 0, 2);
+        fetch<kWidth>(to + row.to + kWidth);
       }
     });
   }
