@@ -24,7 +24,9 @@ from convprim_cpu.gemm.conf import ConvGemmConf
 from convprim_cpu.gemm.cost import task_seconds
 from convprim_cpu.isa import TRANSPOSED_SIDE
 from convprim_cpu.rates import rates_of
+from convprim_cpu.recast.inner_problems import BY_KERNEL
 from convprim_cpu.recast.planner import RecastConf
+from convprim_cpu.recast.squeezed import squeezed
 from convprim_cpu.runtime.device import HOST
 from convprim_cpu.tasks.method import ConvBoxedConf
 from convprim_cpu.winograd.planner import Winograd
@@ -151,8 +153,10 @@ def gemm_loops(problem: Problem, cpu: Cpu, conf: ConvGemmConf) -> Iterator[Loop]
 
 def loops(problem: Problem, cpu: Cpu, conf: Conf) -> list[Loop]:
     """With weights that are not packed ahead."""
-    if isinstance(conf, RecastConf):  # of these problems, only swapped ones
-        return [*bias_loops(problem, cpu, conf), *boxed_loops(problem, cpu, conf.inner)]
+    problem = squeezed(problem)
+    if isinstance(conf, RecastConf):  # of these problems, only those that need no copy
+        inner = BY_KERNEL[conf.kernel](problem, conf.samples).inner
+        return [*bias_loops(problem, cpu, conf), *loops(inner, cpu, conf.inner)]
     if isinstance(conf, ConvBoxedConf):
         return [*bias_loops(problem, cpu, conf), *boxed_loops(problem, cpu, conf)]
     assert isinstance(conf, ConvGemmConf), "cpu:fft runs on threads of its own"

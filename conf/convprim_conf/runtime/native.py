@@ -19,7 +19,7 @@ Tables = dict[tuple[str, tuple[float, ...]], Block]  # per-channel values on the
 
 class NativeKernel(Kernel):
     def __init__(self, problem: Problem, device: Device, lib: Any, backend: str, conf: Any, **given: Any) -> None:
-        self._problem, self._device = problem, device
+        self._problem, self._device, self._slots = problem, device, problem.slots
         self._plan = abi.new(f"cp_{backend}_plan", conf, problem=abi.problem_struct(problem), **given)
         self._execute = getattr(lib, f"cp_{backend}_execute")
         self.run_dense = functools.partial(self._execute, self._plan, ffi.NULL)
@@ -36,7 +36,7 @@ class NativeKernel(Kernel):
         """Each slot's `cp_access`, and its address."""
         data: list[Any] = []
         access: list[Any] = []
-        for slot, argument in zip(self._problem.slots, arguments, strict=True):
+        for slot, argument in zip(self._slots, arguments, strict=True):
             if isinstance(argument, View):
                 data.append(ffi.cast("void*", argument.address))
                 access.append(_access(slot, argument))
@@ -47,7 +47,7 @@ class NativeKernel(Kernel):
         return access, data
 
     def _weights_arguments(self, weights: View) -> tuple[Any, list[Any]]:
-        return ffi.cast("void*", weights.address), [_access(self._problem.slots[WEIGHTS], weights)]
+        return ffi.cast("void*", weights.address), [_access(self._slots[WEIGHTS], weights)]
 
     def _plan_for(self, quant: Quant | None, scratch: Any, stream: int) -> tuple[Any, Tables]:
         """The plan with a call's own quantisation, and the memory that must live as long as the call."""

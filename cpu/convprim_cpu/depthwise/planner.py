@@ -146,7 +146,7 @@ class SlidingImage(PanelMethod):
         self.columns = max(self.width, SLICE_BYTES // self.itemsize)
         self.pixels = max(rates.l1_bytes // (LINE_BYTES * self.inputs), 16 * (8 + g.reach[1]))
         (once, each_row), (product, result) = rates.sliding_task_pixels, rates.sliding_cycles
-        self.pixel_cost = once + each_row * g.reach[1] / g.tap_count
+        self.pixel_cost = once + each_row * (self.size[1] > 1) * g.reach[1] / g.tap_count
         self.column_cost = rates.thin_task_columns / g.tap_count
         vectors = self.all_pixels * ceil_div(self.outputs, self.lanes)
         self.cycles = vectors * (g.tap_count * self.inputs * product + result)

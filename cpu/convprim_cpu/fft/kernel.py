@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from convprim_conf.problem import WEIGHTS, Problem, Quant, ceil_div
+from convprim_conf.problem import WEIGHTS, Problem, Quant, Slot, ceil_div
 from convprim_conf.runtime import ALIGNMENT, Argument, View, abi, address, ffi
 from convprim_cpu.fft.planner import ConvFftConf, spectra_of_block
 from convprim_cpu.fft.team import run_tasks
@@ -26,7 +26,10 @@ class FftKernel(CpuKernel):
 
     def __init__(self, problem: Problem, conf: ConvFftConf, device: object) -> None:
         super().__init__(problem, "fft_blocks", conf, None)
-        self._conf, self.run_dense, self.run_numpy = conf, None, None
+        self._conf, self.run_dense = conf, None
+
+    def take_arrays(self, slots: tuple[Slot, ...]) -> None:
+        self._slots = slots  # and no quick form
 
     def run(self, arguments: Sequence[Argument], scratch: Any, stream: int, quant: Quant | None) -> None:
         access, data = self._arrays(arguments)
@@ -38,7 +41,7 @@ class FftKernel(CpuKernel):
             plan.kernel_conf = own
             self.check(self._execute(plan, *arrays, False, ffi.NULL, 0, stream))
 
-        slot, view = self._problem.slots[WEIGHTS], arguments[WEIGHTS]
+        slot, view = self._slots[WEIGHTS], arguments[WEIGHTS]
         assert isinstance(view, View)
         weights = view.as_numpy().transpose([axis for axis in slot.axes if axis is not None])
         weights = weights[tuple(None if axis is None else slice(None) for axis in slot.axes)]

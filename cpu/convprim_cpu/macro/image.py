@@ -40,6 +40,9 @@ class DirectImage(PanelMethod):
         if self.copy != "padded":  # where most taps meet padding, a tile's rows are one pixel of each sample
             rows = min(TILE_ROWS, max(self.g.batch, 1)) if self.lists_rows else TILE_ROWS
             self.cycles *= min(1, self.unskipped_share() * TILE_ROWS / rows)
+        if self.groups >= self.lanes and self.g.is_depthwise:  # each value then comes from a line of its own
+            pixels = min(self.g.batch * math.prod(self.image_size), self.all_pixels * self.g.tap_count)
+            self.cycles = max(self.cycles, pixels * self.groups * self.rates.lone_value_cycles)
         self.cycles += self.replication_cycles() + self.memory_cycles()
         dots = (form == "dot") * self.all_pixels * self.groups * self.outputs
         self.cycles += tiles * self.rates.tile_cycles + dots * self.rates.dot_output_cycles

@@ -39,6 +39,7 @@ class Rates(NamedTuple):
     lone_row_cycles: float = 2.5  # what a tile of one row adds to each step
     task_cycles: float = 2500  # a layer of few channels in small and in large boxes, for each task of `cpu:direct`
     group_cycles: float = 2000  # backward-weights of many tiny groups, for each that has a task to itself
+    lone_value_cycles: float = 4  # `cpu:direct` on a depthwise filter as large as its image, for each value
     seam_cycles: float = 30  # two threads that divide the outputs of each pixel and so share a line, for each
     tile_cycles: float = 30  # a layer with one input channel, for each tile of the microkernel
     dot_output_cycles: float = 4  # the dot form with one vector of inputs, for each output

@@ -8,6 +8,7 @@ from convprim_conf.planning import Conf, Cpu, Declined, Implementation, Repertoi
 from convprim_conf.problem import COMPLEX, Problem
 from convprim_conf.runtime import abi
 from convprim_cpu.recast import planner as recasts
+from convprim_cpu.recast.inner_problems import BY_KERNEL
 from convprim_cpu.runtime.kernel import CpuKernel
 from convprim_cpu.tasks import builder
 from convprim_cpu.tasks.method import Method
@@ -36,5 +37,5 @@ def over_boxes(name: str, method: Callable[[Problem, Cpu], Method], takes: Reper
 def _build(problem: Problem, conf: Any, device: object) -> CpuKernel:
     if not isinstance(conf, recasts.RecastConf):
         return builder.build(problem, conf, device)
-    inner = _build(recasts.BY_KERNEL[conf.kernel](problem, conf.samples).inner, conf.inner, device)
+    inner = _build(BY_KERNEL[conf.kernel](problem, conf.samples).inner, conf.inner, device)
     return CpuKernel(problem, conf.kernel, conf, abi.new("cp_recast_conf", conf, plan=inner.entry_point["plan"]), inner)

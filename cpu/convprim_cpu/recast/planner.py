@@ -1,13 +1,15 @@
 """Plans a problem as another one that the tuned kernels take, with the copies between the two."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from convprim_conf.planning import Conf, Cpu, Declined, OverLimit, require
-from convprim_conf.problem import COMPLEX, Problem, Spec, ceil_div, even_block, nbytes, round_up
+from convprim_conf.problem import COMPLEX, Problem, ceil_div, even_block, nbytes, round_up
 from convprim_conf.runtime import ALIGNMENT, WORKING_BYTES, book
 from convprim_cpu.rates import rates_of
+from convprim_cpu.recast import inner_problems
+from convprim_cpu.recast.inner_problems import Recast
 from convprim_cpu.tasks.bias_gradient import plan_bias_gradient
 
 MOST_PADDED_BYTES = 48 << 20
@@ -17,14 +19,7 @@ LEAST_SWAPPED_OUTPUTS = 3  # under a filter, since fewer suit `cpu:rows`
 WEIGHTS_PER_TURN = 4  # a turn's copies are so many times the weights at least, since each turn reads all of those
 
 Planner = Callable[[Problem, int | None], Conf]
-
-
-class Recast(NamedTuple):
-    kernel: str
-    inner: Problem
-    copies: dict[str, int]  # the bytes that every call copies
-    views: dict[str, int]  # those that only a view needs
-    hands_views_on: bool = False
+Way = Callable[[Problem, int], Recast]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,73 +36,21 @@ class RecastConf(Conf):
         return f"{self.kernel}, samples={self.samples}, {self.inner.details()}"
 
 
-def _as_real(problem: Problem, samples: int) -> Recast:
-    """See complex.cpp."""
-    require(not problem.scatters, "does not scatter complex numbers")
-    g, rank, real = problem.geometry, problem.rank, f"float{4 * problem.wide.itemsize}"
-    channels = {"x": g.groups * g.x_channels, "y": g.groups * g.y_channels}
-    x = Spec((samples, *g.x_size[-rank:], 2 * channels["x"]), real)
-    y = Spec((samples, *g.y_size[-rank:], 2 * channels["y"]), real)
-    has_bias = problem.bias is not None and problem.pass_ == "forward"
-    inner = replace(
-        problem,
-        src=y if problem.transposed else x,
-        dst=x if problem.transposed else y,
-        weights=Spec((2 * channels["y"], *g.taps[-rank:], 2 * g.x_channels), real),
-        bias=Spec(2 * problem.dst_channels, real) if has_bias else None,
-        layout="NXC",
-        weights_layout="IXO" if problem.transposed else "OXI",
-        flip=False,
-        accumulate=problem.accumulate and problem.pass_ != "backward_weights",
-    )
-    sizes = {"x": nbytes(x), "y": nbytes(y)}
-    copies = {name: size for name, size in sizes.items() if channels[name] > 1 and not problem.channels_last}
-    return Recast("as_real", inner, copies, {name: sizes[name] for name in sizes if name not in copies})
-
-
-def _folded(problem: Problem, samples: int) -> Recast:
-    """See folded.cpp."""
-    _, *rest = problem.src.shape
-    channels = rest.pop(-1 if problem.channels_last else 0)
-    sizes = [size + max(0, before) + max(0, after) for size, (before, after) in zip(rest, problem.padding, strict=True)]
-    src = Spec((samples, *sizes, channels) if problem.channels_last else (samples, channels, *sizes), problem.wide)
-    dst = Spec((samples, *problem.dst.shape[1:]), problem.dst.dtype)
-    cropping = tuple((min(0, before), min(0, after)) for before, after in problem.padding)
-    inner = replace(problem, src=src, dst=dst, padding=cropping, padding_mode="zeros", accumulate=False)
-    return Recast("folded", inner, {"x": nbytes(src)}, {"y": nbytes(dst)})
-
-
-def _swapped(problem: Problem, samples: int) -> Recast:
-    """See swapped.cpp."""
-    g = problem.geometry
-    # From the sizes, since only they hold an `output_padding`.
-    axes = zip(g.reach, g.pad, g.x_size, g.y_size, strict=True)
-    padding = tuple((reach - before, x - y + before) for reach, before, x, y in axes)
-    inner = replace(
-        problem,
-        transposed=not problem.transposed,
-        weights=Spec((*g.taps[-problem.rank :], g.y_channels, g.x_channels), problem.weights.dtype),
-        weights_layout="XIO",
-        padding=padding[-problem.rank :],
-        bias=None,
-        is_swapped=True,
-    )
-    return Recast("swapped", inner, {}, {}, hands_views_on=True)
-
-
-BY_KERNEL = {"as_real": _as_real, "folded": _folded, "swapped": _swapped}
-
-
-def _ways(problem: Problem, cpu: Cpu) -> list[Callable[[Problem, int], Recast] | None]:
+def _ways(problem: Problem, cpu: Cpu, is_inner: bool) -> list[Way | None]:
     """None is the problem as it is."""
     g = problem.geometry
     if problem.wide in COMPLEX:
-        return [_as_real]
+        return [inner_problems.as_real]
     if problem.kernel_pass == "backward_data" and g.padding_mode != "zeros":
-        return [_folded]
+        return [inner_problems.folded]
     is_plain = g.groups == 1 and max(g.stride) == 1 and g.padding_mode == "zeros"
     may_swap = problem.pass_ == "backward_weights" and is_plain and not problem.is_swapped
-    return [None, _swapped] if may_swap and _may_gain_by_swapping(problem, cpu) else [None]
+    ways: list[Way | None] = [None]
+    if may_swap and _may_gain_by_swapping(problem, cpu):
+        ways.append(inner_problems.swapped)
+    if not is_inner and _may_gain_by_flattening(problem):  # an outer one might pack a view of the weights
+        ways.append(inner_problems.flattened)
+    return ways
 
 
 def _may_gain_by_swapping(problem: Problem, cpu: Cpu) -> bool:
@@ -126,10 +69,21 @@ def _may_gain_by_swapping(problem: Problem, cpu: Cpu) -> bool:
     return has_few_pixels or is_widening or g.y_channels <= MOST_SWAPPED_OUTPUTS
 
 
-def innermost(problem: Problem, cpu: Cpu) -> Iterator[Problem]:
+def _may_gain_by_flattening(problem: Problem) -> bool:
+    """Backward-data gains most, since each pixel of x meets its own taps. Other passes gain from longer pixels."""
+    g, layouts = problem.geometry, inner_problems.flat_layouts(problem)
+    if layouts is None or problem.kernel_pass == "backward_data":
+        return layouts is not None
+    has_groups_in_lanes = g.is_depthwise and g.groups > 1
+    return (
+        layouts[0] == "NXC" and not has_groups_in_lanes and (problem.pass_ == "backward_weights" or g.taps == g.x_size)
+    )
+
+
+def innermost(problem: Problem, cpu: Cpu, is_inner: bool = False) -> Iterator[Problem]:
     """Those that a method may be given in the end."""
-    for way in _ways(problem, cpu):
-        yield from innermost(way(problem, problem.geometry.batch).inner, cpu) if way else [problem]
+    for way in _ways(problem, cpu, is_inner):
+        yield from innermost(way(problem, problem.geometry.batch).inner, cpu, is_inner=True) if way else [problem]
 
 
 def _samples_in_turn(problem: Problem, cpu: Cpu, limit: int | None, whole: Recast) -> int:
@@ -142,9 +96,9 @@ def _samples_in_turn(problem: Problem, cpu: Cpu, limit: int | None, whole: Recas
     return even_block(batch, room * batch // sum(whole.copies.values()))
 
 
-def plan(problem: Problem, cpu: Cpu, limit: int | None, plan_as_it_is: Planner) -> Conf:
+def plan(problem: Problem, cpu: Cpu, limit: int | None, plan_as_it_is: Planner, is_inner: bool = False) -> Conf:
     confs, reasons = [], []
-    for way in _ways(problem, cpu):
+    for way in _ways(problem, cpu, is_inner):
         try:
             confs.append(_plan(problem, way, cpu, limit, plan_as_it_is) if way else plan_as_it_is(problem, limit))
         except Declined as reason:
@@ -156,7 +110,7 @@ def plan(problem: Problem, cpu: Cpu, limit: int | None, plan_as_it_is: Planner) 
 
 def _plan(
     problem: Problem,
-    way: Callable[[Problem, int], Recast],
+    way: Way,
     cpu: Cpu,
     limit: int | None,
     plan_as_it_is: Planner,
@@ -168,11 +122,13 @@ def _plan(
     require(is_small, f"takes backward-data with a padding mode only up to {MOST_PADDED_BYTES >> 20} MiB a sample")
     # Packed weights of complex numbers hold the real ones too, since packing has no scratch.
     plain_bytes = nbytes(recast.inner.weights) * (problem.wide in COMPLEX)
-    own = recast.copies | {"bias": nbytes(problem.bias) if problem.bias and problem.pass_ == "forward" else 0}
+    own = recast.copies | {"bias": nbytes(recast.inner.bias) if recast.inner.bias and plain_bytes else 0}
     most_bytes = book(own | {"plain": plain_bytes, "bias_sums": plan_bias_gradient(problem, cpu.threads)[1]}).nbytes
     most_bytes += 2 * ALIGNMENT
     try:
-        inner: Any = plan(recast.inner, cpu, None if limit is None else limit - most_bytes, plan_as_it_is)
+        inner: Any = plan(
+            recast.inner, cpu, None if limit is None else limit - most_bytes, plan_as_it_is, is_inner=True
+        )
     except OverLimit as least:
         if samples > 1 and not is_lean:
             return _plan(problem, way, cpu, limit, plan_as_it_is, is_lean=True)
@@ -187,14 +143,18 @@ def _plan(
     if packed_format and plain_bytes:
         name = f"{packed_format.name} of complex numbers{problem.weights_adjustment}"
         packed_format = packed_format._replace(name=name, nbytes=offset + plain_bytes)
+    elif packed_format and recast.kernel == "flattened":  # which another size of image isn't
+        name = f"{packed_format.name} as {recast.inner.weights.shape} {recast.inner.weights_layout}"
+        packed_format = packed_format._replace(name=name)
     bias_parts, bias_bytes = plan_bias_gradient(problem, inner.threads)
     own |= {"bias_sums": bias_bytes, "inner": inner.scratch.packed_bytes if packed_format else inner.scratch.nbytes}
+    unpacked = {"weights": offset + plain_bytes}
     if recast.hands_views_on:
-        own["inner"] = inner.scratch.strided_bytes
+        own["inner"], unpacked = inner.scratch.strided_bytes, {}
     cycles = sum(recast.copies.values()) * (rates.copy_byte_cycles + rates.memory_byte_cycles)
     return RecastConf(
         seconds=ceil_div(batch, max(samples, 1)) * (inner.seconds + cycles / rates.clock_hz / inner.threads),
-        scratch=book(own, unpacked={"weights": offset + plain_bytes}, strided=recast.views),
+        scratch=book(own, unpacked=unpacked, strided=recast.views),
         packed_format=packed_format,
         kernel=recast.kernel,
         samples=samples,
