@@ -41,7 +41,10 @@ def unit(request, monkeypatch):
 def describe(layer, pass_, dtype, unit, layout="NXC", **keywords):
     case = benchdnn.parse(layer) if isinstance(layer, str) else layer
     desc = case.describe(pass_, dtype, layout, impl="cpu:direct", **keywords)
-    g, method = desc._problem.geometry, getattr(desc.conf, "inner", desc.conf).method
+    conf = desc.conf
+    while hasattr(conf, "inner"):
+        conf = conf.inner
+    g, method = desc._problem.geometry, conf.method
     is_single = unit is None and (g.batch if pass_ == "backward_weights" else desc._problem.gemm_channels[0]) <= 1
     assert method.tile_unit == unit and (method.word_values > 1 or is_single)
     return desc
