@@ -94,3 +94,9 @@ def test_backward_weights_leaves_out_the_lanes_that_read_on_into_the_next_row(is
         arrays, keywords = random_inputs(desc)
         keywords["src"][..., 0] = np.inf  # which only the first taps across meet
         assert np.isfinite(convprim.Primitive(desc).execute(*arrays, **keywords)[0][..., 1:]).all()
+
+
+@pytest.mark.usefixtures("isa")
+def test_a_signal_of_many_phases_is_left_to_others():
+    case = benchdnn.parse("mb1ic1iw480000oc1kw160sw160")
+    assert case.describe("backward_data", "float32", "NCX", backend="cpu").impl != "cpu:rows"

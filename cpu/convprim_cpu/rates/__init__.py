@@ -111,6 +111,7 @@ class Rates(NamedTuple):
     rows_many_outputs_slowdown: float = 1  # beyond that in backward-weights, where each reads the patch again
     rows_row_cycles: tuple[float, float] = (26, 96)  # a 1 x 1 filter, for each such row: forward, and backward-weights
     rows_channel_cycles: float = 12  # the same for each of its inputs and outputs
+    rows_phase_cycles: float = 3  # backward-data of a signal at a stride of 100, for each block and pair of phases
     rows_quantised_cycles: float = 0.3  # an 8-bit layer with scales and without, for each result
     rows_weight_cycles: float = 120  # backward-weights of tiny planes, for each weight and sample
     ragged_row_cycles: float = 40  # a chain of post-ops on short rows that end inside a vector, for each

@@ -3,7 +3,7 @@
 import math
 
 from convprim_conf.planning import Cpu, PackedFormat, require
-from convprim_conf.problem import BYTES, Box, Problem, nbytes, round_up
+from convprim_conf.problem import BYTES, Box, Problem, ceil_div, nbytes, round_up
 from convprim_conf.runtime import sizes_in
 from convprim_cpu.isa import TRANSPOSED_SIDE, isa_constant
 from convprim_cpu.micro.tiles import SHORT_RUN
@@ -51,7 +51,13 @@ class Rows(Method):
         is_strided = g.stride[2] * (g.groups * max(self.inputs, self.outputs) if problem.channels_last else 1) > 2
         byte_cycles = rates.strided_value_cycles / self.image.dtype.itemsize if is_strided else rates.copy_byte_cycles
         self.cycles = products + problem.image_bytes * byte_cycles + self.memory_cycles()
-        self.cycles += (self.phases[2] > 2) * nbytes(self.out) * rates.copy_byte_cycles
+        if self.phases[2] > 2:  # each block looks for the taps of every phase, and interleaves the results
+            most_rows = isa_constant(cpu, "kRunRows") * max(1, STAGED_PIXELS // self.size[2])
+            blocks = (
+                rows / min(most_rows, ceil_div(self.size[1], self.phases[1])) * ceil_div(self.size[2], STAGED_PIXELS)
+            )
+            self.cycles += blocks * g.groups * self.outputs * self.phases[2] ** 2 * rates.rows_phase_cycles
+            self.cycles += nbytes(self.out) * rates.copy_byte_cycles
         is_scaled = self.image.dtype in BYTES and self.out.dtype != problem.wide
         self.cycles += is_scaled * math.prod(self.out.shape) * rates.rows_quantised_cycles
         each_row = rates.rows_row_cycles[self.for_weights] + (self.inputs + self.outputs) * rates.rows_channel_cycles
