@@ -89,6 +89,10 @@ def neighbours(base: Variant, pass_: Pass) -> Iterator[tuple[str, Variant]]:
         yield "one more tap", changed(weights=(outputs, inputs, *(count + 1 for count in taps)))
     if case.transposed:
         return
+    if len(sizes) < 3:
+        was = case.describe(pass_, "float32", base.layout)._problem
+        axes = {"stride": (*was.stride, 1), "dilation": (*was.dilation, 1), "padding": (*was.padding, (0, 0))}
+        yield "unit axis", changed((*case.src, 1), (*case.weights, 1), **axes)
     if case.groups > 1:
         more = outputs // case.groups
         yield (
