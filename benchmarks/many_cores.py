@@ -153,7 +153,7 @@ def gemm_loops(problem: Problem, cpu: Cpu, conf: ConvGemmConf) -> Iterator[Loop]
 
 def loops(problem: Problem, cpu: Cpu, conf: Conf) -> list[Loop]:
     """With weights that are not packed ahead."""
-    problem = squeezed(problem)
+    problem = squeezed(problem) if conf.is_squeezed else problem
     if isinstance(conf, RecastConf):  # of these problems, only those that need no copy
         inner = BY_KERNEL[conf.kernel](problem, conf.samples).inner
         return [*bias_loops(problem, cpu, conf), *loops(inner, cpu, conf.inner)]

@@ -1,6 +1,7 @@
 """Axes that the kernels never see: those that a filter spans, and those of one pixel."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -138,3 +139,32 @@ def test_packed_weights_serve_images_that_lose_other_axes(pass_, taps):
         primitive, packed = convprim.Primitive(desc), convprim.Primitive(packer).pack_weights(weights)
         image = random_inputs(desc)[0][0]
         assert_results_close(primitive.execute(image, weights=packed), testing.reference(desc, image, weights=weights))
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.usefixtures("always_flattens")
+def test_samples_that_lie_apart_are_flattened_where_they_are(pass_):
+    desc = benchdnn.parse("mb5ic3ih4oc7kh4").describe(pass_, "float32", "NCX", bias=True, impl="cpu:direct")
+    arrays, keywords = random_inputs(desc)
+    expected, keywords["out"] = testing.reference(desc, *arrays, **keywords), make_out(desc, poisoned)
+    arrays, keywords = each_array(lambda array: array[::-1].repeat(2, axis=0)[::-2], (arrays, keywords))
+    assert_results_close(convprim.Primitive(desc).execute(*arrays, **keywords), expected)
+
+
+def test_sliding_windows_are_right_and_large_ones_get_no_copy():
+    frames, weights = np.lib.stride_tricks.sliding_window_view(random(900), 512)[:, None], random(4, 1, 512)
+    desc = convprim.ConvDesc(frames, weights)
+    testing.assert_close(convprim.Primitive(desc).execute(frames, weights), testing.reference(desc, frames, weights))
+    for count, limit in (2_000_000, None), (20_000, 4 << 20):
+        large = convprim.ConvDesc(convprim.Spec((count, 1, 512), "float32"), weights, scratchpad_limit=limit)
+        assert "flattened" not in large.conf.details()
+
+
+def test_a_column_keeps_its_axis_where_only_that_fits_the_limit():
+    case = Case("column", False, (2, 1, 1600, 1), (64, 1, 400, 1), {"stride": (160, 1)})
+    desc = case.describe("forward", "float32", "NCX", impl="cpu:depthwise")
+    with pytest.raises(convprim.UnsupportedError) as refusal:
+        desc.replace(scratchpad_limit=0)
+    lean = desc.replace(scratchpad_limit=int(re.search(r"at least (\d+)", str(refusal.value))[1]))
+    assert desc.conf.is_squeezed and not lean.conf.is_squeezed
+    check_with_views(lean)

@@ -24,6 +24,9 @@ class PackedFormat(NamedTuple):
     nbytes: int
     holds_zero_point: bool = False  # the descriptor's weights_zero_point has been subtracted
 
+    def named_also(self, words: str) -> "PackedFormat":
+        return self._replace(name=f"{self.name} {words}")
+
 
 class Penalty(NamedTuple):
     """Counts against a plan as time does, but is no time that it takes."""
@@ -40,6 +43,7 @@ class Conf:
     scratch: Scratch
     packed_format: PackedFormat | None
     penalty: Penalty | None = field(default=None, kw_only=True)
+    is_squeezed: bool = field(default=False, kw_only=True)  # planned without some of the problem's unit axes
 
     @property
     def cost(self) -> float:

@@ -15,6 +15,7 @@ class Recast(NamedTuple):
     copies: dict[str, int]  # the bytes that every call copies
     views: dict[str, int]  # those that only a view needs
     hands_views_on: bool = False
+    weights_form: str = ""  # which tells packed weights from those of the problem as it is
 
 
 def as_real(problem: Problem, samples: int) -> Recast:
@@ -38,7 +39,8 @@ def as_real(problem: Problem, samples: int) -> Recast:
     )
     sizes = {"x": nbytes(x), "y": nbytes(y)}
     copies = {name: size for name, size in sizes.items() if channels[name] > 1 and not problem.channels_last}
-    return Recast("as_real", inner, copies, {name: sizes[name] for name in sizes if name not in copies})
+    views = {name: sizes[name] for name in sizes if name not in copies}
+    return Recast("as_real", inner, copies, views, weights_form=f"of complex numbers{problem.weights_adjustment}")
 
 
 def folded(problem: Problem, samples: int) -> Recast:
@@ -91,9 +93,10 @@ def flat_layouts(problem: Problem) -> tuple[str, str] | None:
         return None
     x_sides = ("NCX", "NXC") if g.groups * g.x_channels == 1 else (problem.layout,)
     taps_lead, taps_trail = weights_layout.startswith("X"), weights_layout.endswith("X")
-    if spans == sorted(spans) and "NXC" in x_sides and g.groups == 1 and (not taps_trail or g.x_channels == 1):
+    spans_trail, spans_lead = spans == sorted(spans), spans == sorted(spans, reverse=True)
+    if spans_trail and "NXC" in x_sides and g.groups == 1 and (not taps_trail or g.x_channels == 1):
         return "NXC", "XIO" if taps_lead else "OXI"
-    if spans == sorted(spans)[::-1] and "NCX" in x_sides and (taps_trail or (g.x_channels == 1 and not taps_lead)):
+    if spans_lead and "NCX" in x_sides and (taps_trail or (g.x_channels == 1 and not taps_lead)):
         return "NXC" if all(spans) else "NCX", "OIX"
     return None
 
@@ -128,7 +131,8 @@ def flattened(problem: Problem, samples: int) -> Recast:
         dilation=kept(problem.dilation),
     )
     views = {"x": nbytes(x), "weights": nbytes(problem.weights)}
-    return Recast("flattened", inner, {}, views, hands_views_on=True)
+    form = f"as {inner.weights.shape} {weights_layout}"
+    return Recast("flattened", inner, {}, views, hands_views_on=True, weights_form=form)
 
 
 BY_KERNEL = {way.__name__: way for way in (as_real, folded, swapped, flattened)}

@@ -48,7 +48,7 @@ def _ways(problem: Problem, cpu: Cpu, is_inner: bool) -> list[Way | None]:
     ways: list[Way | None] = [None]
     if may_swap and _may_gain_by_swapping(problem, cpu):
         ways.append(inner_problems.swapped)
-    if not is_inner and _may_gain_by_flattening(problem):  # an outer one might pack a view of the weights
+    if not is_inner and _may_gain_by_flattening(problem):  # it packs only dense weights, and `folded` hands on views
         ways.append(inner_problems.flattened)
     return ways
 
@@ -72,12 +72,13 @@ def _may_gain_by_swapping(problem: Problem, cpu: Cpu) -> bool:
 def _may_gain_by_flattening(problem: Problem) -> bool:
     """Backward-data gains most, since each pixel of x meets its own taps. Other passes gain from longer pixels."""
     g, layouts = problem.geometry, inner_problems.flat_layouts(problem)
-    if layouts is None or problem.kernel_pass == "backward_data":
-        return layouts is not None
+    if layouts is None:
+        return False
     has_groups_in_lanes = g.is_depthwise and g.groups > 1
-    return (
-        layouts[0] == "NXC" and not has_groups_in_lanes and (problem.pass_ == "backward_weights" or g.taps == g.x_size)
-    )
+    has_longer_pixels = layouts[0] == "NXC" and not has_groups_in_lanes
+    if problem.kernel_pass == "forward":
+        return has_longer_pixels and g.taps == g.x_size
+    return has_longer_pixels or problem.kernel_pass == "backward_data"
 
 
 def innermost(problem: Problem, cpu: Cpu, is_inner: bool = False) -> Iterator[Problem]:
@@ -120,6 +121,8 @@ def _plan(
     recast = way(problem, samples := _samples_in_turn(problem, cpu, 0 if is_lean else limit, way(problem, batch)))
     is_small = recast.kernel != "folded" or recast.copies["x"] <= MOST_PADDED_BYTES
     require(is_small, f"takes backward-data with a padding mode only up to {MOST_PADDED_BYTES >> 20} MiB a sample")
+    room_for_views = WORKING_BYTES if limit is None else min(limit, WORKING_BYTES)
+    require(not recast.hands_views_on or sum(recast.views.values()) <= room_for_views, "would copy too large a view")
     # Packed weights of complex numbers hold the real ones too, since packing has no scratch.
     plain_bytes = nbytes(recast.inner.weights) * (problem.wide in COMPLEX)
     own = recast.copies | {"bias": nbytes(recast.inner.bias) if recast.inner.bias and plain_bytes else 0}
@@ -141,11 +144,9 @@ def _plan(
     packed_format = inner.packed_format
     offset = round_up(packed_format.nbytes, ALIGNMENT) if packed_format else 0
     if packed_format and plain_bytes:
-        name = f"{packed_format.name} of complex numbers{problem.weights_adjustment}"
-        packed_format = packed_format._replace(name=name, nbytes=offset + plain_bytes)
-    elif packed_format and recast.kernel == "flattened":  # which another size of image isn't
-        name = f"{packed_format.name} as {recast.inner.weights.shape} {recast.inner.weights_layout}"
-        packed_format = packed_format._replace(name=name)
+        packed_format = packed_format._replace(nbytes=offset + plain_bytes)
+    if packed_format and recast.weights_form:
+        packed_format = packed_format.named_also(recast.weights_form)
     bias_parts, bias_bytes = plan_bias_gradient(problem, inner.threads)
     own |= {"bias_sums": bias_bytes, "inner": inner.scratch.packed_bytes if packed_format else inner.scratch.nbytes}
     unpacked = {"weights": offset + plain_bytes}

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from convprim_conf.planning import Conf, Cpu, Implementation
+from convprim_conf.planning import Conf, Cpu, Declined, Implementation, OverLimit, require_within
 from convprim_conf.problem import Problem, Slot, Spec
 from convprim_conf.problem.problem import kernel_axes
 from convprim_conf.runtime import Kernel
@@ -39,7 +39,7 @@ def squeezed(problem: Problem) -> Problem:
     )
 
 
-def _reordered(slot: Slot, dropped: list[int]) -> Slot:
+def _with_unit_axes_first(slot: Slot, dropped: list[int]) -> Slot:
     """The same array, with the kernels' axes of the squeezed problem."""
     order = sorted(range(3), key=lambda axis: axis not in dropped)
     return replace(slot, axes=(*slot.axes[:2], *(slot.axes[2 + axis] for axis in order)))
@@ -50,17 +50,26 @@ def squeezing(implementation: Implementation) -> Implementation:
         return implementation.least_seconds(squeezed(problem), cpu)
 
     def plan(problem: Problem, cpu: Cpu, limit: int | None) -> Conf:
-        conf = implementation.plan(own := squeezed(problem), cpu, limit)
-        if own is problem or conf.packed_format is None:
+        if (own := squeezed(problem)) is problem:
+            return implementation.plan(problem, cpu, limit)
+        try:
+            require_within((conf := implementation.plan(own, cpu, limit)).scratch, limit)
+        except OverLimit as least:  # short rows may need less
+            try:
+                require_within((conf := implementation.plan(problem, cpu, limit)).scratch, limit)
+            except Declined as reason:
+                raise OverLimit(min(least.nbytes, getattr(reason, "nbytes", least.nbytes))) from None
             return conf
-        name = f"{conf.packed_format.name} of {own.weights.shape}"  # since a wider image has its taps on other axes
-        return replace(conf, packed_format=conf.packed_format._replace(name=name))
+        # A wider image has the same weights' taps on other axes.
+        packed_format = conf.packed_format and conf.packed_format.named_also(f"of {own.weights.shape}")
+        return replace(conf, packed_format=packed_format, is_squeezed=True)
 
     def build(problem: Problem, conf: Conf, device: object) -> Kernel:
+        if not conf.is_squeezed:
+            return implementation.build(problem, conf, device)
         kernel = implementation.build(squeezed(problem), conf, device)
         assert isinstance(kernel, CpuKernel)
-        if dropped := _dropped_axes(problem):
-            kernel.take_arrays(tuple(_reordered(slot, dropped) for slot in problem.slots))
+        kernel.take_arrays(tuple(_with_unit_axes_first(slot, _dropped_axes(problem)) for slot in problem.slots))
         return kernel
 
     return implementation._replace(plan=plan, build=build, least_seconds=least_seconds)
